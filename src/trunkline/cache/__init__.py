@@ -1,0 +1,1 @@
+"""The tree of token state: slots, pins and eviction. No tensors and no I/O."""

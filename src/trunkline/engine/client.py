@@ -1,0 +1,86 @@
+"""The near end of the engine's process.
+
+The engine runs apart because any busy Python thread beside it would stall each kernel launch.
+This module imports no torch.
+"""
+
+import contextlib
+import queue
+import socket
+import subprocess
+import sys
+import threading
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from trunkline.errors import EngineError, StartupError
+from trunkline.messages import Command, EngineInfo, Report, Stop
+from trunkline.settings import Settings
+
+
+class EngineClient:
+    """Starts the engine at once; `wait_until_ready` comes before any other call but `close`."""
+
+    def __init__(self, settings: Settings, folder: Path) -> None:
+        near, far = socket.socketpair()
+        with far:
+            # Not multiprocessing.Process, which would import the user's main script again.
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "trunkline.engine.worker", str(far.fileno())],
+                pass_fds=[far.fileno()],
+                stdin=subprocess.DEVNULL,
+            )
+        self._connection = Connection(near.detach())
+        self._connection.send((settings, folder))
+        self._ready = False
+        self._outbox: queue.SimpleQueue[Command] = queue.SimpleQueue()
+        threading.Thread(target=self._forward_commands, name="trunkline-send", daemon=True).start()
+
+    def wait_until_ready(self) -> EngineInfo:
+        try:
+            answer: EngineInfo | StartupError = self._connection.recv()
+        except (EOFError, OSError):
+            raise StartupError(f"{self._epitaph()} while starting") from None
+        if isinstance(answer, StartupError):
+            raise answer
+        self._ready = True
+        return answer
+
+    def send(self, command: Command) -> None:
+        """Never blocks, and is safe from any thread."""
+        self._outbox.put(command)
+
+    def fileno(self) -> int:
+        """Readable when `receive` has a report, or an error, to give."""
+        return self._connection.fileno()
+
+    def receive(self) -> Report:
+        try:
+            report: Report = self._connection.recv()
+        except (EOFError, OSError):
+            raise EngineError(self._epitaph()) from None
+        return report
+
+    def close(self) -> None:
+        """Waits for a clean stop. Safe to call twice, though not while another thread is in `receive`."""
+        self.send(Stop())
+        if not self._ready:
+            self.process.kill()
+        with contextlib.suppress(EOFError, OSError):
+            while True:  # the engine would block on reports that nobody reads
+                self._connection.recv_bytes()
+        self.process.wait()
+        self._connection.close()
+
+    def _forward_commands(self) -> None:
+        # A long prompt fills the socket while the engine is inside a step, so a thread does the waiting.
+        command = None
+        with contextlib.suppress(OSError):
+            while not isinstance(command, Stop):
+                command = self._outbox.get()
+                self._connection.send(command)
+
+    def _epitaph(self) -> str:
+        code = self.process.wait()
+        ending = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+        return f"the engine process {ending}"

@@ -1,0 +1,1 @@
+"""One small interface, with a back end for each kind of hardware."""

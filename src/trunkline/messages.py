@@ -1,0 +1,158 @@
+"""What the front end and the engine's process say to each other.
+
+Commands go down. Reports come up: one after each step, and one a second while the engine is idle.
+Silence therefore means that steps are not advancing.
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+from trunkline.records import CacheUsage, NamedPin, Namespace, PinRequest, Sampling, Score, Tokens
+
+MAX_CHOICES = 128
+
+
+@dataclass(frozen=True, slots=True)
+class Submit:
+    """Generate `choices` continuations of one prompt.
+
+    The sender has checked that the prompt is not empty, that its ids and those in `sampling` are in
+    the vocabulary, and that prompt plus `max_tokens` is within `EngineInfo.max_model_len`.
+    """
+
+    request_id: int
+    prompt: Tokens
+    sampling: Sampling
+    choices: int = 1
+    namespace: Namespace = field(default_factory=Namespace)
+    use_cache: bool = True
+    priority: int = 0  # lower goes first, among one tenant's requests
+    pins: tuple[PinRequest, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Abort:
+    """Stop one choice, or all of them. Harmless if they have ended; events may still be on their way."""
+
+    request_id: int
+    choice: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Flush:
+    """Erase a tenant's unpinned state from every tier. Answered by `Done`."""
+
+    request_id: int
+    tenant: str
+
+
+@dataclass(frozen=True, slots=True)
+class Unpin:
+    """Remove a named pin. Answered by `Pins`, which lists it if it existed."""
+
+    request_id: int
+    tenant: str
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class ListPins:
+    """Answered by `Pins`."""
+
+    request_id: int
+    tenant: str
+
+
+@dataclass(frozen=True, slots=True)
+class Stop:
+    """Drop open requests, write what the disk tier lacks, and exit."""
+
+
+Command: TypeAlias = Submit | Abort | Flush | Unpin | ListPins | Stop
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """Sent when a request leaves the queue, and again whenever more of its prompt is computed."""
+
+    request_id: int
+    total: int
+    cached: int
+    processed: int  # includes `cached`
+
+
+@dataclass(frozen=True, slots=True)
+class Prefilled:
+    """Sent once for each request, before any `Generated`."""
+
+    request_id: int
+    cache: CacheUsage
+    prompt_scores: list[Score] | None  # for prompt[1:], if asked for
+
+
+@dataclass(frozen=True, slots=True)
+class Generated:
+    """More tokens of one choice. A stop token is included, as the last."""
+
+    request_id: int
+    choice: int
+    tokens: list[int]  # empty only when max_tokens is 0
+    scores: list[Score] | None
+    finish_reason: Literal["stop", "length"] | None
+
+
+@dataclass(frozen=True, slots=True)
+class Failed:
+    """The whole request has ended without an answer."""
+
+    request_id: int
+    cause: Literal["pin_budget", "not_finite"]
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
+class Done:
+    request_id: int
+
+
+@dataclass(frozen=True, slots=True)
+class Pins:
+    request_id: int
+    pins: list[NamedPin]
+
+
+Event: TypeAlias = Progress | Prefilled | Generated | Failed | Done | Pins
+
+
+@dataclass(frozen=True, slots=True)
+class Stats:
+    """The engine's state after the events that it is sent with."""
+
+    prefill_tokens: int = 0  # since start-up: prompt tokens that went through the model
+    preemptions: int = 0  # since start-up
+    running: int = 0
+    waiting: int = 0
+    locked_tokens: int = 0  # held by live requests
+    device_tokens: int = 0
+    host_tokens: int = 0
+    pinned_tokens: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    events: list[Event]
+    stats: Stats
+
+
+@dataclass(frozen=True, slots=True)
+class EngineInfo:
+    """The engine's first message, once it can serve."""
+
+    backend: str  # such as "cpu (avx2, 2 threads)"
+    dtype: str
+    cache_tokens: int
+    host_cache_tokens: int
+    page_size: int
+    max_model_len: int
+    vocab_size: int
+    eos_tokens: frozenset[int]  # from config.json and generation_config.json

@@ -1,0 +1,1 @@
+"""Model families as wiring over the kernel interface, and weight loading."""

@@ -1,0 +1,87 @@
+"""Plain values that every room shares."""
+
+from array import array
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+# Token ids, typecode "i": compact, cheap to append to, and compared and sent at memory speed.
+Tokens: TypeAlias = "array[int]"
+# Indices into a pool of rows, one for each token.
+Slots: TypeAlias = NDArray[np.int32]
+
+
+class Namespace(NamedTuple):
+    """Requests share state only inside one namespace."""
+
+    tenant: str = ""
+    salt: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """How to choose a request's tokens, and when to stop. Whoever builds one has checked its values."""
+
+    max_tokens: int  # 0 computes the prompt and produces nothing
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    stop_tokens: frozenset[int] = frozenset()  # the end-of-text ids too, unless they are to be ignored
+    logprobs: int | None = None  # alternatives to report with each output token; None reports nothing
+    prompt_logprobs: int | None = None  # the same for prompt tokens
+
+    @property
+    def penalized(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+
+class Score(NamedTuple):
+    """A token's log-probability under the model itself, before bias, penalties and temperature."""
+
+    logprob: float
+    top: list[tuple[int, float]]  # (token, log-probability), likeliest first
+
+
+@dataclass(frozen=True, slots=True)
+class CacheUsage:
+    """Where the prompt tokens that a request did not compute came from."""
+
+    device: int = 0
+    in_flight: int = 0  # were still being computed or fetched for another request
+    host: int = 0
+    disk: int = 0
+    pinned_tokens: int = 0
+
+    @property
+    def cached_tokens(self) -> int:
+        return self.device + self.in_flight + self.host + self.disk
+
+
+@dataclass(frozen=True, slots=True)
+class PinRequest:
+    """Keep a prompt's first `length` tokens on the device.
+
+    Without a name it is advisory, and gets as much as the budget allows. With one it is all or
+    nothing, and replaces the tenant's pin of that name once its tokens are computed.
+    """
+
+    length: int
+    ttl: float | None = 3600.0  # seconds after its last use; None is for ever
+    name: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class NamedPin:
+    namespace: Namespace
+    name: str
+    tokens: Tokens
+    ttl: float | None

@@ -1,0 +1,1 @@
+"""Turns a planned step into tensors, runs the model and samples."""

@@ -1,0 +1,1 @@
+"""Admission, step planning and preemption."""

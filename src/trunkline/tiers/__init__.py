@@ -1,0 +1,1 @@
+"""Moves rows between the device, host memory and disk."""
