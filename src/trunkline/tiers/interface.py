@@ -1,0 +1,57 @@
+"""What the engine needs from the tiers, and what storage needs from the pools."""
+
+from typing import Protocol
+
+from torch import Tensor
+
+from trunkline.plan import HostCopy, StorageJob
+from trunkline.records import NamedPin, Slots
+
+
+class Rows(Protocol):
+    """Blocking access to tokens' state, from any thread.
+
+    State is one CPU tensor for each pool, [tokens, planes, dim]. Nobody else writes to the slots in the
+    meantime, since the cache holds them until the job that names them is collected.
+    """
+
+    def empty(self, tokens: int) -> list[Tensor]:
+        """Uninitialized state of the right shapes and dtypes."""
+
+    def read(self, device_slots: Slots, host_slots: Slots) -> list[Tensor]:
+        """The tokens in `device_slots`, then those in `host_slots`."""
+
+    def write(self, device_slots: Slots, state: list[Tensor]) -> None: ...
+
+
+class HostCopier(Protocol):
+    """Runs copies between the device and host tiers beside the compute."""
+
+    def submit(self, copy: HostCopy) -> None: ...
+
+    def finished(self) -> int:
+        """How many copies, counted in the order submitted, are complete."""
+
+
+class Storage(Protocol):
+    """A tier that outlives the process. It works in the background, and any failure is a logged miss."""
+
+    compute_rate: float  # the engine's measured prefill tokens a second; 0 until it knows
+
+    def submit(self, job: StorageJob) -> None:
+        """A load may overtake saves, but never an erase."""
+
+    def collect(self) -> list[tuple[StorageJob, int]]:
+        """The jobs that have ended since the last call, each once, with the tokens that a load filled."""
+
+    def hurry(self) -> None:
+        """A request is waiting for slots that saves hold: end those saves soon, written or not."""
+
+    def named_pins(self) -> list[NamedPin]:
+        """As last remembered, by this process or an earlier one."""
+
+    def remember_pins(self, pins: list[NamedPin]) -> None:
+        """Replaces the stored list. Their state is the last to be evicted."""
+
+    def close(self) -> None:
+        """Finishes every job at full speed, then lets go of the store."""
