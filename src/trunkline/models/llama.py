@@ -1,0 +1,56 @@
+"""The Llama family."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from trunkline.models.interface import Batch, RowGroup
+from trunkline.models.layers import Attention, GatedMlp, Linear, Loader, RmsNorm
+from trunkline.models.rope import Rope
+
+
+class Block:
+    def __init__(self, load: Loader, name: str) -> None:
+        self.attention_norm = RmsNorm(load, f"{name}.input_layernorm")
+        self.attention = Attention(load, f"{name}.self_attn")
+        self.mlp_norm = RmsNorm(load, f"{name}.post_attention_layernorm")
+        self.mlp = GatedMlp(load, f"{name}.mlp")
+
+
+class Llama:
+    def __init__(self, load: Loader) -> None:
+        self.config = config = load.config
+        self.row_groups: tuple[RowGroup, ...] = (
+            RowGroup(config.layers * 2 * config.heads.key_value, config.heads.dim),
+        )
+        self._kernels = load.kernels
+        self._rope = Rope(config.rope, config.heads.dim, load.kernels.device)
+        self._embedding = Linear(load, {"model.embed_tokens": config.vocab_size}, config.hidden_size)
+        self._blocks = [Block(load, f"model.layers.{index}") for index in range(config.layers)]
+        self._norm = RmsNorm(load, "model.norm")
+        if config.tied_embeddings and "lm_head.weight" not in load.weights:
+            self._head = self._embedding
+        else:
+            self._head = Linear(load, {"lm_head": config.vocab_size}, config.hidden_size)
+
+    def bind(self, pools: Sequence[Tensor]) -> None:
+        (pool,) = pools
+        for block, planes in zip(self._blocks, pool.chunk(len(self._blocks)), strict=True):
+            block.attention.keys, block.attention.values = planes.chunk(2)
+
+    def forward(self, batch: Batch) -> Tensor:
+        rotation = self._rope.rotation(batch.positions)
+        residual = self._kernels.embed(self._embedding.weight, batch.tokens)
+        update = None
+        for block in self._blocks:
+            update = block.attention(block.attention_norm(residual, update), rotation, batch)
+            if block is self._blocks[-1] and batch.output_rows is not None:
+                # The other rows have stored all that anyone will read of them.
+                residual, update = residual[batch.output_rows], update[batch.output_rows]
+                if not len(residual):
+                    return residual
+            update = block.mlp(block.mlp_norm(residual, update))
+        return self._norm(residual, update)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._head(hidden).float()

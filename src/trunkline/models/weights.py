@@ -1,0 +1,72 @@
+"""Where a model's tensors come from: safetensors files, or a seeded generator."""
+
+import zlib
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from trunkline.errors import StartupError
+from trunkline.hub import read_json
+
+
+class Weights(Protocol):
+    def __contains__(self, name: str) -> bool: ...
+
+    def get(self, name: str, *shape: int) -> Tensor: ...
+
+
+class SafetensorsWeights:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._file_by_name: dict[str, Path] = {}
+        for path in _weight_files(folder):
+            try:
+                with safe_open(path, "pt") as file:
+                    self._file_by_name |= dict.fromkeys(file.keys(), path)
+            except (OSError, SafetensorError) as error:
+                raise StartupError(f"cannot read {path}: {error}") from None
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._file_by_name
+
+    def get(self, name: str, *shape: int) -> Tensor:
+        if name not in self:
+            raise StartupError(f"the weights in {self._folder} lack {name}")
+        # Mapped anew for each tensor: one lasting map would keep a second copy of the model resident.
+        with safe_open(self._file_by_name[name], "pt") as file:
+            tensor: Tensor = file.get_tensor(name)
+        if tensor.shape != shape:
+            raise StartupError(f"{name} has shape {tuple(tensor.shape)}, but config.json implies {shape}")
+        if tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+            raise StartupError(f"{name} is {tensor.dtype}; Trunkline loads 16- and 32-bit floats")
+        return tensor
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    if (index := folder / "model.safetensors.index.json").is_file():
+        return [folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
+    if files := sorted(folder.glob("*.safetensors")):
+        return files
+    raise StartupError(
+        f"{folder} has no safetensors weights. Pickled (.bin, .pt) and GGUF files are never loaded."
+    )
+
+
+class DummyWeights:
+    """Random, but the same at every start on one kind of device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def __contains__(self, name: str) -> bool:
+        return False
+
+    def get(self, name: str, *shape: int) -> Tensor:
+        if name.endswith("norm.weight"):
+            return torch.ones(shape, device=self._device)
+        generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
+        weight = torch.empty(shape, dtype=torch.bfloat16, device=self._device)
+        return weight.normal_(std=0.02, generator=generator)

@@ -1,0 +1,51 @@
+"""Lays a step's spans out as rows. Still on the host, and the same for every device."""
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trunkline.kernels.interface import Read
+from trunkline.plan import Span
+from trunkline.runner.sharing import find_sharing
+
+
+@dataclass(slots=True)
+class Layout:
+    inputs: NDArray[np.int32]  # [3, rows]: tokens, positions, write slots
+    reads: list[Read]
+    output_rows: list[int]  # one for each draw, in the draws' order; then the rows to score, span by span
+
+    @property
+    def rows(self) -> int:
+        return int(self.inputs.shape[1])
+
+
+def lay_out(spans: Sequence[Span]) -> Layout:
+    order, stretches = find_sharing(spans)
+    row_starts = [0, *accumulate(len(spans[index].tokens) for index in order)]
+    reads = []
+    shared_tokens = [0] * len(order)
+    for first, count, start, end in stretches:
+        rows = row_starts[first + count] - row_starts[first]
+        reads.append(Read(row_starts[first], rows, spans[order[first]].slots[start:end], causal=False))
+        shared_tokens[first : first + count] = [end] * count
+
+    tokens, positions, write_slots = array("i"), array("i"), array("i")
+    first_rows = [0] * len(spans)
+    for index, first_row, shared in zip(order, row_starts, shared_tokens, strict=False):
+        span = spans[index]
+        first_rows[index] = first_row
+        reads.append(Read(first_row, len(span.tokens), span.slots[shared:], causal=True))
+        tokens += span.tokens
+        positions.extend(range(span.start, span.end))
+        write_slots.extend([-1] * (span.write_from - span.start) + span.slots[span.write_from :].tolist())
+
+    placed = list(zip(spans, first_rows, strict=True))
+    drawn = [row + len(span.tokens) - 1 for span, row in placed for _ in span.draws]
+    scored = [row + at for span, row in placed for at in range(len(span.score_targets or ()))]
+    inputs = np.frombuffer(tokens + positions + write_slots, np.int32).reshape(3, -1)
+    return Layout(inputs, reads, drawn + scored)

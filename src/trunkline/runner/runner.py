@@ -1,0 +1,112 @@
+"""Runs planned steps. This class is complete for a device that computes as it is called."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from trunkline.kernels.interface import Kernels
+from trunkline.models.interface import Batch, Model
+from trunkline.plan import Span, StepBudget, StepResult
+from trunkline.runner.layout import Layout, lay_out
+from trunkline.runner.machine import available_memory_bytes
+from trunkline.runner.sampling import Sampler, Scores, score
+
+# Bounds the memory that a prompt's logits take.
+_SCORED_ROWS_AT_ONCE = 64
+
+
+@dataclass(slots=True)
+class Outputs:
+    """A step's tensors, which may still be on their way."""
+
+    spans: Sequence[Span]
+    tokens: Tensor | None
+    draw_scores: Scores | None
+    span_scores: dict[int, list[Scores]]
+
+    def ready(self) -> bool:
+        return True
+
+    def result(self) -> StepResult:
+        result = StepResult([] if self.tokens is None else self.tokens.tolist())
+        if self.draw_scores is not None:
+            tops = (draw.sampling.logprobs for span in self.spans for draw in span.draws)
+            asked = [(index, top) for index, top in enumerate(tops) if top is not None]
+            for (index, top), found in zip(asked, self.draw_scores.unpack(), strict=True):
+                result.draw_scores[index] = found._replace(top=found.top[:top])
+        for index, parts in self.span_scores.items():
+            result.span_scores[index] = [found for part in parts for found in part.unpack()]
+        return result
+
+
+class Runner:
+    budget = StepBudget(alone=512, shared=128)
+    page_size = 16
+    lookahead = 0  # steps that may be launched while an earlier one runs
+
+    def __init__(self, model: Model, kernels: Kernels[Any, Any]) -> None:
+        self.model = model
+        self.kernels = kernels
+        self.pools: list[Tensor] = []
+        self._sampler = Sampler(kernels, self.upload)
+
+    @property
+    def bytes_per_token(self) -> int:
+        return sum(planes * dim for planes, dim in self.model.row_groups) * self.kernels.dtype.itemsize
+
+    def spare_bytes(self) -> int:
+        """The most that the device tier could take."""
+        return available_memory_bytes()
+
+    def default_cache_bytes(self, host_ratio: float) -> int:
+        # Both tiers come out of memory that the rest of the machine needs too.
+        return int(self.spare_bytes() / 2 / (1 + host_ratio))
+
+    def allocate(self, slots: int) -> None:
+        """Makes the pools, and does whatever would otherwise slow the first request."""
+        self.pools = [
+            torch.empty((planes, slots, dim), dtype=self.kernels.dtype, device=self.kernels.device)
+            for planes, dim in self.model.row_groups
+        ]
+        self.model.bind(self.pools)
+
+    def upload(self, values: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(values)
+
+    def launch(self, spans: Sequence[Span]) -> Outputs:
+        hidden = self._forward(lay_out(spans))
+        outputs = Outputs(spans, None, None, {})
+        draws = [draw for span in spans for draw in span.draws]
+        if draws:
+            logits = self.model.logits(hidden[: len(draws)])
+            outputs.tokens, outputs.draw_scores = self._sampler.sample(logits, draws)
+        row = len(draws)
+        for index, span in enumerate(spans):
+            if span.score_targets:
+                outputs.span_scores[index] = self._score(hidden[row : row + len(span.score_targets)], span)
+                row += len(span.score_targets)
+        return outputs
+
+    def _forward(self, layout: Layout) -> Tensor:
+        """The hidden state of the layout's output rows."""
+        tokens, positions, write_slots = self.upload(layout.inputs)
+        if self.lookahead:
+            tokens = self._sampler.resolve(tokens)
+        attention = self.kernels.plan_attention(layout.reads, layout.rows, self.model.config.heads)
+        wants_all = layout.output_rows == list(range(layout.rows))
+        output_rows = None if wants_all else self.upload(np.array(layout.output_rows, np.int32))
+        return self.model.forward(Batch(tokens, positions, write_slots, attention, output_rows))
+
+    def _score(self, hidden: Tensor, span: Span) -> list[Scores]:
+        targets = self.upload(np.array(span.score_targets, np.int32))
+        return [
+            score(self.model.logits(rows).log_softmax(dim=1), tokens, span.score_top)
+            for rows, tokens in zip(
+                hidden.split(_SCORED_ROWS_AT_ONCE), targets.split(_SCORED_ROWS_AT_ONCE), strict=True
+            )
+        ]

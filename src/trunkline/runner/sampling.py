@@ -1,0 +1,86 @@
+"""From logits to tokens and scores. Nothing here waits for the device."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from trunkline.kernels.interface import Filters, Kernels
+from trunkline.plan import Draw
+from trunkline.records import Score
+
+_FLOAT32 = np.finfo(np.float32)
+_JUST_UNDER_ONE = 1 - 2**-24
+
+
+class Scores(NamedTuple):
+    """Log-probabilities for some rows."""
+
+    chosen: Tensor  # [rows]
+    top_tokens: Tensor  # [rows, top]
+    top_logprobs: Tensor
+
+    def unpack(self) -> list[Score]:
+        columns = zip(self.chosen.tolist(), self.top_tokens.tolist(), self.top_logprobs.tolist(), strict=True)
+        return [Score(chosen, list(zip(tokens, top, strict=True))) for chosen, tokens, top in columns]
+
+
+def score(logprobs: Tensor, tokens: Tensor, top: int) -> Scores:
+    chosen = logprobs.gather(1, tokens.clamp(min=0).long()[:, None])[:, 0]
+    top_logprobs, top_tokens = logprobs.topk(min(top, logprobs.shape[1]), dim=1)
+    return Scores(chosen, top_tokens, top_logprobs)
+
+
+class Sampler:
+    """Randomness comes with each draw, so an answer does not depend on what it is batched with."""
+
+    def __init__(self, kernels: Kernels[Any, Any], upload: Callable[[NDArray[Any]], Tensor]) -> None:
+        self._kernels = kernels
+        self._upload = upload
+        self._previous = torch.zeros(1, dtype=torch.int32, device=kernels.device)
+
+    def resolve(self, tokens: Tensor) -> Tensor:
+        """Replaces each awaited token with what the previous step drew."""
+        drawn = self._previous[(-1 - tokens).clamp(min=0)].clamp(min=0)
+        return torch.where(tokens < 0, drawn, tokens)
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> tuple[Tensor, Scores | None]:
+        """Overwrites `logits`. The scores are of the draws that asked for them, as wide as the widest."""
+        tops = {row: top for row, draw in enumerate(draws) if (top := draw.sampling.logprobs) is not None}
+        if tops:
+            scored_rows = self._upload(np.fromiter(tops, np.int32))
+            logprobs = logits[scored_rows].log_softmax(dim=1)
+        for row, draw in enumerate(draws):
+            if draw.sampling.logit_bias or draw.history is not None:
+                self._adjust(logits[row], draw)
+        tokens = self._previous = self._kernels.sample(logits, self._filters(draws))
+        return tokens, score(logprobs, tokens[scored_rows], max(tops.values())) if tops else None
+
+    def _adjust(self, logits: Tensor, draw: Draw) -> None:
+        sampling = draw.sampling
+        if bias := sampling.logit_bias:
+            tokens, amounts = np.fromiter(bias, np.int32), np.fromiter(bias.values(), np.float32)
+            logits.index_add_(0, self._upload(tokens), self._upload(amounts))
+        if draw.history is None:
+            return
+        history = self.resolve(self._upload(np.array(draw.history, np.int32))).long()
+        if sampling.repetition_penalty != 1:
+            seen, penalty = logits[history], sampling.repetition_penalty
+            penalized = torch.where(seen > 0, seen / penalty, seen * penalty)
+            logits.scatter_(0, history, penalized.clamp(float(_FLOAT32.min), float(_FLOAT32.max)))
+        output = history[draw.prompt_length :]
+        counts = torch.zeros_like(logits).index_add_(0, output, logits.new_ones(len(output)))
+        logits -= sampling.frequency_penalty * counts + sampling.presence_penalty * counts.sign()
+
+    def _filters(self, draws: Sequence[Draw]) -> Filters | None:
+        if not any(draw.sampling.temperature for draw in draws):
+            return None
+        rows = [
+            (how.temperature, min(how.top_k, 2**30), how.top_p, how.min_p, min(draw.uniform, _JUST_UNDER_ONE))
+            for draw in draws
+            for how in [draw.sampling]
+        ]
+        return Filters(*self._upload(np.array(rows, np.float32).T.copy()))

@@ -1,0 +1,80 @@
+"""Finds the prefixes that a step's spans share, so that attention reads each once."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from trunkline.kernels.interface import MAX_SHARED_READS
+from trunkline.plan import Span
+
+# A shorter stretch costs less to read again than to merge.
+MIN_SHARED_TOKENS = 64
+# A longer span already spreads the cost of reading its prefix over its own rows.
+MAX_SHARING_ROWS = 8
+
+
+class SharedStretch(NamedTuple):
+    """`count` spans, from place `first` in the order, have the same slots at positions start to end."""
+
+    first: int
+    count: int
+    start: int
+    end: int
+
+
+class Sharing(NamedTuple):
+    order: list[int]  # indices of spans, arranged so that those that share are neighbours
+    stretches: list[SharedStretch]  # outer before inner
+
+
+def find_sharing(spans: Sequence[Span]) -> Sharing:
+    """Walks the tree that the slot tables imply: two paths with one slot in common agree up to it."""
+    sharing = Sharing([], [])
+    short = [index for index, span in enumerate(spans) if len(span.tokens) <= MAX_SHARING_ROWS]
+    _arrange(spans, short, 0, MAX_SHARED_READS, sharing)
+    sharing.order.extend(index for index, span in enumerate(spans) if len(span.tokens) > MAX_SHARING_ROWS)
+    return sharing
+
+
+def _arrange(spans: Sequence[Span], members: list[int], start: int, levels: int, sharing: Sharing) -> None:
+    """Places `members`, whose positions before `start` are already read together."""
+    if len(members) < 2 or not levels:
+        sharing.order.extend(members)
+        return
+    for group in _groups_sharing(spans, members, start + MIN_SHARED_TOKENS):
+        if len(group) == 1:
+            sharing.order.extend(group)
+            continue
+        end = _common_length([spans[index] for index in group])
+        if levels == 1 and (subgroups := _deeper_subgroups(spans, group, start, end)):
+            for subgroup in subgroups:
+                _arrange(spans, subgroup, start, levels, sharing)
+            continue
+        sharing.stretches.append(SharedStretch(len(sharing.order), len(group), start, end))
+        _arrange(spans, group, end, levels - 1, sharing)
+
+
+def _deeper_subgroups(spans: Sequence[Span], group: list[int], start: int, end: int) -> list[list[int]]:
+    """The last level is better spent on parts of the group, if some share twice as much as all do."""
+    subgroups = _groups_sharing(spans, group, end + (end - start))
+    return subgroups if len(subgroups) <= len(group) // 2 else []
+
+
+def _groups_sharing(spans: Sequence[Span], members: list[int], length: int) -> list[list[int]]:
+    """Groups spans by their first `length` slots. One that starts before that stands alone."""
+    groups: dict[int, list[int]] = {}
+    for index in members:
+        span = spans[index]
+        key = span.slots.item(length - 1) if span.start >= length else -1 - index
+        groups.setdefault(key, []).append(index)
+    return list(groups.values())
+
+
+def _common_length(spans: list[Span]) -> int:
+    first = spans[0].slots
+    length = min(span.start for span in spans)
+    for span in spans[1:]:
+        other = span.slots
+        if other.item(length - 1) != first.item(length - 1):
+            length = bisect_left(range(length), True, key=lambda at: other.item(at) != first.item(at))  # noqa: B023
+    return length

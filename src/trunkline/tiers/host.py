@@ -1,0 +1,61 @@
+"""The host tier's memory, and copies to and from it."""
+
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from trunkline.plan import HostCopy
+from trunkline.records import Slots
+from trunkline.runner.runner import Runner
+
+
+class HostTier:
+    """A `HostCopier` on a thread, and the `Rows` that storage reads and writes through."""
+
+    def __init__(self, runner: Runner, slots: int) -> None:
+        self._pools = runner.pools
+        self._kernels = runner.kernels
+        self._host_pools = self.empty(slots)
+        self._thread = ThreadPoolExecutor(1, "trunkline-copy")
+        self._copies: deque[Future[None]] = deque()
+        self._finished = 0
+
+    def submit(self, copy: HostCopy) -> None:
+        self._copies.append(self._thread.submit(self._copy, copy))
+
+    def finished(self) -> int:
+        while self._copies and self._copies[0].done():
+            self._copies.popleft().result()
+            self._finished += 1
+        return self._finished
+
+    def empty(self, tokens: int) -> list[Tensor]:
+        return [torch.empty((tokens, pool.shape[0], pool.shape[2]), dtype=pool.dtype) for pool in self._pools]
+
+    def read(self, device_slots: Slots, host_slots: Slots) -> list[Tensor]:
+        split = len(device_slots)
+        state = self.empty(split + len(host_slots))
+        for pool, host_pool, rows in zip(self._pools, self._host_pools, state, strict=True):
+            self._kernels.gather_rows(pool, torch.from_numpy(device_slots), rows[:split])
+            torch.index_select(host_pool, 0, torch.from_numpy(host_slots), out=rows[split:])
+        return state
+
+    def write(self, device_slots: Slots, state: list[Tensor]) -> None:
+        for pool, rows in zip(self._pools, state, strict=True):
+            self._kernels.scatter_rows(pool, torch.from_numpy(device_slots), rows)
+
+    def _copy(self, copy: HostCopy) -> None:
+        move = self._kernels.gather_rows if copy.to_host else self._kernels.scatter_rows
+        device_slots = torch.from_numpy(copy.device_slots)
+        for offset, host_slot, count in runs(copy.host_slots):
+            for pool, host_pool in zip(self._pools, self._host_pools, strict=True):
+                move(pool, device_slots[offset : offset + count], host_pool[host_slot : host_slot + count])
+
+
+def runs(slots: Slots) -> list[tuple[int, int, int]]:
+    """The stretches of consecutive slots, each as (offset in `slots`, first slot, count)."""
+    edges = [0, *((slots[1:] != slots[:-1] + 1).nonzero()[0] + 1).tolist(), len(slots)]
+    return [(start, slots.item(start), end - start) for start, end in pairwise(edges)]
