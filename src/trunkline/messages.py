@@ -32,7 +32,7 @@ class Submit:
 
 @dataclass(frozen=True, slots=True)
 class Abort:
-    """Stop one choice, or all of them. Harmless if they have ended; events may still be on their way."""
+    """Stop a request, or one choice that has produced a token. Its events may still be on their way."""
 
     request_id: int
     choice: int | None = None

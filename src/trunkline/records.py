@@ -3,13 +3,16 @@
 from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 # Token ids, typecode "i": compact, cheap to append to, and compared and sent at memory speed.
-Tokens: TypeAlias = "array[int]"
+if TYPE_CHECKING:
+    Tokens: TypeAlias = array[int]
+else:
+    Tokens = array  # not subscriptable before Python 3.12
 # Indices into a pool of rows, one for each token.
 Slots: TypeAlias = NDArray[np.int32]
 

@@ -76,5 +76,5 @@ def _common_length(spans: list[Span]) -> int:
     for span in spans[1:]:
         other = span.slots
         if other.item(length - 1) != first.item(length - 1):
-            length = bisect_left(range(length), True, key=lambda at: other.item(at) != first.item(at))  # noqa: B023
+            length = bisect_left(range(length), True, key=lambda at: other.item(at) != first.item(at))
     return length

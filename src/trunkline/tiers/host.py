@@ -59,3 +59,7 @@ def runs(slots: Slots) -> list[tuple[int, int, int]]:
     """The stretches of consecutive slots, each as (offset in `slots`, first slot, count)."""
     edges = [0, *((slots[1:] != slots[:-1] + 1).nonzero()[0] + 1).tolist(), len(slots)]
     return [(start, slots.item(start), end - start) for start, end in pairwise(edges)]
+
+
+def open_host_tier(runner: Runner, slots: int) -> HostTier:
+    return HostTier(runner, slots)

@@ -1,0 +1,74 @@
+"""Hands out one pool's slots."""
+
+import numpy as np
+
+from trunkline.records import Slots
+
+
+class SlotAllocator:
+    """Counts in slots, so no capacity is lost to part-used pages. Pages only keep runs contiguous."""
+
+    def __init__(self, capacity: int, page_size: int) -> None:
+        self.capacity = capacity
+        self.free = capacity
+        self._page_size = page_size
+        pages = capacity // page_size
+        # A stack, lowest on top: memory that is never needed is never touched.
+        self._whole_pages = np.arange(pages - 1, -1, -1, dtype=np.int32)
+        self._whole_count = pages
+        # Scraps are the free slots of pages that are partly in use.
+        self._scraps: dict[int, list[int]] = {}
+        if capacity % page_size:
+            self._scraps[pages] = list(range(pages * page_size, capacity))
+
+    def allocate(self, count: int) -> Slots:
+        assert 0 <= count <= self.free
+        self.free -= count
+        slots = self._take_pages(min(count // self._page_size, self._whole_count))
+        rest: list[int] = []
+        while missing := count - len(slots) - len(rest):
+            if self._scraps:
+                page, scraps = self._scraps.popitem()
+            else:
+                scraps = self._take_pages(1).tolist()
+                page = scraps[0] // self._page_size
+            rest += scraps[:missing]
+            if len(scraps) > missing:
+                self._scraps[page] = scraps[missing:]
+        return np.concatenate([slots, np.array(rest, np.int32)]) if rest else slots
+
+    def release(self, slots: Slots) -> None:
+        if not len(slots):
+            return
+        self.free += len(slots)
+        slots = np.sort(slots, kind="stable")  # near linear on runs
+        if self._page_size == 1:
+            self._return_pages(slots)
+            return
+        page_of_slot = slots // self._page_size
+        starts = np.flatnonzero(np.diff(page_of_slot, prepend=-1))
+        counts = np.diff(starts, append=len(slots))
+        whole = counts == self._page_size
+        for index in np.flatnonzero(~whole).tolist():
+            page = page_of_slot.item(starts[index])
+            scraps = self._scraps.pop(page, []) + slots[starts[index] :][: counts[index]].tolist()
+            if len(scraps) == self._page_size:
+                whole[index] = True
+            else:
+                self._scraps[page] = sorted(scraps)
+        self._return_pages(page_of_slot[starts[whole]])
+
+    def free_slots(self) -> Slots:
+        scraps = np.array([slot for slots in self._scraps.values() for slot in slots], np.int32)
+        return np.concatenate([self._slots_of(self._whole_pages[: self._whole_count]), scraps])
+
+    def _take_pages(self, count: int) -> Slots:
+        self._whole_count -= count
+        return self._slots_of(self._whole_pages[self._whole_count : self._whole_count + count][::-1])
+
+    def _return_pages(self, ascending: Slots) -> None:
+        self._whole_pages[self._whole_count : self._whole_count + len(ascending)] = ascending[::-1]
+        self._whole_count += len(ascending)
+
+    def _slots_of(self, pages: Slots) -> Slots:
+        return (pages[:, None] * self._page_size + np.arange(self._page_size, dtype=np.int32)).ravel()

@@ -1,0 +1,62 @@
+"""An eviction policy only ranks. The cache decides when to evict, and does it."""
+
+import heapq
+from itertools import count
+from typing import Protocol
+
+from trunkline.cache.tree import Node
+
+
+class Ranking(Protocol):
+    """The nodes that one tier could evict now: its leaves that nobody holds or pins."""
+
+    def add(self, node: Node) -> None:
+        """Harmless if the node is there already, as `discard` is if it is not."""
+
+    def discard(self, node: Node) -> None: ...
+
+    def victim(self) -> Node | None:
+        """The node least worth keeping. It stays ranked until it is discarded."""
+
+
+class Policy(Protocol):
+    def ranking(self) -> Ranking: ...
+
+    def used(self, nodes: list[Node]) -> None:
+        """A request is letting go of these nodes, which run from the root down."""
+
+
+class Lru:
+    def __init__(self) -> None:
+        self._ticks = count(1)
+
+    def ranking(self) -> Ranking:
+        return _OldestFirst()
+
+    def used(self, nodes: list[Node]) -> None:
+        tick = next(self._ticks)
+        for node in nodes:
+            node.last_used = tick
+
+
+class _OldestFirst:
+    """A heap, since a parent joins when its last child goes, however long ago it was used."""
+
+    def __init__(self) -> None:
+        self._heap: list[tuple[int, int, Node]] = []
+        self._entries: dict[Node, tuple[int, int, Node]] = {}
+        self._serials = count()
+
+    def add(self, node: Node) -> None:
+        if node not in self._entries:
+            entry = self._entries[node] = (node.last_used, next(self._serials), node)
+            heapq.heappush(self._heap, entry)
+
+    def discard(self, node: Node) -> None:
+        if self._entries.pop(node, None) and len(self._heap) > 2 * len(self._entries) + 16:
+            self._heap = sorted(self._entries.values())
+
+    def victim(self) -> Node | None:
+        while self._heap and self._entries.get(self._heap[0][2]) is not self._heap[0]:
+            heapq.heappop(self._heap)
+        return self._heap[0][2] if self._heap else None

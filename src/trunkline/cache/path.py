@@ -1,0 +1,65 @@
+"""A hold on the tree from a root to a tip, and how far along it the rows are written."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from trunkline.cache.tree import Bill, Fetch, Node
+from trunkline.records import Slots
+
+
+@dataclass(slots=True, eq=False)
+class Path:
+    """Everyone who holds a node sees the same frontier, so whoever runs next continues the work."""
+
+    tip: Node
+    bill: Bill
+    table: Slots  # a slot for each position, and room to grow
+    fence: int  # host copies that must be finished before the slots are used
+    spare: list[int] = field(default_factory=list)  # private slots for output; the last is next
+    keep: bool = True  # whether its nodes stay cached when it is released
+
+    @property
+    def length(self) -> int:
+        return self.tip.end
+
+    def unwritten(self) -> list[Node]:
+        """The nodes that still lack rows, from the frontier down."""
+        nodes = []
+        node = self.tip
+        while node.parent is not None and node.written < node.size:
+            nodes.append(node)
+            node = node.parent
+        return nodes[::-1]
+
+    def frontier(self) -> tuple[int, Fetch]:
+        """How many leading tokens are written, and whether storage has been asked for what follows."""
+        if nodes := self.unwritten():
+            return nodes[0].start + nodes[0].written, nodes[0].fetch
+        return self.length, Fetch.SETTLED
+
+    def advance(self, end: int, *, loaded: bool = False) -> None:
+        """Moves the frontier to `end`, and charges each token to the request that brought it."""
+        for node in self.unwritten():
+            if node.start >= end:
+                break
+            count = min(node.size, end - node.start) - node.written
+            node.written += count
+            node.fetch = Fetch.SETTLED
+            bill = node.bill if node.bill and node.bill.open else self.bill
+            if loaded:
+                bill.disk += count
+            else:
+                bill.computed += count
+
+    def set_fetch(self, fetch: Fetch) -> None:
+        for node in self.unwritten():
+            node.fetch = fetch
+
+    def set_slot(self, position: int, slot: int) -> None:
+        if position == len(self.table):
+            self.table = np.concatenate([self.table, np.empty(position // 4 + 64, np.int32)])
+        self.table[position] = slot
+
+    def pinned_tokens(self) -> int:
+        return next((node.end for node in self.tip.upwards() if node.pins), 0)

@@ -1,0 +1,131 @@
+"""Pins: prefixes that eviction passes over, within a budget for each tenant."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from trunkline.cache.placement import Placement
+from trunkline.cache.tree import Node, Tier, Tree
+from trunkline.records import NamedPin, Namespace, PinRequest, Tokens
+
+
+@dataclass(slots=True, eq=False)
+class _Pin:
+    end: Node
+    name: str | None
+    ttl: float
+    last_used: float
+
+    def named(self) -> NamedPin:
+        ttl = None if self.ttl == math.inf else self.ttl
+        return NamedPin(self.end.namespace, self.name or "", self.end.prefix(), ttl)
+
+
+class PinBook:
+    """A pin keeps its nodes in the tree, and its charge, even while its rows have had to yield."""
+
+    def __init__(self, tree: Tree, placement: Placement, budget: int, clock: Callable[[], float]) -> None:
+        self.budget = budget  # tokens, for each tenant
+        self.charged: Counter[str] = Counter()
+        self.revision = 0  # counts changes to named pins
+        self._tree = tree
+        self._placement = placement
+        self._clock = clock
+        self._by_end: dict[Node, dict[str | None, _Pin]] = {}
+        self._by_name: dict[tuple[str, str], _Pin] = {}
+        self._next_expiry = math.inf
+
+    def room(self, namespace: Namespace, tokens: Tokens, name: str | None) -> int:
+        """How many leading `tokens` a new pin could hold, in place of any pin with its name."""
+        match = self._tree.match(namespace, tokens)
+        shared = {node: match.overlap(node) for node in match.nodes if node.pins}
+        left = self.budget - self.charged[namespace.tenant]
+        if name is not None and (old := self._by_name.get((namespace.tenant, name))):
+            left += sum(node.size - shared.get(node, 0) for node in old.end.upwards() if node.pins == 1)
+        return min(len(tokens), sum(shared.values()) + left)
+
+    def add(self, tip: Node, request: PinRequest) -> bool:
+        """Pins the way to `tip`, which is written. False if a named pin does not fit."""
+        tokens = tip.prefix()[: request.length]
+        length = self.room(tip.namespace, tokens, request.name)
+        if request.name is not None and length < len(tokens):
+            return False
+        if not length:
+            return True
+        ttl = math.inf if request.ttl is None else request.ttl
+        pin = _Pin(self._tree.boundary(tip, length), request.name, ttl, self._clock())
+        if request.name is None:
+            if old := self._by_end.get(pin.end, {}).get(None):
+                pin.ttl = max(ttl, old.ttl)
+        else:
+            old = self._by_name.get((tip.namespace.tenant, request.name))
+        if old:
+            self._remove(old)
+        self._insert(pin)
+        return True
+
+    def remove(self, tenant: str, name: str) -> list[NamedPin]:
+        if not (pin := self._by_name.get((tenant, name))):
+            return []
+        removed = pin.named()
+        self._remove(pin)
+        return [removed]
+
+    def touch(self, nodes: list[Node]) -> None:
+        for node in nodes:
+            if not node.pins:
+                break
+            for pin in self._by_end.get(node, {}).values():
+                pin.last_used = self._clock()
+
+    def expire(self) -> None:
+        if (now := self._clock()) < self._next_expiry:
+            return
+        self._next_expiry = math.inf
+        for pin in list(self._all()):
+            if (expiry := pin.last_used + pin.ttl) <= now:
+                self._remove(pin)
+            else:
+                self._next_expiry = min(self._next_expiry, expiry)
+
+    def named(self) -> list[NamedPin]:
+        return [pin.named() for pin in self._by_name.values()]
+
+    def prefixes(self, tenant: str) -> list[tuple[Namespace, Tokens]]:
+        return [(end.namespace, end.prefix()) for end in self._by_end if end.namespace.tenant == tenant]
+
+    def ends(self) -> Iterator[Node]:
+        """Where each pin ends, least recently used first. Sorted only if iterated."""
+        for pin in sorted(self._all(), key=lambda pin: pin.last_used):
+            yield pin.end
+
+    def _all(self) -> Iterator[_Pin]:
+        return (pin for pins in self._by_end.values() for pin in pins.values())
+
+    def _insert(self, pin: _Pin) -> None:
+        tenant = pin.end.namespace.tenant
+        self._by_end.setdefault(pin.end, {})[pin.name] = pin
+        if pin.name is not None:
+            self._by_name[tenant, pin.name] = pin
+            self.revision += 1
+        self._next_expiry = min(self._next_expiry, pin.last_used + pin.ttl)
+        for node in pin.end.upwards():
+            if not node.pins:
+                self.charged[tenant] += node.size
+            self._placement.change(node, pins=1)
+
+    def _remove(self, pin: _Pin) -> None:
+        tenant = pin.end.namespace.tenant
+        del self._by_end[pin.end][pin.name]
+        if not self._by_end[pin.end]:
+            del self._by_end[pin.end]
+        if pin.name is not None:
+            del self._by_name[tenant, pin.name]
+            self.revision += 1
+        for node in list(pin.end.upwards()):
+            self._placement.change(node, pins=-1)
+            if not node.pins:
+                self.charged[tenant] -= node.size
+                if node.tier is Tier.NOWHERE:
+                    self._placement.drop(node)

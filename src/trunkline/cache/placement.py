@@ -1,0 +1,210 @@
+"""Which tier holds each node, and in which slots. Slots change owners only here.
+
+    free <----- drop ------ DEVICE --- evict ---> HOST --- drop ---> free
+         --- bring_in ---->        <-- bring_in --
+
+A move takes effect in the books at once, and its bytes follow as a `HostCopy`. Until that copy is
+done its device slots are fenced: whoever owns them next waits for it, and nobody else does.
+"""
+
+from array import array
+from collections import Counter
+from collections.abc import Iterable
+
+import numpy as np
+
+from trunkline.cache.allocator import SlotAllocator
+from trunkline.cache.eviction import Policy
+from trunkline.cache.tree import Node, Tier, Tree, slots_of
+from trunkline.plan import HostCopy
+from trunkline.records import Slots
+
+
+def host_pool_slots(host_tokens: int) -> int:
+    """A host tier has a few slots more than it keeps, so that two full tiers can trade places."""
+    return host_tokens + min(-(-host_tokens // 32), 4096)
+
+
+class Placement:
+    def __init__(
+        self, tree: Tree, policy: Policy, device_tokens: int, host_tokens: int, page_size: int
+    ) -> None:
+        self.device = SlotAllocator(device_tokens, page_size)
+        self.host = SlotAllocator(host_pool_slots(host_tokens), page_size)
+        self.host_capacity = host_tokens
+        self.tokens: Counter[Tier] = Counter()
+        self.held_tokens = 0  # on the device
+        self.idle_pinned_tokens = 0  # on the device, pinned and not held
+        self.copies: list[HostCopy] = []  # for the engine to take
+        self._copies_made = 0
+        self._fences = np.zeros(device_tokens if host_tokens else 0, np.int64)
+        # Moving a little more than was asked for saves a copy, and a wait, for each page of output.
+        self._least_move = min(512, device_tokens // 64) if host_tokens else 0
+        self._tree = tree
+        self._rankings = {Tier.DEVICE: policy.ranking(), Tier.HOST: policy.ranking()}
+        self._leaving: dict[Node, None] = {}  # booked to the host, with their slots still the device's
+
+    def available(self, *, with_pins: bool) -> int:
+        """Device slots that are free or could be freed."""
+        kept = self.held_tokens + (0 if with_pins else self.idle_pinned_tokens)
+        return self.device.free + self.tokens[Tier.DEVICE] - kept
+
+    def fence(self, slots: Slots) -> int:
+        """How many host copies must be finished before these device slots are used."""
+        return int(self._fences[slots].max(initial=0)) if self.host_capacity else 0
+
+    def change(self, node: Node, *, holders: int = 0, pins: int = 0) -> None:
+        self._count(node, -1)
+        node.holders += holders
+        node.pins += pins
+        self._count(node, 1)
+        self._rerank(node)
+
+    def bring_in(self, nodes: list[Node], pinned_ends: Iterable[Node]) -> None:
+        """Puts held nodes on the device: restored from the host, or in new slots, unwritten."""
+        restored = [node for node in nodes if node.tier is Tier.HOST]
+        new = [node for node in nodes if node.tier is Tier.NOWHERE]
+        self._make_room(sum(node.size for node in restored + new), pinned_ends, restored)
+        for node in new:
+            self._move(node, Tier.DEVICE)
+        _deal(self.device.allocate(sum(node.size for node in new)), new)
+
+    def allocate(self, count: int, pinned_ends: Iterable[Node]) -> Slots:
+        """Device slots that belong to no node yet."""
+        self._make_room(count, pinned_ends, [])
+        return self.device.allocate(count)
+
+    def append(self, node: Node, token: int, slot: int) -> None:
+        """Lengthens a held node on the device."""
+        node.tokens.append(token)
+        node.slots.append(slot)
+        self.tokens[Tier.DEVICE] += 1
+        self.held_tokens += 1
+
+    def assign(self, node: Node, slot: int) -> None:
+        """Gives a one-token node that is off the device this slot, which has its rows."""
+        self._vacate(node)
+        node.slots, node.written = array("i", [slot]), 1
+        self._move(node, Tier.DEVICE)
+
+    def drop(self, top: Node) -> None:
+        """Frees the rows of a subtree that nobody holds. Only its pinned nodes stay in the tree."""
+        for node in reversed(top.subtree()):
+            assert not node.holders
+            self._vacate(node)
+            if not node.pins:
+                self._tree.remove(node)
+        assert top.parent is not None
+        self._rerank(top.parent)
+
+    def _make_room(self, count: int, pinned_ends: Iterable[Node], restored: list[Node]) -> None:
+        """Frees `count` device slots and fills some with `restored`. Pins go last, in the order given."""
+        missing = count - self.device.free
+        while missing > 0 and (victim := self._rankings[Tier.DEVICE].victim()):
+            missing -= self._evict(victim, max(missing, self._least_move))
+        for end in pinned_ends if missing > 0 else ():
+            node = end
+            while missing > 0 and node.parent and not (node.holders or node.device_children):
+                if node.tier is Tier.DEVICE:
+                    missing -= self._evict(node, missing)
+                node = node.parent
+        assert missing <= 0
+        if self._leaving or restored:
+            self._trim_host(self.host_capacity + sum(node.size for node in restored))
+            self._trade(list(self._leaving), restored)
+
+    def _evict(self, node: Node, most: int) -> int:
+        """Takes up to `most` tokens from a node's end off the device."""
+        self._cut(node, most)
+        if self.host_capacity:
+            self._leaving[node] = None
+            self._move(node, Tier.HOST)
+        else:
+            self.drop(node)
+        return node.size
+
+    def _trim_host(self, most: int) -> None:
+        while (excess := self.tokens[Tier.HOST] - most) > 0:
+            # With only pins left on the host, the newcomers are the ones that go.
+            victim = self._rankings[Tier.HOST].victim() or next(iter(self._leaving))
+            self._cut(victim, excess)
+            self.drop(victim)
+
+    def _cut(self, node: Node, most: int) -> None:
+        """Leaves `node` as no more than its last `most` tokens."""
+        if node.size > most:
+            head = self._tree.boundary(node, node.end - most)
+            if node in self._leaving:
+                self._leaving[head] = None
+
+    def _trade(self, leaving: list[Node], restored: list[Node]) -> None:
+        """Copies each way in turn, as far as the slots that the other way has emptied allow."""
+        outgoing, incoming = slots_of(leaving), slots_of(restored)
+        host_slots, device_slots = [outgoing[:0]], [incoming[:0]]
+        while len(outgoing) or len(incoming):
+            if count := min(len(incoming), self.device.free):
+                device_slots.append(self.device.allocate(count))
+                self._copy(HostCopy(False, device_slots[-1], incoming[:count]))
+                self.host.release(incoming[:count])
+                incoming = incoming[count:]
+            else:
+                count = min(len(outgoing), self.host.free)
+                assert count
+                host_slots.append(self.host.allocate(count))
+                self._copy(HostCopy(True, outgoing[:count], host_slots[-1]))
+                self.device.release(outgoing[:count])
+                outgoing = outgoing[count:]
+        self._leaving.clear()
+        _deal(np.concatenate(host_slots), leaving)
+        _deal(np.concatenate(device_slots), restored)
+        for node in restored:
+            self._move(node, Tier.DEVICE)
+
+    def _copy(self, copy: HostCopy) -> None:
+        self.copies.append(copy)
+        self._copies_made += 1
+        self._fences[copy.device_slots] = self._copies_made
+
+    def _vacate(self, node: Node) -> None:
+        on_device = node.tier is Tier.DEVICE or node in self._leaving
+        self._leaving.pop(node, None)
+        (self.device if on_device else self.host).release(slots_of([node]))
+        node.slots, node.written = array("i"), 0
+        self._move(node, Tier.NOWHERE)
+
+    def _move(self, node: Node, tier: Tier) -> None:
+        assert node.parent is not None
+        if node.tier is not Tier.NOWHERE:
+            self._rankings[node.tier].discard(node)
+        self._count(node, -1)
+        node.parent.device_children += (tier is Tier.DEVICE) - (node.tier is Tier.DEVICE)
+        node.tier = tier
+        self._count(node, 1)
+        self._rerank(node)
+        self._rerank(node.parent)
+
+    def _count(self, node: Node, sign: int) -> None:
+        if node.tier is Tier.NOWHERE:
+            return
+        size = sign * node.size
+        self.tokens[node.tier] += size
+        if node.tier is Tier.DEVICE and node.holders:
+            self.held_tokens += size
+        elif node.tier is Tier.DEVICE and node.pins:
+            self.idle_pinned_tokens += size
+
+    def _rerank(self, node: Node) -> None:
+        if node.tier is Tier.NOWHERE:
+            return
+        has_children = node.device_children if node.tier is Tier.DEVICE else node.children
+        if node.holders or node.pins or has_children:
+            self._rankings[node.tier].discard(node)
+        else:
+            self._rankings[node.tier].add(node)
+
+
+def _deal(slots: Slots, nodes: list[Node]) -> None:
+    start = 0
+    for node in nodes:
+        node.slots = array("i", slots[start : start + node.size].tobytes())
+        start += node.size

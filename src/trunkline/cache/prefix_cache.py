@@ -1,0 +1,173 @@
+"""The cache's contract.
+
+`cached_length` and `stored` change nothing. `acquire` and `share` open a path; `reserve` and `extend`
+lengthen it; `release` closes it; `forget` erases. Pins are in `pins`.
+"""
+
+from array import array
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from trunkline.cache.eviction import Policy
+from trunkline.cache.path import Path
+from trunkline.cache.pins import PinBook
+from trunkline.cache.placement import Placement
+from trunkline.cache.tree import Bill, Match, Node, Tier, Tree, slots_of
+from trunkline.plan import Save
+from trunkline.records import Namespace, Tokens
+
+
+class PrefixCache:
+    def __init__(
+        self,
+        policy: Policy,
+        clock: Callable[[], float],
+        *,
+        device_tokens: int,
+        host_tokens: int = 0,
+        page_size: int = 1,
+        pin_tokens: int = 0,
+    ) -> None:
+        self.page_size = page_size
+        self.tree = Tree()
+        self.placement = Placement(self.tree, policy, device_tokens, host_tokens, page_size)
+        self.pins = PinBook(self.tree, self.placement, pin_tokens, clock)
+        self.paths: set[Path] = set()
+        self._policy = policy
+
+    def cached_length(self, namespace: Namespace, tokens: Tokens) -> int:
+        match = self.tree.match(namespace, tokens)
+        return sum(match.overlap(node) for node in match.nodes if node.tier is not Tier.NOWHERE)
+
+    def acquire(self, namespace: Namespace, tokens: Tokens, bill: Bill, headroom: int = 0) -> Path | None:
+        """Enters `tokens` in the tree with a device slot for each, or changes nothing if they do not fit."""
+        match = self.tree.match(namespace, tokens)
+        if not self._fits(match, len(tokens) + headroom):
+            return None
+        tip = self.tree.boundary(match.nodes[-1], match.length) if match.nodes else self.tree.root(namespace)
+        if match.length < len(tokens):
+            tip = self.tree.add_child(tip, tokens[match.length :])
+        nodes = tip.lineage()
+        for node in nodes:
+            self.placement.change(node, holders=1)
+            if node.tier is Tier.DEVICE:
+                bill.device += node.written
+            elif node.tier is Tier.HOST:
+                bill.host += node.size
+            else:
+                node.bill = bill
+        self.pins.touch(nodes)
+        self.placement.bring_in(nodes, self.pins.ends())
+        table = slots_of(nodes)
+        path = Path(tip, bill, table, self.placement.fence(table))
+        self.paths.add(path)
+        return path
+
+    def share(self, path: Path) -> Path:
+        """A second hold, for a copy that may outlive the first."""
+        for node in path.tip.upwards():
+            self.placement.change(node, holders=1)
+        twin = Path(path.tip, path.bill, path.table[: path.length].copy(), path.fence, keep=path.keep)
+        self.paths.add(twin)
+        return twin
+
+    def reserve(self, path: Path, most: int) -> bool:
+        """Sees that the path has a spare slot, taking a page of them if it may need that many."""
+        if path.spare:
+            return True
+        available = self.placement.available(with_pins=False)
+        if not available and not (len(self.paths) == 1 and self.placement.available(with_pins=True)):
+            return False
+        count = max(1, min(most, self.page_size, available // len(self.paths)))
+        slots = self.placement.allocate(count, self.pins.ends())
+        path.spare = slots[::-1].tolist()
+        path.fence = max(path.fence, self.placement.fence(slots))
+        return True
+
+    def extend(self, path: Path, token: int, *, written: bool) -> None:
+        """Adds an output token. Its rows are in the path's next spare slot, if `written`, or will go there.
+
+        If the device has that token there already, the path adopts its slot instead.
+        """
+        tip, position = path.tip, path.length
+        if tip.holders == 1 and not tip.children and not tip.pins:
+            self.placement.append(tip, token, path.spare.pop())
+            tip.written += written
+            path.set_slot(position, tip.slots[-1])
+            return
+        child = tip.children.get(token) or self.tree.add_child(tip, array("i", [token]))
+        path.tip = child = self.tree.boundary(child, position + 1)
+        self.placement.change(child, holders=1)
+        if child.tier is not Tier.DEVICE and written:
+            self.placement.assign(child, path.spare.pop())
+        elif child.tier is not Tier.DEVICE:
+            self.placement.device.release(np.array([path.spare.pop()], np.int32))
+            self.placement.bring_in([child], ())
+        path.set_slot(position, child.slots[0])
+        path.fence = max(path.fence, self.placement.fence(path.table[position : position + 1]))
+        # Without this, following an earlier output would leave a node for each token.
+        alike = (tip.holders, tip.pins) == (child.holders, child.pins)
+        if alike and len(tip.children) == 1 and tip.written == tip.size:
+            self.tree.merge_with_parent(child)
+
+    def release(self, path: Path) -> None:
+        """Safe to call twice. No launched step or storage job may still be using the path's slots."""
+        if path not in self.paths:
+            return
+        self.paths.remove(path)
+        self.placement.device.release(np.array(path.spare, np.int32))
+        nodes = path.tip.lineage()
+        self._policy.used(nodes)
+        self.pins.touch(nodes)
+        for node in nodes:
+            self.placement.change(node, holders=-1)
+        for node in nodes:
+            if node.holders:
+                continue
+            if not path.keep and not node.pins:
+                return self.placement.drop(node)
+            if node.written < node.size:
+                if node.written:
+                    self.tree.boundary(node, node.start + node.written)
+                return self.placement.drop(node)
+
+    def forget(self, doomed: Callable[[Namespace], bool]) -> None:
+        """Erases those namespaces' unpinned state. What is in use goes when it is released."""
+        for path in self.paths:
+            if doomed(path.tip.namespace):
+                path.keep = False
+        kept = [root for namespace, root in self.tree.roots.items() if doomed(namespace)]
+        for node in kept:
+            for child in list(node.children.values()):
+                if child.holders or child.pins:
+                    kept.append(child)
+                else:
+                    self.placement.drop(child)
+
+    def stored(self) -> Iterator[Save]:
+        """Every longest prefix that has rows, least recently used first. No path may be open."""
+        ends = [
+            node
+            for root in self.tree.roots.values()
+            for node in root.subtree()
+            if node.written and not any(child.written for child in node.children.values())
+        ]
+        for end in sorted(ends, key=lambda node: (node.pins > 0, node.last_used)):
+            device, host = (_in_tier(end.lineage(), tier) for tier in (Tier.DEVICE, Tier.HOST))
+            yield Save(end.namespace, end.prefix(), slots_of(device), slots_of(host))
+
+    def _fits(self, match: Match, tokens: int) -> bool:
+        # Pins yield only to a request that has the cache to itself.
+        with_pins = not self.paths
+        # Its own nodes are neither needed again nor there to be evicted, so only those kept anyway help.
+        kept = sum(
+            match.overlap(node)
+            for node in _in_tier(match.nodes, Tier.DEVICE)
+            if node.holders or (node.pins and not with_pins)
+        )
+        return tokens - kept <= self.placement.available(with_pins=with_pins)
+
+
+def _in_tier(nodes: list[Node], tier: Tier) -> list[Node]:
+    return [node for node in nodes if node.tier is tier]

@@ -1,0 +1,178 @@
+"""A radix tree over token ids, with a root for each namespace. It knows shape, not memory."""
+
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
+
+import numpy as np
+
+from trunkline.records import Namespace, Slots, Tokens
+
+
+class Tier(Enum):
+    """Where a node's rows are. Going down a path, this never moves back up the list."""
+
+    DEVICE = auto()
+    HOST = auto()
+    NOWHERE = auto()  # a new node, or a pin that had to yield
+
+
+class Fetch(Enum):
+    """Whether storage has been asked for a node's unwritten rows."""
+
+    SETTLED = auto()
+    WANTED = auto()
+    LOADING = auto()
+
+
+@dataclass(slots=True, eq=False)
+class Bill:
+    """What a request found cached, and what was computed for it, in prompt tokens."""
+
+    device: int = 0
+    host: int = 0
+    disk: int = 0
+    computed: int = 0
+    open: bool = True  # work on a closed bill is charged to whoever does it
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Node:
+    """A stretch of tokens. Splits and merges keep the node that has the end, so an end can be referred to."""
+
+    parent: "Node | None"
+    namespace: Namespace
+    start: int
+    tokens: Tokens
+    children: dict[int, "Node"] = field(default_factory=dict)
+    device_children: int = 0
+    tier: Tier = Tier.NOWHERE
+    slots: "array[int]" = field(default_factory=lambda: array("i"))  # in its tier's pool
+    written: int = 0  # leading tokens whose rows exist or are launched; all of them, unless it is held
+    fetch: Fetch = Fetch.SETTLED
+    bill: Bill | None = None  # who pays for the unwritten tokens
+    holders: int = 0  # paths through this node
+    pins: int = 0  # pins through this node
+    last_used: int = 0
+
+    @property
+    def size(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+    def upwards(self) -> Iterator["Node"]:
+        """This node and those above it, but for the root."""
+        node = self
+        while node.parent is not None:
+            yield node
+            node = node.parent
+
+    def lineage(self) -> list["Node"]:
+        return list(self.upwards())[::-1]
+
+    def subtree(self) -> list["Node"]:
+        """Parents come before their children."""
+        nodes = [self]
+        for node in nodes:
+            nodes.extend(node.children.values())
+        return nodes
+
+    def prefix(self) -> Tokens:
+        return array("i", b"".join(node.tokens for node in self.lineage()))
+
+
+def slots_of(nodes: list[Node]) -> Slots:
+    return np.frombuffer(bytearray().join(node.slots for node in nodes), np.int32)
+
+
+class Match(NamedTuple):
+    nodes: list[Node]  # the last may run on past `length`
+    length: int
+
+    def overlap(self, node: Node) -> int:
+        return min(node.end, self.length) - node.start
+
+
+class Tree:
+    def __init__(self) -> None:
+        self.roots: dict[Namespace, Node] = {}
+
+    def match(self, namespace: Namespace, tokens: Tokens) -> Match:
+        """The longest prefix of `tokens` in the tree. Changes nothing."""
+        nodes: list[Node] = []
+        node, length = self.roots.get(namespace), 0
+        while node is not None and length == node.end < len(tokens):
+            if node := node.children.get(tokens[length]):
+                nodes.append(node)
+                length += _common_length(node.tokens, tokens[length : node.end])
+        return Match(nodes, length)
+
+    def root(self, namespace: Namespace) -> Node:
+        if namespace not in self.roots:
+            self.roots[namespace] = Node(None, namespace, 0, array("i"))
+        return self.roots[namespace]
+
+    def add_child(self, parent: Node, tokens: Tokens) -> Node:
+        child = parent.children[tokens[0]] = Node(parent, parent.namespace, parent.end, tokens)
+        return child
+
+    def boundary(self, tip: Node, position: int) -> Node:
+        """The node that ends at `position` on the way to `tip`, split off if need be."""
+        node = next(node for node in tip.upwards() if node.start < position)
+        return node if node.end == position else self._split(node, position - node.start)
+
+    def merge_with_parent(self, node: Node) -> None:
+        """Undoes a split. The parent must be wholly written, and alike in tier, holders and pins."""
+        head = node.parent
+        assert head is not None
+        assert head.parent is not None
+        head.parent.children[head.tokens[0]] = node
+        node.parent, node.start = head.parent, head.start
+        node.written += head.size
+        head.tokens += node.tokens
+        head.slots += node.slots
+        node.tokens, node.slots = head.tokens, head.slots
+
+    def remove(self, leaf: Node) -> None:
+        parent = leaf.parent
+        assert parent is not None
+        del parent.children[leaf.tokens[0]]
+        if parent.parent is None and not parent.children:
+            del self.roots[leaf.namespace]
+
+    def _split(self, node: Node, size: int) -> Node:
+        assert node.parent is not None
+        # The head takes over the arrays, so that trimming a long node costs only what is cut off.
+        head = Node(
+            parent=node.parent,
+            namespace=node.namespace,
+            start=node.start,
+            tokens=node.tokens,
+            children={node.tokens[size]: node},
+            device_children=int(node.tier is Tier.DEVICE),
+            tier=node.tier,
+            slots=node.slots,
+            written=min(node.written, size),
+            fetch=node.fetch,
+            bill=node.bill,
+            holders=node.holders,
+            pins=node.pins,
+            last_used=node.last_used,
+        )
+        node.parent.children[head.tokens[0]] = head
+        node.parent, node.start, node.written = head, head.start + size, node.written - head.written
+        node.tokens, node.slots = head.tokens[size:], head.slots[size:]
+        del head.tokens[size:], head.slots[size:]
+        return head
+
+
+def _common_length(stored: Tokens, wanted: Tokens) -> int:
+    if stored == wanted:
+        return len(wanted)
+    differs = np.frombuffer(stored, np.int32, len(wanted)) != np.frombuffer(wanted, np.int32)
+    return int(differs.argmax()) if differs.any() else len(wanted)

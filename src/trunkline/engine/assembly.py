@@ -1,0 +1,72 @@
+"""Puts an engine together from settings."""
+
+import logging
+import time
+from pathlib import Path
+
+from trunkline.cache.eviction import Lru
+from trunkline.cache.placement import host_pool_slots
+from trunkline.cache.prefix_cache import PrefixCache
+from trunkline.engine.engine import Engine
+from trunkline.messages import EngineInfo, Submit
+from trunkline.records import PinRequest, Sampling
+from trunkline.runner.loading import load_runner
+from trunkline.scheduler.scheduler import Scheduler
+from trunkline.settings import Settings
+from trunkline.tiers.host import open_host_tier
+from trunkline.tiers.interface import Rows, Storage
+
+logger = logging.getLogger(__name__)
+
+
+def assemble(settings: Settings, folder: Path) -> tuple[Engine, EngineInfo]:
+    runner = load_runner(settings, folder)
+    config = runner.model.config
+    cache_tokens = runner.pools[0].shape[1]
+    info = EngineInfo(
+        backend=runner.kernels.name,
+        dtype=str(runner.kernels.dtype).removeprefix("torch."),
+        cache_tokens=cache_tokens,
+        host_cache_tokens=int(cache_tokens * settings.host_cache_ratio),
+        page_size=settings.page_size or runner.page_size,
+        max_model_len=settings.max_model_len or min(config.max_positions, cache_tokens),
+        vocab_size=config.vocab_size,
+        eos_tokens=config.eos_tokens,
+    )
+    cache = PrefixCache(
+        Lru(),
+        time.monotonic,
+        device_tokens=cache_tokens,
+        host_tokens=info.host_cache_tokens,
+        page_size=info.page_size,
+        pin_tokens=int(cache_tokens * settings.pin_budget) // len(settings.tenants()),
+    )
+    host = open_host_tier(runner, host_pool_slots(info.host_cache_tokens))
+    storage = _open_storage(settings, folder, info, host)
+    engine = Engine(Scheduler(cache, runner.budget, has_storage=storage is not None), runner, host, storage)
+    _restore_pins(engine, info, settings.tenants())
+    return engine, info
+
+
+def _open_storage(settings: Settings, folder: Path, info: EngineInfo, rows: Rows) -> Storage | None:
+    if settings.disk_cache is None:
+        return None
+    from trunkline.tiers.disk import DiskTier
+    from trunkline.tiers.fingerprint import fingerprint
+
+    depends_on = {"dtype": info.dtype, "load_format": settings.load_format}
+    if settings.load_format == "dummy":  # each kind of device draws its own random weights
+        depends_on["device"] = info.backend.split()[0]
+    return DiskTier(settings.disk_cache, settings.disk_cache_size, fingerprint(folder, depends_on), rows)
+
+
+def _restore_pins(engine: Engine, info: EngineInfo, tenants: list[str]) -> None:
+    """Each stored pin is an ordinary request: its rows are loaded, or computed if they are gone."""
+    for request_id, pin in enumerate(list(engine.named_pins.dormant.values())):
+        fits = len(pin.tokens) <= info.max_model_len and max(pin.tokens) < info.vocab_size
+        if fits and pin.namespace.tenant in tenants:
+            request = PinRequest(len(pin.tokens), pin.ttl, pin.name)
+            engine.handle(Submit(request_id, pin.tokens, Sampling(0), 1, pin.namespace, pins=(request,)))
+            engine.run_until_idle()
+    for _, name in engine.named_pins.dormant:
+        logger.warning("the stored pin %r is not restored: its tenant is gone, or it no longer fits", name)

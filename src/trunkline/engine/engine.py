@@ -1,0 +1,129 @@
+"""The step loop: plan, launch, commit. It never waits for the device or for a tier."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+from trunkline.engine.named_pins import NamedPins
+from trunkline.messages import Abort, Command, Done, Flush, ListPins, Pins, Report, Submit, Unpin
+from trunkline.runner.runner import Outputs, Runner
+from trunkline.scheduler.scheduler import Scheduler
+from trunkline.tiers.interface import HostCopier, Storage
+
+POLL_SECONDS = 0.0002
+# Smaller steps are bound by reading the weights, and say little about the rate of a prefill.
+_RATE_SAMPLE_TOKENS = 64
+
+
+class _Launched(NamedTuple):
+    outputs: Outputs
+    prompt_tokens: int
+    at: float
+
+
+class Engine:
+    def __init__(
+        self, scheduler: Scheduler, runner: Runner, copier: HostCopier, storage: Storage | None
+    ) -> None:
+        self.scheduler = scheduler
+        self.named_pins = NamedPins(scheduler.cache.pins, storage)
+        self._runner = runner
+        self._copier = copier
+        self._storage = storage
+        self._launched: deque[_Launched] = deque()
+        self._copies_submitted = 0
+        self._last_commit = 0.0
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.scheduler.requests or self._launched or self.scheduler.transfers.busy)
+
+    def handle(self, command: Command) -> None:
+        scheduler = self.scheduler
+        match command:
+            case Submit():
+                scheduler.submit(command)
+            case Abort():
+                scheduler.abort(command)
+            case Flush():
+                self._drain()  # so that requests that have ended hold nothing
+                scheduler.flush(command)
+            case Unpin(request_id, tenant, name):
+                scheduler.events.append(Pins(request_id, self.named_pins.remove(tenant, name)))
+            case ListPins(request_id, tenant):
+                scheduler.events.append(Pins(request_id, self.named_pins.of(tenant)))
+
+    def step(self) -> bool:
+        """Does whatever can be done now, and says whether there was anything."""
+        advanced = self._collect_transfers()
+        if len(self._launched) <= self._runner.lookahead and (step := self.scheduler.plan()):
+            self._start_transfers()
+            started = time.perf_counter()
+            self._launched.append(_Launched(self._runner.launch(step.spans), step.prompt_tokens, started))
+            advanced = True
+        if self._launched and self._launched[0].outputs.ready():
+            self._commit()
+            advanced = True
+        self._start_transfers()
+        self.named_pins.store_if_changed()
+        return advanced
+
+    def report(self) -> Report:
+        events, self.scheduler.events = self.scheduler.events, []
+        return Report(events, self.scheduler.stats())
+
+    def run_until_idle(self) -> Report:
+        self._step_while(lambda: self.busy)
+        return self.report()
+
+    def close(self) -> None:
+        """Drops open requests and writes what storage lacks."""
+        for request_id in list(self.scheduler.requests):
+            self.scheduler.abort(Abort(request_id))
+        if not self._storage:
+            return
+        self._storage.hurry()  # what that gives up on is saved below
+        self._step_while(lambda: self.busy or self._copier.finished() < self._copies_submitted)
+        self.named_pins.store_if_changed()
+        for save in self.scheduler.cache.stored():
+            self._storage.submit(save)
+        self._storage.close()
+
+    def _commit(self) -> None:
+        outputs, prompt_tokens, started = self._launched.popleft()
+        self.scheduler.commit(outputs.result())
+        now = time.perf_counter()
+        if self._storage and prompt_tokens >= _RATE_SAMPLE_TOKENS:
+            rate = prompt_tokens / (now - max(started, self._last_commit))
+            self._storage.compute_rate = 0.75 * (self._storage.compute_rate or rate) + 0.25 * rate
+        self._last_commit = now
+
+    def _drain(self) -> None:
+        while self._launched:
+            while not self._launched[0].outputs.ready():
+                time.sleep(POLL_SECONDS)
+            self._commit()
+
+    def _step_while(self, condition: Callable[[], bool]) -> None:
+        while condition():
+            if not self.step():
+                time.sleep(POLL_SECONDS)
+
+    def _collect_transfers(self) -> bool:
+        transfers = self.scheduler.transfers
+        jobs = self._storage.collect() if self._storage else []
+        self.scheduler.events += map(Done, transfers.settle(self._copier.finished(), jobs))
+        return bool(jobs)
+
+    def _start_transfers(self) -> None:
+        transfers = self.scheduler.transfers
+        copies, jobs = transfers.take()
+        for copy in copies:
+            self._copier.submit(copy)
+        self._copies_submitted += len(copies)
+        if self._storage:
+            for job in jobs:
+                self._storage.submit(job)
+            if transfers.short_of_slots and transfers.saving:
+                self._storage.hurry()

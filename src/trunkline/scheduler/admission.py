@@ -1,0 +1,101 @@
+"""Who holds memory: admitting waiting sequences, and preempting running ones."""
+
+from bisect import insort
+
+from trunkline.cache.path import Path
+from trunkline.cache.prefix_cache import PrefixCache
+from trunkline.cache.tree import Bill
+from trunkline.plan import MAX_RUNNING
+from trunkline.scheduler.sequence import Sequence
+from trunkline.scheduler.transfers import Transfers
+from trunkline.scheduler.turns import Turns
+
+
+class Admission:
+    """Preemption is letting go of a path, and resuming is a look-up."""
+
+    def __init__(self, cache: PrefixCache, transfers: Transfers) -> None:
+        self.running: list[Sequence] = []  # oldest first
+        self.waiting: dict[Sequence, None] = {}
+        self.preemptions = 0
+        self._cache = cache
+        self._transfers = transfers
+        self._turns = Turns()
+        self._order: list[Sequence] | None = None  # kept while the head of the queue waits for memory
+
+    def enqueue(self, sequence: Sequence) -> None:
+        cached = self._cache.cached_length(sequence.request.namespace, sequence.tokens)
+        sequence.backlog = len(sequence.tokens) - cached
+        self.waiting[sequence] = None
+        self._order = None
+
+    def withdraw(self, sequence: Sequence) -> Path | None:
+        """Returns the path that it held, for the caller to release."""
+        path, sequence.path = sequence.path, None
+        if path:
+            self.running.remove(sequence)
+        elif sequence in self.waiting:
+            del self.waiting[sequence]
+            self._order = None
+        return path
+
+    def admit(self) -> list[Sequence]:
+        """Admits in order until one does not fit. To pass that one by could starve it."""
+        if self._order is None:
+            resumed = sorted((s for s in self.waiting if s.request.started), key=lambda s: s.age_rank)
+            self._order = resumed + self._turns.order(s for s in self.waiting if not s.request.started)
+        admitted = {}
+        for sequence in self._order[: MAX_RUNNING - len(self.running)]:
+            if not self._start(sequence):
+                self._transfers.short_of_slots = True
+                break
+            admitted[sequence] = sequence.backlog
+        if admitted:
+            self._turns.record(self._order, admitted)
+            self._order = None
+        return list(admitted)
+
+    def grow(self, *, may_preempt: bool) -> list[Sequence]:
+        """Finds a slot for each running sequence's next token, and returns those that got none."""
+        starved = []
+        for sequence in self.running:  # preemption shortens the list from its far end
+            path = sequence.path
+            assert path is not None
+            unplaced = path.length < len(sequence.tokens)
+            if not (unplaced or (sequence.draws_in_flight and sequence.draws_left)):
+                continue
+            while sequence.path and not self._cache.reserve(path, sequence.draws_left):
+                self._transfers.short_of_slots = True
+                if not may_preempt or len(self.running) == 1 or self._transfers.saving:
+                    starved.append(sequence)
+                    break
+                self._preempt(self.running[-1])
+            if unplaced and sequence.path and path.spare:
+                self._cache.extend(path, sequence.tokens[-1], written=False)
+        return starved
+
+    def _start(self, sequence: Sequence) -> bool:
+        request = sequence.request
+        # Leaves a slot for everyone's next token, or the newcomer would be preempted at once.
+        headroom = len(self.running) + 1 if self.running else 0
+        found = (request.bill.device, request.bill.host)
+        path = self._cache.acquire(
+            request.namespace, sequence.tokens, request.bill if request.bill.open else Bill(), headroom
+        )
+        if path is None:
+            return False
+        if request.started:  # finding its own work again is no hit
+            request.bill.device, request.bill.host = found
+        sequence.path = path
+        sequence.backlog = path.length - path.frontier()[0]
+        self._transfers.want(sequence, path)
+        del self.waiting[sequence]
+        insort(self.running, sequence, key=lambda s: s.age_rank)
+        return True
+
+    def _preempt(self, sequence: Sequence) -> None:
+        path = self.withdraw(sequence)
+        assert path is not None
+        self._cache.release(path)
+        self.enqueue(sequence)
+        self.preemptions += 1

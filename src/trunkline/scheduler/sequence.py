@@ -1,0 +1,74 @@
+"""A request in the scheduler, and the sequence of tokens that each of its choices is."""
+
+import secrets
+import struct
+from dataclasses import dataclass, field
+
+from xxhash import xxh3_64_intdigest
+
+from trunkline.cache.path import Path
+from trunkline.cache.tree import Bill
+from trunkline.messages import Submit
+from trunkline.plan import Draw
+from trunkline.records import CacheUsage, Namespace, Score, Tokens
+
+
+class Request:
+    """Choice 0 computes the prompt and draws every choice's first token. The others then look it up."""
+
+    def __init__(self, submit: Submit, arrival: int) -> None:
+        self.id = submit.request_id
+        self.submit = submit
+        self.sampling = submit.sampling
+        self.prompt_length = len(submit.prompt)
+        self.arrival = arrival
+        self.namespace = submit.namespace
+        if not submit.use_cache:
+            self.namespace = Namespace(submit.namespace.tenant, secrets.token_hex())
+        self.seed = secrets.randbits(64) if self.sampling.seed is None else self.sampling.seed % 2**64
+        self.bill = Bill()
+        self.started = False
+        self.prefilled = False
+        self.reported_tokens = 0  # of the prompt, in the last `Progress`
+        self.scored_until = 0  # positions planned for prompt log-probabilities
+        self.prompt_scores: list[Score] | None = None if self.sampling.prompt_logprobs is None else []
+        self.sequences = [Sequence(self, 0, submit.prompt[:])]
+
+    def draw(self, choice: int, produced: int, history: Tokens | None) -> Draw:
+        # A function of the position alone, so that batching and preemption cannot change it.
+        bits = xxh3_64_intdigest(struct.pack("<qq", choice, produced), self.seed)
+        return Draw(self.sampling, (bits >> 11) / 2**53, history, self.prompt_length)
+
+    def cache_usage(self, pinned_tokens: int) -> CacheUsage:
+        """Whatever had to be run again comes off the slowest sources first."""
+        cached = max(0, self.prompt_length - max(1, self.bill.computed))  # its last token always runs
+        device = min(self.bill.device, cached)
+        host = min(self.bill.host, cached - device)
+        disk = min(self.bill.disk, cached - device - host)
+        return CacheUsage(device, cached - device - host - disk, host, disk, pinned_tokens)
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Sequence:
+    request: Request
+    choice: int
+    tokens: Tokens  # prompt and output so far
+    path: Path | None = None  # while it runs
+    draws_in_flight: int = 0
+    draw_index: int = 0  # of its newest draw, within that step
+    backlog: int = 0  # tokens left to compute, when last looked at
+    passed_over: int = 0
+    ended: bool = False
+    age_rank: tuple[int, int] = field(init=False)  # lower is older
+
+    def __post_init__(self) -> None:
+        self.age_rank = (self.request.arrival, self.choice)
+
+    @property
+    def produced(self) -> int:
+        return len(self.tokens) - self.request.prompt_length
+
+    @property
+    def draws_left(self) -> int:
+        """Even a request for no tokens draws one, which shows that its state is finite."""
+        return max(1, self.request.sampling.max_tokens) - self.produced - self.draws_in_flight

@@ -1,0 +1,88 @@
+"""The scheduler's side of the tiers: which copies to ask for, and whose rows are still on their way."""
+
+from collections.abc import Iterable
+
+from trunkline.cache.path import Path
+from trunkline.cache.prefix_cache import PrefixCache
+from trunkline.cache.tree import Fetch
+from trunkline.messages import Flush
+from trunkline.plan import Erase, HostCopy, Load, Save, StorageJob
+from trunkline.scheduler.sequence import Sequence
+
+
+class Transfers:
+    """A storage job holds its own path until it is collected, whatever becomes of its request."""
+
+    def __init__(self, cache: PrefixCache, *, has_storage: bool) -> None:
+        self.has_storage = has_storage
+        self.copies_finished = 0
+        self.short_of_slots = False  # set while saves hold slots that a request is waiting for
+        self._cache = cache
+        self._new_jobs: list[StorageJob] = []
+        self._loads: dict[Load, Path] = {}
+        self._saves: dict[Save, Path] = {}
+        self._erases: dict[Erase, int] = {}
+
+    @property
+    def saving(self) -> bool:
+        return bool(self._saves)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._loads or self._saves or self._erases)
+
+    def take(self) -> tuple[list[HostCopy], list[StorageJob]]:
+        placement = self._cache.placement
+        taken = placement.copies, self._new_jobs
+        placement.copies, self._new_jobs = [], []
+        return taken
+
+    def want(self, sequence: Sequence, path: Path) -> None:
+        """Has storage asked for the rows that a new path brought, once the frontier reaches them."""
+        # The last token runs anyway, so alone it is not worth asking for.
+        worthwhile = self.has_storage and sequence.request.submit.use_cache and sequence.backlog > 1
+        for node in path.unwritten():
+            if node.holders == 1:
+                node.fetch = Fetch.WANTED if worthwhile else Fetch.SETTLED
+
+    def runnable_from(self, sequence: Sequence, path: Path) -> int | None:
+        """The path's frontier, or None while it waits for a copy."""
+        if path.fence > self.copies_finished:
+            return None
+        written, fetch = path.frontier()
+        if fetch is Fetch.WANTED:
+            hold = self._cache.share(path)
+            hold.set_fetch(Fetch.LOADING)
+            load = Load(path.tip.namespace, sequence.tokens[: hold.length], written, hold.table[written:])
+            self._loads[load] = hold
+            self._new_jobs.append(load)
+        return written if fetch is Fetch.SETTLED else None
+
+    def save_and_release(self, path: Path, length: int) -> None:
+        if not (self.has_storage and length and path.keep and path.fence <= self.copies_finished):
+            self._cache.release(path)
+            return
+        save = Save(path.tip.namespace, path.tip.prefix()[:length], path.table[:length], path.table[:0])
+        self._saves[save] = path
+        self._new_jobs.append(save)
+
+    def erase(self, flush: Flush) -> None:
+        job = Erase(flush.tenant, self._cache.pins.prefixes(flush.tenant))
+        self._erases[job] = flush.request_id
+        self._new_jobs.append(job)
+
+    def settle(self, copies_finished: int, jobs: Iterable[tuple[StorageJob, int]]) -> list[int]:
+        """Takes note of what has ended, and returns the ids of the flushes among it."""
+        self.copies_finished = copies_finished
+        flushes = []
+        for job, filled in jobs:
+            if isinstance(job, Load):
+                hold = self._loads.pop(job)
+                hold.set_fetch(Fetch.SETTLED)
+                hold.advance(job.start + filled, loaded=True)
+                self._cache.release(hold)
+            elif isinstance(job, Save):
+                self._cache.release(self._saves.pop(job))
+            else:
+                flushes.append(self._erases.pop(job))
+        return flushes

@@ -1,0 +1,57 @@
+"""Recounts everything that the cache keeps a count of."""
+
+from collections import Counter
+
+from trunkline.cache.tree import Tier, slots_of
+
+_DEPTH = {Tier.DEVICE: 0, Tier.HOST: 1, Tier.NOWHERE: 2}
+
+
+def audit(cache):
+    placement = cache.placement
+    nodes = [node for root in cache.tree.roots.values() for node in root.subtree()[1:]]
+    on = {tier: [node for node in nodes if node.tier is tier] for tier in Tier}
+
+    spare = [slot for path in cache.paths for slot in path.spare]
+    device_owners = [*slots_of(on[Tier.DEVICE]), *spare, *placement.device.free_slots()]
+    host_owners = [*slots_of(on[Tier.HOST]), *placement.host.free_slots()]
+    assert sorted(device_owners) == list(range(placement.device.capacity)), "each slot has one owner"
+    assert sorted(host_owners) == list(range(placement.host.capacity)), "each host slot has one owner"
+    assert placement.device.free == len(placement.device.free_slots())
+
+    holders = Counter(node for path in cache.paths for node in path.tip.upwards())
+    pins = Counter(node for end in cache.pins.ends() for node in end.upwards())
+    assert set(holders) | set(pins) <= set(nodes)
+    for node in nodes:
+        _audit_node(node, holders[node], pins[node])
+    for path in cache.paths:
+        assert path.table[: path.length].tolist() == slots_of(path.tip.lineage()).tolist()
+
+    assert placement.tokens[Tier.DEVICE] == _size(on[Tier.DEVICE])
+    assert placement.tokens[Tier.HOST] == _size(on[Tier.HOST]) <= placement.host_capacity
+    assert placement.held_tokens == _size(holders)
+    assert placement.idle_pinned_tokens == _size(n for n in on[Tier.DEVICE] if n.pins and not n.holders)
+    for tenant in {node.namespace.tenant for node in nodes} | set(cache.pins.charged):
+        pinned = _size(node for node in pins if node.namespace.tenant == tenant)
+        assert cache.pins.charged[tenant] == pinned <= cache.pins.budget
+
+
+def _audit_node(node, holders, pins):
+    parent = node.parent
+    assert (node.holders, node.pins) == (holders, pins)
+    assert node.start == parent.end
+    assert parent.children[node.tokens[0]] is node
+    assert node.device_children == sum(child.tier is Tier.DEVICE for child in node.children.values())
+    if parent.parent:
+        assert _DEPTH[node.tier] >= _DEPTH[parent.tier]
+        assert parent.written == parent.size or not node.written
+    if node.tier is Tier.NOWHERE:
+        assert pins
+        assert (holders, node.written, len(node.slots)) == (0, 0, 0)
+    else:
+        assert len(node.slots) == node.size
+        assert node.written == node.size or (holders and node.tier is Tier.DEVICE)
+
+
+def _size(nodes):
+    return sum(node.size for node in nodes)

@@ -1,0 +1,178 @@
+"""A model and tiers made of integers, which do their work at random moments before they report it.
+
+A row is a hash of every token up to its own, and a drawn token depends on every row that was read. So
+one wrong, stale or early row anywhere changes the answer.
+"""
+
+from collections import deque
+from dataclasses import replace
+
+import numpy as np
+
+from trunkline.plan import NOT_FINITE, Erase, Load, Save, StepResult, awaited_token
+from trunkline.records import Score
+
+VOCABULARY = 3  # small, so that outputs often run into each other and into prompts
+POISON = 99  # a prompt token that makes the logits NaN
+
+
+def next_row(previous, token):
+    return -1 if previous == -1 or token == POISON else hash((previous, token)) % 2**40
+
+
+def rows_of(tokens):
+    rows = [0]
+    for token in tokens:
+        rows.append(next_row(rows[-1], token))
+    return rows[1:]
+
+
+def choose(rows, draw):
+    if -1 in rows:
+        return NOT_FINITE
+    chance = draw.uniform if draw.sampling.temperature else 0
+    return hash((tuple(rows), chance, tuple(draw.history or ()))) % VOCABULARY
+
+
+def fake_score(rows, token):
+    return Score(float(hash((tuple(rows), token)) % 1000), [])
+
+
+class FakeRunner:
+    def __init__(self, random, slots, lookahead):
+        self.lookahead = lookahead
+        self.pool = np.full(slots, 7, np.int64)
+        self.tokens_run = 0
+        self.steps = []
+        self.random = random
+        self._queue = deque()
+        self._previous = []
+
+    def launch(self, spans):
+        self.steps.append([(span.start, span.end) for span in spans])
+        outputs = FakeOutputs(self, [replace(span, slots=span.slots.copy()) for span in spans])
+        self._queue.append(outputs)
+        if not self.lookahead or self.random.random() < 0.3:
+            self.work()
+        return outputs
+
+    def work(self):
+        if self._queue:
+            outputs = self._queue.popleft()
+            outputs.value = self._run(outputs.spans)
+
+    def _resolve(self, tokens):
+        return [token if token >= 0 else self._previous[awaited_token(token)] for token in tokens]
+
+    def _run(self, spans):
+        written = [slot for span in spans for slot in span.slots[span.write_from :]]
+        assert len(written) == len(set(written)), "two spans write one slot"
+        result = StepResult([])
+        for index, span in enumerate(spans):
+            assert len(span.slots) == span.end
+            self.tokens_run += len(span.tokens)
+            for position, token in enumerate(self._resolve(span.tokens), span.start):
+                row = next_row(int(self.pool[span.slots[position - 1]]) if position else 0, token)
+                if position >= span.write_from:
+                    self.pool[span.slots[position]] = row
+                assert self.pool[span.slots[position]] == row, "a replayed position has another row"
+            rows = self.pool[span.slots].tolist()
+            for draw in span.draws:
+                history = draw.history and self._resolve(draw.history)
+                result.tokens.append(choose(rows, replace(draw, history=history)))
+            if span.score_targets:
+                targets = enumerate(span.score_targets, span.start + 1)
+                result.span_scores[index] = [fake_score(rows[:end], token) for end, token in targets]
+        self._previous = result.tokens or self._previous
+        return result
+
+
+class FakeOutputs:
+    def __init__(self, runner, spans):
+        self.runner, self.spans, self.value = runner, spans, None
+
+    def ready(self):
+        if self.value is None and self.runner.random.random() < 0.5:
+            self.runner.work()
+        return self.value is not None
+
+    def result(self):
+        return self.value
+
+
+class FakeCopier:
+    def __init__(self, random, device_pool, slots, speed):
+        self.device_pool, self.pool = device_pool, np.full(slots, 8, np.int64)
+        self.speed = speed
+        self._random, self._queue, self._finished = random, deque(), 0
+
+    def submit(self, copy):
+        self._queue.append(copy)
+        self.finished()
+
+    def finished(self):
+        while self._queue and self._random.random() < self.speed:
+            copy = self._queue.popleft()
+            if copy.to_host:
+                self.pool[copy.host_slots] = self.device_pool[copy.device_slots]
+            else:
+                self.device_pool[copy.device_slots] = self.pool[copy.host_slots]
+            self._finished += 1
+        return self._finished
+
+
+class FakeStorage:
+    """`rows` and `pins` can be handed to a later engine, as a disk is."""
+
+    def __init__(self, random, copier, speed, failure_rate, rows=None, pins=()):
+        self.rows = {} if rows is None else rows
+        self.pins = list(pins)
+        self.compute_rate = 0.0
+        self._random, self._copier, self._speed, self._failure_rate = random, copier, speed, failure_rate
+        self._queue = deque()
+
+    def submit(self, job):
+        self._queue.append(job)
+
+    def collect(self):
+        ended = []
+        while self._queue and self._random.random() < self._speed:
+            job = self._queue.popleft()
+            ended.append((job, self._do(job)))
+        return ended
+
+    def hurry(self):
+        pass
+
+    def named_pins(self):
+        return self.pins
+
+    def remember_pins(self, pins):
+        self.pins = pins
+
+    def close(self):
+        while self._queue:
+            self._do(self._queue.popleft())
+
+    def _do(self, job):
+        if isinstance(job, Erase):
+            kept = {(space, tuple(tokens[: n + 1])) for space, tokens in job.keep for n in range(len(tokens))}
+            for key in [key for key in self.rows if key[0].tenant == job.tenant and key not in kept]:
+                del self.rows[key]
+            return 0
+        keys = [(job.namespace, tuple(job.tokens[: n + 1])) for n in range(len(job.tokens))]
+        fails = self._random.random() < self._failure_rate
+        if isinstance(job, Save):
+            rows = [*self._copier.device_pool[job.device_slots], *self._copier.pool[job.host_slots]]
+            assert rows == rows_of(job.tokens), "wrong or unfinished rows were saved"
+            self.rows.update(() if fails else zip(keys, rows, strict=True))
+            return 0
+        assert isinstance(job, Load)
+        self._copier.device_pool[job.slots] = 9  # a load may leave anything past what it reports
+        filled = 0
+        for key in keys[job.start :]:
+            if key not in self.rows or (fails and self._random.random() < 0.2):
+                break
+            self._copier.device_pool[job.slots[filled]] = self.rows[key]
+            filled += 1
+        return filled

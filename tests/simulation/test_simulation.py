@@ -1,0 +1,113 @@
+"""Random arrivals, hang-ups, pins and memory pressure, with slow and failing tiers.
+
+TRUNKLINE_SIMULATION_SEEDS=5000 runs more of it.
+"""
+
+import os
+from collections import Counter
+from random import Random
+
+import pytest
+
+from tests.simulation.fakes import POISON, VOCABULARY
+from tests.simulation.world import World
+from trunkline.cache.eviction import Lru
+from trunkline.messages import Unpin
+from trunkline.records import PinRequest, Sampling
+
+SEEDS = int(os.environ.get("TRUNKLINE_SIMULATION_SEEDS", "120"))
+TENANTS = ["a", "a", "a", "b"]
+
+
+def random_world(random, policy):
+    device = random.choice([24, 61, 128, 300])
+    return World(
+        random.random(),
+        device=device,
+        host=random.choice([0, 0, 5, device, 3 * device]),
+        page_size=random.choice([1, 4, 16, 128]),
+        pin_tokens=random.choice([device // 4, device // 2]),
+        budget=random.choice([(7, 3), (32, 8), (512, 128)]),
+        lookahead=random.choice([0, 1]),
+        storage=random.choice([None, True]),
+        speed=random.choice([0.1, 0.5, 1.0]),
+        failure_rate=random.choice([0, 0.3]),
+        policy=policy,
+    )
+
+
+def random_prompt(random, world, limit):
+    """Often part of an earlier conversation, output included, even one that is still running."""
+    prompt = []
+    if world.calls and random.random() < 0.8:
+        earlier = random.choice(list(world.calls.values())[-12:])
+        prompt = [*earlier.submit.prompt, *earlier.outputs[0]]
+        prompt = prompt[: random.choice([len(prompt), len(earlier.submit.prompt), random.randrange(60)])]
+    prompt = [token for token in prompt if token != POISON]
+    prompt += [random.randrange(VOCABULARY) for _ in range(random.choice([0, 0, 1, 3, 12, 40]))]
+    if random.random() < 0.02:
+        prompt.insert(random.randint(0, len(prompt)), POISON)
+    return prompt[:limit] or [0]
+
+
+def submit_at_random(random, world):
+    capacity = world.cache.placement.device.capacity
+    prompt = random_prompt(random, world, min(capacity - 1, 100))
+    sampling = Sampling(
+        max_tokens=min(random.choice([0, 1, 2, 9, 30]), capacity - len(prompt)),
+        temperature=random.choice([0, 0, 1]),
+        seed=random.randrange(3),
+        presence_penalty=random.choice([0, 0, 0, 1]),
+        stop_tokens=frozenset(random.choice([[], [], [0]])),
+        prompt_logprobs=random.choice([None] * 7 + [0]),
+    )
+    pin = PinRequest(random.randrange(60), random.choice([5, 50, None]), random.choice([None, "x", "y"]))
+    world.submit(
+        prompt,
+        sampling=sampling,
+        tenant=random.choice(TENANTS),
+        choices=random.choice([1, 1, 1, 3]),
+        use_cache=random.random() > 0.1,
+        priority=random.choice([0, 0, -1, 1]),
+        pins=(pin,) if random.random() < 0.2 else (),
+    )
+
+
+def simulate(seed, policy, seen):
+    random = Random(seed)
+    world = random_world(random, policy)
+    load = random.choice([0.04, 0.15, 0.4])
+    for _ in range(200):
+        world.now += random.random()
+        if random.random() < load:
+            submit_at_random(random, world)
+        open_calls = [call for call in world.calls.values() if not call.done]
+        if open_calls and random.random() < load / 4:
+            call = random.choice(open_calls)
+            world.hang_up(call, random.choice([None, 0]) if call.cache else None)
+        if random.random() < 0.01:
+            world.engine.handle(Unpin(-1, random.choice(TENANTS), "x"))
+        if random.random() < 0.005:
+            world.flush(random.choice(TENANTS))
+        world.step()
+    world.settle()
+    world.engine.close()
+    seen["preemptions"] += world.stats.preemptions
+    for call in world.calls.values():
+        seen[call.failure] += 1
+        for source in ("device", "in_flight", "host", "disk", "pinned_tokens"):
+            seen[source] += getattr(call.cache, source, 0)
+
+
+@pytest.mark.timeout(0)
+@pytest.mark.parametrize("policy", [Lru])
+def test_every_request_ends_with_the_answer_of_no_cache(policy):
+    seen = Counter()
+    for seed in range(SEEDS):
+        try:
+            simulate(seed, policy, seen)
+        except Exception as error:
+            error.add_note(f"seed {seed}")
+            raise
+    happenings = "preemptions device in_flight host disk pinned_tokens pin_budget not_finite"
+    assert all(seen[name] >= 10 for name in happenings.split()), seen

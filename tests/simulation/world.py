@@ -1,0 +1,150 @@
+"""The real engine, scheduler and cache around the fakes, with every answer checked."""
+
+from array import array
+from dataclasses import dataclass, field
+from itertools import count
+from random import Random
+
+from tests.simulation.audit import audit
+from tests.simulation.fakes import POISON, FakeCopier, FakeRunner, FakeStorage, choose, fake_score, rows_of
+from trunkline.cache.eviction import Lru
+from trunkline.cache.placement import host_pool_slots
+from trunkline.cache.prefix_cache import PrefixCache
+from trunkline.engine.engine import Engine
+from trunkline.messages import Abort, Failed, Flush, Generated, Prefilled, Progress, Submit
+from trunkline.plan import StepBudget
+from trunkline.records import Namespace, Sampling
+from trunkline.scheduler.scheduler import Scheduler
+from trunkline.scheduler.sequence import Request
+
+
+@dataclass
+class Call:
+    submit: Submit
+    outputs: list
+    progress: list = field(default_factory=list)
+    finished: set = field(default_factory=set)
+    cache: object = None
+    failure: str | None = None
+    first_token_step: int | None = None
+
+    @property
+    def done(self):
+        return bool(self.failure) or len(self.finished) == self.submit.choices
+
+
+def answer_without_cache(submit, choice):
+    request, tokens, output = Request(submit, 0), list(submit.prompt), []
+    while len(output) < submit.sampling.max_tokens and not submit.sampling.stop_tokens & set(output[-1:]):
+        history = tokens + output if submit.sampling.penalized else None
+        output.append(choose(rows_of(tokens + output), request.draw(choice, len(output), history)))
+    return output
+
+
+class World:
+    def __init__(
+        self,
+        seed=0,
+        *,
+        device=1000,
+        host=0,
+        page_size=1,
+        pin_tokens=0,
+        budget=(32, 8),
+        lookahead=0,
+        storage=None,
+        speed=1.0,
+        failure_rate=0.0,
+        policy=Lru,
+    ):
+        """`storage` is True for an empty one, or an earlier world's to go on with."""
+        random = Random(seed)
+        self.now = 0.0
+        self.cache = PrefixCache(
+            policy(),
+            lambda: self.now,
+            device_tokens=device,
+            host_tokens=host,
+            page_size=page_size,
+            pin_tokens=pin_tokens,
+        )
+        self.runner = FakeRunner(random, device, lookahead)
+        self.copier = FakeCopier(random, self.runner.pool, host_pool_slots(host), speed)
+        kept = (storage.rows, storage.pins) if isinstance(storage, FakeStorage) else ()
+        self.storage = FakeStorage(random, self.copier, speed, failure_rate, *kept) if storage else None
+        scheduler = Scheduler(self.cache, StepBudget(*budget), has_storage=bool(storage))
+        self.engine = Engine(scheduler, self.runner, self.copier, self.storage)
+        self.calls = {}
+        self.replies = []
+        self._ids = count()
+
+    @property
+    def stats(self):
+        return self.engine.scheduler.stats()
+
+    def submit(self, prompt, max_tokens=1, *, sampling=None, tenant="", salt="", **options):
+        sampling = sampling or Sampling(max_tokens, temperature=0)
+        namespace = Namespace(tenant, salt)
+        submit = Submit(next(self._ids), array("i", prompt), sampling, namespace=namespace, **options)
+        call = self.calls[submit.request_id] = Call(submit, [[] for _ in range(submit.choices)])
+        self.engine.handle(submit)
+        return call
+
+    def ask(self, prompt, max_tokens=1, **options):
+        call = self.submit(prompt, max_tokens, **options)
+        self.settle()
+        return call
+
+    def hang_up(self, call, choice=None):
+        self.engine.handle(Abort(call.submit.request_id, choice))
+        call.finished |= set(range(call.submit.choices)) if choice is None else {choice}
+
+    def flush(self, tenant=""):
+        self.engine.handle(Flush(next(self._ids), tenant))
+
+    def step(self, times=1):
+        for _ in range(times):
+            self.engine.step()
+            audit(self.cache)
+            for event in self.engine.report().events:
+                self._receive(event)
+
+    def settle(self, limit=20_000):
+        for _ in range(limit):
+            self.step()
+            if not self.engine.busy:
+                assert all(call.done for call in self.calls.values())
+                assert (self.stats.locked_tokens, len(self.cache.paths)) == (0, 0), "nothing stays held"
+                return
+        raise AssertionError("the engine never became idle")
+
+    def _receive(self, event):
+        call = self.calls.get(event.request_id)
+        match event:
+            case Progress():
+                assert event.cached <= event.processed <= event.total
+                call.progress.append(event)
+            case Prefilled():
+                self._check_prefill(call, event)
+            case Generated():
+                assert call.cache is not None
+                call.outputs[event.choice] += event.tokens
+                if event.finish_reason:
+                    assert call.outputs[event.choice] == answer_without_cache(call.submit, event.choice)
+                    call.finished.add(event.choice)
+            case Failed():
+                assert event.cause == "pin_budget" or POISON in call.submit.prompt
+                call.failure = event.cause
+            case _:
+                self.replies.append(event)
+
+    def _check_prefill(self, call, event):
+        prompt = call.submit.prompt
+        assert call.cache is None
+        assert call.progress
+        assert 0 <= event.cache.in_flight <= event.cache.cached_tokens < len(prompt)
+        assert call.submit.use_cache or not event.cache.cached_tokens
+        if call.submit.sampling.prompt_logprobs is not None:
+            rows = rows_of(prompt)
+            assert event.prompt_scores == [fake_score(rows[:at], prompt[at]) for at in range(1, len(prompt))]
+        call.cache, call.first_token_step = event.cache, len(self.runner.steps)
