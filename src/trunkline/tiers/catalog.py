@@ -1,0 +1,180 @@
+"""Which segments the disk holds, and which goes next. In memory, so that a look-up never waits for I/O."""
+
+import bisect
+import threading
+from collections import OrderedDict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from trunkline.tiers.segments import Segment
+
+_BLOCK_BYTES = 4096
+_INDEX_ROW_BYTES = 1024
+
+
+def footprint(file_bytes: int) -> int:
+    """What a segment is charged: its file in whole blocks, and its row in the index."""
+    return -(-file_bytes // _BLOCK_BYTES) * _BLOCK_BYTES + _INDEX_ROW_BYTES
+
+
+@dataclass(slots=True, eq=False)
+class Entry:
+    segment: Segment
+    owner: bytes  # stands for the tenant
+    file_bytes: int
+    used: int = 0  # a logical clock
+
+
+class Match(NamedTuple):
+    entry: Entry
+    length: int  # how many of its leading tokens were asked for
+
+    @property
+    def end(self) -> int:
+        return self.entry.segment.start + self.length
+
+
+def _ids(entry: Entry) -> bytes:
+    return entry.segment.ids
+
+
+class Catalog:
+    """A forest of segments, for any thread.
+
+    Every entry's parent is listed too, and no entry is a prefix of its sibling.
+    """
+
+    def __init__(self) -> None:
+        self.used_bytes = 0
+        self._lock = threading.Lock()
+        self._entries: OrderedDict[bytes, Entry] = OrderedDict()  # least recently used first
+        self._children: dict[bytes, list[Entry]] = {}  # sorted by ids, so the best match is a neighbour
+        self._pinned: dict[bytes, list[Segment]] = {}  # the pins' segments, stored or not, by parent
+        self._changed: set[bytes] = set()
+        self._clock = 0
+
+    def restore(self, entries: list[Entry]) -> None:
+        """Starts again from an index's rows, leaving out those whose ancestors are missing."""
+        reachable: dict[bytes, Entry] = {}
+        for entry in sorted(entries, key=lambda entry: entry.segment.start):
+            if entry.segment.start == 0 or entry.segment.parent in reachable:
+                reachable[entry.segment.key] = entry
+        for entry in reversed(reachable.values()):  # the index records a use only at the path's end
+            if parent := reachable.get(entry.segment.parent):
+                parent.used = max(parent.used, entry.used)
+        with self._lock:
+            self._entries.clear()
+            self._children.clear()
+            self.used_bytes = 0
+            for entry in sorted(reachable.values(), key=lambda entry: (entry.used, -entry.segment.start)):
+                self._link(entry)
+                self._clock = entry.used
+
+    def entries(self) -> list[Entry]:
+        with self._lock:
+            return list(self._entries.values())
+
+    def take_changes(self) -> dict[bytes, Entry | None]:
+        """The keys added, used or removed since the last call."""
+        with self._lock:
+            changed, self._changed = self._changed, set()
+            return {key: self._entries.get(key) for key in changed}
+
+    def match(self, wanted: Iterable[Segment]) -> list[Match]:
+        """The stored path that shares the most leading tokens with `wanted`."""
+        path = []
+        with self._lock:
+            for segment in wanted:
+                if (match := self._closest(segment)) is None:
+                    break
+                path.append(match)
+                if match.entry.segment.key != segment.key:
+                    break
+        return path
+
+    def touch(self, key: bytes) -> None:
+        """Counts a use of a segment and its ancestors, which are left the more recent."""
+        with self._lock:
+            self._clock += 1
+            self._changed.add(key)
+            while entry := self._entries.get(key):
+                entry.used = self._clock
+                self._entries.move_to_end(key)
+                key = entry.segment.parent
+
+    def add(self, entry: Entry) -> bool:
+        """Replaces the sibling that `entry` extends, if any. False if its parent has gone meanwhile."""
+        segment = entry.segment
+        with self._lock:
+            self._changed.add(segment.key)
+            if segment.start and segment.parent not in self._entries:
+                return False
+            match = self._closest(segment)
+            if match and match.length == match.entry.segment.length:
+                self._unlink(match.entry)
+            self._clock += 1
+            entry.used = self._clock
+            self._link(entry)
+            return True
+
+    def discard(self, entry: Entry) -> bool:
+        """Removes an entry and all below it. False if it had gone already."""
+        with self._lock:
+            if self._entries.get(entry.segment.key) is not entry:
+                return False
+            doomed = [entry]
+            while doomed:
+                entry = doomed.pop()
+                doomed += self._children.get(entry.segment.key, ())
+                self._unlink(entry)
+            return True
+
+    def set_pinned(self, segments: Iterable[Segment]) -> None:
+        pinned: dict[bytes, list[Segment]] = {}
+        for segment in set(segments):
+            pinned.setdefault(segment.parent, []).append(segment)
+        self._pinned = pinned
+
+    def shrink(self, limit_bytes: int, *, spare: bytes = b"", spare_pins: bool = True) -> bool:
+        """Evicts the least recently used leaves, but for the key `spare`. True if that was enough."""
+        with self._lock:
+            passed_over = 0
+            while self.used_bytes > limit_bytes and passed_over < len(self._entries):
+                key, entry = next(iter(self._entries.items()))
+                if key == spare or key in self._children or (spare_pins and self._serves_pin(entry)):
+                    self._entries.move_to_end(key)  # or every later eviction would pass over it again
+                    passed_over += 1
+                else:
+                    self._unlink(entry)
+                    passed_over = 0
+            return self.used_bytes <= limit_bytes
+
+    def _serves_pin(self, entry: Entry) -> bool:
+        # Many siblings may begin with a pin's last tokens. One of them is enough.
+        matches = map(self._closest, self._pinned.get(entry.segment.parent, ()))
+        return any(match and match.entry is entry for match in matches)
+
+    def _closest(self, segment: Segment) -> Match | None:
+        if entry := self._entries.get(segment.key):
+            return Match(entry, segment.length)
+        siblings = self._children.get(segment.parent, [])
+        place = bisect.bisect(siblings, segment.ids, key=_ids)
+        neighbours = siblings[max(place - 1, 0) : place + 1]
+        matches = [Match(entry, segment.common_length(entry.segment)) for entry in neighbours]
+        return max((match for match in matches if match.length), key=lambda match: match.length, default=None)
+
+    def _link(self, entry: Entry) -> None:
+        self._entries[entry.segment.key] = entry
+        bisect.insort(self._children.setdefault(entry.segment.parent, []), entry, key=_ids)
+        self.used_bytes += footprint(entry.file_bytes)
+
+    def _unlink(self, entry: Entry) -> None:
+        segment = entry.segment
+        siblings = self._children[segment.parent]
+        del siblings[bisect.bisect_left(siblings, segment.ids, key=_ids)]
+        if not siblings:
+            del self._children[segment.parent]
+        del self._entries[segment.key]
+        self._changed.add(segment.key)
+        self.used_bytes -= footprint(entry.file_bytes)

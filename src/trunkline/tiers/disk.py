@@ -1,0 +1,188 @@
+"""The disk tier: one thread loads, another saves and erases, and a miss is answered on the spot."""
+
+import logging
+import math
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from trunkline.plan import Erase, Load, Save, StorageJob
+from trunkline.records import NamedPin
+from trunkline.tiers.disk_loader import Loader
+from trunkline.tiers.disk_store import DiskStore
+from trunkline.tiers.fault_log import FaultLog
+from trunkline.tiers.interface import Rows
+
+# Saving takes at most this share of one core. Compute threads meet at barriers, so stalling one stalls all.
+DUTY_CYCLE = 0.05
+HURRY_SECONDS = 0.25
+_LONGEST_REST_SECONDS = 1.0  # or the save after a large erase would pay for it
+
+
+@dataclass(slots=True)
+class _Write:
+    job: Save | Erase
+    deadline: float = math.inf  # set by `hurry`: a save is given up after it
+
+
+class DiskTier:
+    """Implements `Storage`."""
+
+    def __init__(self, folder: Path, max_bytes: int, fingerprint: bytes, rows: Rows) -> None:
+        self.compute_rate = 0.0
+        self._rows = rows
+        self._log = FaultLog(logging.getLogger(__name__), "disk cache")
+        self._store = DiskStore(folder, max_bytes, fingerprint, rows, self._log)
+        self._store.open()
+        self._loader = Loader(self._store, rows, self._log)
+        self._pins = self._store.named_pins()
+        self._ended: deque[tuple[StorageJob, int]] = deque()
+        self._charged_cpu_seconds = 0.0
+
+        self._changed = threading.Condition()  # guards the five fields below
+        self._writes: deque[_Write] = deque()  # the first is in progress
+        self._erasing: Counter[str] = Counter()  # by tenant
+        self._loads_behind_erases: list[Load] = []
+        self._unwritten_pins: list[NamedPin] | None = None
+        self._closing = False
+
+        self._loading = ThreadPoolExecutor(1, "disk-load")
+        self._writer = threading.Thread(target=self._write_all, name="disk-write", daemon=True)
+        self._writer.start()
+
+    def submit(self, job: StorageJob) -> None:
+        with self._changed:
+            if isinstance(job, Load):
+                return self._start_load(job)
+            self._writes.append(_Write(job))
+            if isinstance(job, Erase):
+                self._erasing[job.tenant] += 1
+            self._changed.notify()
+
+    def collect(self) -> list[tuple[StorageJob, int]]:
+        return [self._ended.popleft() for _ in range(len(self._ended))]
+
+    def hurry(self) -> None:
+        deadline = time.monotonic() + HURRY_SECONDS
+        with self._changed:
+            for write in reversed(self._writes):
+                if write.deadline < math.inf:
+                    break
+                write.deadline = deadline
+            self._changed.notify()
+
+    def named_pins(self) -> list[NamedPin]:
+        return list(self._pins)
+
+    def remember_pins(self, pins: list[NamedPin]) -> None:
+        with self._changed:
+            self._pins = self._unwritten_pins = list(pins)
+            self._changed.notify()
+
+    def close(self) -> None:
+        with self._changed:
+            if self._closing:
+                return
+            self._closing = True
+            self._changed.notify()
+        self._writer.join()
+        self._loading.shutdown()
+        with self._surviving("cannot write the index"):
+            self._store.close()
+
+    @contextmanager
+    def _surviving(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # the engine holds slots until a job ends, whatever went wrong
+            self._log.report(what, error)
+
+    def _start_load(self, job: Load) -> None:
+        if self._erasing[job.namespace.tenant]:
+            self._loads_behind_erases.append(job)
+        elif self._loader.is_worthwhile(job, self.compute_rate):
+            self._loading.submit(lambda: self._ended.append((job, self._loader.load(job))))
+        else:
+            self._ended.append((job, 0))
+
+    def _write_all(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(
+                    lambda: self._writes or self._closing or self._unwritten_pins is not None
+                )
+                write = self._writes[0] if self._writes else None
+                if write is None and self._unwritten_pins is None:
+                    return
+            self._write_pins()
+            if write is not None:
+                self._run(write)
+
+    def _run(self, write: _Write) -> None:
+        job = write.job
+        if isinstance(job, Save):
+            with self._surviving("cannot save"):
+                self._save(job, write)
+        else:
+            with self._surviving("cannot erase yet, so the tenant's files remain but are not used"):
+                self._store.erase(job)
+        with self._changed:
+            self._writes.popleft()
+            self._ended.append((job, 0))
+            if isinstance(job, Erase):
+                self._erasing -= Counter([job.tenant])
+                loads, self._loads_behind_erases = self._loads_behind_erases, []
+                for load in loads:
+                    self._start_load(load)
+
+    def _write_pins(self) -> None:
+        with self._changed:
+            pins, self._unwritten_pins = self._unwritten_pins, None
+        if pins is not None:
+            with self._surviving("cannot record the named pins"):
+                self._store.remember_pins(pins)
+
+    def _save(self, job: Save, write: _Write) -> None:
+        if self._store.needs_repair(job.namespace, job.tokens):
+            if not self._rest(write):
+                return
+            self._store.repair()
+        on_device = len(job.device_slots)
+        last_written = None
+        for segment in self._store.lacks(job.namespace, job.tokens):
+            if not self._rest(write):
+                break
+            start, end = segment.start, segment.start + segment.length
+            host_slots = job.host_slots[max(start - on_device, 0) : max(end - on_device, 0)]
+            state = self._rows.read(job.device_slots[start:end], host_slots)
+            if not self._store.put(job.namespace.tenant, segment, state):
+                break
+            last_written = segment
+        if last_written is not None:
+            self._store.catalog.touch(last_written.key)
+            self._store.commit()
+
+    def _rest(self, write: _Write) -> bool:
+        """Waits until the writer is within its duty cycle. False if the save is to be given up.
+
+        Only processor time is charged: waiting for a slow disk takes nothing from the model.
+        """
+        cpu_seconds = time.thread_time()
+        rest_seconds = (cpu_seconds - self._charged_cpu_seconds) * (1 / DUTY_CYCLE - 1)
+        self._charged_cpu_seconds = cpu_seconds
+        rested_at = time.monotonic() + min(rest_seconds, _LONGEST_REST_SECONDS)
+        while True:
+            self._write_pins()
+            with self._changed:
+                if self._closing:
+                    return True
+                now = time.monotonic()
+                if now >= rested_at or self._erasing or write.deadline < math.inf:
+                    return now < write.deadline
+                if self._unwritten_pins is None:
+                    self._changed.wait(rested_at - now)

@@ -1,0 +1,21 @@
+"""Logs a tier's faults without flooding: a broken store fails the same way for every request."""
+
+import logging
+import math
+import time
+
+_QUIET_SECONDS = 60.0
+
+
+class FaultLog:
+    def __init__(self, logger: logging.Logger, tier: str) -> None:
+        self._logger = logger
+        self._tier = tier
+        self._last_logged: dict[tuple[str, type], float] = {}
+
+    def report(self, what: str, cause: object) -> None:
+        """`what` is a fixed phrase. It is logged at most once a minute for each type of cause."""
+        kind, now = (what, type(cause)), time.monotonic()
+        if now - self._last_logged.get(kind, -math.inf) >= _QUIET_SECONDS:
+            self._last_logged[kind] = now
+            self._logger.warning("%s: %s: %s", self._tier, what, cause)

@@ -1,0 +1,111 @@
+"""The stored form of state, whatever the store: segments, their keys and their payloads.
+
+A sequence is cut every `SEGMENT_TOKENS`. Each segment's key hashes its tokens and its parent's key, and
+the first one's parent is a root that hashes the fingerprint and the namespace. A key therefore stands
+for everything that the rows depend on. Keys are SHA-256 because tenants choose what goes into them.
+"""
+
+import hashlib
+import io
+import json
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+
+from trunkline.records import Namespace, Tokens
+
+FORMAT_VERSION = 1  # of keys, payloads and the index together
+SEGMENT_TOKENS = 128
+_ID_BYTES = 4
+_DTYPE_NAMES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
+
+
+class DamagedPayloadError(Exception):
+    """What was read is not what was written under that key."""
+
+
+class Segment(NamedTuple):
+    key: bytes
+    parent: bytes
+    start: int  # the position of its first token
+    ids: bytes  # its tokens, as int32
+
+    @classmethod
+    def under(cls, parent: bytes, start: int, ids: bytes) -> "Segment":
+        return cls(hashlib.sha256(b"segment" + parent + ids).digest(), parent, start, ids)
+
+    @property
+    def length(self) -> int:
+        return len(self.ids) // _ID_BYTES
+
+    def head(self, length: int) -> "Segment":
+        return Segment.under(self.parent, self.start, self.ids[: length * _ID_BYTES])
+
+    def common_length(self, sibling: "Segment") -> int:
+        length = min(self.length, sibling.length)
+        differs = np.frombuffer(self.ids, np.int32, length) != np.frombuffer(sibling.ids, np.int32, length)
+        return int(differs.argmax()) if differs.any() else length
+
+
+def cut(fingerprint: bytes, namespace: Namespace, tokens: Tokens) -> Iterator[Segment]:
+    """Lazy, so that a miss hashes only one segment."""
+    root = json.dumps([FORMAT_VERSION, fingerprint.hex(), *namespace])
+    parent = hashlib.sha256(b"root" + root.encode()).digest()
+    for start in range(0, len(tokens), SEGMENT_TOKENS):
+        segment = Segment.under(parent, start, tokens[start : start + SEGMENT_TOKENS].tobytes())
+        yield segment
+        parent = segment.key
+
+
+def encode(segment: Segment, state: list[Tensor]) -> list[memoryview]:
+    """The pieces of a safetensors file, in order. They share `state`'s memory.
+
+    The safetensors library would copy every byte, and has no way to read into our own buffers.
+    """
+    body = [memoryview(segment.ids), *(_memory(pool.contiguous()) for pool in state)]
+    return [memoryview(_header(segment, state, body)), *body]
+
+
+def decode(source: io.RawIOBase | io.BufferedIOBase, segment: Segment, state: list[Tensor]) -> None:
+    """Fills `state`, which is contiguous and has `segment.length` rows, or raises.
+
+    Nothing that was read is parsed: the header must equal the one that `encode` would give these bytes.
+    """
+    header = bytearray(len(_header(segment, state, [])))
+    ids = bytearray(len(segment.ids))
+    body = [memoryview(ids), *map(_memory, state)]
+    for piece in [memoryview(header), *body]:
+        if source.readinto(piece) != len(piece):
+            raise DamagedPayloadError("it is truncated")
+    if ids != segment.ids or header != _header(segment, state, body):
+        raise DamagedPayloadError("its checksum or its key does not match")
+
+
+def _memory(pool: Tensor) -> memoryview:
+    return pool.view(torch.uint8).view(-1).numpy().data
+
+
+def _header(segment: Segment, state: list[Tensor], body: list[memoryview]) -> bytes:
+    checksum = xxhash.xxh3_128()
+    for piece in body:
+        checksum.update(piece)
+    metadata = {"version": str(FORMAT_VERSION), "key": segment.key.hex(), "xxh3_128": checksum.hexdigest()}
+    offset = len(segment.ids)
+    fields: dict[str, object] = {
+        "__metadata__": metadata,
+        "tokens": {"dtype": "I32", "shape": [segment.length], "data_offsets": [0, offset]},
+    }
+    for number, pool in enumerate(state):
+        fields[f"pool.{number}"] = {
+            "dtype": _DTYPE_NAMES[pool.dtype],
+            "shape": list(pool.shape),
+            "data_offsets": [offset, offset + pool.nbytes],
+        }
+        offset += pool.nbytes
+    text = json.dumps(fields).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
