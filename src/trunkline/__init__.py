@@ -1,1 +1,18 @@
 """Trunkline: an LLM server and library that computes each token's state once."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from trunkline.errors import EngineError, RequestError, StartupError, TrunklineError
+
+if TYPE_CHECKING:
+    from trunkline.llm import LLM, Completion, Reply
+
+__all__ = ["LLM", "Completion", "EngineError", "Reply", "RequestError", "StartupError", "TrunklineError"]
+
+
+def __getattr__(name: str) -> Any:
+    # Loaded on first use, since the command line and the engine's process import this package too.
+    if name in __all__:
+        return getattr(importlib.import_module("trunkline.llm"), name)
+    raise AttributeError(f"module 'trunkline' has no attribute {name!r}")

@@ -1,0 +1,33 @@
+"""The `trunkline` command. Each command imports what it needs when it runs, so that `--help` is quick."""
+
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from trunkline.cli.serve import serve
+from trunkline.errors import TrunklineError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(serve)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"trunkline {version('trunkline')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """An LLM server that computes each token's state once."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="trunkline")
+    except TrunklineError as error:
+        sys.exit(f"trunkline: error: {error}")

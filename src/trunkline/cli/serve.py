@@ -1,0 +1,82 @@
+"""`trunkline serve`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from trunkline.frontend.flags import make_settings
+from trunkline.settings import CHOICES, Settings
+
+
+def _flag(name: str, metavar: str | None, text: str, default: str | None = None) -> Any:
+    text += f" Default: {default}." if default else ""
+    return typer.Option(
+        "--" + name.replace("_", "-"),
+        envvar="TRUNKLINE_" + name.upper(),
+        show_envvar=False,
+        metavar=metavar or "|".join(CHOICES[name]),
+        help=text,
+    )
+
+
+def serve(
+    model: Annotated[
+        str,
+        typer.Argument(metavar="MODEL", envvar="TRUNKLINE_MODEL", help="A Hugging Face name or a folder."),
+    ],
+    host: Annotated[str, _flag("host", "HOST", "The address to listen on.")] = Settings.host,
+    port: Annotated[int, _flag("port", "PORT", "0 takes any free port.")] = Settings.port,
+    served_model_name: Annotated[
+        str | None, _flag("served_model_name", "NAME", "The name in replies.", "MODEL")
+    ] = None,
+    api_key: Annotated[
+        list[str] | None, _flag("api_key", "[TENANT:]KEY", "Repeatable. Tenants share no cache.")
+    ] = None,
+    max_queue: Annotated[
+        int, _flag("max_queue", "N", "Waiting requests, for each tenant.")
+    ] = Settings.max_queue,
+    device: Annotated[str, _flag("device", None, "Where the model runs.")] = Settings.device,
+    threads: Annotated[int | None, _flag("threads", "N", "Compute threads.", "the usable cores")] = None,
+    dtype: Annotated[str, _flag("dtype", None, "auto takes what is fast on this hardware.")] = Settings.dtype,
+    load_format: Annotated[
+        str, _flag("load_format", None, "dummy makes random weights from config.json, for benchmarks.")
+    ] = Settings.load_format,
+    max_model_len: Annotated[
+        int | None, _flag("max_model_len", "N", "Prompt plus output.", "the model's, or the cache's if less")
+    ] = None,
+    chat_template: Annotated[
+        Path | None, _flag("chat_template", "FILE", "A Jinja template.", "the model's")
+    ] = None,
+    cache_size: Annotated[
+        str | None, _flag("cache_size", "SIZE", "The device tier, such as 4GiB.", "from free memory")
+    ] = None,
+    cache_tokens: Annotated[int | None, _flag("cache_tokens", "N", "The device tier, in tokens.")] = None,
+    page_size: Annotated[
+        int | None, _flag("page_size", "N", "Slots allocated together: 1, 2, 4 ... 128. Never limits reuse.")
+    ] = None,
+    pin_budget: Annotated[
+        float, _flag("pin_budget", "F", "The share of the device tier that pins may hold.")
+    ] = Settings.pin_budget,
+    pin: Annotated[
+        list[Path] | None,
+        _flag("pin", "FILE", "Repeatable. A system message to pin, or a /v1/prefixes body in a .json file."),
+    ] = None,
+    host_cache_ratio: Annotated[
+        float | None, _flag("host_cache_ratio", "R", "Adds a host tier of R times the device tier.", "off")
+    ] = None,
+    disk_cache: Annotated[
+        Path | None, _flag("disk_cache", "DIR", "Adds a disk tier, which survives restarts.", "off")
+    ] = None,
+    disk_cache_size: Annotated[
+        str | None,
+        _flag("disk_cache_size", "SIZE", "The disk tier's limit.", f"{Settings.disk_cache_size >> 30}GiB"),
+    ] = None,
+    eviction: Annotated[str, _flag("eviction", None, "What leaves a full cache first.")] = Settings.eviction,
+) -> None:
+    """Serve a model over HTTP. Every flag can also be set as TRUNKLINE_<FLAG> in the environment."""
+    settings = make_settings(**locals())
+
+    from trunkline.server import run
+
+    run.serve(settings)

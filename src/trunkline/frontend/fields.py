@@ -1,0 +1,150 @@
+"""Kinds of field. One declaration both checks a caller's value and describes it in the OpenAPI spec."""
+
+import contextlib
+import reprlib
+from array import array
+from collections.abc import Callable, Collection, Mapping
+from numbers import Real
+from typing import Any, NamedTuple, NoReturn
+
+from trunkline.errors import RequestError
+
+INT32_MAX = 2**31 - 1
+
+
+class Kind(NamedTuple):
+    check: Callable[[Any, str], Any]  # (value, the field's name) to the clean value; raises RequestError
+    schema: dict[str, Any] | None  # None keeps the field out of the spec
+
+
+def refuse(name: str, expected: str, value: Any) -> NoReturn:
+    try:
+        shown = reprlib.repr(value)
+    except ValueError:  # Python will not print an integer of thousands of digits
+        shown = "a huge number"
+    raise RequestError(f"{name or 'the body'} must be {expected}, not {shown}", name or None)
+
+
+def _is_number_within(value: Any, low: float, high: float) -> bool:
+    is_number: bool = isinstance(value, Real) and not isinstance(value, bool)
+    return is_number and bool(low <= value <= high)  # NaN fails every comparison
+
+
+def integer(low: int, high: int = INT32_MAX) -> Kind:
+    def check(value: Any, name: str) -> int:
+        if not _is_number_within(value, low, high) or value != int(value):
+            refuse(name, f"an integer from {low} to {high}", value)
+        return int(value)
+
+    return Kind(check, {"type": "integer", "minimum": low, "maximum": high})
+
+
+def number(low: float, high: float) -> Kind:
+    def check(value: Any, name: str) -> float:
+        if not _is_number_within(value, low, high):
+            refuse(name, f"a number from {low} to {high}", value)
+        return float(value)
+
+    return Kind(check, {"type": "number", "minimum": low, "maximum": high})
+
+
+def string(shortest: int = 0, longest: int | None = None) -> Kind:
+    def check(value: Any, name: str) -> str:
+        if not isinstance(value, str):
+            refuse(name, "a string", value)
+        if longest is not None and not shortest <= len(value) <= longest:
+            refuse(name, f"{shortest} to {longest} characters long", value)
+        try:
+            value.encode()
+        except UnicodeEncodeError:
+            refuse(name, "valid Unicode, without lone surrogates", value)
+        return str(value)
+
+    bounds = {} if longest is None else {"minLength": shortest, "maxLength": longest}
+    return Kind(check, {"type": "string", **bounds})
+
+
+def one_of(*choices: str) -> Kind:
+    def check(value: Any, name: str) -> str:
+        if value not in choices:
+            refuse(name, " or ".join(map(repr, choices)), value)
+        return str(value)
+
+    return Kind(check, {"type": "string", "enum": list(choices)})
+
+
+def list_of(kind: Kind, shortest: int, longest: int) -> Kind:
+    def check(value: Any, name: str) -> list[Any]:
+        if not isinstance(value, list | tuple) or not shortest <= len(value) <= longest:
+            refuse(name, f"a list of {shortest} to {longest} items", value)
+        return [kind.check(item, f"{name}[{index}]") for index, item in enumerate(value)]
+
+    return Kind(check, {"type": "array", "items": kind.schema, "minItems": shortest, "maxItems": longest})
+
+
+def string_or(text: Kind, other: Kind) -> Kind:
+    def check(value: Any, name: str) -> Any:
+        return (text if isinstance(value, str) else other).check(value, name)
+
+    return Kind(check, {"anyOf": [text.schema, other.schema]})
+
+
+def record(fields: Mapping[str, Kind], required: Collection[str] = ()) -> Kind:
+    """An object, checked into a dict of the known fields that are present. Null counts as absent."""
+
+    def check(value: Any, name: str) -> dict[str, Any]:
+        if not isinstance(value, Mapping):
+            refuse(name, "an object", value)
+        scope = f"{name}." if name else ""
+        checked = {
+            key: kind.check(value[key], scope + key)
+            for key, kind in fields.items()
+            if value.get(key) is not None
+        }
+        for key in required:
+            if key not in checked:
+                raise RequestError(f"{scope}{key} is required", scope + key)
+        return checked
+
+    properties = {key: kind.schema for key, kind in fields.items() if kind.schema is not None}
+    return Kind(check, {"type": "object", "properties": properties, "required": list(required)})
+
+
+def converted(kind: Kind, convert: Callable[[Any], Any]) -> Kind:
+    return Kind(lambda value, name: convert(kind.check(value, name)), kind.schema)
+
+
+def unsupported(*harmless: Any) -> Kind:
+    """A field that would change the answer, unless it has one of these values."""
+
+    def check(value: Any, name: str) -> None:
+        if value not in harmless:
+            raise RequestError(f"{name} is not supported, and ignoring it would change the answer", name)
+
+    return Kind(check, None)
+
+
+def _check_boolean(value: Any, name: str) -> bool:
+    if not isinstance(value, bool):
+        refuse(name, "true or false", value)
+    return value
+
+
+def _check_object(value: Any, name: str) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping):
+        refuse(name, "an object", value)
+    return value
+
+
+def _check_token_ids(value: Any, name: str) -> "array[int]":
+    # No loop in Python: a prompt may hold a million ids.
+    if isinstance(value, list | tuple | array) and bool not in set(map(type, value)):
+        with contextlib.suppress(TypeError, OverflowError):
+            return array("i", value)
+    refuse(name, "a list of token ids", value)
+
+
+BOOLEAN = Kind(_check_boolean, {"type": "boolean"})
+OBJECT = Kind(_check_object, {"type": "object"})
+STRING = string()
+TOKEN_IDS = Kind(_check_token_ids, {"type": "array", "items": {"type": "integer", "minimum": 0}})

@@ -1,0 +1,89 @@
+"""Starts an engine with its tokenizer, and computes the pins that it is to start with."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from trunkline.engine.client import EngineClient
+from trunkline.errors import EngineError, StartupError
+from trunkline.frontend.fields import OBJECT
+from trunkline.frontend.prepare import Preparer
+from trunkline.frontend.request import Prefix, read_prefix
+from trunkline.frontend.router import Router
+from trunkline.hub import locate_model
+from trunkline.messages import EngineInfo
+from trunkline.settings import Settings
+from trunkline.text.template import load_template, read_text
+from trunkline.text.tokenizer import Tokenizer, load_tokenizer
+
+
+@dataclass(frozen=True)
+class Frontend:
+    """A running engine. Its owner feeds `engine.receive()` to `router.dispatch`, and closes it."""
+
+    settings: Settings
+    engine: EngineClient
+    info: EngineInfo
+    tokenizer: Tokenizer
+    preparer: Preparer
+    router: Router
+
+
+def start_frontend(settings: Settings) -> Frontend:
+    prefixes = _read_pin_files(settings.pin)
+    dummy = settings.load_format == "dummy"
+    folder = locate_model(settings.model, weights=not dummy)
+    engine = EngineClient(settings, folder)
+    try:
+        tokenizer = load_tokenizer(folder, required=not dummy)
+        template = load_template(folder, settings.chat_template)
+        info = engine.wait_until_ready()
+        preparer = Preparer(tokenizer, template, info)
+        frontend = Frontend(settings, engine, info, tokenizer, preparer, Router(engine.send, tokenizer))
+        for path, prefix in prefixes.items():
+            with _blaming(path):
+                for tenant in settings.tenants():
+                    _pin_now(frontend, prefix, tenant)
+    except BaseException:
+        engine.close()
+        raise
+    return frontend
+
+
+def read_pin_file(path: Path) -> Prefix:
+    text = read_text(path)
+    with _blaming(path):
+        if path.suffix.lower() == ".json":
+            return read_prefix({"name": path.stem, **OBJECT.check(json.loads(text), "")})
+        if not text.strip():
+            raise ValueError("the file is empty")
+        return read_prefix(
+            {"name": path.stem, "messages": [{"role": "system", "content": text.rstrip("\n")}]}
+        )
+
+
+def _read_pin_files(paths: tuple[Path, ...]) -> dict[Path, Prefix]:
+    prefixes = {path: read_pin_file(path) for path in paths}
+    path_by_name: dict[str, Path] = {}
+    for path, prefix in prefixes.items():
+        if (other := path_by_name.setdefault(prefix.name, path)) != path:
+            raise StartupError(f"--pin {path} and --pin {other} would both be named {prefix.name!r}")
+    return prefixes
+
+
+def _pin_now(frontend: Frontend, prefix: Prefix, tenant: str) -> None:
+    generation = frontend.router.submit(frontend.preparer.prepare_pin(prefix, tenant), lambda *_: None)
+    while not generation.ended:
+        frontend.router.dispatch(frontend.engine.receive())
+    if generation.error is not None:
+        raise generation.error
+
+
+@contextmanager
+def _blaming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, RecursionError, EngineError) as error:
+        raise StartupError(f"--pin {path}: {error}") from None

@@ -1,0 +1,241 @@
+"""The library's front door."""
+
+import os
+import queue
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Self, TypeAlias, overload
+
+from trunkline.errors import EngineError
+from trunkline.frontend.fields import record
+from trunkline.frontend.flags import make_settings
+from trunkline.frontend.generation import Generation
+from trunkline.frontend.prepare import Job, new_request_id
+from trunkline.frontend.request import (
+    CHAT_FIELDS,
+    OPTION_FIELDS,
+    PIN_NAME,
+    PROMPT,
+    Options,
+    Request,
+    is_prompt_list,
+    read_conversation,
+    read_prefix,
+)
+from trunkline.frontend.startup import Frontend, start_frontend
+from trunkline.messages import Event, Flush, ListPins, Stop, Unpin
+from trunkline.records import CacheUsage, Score
+
+_Path: TypeAlias = str | os.PathLike[str]
+_Prompt: TypeAlias = str | Sequence[int]
+_Messages: TypeAlias = Sequence[Mapping[str, Any]]
+
+_OPTIONS = record(OPTION_FIELDS)
+_CHAT = record(CHAT_FIELDS, required=["messages"])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completion:
+    """One continuation of a prompt."""
+
+    text: str
+    token_ids: list[int]  # with the token that stopped it
+    finish_reason: Literal["stop", "length"]
+    logprobs: list[Score] | None  # one for each token, if asked for
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reply(Completion):
+    """The answer to one prompt. It reads as the first of its `n` choices."""
+
+    choices: list[Completion]
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[Score] | None  # for each prompt token but the first, if asked for
+    cache: CacheUsage
+
+    @property
+    def cached_tokens(self) -> int:
+        """Prompt tokens that were not computed on this request's account."""
+        return self.cache.cached_tokens
+
+
+class LLM:
+    """A model and its cache, in a process of their own. Calls block, and are safe from any thread.
+
+    The arguments mirror the flags of `trunkline serve`; None takes a flag's default.
+    """
+
+    def __init__(
+        self,
+        model: _Path,
+        *,
+        device: str | None = None,
+        threads: int | None = None,
+        dtype: str | None = None,
+        load_format: str | None = None,
+        max_model_len: int | None = None,
+        chat_template: _Path | None = None,
+        cache_size: int | str | None = None,
+        cache_tokens: int | None = None,
+        page_size: int | None = None,
+        pin_budget: float | None = None,
+        pin: _Path | Sequence[_Path] | None = None,
+        host_cache_ratio: float | None = None,
+        disk_cache: _Path | None = None,
+        disk_cache_size: int | str | None = None,
+        eviction: str | None = None,
+    ) -> None:
+        arguments = {name: value for name, value in locals().items() if name != "self"}
+        self._frontend = start_frontend(make_settings(**arguments))
+        # Neither the thread nor the finalizer refers to self, so a forgotten LLM still stops its engine.
+        reader = threading.Thread(target=_read_reports, args=[self._frontend], name="trunkline", daemon=True)
+        reader.start()
+        self._stop = weakref.finalize(self, _stop, self._frontend, reader, os.getpid())
+
+    @overload
+    def generate(self, prompts: _Prompt, **options: Any) -> Reply: ...
+    @overload
+    def generate(self, prompts: Sequence[_Prompt], **options: Any) -> list[Reply]: ...
+    def generate(self, prompts: Any, **options: Any) -> Reply | list[Reply]:
+        """Continues one prompt, or each of a list. A prompt is text or token ids.
+
+        Options are named as in the HTTP API: `max_tokens` (256 by default; None runs to the end of the
+        context), `temperature`, `stop`, `seed`, `n`, `logprobs`, `prefix_length` and so on.
+        """
+        checked = _read_options({"max_tokens": 256} | options)
+        if prompts != [] and not is_prompt_list(prompts):
+            return self._answer([Request(PROMPT.check(prompts, "prompt"), checked)])[0]
+        prompts = [PROMPT.check(prompt, f"prompts[{index}]") for index, prompt in enumerate(prompts)]
+        return self._answer([Request(prompt, checked) for prompt in prompts])
+
+    @overload
+    def chat(self, messages: _Messages, **options: Any) -> Reply: ...
+    @overload
+    def chat(self, messages: Sequence[_Messages], **options: Any) -> list[Reply]: ...
+    def chat(self, messages: Any, **options: Any) -> Reply | list[Reply]:
+        """Answers one chat, or each of a list. Messages are in OpenAI's format.
+
+        Takes `generate`'s options, with no default limit on `max_tokens`, and `chat_template_kwargs`,
+        `add_generation_prompt` and `continue_final_message`.
+        """
+        chat_options = {name: options.pop(name) for name in CHAT_FIELDS if name in options}
+        checked = _read_options(options)
+        several = is_prompt_list(messages)
+        chats = [
+            _CHAT.check({**chat_options, "messages": m}, "") for m in (messages if several else [messages])
+        ]
+        replies = self._answer(
+            [Request(read_conversation(chat), checked, prompt_field="messages") for chat in chats]
+        )
+        return replies if several else replies[0]
+
+    def pin(
+        self,
+        name: str,
+        prompt: _Prompt | None = None,
+        *,
+        messages: _Messages | None = None,
+        ttl: float | str | None = None,
+        cache_salt: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> int:
+        """Computes a prompt or a chat's first messages now, and keeps them. Returns the tokens pinned.
+
+        Raises `RequestError` if the pin budget cannot hold them.
+        """
+        prefix = read_prefix(dict(locals()))
+        (generation,) = self._run([self._frontend.preparer.prepare_pin(prefix, "")])
+        return len(generation.prompt)
+
+    def unpin(self, name: str) -> bool:
+        """Whether there was a pin of that name. Its tokens stay cached until they are evicted or flushed."""
+        return bool(
+            self._frontend.router.ask(Unpin(new_request_id(), "", PIN_NAME.check(name, "name"))).result()
+        )
+
+    def pins(self) -> dict[str, int]:
+        """Each named pin's length in tokens."""
+        pins = self._frontend.router.ask(ListPins(new_request_id(), "")).result()
+        return {pin.name: len(pin.tokens) for pin in pins}
+
+    def flush(self) -> None:
+        """Erases all unpinned state, from every tier."""
+        self._frontend.router.ask(Flush(new_request_id(), "")).result()
+
+    def close(self) -> None:
+        """Writes the disk tier, if there is one, and stops the engine. Open calls raise `EngineError`."""
+        self._stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _answer(self, requests: list[Request]) -> list[Reply]:
+        jobs = [self._frontend.preparer.prepare(request) for request in requests]
+        return [_make_reply(generation) for generation in self._run(jobs)]
+
+    def _run(self, jobs: list[Job]) -> list[Generation]:
+        router = self._frontend.router
+        ended: queue.SimpleQueue[Generation] = queue.SimpleQueue()
+
+        def listen(generation: Generation, event: Event | None) -> None:
+            if generation.ended:
+                ended.put(generation)
+
+        try:
+            generations = [router.submit(job, listen) for job in jobs]
+            for _ in jobs:
+                if error := ended.get().error:
+                    raise error
+            return generations
+        finally:  # also on KeyboardInterrupt
+            for job in jobs:
+                router.abort(job)
+
+
+def _read_options(options: dict[str, Any]) -> Options:
+    if unknown := options.keys() - OPTION_FIELDS.keys():
+        raise TypeError(f"unknown option {min(unknown)!r}; the options are {', '.join(OPTION_FIELDS)}")
+    return Options.pick(_OPTIONS.check(options, ""))
+
+
+def _make_reply(generation: Generation) -> Reply:
+    scored = generation.request.options.logprobs is not None
+    choices = []
+    for choice in generation.choices:
+        text, tokens, scores, _, reason = choice.take()
+        assert reason is not None
+        choices.append(
+            Completion(text=text, token_ids=tokens, finish_reason=reason, logprobs=scores if scored else None)
+        )
+    return Reply(
+        **vars(choices[0]),
+        choices=choices,
+        prompt_token_ids=generation.prompt.tolist(),
+        prompt_logprobs=generation.prompt_scores,
+        cache=generation.cache,
+    )
+
+
+def _read_reports(frontend: Frontend) -> None:
+    try:
+        while True:
+            frontend.router.dispatch(frontend.engine.receive())
+    except EngineError as error:
+        frontend.router.close(str(error))
+    finally:
+        frontend.router.close("the thread that reads the engine's reports has failed")
+        frontend.engine.close()
+
+
+def _stop(frontend: Frontend, reader: threading.Thread, owner_pid: int) -> None:
+    if os.getpid() != owner_pid:  # a forked child is exiting; the engine is its parent's
+        return
+    frontend.engine.send(Stop())
+    if threading.current_thread() is not reader:  # the garbage collector can run on any thread
+        frontend.router.close("this LLM is closed")
+        reader.join()

@@ -1,0 +1,45 @@
+"""Errors as HTTP replies, in OpenAI's shape."""
+
+from typing import Any
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+
+from trunkline.errors import RequestError
+from trunkline.frontend.prepare import ContextError
+from trunkline.frontend.router import NotFiniteError, PinBudgetError
+
+_CODE_BY_STATUS = {
+    401: "invalid_api_key",
+    404: "not_found",
+    409: "pin_budget_exceeded",
+    413: "request_too_large",
+    429: "rate_limit_exceeded",
+}
+
+
+def status_of(error: Exception) -> int:
+    if isinstance(error, HTTPException):
+        return error.status_code
+    if isinstance(error, RequestError):
+        return 409 if isinstance(error, PinBudgetError) else 400
+    return 500 if isinstance(error, NotFiniteError) else 503
+
+
+def error_body(error: Exception) -> dict[str, Any]:
+    status = status_of(error)
+    code = "context_length_exceeded" if isinstance(error, ContextError) else _CODE_BY_STATUS.get(status)
+    return {
+        "error": {
+            "message": error.detail if isinstance(error, HTTPException) else str(error),
+            "type": "invalid_request_error" if status < 500 else "server_error",
+            "param": error.field if isinstance(error, RequestError) else None,
+            "code": code,
+        }
+    }
+
+
+async def answer_error(request: Request, error: Exception) -> Response:
+    headers = error.headers if isinstance(error, HTTPException) else None
+    return JSONResponse(error_body(error), status_of(error), headers)

@@ -1,0 +1,74 @@
+"""Prometheus metrics."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from trunkline.frontend.generation import Generation
+from trunkline.frontend.startup import Frontend
+
+CACHE_SOURCES = ("device", "in_flight", "host", "disk")
+_SECONDS = (0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+
+
+class _EngineCollector(Collector):
+    """Reads the engine's latest report when scraped, so that a step pays nothing for it."""
+
+    def __init__(self, frontend: Frontend) -> None:
+        self._frontend = frontend
+
+    def collect(self) -> Iterator[Metric]:
+        router, info = self._frontend.router, self._frontend.info
+        stats = router.stats
+        for name, meaning, value in (
+            ("prefill_tokens", "Prompt tokens that went through the model.", stats.prefill_tokens),
+            ("preemptions", "Times that a request gave up its memory to an older one.", stats.preemptions),
+        ):
+            yield CounterMetricFamily(f"trunkline_{name}", meaning, value)
+        for name, meaning, value in (
+            ("requests_running", "Requests being computed.", stats.running),
+            ("requests_waiting", "Requests in the queue.", stats.waiting),
+            ("cache_locked_tokens", "Tokens held by live requests.", stats.locked_tokens),
+            ("cache_pinned_tokens", "Tokens held by pins.", stats.pinned_tokens),
+        ):
+            yield GaugeMetricFamily(f"trunkline_{name}", meaning, value)
+        for name, meaning, device, host in (
+            ("cache_used_tokens", "Tokens in each tier.", stats.device_tokens, stats.host_tokens),
+            ("cache_capacity_tokens", "Room in each tier.", info.cache_tokens, info.host_cache_tokens),
+        ):
+            family = GaugeMetricFamily(f"trunkline_{name}", meaning, labels=["tier"])
+            family.add_metric(["device"], device)
+            family.add_metric(["host"], host)
+            yield family
+
+
+class Metrics:
+    def __init__(self, frontend: Frontend) -> None:
+        self._registry = CollectorRegistry()
+        self._registry.register(_EngineCollector(frontend))
+        self._prompt_tokens = self._counter("prompt_tokens", "Prompt tokens, once for each request.")
+        cached = self._counter("cached_tokens", "Prompt tokens that were reused.", "source")
+        self._cached_tokens = {source: cached.labels(source) for source in CACHE_SOURCES}
+        self.output_tokens = self._counter("generation_tokens", "Tokens generated.")
+        self.first_token = self._histogram(
+            "time_to_first_token", "From a request's arrival to its first token."
+        )
+        self.between_tokens = self._histogram(
+            "time_between_tokens", "From one token of a choice to the next."
+        )
+
+    def count_prompt(self, generation: Generation) -> None:
+        self._prompt_tokens.inc(len(generation.prompt))
+        for source, counter in self._cached_tokens.items():
+            counter.inc(getattr(generation.cache, source))
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
+        return Counter(f"trunkline_{name}", meaning, labels, registry=self._registry)
+
+    def _histogram(self, name: str, meaning: str) -> Histogram:
+        return Histogram(f"trunkline_{name}_seconds", meaning, buckets=_SECONDS, registry=self._registry)

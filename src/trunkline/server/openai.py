@@ -1,0 +1,133 @@
+"""OpenAI's routes, and the fields that they read."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fastapi import APIRouter, Response
+
+from trunkline.errors import RequestError
+from trunkline.frontend.fields import BOOLEAN, STRING, record, unsupported
+from trunkline.frontend.prepare import Job
+from trunkline.frontend.request import (
+    CHAT_FIELDS,
+    OPTION_FIELDS,
+    PROMPTS,
+    Options,
+    Request,
+    read_conversation,
+)
+from trunkline.server.exchange import StreamedReply, WholeReply
+from trunkline.server.openai_replies import ChatWriter, CompletionWriter, OpenAIWriter
+from trunkline.server.service import Authorized, Call, Public, Service, takes
+
+router = APIRouter(tags=["OpenAI"])
+
+# OpenAI's, vLLM's and llama.cpp's fields that we lack, each with the values at which it does nothing.
+_UNSUPPORTED: dict[str, list[Any]] = {
+    "response_format": [{"type": "text"}, {}],
+    "tool_choice": ["none", "auto"],
+    "function_call": ["none", "auto"],
+    "modalities": [["text"]],
+    "n_predict": [-1],
+    **{name: [] for name in ("audio", "web_search_options", "prompt_logprobs", "truncate_prompt_tokens")},
+    **{
+        name: []
+        for name in ("guided_json", "guided_regex", "guided_choice", "guided_grammar", "prompt_embeds")
+    },
+    **{name: ["", [], {}] for name in ("suffix", "grammar", "json_schema", "structured_outputs", "tools")},
+    **{name: [[]] for name in ("bad_words", "allowed_token_ids", "logits_processors")},
+    **{name: [0] for name in ("min_tokens", "use_beam_search", "mirostat", "top_a", "dynatemp_range")},
+    **{name: [0] for name in ("dry_multiplier", "xtc_probability", "no_repeat_ngram_size")},
+    **{name: [1] for name in ("length_penalty", "typical_p", "tfs_z", "repeat_penalty")},
+}
+_COMMON_FIELDS = {
+    "model": STRING,
+    **OPTION_FIELDS,
+    "best_of": OPTION_FIELDS["n"]._replace(schema=None),
+    "stream": BOOLEAN,
+    "stream_options": record({"include_usage": BOOLEAN}),
+    "return_progress": BOOLEAN,
+    "return_token_ids": BOOLEAN,
+    **{name: unsupported(*harmless) for name, harmless in _UNSUPPORTED.items()},
+}
+_COMPLETION = record({"prompt": PROMPTS, "echo": BOOLEAN, **_COMMON_FIELDS}, required=["prompt"])
+_CHAT = record(
+    {
+        **CHAT_FIELDS,
+        **_COMMON_FIELDS,
+        "max_completion_tokens": OPTION_FIELDS["max_tokens"],
+        "logprobs": BOOLEAN,
+        "top_logprobs": OPTION_FIELDS["logprobs"],
+        "add_special_tokens": unsupported(False),
+        "echo": unsupported(False),
+    },
+    required=["messages"],
+)
+_MAX_CHOICES_IN_ALL = 4096
+
+
+@router.post("/v1/completions", openapi_extra=takes(_COMPLETION))
+async def create_completion(call: Authorized) -> Response:
+    """Continues one prompt or several, each given as text or as token ids."""
+
+    def read(body: Any) -> tuple[dict[str, Any], list[Job]]:
+        fields = {"max_tokens": 16} | _COMPLETION.check(body, "")
+        if fields.get("echo"):
+            fields["prompt_logprobs"] = fields.get("logprobs")
+        options = _read_options(fields)
+        if len(fields["prompt"]) * options.n > _MAX_CHOICES_IN_ALL:
+            raise RequestError(f"n times the number of prompts must be at most {_MAX_CHOICES_IN_ALL}", "n")
+        prepare = call.service.frontend.preparer.prepare
+        return fields, [prepare(Request(prompt, options, call.tenant)) for prompt in fields["prompt"]]
+
+    return _reply(call, CompletionWriter, *await call.translate(read))
+
+
+@router.post("/v1/chat/completions", openapi_extra=takes(_CHAT))
+async def create_chat_completion(call: Authorized) -> Response:
+    """Answers a chat."""
+
+    def read(body: Any) -> tuple[dict[str, Any], list[Job]]:
+        fields = _CHAT.check(body, "")
+        if fields.get("top_logprobs") and not fields.get("logprobs"):
+            raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+        fields["logprobs"] = fields.get("top_logprobs", 0) if fields.get("logprobs") else None
+        fields["max_tokens"] = fields.get("max_completion_tokens", fields.get("max_tokens"))
+        request = Request(read_conversation(fields), _read_options(fields), call.tenant, "messages")
+        return fields, [call.service.frontend.preparer.prepare(request)]
+
+    return _reply(call, ChatWriter, *await call.translate(read))
+
+
+@router.get("/v1/models")
+async def list_models(service: Public) -> dict[str, Any]:
+    """The one model that this server holds."""
+    return {"object": "list", "data": [_describe_model(service)]}
+
+
+@router.get("/v1/models/{model:path}")
+async def retrieve_model(model: str, service: Public) -> dict[str, Any]:
+    """The same model, by whatever name: a request may name any."""
+    return _describe_model(service)
+
+
+def _describe_model(service: Service) -> dict[str, Any]:
+    return {
+        "id": service.model_name,
+        "object": "model",
+        "created": service.started_at,
+        "owned_by": "trunkline",
+        "max_model_len": service.frontend.info.max_model_len,
+    }
+
+
+def _read_options(fields: Mapping[str, Any]) -> Options:
+    options = Options.pick(fields)
+    if fields.get("best_of", options.n) != options.n:
+        raise RequestError("best_of is not supported, unless it equals n", "best_of")
+    return options
+
+
+def _reply(call: Call, kind: type[OpenAIWriter], fields: Mapping[str, Any], jobs: list[Job]) -> Response:
+    writer = kind(call.service, fields)
+    return StreamedReply(call, jobs, writer) if fields.get("stream") else WholeReply(call, jobs, writer.whole)

@@ -1,0 +1,192 @@
+"""OpenAI's replies, whole and streamed."""
+
+import secrets
+import time
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+from trunkline.frontend.generation import Generation, Output
+from trunkline.messages import Progress
+from trunkline.records import Score
+from trunkline.server.exchange import StreamWriter, sse
+from trunkline.server.service import Service
+from trunkline.server.usage import cache_body
+from trunkline.text.stream import Detokenizer
+
+_LOWEST_LOGPROB = -9999.0  # JSON has no infinity; this is OpenAI's stand-in
+
+
+def _finite(logprob: float) -> float:
+    return logprob if logprob > _LOWEST_LOGPROB else _LOWEST_LOGPROB
+
+
+class OpenAIWriter(StreamWriter):
+    _ID_PREFIX: ClassVar[str]
+    _WHOLE_OBJECT: ClassVar[str]
+    _CHUNK_OBJECT: ClassVar[str]
+
+    def __init__(self, service: Service, fields: Mapping[str, Any]) -> None:
+        self._tokenizer = service.frontend.tokenizer
+        self._fields = fields
+        self._n = fields.get("n", 1)
+        self._streamed = fields.get("stream", False)
+        self._scored = fields.get("logprobs") is not None
+        self._usage_chunk = self._streamed and fields.get("stream_options", {}).get("include_usage", False)
+        self._begun: set[int] = set()
+        self._head = {
+            "id": f"{self._ID_PREFIX}-{secrets.token_hex(12)}",
+            "object": self._CHUNK_OBJECT if self._streamed else self._WHOLE_OBJECT,
+            "created": int(time.time()),
+            "model": service.model_name,
+            **({"usage": None} if self._usage_chunk else {}),
+        }
+
+    def whole(self, generations: Sequence[Generation]) -> dict[str, Any]:
+        choices = [
+            self._choice(generation, position * self._n + number, choice.take())
+            for position, generation in enumerate(generations)
+            for number, choice in enumerate(generation.choices)
+        ]
+        return {**self._head, "choices": choices, **_totals(generations)}
+
+    def progress(self, position: int, progress: Progress) -> bytes:
+        if not self._fields.get("return_progress"):
+            return b""
+        # With an empty choice, since many clients read choices[0] of every chunk.
+        choice = {"index": position * self._n, **self._no_content(), "logprobs": None, "finish_reason": None}
+        counts = {"total": progress.total, "cache": progress.cached, "processed": progress.processed}
+        return sse({**self._head, "choices": [choice], "prompt_progress": counts})
+
+    def output(self, generations: Sequence[Generation], position: int, choice: int, *, last: bool) -> bytes:
+        generation = generations[position]
+        body = self._choice(generation, position * self._n + choice, generation.choices[choice].take())
+        totals = _totals(generations) if last and not self._usage_chunk else {}
+        return sse({**self._head, "choices": [body], **totals})
+
+    def ending(self, generations: Sequence[Generation]) -> bytes:
+        usage = sse({**self._head, "choices": [], **_totals(generations)}) if self._usage_chunk else b""
+        return usage + super().ending(generations)
+
+    def _choice(self, generation: Generation, index: int, output: Output) -> dict[str, Any]:
+        first = index not in self._begun
+        self._begun.add(index)
+        body = {
+            "index": index,
+            **self._content(generation, output, first),
+            "finish_reason": output.finish_reason,
+        }
+        if self._fields.get("return_token_ids"):
+            body["token_ids"] = output.tokens
+        return body
+
+    @abstractmethod
+    def _content(self, generation: Generation, output: Output, first: bool) -> dict[str, Any]:
+        """A choice's text and `logprobs`."""
+
+    @abstractmethod
+    def _no_content(self) -> dict[str, Any]: ...
+
+    def _spell(self, token: int) -> str:
+        raw = self._tokenizer.token_bytes(token)
+        try:
+            return raw.decode()
+        except UnicodeDecodeError:  # part of a character
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+
+
+class ChatWriter(OpenAIWriter):
+    _ID_PREFIX = "chatcmpl"
+    _WHOLE_OBJECT = "chat.completion"
+    _CHUNK_OBJECT = "chat.completion.chunk"
+
+    def _content(self, generation: Generation, output: Output, first: bool) -> dict[str, Any]:
+        message = {"role": "assistant", "content": output.text} if first else {"content": output.text}
+        logprobs = None
+        if self._scored:
+            entries = [
+                {
+                    **self._entry(token, score.logprob),
+                    "top_logprobs": [self._entry(*top) for top in score.top],
+                }
+                for token, score in zip(output.tokens, output.scores, strict=True)
+            ]
+            logprobs = {"content": entries, "refusal": None}
+        return {"delta" if self._streamed else "message": message, "logprobs": logprobs}
+
+    def _no_content(self) -> dict[str, Any]:
+        return {"delta": {}}
+
+    def _entry(self, token: int, logprob: float) -> dict[str, Any]:
+        raw = self._tokenizer.token_bytes(token)
+        return {"token": self._spell(token), "logprob": _finite(logprob), "bytes": list(raw)}
+
+
+class CompletionWriter(OpenAIWriter):
+    _ID_PREFIX = "cmpl"
+    _WHOLE_OBJECT = _CHUNK_OBJECT = "text_completion"
+
+    def __init__(self, service: Service, fields: Mapping[str, Any]) -> None:
+        super().__init__(service, fields)
+        self._echoes: dict[int, tuple[str, list[int]]] = {}
+
+    def _content(self, generation: Generation, output: Output, first: bool) -> dict[str, Any]:
+        text, tokens, offsets = output.text, output.tokens, output.offsets
+        scores: Sequence[Score | None] = output.scores
+        if self._fields.get("echo"):
+            prompt_text, prompt_offsets = self._echo(generation)
+            offsets = [len(prompt_text) + offset for offset in offsets]
+            if first:
+                text, tokens = prompt_text + text, [*generation.prompt, *tokens]
+                offsets = prompt_offsets + offsets
+                scores = [None, *(generation.prompt_scores or ()), *scores]
+        if not self._scored:
+            return {"text": text, "logprobs": None}
+        logprobs = {
+            "tokens": [self._spell(token) for token in tokens],
+            "token_logprobs": [score and _finite(score.logprob) for score in scores],
+            "top_logprobs": [
+                score and self._top(token, score) for token, score in zip(tokens, scores, strict=True)
+            ],
+            "text_offset": offsets,
+        }
+        return {"text": text, "logprobs": logprobs}
+
+    def _no_content(self) -> dict[str, Any]:
+        return {"text": ""}
+
+    def _top(self, token: int, score: Score) -> dict[str, float]:
+        """The likeliest tokens, and the chosen one if it is not among them."""
+        top: dict[str, float] = {}
+        for candidate, logprob in (*score.top, (token, score.logprob)):
+            top.setdefault(self._spell(candidate), _finite(logprob))
+        return top
+
+    def _echo(self, generation: Generation) -> tuple[str, list[int]]:
+        """The prompt's text, and where each of its tokens starts."""
+        if generation.id not in self._echoes:
+            given = generation.request.prompt
+            pieces, offsets, length = [], [], 0
+            detokenizer = Detokenizer(self._tokenizer, skip_special_tokens=False)
+            for token in generation.prompt:
+                offsets.append(length)
+                pieces.append(detokenizer.add(token))
+                length += len(pieces[-1])
+            text = given if isinstance(given, str) else "".join(pieces) + detokenizer.flush()
+            # A tokenizer may put a start token or a space before the caller's text.
+            added = max(0, length - len(text))
+            self._echoes[generation.id] = text, [max(0, offset - added) for offset in offsets]
+        return self._echoes[generation.id]
+
+
+def _totals(generations: Sequence[Generation]) -> dict[str, Any]:
+    prompt_tokens = sum(len(generation.prompt) for generation in generations)
+    output_tokens = sum(generation.output_tokens for generation in generations)
+    cached_tokens = sum(generation.cache.cached_tokens for generation in generations)
+    usage = {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": output_tokens,
+        "total_tokens": prompt_tokens + output_tokens,
+        "prompt_tokens_details": {"cached_tokens": cached_tokens},
+    }
+    return {"usage": usage, "cache": cache_body(generations)}

@@ -1,0 +1,126 @@
+"""The server's life: the port, start-up, signals and the way out."""
+
+import asyncio
+import contextlib
+import gc
+import signal
+import socket
+from collections.abc import Iterator
+from types import FrameType
+
+import uvicorn
+
+from trunkline.errors import EngineError, StartupError
+from trunkline.frontend.startup import Frontend, start_frontend
+from trunkline.server.app import create_app
+from trunkline.settings import Settings
+
+_GRACE_SECONDS = 1.0  # for clients to read their last error
+
+
+def serve(settings: Settings) -> None:
+    """Returns after SIGINT or SIGTERM. Raises `EngineError` if the engine's process dies."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    with contextlib.suppress(KeyboardInterrupt), _reserve_port(settings.host, settings.port) as listener:
+        frontend = start_frontend(settings)
+        try:
+            server = _Server(frontend)
+            server.run([listener])
+        finally:
+            _stop_engine(frontend)
+        if server.engine_error is not None:
+            raise server.engine_error
+
+
+def _reserve_port(host: str, port: int) -> socket.socket:
+    """Binds without listening, so that clients are refused, not kept waiting, while the model loads."""
+    try:
+        family, kind, protocol, _, address = min(  # IPv4 first, for a name such as localhost
+            socket.getaddrinfo(
+                host.strip("[]") or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
+            )
+        )
+        listener = socket.socket(family, kind, protocol)
+        # This lets us follow a server that has just stopped. Left on, it would let a second one bind too.
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+        listener.bind(address)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, False)
+    except (OSError, UnicodeError) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise StartupError(
+            f"cannot listen on {host}:{port}: {cause}; choose another --port or --host"
+        ) from None
+    return listener
+
+
+def _stop_engine(frontend: Frontend) -> None:
+    # Writing the disk tier can take a while, and only another Ctrl-C cuts it short.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(signal.SIGINT, lambda *_: frontend.engine.process.kill())
+    frontend.engine.close()
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, frontend: Frontend) -> None:
+        config = uvicorn.Config(
+            create_app(frontend),
+            loop="uvloop",
+            http="httptools",
+            ws="none",
+            lifespan="off",
+            log_level="warning",
+            access_log=False,
+            timeout_keep_alive=75,  # longer than clients keep idle connections, so that they close first
+        )
+        super().__init__(config)
+        self._frontend = frontend
+        self.engine_error: EngineError | None = None
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        (listener,) = sockets or []
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+        asyncio.get_running_loop().add_reader(self._frontend.engine.fileno(), self._read_report)
+        await super().startup(sockets)
+        gc.freeze()  # or each full collection stalls the streams to walk every imported module
+        print(_ready_line(self._frontend, listener), flush=True)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._frontend.router.close("the server is shutting down")
+        asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._drop_connections)
+        await super().shutdown(sockets)
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        # uvicorn's own would raise the signal again on the way out, before the disk tier is written.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self.handle_exit)
+        yield
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self.should_exit = True
+
+    def _read_report(self) -> None:
+        engine, router = self._frontend.engine, self._frontend.router
+        try:
+            router.dispatch(engine.receive())
+        except EngineError as error:
+            asyncio.get_running_loop().remove_reader(engine.fileno())
+            router.close(str(error))
+            self.engine_error = error
+            self.should_exit = True
+
+    def _drop_connections(self) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+
+
+def _ready_line(frontend: Frontend, listener: socket.socket) -> str:
+    settings, info = frontend.settings, frontend.info
+    host, port = listener.getsockname()[:2]
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    host_tier = f" and {info.host_cache_tokens} on the host" if info.host_cache_tokens else ""
+    return (
+        f"Trunkline is serving {settings.served_model_name or settings.model} at {url} on {info.backend}, "
+        f"{info.dtype}, with a cache of {info.cache_tokens} tokens{host_tier}"
+    )

@@ -1,0 +1,141 @@
+"""SGLang's native routes, as far as its benchmark clients and its router use them."""
+
+import asyncio
+import secrets
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import APIRouter, Response
+
+from trunkline.errors import RequestError
+from trunkline.frontend.fields import BOOLEAN, record, unsupported
+from trunkline.frontend.generation import Generation
+from trunkline.frontend.prepare import Job, new_request_id
+from trunkline.frontend.request import OPTION_FIELDS, PROMPTS, Options, Request, is_prompt_list
+from trunkline.messages import Flush
+from trunkline.server.exchange import StreamedReply, StreamWriter, WholeReply, sse
+from trunkline.server.service import Authorized, Public, takes
+from trunkline.server.usage import cache_body
+
+router = APIRouter(tags=["SGLang"])
+
+_CACHE_OPTIONS = ("priority", "cache_salt", "cache_prompt", "prefix_length", "prefix_ttl")
+_SAME_NAMES = (
+    *("temperature", "top_k", "top_p", "min_p", "seed", "logit_bias", "stop", "stop_token_ids", "ignore_eos"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty", "skip_special_tokens"),
+)
+_OUR_NAMES = {
+    "max_new_tokens": "max_tokens",
+    "sampling_seed": "seed",
+    "no_stop_trim": "include_stop_str_in_output",
+    **{name: name for name in _SAME_NAMES},
+}
+_SAMPLING = record(
+    {
+        **{theirs: OPTION_FIELDS[ours] for theirs, ours in _OUR_NAMES.items()},
+        **dict.fromkeys(["json_schema", "regex", "ebnf", "structural_tag", "stop_regex"], unsupported("")),
+        "min_new_tokens": unsupported(0),
+        "n": unsupported(1),
+    }
+)
+_GENERATE = record(
+    {
+        "text": PROMPTS,
+        "input_ids": PROMPTS,
+        "sampling_params": _SAMPLING,
+        "stream": BOOLEAN,
+        **{name: OPTION_FIELDS[name] for name in _CACHE_OPTIONS},
+        **dict.fromkeys(["image_data", "audio_data", "video_data", "input_embeds"], unsupported([])),
+        **dict.fromkeys(["lora_path", "custom_logit_processor", "session_params"], unsupported("")),
+        "return_logprob": unsupported(False),
+    }
+)
+
+
+class _Writer(StreamWriter):
+    """Each chunk holds all of a prompt's output so far."""
+
+    keep_alive = b"\n"  # SGLang's clients parse every other line as JSON, comments too
+
+    def __init__(self, prompts: int, *, is_batch: bool) -> None:
+        self._id = secrets.token_hex(16)
+        self._is_batch = is_batch
+        self._texts = [""] * prompts
+        self._tokens: list[list[int]] = [[] for _ in range(prompts)]
+
+    def whole(self, generations: Sequence[Generation]) -> Any:
+        bodies = [self._body(generation, position) for position, generation in enumerate(generations)]
+        return bodies if self._is_batch else bodies[0]
+
+    def output(self, generations: Sequence[Generation], position: int, choice: int, *, last: bool) -> bytes:
+        return sse(self._body(generations[position], position))
+
+    def _body(self, generation: Generation, position: int) -> dict[str, Any]:
+        output = generation.choices[0].take()
+        self._texts[position] += output.text
+        self._tokens[position] += output.tokens
+        cache = generation.cache
+        details = {"device": cache.device + cache.in_flight, "host": cache.host, "storage": cache.disk}
+        return {
+            "text": self._texts[position],
+            "output_ids": self._tokens[position],
+            "index": position,
+            "meta_info": {
+                "id": f"{self._id}-{position}",
+                "finish_reason": output.finish_reason and {"type": output.finish_reason},
+                "prompt_tokens": len(generation.prompt),
+                "completion_tokens": generation.output_tokens,
+                "cached_tokens": cache.cached_tokens,
+                "cached_tokens_details": details,
+            },
+            "cache": cache_body([generation]),
+        }
+
+
+@router.post("/generate", openapi_extra=takes(_GENERATE))
+async def generate(call: Authorized) -> Response:
+    """Continues `text` or `input_ids`, one prompt or a list."""
+
+    def read(body: Any) -> tuple[list[Job], bool, bool]:
+        fields = _GENERATE.check(body, "")
+        if ("text" in fields) == ("input_ids" in fields):
+            raise RequestError("give either text or input_ids", "text")
+        name = "text" if "text" in fields else "input_ids"
+        given = fields.get("sampling_params", {})
+        sampling = {ours: given[theirs] for theirs, ours in _OUR_NAMES.items() if theirs in given}
+        options = Options.pick({"max_tokens": 128, **fields, **sampling})
+        prepare = call.service.frontend.preparer.prepare
+        jobs = [prepare(Request(prompt, options, call.tenant, name)) for prompt in fields[name]]
+        return jobs, is_prompt_list(body[name]), fields.get("stream", False)
+
+    jobs, is_batch, streamed = await call.translate(read)
+    writer = _Writer(len(jobs), is_batch=is_batch)
+    return StreamedReply(call, jobs, writer) if streamed else WholeReply(call, jobs, writer.whole)
+
+
+@router.post("/flush_cache")
+async def flush_cache(call: Authorized) -> dict[str, bool]:
+    """Erases the caller's unpinned state from every tier."""
+    await asyncio.wrap_future(call.service.frontend.router.ask(Flush(new_request_id(), call.tenant)))
+    return {"flushed": True}
+
+
+@router.get("/server_info")
+async def server_info(service: Public) -> dict[str, Any]:
+    """The model, and the sizes that the engine chose."""
+    settings, info = service.frontend.settings, service.frontend.info
+    return {
+        "version": version("trunkline"),
+        "model_path": settings.model,
+        "served_model_name": service.model_name,
+        "backend": info.backend,
+        "dtype": info.dtype,
+        "context_length": info.max_model_len,
+        "vocab_size": info.vocab_size,
+        "max_total_num_tokens": info.cache_tokens,
+        "host_cache_tokens": info.host_cache_tokens,
+        "page_size": info.page_size,
+        "dp_size": 1,
+        "tp_size": 1,
+    }

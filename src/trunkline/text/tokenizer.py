@@ -1,0 +1,154 @@
+"""A model's vocabulary.
+
+`tokenizer.json` is read by the `tokenizers` library alone: transformers' tokenizer classes import torch,
+which would cost this process some 300 MiB and several seconds.
+"""
+
+import re
+from abc import ABC, abstractmethod
+from array import array
+from bisect import bisect_right
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from trunkline.errors import RequestError, StartupError
+from trunkline.hub import read_json
+from trunkline.records import Tokens
+
+_SLICE_CHARS = 2**17
+_TOKENS_PER_CUT = 64  # more than cutting a text in two can add to its count
+_FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
+
+# Byte-level vocabularies write a printable byte as itself, and number the others from U+0100.
+_PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+_BYTE_BY_CHAR = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+class Tokenizer(ABC):
+    special_tokens: frozenset[int] = frozenset()
+    eos_tokens: frozenset[int] = frozenset()
+
+    @abstractmethod
+    def encode(self, text: str, *, add_special_tokens: bool) -> Tokens: ...
+
+    @abstractmethod
+    def encode_with_cuts(self, text: str, cuts: Sequence[int]) -> tuple[Tokens, list[int]]:
+        """The tokens of a rendered chat, and how many of them lie wholly before each character offset."""
+
+    @abstractmethod
+    def decode(self, tokens: Sequence[int]) -> str: ...
+
+    @abstractmethod
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds to the text before it. This may be part of a character."""
+
+    def count_if_far_over(self, text: str, limit: int) -> int | None:
+        """A count above `limit` that a huge text is sure to reach, found without tokenizing all of it.
+
+        Tokenizing takes hundreds of bytes for each character, so a text that cannot fit is not tried whole.
+        """
+        count = 0
+        for end in range(_SLICE_CHARS, len(text), _SLICE_CHARS):
+            piece = text[end - _SLICE_CHARS : end]
+            count += len(self.encode(piece, add_special_tokens=False)) - _TOKENS_PER_CUT
+            if count > limit:
+                return count
+        return None
+
+
+class FileTokenizer(Tokenizer):
+    def __init__(self, path: Path, eos_token: str | None) -> None:
+        try:
+            self._backend = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+        except Exception as error:  # the library raises the base class
+            raise StartupError(f"cannot read {path}: {error}") from None
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        added = self._backend.get_added_tokens_decoder()
+        self._bytes: dict[int, bytes] = {token: entry.content.encode() for token, entry in added.items()}
+        self.special_tokens = frozenset(token for token, entry in added.items() if entry.special)
+        eos = self._backend.token_to_id(eos_token) if eos_token else None
+        self.eos_tokens = frozenset(() if eos is None else (eos,))
+        self._is_byte_level = self._spell("Ġ") == " "
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> Tokens:
+        # Only the batch calls release the interpreter lock.
+        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return array("i", encoding.ids)
+
+    def encode_with_cuts(self, text: str, cuts: Sequence[int]) -> tuple[Tokens, list[int]]:
+        if not cuts:
+            return self.encode(text, add_special_tokens=False), []
+        (encoding,) = self._backend.encode_batch([text], add_special_tokens=False)
+        ends = [end for _, end in encoding.offsets]
+        return array("i", encoding.ids), [bisect_right(ends, cut) for cut in cuts]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        text: str = self._backend.decode_batch([list(tokens)], skip_special_tokens=False)[0]
+        return text
+
+    def token_bytes(self, token: int) -> bytes:
+        known = self._bytes.get(token)
+        if known is None:
+            known = self._bytes[token] = self._find_bytes(token)
+        return known
+
+    def _find_bytes(self, token: int) -> bytes:
+        piece = self._backend.id_to_token(token)
+        if piece is None:  # models pad their vocabulary
+            return b""
+        if self._is_byte_level and all(char in _BYTE_BY_CHAR for char in piece):
+            return bytes(_BYTE_BY_CHAR[char] for char in piece)
+        if byte := _FALLBACK_BYTE.fullmatch(piece):
+            return bytes.fromhex(byte[1])
+        return self._spell(piece).encode()
+
+    def _spell(self, piece: str) -> str:
+        decoder = self._backend.decoder
+        # Decoders strip the first piece's leading space, so another piece goes first.
+        text: str = decoder.decode(["a", piece])[1:] if decoder else " " + piece
+        return text
+
+
+class IdTokenizer(Tokenizer):
+    """For random weights that come with no vocabulary."""
+
+    _REFUSAL = "this model has no tokenizer, so a prompt must be a list of token ids"
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> Tokens:
+        raise RequestError(self._REFUSAL, "prompt")
+
+    def encode_with_cuts(self, text: str, cuts: Sequence[int]) -> tuple[Tokens, list[int]]:
+        raise RequestError(self._REFUSAL, "messages")
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return "".join(f"{token} " for token in tokens)
+
+    def token_bytes(self, token: int) -> bytes:
+        return b"%d " % token
+
+
+def read_tokenizer_config(folder: Path) -> dict[str, Any]:
+    """The tokenizer's settings, with each special token as a plain string."""
+    config: dict[str, Any] = {}
+    for name in ("special_tokens_map.json", "tokenizer_config.json"):
+        if (folder / name).is_file():
+            config |= read_json(folder / name)
+    return {
+        name: value.get("content") if name.endswith("_token") and isinstance(value, dict) else value
+        for name, value in config.items()
+    }
+
+
+def load_tokenizer(folder: Path, *, required: bool) -> Tokenizer:
+    path = folder / "tokenizer.json"
+    if path.is_file():
+        return FileTokenizer(path, read_tokenizer_config(folder).get("eos_token"))
+    if required:
+        raise StartupError(f"{folder} has no tokenizer.json; only --load-format dummy runs without one")
+    return IdTokenizer()
