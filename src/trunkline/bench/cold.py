@@ -1,0 +1,56 @@
+"""One request at a time, with nothing cached: the speed of prefill and of decode."""
+
+from dataclasses import dataclass
+
+from trunkline.bench.client import BenchError, Server
+from trunkline.bench.comparison import Figure, Progress, silent
+from trunkline.bench.prompts import PromptSource
+
+_CHANCE_MATCH_TOKENS = 8  # no random prompt shares this many with an earlier one
+
+
+@dataclass(frozen=True, slots=True)
+class ColdRequest:
+    prompt_tokens: int
+    first_token_seconds: float
+    prefill_tokens_per_second: float
+    decode_tokens_per_second: float | None  # None if the whole output came at once
+
+
+@dataclass(frozen=True, slots=True)
+class ColdResult:
+    requests: list[ColdRequest]
+
+    def figures(self) -> list[Figure]:
+        figures = []
+        for request in self.requests:
+            length = request.prompt_tokens
+            prefill, decode = request.prefill_tokens_per_second, request.decode_tokens_per_second
+            first = request.first_token_seconds
+            figures += [
+                Figure(f"prefill_{length}", f"Prefill {length:,}, tokens/s", prefill, "higher"),
+                Figure(f"decode_{length}", f"Decode after {length:,}, tokens/s", decode, "higher"),
+                Figure(f"first_token_{length}", f"First token after {length:,}, s", first, "lower"),
+            ]
+        return figures
+
+
+@dataclass(frozen=True, slots=True)
+class Cold:
+    lengths: tuple[int, ...] = (512, 4096)
+    output_tokens: int = 64
+
+    def typical_request(self) -> tuple[int, int]:
+        return max(self.lengths), self.output_tokens
+
+    def run(self, server: Server, prompts: PromptSource, progress: Progress = silent) -> ColdResult:
+        requests = []
+        for length in self.lengths:
+            reply = server.complete(prompts.draw(length), self.output_tokens)
+            if (reply.cached_tokens or 0) >= _CHANCE_MATCH_TOKENS:
+                raise BenchError(f"{server.url} had this prompt cached already: use another --seed, or none")
+            first, decode_seconds = reply.first_token_seconds, reply.last_token_at - reply.first_token_at
+            decode_rate = (reply.output_tokens - 1) / decode_seconds if decode_seconds else None
+            requests.append(ColdRequest(length, first, length / first, decode_rate))
+            progress(f"  {length:,} tokens: first token after {first:.3f} s")
+        return ColdResult(requests)
