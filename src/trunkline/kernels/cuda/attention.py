@@ -1,0 +1,189 @@
+"""Attention through slots. One kernel serves prefill, split-key decode and shared prefixes.
+
+`planning` cuts a step's reads into items and describes them in one int32 table. A row that one item
+covers is written at once; the others leave partial results, which `merge` combines. Scores and
+log-sum-exps are in base 2.
+"""
+
+import triton
+import triton.language as tl
+
+from trunkline.kernels.cuda.chaining import follow_previous
+from trunkline.kernels.cuda.planning import ITEM_WORDS, MERGE_WORDS
+
+_ITEM_WORDS = tl.constexpr(ITEM_WORDS)
+_MERGE_WORDS = tl.constexpr(MERGE_WORDS)
+_LOG2_E = tl.constexpr(1.4426950408889634)
+# Finite, so that a row which sees no key of an item gets weights of 0 instead of NaN.
+_LOWEST_SCORE = tl.constexpr(-1e30)
+
+
+@triton.jit
+def _load_slots(plane, slot, present, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr):
+    element = tl.arange(0, BLOCK_DIM)[None, :]
+    pointers = plane + slot.to(tl.int64)[:, None] * DIM + element
+    if present is not None:
+        return tl.load(pointers, present[:, None] & (element < DIM), 0.0)
+    elif DIM < BLOCK_DIM:
+        return tl.load(pointers, element < DIM, 0.0)
+    else:
+        return tl.load(pointers)
+
+
+@triton.jit
+def _accumulate(
+    state, query, keys, values, slots, start, end, seen, DIM: tl.constexpr, BLOCK_KEYS: tl.constexpr
+):
+    """Online softmax over a range of keys. A row sees those before `seen`; None is all, in full blocks."""
+    mixed, best, total = state
+    SCALE: tl.constexpr = DIM**-0.5 * _LOG2_E
+    for first in range(start, end, BLOCK_KEYS):
+        index = first + tl.arange(0, BLOCK_KEYS)
+        if seen is None:
+            present = None
+            slot = tl.load(slots + index)
+        else:
+            present = index < end
+            slot = tl.load(slots + index, present, 0)
+        key = _load_slots(keys, slot, present, DIM, query.shape[1])
+        scores = tl.dot(query, tl.trans(key), input_precision="ieee")
+        if seen is not None:
+            scores = tl.where(index[None, :] < seen[:, None], scores, float("-inf"))
+        new_best = tl.maximum(best, tl.max(scores, 1) * SCALE)
+        weights = tl.exp2(scores * SCALE - new_best[:, None])
+        decay = tl.exp2(best - new_best)
+        total = total * decay + tl.sum(weights, 1)
+        value = _load_slots(values, slot, present, DIM, query.shape[1])
+        mixed = tl.dot(weights.to(value.dtype), value, mixed * decay[:, None], input_precision="ieee")
+        best = new_best
+    return mixed, best, total
+
+
+@triton.jit(do_not_specialize=["items_at", "pool_slots"], do_not_specialize_on_alignment=["table"])
+def attend(
+    queries,
+    keys,
+    values,
+    out,
+    out_sums,
+    partials,
+    partial_sums,
+    table,
+    items_at,
+    pool_slots,
+    QUERY_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+    LANES: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+    CHAINED: tl.constexpr,
+):
+    """Grid: key-value heads, items. A tile's lanes are rows times the query heads that share the keys."""
+    follow_previous(CHAINED)
+    item = table + items_at + tl.program_id(1) * _ITEM_WORDS
+    key_count, slots_at, first_row = tl.load(item), tl.load(item + 1), tl.load(item + 2)
+    rows, first_seen, targets_at = tl.load(item + 3), tl.load(item + 4), tl.load(item + 5)
+    if key_count == 0:
+        return
+    lane = tl.arange(0, LANES)
+    row, head = lane // GROUP, tl.program_id(0) * GROUP + lane % GROUP
+    element = tl.arange(0, BLOCK_DIM)[None, :]
+    inside = (row < rows)[:, None] & (element < DIM)
+    query_at = (first_row + row).to(tl.int64) * QUERY_STRIDE + head * DIM
+    query = tl.load(queries + query_at[:, None] + element, inside, 0.0)
+    plane = tl.program_id(0).to(tl.int64) * pool_slots * DIM
+    keys, values, slots = keys + plane, values + plane, table + slots_at
+
+    best = tl.full((LANES,), _LOWEST_SCORE, tl.float32)
+    state = tl.zeros((LANES, BLOCK_DIM), tl.float32), best, tl.zeros_like(best)
+    unmasked = 0
+    if LANES >= 64:  # smaller tiles wait on memory, and a second loop would only add to that
+        unmasked = tl.maximum(tl.minimum(first_seen, key_count), 0) // BLOCK_KEYS * BLOCK_KEYS
+        state = _accumulate(state, query, keys, values, slots, 0, unmasked, None, DIM, BLOCK_KEYS)
+    seen = tl.minimum(first_seen + row, key_count)
+    mixed, best, total = _accumulate(
+        state, query, keys, values, slots, unmasked, key_count, seen, DIM, BLOCK_KEYS
+    )
+
+    total = tl.where(total == 0, 1.0, total)
+    mixed, log_sum = mixed / total[:, None], best + tl.log2(total)
+    if targets_at < 0:
+        at = (first_row + row).to(tl.int64) * HEADS + head
+        tl.store(out + at[:, None] * DIM + element, mixed, inside)
+        tl.store(out_sums + at, log_sum, row < rows)
+    else:
+        at = tl.load(table + targets_at + row, row < rows, 0).to(tl.int64) * HEADS + head
+        tl.store(partials + at[:, None] * DIM + element, mixed, inside)
+        tl.store(partial_sums + at, log_sum, row < rows)
+
+
+@triton.jit(do_not_specialize=["merges_at"], do_not_specialize_on_alignment=["table"])
+def merge(
+    partials,
+    partial_sums,
+    out,
+    out_sums,
+    table,
+    merges_at,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+    BLOCK_PARTS: tl.constexpr,
+    CHAINED: tl.constexpr,
+):
+    """Grid: merges, query heads. A row's partial results are consecutive."""
+    follow_previous(CHAINED)
+    entry = table + merges_at + tl.program_id(0) * _MERGE_WORDS
+    parts, first_part, row = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
+    if parts == 0:
+        return
+    element = tl.arange(0, BLOCK_DIM)
+    mixed = tl.zeros((BLOCK_DIM,), tl.float32)
+    best = tl.full((), _LOWEST_SCORE, tl.float32)
+    total = tl.zeros((), tl.float32)
+    for start in range(0, parts, BLOCK_PARTS):
+        part = start + tl.arange(0, BLOCK_PARTS)
+        at = (first_part + part).to(tl.int64) * HEADS + tl.program_id(1)
+        log_sums = tl.load(partial_sums + at, part < parts, float("-inf"))
+        inside = (part < parts)[:, None] & (element < DIM)[None, :]
+        results = tl.load(partials + at[:, None] * DIM + element[None, :], inside, 0.0)
+        new_best = tl.maximum(best, tl.max(log_sums))
+        weights, decay = tl.exp2(log_sums - new_best), tl.exp2(best - new_best)
+        mixed = mixed * decay + tl.sum(results * weights[:, None], 0)
+        total = total * decay + tl.sum(weights)
+        best = new_best
+    target = row.to(tl.int64) * HEADS + tl.program_id(1)
+    tl.store(out + target * DIM + element, mixed / total, element < DIM)
+    tl.store(out_sums + target, best + tl.log2(total))
+
+
+@triton.jit(do_not_specialize=["first_row", "rows"])
+def fold(
+    extra,
+    extra_sums,
+    out,
+    out_sums,
+    first_row,
+    rows,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+):
+    """Grid: rows. Adds to `out` a result over more keys, with natural log-sum-exps as [heads, rows]."""
+    row = tl.program_id(0).to(tl.int64)
+    head = tl.arange(0, BLOCK_HEADS)[:, None]
+    element = tl.arange(0, DIM)[None, :]
+    inside = head < HEADS
+    at = (first_row + row) * HEADS + head
+    old_sum = tl.load(out_sums + at, inside, 0.0)
+    new_sum = tl.load(extra_sums + head * rows + row, inside, 0.0) * _LOG2_E
+    old = tl.load(out + at * DIM + element, inside).to(tl.float32)
+    new = tl.load(extra + (row * HEADS + head) * DIM + element, inside).to(tl.float32)
+    best = tl.maximum(old_sum, new_sum)
+    old_weight, new_weight = tl.exp2(old_sum - best), tl.exp2(new_sum - best)
+    total = old_weight + new_weight
+    tl.store(out + at * DIM + element, (old * old_weight + new * new_weight) / total, inside)
+    tl.debug_barrier()  # several threads read each sum, and one writes it
+    tl.store(out_sums + at, best + tl.log2(total), inside)

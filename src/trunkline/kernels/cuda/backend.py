@@ -1,0 +1,195 @@
+"""The CUDA back end: launches the Triton kernels, and leaves large matmuls to cuBLAS."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+from triton import cdiv, next_power_of_2
+
+from trunkline.kernels.cuda import attention, dense, elementwise, matmul, sampling, tuning
+from trunkline.kernels.cuda.planning import ITEM_WORDS, Extent, TileShape, divide
+from trunkline.kernels.interface import Filters, Heads, Read
+
+
+class Plan(NamedTuple):
+    table: Tensor
+    extent: Extent
+    rectangles: Sequence[tuple[list[tuple[int, int]], Tensor]] = ()  # as in `dense`, with slots uploaded
+
+
+class CudaKernels:
+    """Under Triton's interpreter, `device` is the CPU and `card` is made up."""
+
+    def __init__(self, dtype: torch.dtype, device: torch.device, card: tuning.Card) -> None:
+        self.name = f"cuda ({card.name})"
+        self.dtype = dtype
+        self.device = device
+        self._card = card
+        self._chained = {"CHAINED": card.hopper, "launch_pdl": card.hopper}
+
+    def upload(self, values: NDArray[Any]) -> Tensor:
+        """Goes through pinned memory, from which a copy does not wait for the stream."""
+        return self.stage([values.ravel()]).to(self.device, non_blocking=True).view(values.shape)
+
+    def stage(self, pieces: Sequence[NDArray[Any]]) -> Tensor:
+        """Joins flat arrays in pinned memory, which torch reuses only once the copies from it are done."""
+        dtype = torch.from_numpy(np.empty(0, pieces[0].dtype)).dtype
+        staged = torch.empty(sum(map(len, pieces)), dtype=dtype, pin_memory=self.device.type == "cuda")
+        np.concatenate(pieces, out=staged.numpy())
+        return staged
+
+    def pack(self, weight: Tensor) -> Tensor:
+        return weight.to(self.device, self.dtype).contiguous()
+
+    def pack_gated(self, gate: Tensor, up: Tensor) -> Tensor:
+        return torch.cat([self.pack(gate), self.pack(up)])
+
+    def embed(self, table: Tensor, tokens: Tensor) -> Tensor:
+        return table.index_select(0, tokens)
+
+    def linear(self, x: Tensor, weight: Tensor) -> Tensor:
+        return (
+            self._stream_weights(x, weight, gated=False) if self._is_few(x) else functional.linear(x, weight)
+        )
+
+    def gated_linear(self, x: Tensor, weight: Tensor) -> Tensor:
+        if self._is_few(x):
+            return self._stream_weights(x, weight, gated=True)
+        rows, width, block = len(x), len(weight) // 2, 2048
+        out = x.new_empty(rows, width)
+        launch = elementwise.activate[rows, cdiv(width, block)]
+        launch(functional.linear(x, weight), out, width, block, **self._chained)
+        return out
+
+    def _is_few(self, x: Tensor) -> bool:
+        # With other widths, a view's rows would differ in alignment, and each kind would be compiled.
+        return 0 < len(x) <= tuning.FEW_ROWS and x.shape[1] % 8 == 0 and self.dtype.itemsize == 2
+
+    def _stream_weights(self, x: Tensor, weight: Tensor, *, gated: bool) -> Tensor:
+        (rows, inputs), outputs = x.shape, len(weight) // (1 + gated)
+        out = x.new_empty(rows, outputs)
+        tile = tuning.matmul_tile(rows, len(weight), inputs)
+        grid = (cdiv(len(weight), tile.outputs),)
+        options = {"BLOCK_OUT": tile.outputs, "BLOCK_IN": tile.inputs, **self._chained}
+        options |= {"num_warps": tile.warps, "num_stages": tile.stages}
+        if rows == 1:
+            matmul.one_row_matmul[grid](x, weight, out, inputs, outputs, gated, **options)
+        else:
+            matmul.few_row_matmul[grid](
+                x, weight, out, rows, inputs, outputs, gated, tuning.FEW_ROWS, **options
+            )
+        return out
+
+    def rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+        rows, width = residual.shape
+        out = torch.empty_like(residual)
+        elementwise.add_and_normalize[(rows,)](
+            residual, update, weight, out, eps, width, next_power_of_2(width), num_warps=8, **self._chained
+        )
+        return out
+
+    def rotate_and_store(
+        self, qkv: Tensor, rotation: Tensor, write_slots: Tensor, keys: Tensor, values: Tensor
+    ) -> Tensor:
+        kv_heads, pool_slots, dim = keys.shape
+        all_heads, block_heads = qkv.shape[1] // dim, 16
+        heads = Heads(all_heads - 2 * kv_heads, kv_heads, dim)
+        blocks = block_heads, next_power_of_2(dim // 2)
+        elementwise.rotate_and_store[len(qkv), cdiv(all_heads, block_heads)](
+            qkv, rotation, write_slots, keys, values, pool_slots, *heads, *blocks, **self._chained
+        )
+        return qkv.view(len(qkv), all_heads, dim)[:, : heads.query]
+
+    def tile_shapes(self, heads: Heads) -> list[TileShape]:
+        return [
+            tile.shape(self._card, heads) for tile in tuning.attention_tiles(self._card, heads, self.dtype)
+        ]
+
+    def uses_cudnn(self, heads: Heads) -> bool:
+        return self._card.hopper and self.dtype.itemsize == 2 and heads.dim in dense.HEAD_DIMS
+
+    def plan_attention(self, reads: Sequence[Read], rows: int, heads: Heads) -> Plan:
+        rectangles, reads = dense.carve(reads) if self.uses_cudnn(heads) else ([], reads)
+        work = divide(reads, rows, self.tile_shapes(heads))
+        gathered = [rectangle.slots for rectangle in rectangles]
+        words = self.stage([*work.table(work.extent), *gathered]).to(self.device, non_blocking=True)
+        table, *slots = words.split([len(words) - sum(map(len, gathered)), *map(len, gathered)])
+        return Plan(table, work.extent, [(blocks, slots[at]) for at, (blocks, _) in enumerate(rectangles)])
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, plan: Plan) -> Tensor:
+        rows, query_heads, dim = queries.shape
+        heads = Heads(query_heads, len(keys), dim)
+        out = queries.new_empty(rows, query_heads * dim)
+        out_sums = queries.new_empty(rows, query_heads, dtype=torch.float32)
+        partial_sums = out_sums.new_empty(plan.extent.partials + 1, query_heads)
+        partials = out_sums.new_empty(*partial_sums.shape, dim)
+        tensors = queries, keys, values, out, out_sums, partials, partial_sums, plan.table
+        sizes = {"HEADS": query_heads, "DIM": dim, "BLOCK_DIM": tuning.block_dim(dim), **self._chained}
+        at = 0
+        tiles = tuning.attention_tiles(self._card, heads, self.dtype)
+        for tile, items in zip(tiles, plan.extent.items, strict=True):
+            if items:
+                attention.attend[heads.key_value, items](
+                    *tensors,
+                    items_at=at,
+                    pool_slots=keys.shape[1],
+                    QUERY_STRIDE=queries.stride(0),
+                    GROUP=query_heads // heads.key_value,
+                    LANES=tile.lanes,
+                    BLOCK_KEYS=tile.block_keys,
+                    num_warps=tile.warps,
+                    num_stages=tile.stages,
+                    **sizes,
+                )
+            at += items * ITEM_WORDS
+        if plan.extent.merges:
+            launch = attention.merge[plan.extent.merges, query_heads]
+            launch(partials, partial_sums, out, out_sums, plan.table, at, BLOCK_PARTS=32, **sizes)
+        for blocks, slots in plan.rectangles:
+            self._fold_rectangle(queries, keys, values, blocks, slots, out, out_sums)
+        return out
+
+    def _fold_rectangle(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        blocks: list[tuple[int, int]],
+        slots: Tensor,
+        out: Tensor,
+        out_sums: Tensor,
+    ) -> None:
+        _, heads, dim = queries.shape
+        dense_keys, dense_values = keys.new_empty(2, len(slots), len(keys), dim)
+        self.gather_rows(keys, slots, dense_keys)
+        self.gather_rows(values, slots, dense_values)
+        for first_row, rows in blocks:
+            extra = dense.attend(queries[first_row : first_row + rows], dense_keys, dense_values)
+            attention.fold[(rows,)](
+                *extra, out, out_sums, first_row, rows, heads, dim, next_power_of_2(heads)
+            )
+
+    def sample(self, logits: Tensor, filters: Filters | None) -> Tensor:
+        rows, vocabulary = logits.shape
+        out = logits.new_empty(rows, dtype=torch.int32)
+        columns = filters or [None] * len(Filters._fields)
+        block = min(8192, next_power_of_2(vocabulary))
+        sampling.sample[(rows,)](logits, out, *columns, vocabulary, block, num_warps=16)
+        return out
+
+    def gather_rows(self, pool: Tensor, slots: Tensor, out: Tensor) -> None:
+        self._move_rows(pool, slots, out, to_pool=False)
+
+    def scatter_rows(self, pool: Tensor, slots: Tensor, rows: Tensor) -> None:
+        self._move_rows(pool, slots, rows, to_pool=True)
+
+    def _move_rows(self, pool: Tensor, slots: Tensor, rows: Tensor, *, to_pool: bool) -> None:
+        planes, pool_slots, dim = pool.shape
+        block_planes = min(32, next_power_of_2(planes))
+        elementwise.move_rows[len(slots), cdiv(planes, block_planes)](
+            pool, slots, rows, pool_slots, planes, to_pool, dim, block_planes, next_power_of_2(dim)
+        )

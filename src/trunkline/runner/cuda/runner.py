@@ -1,0 +1,103 @@
+"""Runs steps on a GPU. Nothing here waits for it after start-up."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from trunkline.kernels.cuda.backend import CudaKernels
+from trunkline.plan import Span, StepBudget
+from trunkline.runner.cuda import warming
+from trunkline.runner.cuda.copier import STAGING_BYTES
+from trunkline.runner.cuda.graphs import Graphs
+from trunkline.runner.layout import Layout
+from trunkline.runner.runner import Outputs, Runner
+from trunkline.runner.sampling import Scores
+
+# For the graphs, kernels that the driver loads on first use, and the allocator's fragments.
+_MARGIN_BYTES = 2**30
+
+
+@dataclass(slots=True)
+class _Downloading(Outputs):
+    arrived: torch.cuda.Event
+
+    def ready(self) -> bool:
+        return self.arrived.query()
+
+
+class CudaRunner(Runner):
+    budget = StepBudget(alone=8192, shared=1024)
+    page_size = 64  # attention does not care, but each run of host slots is one copy to issue
+    lookahead = 1
+
+    kernels: CudaKernels
+    _graphs: Graphs | None = None
+
+    def spare_bytes(self) -> int:
+        working = self._peak_step_bytes + STAGING_BYTES + _MARGIN_BYTES
+        torch.cuda.empty_cache()
+        return max(0, torch.cuda.mem_get_info()[0] - working)
+
+    def default_cache_bytes(self, host_ratio: float) -> int:
+        return int(self.spare_bytes() * 0.99)  # the graphs' table grows with the slots
+
+    @cached_property
+    def _peak_step_bytes(self) -> int:
+        super().allocate(1)
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_reserved()
+        self.launch(warming.largest_step(self.budget.alone))
+        return torch.cuda.max_memory_reserved() - before
+
+    def allocate(self, slots: int) -> None:
+        self._graphs = None
+        super().allocate(slots)
+        for pool in self.pools:
+            pool[:, 0] = 0
+        for spans in warming.small_steps():
+            self.launch(spans)
+        if self.kernels.uses_cudnn(self.model.config.heads):
+            for spans in warming.long_prefills():
+                self.launch(spans)
+        self._graphs = Graphs(self.model, self.kernels, slots)
+        for spans in (*warming.small_steps(), warming.largest_step(self.budget.alone)):
+            self.launch(spans)
+        torch.cuda.synchronize()
+
+    def upload(self, values: NDArray[Any]) -> Tensor:
+        return self.kernels.upload(values)
+
+    def launch(self, spans: Sequence[Span]) -> Outputs:
+        outputs = super().launch(spans)
+        downloading = _Downloading(
+            spans,
+            None if outputs.tokens is None else _download(outputs.tokens),
+            outputs.draw_scores and _download_scores(outputs.draw_scores),
+            {index: list(map(_download_scores, parts)) for index, parts in outputs.span_scores.items()},
+            torch.cuda.Event(),
+        )
+        downloading.arrived.record()
+        return downloading
+
+    def _forward(self, layout: Layout) -> Tensor:
+        hidden = self._graphs.replay(layout, self._sampler.resolve) if self._graphs else None
+        if hidden is None:
+            return super()._forward(layout)
+        if layout.output_rows == list(range(layout.rows)):
+            return hidden
+        return hidden[self.upload(np.array(layout.output_rows, np.int32))]
+
+
+def _download(tensor: Tensor) -> Tensor:
+    return tensor.to("cpu", non_blocking=True)
+
+
+def _download_scores(scores: Scores) -> Scores:
+    return Scores(*map(_download, scores))

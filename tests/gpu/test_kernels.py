@@ -1,0 +1,195 @@
+"""Each Triton kernel against the torch reference."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests.gpu.rig import DEVICE, DTYPES, HAS_CARD, cuda_kernels, needs_card, needs_triton
+from trunkline.kernels.cuda import dense
+from trunkline.kernels.interface import Filters, Heads, Read
+from trunkline.kernels.reference import ReferenceKernels
+
+pytestmark = needs_triton
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+
+
+@pytest.fixture(params=DTYPES, ids=lambda dtype: str(dtype).removeprefix("torch."))
+def kernels(request):
+    torch.manual_seed(0)
+    return cuda_kernels(request.param)
+
+
+@pytest.fixture
+def reference(kernels):
+    return ReferenceKernels(kernels.dtype, DEVICE)
+
+
+def noise(kernels, *shape):
+    return torch.randn(shape, device=DEVICE).to(kernels.dtype)
+
+
+def assert_near(found, expected):
+    tolerance = TOLERANCE[found.dtype]
+    torch.testing.assert_close(
+        found.float(), expected.float(), atol=tolerance, rtol=tolerance, equal_nan=True
+    )
+
+
+@pytest.mark.parametrize("rows", [1, 3, 16, 19])
+@pytest.mark.parametrize(("outputs", "inputs"), [(70, 96), (24, 2048), (33, 1160)])
+def test_matmuls(kernels, reference, rows, outputs, inputs):
+    x = noise(kernels, rows, inputs)
+    gate, up = noise(kernels, 2, outputs, inputs) * inputs**-0.5
+    assert_near(kernels.linear(x, kernels.pack(gate)), reference.linear(x, gate))
+    expected = reference.gated_linear(x, reference.pack_gated(gate, up))
+    assert_near(kernels.gated_linear(x, kernels.pack_gated(gate, up)), expected)
+
+
+@pytest.mark.parametrize("updated", [False, True])
+def test_norm_adds_in_place(kernels, reference, updated):
+    residual, update = noise(kernels, 2, 5, 200)
+    update = update if updated else None
+    weight, expected_residual = torch.randn(200, device=DEVICE), residual.to(torch.float32, copy=True)
+    expected = reference.rms_norm(expected_residual, update, weight, 1e-2)
+    assert_near(kernels.rms_norm(residual, update, weight, 1e-2), expected)
+    assert_near(residual, expected_residual)
+
+
+@pytest.mark.parametrize("heads", [Heads(32, 8, 128), Heads(9, 3, 10)], ids=str)
+def test_rotation_stores_all_but_replayed_rows(kernels, reference, heads):
+    qkv = noise(kernels, 4, (heads.query + 2 * heads.key_value) * heads.dim)
+    angles = torch.rand(4, heads.dim // 2, device=DEVICE) * 7
+    rotation = torch.cat([angles.cos(), angles.sin()], dim=1)
+    slots = torch.tensor([5, -1, 0, 8], dtype=torch.int32, device=DEVICE)
+    pool = noise(kernels, 2, heads.key_value, 9, heads.dim)
+    expected_pool = pool.clone()
+    expected = reference.rotate_and_store(qkv, rotation, slots, *expected_pool)
+    assert_near(kernels.rotate_and_store(qkv, rotation, slots, *pool), expected)
+    assert_near(pool, expected_pool)
+
+
+def check_attention(kernels, reference, heads, shapes):
+    """`shapes` are reads with a count in place of their slots. Slots are scattered, and the rest hold NaN."""
+    used = sum(shape[2] for shape in shapes)
+    order = np.random.default_rng(0).permutation(np.arange(1, used + 50, dtype=np.int32))
+    parts = np.split(order, np.cumsum([shape[2] for shape in shapes]))
+    reads = [Read(*shape)._replace(slots=slots) for shape, slots in zip(shapes, parts, strict=False)]
+    keys, values = pool = noise(kernels, 2, heads.key_value, used + 50, heads.dim)
+    pool[:, :, [0, *parts[-1].tolist()]] = torch.nan
+    rows = max(read.first_row + read.rows for read in reads)
+    queries = (2 * noise(kernels, rows, heads.query + 2, heads.dim))[:, : heads.query]
+    plan = kernels.plan_attention(reads, rows, heads)
+    expected = reference.attend(queries, keys, values, reference.plan_attention(reads, rows, heads))
+    assert expected.isfinite().all()
+    assert_near(kernels.attend(queries, keys, values, plan), expected)
+    return plan
+
+
+STEPS = {
+    "cold prompt": [(0, 75, 75, True)],
+    "prompt split by keys": [(0, 21, 530, True)],
+    "first token": [(0, 1, 1, True)],
+    "decode split by keys": [(0, 1, 333, True), (1, 1, 2, True), (2, 3, 129, True)],
+    "nested prefixes": [
+        (0, 9, 520, False),
+        (0, 4, 70, False),
+        (1, 2, 64, False),
+        *[(row, 1, 1 + row, True) for row in range(7)],
+        (7, 2, 5, True),
+        (9, 30, 41, True),
+    ],
+}
+
+
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize("heads", [Heads(6, 2, 32), Heads(1, 1, 10)], ids=str)
+def test_attention(kernels, reference, heads, step):
+    check_attention(kernels, reference, heads, STEPS[step])
+
+
+@needs_card
+@pytest.mark.parametrize("heads", [Heads(32, 8, 128), Heads(40, 1, 80), Heads(4, 2, 256)], ids=str)
+def test_attention_at_full_width(kernels, reference, heads):
+    check_attention(kernels, reference, heads, STEPS["nested prefixes"])
+    plan = check_attention(kernels, reference, heads, [(0, 1, 9000, True)])
+    assert plan.extent.partials > 32  # more than the merge takes at once
+
+
+def test_long_prefill_is_shared_with_cudnn(kernels, reference, monkeypatch):
+    if kernels.dtype == torch.float32:
+        pytest.skip("cuDNN's attention takes 16 bits")
+    heads, rows, keys = Heads(8, 2, 128), 3100, 22000
+    if not HAS_CARD:
+        heads, rows, keys = Heads(3, 1, 16), 15, 130
+        monkeypatch.setattr(dense, "ROW_COUNTS", (8, 4))
+        monkeypatch.setattr(dense, "KEY_COUNTS", (64, 32))
+        monkeypatch.setattr(dense, "attend", attend_densely)
+    monkeypatch.setattr(kernels, "uses_cudnn", lambda heads: True)
+    plan = check_attention(kernels, reference, heads, [(0, 2, 9, True), (2, rows, keys, True)])
+    assert [len(blocks) for blocks, _ in plan.rectangles] == [2, 2]
+
+
+def attend_densely(queries, keys, values):
+    scores = queries.transpose(0, 1).float() @ keys[:, 0].float().T * queries.shape[2] ** -0.5
+    out = scores.softmax(dim=2) @ values[:, 0].float()
+    return out.transpose(0, 1).to(queries.dtype).contiguous(), scores.logsumexp(dim=2)
+
+
+def test_rows_move_between_layouts(kernels):
+    pool, slots = noise(kernels, 40, 11, 10), torch.tensor([7, 0, 10], dtype=torch.int32, device=DEVICE)
+    rows, target = torch.zeros_like(noise(kernels, 3, 40, 10)), torch.zeros_like(pool)
+    kernels.gather_rows(pool, slots, rows)
+    assert torch.equal(rows, pool[:, slots].transpose(0, 1))
+    kernels.scatter_rows(target, slots, rows)
+    assert torch.equal(target[:, slots], pool[:, slots])
+    assert target.count_nonzero() == rows.count_nonzero()
+
+
+@needs_card
+def test_offsets_pass_two_to_the_31():
+    kernels, reference = cuda_kernels(torch.bfloat16), ReferenceKernels(torch.bfloat16, DEVICE)
+    heads, count = Heads(4, 2, 128), 2**24 + 100
+    pool = torch.empty(2, count, 128, dtype=kernels.dtype, device=DEVICE)
+    slots = np.arange(count - 40, count, dtype=np.int32)
+    qkv, rotation = noise(kernels, 40, 8 * 128), torch.rand(40, 128, device=DEVICE)
+    rows = noise(kernels, 40, 2, 128)
+    queries = kernels.rotate_and_store(qkv, rotation, kernels.upload(slots), pool, pool)
+    assert pool[:, -40:].count_nonzero() > 10000
+    kernels.scatter_rows(pool, kernels.upload(slots), rows)
+    assert torch.equal(pool[:, -40:], rows.transpose(0, 1))
+    reads = [Read(0, 40, slots, causal=True)]
+    expected = reference.attend(queries, pool, pool, reference.plan_attention(reads, 40, heads))
+    assert_near(kernels.attend(queries, pool, pool, kernels.plan_attention(reads, 40, heads)), expected)
+
+
+@pytest.mark.parametrize("vocabulary", [300, 9000])
+def test_sampling_draws_the_reference_token(vocabulary):
+    settings = [  # temperature, top-k, top-p, min-p
+        (0, 0, 1, 0),
+        (1, 0, 1, 0),
+        (0.7, 40, 1, 0),
+        (1.3, 0, 0.8, 0),
+        (1, 0, 1, 0.05),
+        (2, 50, 0.7, 0.3),
+        (1e9, 1, 1, 0),
+        (1e-30, 0, 0.5, 0),
+        (1, 2**30, 1e-9, 0),
+        (1, 0, 1, 1),
+    ]
+    rows = [(*setting, uniform) for setting in settings for uniform in (0, 0.37, 0.93)]
+    filters = Filters(*torch.tensor(rows, device=DEVICE).T.contiguous())
+    torch.manual_seed(1)
+    logits = (3 * torch.randn(len(rows), vocabulary)).bfloat16().float().to(DEVICE)  # rounded, to make ties
+    logits[:, :3] = torch.tensor([-torch.inf, torch.finfo().min, -torch.inf])
+    expected = ReferenceKernels(torch.float32, DEVICE).sample(logits, filters)
+    assert cuda_kernels(torch.float32).sample(logits, filters).tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("filtered", [False, True])
+def test_sampling_takes_the_first_maximum_and_reports_broken_rows(filtered):
+    logits = torch.zeros(5, 9000, device=DEVICE)
+    logits[0, [8200, 8, 4000]] = 1
+    logits[1, 8999], logits[2, 5], logits[3], logits[4, 8999] = torch.nan, torch.inf, -torch.inf, 99
+    rows = [(0, 0, 1, 0, 0.9)] + [(1, 5, 0.9, 0, 1 - 2**-24)] * 4
+    filters = Filters(*torch.tensor(rows, device=DEVICE).T.contiguous()) if filtered else None
+    assert cuda_kernels(torch.float32).sample(logits, filters).tolist() == [8, -1, -1, -1, 8999]

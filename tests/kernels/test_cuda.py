@@ -1,0 +1,109 @@
+"""The CUDA path, as far as it can be checked without a card."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+from tests.gpu.rig import load_model, varied_steps
+from tests.tiny import save_tiny_llama
+from trunkline.kernels.cuda import attention, dense, elementwise, matmul, sampling
+from trunkline.kernels.cuda.backend import CudaKernels
+from trunkline.kernels.cuda.planning import divide, roomy_extent
+from trunkline.kernels.cuda.tuning import Card
+from trunkline.kernels.interface import Heads, Read
+from trunkline.runner.cuda import warming
+from trunkline.runner.cuda.copier import LastUsers
+from trunkline.runner.runner import Runner
+
+H100 = Card("H100", 132, hopper=True)
+H100_SHARED_BYTES = 227 * 1024
+
+
+def test_kernels_and_a_tiny_model_under_the_interpreter():
+    # In a process of its own, since Triton chooses the interpreter when it is imported.
+    run = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "tests/gpu/test_kernels.py", "tests/gpu/test_runner.py"],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"TRITON_INTERPRET": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert " passed" in run.stdout
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """Makes each launch compile for sm_90 and stop there. Holds the binaries by their hash."""
+    binaries = {}
+    driver = SimpleNamespace(
+        get_current_device=lambda: "sm_90",
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+    )
+    run = triton.JITFunction.run
+
+    def compile_only(self, *args, grid, warmup, **options):
+        binary = run(self, *args, grid=grid, warmup=True, **options)
+        binaries[binary.hash] = binary
+
+    def attend_densely(queries, keys, values):
+        return queries.contiguous(), torch.empty(queries.shape[1], len(queries))
+
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+    monkeypatch.setattr(triton.JITFunction, "run", compile_only)
+    monkeypatch.setattr(dense, "attend", attend_densely)
+    return binaries
+
+
+def test_warming_up_compiles_every_kernel_for_sm_90_and_leaves_nothing_to_compile(compiled, tmp_path):
+    kernels = CudaKernels(torch.bfloat16, torch.device("cpu"), H100)
+    kernels.sample = lambda *inputs: CudaKernels.sample(kernels, *inputs).zero_()  # no kernel really ran
+    shape = {"head_dim": 128, "num_attention_heads": 4, "num_key_value_heads": 1, "num_hidden_layers": 1}
+    runner = Runner(load_model(save_tiny_llama(tmp_path, hidden_size=64, **shape), kernels), kernels)
+    runner.allocate(64)
+    for spans in (*warming.small_steps(), next(warming.long_prefills())):
+        runner.launch(spans)
+    warmed = set(compiled)
+    modules = attention, elementwise, matmul, sampling
+    assert {binary.name for binary in compiled.values()} == {
+        name
+        for module in modules
+        for name, kernel in vars(module).items()
+        if isinstance(kernel, triton.JITFunction) and (kernel.__doc__ or "").startswith("Grid")
+    }
+    assert max(binary.metadata.shared for binary in compiled.values()) <= H100_SHARED_BYTES
+    for spans in varied_steps(25):
+        runner.launch(spans)
+    assert set(compiled) == warmed
+
+
+@pytest.mark.parametrize("users", [1, 4, 5, 32, 256])
+def test_decoding_on_one_document_fills_the_card_and_fits_a_graph(users):
+    shapes = CudaKernels(torch.bfloat16, torch.device("cpu"), H100).tile_shapes(Heads(32, 8, 128))
+    slots = np.arange(100_000, dtype=np.int32)
+    reads = [Read(0, users, slots, causal=False), *(Read(row, 1, slots[:90], True) for row in range(users))]
+    work = divide(reads, users, shapes)
+    assert roomy_extent(users, shapes).holds(work.extent)
+    assert sum(work.extent.items) * 8 >= H100.processors
+    keys_read = sum(items[:, 0].sum() for items in work.items)
+    assert keys_read == 100_000 * -(-users // shapes[-1].rows) + 90 * users
+
+
+def test_a_chunk_waits_only_for_those_that_share_its_slots():
+    users = LastUsers(device_slots=8, host_slots=8)
+    assert users.succeed(0, np.array([0, 1]), np.array([0, 1])) == set()
+    assert users.succeed(1, np.array([2, 3]), np.array([2, 3])) == set()
+    assert users.succeed(2, np.array([0, 4]), np.array([4, 5])) == {0}
+    assert users.succeed(3, np.array([0, 5]), np.array([6, 3])) == {1, 2}
