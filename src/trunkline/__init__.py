@@ -8,6 +8,7 @@ from trunkline.errors import EngineError, RequestError, StartupError, TrunklineE
 if TYPE_CHECKING:
     from trunkline.llm import LLM, Completion, Reply
 
+__version__ = "0.1.0"
 __all__ = ["LLM", "Completion", "EngineError", "Reply", "RequestError", "StartupError", "TrunklineError"]
 
 

@@ -105,7 +105,9 @@ class LLM:
         context), `temperature`, `stop`, `seed`, `n`, `logprobs`, `prefix_length` and so on.
         """
         checked = _read_options({"max_tokens": 256} | options)
-        if prompts != [] and not is_prompt_list(prompts):
+        if isinstance(prompts, list) and not prompts:
+            return []
+        if not is_prompt_list(prompts):
             return self._answer([Request(PROMPT.check(prompts, "prompt"), checked)])[0]
         prompts = [PROMPT.check(prompt, f"prompts[{index}]") for index, prompt in enumerate(prompts)]
         return self._answer([Request(prompt, checked) for prompt in prompts])

@@ -1,11 +1,11 @@
 """The `trunkline` command. Each command imports what it needs when it runs, so that `--help` is quick."""
 
 import sys
-from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
+from trunkline import __version__
 from trunkline.cli.serve import serve
 from trunkline.errors import TrunklineError
 
@@ -15,7 +15,7 @@ app.command()(serve)
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        print(f"trunkline {version('trunkline')}")
+        print(f"trunkline {__version__}")
         raise typer.Exit
 
 

@@ -138,8 +138,12 @@ def _check_object(value: Any, name: str) -> Mapping[str, Any]:
 
 def _check_token_ids(value: Any, name: str) -> "array[int]":
     # No loop in Python: a prompt may hold a million ids.
-    if isinstance(value, list | tuple | array) and bool not in set(map(type, value)):
-        with contextlib.suppress(TypeError, OverflowError):
+    with contextlib.suppress(TypeError, OverflowError):
+        if (
+            isinstance(value, Collection)
+            and not isinstance(value, str | bytes | Mapping)
+            and bool not in set(map(type, value))
+        ):
             return array("i", value)
     refuse(name, "a list of token ids", value)
 

@@ -24,6 +24,7 @@ _DETOKENIZE = record({"tokens": TOKEN_IDS}, required=["tokens"])
 
 
 @router.get("/health")
+@router.head("/health", include_in_schema=False)
 async def health(service: Public) -> dict[str, str]:
     """200 while the engine's steps advance, and 503 otherwise."""
     if reason := service.frontend.router.closed_because:

@@ -3,11 +3,11 @@
 import asyncio
 import secrets
 from collections.abc import Sequence
-from importlib.metadata import version
 from typing import Any
 
 from fastapi import APIRouter, Response
 
+from trunkline import __version__
 from trunkline.errors import RequestError
 from trunkline.frontend.fields import BOOLEAN, record, unsupported
 from trunkline.frontend.generation import Generation
@@ -126,7 +126,7 @@ async def server_info(service: Public) -> dict[str, Any]:
     """The model, and the sizes that the engine chose."""
     settings, info = service.frontend.settings, service.frontend.info
     return {
-        "version": version("trunkline"),
+        "version": __version__,
         "model_path": settings.model,
         "served_model_name": service.model_name,
         "backend": info.backend,

@@ -1,0 +1,84 @@
+import signal
+import socket
+import subprocess
+import sys
+from dataclasses import fields
+
+from typer.main import get_command
+
+from tests.server.support import Server, cached, fresh_tokens, read_events, save_tiny_chat_model
+from tests.tiny import save_tiny_llama
+from trunkline.cli import app
+from trunkline.settings import Settings
+
+ENDLESS = {"prompt": [5], "max_tokens": 2000, "ignore_eos": True, "n": 16, "stream": True}
+
+
+def run(*arguments):
+    return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True)
+
+
+def error_of(*arguments):
+    result = run("-m", "trunkline", "serve", *arguments)
+    assert result.returncode == 1
+    (line,) = result.stderr.splitlines()
+    return line
+
+
+def test_every_setting_is_a_flag_with_a_variable():
+    variables = {parameter.name: parameter.envvar for parameter in get_command(app).commands["serve"].params}
+    assert variables == {field.name: f"TRUNKLINE_{field.name.upper()}" for field in fields(Settings)}
+
+
+def test_the_command_line_loads_nothing_heavy_before_it_must():
+    loaded = run("-c", "import sys, trunkline.cli; print(*sys.modules)").stdout.split()
+    assert "trunkline.cli.serve" in loaded
+    assert not {"torch", "transformers", "fastapi", "numpy"}.intersection(loaded)
+
+
+def test_a_bad_start_is_one_clear_line(tmp_path):
+    assert "not a size" in error_of(tmp_path, "--cache-size", "lots")
+    assert "does not exist" in error_of(tmp_path / "nothing", "--port", 0)
+    assert "rules.txt" in error_of(tmp_path, "--port", 0, "--pin", tmp_path / "rules.txt")
+
+
+def test_a_port_in_use_is_found_before_the_model_is_looked_for(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"cannot listen on 127.0.0.1:{port}" in error_of(tmp_path / "nothing", "--port", port)
+
+
+def test_dummy_weights_serve_token_ids_until_the_engine_dies(tmp_path):
+    (save_tiny_llama(tmp_path) / "model.safetensors").unlink()
+    with Server(tmp_path, "--load-format", "Dummy", "--cache-tokens", 2048) as server:
+        backend = server.http.get("/server_info").json()["backend"]
+        assert f"{backend}, float32, with a cache of 2048 tokens" in server.ready_line
+        assert server.complete([5], max_tokens=2, logit_bias={"77": 100})["choices"][0]["text"] == "77 77 "
+        assert "token ids" in server.complete("text", status=400)["error"]["message"]
+
+        with server.http.stream("POST", "/v1/completions", json=ENDLESS) as response:
+            server.engine.kill()
+            assert "killed by signal 9" in read_events(response.iter_lines())[-1]["error"]["message"]
+        assert server.process.wait() == 1
+        assert "killed by signal 9" in server.log()
+
+
+def test_a_signal_ends_open_requests_and_saves_the_cache_for_the_next_start(tmp_path):
+    model, prompt = save_tiny_chat_model(tmp_path / "model"), fresh_tokens(1000)
+    flags = ["--cache-tokens", 4096, "--disk-cache", tmp_path / "cache"]
+    with Server(model, *flags) as server:
+        server.complete(prompt)
+        with server.http.stream("POST", "/v1/completions", json=ENDLESS) as response:
+            server.process.send_signal(signal.SIGTERM)
+            assert "shutting down" in read_events(response.iter_lines())[-1]["error"]["message"]
+        assert server.process.wait() == 0
+        assert not server.engine.is_running()
+
+    with Server(model, *flags, "--port", server.http.base_url.port) as server:
+        reply = server.complete([*prompt, 4])
+        assert cached(reply) == reply["cache"]["disk"] == 1000
+        with socket.create_connection(("127.0.0.1", server.http.base_url.port)) as unfinished:
+            unfinished.sendall(b"POST /tokenize HTTP/1.1\r\nHost: test\r\nContent-Length: 9\r\n\r\n{")
+            server.http.get("/health")
+            server.process.send_signal(signal.SIGINT)
+            assert server.process.wait() == 0

@@ -1,0 +1,39 @@
+import pytest
+
+from trunkline.errors import StartupError
+from trunkline.frontend.startup import read_pin_file, start_frontend
+from trunkline.settings import Settings
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("rules.txt", b"one\ntwo"),
+        ("rules.md", b"\xef\xbb\xbfone\r\ntwo\r\n"),
+        ("rules.JSON", b'\xef\xbb\xbf{"messages":\r\n[{"role": "system", "content": "one\\ntwo"}]}\r\n'),
+    ],
+)
+def test_a_pin_file_reads_the_same_from_any_editor(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    prefix = read_pin_file(tmp_path / name)
+    assert prefix.name == "rules"
+    assert prefix.prompt.chat.messages == [{"role": "system", "content": "one\ntwo"}]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("a.txt", b"\n"), ("a.txt", b"\xff"), ("a.json", b"{"), ("a.json", b"[]"), ("a.json", b"[" * 9999)],
+    ids=["empty", "binary", "broken", "list", "deep"],
+)
+def test_a_bad_pin_file_is_named(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(StartupError, match=name):
+        read_pin_file(tmp_path / name)
+
+
+def test_two_pin_files_cannot_replace_each_other(tmp_path):
+    paths = (tmp_path / "rules.txt", tmp_path / "rules.md")
+    for path in paths:
+        path.write_text("text")
+    with pytest.raises(StartupError, match="both be named 'rules'"):
+        start_frontend(Settings(model=str(tmp_path), pin=paths))

@@ -1,0 +1,28 @@
+import openai
+import pytest
+
+from tests.server.support import Server, save_tiny_chat_model
+
+
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    return save_tiny_chat_model(tmp_path_factory.mktemp("chat_model"))
+
+
+@pytest.fixture(scope="session")
+def shared_server(chat_model):
+    with Server(chat_model, "--cache-tokens", 2048, "--served-model-name", "tiny") as server:
+        yield server
+
+
+@pytest.fixture
+def server(shared_server):
+    """With an empty cache, but for pins. A test that pins does so under a salt of its own."""
+    shared_server.post("/flush_cache")
+    return shared_server
+
+
+@pytest.fixture
+def client(server):
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0) as client:
+        yield client

@@ -1,0 +1,131 @@
+import json
+
+import pytest
+
+USER = {"role": "user", "content": "hi"}
+IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
+VALID = {
+    "/v1/completions": {"prompt": "hi", "max_tokens": 1},
+    "/v1/chat/completions": {"messages": [USER], "max_tokens": 1},
+    "/generate": {"text": "hi", "sampling_params": {"max_new_tokens": 1}},
+    "/v1/prefixes": {"name": "odd", "prompt": "hi", "cache_salt": "odd", "ttl": 0.01},
+    "/tokenize": {"prompt": "hi"},
+    "/detokenize": {"tokens": [5]},
+}
+COMPLETION_FAULTS = {
+    "prompt": [
+        None,
+        "",
+        [],
+        [[]],
+        [320],
+        [-1],
+        [True],
+        [1.5],
+        [2**70],
+        ["a", 5],
+        {},
+        "x" * 2048,
+        "x" * 10**6,
+    ],
+    "max_tokens": [-1, True, "5", 1.5, 10**30],
+    "temperature": [float("nan"), float("inf"), -1, 10**400],
+    "n": [0, 129],
+    "logit_bias": [{"320": 1}, {"-1": 1}, {"x": 1}, []],
+    "stop_token_ids": [[320]],
+    "prefix_length": [-1, 1.5, 2**31, "3"],
+    "stream": ["yes"],
+    "suffix": ["end"],
+    "best_of": [2],
+    "min_tokens": [1],
+}
+CHAT_FAULTS = [
+    ({"messages": []}, "messages"),
+    ({"messages": [{"role": "wizard", "content": "x"}]}, "messages[0].role"),
+    ({"messages": [{"role": "user"}]}, "messages[0].content"),
+    ({"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content[0].type"),
+    ({"messages": [{**USER, "cache_control": {"ttl": "soon"}}]}, "messages[0].cache_control.ttl"),
+    ({"messages": [{"role": "user", "content": "refuse me"}]}, "messages"),
+    ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+    ({"response_format": {"type": "json_object"}}, "response_format"),
+    ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
+    ({"top_logprobs": 2}, "top_logprobs"),
+]
+
+
+def send(server, path, changes):
+    return server.http.post(path, content=json.dumps(VALID[path] | changes))
+
+
+def assert_refused(response, field):
+    assert response.status_code == 400, response.text
+    error = response.json()["error"]
+    assert error["param"].startswith(field)
+    assert field in error["message"]
+    assert len(error["message"]) < 400
+
+
+@pytest.mark.parametrize("field", COMPLETION_FAULTS)
+def test_a_bad_completion_field_is_named(server, field):
+    for value in COMPLETION_FAULTS[field]:
+        assert_refused(
+            send(server, "/v1/completions", {field: value, "n": value if field == "n" else 1}), field
+        )
+
+
+@pytest.mark.parametrize(("changes", "field"), CHAT_FAULTS, ids=[field for _, field in CHAT_FAULTS])
+def test_a_bad_chat_field_is_named_before_any_stream_starts(server, changes, field):
+    assert_refused(send(server, "/v1/chat/completions", changes | {"stream": True}), field)
+
+
+def test_a_prompt_past_the_context_gets_both_numbers(server):
+    message = server.complete([5] * 3000, status=400)["error"]["message"]
+    assert "3000" in message
+    assert "2048" in message
+
+
+@pytest.mark.parametrize("path", VALID)
+def test_a_body_that_is_not_a_json_object_is_refused(server, path):
+    deep = b'{"x":' + b"[" * 100_000 + b"]" * 100_000 + b"}"
+    for body in (b"", b"{", b"[]", b"null", b"\xff\xfe", deep, rb'{"prompt": "\ud800"}', b"9" * 9000):
+        response = server.http.post(path, content=body)
+        assert response.status_code == 400
+        assert "body" in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("path", VALID)
+def test_no_value_in_any_documented_field_is_a_server_error(server, path):
+    operation = server.http.get("/openapi.json").json()["paths"][path]["post"]
+    fields = operation["requestBody"]["content"]["application/json"]["schema"]["properties"]
+    assert VALID[path].keys() <= fields.keys()
+    for field in fields:
+        for value in (True, -1, 0, 1e-300, 2**63, float("nan"), "", "é", [], [None], [[0]], {}, {"a": {}}):
+            assert send(server, path, {field: value}).status_code in (200, 400), (field, value)
+    assert server.http.get("/health").status_code == 200
+
+
+def test_nulls_neutral_values_and_unknown_fields_are_harmless(server):
+    nulls = dict.fromkeys(
+        ["temperature", "stop", "n", "seed", "tools", "stream", "logit_bias", "prefix_length"]
+    )
+    neutral = {
+        "functions": [],
+        "response_format": {"type": "text"},
+        "best_of": 1,
+        "min_tokens": 0,
+        "top_k": -1,
+    }
+    assert (
+        send(server, "/v1/chat/completions", nulls | neutral | {"user": "u", "new": [1]}).status_code == 200
+    )
+
+
+def test_a_body_over_the_limit_is_refused_whether_or_not_it_says_its_size(server):
+    pieces = [b" " * 2**20] * 33
+    for content in (b"".join(pieces), iter(pieces)):
+        response = server.http.post("/v1/completions", content=content)
+        assert (response.status_code, response.json()["error"]["code"]) == (413, "request_too_large")
+
+
+def test_an_unknown_route_gets_an_error_in_the_usual_shape(server):
+    assert server.post("/v1/nothing", status=404)["error"]["code"] == "not_found"

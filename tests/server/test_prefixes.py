@@ -1,0 +1,56 @@
+from tests.server.support import cached, fresh_tokens, wait_until
+
+
+def flood(server):
+    for _ in range(8):
+        server.complete(fresh_tokens(1024))
+
+
+def test_prefix_length_keeps_exactly_its_tokens_through_other_traffic(server):
+    prompt = fresh_tokens(250)
+    assert server.complete(prompt, prefix_length=180, cache_salt="length")["cache"]["pinned_tokens"] == 180
+    flood(server)
+    server.post("/flush_cache")
+    reply = server.complete(prompt, cache_salt="length")
+    assert cached(reply) == reply["cache"]["pinned_tokens"] == 180
+
+
+def test_a_pin_past_the_budget_is_cut_and_one_past_its_time_goes(server):
+    before = server.metric("cache_pinned_tokens")
+    reply = server.complete(fresh_tokens(1500), prefix_length=2**31 - 1, prefix_ttl=0.5, cache_salt="ttl")
+    assert 0 < reply["cache"]["pinned_tokens"] <= 1024
+    wait_until(lambda: server.metric("cache_pinned_tokens") <= before)
+
+
+def test_cache_control_pins_its_message(server):
+    system = {"role": "system", "content": "Be brief."}
+    length = server.post("/tokenize", messages=[system], add_generation_prompt=False)["count"]
+    marked = {**system, "cache_control": {"type": "ephemeral", "ttl": "1h"}}
+    server.chat([marked, {"role": "user", "content": "one"}], cache_salt="control")
+    server.post("/flush_cache")
+    reply = server.chat([system, {"role": "user", "content": "two"}], cache_salt="control")
+    assert cached(reply) == reply["cache"]["pinned_tokens"] == length
+
+
+def test_a_named_pin_is_computed_listed_replaced_and_removed(server):
+    def listed():
+        return [pin for pin in server.http.get("/v1/prefixes").json()["data"] if pin["name"] == "docs/a b"]
+
+    def reuse(system):
+        server.post("/flush_cache")
+        return cached(server.chat([system, {"role": "user", "content": "?"}], cache_salt="named"))
+
+    old, new = ({"role": "system", "content": letter * 90} for letter in "ab")
+    pin = server.post("/v1/prefixes", name="docs/a b", messages=[old], cache_salt="named")
+    assert pin == {"name": "docs/a b", "tokens": 101}
+    assert reuse(old) == 101
+    server.post("/v1/prefixes", name="docs/a b", messages=[new], ttl="1h", cache_salt="named")
+    assert listed() == [{**pin, "ttl": 3600}]
+    assert (reuse(old), reuse(new)) == (9, 101)
+    assert [server.http.delete("/v1/prefixes/docs/a b").status_code for _ in range(2)] == [200, 404]
+    assert (listed(), reuse(new)) == ([], 0)
+
+
+def test_a_named_pin_that_the_budget_cannot_hold_is_a_conflict(server):
+    error = server.post("/v1/prefixes", name="large", prompt=fresh_tokens(1100), status=409)["error"]
+    assert error["code"] == "pin_budget_exceeded"

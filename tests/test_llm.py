@@ -1,0 +1,143 @@
+import asyncio
+import inspect
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import fields
+
+import numpy as np
+import pytest
+
+from tests.server.support import fresh_tokens, save_tiny_chat_model, wait_until
+from tests.tiny import Oracle
+from trunkline import LLM, EngineError, RequestError, StartupError
+from trunkline.settings import Settings
+
+FLAGS = {"device": "cpu", "threads": 1, "dtype": "Float32", "cache_tokens": 2048}
+ENDLESS = {"max_tokens": None, "ignore_eos": True, "n": 64}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_tiny_chat_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def shared_llm(model):
+    with LLM(model, **FLAGS) as llm:
+        yield llm
+
+
+@pytest.fixture
+def llm(shared_llm):
+    shared_llm.flush()
+    return shared_llm
+
+
+def running(llm):
+    return llm._frontend.router.stats.running
+
+
+def test_arguments_mirror_every_flag_that_is_not_about_http():
+    http = {"host", "port", "served_model_name", "api_key", "max_queue"}
+    assert set(inspect.signature(LLM).parameters) == {field.name for field in fields(Settings)} - http
+
+
+def test_a_batch_shares_its_prefix_and_matches_transformers(llm, model):
+    manual, oracle = fresh_tokens(180), Oracle(model)
+    prompts = [[*manual, question] for question in (10, 11, 12)]
+    replies = llm.generate(prompts, max_tokens=5, logprobs=0, ignore_eos=True)
+    assert [reply.prompt_token_ids for reply in replies] == prompts
+    assert sorted(reply.cached_tokens for reply in replies) == [0, 180, 180]
+    for prompt, reply in zip(prompts, replies, strict=True):
+        expected = oracle.scores(prompt, reply.token_ids)
+        assert [score.logprob for score in reply.logprobs] == pytest.approx(expected, abs=1e-3)
+
+
+def test_one_prompt_gets_one_reply_and_a_list_gets_a_list(llm):
+    chat = [{"role": "user", "content": "hi"}]
+    reply = llm.chat(chat, max_tokens=9, n=2, seed=1, ignore_eos=True)
+    assert reply.token_ids == reply.choices[0].token_ids != reply.choices[1].token_ids
+    assert (reply.finish_reason, reply.logprobs) == ("length", None)
+    assert llm.generate(reply.prompt_token_ids, max_tokens=9, seed=1, ignore_eos=True).text == reply.text
+    assert len(llm.chat([chat, chat], max_tokens=1, chat_template_kwargs={"opening": "So"})) == 2
+    assert llm.generate([np.arange(5, 8)], max_tokens=1)[0].prompt_token_ids == [5, 6, 7]
+    assert llm.generate([]) == []
+
+
+def test_pins_outlast_a_flush_until_they_are_removed(llm):
+    prompt = fresh_tokens(100)
+    assert llm.pin("manual", prompt) == 100
+    assert llm.pins() == {"manual": 100}
+    with pytest.raises(RequestError, match="budget"):
+        llm.pin("large", fresh_tokens(1500))
+    llm.flush()
+    assert llm.generate([*prompt, 4], max_tokens=1).cache.pinned_tokens == 100
+    assert [llm.unpin("manual"), llm.unpin("manual")] == [True, False]
+    llm.flush()
+    assert llm.generate([*prompt, 4], max_tokens=1).cached_tokens == 0
+
+
+def test_threads_and_a_running_event_loop_get_their_own_answers(llm):
+    def answer(token):
+        return llm.generate("x", max_tokens=20, logit_bias={token: 100}).token_ids
+
+    async def notebook_cell():
+        return answer(9)
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(answer, range(10, 18))) == [[token] * 20 for token in range(10, 18)]
+    assert asyncio.run(notebook_cell()) == [9] * 20
+
+
+def test_an_interrupt_ends_the_requests_and_leaves_the_model_usable(llm):
+    def interrupt():
+        wait_until(lambda: running(llm))
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+
+    wait_until(lambda: not running(llm))
+    previous = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    threading.Thread(target=interrupt).start()
+    with pytest.raises(KeyboardInterrupt):
+        llm.generate([[5]] * 50, **ENDLESS)
+    signal.signal(signal.SIGUSR1, previous)
+    wait_until(lambda: not running(llm))
+    assert len(llm.generate("x", max_tokens=2, ignore_eos=True).token_ids) == 2
+
+
+def test_bad_arguments_are_named(llm, tmp_path):
+    with pytest.raises(TypeError, match="'max_token'"):
+        llm.generate("x", max_token=1)
+    with pytest.raises(RequestError, match="temperature"):
+        llm.generate("x", temperature=-1)
+    with pytest.raises(RequestError, match=r"prompts\[1\] must be valid Unicode"):
+        llm.generate(["x", "\ud800"])
+    with pytest.raises(RequestError, match="messages"):
+        llm.chat("hello")
+    with pytest.raises(StartupError, match="does not exist"):
+        LLM(tmp_path / "nothing")
+
+
+def test_a_dead_engine_fails_open_and_later_calls(model):
+    with LLM(model, **FLAGS) as llm, ThreadPoolExecutor(1) as pool:
+        call = pool.submit(llm.generate, "x", **ENDLESS)
+        wait_until(lambda: running(llm))
+        llm._frontend.engine.process.kill()
+        assert isinstance(call.exception(), EngineError)
+        with pytest.raises(EngineError, match="killed by signal 9"):
+            llm.pins()
+
+
+def test_a_script_needs_no_web_framework_no_torch_of_its_own_and_no_close(model):
+    script = f"""
+import sys
+sys.modules.update(fastapi=None, pydantic=None, pydantic_core=None, uvicorn=None, starlette=None)
+from trunkline import LLM
+llm = LLM({str(model)!r}, **{FLAGS})
+reply = llm.chat([{{"role": "user", "content": "hi"}}], max_tokens=3, ignore_eos=True)
+print(len(reply.token_ids), "torch" in sys.modules)
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (0, "3 False\n"), result.stderr
