@@ -59,6 +59,7 @@ def test_a_reply_that_would_spoil_the_figures_is_an_error(start_mock, edit, mess
         ("cold --lengths 0", 1, "--lengths"),
         ("cold --model a --model b", 1, "--model"),
         ("multiturn --clients 0", 1, "--clients"),
+        ("multiturn --rate nan", 1, "--rate"),
         ("pinned", 3, "--url"),
     ],
 )

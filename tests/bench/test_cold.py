@@ -18,10 +18,10 @@ def test_rates_spreads_and_ratios_leave_out_the_warm_up():
     assert comparison.ratios() == pytest.approx({"prefill_400": 4, "decode_400": 0.5, "first_token_400": 4})
 
 
-def test_an_output_that_comes_all_at_once_has_no_decode_rate():
+def test_an_output_that_comes_all_at_once_has_no_rates():
     comparison = compare(Cold(lengths=(8,)), [ScriptedServer([1, 1]), ScriptedServer([1, 1], 0.1)])
     assert comparison.servers[0].spreads()["decode_8"] is None
-    assert "decode_8" not in comparison.ratios()
+    assert list(comparison.ratios()) == ["first_token_8"]
 
 
 @pytest.mark.parametrize("dialect", ["trunkline", "llama.cpp"])

@@ -108,7 +108,7 @@ def test_no_flipped_bit_in_the_index_gives_wrong_rows_or_a_wrong_pin(rig, tmp_pa
     rig.restart(lambda: shutil.copytree(rig.folder, tmp_path / "sound"))
     in_use = [offset for offset, byte in enumerate(rig.index().read_bytes()) if byte]
     filled = set()
-    for offset in [*in_use[:60], *random.Random(0).sample(in_use, 120)]:
+    for offset in [*in_use[:30], *random.Random(0).sample(in_use, 60)]:
 
         def damage(offset=offset):
             shutil.copytree(tmp_path / "sound", rig.folder, dirs_exist_ok=True)

@@ -13,8 +13,9 @@ _CHANCE_MATCH_TOKENS = 8  # no random prompt shares this many with an earlier on
 class ColdRequest:
     prompt_tokens: int
     first_token_seconds: float
-    prefill_tokens_per_second: float
-    decode_tokens_per_second: float | None  # None if the whole output came at once
+    # None if the whole output came at once, for then prefill cannot be told from decode.
+    prefill_tokens_per_second: float | None = None
+    decode_tokens_per_second: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +51,7 @@ class Cold:
             if (reply.cached_tokens or 0) >= _CHANCE_MATCH_TOKENS:
                 raise BenchError(f"{server.url} had this prompt cached already: use another --seed, or none")
             first, decode_seconds = reply.first_token_seconds, reply.last_token_at - reply.first_token_at
-            decode_rate = (reply.output_tokens - 1) / decode_seconds if decode_seconds else None
-            requests.append(ColdRequest(length, first, length / first, decode_rate))
+            rates = (length / first, (reply.output_tokens - 1) / decode_seconds) if decode_seconds else ()
+            requests.append(ColdRequest(length, first, *rates))
             progress(f"  {length:,} tokens: first token after {first:.3f} s")
         return ColdResult(requests)

@@ -70,6 +70,8 @@ def plot_rounds(comparison: Comparison[MultiturnResult], path: Path) -> None:
     hits.set(xlabel="Round", ylabel="Hit rate", ylim=(0, 1))
     hits.locator_params("x", integer=True)
     hits.legend()
+    waits.update_datalim([(1, 0)])
+    waits.autoscale_view()
     waits.set(xlabel="Round", ylabel="Mean time to first token, s", ylim=(0, None))
     try:
         figure.savefig(path, dpi=150)

@@ -1,6 +1,7 @@
 """`trunkline bench`."""
 
 import json
+import math
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -18,6 +19,16 @@ app = typer.Typer(
 
 def _count(text: str, least: int = 1) -> Any:
     return typer.Option(min=least, metavar="N", help=text)
+
+
+def _finite(value: float) -> float:
+    if not math.isfinite(value):
+        raise typer.BadParameter("must be a finite number")
+    return value
+
+
+def _amount(metavar: str, text: str) -> Any:
+    return typer.Option(min=0, metavar=metavar, help=text, callback=_finite)
 
 
 Urls = Annotated[
@@ -61,7 +72,7 @@ def knowledge_base(
     context: typer.Context,
     urls: Urls,
     users: Annotated[int, _count("Each asks one question.")] = 8,
-    gap: Annotated[float, typer.Option(min=0, max=3600, metavar="SECONDS", help="Between users.")] = 0.25,
+    gap: Annotated[float, _amount("SECONDS", "Between users.")] = 0.25,
     document_tokens: Annotated[int, _count("The prefix that they share.")] = 4096,
     question_tokens: Annotated[int, _count("Each user's own.")] = 32,
     answer_tokens: Annotated[int, _count("Decoded for each user.")] = 64,
@@ -85,10 +96,7 @@ def pinned(
     urls: Urls,
     prefix_tokens: Annotated[int, _count("Pinned with prefix_length.")] = 180,
     question_tokens: Annotated[int, _count("Follow the prefix.")] = 32,
-    traffic: Annotated[
-        float,
-        typer.Option(min=0, max=1000, metavar="R", help="Unrelated tokens, as a multiple of the cache."),
-    ] = 4.0,
+    traffic: Annotated[float, _amount("R", "Unrelated tokens, as a multiple of the cache.")] = 4.0,
     request_tokens: Annotated[int, _count("Of each unrelated prompt.")] = 512,
     cache_tokens: Annotated[int | None, _count("The cache's size, if /server_info does not say.")] = None,
     pin_seconds: Annotated[int, _count("The pin's prefix_ttl, which must outlast the traffic.")] = 3600,
@@ -118,9 +126,7 @@ def multiturn(
     turn_tokens: Annotated[int, _count("New prompt tokens in each turn.")] = 2048,
     output_tokens: Annotated[int, _count("Of each reply, which joins the conversation.")] = 1,
     in_flight: Annotated[int, _count("The most requests at once.")] = 4,
-    rate: Annotated[
-        float, typer.Option(min=0, metavar="R", help="Requests a second, with exponential gaps. 0: no gaps.")
-    ] = 16.0,
+    rate: Annotated[float, _amount("R", "Requests a second, with exponential gaps. 0: no gaps.")] = 16.0,
     shuffle: Annotated[bool, typer.Option(help="Take waiting clients in random order.")] = True,
     barrier: Annotated[bool, typer.Option(help="Finish each round before the next begins.")] = True,
     plot: Annotated[

@@ -26,7 +26,7 @@ class Folder:
     """
 
     def __init__(self, parent: Path) -> None:
-        self.path = parent.expanduser().absolute() / f"trunkline-v{FORMAT_VERSION}"
+        self.path = Path(os.path.expanduser(parent)).absolute() / f"trunkline-v{FORMAT_VERSION}"
         self._draft = self.path / "payload.partial"
         self._descriptor: int | None = None
 
