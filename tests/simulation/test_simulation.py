@@ -11,6 +11,7 @@ import pytest
 
 from tests.simulation.fakes import POISON, VOCABULARY
 from tests.simulation.world import World
+from trunkline.cache.adaptive import Adaptive
 from trunkline.cache.eviction import Lru
 from trunkline.messages import Unpin
 from trunkline.records import PinRequest, Sampling
@@ -100,7 +101,7 @@ def simulate(seed, policy, seen):
 
 
 @pytest.mark.timeout(0)
-@pytest.mark.parametrize("policy", [Lru])
+@pytest.mark.parametrize("policy", [Lru, Adaptive])
 def test_every_request_ends_with_the_answer_of_no_cache(policy):
     seen = Counter()
     for seed in range(SEEDS):

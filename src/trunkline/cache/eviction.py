@@ -1,10 +1,12 @@
 """An eviction policy only ranks. The cache decides when to evict, and does it."""
 
 import heapq
+from collections.abc import Callable
 from itertools import count
 from typing import Protocol
 
-from trunkline.cache.tree import Node
+from trunkline.cache.tree import Node, Tree
+from trunkline.records import Namespace, Tokens
 
 
 class Ranking(Protocol):
@@ -20,23 +22,36 @@ class Ranking(Protocol):
 
 
 class Policy(Protocol):
-    def ranking(self) -> Ranking: ...
+    def ranking(self, capacity: int) -> Ranking:
+        """Called once for each tier, with the tokens that it holds."""
 
-    def used(self, nodes: list[Node]) -> None:
-        """A request is letting go of these nodes, which run from the root down."""
+    def requested(self, namespace: Namespace, tokens: Tokens, prefix_length: int | None) -> None:
+        """A new request has been admitted with this prompt."""
+
+    def used(self, tree: Tree, tip: Node) -> None:
+        """A request is letting go of the way to `tip`, whose nodes the policy may split."""
+
+    def forget(self, doomed: Callable[[Namespace], bool]) -> None:
+        """Erases whatever the policy remembers of those namespaces' tokens."""
 
 
 class Lru:
     def __init__(self) -> None:
         self._ticks = count(1)
 
-    def ranking(self) -> Ranking:
+    def ranking(self, capacity: int) -> Ranking:
         return _OldestFirst()
 
-    def used(self, nodes: list[Node]) -> None:
+    def requested(self, namespace: Namespace, tokens: Tokens, prefix_length: int | None) -> None:
+        """Only the order of release matters."""
+
+    def used(self, tree: Tree, tip: Node) -> None:
         tick = next(self._ticks)
-        for node in nodes:
+        for node in tip.upwards():
             node.last_used = tick
+
+    def forget(self, doomed: Callable[[Namespace], bool]) -> None:
+        """Nothing is remembered outside the nodes."""
 
 
 class _OldestFirst:

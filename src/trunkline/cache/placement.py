@@ -41,7 +41,7 @@ class Placement:
         # Moving a little more than was asked for saves a copy, and a wait, for each page of output.
         self._least_move = min(512, device_tokens // 64) if host_tokens else 0
         self._tree = tree
-        self._rankings = {Tier.DEVICE: policy.ranking(), Tier.HOST: policy.ranking()}
+        self._rankings = {Tier.DEVICE: policy.ranking(device_tokens), Tier.HOST: policy.ranking(host_tokens)}
         self._leaving: dict[Node, None] = {}  # booked to the host, with their slots still the device's
 
     def available(self, *, with_pins: bool) -> int:

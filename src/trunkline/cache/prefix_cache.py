@@ -40,11 +40,25 @@ class PrefixCache:
         match = self.tree.match(namespace, tokens)
         return sum(match.overlap(node) for node in match.nodes if node.tier is not Tier.NOWHERE)
 
-    def acquire(self, namespace: Namespace, tokens: Tokens, bill: Bill, headroom: int = 0) -> Path | None:
-        """Enters `tokens` in the tree with a device slot for each, or changes nothing if they do not fit."""
+    def acquire(
+        self,
+        namespace: Namespace,
+        tokens: Tokens,
+        bill: Bill,
+        headroom: int = 0,
+        *,
+        resumed: bool = False,
+        prefix_length: int | None = None,
+    ) -> Path | None:
+        """Enters `tokens` in the tree with a device slot for each, or changes nothing if they do not fit.
+
+        Eviction learns from the look-up, unless it is `resumed`: a request finding its own work again.
+        """
         match = self.tree.match(namespace, tokens)
         if not self._fits(match, len(tokens) + headroom):
             return None
+        if not resumed:
+            self._policy.requested(namespace, tokens, prefix_length)
         tip = self.tree.boundary(match.nodes[-1], match.length) if match.nodes else self.tree.root(namespace)
         if match.length < len(tokens):
             tip = self.tree.add_child(tip, tokens[match.length :])
@@ -117,8 +131,9 @@ class PrefixCache:
             return
         self.paths.remove(path)
         self.placement.device.release(np.array(path.spare, np.int32))
+        if path.keep:
+            self._policy.used(self.tree, path.tip)
         nodes = path.tip.lineage()
-        self._policy.used(nodes)
         self.pins.touch(nodes)
         for node in nodes:
             self.placement.change(node, holders=-1)
@@ -134,6 +149,7 @@ class PrefixCache:
 
     def forget(self, doomed: Callable[[Namespace], bool]) -> None:
         """Erases those namespaces' unpinned state. What is in use goes when it is released."""
+        self._policy.forget(doomed)
         for path in self.paths:
             if doomed(path.tip.namespace):
                 path.keep = False

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trunkline.cache.lifetimes import Kind
 from trunkline.records import Namespace, Slots, Tokens
 
 
@@ -38,9 +39,19 @@ class Bill:
     open: bool = True  # work on a closed bill is charged to whoever does it
 
 
+@dataclass(slots=True, eq=False)
+class Stretch:
+    """Consecutive nodes that adaptive eviction expects to be reused together."""
+
+    kind: Kind
+    uses: int  # requests that used it, or the turns that led up to it
+    size: int = 0  # tokens, in the history
+    row: int | None = None  # in `Lifetimes`, once a request has let go of it
+
+
 @dataclass(slots=True, eq=False, repr=False)
 class Node:
-    """A stretch of tokens. Splits and merges keep the node that has the end, so an end can be referred to."""
+    """A run of tokens. Splits and merges keep the node that has the end, so an end can be referred to."""
 
     parent: "Node | None"
     namespace: Namespace
@@ -56,6 +67,7 @@ class Node:
     holders: int = 0  # paths through this node
     pins: int = 0  # pins through this node
     last_used: int = 0
+    stretch: Stretch | None = None
 
     @property
     def size(self) -> int:
@@ -163,6 +175,7 @@ class Tree:
             holders=node.holders,
             pins=node.pins,
             last_used=node.last_used,
+            stretch=node.stretch,
         )
         node.parent.children[head.tokens[0]] = head
         node.parent, node.start, node.written = head, head.start + size, node.written - head.written

@@ -4,8 +4,8 @@ import logging
 import time
 from pathlib import Path
 
-from trunkline.cache.eviction import Lru
 from trunkline.cache.placement import host_pool_slots
+from trunkline.cache.policies import POLICIES
 from trunkline.cache.prefix_cache import PrefixCache
 from trunkline.engine.engine import Engine
 from trunkline.messages import EngineInfo, Submit
@@ -34,7 +34,7 @@ def assemble(settings: Settings, folder: Path) -> tuple[Engine, EngineInfo]:
         eos_tokens=config.eos_tokens,
     )
     cache = PrefixCache(
-        Lru(),
+        POLICIES[settings.eviction](),
         time.monotonic,
         device_tokens=cache_tokens,
         host_tokens=info.host_cache_tokens,

@@ -80,7 +80,12 @@ class Admission:
         headroom = len(self.running) + 1 if self.running else 0
         found = (request.bill.device, request.bill.host)
         path = self._cache.acquire(
-            request.namespace, sequence.tokens, request.bill if request.bill.open else Bill(), headroom
+            request.namespace,
+            sequence.tokens,
+            request.bill if request.bill.open else Bill(),
+            headroom,
+            resumed=request.started,
+            prefix_length=max((pin.length for pin in request.submit.pins), default=None),
         )
         if path is None:
             return False
