@@ -71,4 +71,5 @@ class SlotAllocator:
         self._whole_count += len(ascending)
 
     def _slots_of(self, pages: Slots) -> Slots:
-        return (pages[:, None] * self._page_size + np.arange(self._page_size, dtype=np.int32)).ravel()
+        offsets = np.arange(self._page_size, dtype=np.int32)
+        return np.add.outer(pages * self._page_size, offsets).ravel()

@@ -58,20 +58,25 @@ class _OldestFirst:
     """A heap, since a parent joins when its last child goes, however long ago it was used."""
 
     def __init__(self) -> None:
-        self._heap: list[tuple[int, int, Node]] = []
-        self._entries: dict[Node, tuple[int, int, Node]] = {}
+        # Stale entries linger in the heap, so they must not keep an erased node's tokens alive.
+        self._heap: list[tuple[int, int]] = []
+        self._entries: dict[Node, tuple[int, int]] = {}
+        self._nodes: dict[tuple[int, int], Node] = {}
         self._serials = count()
 
     def add(self, node: Node) -> None:
         if node not in self._entries:
-            entry = self._entries[node] = (node.last_used, next(self._serials), node)
+            entry = self._entries[node] = (node.last_used, next(self._serials))
+            self._nodes[entry] = node
             heapq.heappush(self._heap, entry)
 
     def discard(self, node: Node) -> None:
-        if self._entries.pop(node, None) and len(self._heap) > 2 * len(self._entries) + 16:
-            self._heap = sorted(self._entries.values())
+        if entry := self._entries.pop(node, None):
+            del self._nodes[entry]
+            if len(self._heap) > 2 * len(self._nodes) + 16:
+                self._heap = sorted(self._nodes)
 
     def victim(self) -> Node | None:
-        while self._heap and self._entries.get(self._heap[0][2]) is not self._heap[0]:
+        while self._heap and self._heap[0] not in self._nodes:
             heapq.heappop(self._heap)
-        return self._heap[0][2] if self._heap else None
+        return self._nodes[self._heap[0]] if self._heap else None
