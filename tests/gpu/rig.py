@@ -49,7 +49,11 @@ if INTERPRETED:
 
 
 def cuda_kernels(dtype):
-    return CudaKernels(dtype, DEVICE, Card.of(DEVICE) if HAS_CARD else Card("interpreter", 6, hopper=False))
+    if HAS_CARD:
+        return CudaKernels(dtype, DEVICE, Card.of(DEVICE))
+    kernels = CudaKernels(dtype, DEVICE, Card("interpreter", 6, hopper=True))
+    kernels._chained = {"CHAINED": False}  # the interpreter runs no inline assembly
+    return kernels
 
 
 def load_model(folder, kernels):

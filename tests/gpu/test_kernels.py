@@ -35,8 +35,8 @@ def assert_near(found, expected):
     )
 
 
-@pytest.mark.parametrize("rows", [1, 3, 16, 19])
-@pytest.mark.parametrize(("outputs", "inputs"), [(70, 96), (24, 2048), (33, 1160)])
+@pytest.mark.parametrize("rows", [1, 3, 19, 64, 65])
+@pytest.mark.parametrize(("outputs", "inputs"), [(70, 96), (5, 2048), (9, 1160)])
 def test_matmuls(kernels, reference, rows, outputs, inputs):
     x = noise(kernels, rows, inputs)
     gate, up = noise(kernels, 2, outputs, inputs) * inputs**-0.5

@@ -8,10 +8,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
-from triton import cdiv, next_power_of_2
 
 from trunkline.kernels.cuda import attention, dense, elementwise, matmul, sampling, tuning
 from trunkline.kernels.cuda.planning import ITEM_WORDS, Extent, TileShape, divide
+from trunkline.kernels.cuda.tuning import cdiv, next_power_of_2
 from trunkline.kernels.interface import Filters, Heads, Read
 
 
@@ -52,36 +52,29 @@ class CudaKernels:
         return table.index_select(0, tokens)
 
     def linear(self, x: Tensor, weight: Tensor) -> Tensor:
-        return (
-            self._stream_weights(x, weight, gated=False) if self._is_few(x) else functional.linear(x, weight)
-        )
+        if tile := tuning.matmul_tile(self._card, len(x), weight):
+            return self._stream_weights(x, weight, tile, gated=False)
+        return functional.linear(x, weight)
 
     def gated_linear(self, x: Tensor, weight: Tensor) -> Tensor:
-        if self._is_few(x):
-            return self._stream_weights(x, weight, gated=True)
+        if tile := tuning.matmul_tile(self._card, len(x), weight):
+            return self._stream_weights(x, weight, tile, gated=True)
         rows, width, block = len(x), len(weight) // 2, 2048
         out = x.new_empty(rows, width)
         launch = elementwise.activate[rows, cdiv(width, block)]
         launch(functional.linear(x, weight), out, width, block, **self._chained)
         return out
 
-    def _is_few(self, x: Tensor) -> bool:
-        # With other widths, a view's rows would differ in alignment, and each kind would be compiled.
-        return 0 < len(x) <= tuning.FEW_ROWS and x.shape[1] % 8 == 0 and self.dtype.itemsize == 2
-
-    def _stream_weights(self, x: Tensor, weight: Tensor, *, gated: bool) -> Tensor:
+    def _stream_weights(self, x: Tensor, weight: Tensor, tile: tuning.MatmulTile, *, gated: bool) -> Tensor:
         (rows, inputs), outputs = x.shape, len(weight) // (1 + gated)
         out = x.new_empty(rows, outputs)
-        tile = tuning.matmul_tile(rows, len(weight), inputs)
         grid = (cdiv(len(weight), tile.outputs),)
-        options = {"BLOCK_OUT": tile.outputs, "BLOCK_IN": tile.inputs, **self._chained}
-        options |= {"num_warps": tile.warps, "num_stages": tile.stages}
-        if rows == 1:
+        options = {"BLOCK_OUT": tile.outputs, "BLOCK_IN": tile.inputs, "num_stages": tile.stages}
+        options |= self._chained
+        if tile.rows == 1:
             matmul.one_row_matmul[grid](x, weight, out, inputs, outputs, gated, **options)
         else:
-            matmul.few_row_matmul[grid](
-                x, weight, out, rows, inputs, outputs, gated, tuning.FEW_ROWS, **options
-            )
+            matmul.few_row_matmul[grid](x, weight, out, rows, inputs, outputs, gated, tile.rows, **options)
         return out
 
     def rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:

@@ -1,9 +1,10 @@
 """Tile sizes. They were swept on Hopper, and shrink where wider elements or a smaller card demand it."""
 
+from functools import cache
 from typing import NamedTuple
 
 import torch
-from triton import next_power_of_2
+from torch import Tensor
 
 from trunkline.kernels.cuda.planning import TileShape
 from trunkline.kernels.interface import Heads
@@ -36,32 +37,52 @@ class AttentionTile(NamedTuple):
 
 
 class MatmulTile(NamedTuple):
+    rows: int
     outputs: int
     inputs: int
-    warps: int
     stages: int
 
 
-NARROW = AttentionTile(lanes=16, block_keys=64, warps=4, stages=3, per_processor=4, least_keys=64)
-WIDE = AttentionTile(lanes=128, block_keys=64, warps=4, stages=3, per_processor=2, least_keys=256)
-FEW_ROWS = 16
+NARROW = AttentionTile(lanes=16, block_keys=64, warps=4, stages=2, per_processor=4, least_keys=64)
+WIDE = AttentionTile(lanes=128, block_keys=128, warps=8, stages=5, per_processor=1, least_keys=256)
+FEW_ROWS = (16, 32, 64)
+
+
+# Triton's own two take microseconds a call, which add up over a step's launches.
+def cdiv(count: int, block: int) -> int:
+    return -(-count // block)
+
+
+def next_power_of_2(count: int) -> int:
+    return 1 << (count - 1).bit_length()
 
 
 def block_dim(dim: int) -> int:
     return max(16, next_power_of_2(dim))
 
 
-def attention_tiles(card: Card, heads: Heads, dtype: torch.dtype) -> list[AttentionTile]:
+@cache
+def attention_tiles(card: Card, heads: Heads, dtype: torch.dtype) -> tuple[AttentionTile, ...]:
     narrow, wide = NARROW, WIDE
-    if block_dim(heads.dim) * dtype.itemsize > 256 or dtype.itemsize > 2:
-        narrow = narrow._replace(block_keys=32, stages=2)
-        wide = wide._replace(lanes=64, block_keys=32, warps=8, stages=2)
+    if heads.dim > 128 or dtype.itemsize > 2:
+        narrow = narrow._replace(block_keys=32)
+        wide = wide._replace(lanes=128 // dtype.itemsize, block_keys=32, stages=2, per_processor=2)
     elif not card.hopper:
-        wide = wide._replace(lanes=64, stages=2)
+        wide = wide._replace(lanes=64, block_keys=64, warps=4, stages=3, per_processor=2)
     group = next_power_of_2(heads.query // heads.key_value)
-    return [tile._replace(lanes=max(tile.lanes, group)) for tile in (narrow, wide)]
+    return tuple(tile._replace(lanes=max(tile.lanes, group)) for tile in (narrow, wide))
 
 
-def matmul_tile(rows: int, outputs: int, inputs: int) -> MatmulTile:
-    tile = MatmulTile(8, 1024, 4, 1) if rows == 1 else MatmulTile(32, 256, 4, 4)
-    return tile._replace(inputs=min(tile.inputs, next_power_of_2(inputs)))
+def matmul_tile(card: Card, rows: int, weight: Tensor) -> MatmulTile | None:
+    """None leaves the matmul to cuBLAS."""
+    outputs, inputs = weight.shape
+    # With other widths, a view's rows would differ in alignment, and each kind would be compiled.
+    if inputs % 8 or weight.itemsize > 2 or rows > (FEW_ROWS[-1] if card.hopper else 1):
+        return None
+    if rows == 1:
+        return MatmulTile(1, outputs=2, inputs=min(1024, next_power_of_2(inputs)), stages=1)
+    block_rows = next(block for block in FEW_ROWS if block >= rows)
+    if outputs > 128 * card.processors:
+        return MatmulTile(block_rows, outputs=128, inputs=128, stages=4)
+    # Too few programs to cover each other's waits, so each keeps more loads in flight.
+    return MatmulTile(block_rows, outputs=64, inputs=128, stages=7)

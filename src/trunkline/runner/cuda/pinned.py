@@ -17,7 +17,7 @@ from trunkline.records import Slots
 
 # The driver holds a lock that launches need while it registers a piece, so pieces are small.
 _PIECE_BYTES = 128 * 2**20
-_PINNING_THREADS = 4
+_PINNING_THREADS = 2
 
 
 class PinnedPools:

@@ -10,10 +10,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from trunkline.errors import StartupError
 from trunkline.kernels.cuda.backend import CudaKernels
+from trunkline.kernels.cuda.tuning import Card
 from trunkline.plan import Span, StepBudget
 from trunkline.runner.cuda import warming
-from trunkline.runner.cuda.copier import STAGING_BYTES
+from trunkline.runner.cuda.copier import STAGING_BYTES, CudaHostTier
 from trunkline.runner.cuda.graphs import Graphs
 from trunkline.runner.layout import Layout
 from trunkline.runner.runner import Outputs, Runner
@@ -21,6 +23,14 @@ from trunkline.runner.sampling import Scores
 
 # For the graphs, kernels that the driver loads on first use, and the allocator's fragments.
 _MARGIN_BYTES = 2**30
+
+
+def open_kernels(dtype: torch.dtype) -> CudaKernels:
+    device = torch.device("cuda")
+    card = Card.of(device)
+    if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+        raise StartupError(f"{card.name} is not an NVIDIA card of Ampere or later: use --device cpu")
+    return CudaKernels(dtype, device, card)
 
 
 @dataclass(slots=True)
@@ -70,6 +80,9 @@ class CudaRunner(Runner):
         for spans in (*warming.small_steps(), warming.largest_step(self.budget.alone)):
             self.launch(spans)
         torch.cuda.synchronize()
+
+    def own_host_tier(self, slots: int) -> CudaHostTier:
+        return CudaHostTier(self.kernels, self.pools, slots)
 
     def upload(self, values: NDArray[Any]) -> Tensor:
         return self.kernels.upload(values)

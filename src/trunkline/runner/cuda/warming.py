@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from trunkline.kernels.cuda import dense
+from trunkline.kernels.cuda import dense, tuning
 from trunkline.plan import MAX_RUNNING, Draw, Span
 from trunkline.records import Sampling
 
@@ -21,7 +21,9 @@ def _span(start: int, rows: int, draws: list[Draw]) -> Span:
 
 def small_steps() -> Iterator[list[Span]]:
     yield [_span(0, 1, [_GREEDY])]
-    yield [_span(600, 2, [_GREEDY, Draw(_ADJUSTED, 0.5, array("i", [0, 0]), 1)])]
+    yield [_span(600, 1, [Draw(_ADJUSTED, 0.5, array("i", [0, 0]), 1)])]
+    for rows in tuning.FEW_ROWS:
+        yield [_span(600, rows, [_GREEDY] * rows)]
     scored = _span(600, 70, [_GREEDY])
     scored.score_targets, scored.score_top = scored.tokens, 1
     yield [scored]
