@@ -1,0 +1,71 @@
+"""A simulation's outcomes as JSON, as a table with bars, and as an image."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.bar import Bar
+from rich.table import Column, Table
+
+from trunkline.bench.simulate import Outcome
+from trunkline.bench.simulate_trace import Prompt
+from trunkline.errors import StartupError
+
+
+def as_json(prompts: list[Prompt], eviction: str, outcomes: list[Outcome]) -> dict[str, Any]:
+    return {
+        "eviction": eviction,
+        "requests": len(prompts),
+        "prompt_tokens": sum(prompt.length for prompt in prompts),
+        **(asdict(outcomes[0]) if len(outcomes) == 1 else {}),
+        "results": [asdict(outcome) for outcome in outcomes],
+    }
+
+
+def as_table(outcomes: list[Outcome]) -> Table:
+    """With several sizes, each has a bar, and the best one's is full."""
+    columns = [Column(heading, justify="right") for heading in ("Cache, tokens", "Reused", "Hit rate")]
+    table = Table(*columns, box=box.SIMPLE_HEAD)
+    best = max(outcome.hit_rate for outcome in outcomes)
+    for outcome in outcomes:
+        figures = f"{outcome.cache_tokens:,}", f"{outcome.cached_tokens:,}", f"{outcome.hit_rate:.3f}"
+        bars = [Bar(best, 0, outcome.hit_rate, width=32, color="cyan")] if len(outcomes) > 1 else []
+        table.add_row(*figures, *bars)
+    return table
+
+
+def check_plot(file: Path) -> None:
+    """Refuses, before a long run, a plot that could not be made after it."""
+    try:
+        from matplotlib.backend_bases import FigureCanvasBase
+    except ImportError:
+        raise StartupError("--plot needs matplotlib: pip install 'trunkline[plot]'") from None
+    if file.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
+        raise StartupError(f"--plot takes an image's name, ending in .png, .svg or .pdf, not {file}")
+    if not file.parent.is_dir():
+        raise StartupError(f"--plot: the folder {file.parent} does not exist")
+
+
+def plot(outcomes: list[Outcome], title: str, file: Path) -> None:
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import EngFormatter
+
+    sizes = [outcome.cache_tokens for outcome in outcomes]
+    rates = [outcome.hit_rate for outcome in outcomes]
+    figure = Figure(figsize=(7, 4), dpi=150, layout="constrained")
+    axes = figure.subplots()
+    axes.plot(sizes, rates, marker="o")
+    for size, rate in zip(sizes, rates, strict=True):
+        axes.annotate(f"{rate:.3f}", (size, rate), (2, 7), textcoords="offset points", ha="right")
+    axes.set(xscale="log", xlabel="Cache size, tokens", ylabel="Share of prompt tokens reused")
+    axes.set_title(title, parse_math=False)
+    axes.set_ylim(0, 1.15 * max(rates) or 1)
+    axes.set_xticks(sizes, [EngFormatter(sep="")(size) for size in sizes])
+    axes.margins(x=0.1)
+    axes.minorticks_off()
+    axes.grid(alpha=0.3)
+    try:
+        figure.savefig(file)
+    except OSError as error:
+        raise StartupError(f"cannot write {file}: {error.strerror}") from None

@@ -1,0 +1,71 @@
+"""Reads a trace in Mooncake's format: a JSON object a line, with `input_length` and `hash_ids`."""
+
+import json
+from array import array
+from pathlib import Path
+from typing import NamedTuple
+
+from trunkline.errors import StartupError
+from trunkline.records import Tokens
+
+MAX_PROMPT_TOKENS = 2**24
+
+
+class Prompt(NamedTuple):
+    length: int
+    blocks: list[int]  # renumbered from 0, so that each can stand as a token id
+    block_size: int
+
+    def tokens(self) -> Tokens:
+        """Each block is its number repeated, so prompts share just the tokens that the trace says."""
+        tokens = array("i")
+        for block in self.blocks:
+            tokens += array("i", [block]) * min(self.block_size, self.length - len(tokens))
+        return tokens
+
+
+def read_trace(path: Path, block_size: int) -> list[Prompt]:
+    numbers: dict[object, int] = {}
+    prompts = []
+    try:
+        with path.open(encoding="utf-8-sig", errors="replace") as lines:
+            for line_number, line in enumerate(lines, 1):
+                if not line.strip():
+                    continue
+                try:
+                    length, ids = _parse(line, block_size)
+                except (ValueError, RecursionError) as error:
+                    raise StartupError(f"{path}, line {line_number}: {error}") from None
+                blocks = [numbers.setdefault(block, len(numbers)) for block in ids]
+                prompts.append(Prompt(length, blocks, block_size))
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from None
+    if not any(prompt.length for prompt in prompts):
+        raise StartupError(f"{path} has no requests with any tokens")
+    return prompts
+
+
+def _parse(line: str, block_size: int) -> tuple[int, list[object]]:
+    try:
+        request = json.loads(line)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"not JSON: {error.msg} (column {error.pos + 1})") from None
+    if not isinstance(request, dict):
+        raise ValueError("not a JSON object")
+    for field in ("input_length", "hash_ids"):
+        if field not in request:
+            raise ValueError(f"{field} is missing")
+    length, ids = request["input_length"], request["hash_ids"]
+    if type(length) is not int or not 0 <= length <= MAX_PROMPT_TOKENS:
+        raise ValueError(
+            f"input_length must be an integer from 0 to {MAX_PROMPT_TOKENS:,}, not {json.dumps(length):.40}"
+        )
+    if not isinstance(ids, list) or not all(type(block) in (int, str) for block in ids):
+        raise ValueError("hash_ids must be a list of integers or strings")
+    needed = -(-length // block_size)
+    if not length // block_size <= len(ids) <= needed:
+        raise ValueError(
+            f"input_length {length:,} needs {needed:,} hash_ids at --block-size {block_size}, not {len(ids)}"
+        )
+    # A last part-block without an id is shared with nothing.
+    return length, ids + [object()] * (needed - len(ids))
