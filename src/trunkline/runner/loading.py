@@ -22,7 +22,7 @@ def load_runner(settings: Settings, folder: Path) -> Runner:
         raise StartupError(
             f"--max-model-len {settings.max_model_len} is past the model's context of {config.max_positions}"
         )
-    kernels, runner_class = _back_end(settings, _dtype(settings, config))
+    kernels, runner_class = _back_end(settings, config)
     dummy = settings.load_format == "dummy"
     weights = DummyWeights(kernels.device) if dummy else SafetensorsWeights(folder)
     runner = runner_class(FAMILIES[config.family](Loader(config, weights, kernels)), kernels)
@@ -30,20 +30,20 @@ def load_runner(settings: Settings, folder: Path) -> Runner:
     return runner
 
 
-def _dtype(settings: Settings, config: ModelConfig) -> torch.dtype:
-    # Every back end is fastest in 16 bits, whether or not the processor has instructions for them.
-    automatic = "float16" if config.dtype == "float16" else "bfloat16"
-    dtype: torch.dtype = getattr(torch, automatic if settings.dtype == "auto" else settings.dtype)
-    return dtype
-
-
-def _back_end(settings: Settings, dtype: torch.dtype) -> tuple[Kernels[Any, Any], type[Runner]]:
+def _back_end(settings: Settings, config: ModelConfig) -> tuple[Kernels[Any, Any], type[Runner]]:
     if settings.device == "cuda":
         raise StartupError("--device cuda: no CUDA device is available")
-    from trunkline.kernels.reference import ReferenceKernels
+    from trunkline.kernels.cpu import CpuKernels
 
-    available_cores()
-    return ReferenceKernels(dtype), Runner
+    # The kernels have their own threads, and torch's would only compete with them.
+    torch.set_num_threads(1)
+    # bfloat16 is the fastest here, whether or not the processor has instructions for it.
+    return CpuKernels(_dtype(settings, "bfloat16"), settings.threads or available_cores()), Runner
+
+
+def _dtype(settings: Settings, automatic: str) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, automatic if settings.dtype == "auto" else settings.dtype)
+    return dtype
 
 
 def _cache_tokens(settings: Settings, runner: Runner) -> int:

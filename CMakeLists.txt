@@ -1,0 +1,35 @@
+cmake_minimum_required(VERSION 3.18)
+project(trunkline LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+find_package(Threads REQUIRED)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
+  OUTPUT_STRIP_TRAILING_WHITESPACE OUTPUT_VARIABLE nanobind_ROOT)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_native NOMINSIZE csrc/module.cpp csrc/attention_plan.cpp csrc/threads.cpp)
+target_link_libraries(_native PRIVATE Threads::Threads)
+
+# The kernels are compiled once for each instruction set, and module.cpp chooses at run time.
+function(add_variant name)
+  add_library(${name} OBJECT csrc/variant.cpp)
+  target_compile_definitions(${name} PRIVATE VARIANT=${name})
+  target_compile_options(${name} PRIVATE -Wall -Wextra -ffp-contract=fast -fno-math-errno -fno-strict-aliasing ${ARGN})
+  target_sources(_native PRIVATE $<TARGET_OBJECTS:${name}>)
+endfunction()
+
+add_variant(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_variant(avx2 -mavx2 -mfma -mf16c)
+  add_variant(avx512_bf16 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512bf16 -mfma -mf16c)
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION trunkline/kernels)

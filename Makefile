@@ -1,0 +1,32 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+
+.PHONY: serve test lint install
+
+# Further flags go in ARGS: make serve ARGS="--port 9000"
+serve: .venv/installed
+	exec $(BIN)/trunkline serve $(MODEL) $(ARGS)
+
+test: .venv/installed-dev
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+install: .venv/installed
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml CMakeLists.txt $(wildcard csrc/*) | $(BIN)/pip
+	$(BIN)/pip install '$(TORCH)' --editable .
+	touch $@
+
+.venv/installed-dev: pyproject.toml CMakeLists.txt $(wildcard csrc/*) | $(BIN)/pip
+	$(BIN)/pip install '$(TORCH)' --editable '.[dev]'
+	touch $@ .venv/installed

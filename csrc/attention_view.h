@@ -1,0 +1,79 @@
+// A task's queries, keys, values and results, as both attention kernels see them.
+#pragma once
+
+#include "simd.h"
+
+namespace trunkline {
+namespace {
+
+// Finite, so that a query that sees none of a task's keys gets a weight of zero rather than NaN.
+constexpr float kHiddenScore = -1e30f;
+
+// Queries are numbered through the task's rows, and within a row through the head's group.
+template <class T> struct TaskView {
+  const Attention& job;
+  const AttentionTask& task;
+  const int dim = job.heads.dim;
+  const int group = job.heads.group();
+  const int queries = task.rows * group;
+  const float score_scale = kLog2E / __builtin_sqrtf(dim);  // scores are kept as powers of two
+  const T* const keys = reinterpret_cast<const T*>(job.pool.keys) + task.head * job.pool.slots * dim;
+  const T* const values = reinterpret_cast<const T*>(job.pool.values) + task.head * job.pool.slots * dim;
+
+  INLINE const T* key(int index) const { return keys + int64_t{task.slots[index]} * dim; }
+  INLINE const T* value(int index) const { return values + int64_t{task.slots[index]} * dim; }
+  int visible(int query) const { return min(task.keys, task.visible + query / group); }
+  int head(int query) const { return task.head * group + query % group; }
+
+  const float* query(int index) const {
+    return job.queries + (task.first_row + index / group) * job.query_stride + head(index) * dim;
+  }
+
+  INLINE void prefetch(const T* row) const {
+    for (int at = 0; at < dim; at += 64 / sizeof(T)) __builtin_prefetch(row + at, 0, 2);
+  }
+
+  // Records a query's softmax denominator, `sum` times 2^`most`, and says where its result goes.
+  float* result(int query, float most, float sum) const {
+    const bool final = task.first_part < 0;
+    const size_t at = size_t((final ? task.first_row : task.first_part) + query / group) * job.heads.query + head(query);
+    if (final) return job.output + at * dim;
+    job.part_weights[at] = most + __builtin_log2f(sum);
+    return job.parts + at * dim;
+  }
+};
+
+// Carves aligned arrays out of a thread's scratch. With no memory, it only measures them.
+struct Arena {
+  char* memory = nullptr;
+  size_t used = 0;
+
+  template <class V> V* take(size_t count) {
+    const size_t start = used;
+    used += (count * sizeof(V) + 63) / 64 * 64;
+    return memory ? reinterpret_cast<V*>(memory + start) : nullptr;
+  }
+};
+
+void merge(const Attention& job, int row, const int* parts, int count) {
+  const int heads = job.heads.query, dim = job.heads.dim;
+  for (int head = 0; head < heads; ++head) {
+    float most = kHiddenScore, sum = 0;
+    for (int at = 0; at < count; ++at) most = max(most, job.part_weights[size_t(parts[at]) * heads + head]);
+    for (int at = 0; at < count; ++at) {
+      float& weight = job.part_weights[size_t(parts[at]) * heads + head];
+      sum += weight = exp2(splat(weight - most))[0];
+    }
+    for (int first = 0; first < dim; first += kLanes) {
+      Floats total{};
+      for (int at = 0; at < count; ++at) {
+        const size_t part = size_t(parts[at]) * heads + head;
+        total += load(job.parts + part * dim + first, dim - first) * job.part_weights[part];
+      }
+      store(job.output + (size_t(row) * heads + head) * dim + first, total / sum, dim - first);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace trunkline

@@ -1,0 +1,186 @@
+"""Every variant of the C++ kernels that this processor can run, against the torch reference."""
+
+import numpy as np
+import pytest
+import torch
+
+from trunkline.kernels.cpu import VARIANTS, CpuKernels
+from trunkline.kernels.interface import Filters, Heads, Read
+from trunkline.kernels.reference import ReferenceKernels
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+@pytest.fixture(params=[(v, d) for v in VARIANTS for d in DTYPES], ids="-".join)
+def kernels(request):
+    variant, dtype = request.param
+    torch.manual_seed(0)
+    return CpuKernels(DTYPES[dtype], 3, variant)
+
+
+@pytest.fixture
+def reference(kernels):
+    return ReferenceKernels(kernels.dtype)
+
+
+def assert_rows_close(kernels, actual, expected):
+    """Only in bfloat16 may the arithmetic round its operands, and by no more than bfloat16 itself would."""
+    error = (actual - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-20)
+    assert actual.shape == expected.shape
+    assert error.max() < (1.2e-2 if kernels.dtype == torch.bfloat16 else 3e-5)
+
+
+@pytest.mark.parametrize(("outputs", "inputs"), [(64, 64), (37, 21), (200, 1536), (9, 130)])
+def test_matmul_at_every_row_count(kernels, reference, outputs, inputs):
+    gate, up = (torch.randn(2, outputs, inputs) / inputs**0.5).to(kernels.dtype)
+    plain, gated = kernels.pack(gate), kernels.pack_gated(gate, up)
+    for rows in [*range(1, 15), 25, 97, 400]:
+        x = torch.randn(rows, inputs)
+        assert_rows_close(kernels, kernels.linear(x, plain), reference.linear(x, gate))
+        expected = reference.gated_linear(x, reference.pack_gated(gate, up))
+        assert_rows_close(kernels, kernels.gated_linear(x, gated).flatten(), expected.flatten())
+
+
+def test_matmul_survives_the_inputs_that_strain_a_fixed_range(kernels, reference):
+    size = 4096
+    spike = torch.zeros(size).index_fill(0, torch.tensor([5]), 3000.0)
+    rows = torch.stack(
+        [torch.ones(size), -torch.ones(size), spike, spike + torch.randn(size), torch.randn(size)]
+    )
+    weight = rows.to(kernels.dtype)
+    x = torch.cat([rows, rows * 1e-6, torch.zeros(1, size)])
+    assert_rows_close(kernels, kernels.linear(x, kernels.pack(weight)), reference.linear(x, weight))
+
+
+@pytest.mark.parametrize("poison", [float("nan"), float("inf")])
+def test_matmul_keeps_a_broken_row_broken_and_to_itself(kernels, poison):
+    x = torch.randn(5, 64)
+    x[2, 7] = poison
+    finite = kernels.linear(x, kernels.pack(torch.randn(32, 64))).isfinite()
+    assert finite.any(dim=1).tolist() == finite.all(dim=1).tolist() == [True, True, False, True, True]
+
+
+@pytest.mark.parametrize("source", DTYPES.values())
+def test_embedding_reads_packed_rows(kernels, reference, source):
+    table = torch.randn(77, 50).bfloat16().to(source)
+    tokens = torch.tensor([76, 0, 33, 33], dtype=torch.int32)
+    assert_rows_close(kernels, kernels.embed(kernels.pack(table), tokens), reference.embed(table, tokens))
+
+
+@pytest.mark.parametrize("with_update", [False, True])
+def test_norm_adds_in_place(kernels, reference, with_update):
+    residual, weight = torch.randn(40, 75), torch.randn(75)
+    update = torch.randn(40, 75) if with_update else None
+    ours, theirs = residual.clone(), residual.clone()
+    actual, expected = (
+        kernels.rms_norm(ours, update, weight, 0.1),
+        reference.rms_norm(theirs, update, weight, 0.1),
+    )
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("dim", [6, 64])
+def test_rotation_writes_only_the_slots_that_it_is_given(kernels, reference, dim):
+    qkv, angles = torch.randn(20, 8 * dim), torch.randn(20, dim // 2)
+    qkv[0, -4:] = torch.tensor([1e-6, 7e4, float("nan"), -3e-5])  # the edges of float16
+    rotation = torch.cat([angles.cos(), angles.sin()], dim=1)
+    slots = torch.randperm(30)[:20].int().index_fill(0, torch.tensor([3, 19]), -1)
+    ours = torch.randn(2, 2, 30, dim).to(kernels.dtype)
+    theirs = ours.clone()
+    expected = reference.rotate_and_store(qkv, rotation, slots, *theirs)
+    torch.testing.assert_close(kernels.rotate_and_store(qkv, rotation, slots, *ours), expected)
+    torch.testing.assert_close(ours[0], theirs[0])
+    torch.testing.assert_close(ours[1], theirs[1], rtol=0, atol=0, equal_nan=True)
+
+
+# Each read is (first row, rows, keys, causal).
+ATTENTION_STEPS = {
+    "first token": [(0, 1, 1, True)],
+    "decode": [(0, 1, 1500, True), (1, 1, 33, True), (2, 1, 2, True)],
+    "cold prompt": [(0, 500, 500, True)],
+    "later chunk": [(0, 37, 900, True)],
+    "few rows": [(0, 3, 290, True), (3, 2, 2, True)],
+    "shared prefix": [(0, 9, 700, False), (4, 5, 70, False), *[(row, 1, row + 1, True) for row in range(9)]],
+    "mixed": [(0, 2, 64, False), (0, 1, 5, True), (1, 1, 200, True), (2, 150, 431, True)],
+}
+
+
+def attention_inputs(kernels, heads, shapes):
+    unused = iter(np.random.default_rng(0).permutation(3000).astype(np.int32))
+    reads = [
+        Read(row, rows, np.fromiter(unused, np.int32, keys), causal) for row, rows, keys, causal in shapes
+    ]
+    pool = torch.full((2, heads.key_value, 3000, heads.dim), float("nan"), dtype=kernels.dtype)
+    for read in reads:
+        pool[:, :, read.slots] = torch.randn(2, heads.key_value, len(read.slots), heads.dim).to(kernels.dtype)
+    rows = max(read.first_row + read.rows for read in reads)
+    queries = 2 * torch.randn(rows, heads.query + 2, heads.dim)
+    return reads, queries[:, : heads.query], pool
+
+
+def attend(kernels, heads, reads, queries, pool):
+    return kernels.attend(queries, *pool, kernels.plan_attention(reads, len(queries), heads))
+
+
+@pytest.mark.parametrize(
+    "heads", [Heads(6, 2, 64), Heads(2, 2, 128), Heads(7, 1, 32), Heads(4, 2, 10)], ids=str
+)
+def test_attention_through_scattered_slots(kernels, reference, heads):
+    for shapes in ATTENTION_STEPS.values():
+        inputs = attention_inputs(kernels, heads, shapes)
+        assert_rows_close(kernels, attend(kernels, heads, *inputs), attend(reference, heads, *inputs))
+
+
+@pytest.mark.parametrize("step", ["decode", "later chunk"])
+def test_attention_with_equal_weights_on_equal_values_does_not_overflow(kernels, step):
+    heads = Heads(6, 2, 64)
+    reads, queries, pool = attention_inputs(kernels, heads, ATTENTION_STEPS[step])
+    result = attend(kernels, heads, reads, queries * 0, pool.fill_(-3))
+    torch.testing.assert_close(result, torch.full_like(result, -3), rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("step", ["decode", "later chunk"])
+@pytest.mark.parametrize("plane", [0, 1], ids=["key", "value"])
+def test_attention_passes_on_a_broken_row(kernels, step, plane):
+    heads = Heads(6, 2, 64)
+    reads, queries, pool = attention_inputs(kernels, heads, ATTENTION_STEPS[step])
+    pool[plane, 0, reads[0].slots[400], 3] = float("nan")
+    assert attend(kernels, heads, reads, queries, pool)[0].isnan().any()
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("vocabulary", [3, 1001])
+def test_sampling_draws_the_references_tokens(variant, vocabulary):
+    kernels, reference = CpuKernels(torch.float32, 3, variant), ReferenceKernels(torch.float32)
+    torch.manual_seed(0)
+    logits = (3 * torch.randn(300, vocabulary)).round(decimals=1)  # with ties
+    logits[:, 1] = -torch.inf
+    logits[0, 2], logits[1, 0], logits[2] = torch.nan, torch.inf, -torch.inf
+
+    def any_of(*values):
+        return torch.tensor(values, dtype=torch.float32)[torch.randint(len(values), (300,))]
+
+    filters = Filters(
+        any_of(0, 1e-20, 0.7, 1, 2),
+        any_of(0, 0, 1, 20, 5000),
+        any_of(1, 0.9, 0.3, 1e-9),
+        any_of(0, 0.11, 1),
+        torch.rand(300),
+    )
+    for chosen in (None, filters):
+        tokens = kernels.sample(logits, chosen)
+        assert tokens.tolist() == reference.sample(logits, chosen).tolist()
+        assert tokens[:3].tolist() == [-1, -1, -1]
+
+
+def test_rows_move_between_layouts(kernels, reference):
+    pool, slots = torch.randn(6, 50, 10).to(kernels.dtype), torch.randperm(50)[:37].int()
+    ours, theirs = torch.empty(2, 37, 6, 10, dtype=kernels.dtype)
+    kernels.gather_rows(pool, slots, ours)
+    reference.gather_rows(pool, slots, theirs)
+    assert torch.equal(ours, theirs)
+    filled, expected = torch.zeros(2, *pool.shape, dtype=kernels.dtype)
+    kernels.scatter_rows(filled, slots, ours)
+    reference.scatter_rows(expected, slots, ours)
+    assert torch.equal(filled, expected)
