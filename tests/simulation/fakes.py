@@ -128,7 +128,7 @@ class FakeStorage:
         self.rows = {} if rows is None else rows
         self.pins = list(pins)
         self.compute_rate = 0.0
-        self._random, self._copier, self._speed, self._failure_rate = random, copier, speed, failure_rate
+        self._random, self._copier, self._speed, self.failure_rate = random, copier, speed, failure_rate
         self._queue = deque()
 
     def submit(self, job):
@@ -150,7 +150,8 @@ class FakeStorage:
     def remember_pins(self, pins):
         self.pins = pins
 
-    def close(self):
+    def close(self, last):
+        self._queue += last
         while self._queue:
             self._do(self._queue.popleft())
 
@@ -161,7 +162,7 @@ class FakeStorage:
                 del self.rows[key]
             return 0
         keys = [(job.namespace, tuple(job.tokens[: n + 1])) for n in range(len(job.tokens))]
-        fails = self._random.random() < self._failure_rate
+        fails = self._random.random() < self.failure_rate
         if isinstance(job, Save):
             rows = [*self._copier.device_pool[job.device_slots], *self._copier.pool[job.host_slots]]
             assert rows == rows_of(job.tokens), "wrong or unfinished rows were saved"

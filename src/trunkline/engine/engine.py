@@ -36,8 +36,12 @@ class Engine:
         self._last_commit = 0.0
 
     @property
+    def serving(self) -> bool:
+        return bool(self.scheduler.requests or self._launched)
+
+    @property
     def busy(self) -> bool:
-        return bool(self.scheduler.requests or self._launched or self.scheduler.transfers.busy)
+        return self.serving or self.scheduler.transfers.busy
 
     def handle(self, command: Command) -> None:
         scheduler = self.scheduler
@@ -86,9 +90,7 @@ class Engine:
         self._storage.hurry()  # what that gives up on is saved below
         self._step_while(lambda: self.busy or self._copier.finished() < self._copies_submitted)
         self.named_pins.store_if_changed()
-        for save in self.scheduler.cache.stored():
-            self._storage.submit(save)
-        self._storage.close()
+        self._storage.close(self.scheduler.cache.stored())
 
     def _commit(self) -> None:
         outputs, prompt_tokens, started = self._launched.popleft()
@@ -123,6 +125,8 @@ class Engine:
             self._copier.submit(copy)
         self._copies_submitted += len(copies)
         if self._storage:
+            # A runner that looks ahead computes somewhere else than on these cores.
+            self._storage.paced = self.serving and not self._runner.lookahead
             for job in jobs:
                 self._storage.submit(job)
             if transfers.short_of_slots and transfers.saving:

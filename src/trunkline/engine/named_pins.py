@@ -15,7 +15,9 @@ class NamedPins:
         self.dormant = {(pin.namespace.tenant, pin.name): pin for pin in stored}
 
     def of(self, tenant: str) -> list[NamedPin]:
-        return [pin for pin in self._book.named() if pin.namespace.tenant == tenant]
+        return [
+            pin for pin in (*self._book.named(), *self.dormant.values()) if pin.namespace.tenant == tenant
+        ]
 
     def remove(self, tenant: str, name: str) -> list[NamedPin]:
         dormant = self.dormant.pop((tenant, name), None)

@@ -5,7 +5,7 @@ import math
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from trunkline.tiers.disk_store import DiskStore
 from trunkline.tiers.fault_log import FaultLog
 from trunkline.tiers.interface import Rows
 
-# Saving takes at most this share of one core. Compute threads meet at barriers, so stalling one stalls all.
+# The share of one core that paced saves take. Stalling one compute thread soon stalls them all.
 DUTY_CYCLE = 0.05
 HURRY_SECONDS = 0.25
 _LONGEST_REST_SECONDS = 1.0  # or the save after a large erase would pay for it
@@ -35,6 +35,7 @@ class DiskTier:
 
     def __init__(self, folder: Path, max_bytes: int, fingerprint: bytes, rows: Rows) -> None:
         self.compute_rate = 0.0
+        self.paced = True
         self._rows = rows
         self._log = FaultLog(logging.getLogger(__name__), "disk cache")
         self._store = DiskStore(folder, max_bytes, fingerprint, rows, self._log)
@@ -84,7 +85,7 @@ class DiskTier:
             self._pins = self._unwritten_pins = list(pins)
             self._changed.notify()
 
-    def close(self) -> None:
+    def close(self, last: Iterable[Save] = ()) -> None:
         with self._changed:
             if self._closing:
                 return
@@ -92,6 +93,9 @@ class DiskTier:
             self._changed.notify()
         self._writer.join()
         self._loading.shutdown()
+        for job in last:
+            with self._surviving("cannot save"):
+                self._save(job, _Write(job))
         with self._surviving("cannot write the index"):
             self._store.close()
 
@@ -182,7 +186,7 @@ class DiskTier:
                 if self._closing:
                     return True
                 now = time.monotonic()
-                if now >= rested_at or self._erasing or write.deadline < math.inf:
+                if now >= rested_at or not self.paced or self._erasing or write.deadline < math.inf:
                     return now < write.deadline
                 if self._unwritten_pins is None:
                     self._changed.wait(rested_at - now)

@@ -1,10 +1,11 @@
 """What the engine needs from the tiers, and what storage needs from the pools."""
 
+from collections.abc import Iterable
 from typing import Protocol
 
 from torch import Tensor
 
-from trunkline.plan import HostCopy, StorageJob
+from trunkline.plan import HostCopy, Save, StorageJob
 from trunkline.records import NamedPin, Slots
 
 
@@ -37,6 +38,7 @@ class Storage(Protocol):
     """A tier that outlives the process. It works in the background, and any failure is a logged miss."""
 
     compute_rate: float  # the engine's measured prefill tokens a second; 0 until it knows
+    paced: bool  # whether the model is using the cores that saves would use
 
     def submit(self, job: StorageJob) -> None:
         """A load may overtake saves, but never an erase."""
@@ -53,5 +55,5 @@ class Storage(Protocol):
     def remember_pins(self, pins: list[NamedPin]) -> None:
         """Replaces the stored list. Their state is the last to be evicted."""
 
-    def close(self) -> None:
-        """Finishes every job at full speed, then lets go of the store."""
+    def close(self, last: Iterable[Save] = ()) -> None:
+        """Finishes every job and then `last`, one at a time and at full speed, and lets go of the store."""

@@ -1,0 +1,38 @@
+"""Steps an engine between reading its commands and sending its reports."""
+
+import gc
+import select
+import time
+from multiprocessing.connection import Connection
+
+from trunkline.engine.engine import POLL_SECONDS, Engine
+from trunkline.messages import Stats, Stop
+
+_HEARTBEAT_SECONDS = 1.0
+_BACKGROUND_POLL_SECONDS = 0.005
+
+
+def serve(engine: Engine, connection: Connection) -> None:
+    """Returns when told to stop."""
+    gc.freeze()  # a full collection over all that torch imported would stall a step
+    reported, reported_at, wait = Stats(), 0.0, 0.0
+    while True:
+        while select.select([connection], [], [], wait)[0]:
+            if isinstance(command := connection.recv(), Stop):
+                return
+            engine.handle(command)
+            wait = 0.0
+        advanced = engine.step()
+        wait = 0.0 if advanced else _pause(engine)
+        report, now = engine.report(), time.monotonic()
+        # An engine that has requests and makes no headway falls silent, which is how health is judged.
+        heartbeat = (advanced or not engine.serving) and now - reported_at >= _HEARTBEAT_SECONDS / 2
+        if report.events or report.stats != reported or heartbeat:
+            connection.send(report)
+            reported, reported_at = report.stats, now
+
+
+def _pause(engine: Engine) -> float:
+    if engine.serving:
+        return POLL_SECONDS
+    return _BACKGROUND_POLL_SECONDS if engine.busy else _HEARTBEAT_SECONDS
