@@ -24,7 +24,9 @@ SLOTS = 40_000 if HAS_CARD else 400
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return save_tiny_llama(tmp_path_factory.mktemp("model"), head_dim=64)
+    # cuDNN takes this head size. The interpreter's time goes with the number of heads.
+    heads = {} if HAS_CARD else {"num_attention_heads": 2, "num_key_value_heads": 1}
+    return save_tiny_llama(tmp_path_factory.mktemp("model"), head_dim=64, **heads)
 
 
 def open_runner(folder, dtype):

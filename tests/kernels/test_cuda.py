@@ -101,6 +101,15 @@ def test_decoding_on_one_document_fills_the_card_and_fits_a_graph(users):
     assert keys_read == 100_000 * -(-users // shapes[-1].rows) + 90 * users
 
 
+@pytest.mark.parametrize("rows", [40, 200, 270, 400, 512])
+def test_a_question_on_a_long_document_keeps_most_processors_busy_and_fits_a_graph(rows):
+    shapes = CudaKernels(torch.bfloat16, torch.device("cpu"), H100).tile_shapes(Heads(32, 8, 128))
+    work = divide([Read(0, rows, np.arange(60_000, dtype=np.int32), causal=True)], rows, shapes)
+    assert roomy_extent(rows, shapes).holds(work.extent)
+    turns = work.extent.items[-1] * 8 / H100.processors
+    assert turns / np.ceil(turns) > 0.75
+
+
 def test_a_chunk_waits_only_for_those_that_share_its_slots():
     users = LastUsers(device_slots=8, host_slots=8)
     assert users.succeed(0, np.array([0, 1]), np.array([0, 1])) == set()

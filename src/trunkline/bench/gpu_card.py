@@ -73,7 +73,7 @@ def _matmul_seconds(model: torch.nn.Module, rows: int) -> float:
 def _memory_rate() -> float:
     """GB/s of a copy on the card, counting what is read and what is written."""
     here, there = torch.randint(256, (2, 2**30), dtype=torch.uint8, device="cuda")
-    return 20 * here.nbytes / 1e9 / median_seconds(lambda: [there.copy_(here) for _ in range(10)])
+    return 20 * 2**30 / 1e9 / median_seconds(lambda: [there.copy_(here) for _ in range(10)])
 
 
 def link_rate(*, to_host: bool) -> float:

@@ -110,7 +110,7 @@ class CudaKernels:
         work = divide(reads, rows, self.tile_shapes(heads))
         gathered = [rectangle.slots for rectangle in rectangles]
         words = self.stage([*work.table(work.extent), *gathered]).to(self.device, non_blocking=True)
-        table, *slots = words.split([len(words) - sum(map(len, gathered)), *map(len, gathered)])
+        table, *slots = words.split_with_sizes([len(words) - sum(map(len, gathered)), *map(len, gathered)])
         return Plan(table, work.extent, [(blocks, slots[at]) for at, (blocks, _) in enumerate(rectangles)])
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, plan: Plan) -> Tensor:

@@ -63,7 +63,7 @@ def rotate_and_store(
     inside = (head < HEADS + 2 * KV_HEADS) & (element < HALF)
     source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * DIM + element
     follow_previous(CHAINED)
-    slot = tl.load(write_slots + row)
+    slot = tl.load(write_slots + row)[None, None]
     cos = tl.load(rotation + row * DIM + element, element < HALF)
     sin = tl.load(rotation + row * DIM + HALF + element, element < HALF)
     low = tl.load(source, inside).to(tl.float32)

@@ -29,7 +29,9 @@ class Item(NamedTuple):
 
 ITEM_WORDS = len(Item._fields)
 MERGE_WORDS = 3  # how many partial results, the first of them, the row
-_KEYS, _SLOTS_AT, _FIRST_ROW, _ROWS, _, _TARGETS_AT = range(ITEM_WORDS)
+_, _SLOTS_AT, _FIRST_ROW, _ROWS, _, _TARGETS_AT = range(ITEM_WORDS)
+# Items shorter than this are not cut again for the sake of more turns.
+_LEAST_KEYS_FOR_A_TURN = 2048
 
 
 class TileShape(NamedTuple):
@@ -37,6 +39,11 @@ class TileShape(NamedTuple):
     items: int  # that fill the card
     least_keys: int  # in an item: fewer cost more to merge than splitting saves
     block_keys: int
+    turns: int  # how many times over a step of many rows may fill the card
+
+    def most_items(self, rows: int) -> int:
+        """With only a few tiles, one turn divides evenly among them. With more it may leave half idle."""
+        return self.items * (self.turns if 4 * rows > self.items * self.rows else 1)
 
 
 class Extent(NamedTuple):
@@ -75,7 +82,7 @@ class Work(NamedTuple):
 
 def divide(reads: Sequence[Read], rows: int, shapes: Sequence[TileShape]) -> Work:
     """`shapes` go from narrowest to widest."""
-    groups = list(map(_split_keys, _tiles(reads, shapes), shapes))
+    groups = [_split_keys(*pair, rows) for pair in zip(_tiles(reads, shapes), shapes, strict=True)]
     items = np.array([item for group in groups for item in group], np.int32)
     merges, targets = _assign_targets(items, rows)
     ends = np.cumsum([len(group) for group in groups])
@@ -87,10 +94,10 @@ def roomy_extent(rows: int, shapes: Sequence[TileShape]) -> Extent:
     items = []
     least_rows = 1
     for shape in shapes:
-        tiles = 2 * (rows // least_rows)  # each row's own read, and a shared one
-        items.append(tiles + shape.items if tiles else 0)
+        tiles = rows // least_rows * 3 // 2  # each row's own read, and some shared ones
+        items.append(tiles + shape.most_items(rows) if tiles else 0)
         least_rows = shape.rows + 1
-    partials = sum(shape.items * min(shape.rows, rows) for shape in shapes) + 4 * rows
+    partials = sum(shape.most_items(rows) * min(shape.rows, rows) for shape in shapes) + 4 * rows
     return Extent(tuple(items), rows, partials)
 
 
@@ -110,9 +117,11 @@ def _tiles(reads: Sequence[Read], shapes: Sequence[TileShape]) -> list[list[Item
     return tiles
 
 
-def _split_keys(tiles: list[Item], shape: TileShape) -> list[Item]:
+def _split_keys(tiles: list[Item], shape: TileShape, step_rows: int) -> list[Item]:
     """Longest first, so that the short ones fill the end of the launch."""
-    share = max(shape.least_keys, sum(tile.keys for tile in tiles) / shape.items)
+    total = sum(tile.keys for tile in tiles)
+    share = min(total / shape.items, max(total / shape.most_items(step_rows), _LEAST_KEYS_FOR_A_TURN))
+    share = max(share, shape.least_keys)
     items = []
     for tile in tiles:
         # Rounded down: one item more than the card holds would take a second turn all by itself.

@@ -28,12 +28,12 @@ class AttentionTile(NamedTuple):
     stages: int
     per_processor: int  # programs that keep one processor busy
     least_keys: int
+    turns: int
 
     def shape(self, card: Card, heads: Heads) -> TileShape:
         items = max(1, card.processors * self.per_processor // heads.key_value)
-        return TileShape(
-            self.lanes // (heads.query // heads.key_value), items, self.least_keys, self.block_keys
-        )
+        rows = self.lanes // (heads.query // heads.key_value)
+        return TileShape(rows, items, self.least_keys, self.block_keys, self.turns)
 
 
 class MatmulTile(NamedTuple):
@@ -43,8 +43,8 @@ class MatmulTile(NamedTuple):
     stages: int
 
 
-NARROW = AttentionTile(lanes=16, block_keys=64, warps=4, stages=2, per_processor=4, least_keys=64)
-WIDE = AttentionTile(lanes=128, block_keys=128, warps=8, stages=5, per_processor=1, least_keys=256)
+NARROW = AttentionTile(lanes=16, block_keys=64, warps=4, stages=2, per_processor=4, least_keys=64, turns=1)
+WIDE = AttentionTile(lanes=128, block_keys=128, warps=8, stages=5, per_processor=1, least_keys=256, turns=4)
 FEW_ROWS = (16, 32, 64)
 
 

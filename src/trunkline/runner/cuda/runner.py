@@ -38,7 +38,7 @@ class _Downloading(Outputs):
     arrived: torch.cuda.Event
 
     def ready(self) -> bool:
-        return self.arrived.query()
+        return bool(self.arrived.query())
 
 
 class CudaRunner(Runner):
