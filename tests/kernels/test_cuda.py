@@ -17,6 +17,7 @@ from triton.backends.compiler import GPUTarget
 
 from tests.gpu.rig import load_model, varied_steps
 from tests.tiny import save_tiny_llama
+from trunkline.errors import StartupError
 from trunkline.kernels.cuda import attention, dense, elementwise, matmul, sampling
 from trunkline.kernels.cuda.backend import CudaKernels
 from trunkline.kernels.cuda.planning import divide, roomy_extent
@@ -24,7 +25,9 @@ from trunkline.kernels.cuda.tuning import Card
 from trunkline.kernels.interface import Heads, Read
 from trunkline.runner.cuda import warming
 from trunkline.runner.cuda.copier import LastUsers
+from trunkline.runner.loading import load_runner
 from trunkline.runner.runner import Runner
+from trunkline.settings import Settings
 
 H100 = Card("H100", 132, hopper=True)
 H100_SHARED_BYTES = 227 * 1024
@@ -110,9 +113,15 @@ def test_a_question_on_a_long_document_keeps_most_processors_busy_and_fits_a_gra
     assert turns / np.ceil(turns) > 0.75
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a card")
+def test_asking_for_a_card_that_is_not_there_is_a_clear_error(tmp_path):
+    with pytest.raises(StartupError, match="--device cuda: no CUDA device"):
+        load_runner(Settings(model="tiny", device="cuda"), save_tiny_llama(tmp_path))
+
+
 def test_a_chunk_waits_only_for_those_that_share_its_slots():
     users = LastUsers(device_slots=8, host_slots=8)
-    assert users.succeed(0, np.array([0, 1]), np.array([0, 1])) == set()
-    assert users.succeed(1, np.array([2, 3]), np.array([2, 3])) == set()
-    assert users.succeed(2, np.array([0, 4]), np.array([4, 5])) == {0}
-    assert users.succeed(3, np.array([0, 5]), np.array([6, 3])) == {1, 2}
+    assert users.succeed(1, np.array([0, 1]), np.array([0, 1])) == set()
+    assert users.succeed(2, np.array([2, 3]), np.array([2, 3])) == set()
+    assert users.succeed(3, np.array([0, 4]), np.array([4, 5])) == {1}
+    assert users.succeed(4, np.array([0, 5]), np.array([6, 3])) == {2, 3}

@@ -25,18 +25,26 @@ def load_runner(settings: Settings, folder: Path) -> Runner:
     kernels, runner_class = _back_end(settings, config)
     dummy = settings.load_format == "dummy"
     weights = DummyWeights(kernels.device) if dummy else SafetensorsWeights(folder)
-    runner = runner_class(FAMILIES[config.family](Loader(config, weights, kernels)), kernels)
-    runner.allocate(_cache_tokens(settings, runner))
+    try:
+        runner = runner_class(FAMILIES[config.family](Loader(config, weights, kernels)), kernels)
+        runner.allocate(_cache_tokens(settings, runner))
+    except torch.OutOfMemoryError:
+        raise StartupError(f"the model does not fit in the free memory of {kernels.name}") from None
     return runner
 
 
 def _back_end(settings: Settings, config: ModelConfig) -> tuple[Kernels[Any, Any], type[Runner]]:
+    # The kernels have their own threads, or a card, and torch's would only compete with them.
+    torch.set_num_threads(1)
+    if settings.device != "cpu" and torch.cuda.is_available():
+        from trunkline.runner.cuda.runner import CudaRunner, open_kernels
+
+        automatic = "float16" if config.dtype == "float16" else "bfloat16"
+        return open_kernels(_dtype(settings, automatic)), CudaRunner
     if settings.device == "cuda":
         raise StartupError("--device cuda: no CUDA device is available")
     from trunkline.kernels.cpu import CpuKernels
 
-    # The kernels have their own threads, and torch's would only compete with them.
-    torch.set_num_threads(1)
     # bfloat16 is the fastest here, whether or not the processor has instructions for it.
     return CpuKernels(_dtype(settings, "bfloat16"), settings.threads or available_cores()), Runner
 

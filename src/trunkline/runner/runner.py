@@ -75,6 +75,10 @@ class Runner:
         ]
         self.model.bind(self.pools)
 
+    def own_host_tier(self, slots: int) -> Any:
+        """A device with memory of its own brings a host tier to match. None where plain copies serve."""
+        return None
+
     def upload(self, values: NDArray[Any]) -> Tensor:
         return torch.from_numpy(values)
 

@@ -62,4 +62,4 @@ def runs(slots: Slots) -> list[tuple[int, int, int]]:
 
 
 def open_host_tier(runner: Runner, slots: int) -> HostTier:
-    return HostTier(runner, slots)
+    return runner.own_host_tier(slots) or HostTier(runner, slots)

@@ -32,17 +32,17 @@ class _Lane(NamedTuple):
 
 
 class LastUsers:
-    """Which chunk last touched each slot of the two tiers. Chunks are numbered from 0."""
+    """Which chunk last touched each slot of the two tiers. Chunks are numbered from 1."""
 
     def __init__(self, device_slots: int, host_slots: int) -> None:
-        self._device = np.full(device_slots, -1, np.int64)
-        self._host = np.full(host_slots, -1, np.int64)
+        self._device = np.zeros(device_slots, np.int64)
+        self._host = np.zeros(host_slots, np.int64)
 
     def succeed(self, chunk: int, device_slots: Slots, host_slots: Slots) -> set[int]:
         """Records a chunk, and returns the earlier ones that must end before it starts."""
         earlier = {*self._device[device_slots].tolist(), *self._host[host_slots].tolist()}
         self._device[device_slots] = self._host[host_slots] = chunk
-        return earlier - {-1}
+        return earlier - {0}
 
 
 class CudaHostTier:
@@ -121,8 +121,8 @@ class CudaHostTier:
             self._running_copies.append(deque(chunks))
 
     def _issue_chunk(self, to_host: bool, device_slots: Slots, host_slots: Slots) -> int:
-        chunk, lane = self._chunks_issued, next(self._lanes[to_host])
         self._chunks_issued += 1
+        chunk, lane = self._chunks_issued, next(self._lanes[to_host])
         for earlier in self._last_users.succeed(chunk, device_slots, host_slots):
             if earlier in self._running_chunks:
                 lane.stream.wait_event(self._running_chunks[earlier])

@@ -19,6 +19,8 @@ from trunkline.runner.layout import Layout
 # The larger ones also serve the short question that follows a cached document.
 ROW_COUNTS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 448, 512)
 _SPARE_WORDS = 2**20
+# A step that reads more slots than this is too long for its launches to matter.
+_MOST_LISTED_SLOTS = 2**24
 
 
 class FixedBatches:
@@ -28,7 +30,8 @@ class FixedBatches:
         self._kernels = kernels
         self._shapes = kernels.tile_shapes(model.config.heads)
         # A shared prefix is listed once, so a step seldom lists more slots than there are.
-        self._words = torch.zeros(slots + _SPARE_WORDS, dtype=torch.int32, device=kernels.device)
+        words = min(slots, _MOST_LISTED_SLOTS) + _SPARE_WORDS
+        self._words = torch.zeros(words, dtype=torch.int32, device=kernels.device)
         self.batches = [self._batch(rows) for rows in ROW_COUNTS]
 
     def _batch(self, rows: int) -> Batch:

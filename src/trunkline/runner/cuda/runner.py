@@ -55,7 +55,7 @@ class CudaRunner(Runner):
         return max(0, torch.cuda.mem_get_info()[0] - working)
 
     def default_cache_bytes(self, host_ratio: float) -> int:
-        return int(self.spare_bytes() * 0.99)  # the graphs' table grows with the slots
+        return max(0, self.spare_bytes() - 2**26)  # so that it still fits if free memory wavers
 
     @cached_property
     def _peak_step_bytes(self) -> int:
