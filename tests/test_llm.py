@@ -97,13 +97,13 @@ def test_an_interrupt_ends_the_requests_and_leaves_the_model_usable(llm):
         wait_until(lambda: running(llm))
         signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
 
-    wait_until(lambda: not running(llm))
     previous = signal.signal(signal.SIGUSR1, signal.default_int_handler)
     threading.Thread(target=interrupt).start()
     with pytest.raises(KeyboardInterrupt):
-        llm.generate([[5]] * 50, **ENDLESS)
+        llm.generate([5], **ENDLESS)
     signal.signal(signal.SIGUSR1, previous)
-    wait_until(lambda: not running(llm))
+    llm.pins()  # answered after the abort, with the engine's state by then
+    assert not running(llm)
     assert len(llm.generate("x", max_tokens=2, ignore_eos=True).token_ids) == 2
 
 

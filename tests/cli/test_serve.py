@@ -4,11 +4,13 @@ import subprocess
 import sys
 from dataclasses import fields
 
+import pytest
 from typer.main import get_command
 
 from tests.server.support import Server, cached, fresh_tokens, read_events, save_tiny_chat_model
 from tests.tiny import save_tiny_llama
 from trunkline.cli import app
+from trunkline.server.run import _reserve_port
 from trunkline.settings import Settings
 
 ENDLESS = {"prompt": [5], "max_tokens": 2000, "ignore_eos": True, "n": 16, "stream": True}
@@ -42,8 +44,14 @@ def test_a_bad_start_is_one_clear_line(tmp_path):
     assert "rules.txt" in error_of(tmp_path, "--port", 0, "--pin", tmp_path / "rules.txt")
 
 
-def test_a_port_in_use_is_found_before_the_model_is_looked_for(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as taken:
+@pytest.mark.parametrize("other_server", ["serving", "loading"])
+def test_a_port_in_use_is_found_before_the_model_is_looked_for(tmp_path, other_server):
+    serving = other_server == "serving"
+    with (
+        socket.create_server(("127.0.0.1", 0))
+        if serving
+        else _reserve_port(Settings(model="", port=0)) as taken
+    ):
         port = taken.getsockname()[1]
         assert f"cannot listen on 127.0.0.1:{port}" in error_of(tmp_path / "nothing", "--port", port)
 

@@ -87,7 +87,8 @@ def test_a_prompt_past_the_context_gets_both_numbers(server):
 @pytest.mark.parametrize("path", VALID)
 def test_a_body_that_is_not_a_json_object_is_refused(server, path):
     deep = b'{"x":' + b"[" * 100_000 + b"]" * 100_000 + b"}"
-    for body in (b"", b"{", b"[]", b"null", b"\xff\xfe", deep, rb'{"prompt": "\ud800"}', b"9" * 9000):
+    wide = json.dumps(VALID[path] | {"x": [[]] * 2**20})
+    for body in (b"", b"{", b"[]", b"null", b"\xff\xfe", deep, wide, rb'{"prompt": "\ud800"}', b"9" * 9000):
         response = server.http.post(path, content=body)
         assert response.status_code == 400
         assert "body" in response.json()["error"]["message"]

@@ -6,11 +6,13 @@ from typing import Annotated
 import typer
 
 from trunkline import __version__
+from trunkline.cli import bench
 from trunkline.cli.serve import serve
 from trunkline.errors import TrunklineError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(serve)
+app.add_typer(bench.app, name="bench")
 
 
 def _show_version(wanted: bool) -> None:

@@ -1,9 +1,11 @@
 """The one request that every protocol and `LLM` translate into, and the values that its fields may take."""
 
 import re
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, NamedTuple, Self, TypeAlias, get_type_hints
+
+import numpy as np
 
 from trunkline.errors import RequestError
 from trunkline.frontend.fields import (
@@ -138,7 +140,7 @@ _PROMPT_LIST = list_of(PROMPT, 1, MAX_PROMPTS)
 
 def is_prompt_list(value: Any) -> bool:
     """Tells several prompts from one prompt's token ids."""
-    return isinstance(value, list | tuple) and len(value) > 0 and isinstance(value[0], Sized)
+    return isinstance(value, list | tuple) and len(value) > 0 and isinstance(value[0], Sequence | np.ndarray)
 
 
 def _check_prompts(value: Any, name: str) -> Any:

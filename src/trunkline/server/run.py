@@ -22,10 +22,13 @@ def serve(settings: Settings) -> None:
     """Returns after SIGINT or SIGTERM. Raises `EngineError` if the engine's process dies."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
-    with contextlib.suppress(KeyboardInterrupt), _reserve_port(settings.host, settings.port) as listener:
+    with contextlib.suppress(KeyboardInterrupt), _reserve_port(settings) as listener:
         frontend = start_frontend(settings)
         try:
             server = _Server(frontend)
+            with _blaming_port(settings):
+                listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)  # for our successor
+                listener.listen()
             server.run([listener])
         finally:
             _stop_engine(frontend)
@@ -33,25 +36,29 @@ def serve(settings: Settings) -> None:
             raise server.engine_error
 
 
-def _reserve_port(host: str, port: int) -> socket.socket:
+def _reserve_port(settings: Settings) -> socket.socket:
     """Binds without listening, so that clients are refused, not kept waiting, while the model loads."""
-    try:
-        family, kind, protocol, _, address = min(  # IPv4 first, for a name such as localhost
-            socket.getaddrinfo(
-                host.strip("[]") or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
-            )
-        )
+    with _blaming_port(settings):
+        host = settings.host.strip("[]") or None
+        found = socket.getaddrinfo(host, settings.port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+        family, kind, protocol, _, address = min(found)  # IPv4 first, for a name such as localhost
         listener = socket.socket(family, kind, protocol)
-        # This lets us follow a server that has just stopped. Left on, it would let a second one bind too.
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
-        listener.bind(address)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, False)
+        try:
+            listener.bind(address)  # without SO_REUSEADDR, which would let a second server bind too
+        except OSError:  # perhaps only the lingering connections of a server that has just stopped
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+            listener.bind(address)
+    return listener
+
+
+@contextlib.contextmanager
+def _blaming_port(settings: Settings) -> Iterator[None]:
+    try:
+        yield
     except (OSError, UnicodeError) as error:
         cause = error.strerror if isinstance(error, OSError) else error
-        raise StartupError(
-            f"cannot listen on {host}:{port}: {cause}; choose another --port or --host"
-        ) from None
-    return listener
+        address = f"{settings.host}:{settings.port}"
+        raise StartupError(f"cannot listen on {address}: {cause}; choose another --port or --host") from None
 
 
 def _stop_engine(frontend: Frontend) -> None:
@@ -79,7 +86,6 @@ class _Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         (listener,) = sockets or []
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
         asyncio.get_running_loop().add_reader(self._frontend.engine.fileno(), self._read_report)
         await super().startup(sockets)
         gc.freeze()  # or each full collection stalls the streams to walk every imported module

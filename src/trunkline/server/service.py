@@ -19,6 +19,7 @@ from trunkline.frontend.startup import Frontend
 from trunkline.server.metrics import Metrics
 
 MAX_BODY_BYTES = 32 * 2**20
+_MAX_CONTAINERS = 2**20  # parsed, a body of empty lists takes twenty times its size
 _INLINE_BODY_BYTES = 2048  # tokenized in about a millisecond
 
 _T = TypeVar("_T")
@@ -88,6 +89,8 @@ class Call:
 
 
 def _parse(body: bytearray) -> Any:
+    if body.count(b"[") + body.count(b"{") > _MAX_CONTAINERS:
+        raise RequestError(f"the body has more than {_MAX_CONTAINERS} opening brackets")
     try:
         # Unlike the standard parser, this one refuses lone surrogates, and nesting that would overflow later.
         return pydantic_core.from_json(body.removeprefix(codecs.BOM_UTF8))
