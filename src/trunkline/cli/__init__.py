@@ -8,10 +8,12 @@ import typer
 from trunkline import __version__
 from trunkline.cli import bench
 from trunkline.cli.serve import serve
+from trunkline.cli.simulate import simulate
 from trunkline.errors import TrunklineError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(serve)
+app.command()(simulate)
 app.add_typer(bench.app, name="bench")
 
 

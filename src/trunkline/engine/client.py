@@ -6,10 +6,12 @@ This module imports no torch.
 
 import contextlib
 import queue
+import signal
 import socket
 import subprocess
 import sys
 import threading
+from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -18,12 +20,22 @@ from trunkline.messages import Command, EngineInfo, Report, Stop
 from trunkline.settings import Settings
 
 
+@contextlib.contextmanager
+def _signals_blocked() -> Iterator[None]:
+    """A child keeps this mask. Ctrl-C and service managers signal it too, but the front end stops it."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 class EngineClient:
     """Starts the engine at once; `wait_until_ready` comes before any other call but `close`."""
 
     def __init__(self, settings: Settings, folder: Path) -> None:
         near, far = socket.socketpair()
-        with far:
+        with far, _signals_blocked():
             # Not multiprocessing.Process, which would import the user's main script again.
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "trunkline.engine.worker", str(far.fileno())],

@@ -1,33 +1,62 @@
 """The engine's process. `EngineClient` starts it, with one end of a private socket pair."""
 
+import gc
 import logging
-import signal
+import os
+import select
 import sys
-from contextlib import suppress
+import time
 from multiprocessing.connection import Connection
 
+from trunkline.engine.assembly import assemble
+from trunkline.engine.engine import POLL_SECONDS, Engine
 from trunkline.errors import StartupError
+from trunkline.messages import Stats, Stop
+
+_HEARTBEAT_SECONDS = 1.0
+_BACKGROUND_POLL_SECONDS = 0.005
 
 
-def main() -> None:
-    # A terminal's Ctrl-C reaches this process too, but the front end decides when it stops.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    logging.basicConfig(format="%(levelname)s: %(message)s")
-    # Imported late, so that the signals are already ignored during torch's slow import.
-    from trunkline.engine.assembly import assemble
-    from trunkline.engine.loop import serve
+def serve(engine: Engine, connection: Connection) -> None:
+    """Returns when told to stop."""
+    gc.freeze()  # a full collection over all that torch imported would stall a step
+    reported, reported_at, wait = Stats(), 0.0, 0.0
+    while True:
+        while select.select([connection], [], [], wait)[0]:
+            if isinstance(command := connection.recv(), Stop):
+                return
+            engine.handle(command)
+            wait = 0.0
+        advanced = engine.step()
+        wait = 0.0 if advanced else _pause(engine)
+        report, now = engine.report(), time.monotonic()
+        # An engine that has requests and makes no headway falls silent, which is how health is judged.
+        heartbeat = (advanced or not engine.serving) and now - reported_at >= _HEARTBEAT_SECONDS / 2
+        if report.events or report.stats != reported or heartbeat:
+            connection.send(report)
+            reported, reported_at = report.stats, now
 
-    with Connection(int(sys.argv[1])) as connection, suppress(EOFError, ConnectionError):
-        try:
-            engine, info = assemble(*connection.recv())
-        except StartupError as error:
-            return connection.send(error)
-        connection.send(info)
-        with suppress(EOFError, ConnectionError):  # the front end is gone, which is a stop too
-            serve(engine, connection)
-        engine.close()
+
+def _pause(engine: Engine) -> float:
+    if engine.serving:
+        return POLL_SECONDS
+    return _BACKGROUND_POLL_SECONDS if engine.busy else _HEARTBEAT_SECONDS
+
+
+def main(connection: Connection) -> None:
+    try:
+        engine, info = assemble(*connection.recv())
+    except StartupError as error:
+        return connection.send(error)
+    connection.send(info)
+    serve(engine, connection)
+    engine.close()
 
 
 if __name__ == "__main__":
-    main()
+    logging.basicConfig(format="%(levelname)s: %(message)s")
+    try:
+        main(Connection(int(sys.argv[1])))
+    except (EOFError, ConnectionError):
+        # The front end was killed. Its successor needs the memory and the disk tier's lock at once.
+        os._exit(1)
