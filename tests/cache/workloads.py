@@ -75,6 +75,18 @@ def agents(seed, requests):
     return chats(seed, requests, think=12, spread=0.6, goes_on=0.93)
 
 
+def sessions(seed, requests):
+    """A few questions about each document within a while. Sizes vary a hundredfold."""
+    writer = Writer(seed)
+    asked = []
+    while len(asked) < requests:
+        document, now = writer.about(writer.choice([8, 200, 400])), writer.uniform(0, requests)
+        for _ in range(writer.choice([1, 1, 2, 5, 12])):
+            asked.append((now, document + writer.about(6)))
+            now += writer.expovariate(1 / 100)
+    return [prompt for _, prompt in sorted(asked)]
+
+
 def recency(seed, requests):
     """The more lately a document was used the likelier it is next, so LRU is the best there is."""
     writer = Writer(seed)

@@ -30,7 +30,7 @@ class Kind(NamedTuple):
     size: int  # a band of the newest turn's size
 
 
-_USE_BANDS = (2, 3, 4, 6, 9, 16, 32, 128)
+_USE_BANDS = (*range(2, 12), 13, 17, 33, 129)
 _SIZE_BANDS = (16, 64, 256, 1024, 4096, 16384)
 _KINDS = (len(Role), len(_USE_BANDS) + 1, len(_SIZE_BANDS) + 1)
 

@@ -25,7 +25,9 @@ _AHEAD = np.tri(_BANDS).T
 _PRIOR_HAZARD = 0.05 / (_MIDDLES + 8)
 _PRIOR_REUSES = 4.0  # the weight of an estimate against the evidence that would refine it
 _DOUBT = 1.5  # standard deviations within which a kind is taken to be like the others
-_SURPRISE = 2.5  # standard deviations beyond which the traffic is taken to have changed
+_SURPRISE = 2.5  # standard deviations beyond which the traffic may have changed, and old evidence is halved
+_SHOCK = 4.0  # and beyond which it has, and learning starts again from LRU
+_USE_GROUPS = [0, 1, 3, 8]  # the bands of use count that begin each group watched for such a change
 
 # Requests over which evidence fades. Old ages gather theirs slowly, so they keep it longer.
 _LONG_MEMORY = 2048 + 4 * _MIDDLES
@@ -61,7 +63,11 @@ class Evidence:
             tally *= np.exp(-elapsed / memory)
             tally += news
             tally[tally < _TINY] = 0  # or it would fade into subnormal numbers, which are slow
-        if self._surprised():
+        long, short = (np.add.reduceat(t.sum((1, 3)), _USE_GROUPS, 1) for t in (self._long, self._short))
+        surprise = max(_surprise(long, short, _WIDE), _surprise(long.sum(1), short.sum(1), _NARROW))
+        if surprise > _SHOCK:
+            self._long[:] = self._short[:] = 0
+        elif surprise > _SURPRISE:
             self._long = (self._long + self._short) / 2
 
     def hazard(self) -> Floats:
@@ -73,16 +79,36 @@ class Evidence:
             expected, variance = by_age @ neighbours, by_age @ neighbours**2 + 0.5
             excess = reuses.sum(axes, keepdims=True) @ neighbours - expected
             excess *= np.maximum(0, 1 - doubt**2 * variance / (excess**2 + _TINY))
+            if doubt:
+                excess = np.maximum(excess, excess * self._maturity(axes))
             hazard = hazard * (1 + excess / (expected + _PRIOR_REUSES))
         return np.asarray(hazard)
 
-    def _surprised(self) -> bool:
-        reuses, exposure = self._long.sum((1, 2, 3))
-        seen, recent_exposure = self._short.sum((1, 2, 3))
-        expected = recent_exposure * reuses / (exposure + _TINY)
-        # Twice the root of a Poisson count has a variance of about 1, whatever its mean.
-        deviations = 2 * np.abs(np.sqrt(seen @ _NARROW + 0.4) - np.sqrt(expected @ _NARROW + 0.4))
-        return bool(deviations.max() > _SURPRISE)
+    def _maturity(self, axes: Shape) -> Floats:
+        """Near 1 for a kind that has been watched at the ages when reuse comes, and else near 0.
+
+        When clients move in step, a whole kind is young at once, and its silence so far means nothing.
+        """
+        reuses, exposure = self._long
+        reached = _survivors(exposure.sum(axes, keepdims=True))
+        usual = _survivors(exposure.sum(_EVERY_KIND))
+        when = reuses.sum(_EVERY_KIND)
+        covered = np.minimum(1, 2 * reached / (usual + _TINY)) @ (when / (when.sum() + _TINY))
+        return np.asarray(covered[..., None] ** 4)
+
+
+def _surprise(long: Floats, short: Floats, neighbours: Floats) -> float:
+    """How many standard deviations recent reuses lie from the long-run rate, at the worst age."""
+    (reuses, exposure), (seen, recent_exposure) = long, short
+    expected = recent_exposure * reuses / (exposure + _TINY)
+    # Twice the root of a Poisson count has a variance of about 1, whatever its mean.
+    return float(2 * np.abs(np.sqrt(seen @ neighbours + 0.4) - np.sqrt(expected @ neighbours + 0.4)).max())
+
+
+def _survivors(exposure: Floats) -> Floats:
+    """The share of stretches that has been seen to reach each age."""
+    counts = exposure / _WIDTHS
+    return np.asarray(counts / (counts.max(-1, keepdims=True) + _TINY))
 
 
 def band_of(age: int) -> int:
