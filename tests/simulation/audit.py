@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from trunkline.cache.adaptive import Adaptive
 from trunkline.cache.tree import Tier, slots_of
 
 _DEPTH = {Tier.DEVICE: 0, Tier.HOST: 1, Tier.NOWHERE: 2}
@@ -34,6 +35,19 @@ def audit(cache):
     for tenant in {node.namespace.tenant for node in nodes} | set(cache.pins.charged):
         pinned = _size(node for node in pins if node.namespace.tenant == tenant)
         assert cache.pins.charged[tenant] == pinned <= cache.pins.budget
+    if isinstance(cache._policy, Adaptive):
+        _audit_history(cache._policy.history, cache._policy.lifetimes)
+
+
+def _audit_history(history, lifetimes):
+    nodes = [node for root in history.tree.roots.values() for node in root.subtree()[1:]]
+    assert history.tokens == _size(nodes) <= history.max_tokens
+    sizes = Counter()
+    for node in nodes:
+        sizes[node.stretch] += node.size
+    assert all(stretch.size == size for stretch, size in sizes.items())
+    rows = [stretch.row for stretch in sizes if stretch.row is not None]
+    assert sorted(rows + lifetimes._free_rows) == list(range(len(lifetimes._watches))), "a row has one owner"
 
 
 def _audit_node(node, holders, pins):
