@@ -2,55 +2,75 @@
 
 import json
 import multiprocessing
+import os
 import pkgutil
 import subprocess
 import sys
 import time
 import traceback
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
+import psutil
 import torch
 import typer
 
 from trunkline.bench.client import BenchError
 from trunkline.bench.gpu_table import LLAMA_8B, Figures, markdown
+from trunkline.runner.machine import available_cores
 
-# By name, since each is imported only in the process that runs it.
+
+class Section(NamedTuple):
+    function: str  # by name, since some take seconds to import
+    most_seconds: int
+
+
 SECTIONS = {
-    "checks": "trunkline.bench.gpu:run_checks",
-    "card": "trunkline.bench.gpu_card:measure",
-    "runner": "trunkline.bench.gpu_runner:measure",
-    "requests": "trunkline.bench.gpu_serving:measure_requests",
-    "multiturn": "trunkline.bench.gpu_serving:measure_multiturn",
+    "checks": Section("trunkline.bench.gpu:run_checks", 120),
+    "card": Section("trunkline.bench.gpu_card:measure", 70),
+    "runner": Section("trunkline.bench.gpu_runner:measure", 70),
+    "requests": Section("trunkline.bench.gpu_serving:measure_requests", 100),
+    "multiturn": Section("trunkline.bench.gpu_serving:measure_multiturn", 200),
 }
 
 
 def run_checks(_model: Path) -> Figures:
-    """Each test file in its own process, since most of their time goes to compiling."""
-    files = sorted(Path("tests/gpu").glob("test_*.py"))
-    if not files:
-        raise BenchError("tests/gpu is not here: run from the root of a checkout")
-
-    def run(file: Path) -> subprocess.CompletedProcess[str]:
-        command = [sys.executable, "-m", "pytest", "-q", "--tb=short", str(file)]
-        return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-
-    with ThreadPoolExecutor(len(files)) as threads:
-        runs = dict(zip(files, threads.map(run, files), strict=True))
-    for file, done in runs.items():
-        print(f"{file}\n{done.stdout}")
-    if failed := [str(file) for file, done in runs.items() if done.returncode]:
-        raise BenchError(f"tests fail in {', '.join(failed)}")
+    """Dealt out to several processes, since most of the tests' time goes to compiling."""
+    collected = _pytest(["--collect-only", "tests/gpu"])
+    tests = [line for line in collected.stdout.splitlines() if "::" in line]
+    if collected.returncode or not tests:
+        raise BenchError("cannot collect tests/gpu: run from the root of a checkout, with pytest installed")
+    count = min(available_cores(), 12, len(tests))
+    with ThreadPoolExecutor(count) as threads:
+        shares = (["--tb=short", "--durations=2", *tests[first::count]] for first in range(count))
+        runs = list(threads.map(_pytest, shares))
+    if any(run.returncode for run in runs):
+        raise BenchError("some tests fail: see the output")
     return {"checks": "all pass"}
 
 
-def _run_apart(section: str, model: Path) -> Figures:
+def _pytest(arguments: list[str]) -> subprocess.CompletedProcess[str]:
+    command, one_thread = [sys.executable, "-m", "pytest", "-q", *arguments], {"OMP_NUM_THREADS": "1"}
+    run = subprocess.run(command, stdout=subprocess.PIPE, text=True, env=os.environ | one_thread)
+    if run.returncode or "--collect-only" not in arguments:
+        print(run.stdout, flush=True)
+    return run
+
+
+def _run_apart(section: Section, model: Path) -> Figures:
     """Only a process's end gives the card all its memory back."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        figures: Figures = process.submit(pkgutil.resolve_name(SECTIONS[section]), model).result()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        worker = psutil.Process(pool.submit(os.getpid).result())
+        pending = pool.submit(pkgutil.resolve_name(section.function), model)
+        if not wait([pending], section.most_seconds).done:
+            for process in (*worker.children(recursive=True), worker):
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+            raise BenchError(f"it had not ended after {section.most_seconds} s")
+        figures: Figures = pending.result()
     return figures
 
 
@@ -76,7 +96,7 @@ def main(
             print(f"== {name}", flush=True)
             started = time.monotonic()
             try:
-                figures |= _run_apart(name, Path(model))
+                figures |= _run_apart(SECTIONS[name], Path(model))
             except Exception as error:
                 traceback.print_exc()
                 figures["errors"][name] = str(error).partition("\n")[0] or repr(error)
