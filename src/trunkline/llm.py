@@ -157,6 +157,10 @@ class LLM:
             self._frontend.router.ask(Unpin(new_request_id(), "", PIN_NAME.check(name, "name"))).result()
         )
 
+    def unpin_all(self) -> None:
+        """Removes every pin, those of `prefix_length` and `cache_control` too."""
+        self._frontend.router.ask(Unpin(new_request_id(), "", None)).result()
+
     def pins(self) -> dict[str, int]:
         """Each named pin's length in tokens."""
         pins = self._frontend.router.ask(ListPins(new_request_id(), "")).result()

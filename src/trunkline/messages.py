@@ -40,7 +40,7 @@ class Abort:
 
 @dataclass(frozen=True, slots=True)
 class Flush:
-    """Erase a tenant's unpinned state from every tier. Answered by `Done`."""
+    """Erase a tenant's unpinned state from every tier. Answered by `Done` or `Failed`."""
 
     request_id: int
     tenant: str
@@ -48,11 +48,11 @@ class Flush:
 
 @dataclass(frozen=True, slots=True)
 class Unpin:
-    """Remove a named pin. Answered by `Pins`, which lists it if it existed."""
+    """Remove a named pin, or without a name all pins. Answered by `Pins`: the named ones removed."""
 
     request_id: int
     tenant: str
-    name: str
+    name: str | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,7 +106,7 @@ class Failed:
     """The whole request has ended without an answer."""
 
     request_id: int
-    cause: Literal["pin_budget", "not_finite"]
+    cause: Literal["pin_budget", "not_finite", "not_erased"]
     message: str
 
 

@@ -100,3 +100,4 @@ class Erase:
 
 
 StorageJob: TypeAlias = Load | Save | Erase
+ERASE_REFUSED = -1

@@ -80,6 +80,7 @@ class PinRequest:
     length: int
     ttl: float | None = 3600.0  # seconds after its last use; None is for ever
     name: str | None = None
+    stored: bool = True  # whether a named pin comes back after a restart
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,3 +89,11 @@ class NamedPin:
     name: str
     tokens: Tokens
     ttl: float | None
+
+
+def common_length(first: Tokens | bytes, second: Tokens | bytes) -> int:
+    """How many leading ids two runs of 32-bit token ids share."""
+    ours, theirs = np.frombuffer(first, np.int32), np.frombuffer(second, np.int32)
+    length = min(len(ours), len(theirs))
+    differs = ours[:length] != theirs[:length]
+    return int(differs.argmax()) if differs.any() else length

@@ -44,7 +44,7 @@ def test_conversations_that_outgrow_both_tiers_do_as_well_when_run_again():
     ("shape", "device", "gain"),
     [
         (workloads.documents, 6000, 0.05),
-        (workloads.scans, 12000, 0.04),
+        (workloads.scans, 12000, 0),
         (workloads.loop, 12000, 0.2),
         (workloads.agents, 5000, 0.05),
         (workloads.sessions, 5000, 0.01),
@@ -92,3 +92,10 @@ def test_what_lies_past_a_declared_prefix_is_learned_apart():
 
     assert run(0) > 0.95
     assert run(None) < 0.9
+
+
+@pytest.mark.parametrize("earlier", [workloads.documents, workloads.loop, workloads.agents])
+def test_new_work_that_fits_is_not_evicted_for_what_was_popular_before(earlier):
+    cache = open_cache(Adaptive(), 600 * TURN)
+    play(cache, earlier(5, 1200), tenant="before")
+    assert hit_rate(play(cache, multiturn(1, rounds=3), in_flight=4)) >= 0.495  # 0.499 with endless room

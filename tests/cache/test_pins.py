@@ -1,6 +1,8 @@
 from itertools import count
 
 from tests.simulation.world import World
+from trunkline.cache.pins import MAX_NAMES
+from trunkline.messages import Unpin
 from trunkline.records import CacheUsage, PinRequest
 
 DOCUMENT = list(range(100, 160))
@@ -84,3 +86,26 @@ def test_a_named_pin_is_all_or_nothing_and_its_replacement_may_use_its_room():
     world.settle()
     assert [list(pin.tokens) for pin in world.cache.pins.named()] == [[8] * 45]
     assert world.stats.pinned_tokens == 45
+
+
+def test_a_tenant_can_remove_all_its_pins_and_nobody_elses():
+    world = World(pin_tokens=50)
+    for tenant in "ab":
+        world.ask(DOCUMENT, tenant=tenant, pins=(PinRequest(40, None), PinRequest(10, None, "manual")))
+    world.engine.handle(Unpin(-1, "a", None))
+    assert [world.ask(DOCUMENT, tenant=tenant).cache.pinned_tokens for tenant in "ab"] == [0, 40]
+
+
+def test_a_flush_erases_a_pin_that_expired_while_the_engine_was_idle():
+    world = World(pin_tokens=50)
+    world.ask(DOCUMENT, pins=(PinRequest(40, ttl=1),))
+    world.now += 2
+    world.flush()
+    assert world.stats.device_tokens == 0
+
+
+def test_names_are_limited_in_number():
+    world = World(device=20, pin_tokens=10)
+    names = [*map(str, range(MAX_NAMES + 1)), "0"]
+    failures = [world.ask([1, 2], 0, pins=(PinRequest(2, None, name),)).failure for name in names]
+    assert failures == [None] * MAX_NAMES + ["pin_budget", None]

@@ -74,3 +74,22 @@ def test_tenants_salts_and_uncached_requests_share_nothing():
     assert [call.cache.cached_tokens for call in calls] == [0, 0, 0, 0]
     assert world.stats.device_tokens == len(world.storage.rows) == 3 * 60
     assert [world.ask(DOCUMENT, **options).cache.cached_tokens for options in others] == [59, 59, 59, 0]
+
+
+def test_a_flush_still_applies_after_preemption():
+    world = World(device=100, host=100, storage=True)
+    for mark in range(3):
+        world.submit([mark] * 10, 50)
+    world.step(5)
+    world.flush()
+    world.settle()
+    assert world.stats.preemptions
+    assert (world.stats.device_tokens, world.stats.host_tokens, world.storage.rows) == (0, 0, {})
+
+
+def test_only_pins_that_ask_for_it_are_stored():
+    world = World(pin_tokens=50, storage=True)
+    world.ask(
+        DOCUMENT, pins=(PinRequest(10, None, "kept"), PinRequest(20, None, "from a flag", stored=False))
+    )
+    assert [pin.name for pin in world.storage.pins] == ["kept"]

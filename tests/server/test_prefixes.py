@@ -54,3 +54,12 @@ def test_a_named_pin_is_computed_listed_replaced_and_removed(server):
 def test_a_named_pin_that_the_budget_cannot_hold_is_a_conflict(server):
     error = server.post("/v1/prefixes", name="large", prompt=fresh_tokens(1100), status=409)["error"]
     assert error["code"] == "pin_budget_exceeded"
+
+
+def test_deleting_every_pin_reaches_those_without_names(server):
+    chat = [{"role": "user", "content": "Keep all of this."}]
+    marked = server.chat(chat, cache_control={"type": "ephemeral"}, cache_salt="all")
+    assert marked["cache"]["pinned_tokens"] > len(chat[0]["content"])
+    assert server.http.delete("/v1/prefixes").json()["deleted"]
+    server.post("/flush_cache")
+    assert cached(server.chat(chat, cache_salt="all")) == 0

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from tests.tiers.disk_rig import SEGMENT, Rig, text
+from trunkline.plan import ERASE_REFUSED
 
 DOCUMENT = text(0, 3 * SEGMENT + 40)
 REPOSITORY = Path(__file__).parents[2]
@@ -240,7 +241,7 @@ def live_on_a_small_disk(disk):
     rig.restart(lambda: mount("-o", "remount,ro,bind"))
     rig.save(text(2, 50))
     assert rig.load(text(2, 50)) == 0
-    rig.erase(keep=[(pins[0].namespace, text(1, 50))])
+    assert rig.wait(rig.start_erase(keep=[(pins[0].namespace, text(1, 50))])) == ERASE_REFUSED
     assert rig.load(DOCUMENT) == 0
     mount("-o", "remount,rw,bind")
     rig.save(text(2, 50))

@@ -113,7 +113,8 @@ def test_a_damaged_index_other_weights_or_another_dtype_miss(model, cache, tmp_p
             assert llm.generate(document(1), max_tokens=1).cached_tokens == 0
         else:
             assert from_disk(llm, Oracle(model), document(1)) == 0
-    assert ("cannot be read from the index" in capfd.readouterr().err) == (change == "index")
+    cause = "cannot be read from the index" if change == "index" else "other weights or another dtype"
+    assert cause in capfd.readouterr().err
 
 
 def test_an_unusable_folder_serves_and_later_takes_what_the_device_evicts(model, oracle, tmp_path, capfd):

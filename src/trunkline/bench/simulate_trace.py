@@ -45,11 +45,19 @@ def read_trace(path: Path, block_size: int) -> list[Prompt]:
     return prompts
 
 
+def _whole_if_possible(text: str) -> float:
+    """Tables with gaps export their integers as 6758.0."""
+    number = float(text)
+    return int(number) if number.is_integer() else number
+
+
 def _parse(line: str, block_size: int) -> tuple[int, list[object]]:
     try:
-        request = json.loads(line)
+        request = json.loads(line, parse_float=_whole_if_possible)
     except json.JSONDecodeError as error:
-        raise ValueError(f"not JSON: {error.msg} (column {error.pos + 1})") from None
+        raise ValueError(
+            f"not JSON: {error.msg} (column {error.pos + 1}); a trace has one object a line"
+        ) from None
     if not isinstance(request, dict):
         raise ValueError("not a JSON object")
     for field in ("input_length", "hash_ids"):

@@ -7,6 +7,7 @@ from itertools import count
 from trunkline.cache.eviction import Ranking
 from trunkline.cache.history import History
 from trunkline.cache.lifetimes import Kind, Lifetimes, Role, kind_of
+from trunkline.cache.novelty import Novelty
 from trunkline.cache.tree import Node, Stretch, Tree
 from trunkline.records import Namespace, Tokens
 
@@ -23,6 +24,7 @@ class Adaptive:
     def __init__(self) -> None:
         self.lifetimes = Lifetimes()
         self.history = History(self.lifetimes)
+        self._novelty = Novelty()
         self._rankings: list[_LeastWorthFirst] = []
         self._capacity = 0
 
@@ -31,11 +33,12 @@ class Adaptive:
         # A history no longer than the cache would never see what keeping things longer could gain.
         most = max(_MAX_HISTORY_TOKENS, 2 * self._capacity)
         self.history.max_tokens = min(_HISTORY_RATIO * self._capacity, most)
-        self._rankings.append(_LeastWorthFirst(self.lifetimes))
+        self._rankings.append(_LeastWorthFirst(self.lifetimes, self._novelty))
         return self._rankings[-1]
 
     def requested(self, namespace: Namespace, tokens: Tokens, prefix_length: int | None) -> None:
         self.lifetimes.tick()
+        self._novelty.observe(self.history.tree.match(namespace, tokens).length, len(tokens))
         if passed := self.history.look_up(namespace, tokens, prefix_length):
             for ranking in self._rankings:
                 ranking.refile(passed)
@@ -60,7 +63,8 @@ class _LeastWorthFirst:
     So only its oldest and its newest node are compared, and a choice costs no more as the tree grows.
     """
 
-    def __init__(self, lifetimes: Lifetimes) -> None:
+    def __init__(self, lifetimes: Lifetimes, novelty: Novelty) -> None:
+        self._novelty = novelty
         self._lifetimes = lifetimes
         self._queues: dict[Kind, list[_Entry]] = {}  # oldest first
         self._filed: dict[Node, tuple[Kind, _Entry]] = {}
@@ -99,6 +103,8 @@ class _LeastWorthFirst:
             self.add(node)
 
     def victim(self) -> Node | None:
+        if self._novelty.unsettled and self._queues:
+            return min(queue[0] for queue in self._queues.values())[2]
         now, worth = self._lifetimes.now, self._lifetimes.worth
         for kind in self._changed if now == self._compared else self._queues:
             if queue := self._queues.get(kind):

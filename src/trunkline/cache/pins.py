@@ -9,6 +9,9 @@ from trunkline.cache.placement import Placement
 from trunkline.cache.tree import Node, Tier, Tree
 from trunkline.records import NamedPin, Namespace, PinRequest, Tokens
 
+# For each tenant. Overlapping pins cost no budget, but each name is stored with its tokens.
+MAX_NAMES = 256
+
 
 @dataclass(slots=True, eq=False)
 class _Pin:
@@ -16,6 +19,7 @@ class _Pin:
     name: str | None
     ttl: float
     last_used: float
+    stored: bool
 
     def named(self) -> NamedPin:
         ttl = None if self.ttl == math.inf else self.ttl
@@ -43,6 +47,8 @@ class PinBook:
         left = self.budget - self.charged[namespace.tenant]
         if name is not None and (old := self._by_name.get((namespace.tenant, name))):
             left += sum(node.size - shared.get(node, 0) for node in old.end.upwards() if node.pins == 1)
+        elif name is not None and self.names(namespace.tenant) >= MAX_NAMES:
+            return 0
         return min(len(tokens), sum(shared.values()) + left)
 
     def add(self, tip: Node, request: PinRequest) -> bool:
@@ -54,7 +60,7 @@ class PinBook:
         if not length:
             return True
         ttl = math.inf if request.ttl is None else request.ttl
-        pin = _Pin(self._tree.boundary(tip, length), request.name, ttl, self._clock())
+        pin = _Pin(self._tree.boundary(tip, length), request.name, ttl, self._clock(), request.stored)
         if request.name is None:
             if old := self._by_end.get(pin.end, {}).get(None):
                 pin.ttl = max(ttl, old.ttl)
@@ -65,12 +71,16 @@ class PinBook:
         self._insert(pin)
         return True
 
-    def remove(self, tenant: str, name: str) -> list[NamedPin]:
-        if not (pin := self._by_name.get((tenant, name))):
-            return []
-        removed = pin.named()
-        self._remove(pin)
-        return [removed]
+    def remove(self, tenant: str, name: str | None) -> list[NamedPin]:
+        """Removes one pin, or without a name all of the tenant's. Returns those that had names."""
+        pins = [pin for pin in self._all() if pin.end.namespace.tenant == tenant and name in (None, pin.name)]
+        removed = [pin.named() for pin in pins if pin.name is not None]
+        for pin in pins:
+            self._remove(pin)
+        return removed
+
+    def names(self, tenant: str) -> int:
+        return sum(owner == tenant for owner, _ in self._by_name)
 
     def touch(self, nodes: list[Node]) -> None:
         for node in nodes:
@@ -89,8 +99,8 @@ class PinBook:
             else:
                 self._next_expiry = min(self._next_expiry, expiry)
 
-    def named(self) -> list[NamedPin]:
-        return [pin.named() for pin in self._by_name.values()]
+    def named(self, *, stored_only: bool = False) -> list[NamedPin]:
+        return [pin.named() for pin in self._by_name.values() if pin.stored or not stored_only]
 
     def prefixes(self, tenant: str) -> list[tuple[Namespace, Tokens]]:
         return [(end.namespace, end.prefix()) for end in self._by_end if end.namespace.tenant == tenant]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trunkline.cache.lifetimes import Kind
-from trunkline.records import Namespace, Slots, Tokens
+from trunkline.records import Namespace, Slots, Tokens, common_length
 
 
 class Tier(Enum):
@@ -121,7 +121,8 @@ class Tree:
         while node is not None and length == node.end < len(tokens):
             if node := node.children.get(tokens[length]):
                 nodes.append(node)
-                length += _common_length(node.tokens, tokens[length : node.end])
+                wanted = tokens[length : node.end]
+                length += node.size if wanted == node.tokens else common_length(node.tokens, wanted)
         return Match(nodes, length)
 
     def root(self, namespace: Namespace) -> Node:
@@ -182,10 +183,3 @@ class Tree:
         node.tokens, node.slots = head.tokens[size:], head.slots[size:]
         del head.tokens[size:], head.slots[size:]
         return head
-
-
-def _common_length(stored: Tokens, wanted: Tokens) -> int:
-    if stored == wanted:
-        return len(wanted)
-    differs = np.frombuffer(stored, np.int32, len(wanted)) != np.frombuffer(wanted, np.int32)
-    return int(differs.argmax()) if differs.any() else len(wanted)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from trunkline.engine.named_pins import NamedPins
-from trunkline.messages import Abort, Command, Done, Flush, ListPins, Pins, Report, Submit, Unpin
+from trunkline.messages import Abort, Command, Flush, ListPins, Pins, Report, Submit, Unpin
 from trunkline.runner.runner import Outputs, Runner
 from trunkline.scheduler.scheduler import Scheduler
 from trunkline.tiers.interface import HostCopier, Storage
@@ -45,6 +45,7 @@ class Engine:
 
     def handle(self, command: Command) -> None:
         scheduler = self.scheduler
+        scheduler.cache.pins.expire()
         match command:
             case Submit():
                 scheduler.submit(command)
@@ -115,7 +116,7 @@ class Engine:
     def _collect_transfers(self) -> bool:
         transfers = self.scheduler.transfers
         jobs = self._storage.collect() if self._storage else []
-        self.scheduler.events += map(Done, transfers.settle(self._copier.finished(), jobs))
+        self.scheduler.events += transfers.settle(self._copier.finished(), jobs)
         return bool(jobs)
 
     def _start_transfers(self) -> None:

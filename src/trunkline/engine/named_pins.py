@@ -19,15 +19,15 @@ class NamedPins:
             pin for pin in (*self._book.named(), *self.dormant.values()) if pin.namespace.tenant == tenant
         ]
 
-    def remove(self, tenant: str, name: str) -> list[NamedPin]:
-        dormant = self.dormant.pop((tenant, name), None)
-        self._stored_revision = None
-        return self._book.remove(tenant, name) or ([dormant] if dormant else [])
+    def remove(self, tenant: str, name: str | None) -> list[NamedPin]:
+        dormant = [key for key in self.dormant if key[0] == tenant and name in (None, key[1])]
+        if dormant:
+            self._stored_revision = None
+        return self._book.remove(tenant, name) + [self.dormant.pop(key) for key in dormant]
 
     def store_if_changed(self) -> None:
         if self._storage and self._stored_revision != self._book.revision:
             self._stored_revision = self._book.revision
-            live = self._book.named()
-            for pin in live:
+            for pin in self._book.named() if self.dormant else ():
                 self.dormant.pop((pin.namespace.tenant, pin.name), None)
-            self._storage.remember_pins([*live, *self.dormant.values()])
+            self._storage.remember_pins([*self._book.named(stored_only=True), *self.dormant.values()])

@@ -66,14 +66,14 @@ class Preparer:
         )
         return Job(request, submit)
 
-    def prepare_pin(self, prefix: Prefix, tenant: str) -> Job:
+    def prepare_pin(self, prefix: Prefix, tenant: str, *, stored: bool = True) -> Job:
         prompt, field = prefix.prompt, "prompt"
         if isinstance(prompt, Conversation):
             prompt, field = self._stable_tokens(prompt.chat), "messages"
         job = self.prepare(
             Request(prompt, Options(max_tokens=0, cache_salt=prefix.cache_salt), tenant, field)
         )
-        pin = PinRequest(len(job.submit.prompt), prefix.ttl, prefix.name)
+        pin = PinRequest(len(job.submit.prompt), prefix.ttl, prefix.name, stored)
         return replace(job, submit=replace(job.submit, pins=(pin,)))
 
     def tokenize(

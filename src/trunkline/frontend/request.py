@@ -164,6 +164,7 @@ _MESSAGE = record(
 )
 CHAT_FIELDS = {
     "messages": list_of(_MESSAGE, 1, _MAX_MESSAGES),
+    "cache_control": _CACHE_CONTROL,
     "chat_template_kwargs": OBJECT,
     "add_generation_prompt": BOOLEAN,
     "continue_final_message": BOOLEAN,
@@ -203,6 +204,8 @@ def read_conversation(checked: Mapping[str, Any]) -> Conversation:
                 **{key: message[key] for key in ("name", "reasoning_content") if key in message},
             }
         )
+    if "cache_control" in checked:
+        marks.append(CacheMark(Place(len(messages) - 1), checked["cache_control"].get("ttl")))
     chat = Chat(
         messages,
         checked.get("chat_template_kwargs", {}),

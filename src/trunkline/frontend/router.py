@@ -12,7 +12,6 @@ from trunkline.frontend.prepare import Job
 from trunkline.messages import (
     Abort,
     Command,
-    Done,
     Event,
     Failed,
     Flush,
@@ -83,10 +82,11 @@ class Router:
             for event in report.events:
                 if generation := self._generations.get(event.request_id):
                     self._apply(generation, event)
-                elif isinstance(event, Done | Pins) and (
-                    answer := self._questions.pop(event.request_id, None)
-                ):
-                    answer.set_result(event.pins if isinstance(event, Pins) else [])
+                elif answer := self._questions.pop(event.request_id, None):
+                    if isinstance(event, Failed):
+                        answer.set_exception(EngineError(event.message))
+                    else:
+                        answer.set_result(event.pins if isinstance(event, Pins) else [])
 
     def close(self, reason: str) -> None:
         """Fails everything that is open, and everything that comes later."""

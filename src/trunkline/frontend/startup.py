@@ -74,7 +74,8 @@ def _read_pin_files(paths: tuple[Path, ...]) -> dict[Path, Prefix]:
 
 
 def _pin_now(frontend: Frontend, prefix: Prefix, tenant: str) -> None:
-    generation = frontend.router.submit(frontend.preparer.prepare_pin(prefix, tenant), lambda *_: None)
+    job = frontend.preparer.prepare_pin(prefix, tenant, stored=False)  # it lasts as long as its flag
+    generation = frontend.router.submit(job, lambda *_: None)
     while not generation.ended:
         frontend.router.dispatch(frontend.engine.receive())
     if generation.error is not None:
@@ -85,5 +86,7 @@ def _pin_now(frontend: Frontend, prefix: Prefix, tenant: str) -> None:
 def _blaming(path: Path) -> Iterator[None]:
     try:
         yield
+    except json.JSONDecodeError as error:
+        raise StartupError(f"--pin {path} is not JSON: {error}") from None
     except (ValueError, RecursionError, EngineError) as error:
         raise StartupError(f"--pin {path}: {error}") from None

@@ -41,7 +41,7 @@ class ReferenceKernels:
         self, qkv: Tensor, rotation: Tensor, write_slots: Tensor, keys: Tensor, values: Tensor
     ) -> Tensor:
         kv_heads, _, dim = keys.shape
-        heads = qkv.float().unflatten(1, (-1, dim))
+        heads = qkv.float().reshape(len(qkv), -1, dim)
         cos, sin = rotation[:, None].chunk(2, dim=2)
         low, high = heads[:, :-kv_heads].chunk(2, dim=2)
         rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=2)

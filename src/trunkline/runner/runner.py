@@ -111,6 +111,8 @@ class Runner:
         return [
             score(self.model.logits(rows).log_softmax(dim=1), tokens, span.score_top)
             for rows, tokens in zip(
-                hidden.split(_SCORED_ROWS_AT_ONCE), targets.split(_SCORED_ROWS_AT_ONCE), strict=True
+                torch.split(hidden, _SCORED_ROWS_AT_ONCE),
+                torch.split(targets, _SCORED_ROWS_AT_ONCE),
+                strict=True,
             )
         ]

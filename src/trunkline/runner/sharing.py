@@ -14,10 +14,10 @@ MAX_SHARING_ROWS = 8
 
 
 class SharedStretch(NamedTuple):
-    """`count` spans, from place `first` in the order, have the same slots at positions start to end."""
+    """Some spans, from place `first` in the order, have the same slots at positions start to end."""
 
     first: int
-    count: int
+    spans: int
     start: int
     end: int
 

@@ -91,7 +91,7 @@ class Admission:
             return False
         if request.started:  # finding its own work again is no hit
             request.bill.device, request.bill.host = found
-        sequence.path = path
+        sequence.path, path.keep = path, not request.flushed
         sequence.backlog = path.length - path.frontier()[0]
         self._transfers.want(sequence, path)
         del self.waiting[sequence]

@@ -3,6 +3,7 @@
 from collections import deque
 from itertools import count
 
+from trunkline.cache.pins import MAX_NAMES
 from trunkline.cache.prefix_cache import PrefixCache
 from trunkline.cache.tree import Tier
 from trunkline.messages import (
@@ -56,6 +57,8 @@ class Scheduler:
                     self._end(sequence)
 
     def flush(self, flush: Flush) -> None:
+        for request in self.requests.values():
+            request.flushed |= request.started and request.namespace.tenant == flush.tenant
         self.cache.forget(lambda namespace: namespace.tenant == flush.tenant)
         if self.transfers.has_storage:
             self.transfers.erase(flush)
@@ -173,10 +176,11 @@ class Scheduler:
             self.cache.extend(sequence.path, token, written=True)
 
     def _refuse_pin(self, request: Request, pin: PinRequest) -> None:
-        pins = self.cache.pins
+        pins, tenant = self.cache.pins, request.namespace.tenant
         message = (
             f"a pin of {min(pin.length, request.prompt_length)} tokens does not fit: "
-            f"{pins.charged[request.namespace.tenant]} of the pin budget's {pins.budget} tokens are in use"
+            f"{pins.charged[tenant]} of the pin budget's {pins.budget} tokens are in use, by named pins "
+            f"({pins.names(tenant)} of at most {MAX_NAMES}) or by those of prefix_length and cache_control"
         )
         self.events.append(Failed(request.id, "pin_budget", message))
         self.abort(Abort(request.id))

@@ -28,6 +28,7 @@ class Request:
         self.seed = secrets.randbits(64) if self.sampling.seed is None else self.sampling.seed % 2**64
         self.bill = Bill()
         self.started = False
+        self.flushed = False  # while it ran, so that nothing of it is kept
         self.prefilled = False
         self.reported_tokens = 0  # of the prompt, in the last `Progress`
         self.scored_until = 0  # positions planned for prompt log-probabilities

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from trunkline.cache.path import Path
 from trunkline.cache.prefix_cache import PrefixCache
 from trunkline.cache.tree import Fetch
-from trunkline.messages import Flush
-from trunkline.plan import Erase, HostCopy, Load, Save, StorageJob
+from trunkline.messages import Done, Event, Failed, Flush
+from trunkline.plan import ERASE_REFUSED, Erase, HostCopy, Load, Save, StorageJob
 from trunkline.scheduler.sequence import Sequence
 
 
@@ -71,10 +71,10 @@ class Transfers:
         self._erases[job] = flush.request_id
         self._new_jobs.append(job)
 
-    def settle(self, copies_finished: int, jobs: Iterable[tuple[StorageJob, int]]) -> list[int]:
-        """Takes note of what has ended, and returns the ids of the flushes among it."""
+    def settle(self, copies_finished: int, jobs: Iterable[tuple[StorageJob, int]]) -> list[Event]:
+        """Takes note of what has ended, and answers the flushes among it."""
         self.copies_finished = copies_finished
-        flushes = []
+        flushes: list[Event] = []
         for job, filled in jobs:
             if isinstance(job, Load):
                 hold = self._loads.pop(job)
@@ -83,6 +83,9 @@ class Transfers:
                 self._cache.release(hold)
             elif isinstance(job, Save):
                 self._cache.release(self._saves.pop(job))
+            elif filled == ERASE_REFUSED:
+                message = "memory is flushed, but the disk refused to delete its files; see the server's log"
+                flushes.append(Failed(self._erases.pop(job), "not_erased", message))
             else:
-                flushes.append(self._erases.pop(job))
+                flushes.append(Done(self._erases.pop(job)))
         return flushes

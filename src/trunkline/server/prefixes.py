@@ -39,6 +39,15 @@ async def list_prefixes(call: Authorized) -> dict[str, Any]:
     return {"object": "list", "data": [_describe(pin) for pin in pins]}
 
 
+@router.delete("/v1/prefixes")
+async def unpin_all(call: Authorized) -> dict[str, Any]:
+    """Removes all of the caller's pins, those without names too, and lists the named ones."""
+    pins = await asyncio.wrap_future(
+        call.service.frontend.router.ask(Unpin(new_request_id(), call.tenant, None))
+    )
+    return {"object": "list", "data": [_describe(pin) for pin in pins], "deleted": True}
+
+
 @router.delete("/v1/prefixes/{name:path}")
 async def unpin_prefix(name: str, call: Authorized) -> dict[str, Any]:
     """Removes a pin. Its tokens stay cached until they are evicted or flushed."""

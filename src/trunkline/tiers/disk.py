@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from trunkline.plan import Erase, Load, Save, StorageJob
+from trunkline.plan import ERASE_REFUSED, Erase, Load, Save, StorageJob
 from trunkline.records import NamedPin
 from trunkline.tiers.disk_loader import Loader
 from trunkline.tiers.disk_store import DiskStore
@@ -21,6 +21,7 @@ from trunkline.tiers.interface import Rows
 # The share of one core that paced saves take. Stalling one compute thread soon stalls them all.
 DUTY_CYCLE = 0.05
 HURRY_SECONDS = 0.25
+_PIN_PATIENCE_SECONDS = 0.25  # a stalled disk must not stall the engine for longer
 _LONGEST_REST_SECONDS = 1.0  # or the save after a large erase would pay for it
 
 
@@ -84,6 +85,7 @@ class DiskTier:
         with self._changed:
             self._pins = self._unwritten_pins = list(pins)
             self._changed.notify()
+            self._changed.wait_for(lambda: self._unwritten_pins is None, _PIN_PATIENCE_SECONDS)
 
     def close(self, last: Iterable[Save] = ()) -> None:
         with self._changed:
@@ -128,16 +130,18 @@ class DiskTier:
                 self._run(write)
 
     def _run(self, write: _Write) -> None:
-        job = write.job
+        job, outcome = write.job, 0
         if isinstance(job, Save):
             with self._surviving("cannot save"):
                 self._save(job, write)
         else:
+            outcome = ERASE_REFUSED
             with self._surviving("cannot erase yet, so the tenant's files remain but are not used"):
                 self._store.erase(job)
+                outcome = 0
         with self._changed:
             self._writes.popleft()
-            self._ended.append((job, 0))
+            self._ended.append((job, outcome))
             if isinstance(job, Erase):
                 self._erasing -= Counter([job.tenant])
                 loads, self._loads_behind_erases = self._loads_behind_erases, []
@@ -145,11 +149,14 @@ class DiskTier:
                     self._start_load(load)
 
     def _write_pins(self) -> None:
+        if (pins := self._unwritten_pins) is None:
+            return
+        with self._surviving("cannot record the named pins"):
+            self._store.remember_pins(pins)
         with self._changed:
-            pins, self._unwritten_pins = self._unwritten_pins, None
-        if pins is not None:
-            with self._surviving("cannot record the named pins"):
-                self._store.remember_pins(pins)
+            if self._unwritten_pins is pins:
+                self._unwritten_pins = None
+            self._changed.notify()
 
     def _save(self, job: Save, write: _Write) -> None:
         if self._store.needs_repair(job.namespace, job.tokens):

@@ -23,6 +23,7 @@ LOG_BYTES = 2**18  # about the most that the write-ahead log takes
 # SQLite does not notice a flipped bit inside a value, so each row ends in a checksum.
 _SCHEMA = """
 CREATE TABLE segments (key PRIMARY KEY, parent, start, ids, owner, file_bytes, used, checksum);
+CREATE TABLE fingerprints (fingerprint, checksum);
 CREATE TABLE pins (fingerprint, description, ids, checksum);
 """
 _PUT_SEGMENT = "INSERT OR REPLACE INTO segments VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
@@ -36,7 +37,7 @@ def owner_of(tenant: str) -> bytes:
 @dataclass(slots=True)
 class Contents:
     entries: list[Entry] = field(default_factory=list)
-    pins: dict[bytes, list[NamedPin]] = field(default_factory=dict)  # by fingerprint
+    pins: dict[bytes, list[NamedPin]] = field(default_factory=dict)  # for each fingerprint that has been used
     damage: str | None = None  # why some or all of the rows are missing
 
 
@@ -55,6 +56,7 @@ class Index:
             return contents
         try:
             with closing(_connect(self._path)) as connection:
+                contents.pins = {row[0]: [] for row in _sound_rows(connection, "fingerprints", contents)}
                 for fingerprint, description, ids in _sound_rows(connection, "pins", contents):
                     namespace, name, ttl = json.loads(description)
                     pin = NamedPin(Namespace(*namespace), name, array("i", ids), ttl)
@@ -73,6 +75,8 @@ class Index:
         try:
             with closing(_connect(self._draft)) as connection, connection:
                 connection.executescript("PRAGMA journal_mode = OFF;" + _SCHEMA)
+                fingerprints = [(fingerprint, _checksum((fingerprint,))) for fingerprint in pins]
+                connection.executemany("INSERT INTO fingerprints VALUES (?, ?)", fingerprints)
                 connection.executemany(_PUT_PIN, _pin_rows(pins))
                 connection.executemany(_PUT_SEGMENT, map(_segment_row, entries))
             Path(f"{self._path}-wal").unlink(missing_ok=True)

@@ -30,7 +30,7 @@ class DiskStore:
         self.catalog = Catalog()
         self._folder = Folder(folder)
         self._index = Index(self._folder.path)
-        self._limit_bytes = max_bytes - min(LOG_BYTES, max_bytes // 4)
+        self._max_bytes = self._limit_bytes = max_bytes - min(LOG_BYTES, max_bytes // 4)
         self._fingerprint = fingerprint
         self._rows = rows
         self._log = log
@@ -152,6 +152,10 @@ class DiskStore:
         contents = self._index.read()
         if contents.damage is not None:
             self._log.report("dropping what cannot be read from the index", contents.damage)
+        if contents.entries and self._fingerprint not in contents.pins:
+            pins = sum(map(len, contents.pins.values()))
+            cause = f"{len(contents.entries)} segments and {pins} named pins stay for them, unused"
+            self._log.report("what is stored was computed with other weights or another dtype", cause)
         self.catalog.restore(contents.entries)
         self._stored_pins = contents.pins
 
@@ -159,6 +163,8 @@ class DiskStore:
         pins = self._stored_pins[self._fingerprint] = self.named_pins()
         paths = (cut(self._fingerprint, pin.namespace, pin.tokens) for pin in pins)
         self.catalog.set_pinned(segment for path in paths for segment in path)
+        pinned_ids = sum(len(pin.tokens) for pins in self._stored_pins.values() for pin in pins)
+        self._limit_bytes = self._max_bytes - 2 * 4 * pinned_ids  # in the index, and again in its log
 
     def _sweep(self) -> None:
         """Drops entries without a file, then entries past the bound, then files without an entry."""

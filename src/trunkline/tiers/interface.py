@@ -44,7 +44,7 @@ class Storage(Protocol):
         """A load may overtake saves, but never an erase."""
 
     def collect(self) -> list[tuple[StorageJob, int]]:
-        """The jobs that have ended since the last call, each once, with the tokens that a load filled."""
+        """The jobs that have ended since the last call, with the tokens filled, 0 or ERASE_REFUSED."""
 
     def hurry(self) -> None:
         """A request is waiting for slots that saves hold: end those saves soon, written or not."""
@@ -53,7 +53,7 @@ class Storage(Protocol):
         """As last remembered, by this process or an earlier one."""
 
     def remember_pins(self, pins: list[NamedPin]) -> None:
-        """Replaces the stored list. Their state is the last to be evicted."""
+        """Replaces the stored list, and waits a moment for that. Their state is the last to be evicted."""
 
     def close(self, last: Iterable[Save] = ()) -> None:
         """Finishes every job and then `last`, one at a time and at full speed, and lets go of the store."""

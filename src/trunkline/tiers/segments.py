@@ -11,12 +11,11 @@ import json
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import numpy as np
 import torch
 import xxhash
 from torch import Tensor
 
-from trunkline.records import Namespace, Tokens
+from trunkline.records import Namespace, Tokens, common_length
 
 FORMAT_VERSION = 1  # of keys, payloads and the index together
 SEGMENT_TOKENS = 128
@@ -46,9 +45,7 @@ class Segment(NamedTuple):
         return Segment.under(self.parent, self.start, self.ids[: length * _ID_BYTES])
 
     def common_length(self, sibling: "Segment") -> int:
-        length = min(self.length, sibling.length)
-        differs = np.frombuffer(self.ids, np.int32, length) != np.frombuffer(sibling.ids, np.int32, length)
-        return int(differs.argmax()) if differs.any() else length
+        return common_length(self.ids, sibling.ids)
 
 
 def cut(fingerprint: bytes, namespace: Namespace, tokens: Tokens) -> Iterator[Segment]:
