@@ -90,3 +90,13 @@ def test_a_signal_ends_open_requests_and_saves_the_cache_for_the_next_start(tmp_
             server.http.get("/health")
             server.process.send_signal(signal.SIGINT)
             assert server.process.wait() == 0
+
+
+def test_messages_larger_than_the_engines_socket_buffer_pass_both_ways(tmp_path):
+    model = save_tiny_llama(tmp_path, max_position_embeddings=2**18)
+    with Server(model, "--load-format", "dummy", "--cache-tokens", 2**18) as server:
+        body = {"prompt": [5] * 200_000, "stream": True, "return_progress": True}
+        with server.http.stream("POST", "/v1/completions", json=body, timeout=30) as reply:
+            assert '"total":200000' in next(reply.iter_lines())
+        scored = server.complete(fresh_tokens(3000), echo=True, logprobs=20)
+        assert len(scored["choices"][0]["logprobs"]["top_logprobs"][2999]) >= 20

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import os
 import signal
 import socket
 from collections.abc import Iterator
@@ -87,6 +88,8 @@ class _Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         (listener,) = sockets or []
         asyncio.get_running_loop().add_reader(self._frontend.engine.fileno(), self._read_report)
+        # uvloop has just made it non-blocking, and a message may be larger than the socket's buffer.
+        os.set_blocking(self._frontend.engine.fileno(), True)
         await super().startup(sockets)
         gc.freeze()  # or each full collection stalls the streams to walk every imported module
         print(_ready_line(self._frontend, listener), flush=True)
