@@ -10,18 +10,19 @@
 namespace trunkline {
 namespace {
 
-template <class T> class ManyQueries {
+template <class T, int Dim> class ManyQueries {
   using Dot = typename Arithmetic<T>::Attention;
   using Stored = typename Dot::Stored;
+  using Sum = typename Dot::Sum;
 
  public:
-  explicit ManyQueries(const TaskView<T>& view) : view_(view) {
+  explicit ManyQueries(const TaskView<T, Dim>& view) : view_(view) {
     Arena measured;
     lay_out(measured);
     Arena arena{scratch(measured.used)};
     lay_out(arena);
-    memset(queries_, 0, panels_ * panel_size_ * sizeof(Stored));
-    memset(outputs_, 0, panels_ * 2 * padded_dim_ * sizeof(Floats));
+    memset(queries_, 0, panels_ * panel_size() * sizeof(Stored));
+    memset(outputs_, 0, panels_ * 2 * padded_dim() * sizeof(Floats));
     for (int panel = 0; panel < panels_; ++panel) pack_queries(panel);
   }
 
@@ -29,10 +30,9 @@ template <class T> class ManyQueries {
     const int keys = view_.task.keys;
     for (int first = 0; first < keys; first += kBlock) {
       const int count = min(kBlock, keys - first);
-      pack_keys(first, count);
-      pack_values(first, count);
+      prefetched_ = first + kBlock;
+      pack(first, count);
       for (int panel = 0; panel < panels_; ++panel) {
-        prefetch(min(keys, first + kBlock + panel * kBlock / panels_), min(keys, first + kBlock + (panel + 1) * kBlock / panels_));
         const int end = min(view_.queries, (panel + 1) * kPanelWidth);
         const int visible = min(count, view_.visible(end - 1) - first);
         if (visible <= 0) continue;
@@ -48,185 +48,236 @@ template <class T> class ManyQueries {
 
  private:
   static constexpr int kBlock = 144;
-  // A block's weights, each at most kFullWeight, have a length of at most 12 times that. Times
+  // A block's weights, each at most 2^kFullWeight, have a length of at most 12 times that. Times
   // kValueLength, with room for rounding, that is under 2^31.
-  static constexpr float kFullWeight = Dot::kScaled ? 10800 : 1;
+  static constexpr float kFullWeight = Dot::kScaled ? 13.375f : 0;
   static constexpr float kValueLength = 16384;
+  static constexpr float kKeyLength = 32700;  // so that no element can overflow either
 
   struct Lanes {
     Floats scale, most, sum;
     Ints visible;
   };
 
+  INLINE int dim_vectors() const { return vectors_for<Dot>(view_.dim()); }
+  INLINE int padded_dim() const { return round_up(view_.dim(), 4 * kLanes); }
+  INLINE int panel_size() const { return dim_vectors() * kLanes * kPanelWidth; }
+
   void lay_out(Arena& arena) {
-    queries_ = arena.take<Stored>(panels_ * panel_size_);
+    queries_ = arena.take<Stored>(panels_ * panel_size());
     lanes_ = arena.take<Lanes>(panels_ * 2);
-    outputs_ = arena.take<Floats>(panels_ * 2 * padded_dim_);
-    keys_ = arena.take<Bits>(kBlock * dim_vectors_);
-    key_scales_ = arena.take<float>(kBlock);
-    values_ = arena.take<uint32_t>(kBlock / Dot::kDepth * padded_dim_);
-    value_scales_ = arena.take<float>(padded_dim_);
-    scores_ = arena.take<Floats>(kBlock * 2);
+    outputs_ = arena.take<Floats>(panels_ * 2 * padded_dim());
+    keys_ = arena.take<Bits>(kBlock * dim_vectors());
+    values_ = arena.take<uint32_t>(kBlock / Dot::kDepth * padded_dim());
+    value_scales_ = arena.take<float>(padded_dim());
+    products_ = arena.take<Sum>(max(kBlock, padded_dim()) * 2);
     weights_ = arena.take<Stored>(kBlock / Dot::kDepth * kPanelWidth);
   }
 
-  void pack_queries(int panel) {
+  NOINLINE void pack_queries(int panel) {
     for (int v = 0; v < 2; ++v) lanes_[panel * 2 + v] = {Floats{}, splat(kHiddenScore), Floats{}, Ints{}};
     for (int query = panel * kPanelWidth; query < min(view_.queries, (panel + 1) * kPanelWidth); ++query) {
-      Stored* column = queries_ + panel * panel_size_ + query % kPanelWidth;
+      Stored* column = queries_ + panel * panel_size() + query % kPanelWidth;
       Lanes& lanes = lanes_[query / kLanes];
-      lanes.scale[query % kLanes] = encode_column<Dot>(view_.query(query), view_.dim, column) * view_.score_scale;
+      lanes.scale[query % kLanes] = encode_column<Dot>(view_.query(query), view_.dim(), column) * view_.score_scale;
       lanes.visible[query % kLanes] = view_.visible(query);
     }
   }
 
-  void prefetch(int first, int end) const {
-    for (int key = first; key < end; ++key) {
-      view_.prefetch(view_.key(key));
-      view_.prefetch(view_.value(key));
+  // Whole tiles are multiplied, so the last row is repeated to fill one. Its copies are masked.
+  void pack(int first, int count) {
+    const int padded = round_up(count, kTileRows);
+    const T *keys[kBlock], *values[kBlock];
+    for (int at = 0; at < padded; ++at) {
+      keys[at] = view_.key(first + min(at, count - 1));
+      values[at] = view_.value(first + min(at, count - 1));
     }
+    pack_keys(keys, padded);
+    pack_values(values, padded);
   }
 
-  // Whole tiles are multiplied, so the last key is repeated to fill one. Its copies are masked.
-  void pack_keys(int first, int count) {
-    for (int key = 0; key < round_up(count, kTileRows); ++key) {
-      Bits* tile = keys_ + key / kTileRows * kTileRows * dim_vectors_;
-      key_scales_[key] = encode_tile_row<Dot>(view_.key(first + min(key, count - 1)), view_.dim, tile, key % kTileRows);
-    }
-  }
-
-  // Here the sum runs over keys, so a unit holds one dimension of kDepth keys.
-  void pack_values(int first, int count) {
-    const T* rows[kBlock];
-    const int padded = round_up(count, Dot::kDepth);
-    for (int key = 0; key < padded; ++key) rows[key] = view_.value(first + min(key, count - 1));
-    for (int at = 0; at < view_.dim; at += kLanes) {
-      const int left = view_.dim - at;
-      Floats scale = splat(1);
-      if constexpr (Dot::kScaled) {
-        Floats squares[2] = {};
-        for (int key = 0; key < padded; key += 2) {
-          UNROLL for (int odd = 0; odd < 2; ++odd) {
-            const Floats x = load(rows[key + odd] + at, left);
-            squares[odd] += x * x;
-          }
+  // One scale serves the whole block, which keeps it out of the work on each score.
+  INLINE float longest_key(const T* const* rows, int count) const {
+    const int dim = view_.dim();
+    Floats most{}, all{};
+    for (int key = 0; key < count; key += kTileRows) {
+      Floats squares[kTileRows] = {};
+      for (int at = 0; at < dim; at += kLanes) {
+        UNROLL for (int row = 0; row < kTileRows; ++row) {
+          const Floats x = load(rows[key + row] + at, dim - at);
+          squares[row] += x * x;
         }
-        UNROLL for (int lane = 0; lane < kLanes; ++lane) scale[lane] = __builtin_sqrtf(squares[0][lane] + squares[1][lane]);
-        scale = scale / kValueLength + kTinyScale;
       }
-      store(value_scales_ + at, scale);
-      const Floats inverse = Dot::kScaled ? 1 / scale : scale;
+      UNROLL for (int row = 0; row < kTileRows; ++row) most = max(most, squares[row]), all += squares[row];
+    }
+    return __builtin_sqrtf(min(lane_sum(most), lane_sum(all)));  // both are bounds, and the second keeps a NaN
+  }
+
+  NOINLINE void pack_keys(const T* const* rows, int count) {
+    if constexpr (Dot::kScaled) key_scale_ = longest_key(rows, count) / kKeyLength + kTinyScale;
+    const float inverse = Dot::kScaled ? 1 / key_scale_ : 1;
+    Bits* tile = keys_;
+    for (int key = 0; key < count; key += kTileRows, tile += kTileRows * dim_vectors()) {
+      for (int row = 0; row < kTileRows; ++row) {
+        encode_scaled<Dot>(rows[key + row], view_.dim(), inverse,
+                           [=](int vector, Bits units) { tile[vector * kTileRows + row] = units; });
+      }
+    }
+  }
+
+  // Here the sum runs over keys, so a unit holds one dimension of kDepth keys, and each dimension has a scale.
+  NOINLINE void pack_values(const T* const* rows, int padded) {
+    constexpr int kWidth = 4;  // vectors at once
+    const int dim = view_.dim();
+    uint32_t* const units = values_;
+    for (int start = 0; start < dim; start += kWidth * kLanes) {
+      const auto part_of = [=](int key, int v) {
+        const int at = start + v * kLanes;
+        return load(rows[key] + at, Dim ? kLanes : dim - at);
+      };
+      Floats squares[kWidth] = {}, inverse[kWidth];
+      for (int key = 0; Dot::kScaled && key < padded; ++key) {
+        UNROLL for (int v = 0; v < kWidth; ++v) squares[v] += part_of(key, v) * part_of(key, v);
+      }
+      UNROLL for (int v = 0; v < kWidth; ++v) {
+        const Floats scale = Dot::kScaled ? root(squares[v]) / kValueLength + kTinyScale : splat(1);
+        store(value_scales_ + start + v * kLanes, scale);
+        inverse[v] = 1 / scale;
+      }
       for (int key = 0; key < padded; key += Dot::kDepth) {
-        Floats parts[Dot::kDepth];
-        UNROLL for (int part = 0; part < Dot::kDepth; ++part) parts[part] = load(rows[key + part] + at, left) * inverse;
-        write(values_ + key / Dot::kDepth * padded_dim_ + at, Dot::encode(parts));
+        Bits encoded[kWidth];
+        UNROLL for (int v = 0; v < kWidth; ++v) {
+          Floats parts[Dot::kDepth];
+          UNROLL for (int part = 0; part < Dot::kDepth; ++part) parts[part] = part_of(key + part, v) * inverse[v];
+          encoded[v] = Dot::encode(parts);
+        }
+        UNROLL for (int v = 0; v < kWidth; ++v) {
+          write(units + key / Dot::kDepth * padded_dim() + start + v * kLanes, encoded[v]);
+        }
       }
     }
   }
 
   template <int Vectors> void attend_block(int panel, int first, int count) {
-    Floats most[Vectors], fade[Vectors], gain[Vectors];
-    const int padded = round_up(count, kTileRows);
-    if (first + padded <= view_.visible(panel * kPanelWidth)) {
-      score<Vectors, false>(panel, first, padded, most);
+    Floats fade[Vectors], gain[Vectors];
+    if (first + round_up(count, kTileRows) <= view_.visible(panel * kPanelWidth)) {
+      score_and_weigh<Vectors, false>(panel, first, count, fade, gain);
     } else {
-      score<Vectors, true>(panel, first, padded, most);
+      score_and_weigh<Vectors, true>(panel, first, count, fade, gain);
     }
-    const int units = ceil_div(count, Dot::kDepth);
-    UNROLL for (int v = 0; v < Vectors; ++v) {
-      // Weights are relative to the block's own best score, so that a faint block keeps its precision.
-      const Floats sum = weigh(v, units, most[v]);
-      Lanes& lanes = lanes_[panel * 2 + v];
-      const Floats raised = max(lanes.most, most[v]);
-      fade[v] = exp2(lanes.most - raised);
-      gain[v] = exp2(most[v] - raised);
-      lanes.sum = lanes.sum * fade[v] + sum * gain[v];
-      lanes.most = raised;
-      gain[v] /= kFullWeight;
-    }
-    for (int at = 0; at < view_.dim; at += kTileRows) {
-      with_count<kTileRows / 2>((view_.dim - at) / 2, [&](auto pairs) {
-        add_values<2 * decltype(pairs)::value, Vectors>(outputs_ + (panel * padded_dim_ + at) * 2, at, units, fade, gain);
+    Sum(*const sums)[2] = reinterpret_cast<Sum(*)[2]>(products_);
+    const int dim = view_.dim();
+    for (int at = 0; at < dim; at += kTileRows) {
+      with_count<kTileRows / 2>((dim - at) / 2, [&](auto pairs) {
+        multiply_values<2 * decltype(pairs)::value, Vectors>(at, count, sums + at);
       });
     }
-  }
-
-  template <int Vectors, bool Masked> __attribute__((noinline)) void score(int panel, int first, int count, Floats* most) {
-    const Lanes* lanes = lanes_ + panel * 2;
-    UNROLL for (int v = 0; v < Vectors; ++v) most[v] = splat(kHiddenScore);
-    for (int key = 0; key < count; key += kTileRows) {
-      Sums<Dot, kTileRows, Vectors> sums;
-      sums.multiply(keys_ + key * dim_vectors_, queries_ + panel * panel_size_, dim_vectors_, [](int) {});
-      Floats* const scores = scores_ + key * 2;
-      const float* const key_scales = key_scales_ + key;
+    Floats* const outputs = outputs_ + panel * padded_dim() * 2;
+    const float* const scales = value_scales_;
+    for (int at = 0; at < dim; ++at) {
       UNROLL for (int v = 0; v < Vectors; ++v) {
-        Floats best = most[v];
+        const Floats added = Dot::total(sums[at][v]) * (Dot::kScaled ? gain[v] * scales[at] : gain[v]);
+        outputs[at * 2 + v] = outputs[at * 2 + v] * fade[v] + added;
+      }
+    }
+  }
+
+  // Weights are relative to the block's own best score, so that a faint block keeps its precision. The
+  // block's result then counts `gain` times, and what came before it `fade` times.
+  template <int Vectors, bool Masked>
+  INLINE void score_and_weigh(int panel, int first, int count, Floats* fade, Floats* gain) {
+    Sum best[Vectors];
+    score<Vectors, Masked>(panel, first, count, best);
+    for (int v = 0; v < Vectors; ++v) {
+      Lanes& lanes = lanes_[panel * 2 + v];
+      const Floats scale = lanes.scale * key_scale_;
+      const Floats most = lanes.visible > first ? Dot::total(best[v]) * scale - kFullWeight : splat(kHiddenScore);
+      const Floats sum = weigh<Masked>(v, count, scale, most, lanes.visible - first);
+      const Floats raised = max(lanes.most, most);
+      fade[v] = exp2(lanes.most - raised);
+      gain[v] = exp2(most - raised);
+      lanes.sum = lanes.sum * fade[v] + sum * gain[v];
+      lanes.most = raised;
+    }
+  }
+
+  template <int Vectors, bool Masked> NOINLINE void score(int panel, int first, int count, Sum* best) {
+    const Lanes* const lanes = lanes_ + panel * 2;
+    const int prefetch_end = first + 2 * kBlock, prefetch_pace = ceil_div(kTileRows, panels_);
+    UNROLL for (int v = 0; v < Vectors; ++v) best[v] = Sum{} + Dot::kLowest;
+    for (int key = 0; key < count; key += kTileRows) {
+      const int end = min(prefetch_end, prefetched_ + prefetch_pace);
+      while (prefetched_ < end) view_.prefetch(prefetched_++);
+      Sums<Dot, kTileRows, Vectors> sums;
+      sums.multiply(keys_ + key * dim_vectors(), queries_ + panel * panel_size(), dim_vectors());
+      Sum* const scores = products_ + key * 2;
+      UNROLL for (int v = 0; v < Vectors; ++v) {
+        UNROLL for (int row = 0; row < kTileRows; ++row) scores[row * 2 + v] = sums.at[row][v];
+      }
+      UNROLL for (int v = 0; v < Vectors; ++v) {
+        Sum most = best[v];
         UNROLL for (int row = 0; row < kTileRows; ++row) {
-          Floats score = Dot::total(sums.at[row][v]) * lanes[v].scale;
-          if constexpr (Dot::kScaled) score *= key_scales[row];
-          if constexpr (Masked) score = lanes[v].visible > first + key + row ? score : splat(kHiddenScore);
-          scores[row * 2 + v] = score;
-          best = max(best, score);
+          const Sum raised = max(most, sums.at[row][v]);
+          most = Masked ? (lanes[v].visible > first + key + row ? raised : most) : raised;
         }
-        most[v] = best;
+        best[v] = most;
       }
     }
   }
 
-  INLINE Floats weigh(int vector, int units, Floats most) {
-    const Floats* const scores = scores_ + vector;
+  template <bool Masked>
+  NOINLINE Floats weigh(int vector, int count, Floats scale, Floats most, Ints visible) {
+    constexpr int kAtOnce = kTileRows;  // the polynomial's latency needs several under way
+    const Sum* const scores = products_ + vector;
     Stored* const weights = weights_ + vector * kLanes;
-    Floats sums[Dot::kDepth] = {};
-    for (int unit = 0; unit < units; ++unit) {
-      Floats parts[Dot::kDepth];
-      UNROLL for (int part = 0; part < Dot::kDepth; ++part) {
-        const Floats weight = exp2<Dot::kDepth == 2>(scores[(unit * Dot::kDepth + part) * 2] - most);
-        sums[part] += weight;
-        parts[part] = weight * kFullWeight;
+    Floats sums[3] = {};
+    for (int key = 0; key < count; key += kAtOnce) {
+      Floats parts[kAtOnce];
+      UNROLL for (int at = 0; at < kAtOnce; ++at) {
+        parts[at] = exp2<Dot::kDepth == 2>(Dot::total(scores[(key + at) * 2]) * scale - most);
+        if constexpr (Masked) parts[at] = visible > key + at ? parts[at] : Floats{};
+        sums[at % 3] += parts[at];
       }
-      Dot::store_units(weights + unit * kPanelWidth, Dot::encode(parts));
+      UNROLL for (int at = 0; at < kAtOnce; at += Dot::kDepth) {
+        Dot::store_units(weights + (key + at) / Dot::kDepth * kPanelWidth, Dot::encode(parts + at));
+      }
     }
-    return Dot::kDepth == 2 ? sums[0] + sums[Dot::kDepth - 1] : sums[0];
+    return sums[0] + sums[1] + sums[2];
   }
 
-  template <int Rows, int Vectors>
-  __attribute__((noinline)) void add_values(Floats* outputs, int at, int units, const Floats* fade, const Floats* gain) {
+  template <int Rows, int Vectors> NOINLINE void multiply_values(int at, int count, Sum (*result)[2]) const {
+    constexpr int kUnits = kTileRows / Dot::kDepth;
     Sums<Dot, Rows, Vectors> sums;
     const uint32_t* values = values_ + at;
     const Stored* weights = weights_;
-    _Pragma("GCC unroll 4") for (int unit = 0; unit < units; ++unit, values += padded_dim_, weights += kPanelWidth) {
-      sums.template add<1>(values, weights);
-    }
-    const float* const scales = value_scales_ + at;
-    UNROLL for (int row = 0; row < Rows; ++row) {
-      UNROLL for (int v = 0; v < Vectors; ++v) {
-        Floats added = Dot::total(sums.at[row][v]) * gain[v];
-        if constexpr (Dot::kScaled) added *= scales[row];
-        outputs[row * 2 + v] = outputs[row * 2 + v] * fade[v] + added;
+    const Stored* const end = weights + ceil_div(count, kTileRows) * kUnits * kPanelWidth;
+    NO_UNROLL for (; weights < end; weights += kUnits * kPanelWidth, values += kUnits * padded_dim()) {
+      UNROLL for (int unit = 0; unit < kUnits; ++unit) {
+        sums.template add<1>(values + unit * padded_dim(), weights + unit * kPanelWidth);
       }
     }
+    sums.copy_to(result);
   }
 
-  void finish(int query) const {
+  NOINLINE void finish(int query) const {
     const Lanes& lanes = lanes_[query / kLanes];
     const float sum = lanes.sum[query % kLanes], inverse = sum == 0 ? 0 : 1 / sum;
-    const float* column = reinterpret_cast<const float*>(outputs_ + query / kPanelWidth * padded_dim_ * 2) + query % kPanelWidth;
+    const float* column = reinterpret_cast<const float*>(outputs_ + query / kPanelWidth * padded_dim() * 2) + query % kPanelWidth;
     float* result = view_.result(query, lanes.most[query % kLanes], sum);
-    for (int at = 0; at < view_.dim; ++at) result[at] = column[at * kPanelWidth] * inverse;
+    for (int at = 0; at < view_.dim(); ++at) result[at] = column[at * kPanelWidth] * inverse;
   }
 
-  const TaskView<T>& view_;
+  const TaskView<T, Dim> view_;
   const int panels_ = ceil_div(view_.queries, kPanelWidth);
-  const int dim_vectors_ = vectors_for<Dot>(view_.dim);
-  const int padded_dim_ = round_up(view_.dim, kLanes);
-  const int panel_size_ = dim_vectors_ * kLanes * kPanelWidth;
   Stored *queries_, *weights_;
   Lanes* lanes_;     // for each vector of queries
   Floats* outputs_;  // [panel, dim, 2]
-  Floats* scores_;   // [key, 2]
+  Sum* products_;    // a block's scores, [key, 2], and then its result, [dim, 2]
   Bits* keys_;
   uint32_t* values_;  // [unit, dim]
-  float *key_scales_, *value_scales_;
+  float* value_scales_;
+  float key_scale_ = 1;
+  int prefetched_ = 0;  // keys
 };
 
 }  // namespace

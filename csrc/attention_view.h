@@ -10,36 +10,42 @@ namespace {
 constexpr float kHiddenScore = -1e30f;
 
 // Queries are numbered through the task's rows, and within a row through the head's group.
-template <class T> struct TaskView {
+// Dim is the size of a head, or 0 if that is known only at run time.
+template <class T, int Dim> struct TaskView {
   const Attention& job;
   const AttentionTask& task;
-  const int dim = job.heads.dim;
   const int group = job.heads.group();
   const int queries = task.rows * group;
-  const float score_scale = kLog2E / __builtin_sqrtf(dim);  // scores are kept as powers of two
-  const T* const keys = reinterpret_cast<const T*>(job.pool.keys) + task.head * job.pool.slots * dim;
-  const T* const values = reinterpret_cast<const T*>(job.pool.values) + task.head * job.pool.slots * dim;
+  const float score_scale = kLog2E / __builtin_sqrtf(dim());  // scores are kept as powers of two
+  const T* const keys = reinterpret_cast<const T*>(job.pool.keys) + task.head * job.pool.slots * dim();
+  const T* const values = reinterpret_cast<const T*>(job.pool.values) + task.head * job.pool.slots * dim();
 
-  INLINE const T* key(int index) const { return keys + int64_t{task.slots[index]} * dim; }
-  INLINE const T* value(int index) const { return values + int64_t{task.slots[index]} * dim; }
+  INLINE int dim() const { return Dim ? Dim : job.heads.dim; }
+  INLINE const T* key(int index) const { return keys + int64_t{task.slots[index]} * dim(); }
+  INLINE const T* value(int index) const { return values + int64_t{task.slots[index]} * dim(); }
   int visible(int query) const { return min(task.keys, task.visible + query / group); }
   int head(int query) const { return task.head * group + query % group; }
 
   const float* query(int index) const {
-    return job.queries + (task.first_row + index / group) * job.query_stride + head(index) * dim;
+    return job.queries + (task.first_row + index / group) * job.query_stride + head(index) * dim();
   }
 
-  INLINE void prefetch(const T* row) const {
-    for (int at = 0; at < dim; at += 64 / sizeof(T)) __builtin_prefetch(row + at, 0, 2);
+  // A key with its value: memory serves two streams faster than one.
+  INLINE void prefetch(int index) const {
+    index = min(index, task.keys - 1);
+    for (int at = 0; at < dim(); at += 64 / sizeof(T)) {
+      __builtin_prefetch(key(index) + at, 0, 3);
+      __builtin_prefetch(value(index) + at, 0, 3);
+    }
   }
 
   // Records a query's softmax denominator, `sum` times 2^`most`, and says where its result goes.
   float* result(int query, float most, float sum) const {
     const bool final = task.first_part < 0;
     const size_t at = size_t((final ? task.first_row : task.first_part) + query / group) * job.heads.query + head(query);
-    if (final) return job.output + at * dim;
+    if (final) return job.output + at * dim();
     job.part_weights[at] = most + __builtin_log2f(sum);
-    return job.parts + at * dim;
+    return job.parts + at * dim();
   }
 };
 

@@ -13,6 +13,7 @@ namespace {
 template <class T> struct FloatDot {
   using Stored = T;
   using Sum = Floats;
+  static constexpr float kLowest = -__builtin_inff();
   static constexpr int kDepth = 1;
   static constexpr bool kScaled = false;
   static INLINE Bits encode(const Floats* parts) { return Bits(parts[0]); }
@@ -40,6 +41,7 @@ template <class T> struct Arithmetic {
 
 struct Bfloat16Dot : PairDot {
   using Sum = Floats;
+  static constexpr float kLowest = -__builtin_inff();
   static constexpr bool kScaled = false;
   static INLINE Bits encode(const Floats* parts) {
     return (Bits(parts[0]) + 0x8000) >> 16 | ((Bits(parts[1]) + 0x8000) & 0xffff0000);
@@ -66,6 +68,7 @@ template <> struct Arithmetic<Bfloat16> {
 // element of a 1,024-long row some 11 bits and a sign, where bfloat16 has 8.
 struct Int16Dot : PairDot {
   using Sum = Ints;
+  static constexpr int32_t kLowest = INT32_MIN;
   static constexpr bool kScaled = true;
   static INLINE Bits encode(const Floats* parts) {
     return Bits(_mm256_blend_epi16(__m256i(parts[0] + kRounder), __m256i(Bits(parts[1] + kRounder) << 16), 0xaa));
@@ -96,47 +99,56 @@ constexpr float kTinyScale = 1e-30f;
 
 template <class Dot> constexpr int vectors_for(int elements) { return ceil_div(elements, kLanes * Dot::kDepth); }
 
-// Hands `put` each vector of units in a row, zero-padded, and returns what one step of a unit is worth.
-template <class Dot, class T, class Put> INLINE float encode_row(const T* row, int count, Put put) {
-  float scale = 1;
-  if constexpr (Dot::kScaled) {
-    Floats squares{}, largest{};
-    for (int at = 0; at < count; at += kLanes) {
-      const Floats x = load(row + at, count - at);
-      squares += x * x;
-      largest = max(largest, magnitude(x));
-    }
-    const float length = __builtin_sqrtf(lane_sum(squares));
-    scale = max(lane_max(largest) * (1.f / 32766), length * (1 / kScaledLength)) + kTinyScale;
-  }
-  const float inverse = 1 / scale;
+// Hands `put` each vector of units in a row, zero-padded.
+template <class Dot, class T, class Put> INLINE void encode_scaled(const T* row, int count, float factor, Put put) {
   for (int vector = 0; vector < vectors_for<Dot>(count); ++vector) {
     Floats parts[Dot::kDepth];
     UNROLL for (int part = 0; part < Dot::kDepth; ++part) {
       const int at = (vector * Dot::kDepth + part) * kLanes;
-      parts[part] = load(row + at, count - at) * inverse;
+      parts[part] = load(row + at, count - at) * factor;
     }
     put(vector, Dot::encode(parts));
   }
+}
+
+// The same, at the finest scale that is safe. Returns what one step of an element is worth.
+template <class Dot, class T, class Put> INLINE float encode_row(const T* row, int count, Put put) {
+  float scale = 1;
+  if constexpr (Dot::kScaled) {
+    Floats squares[2] = {}, largest{};
+    for (int at = 0; at < count; at += 2 * kLanes) {
+      const Floats a = load(row + at, count - at), b = load(row + at + kLanes, count - at - kLanes);
+      squares[0] += a * a;
+      squares[1] += b * b;
+      largest = max(largest, max(magnitude(a), magnitude(b)));
+    }
+    const float length = __builtin_sqrtf(lane_sum(squares[0] + squares[1]));
+    scale = max(lane_max(largest) * (1.f / 32766), length * (1 / kScaledLength)) + kTinyScale;
+  }
+  encode_scaled<Dot>(row, count, 1 / scale, put);
   return scale;
 }
 
 // A panel is the vector operand: for each unit along the sum, two vectors of columns.
+// A tile is the broadcast operand: kTileRows rows, interleaved a vector at a time so that one pointer
+// reaches them all.
 constexpr int kPanelWidth = 2 * kLanes;
 
-template <class Dot, class T>
-INLINE float encode_column(const T* row, int count, typename Dot::Stored* column) {
+// A panel's units may be dealt in turn to several streams, which lie `gap` elements apart.
+template <int Streams> struct Dealt {
+  size_t gap = 0;
+  INLINE size_t offset(int vector, int lane) const {
+    return lane % Streams * gap + (size_t(vector) * kLanes + lane) / Streams * kPanelWidth;
+  }
+};
+
+template <class Dot, class T, int Streams = 1>
+INLINE float encode_column(const T* row, int count, typename Dot::Stored* column, Dealt<Streams> dealt = {}) {
   return encode_row<Dot>(row, count, [&](int vector, Bits units) {
     typename Dot::Stored stored[kLanes];
     Dot::store_units(stored, units);
-    UNROLL for (int lane = 0; lane < kLanes; ++lane) column[(vector * kLanes + lane) * kPanelWidth] = stored[lane];
+    UNROLL for (int lane = 0; lane < kLanes; ++lane) column[dealt.offset(vector, lane)] = stored[lane];
   });
-}
-
-// A tile is the broadcast operand: kTileRows rows, interleaved a vector at a time so that one pointer
-// reaches them all.
-template <class Dot, class T> INLINE float encode_tile_row(const T* row, int count, Bits* tile, int place) {
-  return encode_row<Dot>(row, count, [&](int vector, Bits units) { tile[vector * kTileRows + place] = units; });
 }
 
 INLINE Bits broadcast(const uint32_t* unit) {
@@ -162,15 +174,28 @@ template <class Dot, int Rows, int Vectors> struct Sums {
     }
   }
 
+  // Whatever follows works on the copy, which keeps its needs from spilling the inner loop's registers.
+  INLINE void copy_to(typename Dot::Sum (*sums)[2]) const {
+    UNROLL for (int row = 0; row < Rows; ++row) {
+      UNROLL for (int v = 0; v < Vectors; ++v) sums[row][v] = at[row][v];
+    }
+  }
+
   // A tile times a panel. `each_unit` is called with 0 to kLanes - 1 in turn, for prefetching.
-  template <class EachUnit>
-  INLINE void multiply(const Bits* tile, const typename Dot::Stored* panel, int vectors, EachUnit each_unit) {
-    for (int vector = 0; vector < vectors; ++vector, tile += kTileRows, panel += kLanes * kPanelWidth) {
+  template <int Streams, class EachUnit>
+  INLINE void multiply(const Bits* tile, const typename Dot::Stored* panel, int vectors, Dealt<Streams> dealt,
+                       EachUnit each_unit) {
+    NO_UNROLL for (const Bits* end = tile + vectors * kTileRows; tile < end; tile += kTileRows) {
       UNROLL for (int unit = 0; unit < kLanes; ++unit) {
         each_unit(unit);
-        add<kLanes>(reinterpret_cast<const uint32_t*>(tile) + unit, panel + unit * kPanelWidth);
+        add<kLanes>(reinterpret_cast<const uint32_t*>(tile) + unit, panel + dealt.offset(0, unit));
       }
+      panel += dealt.offset(1, 0);
     }
+  }
+
+  INLINE void multiply(const Bits* tile, const typename Dot::Stored* panel, int vectors) {
+    multiply(tile, panel, vectors, Dealt<1>{}, [](int) {});
   }
 };
 

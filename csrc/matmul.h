@@ -10,7 +10,9 @@ namespace {
 // A block of input rows stays in the L2 cache while the panels stream past it.
 constexpr int kRowBlockBytes = 192 << 10;
 constexpr int kLeastBlockTiles = 8;
-constexpr int kPrefetchBytes = 4096;
+// Few rows are bound by memory, and one core reads several streams half as fast again as one.
+constexpr int kStreams = 4;
+constexpr int kPrefetchBytes = 512;  // in each stream
 
 int columns(const Matrix& matrix) {
   return matrix.gated ? 2 * round_up(matrix.outputs, kLanes) : round_up(matrix.outputs, kPanelWidth);
@@ -21,18 +23,19 @@ template <class Dot> struct Panels {
   const Matrix& matrix;
   const int vectors = vectors_for<Dot>(matrix.inputs);
   const int count = columns(matrix) / kPanelWidth;
-  const size_t panel_size = size_t(vectors) * kLanes * kPanelWidth;
+  const size_t panel_size = size_t(vectors) * kLanes * kPanelWidth / kStreams;  // in each stream
+  const Dealt<kStreams> dealt{(count * panel_size / kPanelWidth | 1) * kPanelWidth};  // odd, so as not to share cache sets
 
   Stored* panel(int index) const { return reinterpret_cast<Stored*>(matrix.panels) + index * panel_size; }
   Stored* column(int index) const { return panel(index / kPanelWidth) + index % kPanelWidth; }
-  size_t bytes() const { return count * panel_size * sizeof(Stored); }
+  size_t bytes() const { return kStreams * dealt.gap * sizeof(Stored); }
 
   // `half` is 0, or 1 for the second weight of a gated matrix. The padding must be zero already.
   template <class T> void pack(const T* source, int half) const {
     parallel_for(ceil_div(matrix.outputs, kPanelWidth), [&](int task) {
       for (int row = task * kPanelWidth; row < min(matrix.outputs, (task + 1) * kPanelWidth); ++row) {
         const int index = matrix.gated ? row / kLanes * kPanelWidth + half * kLanes + row % kLanes : row;
-        matrix.scales[index] = encode_column<Dot>(source + size_t(row) * matrix.inputs, matrix.inputs, column(index));
+        matrix.scales[index] = encode_column<Dot>(source + size_t(row) * matrix.inputs, matrix.inputs, column(index), dealt);
       }
     });
   }
@@ -41,7 +44,7 @@ template <class Dot> struct Panels {
     const Stored* units = column(index);
     for (int vector = 0; vector < vectors; ++vector) {
       Stored stored[kLanes];
-      for (int lane = 0; lane < kLanes; ++lane) stored[lane] = units[(vector * kLanes + lane) * kPanelWidth];
+      for (int lane = 0; lane < kLanes; ++lane) stored[lane] = units[dealt.offset(vector, lane)];
       Floats parts[Dot::kDepth];
       Dot::decode(Dot::load_units(stored), parts);
       for (int part = 0; part < Dot::kDepth; ++part) {
@@ -52,7 +55,7 @@ template <class Dot> struct Panels {
   }
 };
 
-INLINE Floats silu(Floats x) { return x / (1 + exp2(min(splat(126), x * -kLog2E))); }
+INLINE Floats silu(Floats x) { return x / (1 + exp2(max(splat(-87), x) * -kLog2E)); }
 
 template <class Dot> class Product {
  public:
@@ -67,7 +70,9 @@ template <class Dot> class Product {
     const int inputs = weights_.matrix.inputs;
     parallel_for(tiles_, [&](int index) {
       for (int row = first_row(index); row < first_row(index + 1); ++row) {
-        scales_[row] = encode_tile_row<Dot>(input + size_t(row) * inputs, inputs, tile(index), row - first_row(index));
+        Bits* const place = tile(index) + row - first_row(index);
+        scales_[row] = encode_row<Dot>(input + size_t(row) * inputs, inputs,
+                                       [=](int vector, Bits units) { place[vector * kTileRows] = units; });
       }
     });
     const int fitting = kRowBlockBytes / (weights_.vectors * kTileRows * int(sizeof(Bits)));
@@ -79,6 +84,7 @@ template <class Dot> class Product {
   }
 
  private:
+  using Sum = typename Dot::Sum;
   static constexpr int kUnitBytes = kPanelWidth * sizeof(typename Dot::Stored);
 
   // Rows are spread evenly: two tiles of 4 are quicker than one of 6 and one of 2.
@@ -88,46 +94,45 @@ template <class Dot> class Product {
   // Each tile prefetches its share of the next panel, so that memory is read at an even pace.
   void multiply_panel(int panel, int first_tile, int end_tile) const {
     const int tiles = end_tile - first_tile;
-    const size_t panel_bytes = size_t(weights_.vectors) * kLanes * kUnitBytes;
-    const char* ahead = reinterpret_cast<const char*>(weights_.panel(panel)) + (tiles > 1 ? panel_bytes : kPrefetchBytes);
+    const size_t panel_bytes = weights_.panel_size * sizeof(typename Dot::Stored);
+    const char* ahead = reinterpret_cast<const char*>(weights_.panel(panel));
+    ahead += tiles > 1 ? panel_bytes : kPrefetchBytes;
     for (int index = first_tile; index < end_tile; ++index, ahead += panel_bytes / tiles) {
-      with_count<kTileRows>(first_row(index + 1) - first_row(index), [&](auto rows) {
-        constexpr int kRows = decltype(rows)::value;
-        if (tiles * 64 >= kLanes * kUnitBytes) {
-          multiply_tile<kRows, kLanes>(panel, index, ahead, kLanes * kUnitBytes / tiles);
-        } else {
-          multiply_tile<kRows, 1>(panel, index, ahead, ceil_div(kUnitBytes, tiles));
-        }
+      const int first = first_row(index), count = first_row(index + 1) - first;
+      Sum sums[kTileRows][2];
+      with_count<kTileRows>(count, [&](auto rows) {
+        multiply_tile<decltype(rows)::value>(panel, index, ahead, ceil_div(kUnitBytes, tiles), sums);
       });
+      store_tile(panel, first, count, sums);
     }
   }
 
-  template <int Rows, int UnitsPerPrefetch>
-  __attribute__((noinline)) void multiply_tile(int panel, int index, const char* ahead, size_t pace) const {
+  template <int Rows>
+  NOINLINE void multiply_tile(int panel, int index, const char* ahead, size_t pace, Sum (*result)[2]) const {
+    const Dealt<kStreams> dealt = weights_.dealt;
     Sums<Dot, Rows, 2> sums;
-    sums.multiply(tile(index), weights_.panel(panel), weights_.vectors, [&](int unit) {
-      if (unit % UnitsPerPrefetch) return;
-      __builtin_prefetch(ahead, 0, 2);
-      if (UnitsPerPrefetch == 1 && kUnitBytes > 64) __builtin_prefetch(ahead + 64, 0, 2);
-      ahead += pace;
+    sums.multiply(tile(index), weights_.panel(panel), weights_.vectors, dealt, [&](int unit) {
+      const char* const line = ahead + unit % kStreams * dealt.gap * sizeof(typename Dot::Stored);
+      UNROLL for (int at = 0; at < kUnitBytes; at += 64) __builtin_prefetch(line + at, 0, 2);
+      if (unit % kStreams == kStreams - 1) ahead += pace;
     });
-    const Matrix& matrix = weights_.matrix;
-    const float* column_scales = matrix.scales + panel * kPanelWidth;
-    const int first = first_row(index), width = matrix.outputs;
-    const int column = panel * (matrix.gated ? kLanes : kPanelWidth);
-    UNROLL for (int row = 0; row < Rows; ++row) {
-      Floats left = Dot::total(sums.at[row][0]), right = Dot::total(sums.at[row][1]);
+    sums.copy_to(result);
+  }
+
+  INLINE void store_tile(int panel, int first, int count, const Sum (*sums)[2]) const {
+    const Matrix matrix = weights_.matrix;
+    const int column = panel * (matrix.gated ? kLanes : kPanelWidth), left = matrix.outputs - column;
+    const float* const column_scales = matrix.scales + panel * kPanelWidth;
+    const float* const row_scales = scales_ + first;
+    float* output = output_ + size_t(first) * matrix.outputs + column;
+    for (int row = 0; row < count; ++row, output += matrix.outputs) {
+      Floats a = Dot::total(sums[row][0]), b = Dot::total(sums[row][1]);
       if constexpr (Dot::kScaled) {
-        left *= load(column_scales) * scales_[first + row];
-        right *= load(column_scales + kLanes) * scales_[first + row];
+        a *= load(column_scales) * row_scales[row];
+        b *= load(column_scales + kLanes) * row_scales[row];
       }
-      float* output = output_ + size_t(first + row) * width + column;
-      if (matrix.gated) {
-        store(output, silu(left) * right, width - column);
-      } else {
-        store(output, left, width - column);
-        store(output + kLanes, right, width - column - kLanes);
-      }
+      store(output, matrix.gated ? silu(a) * b : a, left);
+      if (!matrix.gated) store(output + kLanes, b, left - kLanes);
     }
   }
 

@@ -13,7 +13,9 @@
 #endif
 
 #define INLINE inline __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 16")
+#define NO_UNROLL _Pragma("GCC unroll 1")
 
 namespace trunkline {
 namespace {
@@ -43,6 +45,11 @@ enum class Float16 : uint16_t {};
 
 template <class T> INLINE T min(T a, T b) { return a < b ? a : b; }
 template <class T> INLINE T max(T a, T b) { return a > b ? a : b; }  // b, if either is NaN
+#if defined(__AVX512F__)  // against a constant, the compiler would compare and blend
+INLINE Floats max(Floats a, Floats b) { return _mm512_maskz_max_ps(0xffff, a, b); }
+#elif defined(__AVX2__)
+INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+#endif
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
 
@@ -55,6 +62,11 @@ template <class V> INLINE void write(void* to, V value) { memcpy(to, &value, siz
 
 INLINE Floats splat(float value) { return value - Floats{}; }
 INLINE Floats magnitude(Floats x) { return Floats(Bits(x) & 0x7fffffff); }
+
+INLINE Floats root(Floats x) {
+  UNROLL for (int lane = 0; lane < kLanes; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
+  return x;
+}
 
 INLINE Ints lane_numbers() {
   Ints numbers;
@@ -116,19 +128,25 @@ INLINE void store(Float16* to, Floats x) {
 #endif
 }
 
-// The same for the `count` elements that are left, which may be fewer than a vector, or none.
-template <class T> INLINE Floats load(const T* from, int count) {
-  if (count >= kLanes) return load(from);
+template <class T> NOINLINE Floats load_part(const T* from, int count) {
   T padded[kLanes] = {};
   if (count > 0) memcpy(padded, from, count * sizeof(T));
   return load(padded);
 }
 
-template <class T> INLINE void store(T* to, Floats x, int count) {
-  if (count >= kLanes) return store(to, x);
+template <class T> NOINLINE void store_part(T* to, Floats x, int count) {
   T padded[kLanes];
   store(padded, x);
   if (count > 0) memcpy(to, padded, count * sizeof(T));
+}
+
+// The same for the `count` elements that are left, which may be fewer than a vector, or none.
+template <class T> INLINE Floats load(const T* from, int count) {
+  return __builtin_expect(count >= kLanes, 1) ? load(from) : load_part(from, count);
+}
+
+template <class T> INLINE void store(T* to, Floats x, int count) {
+  return __builtin_expect(count >= kLanes, 1) ? store(to, x) : store_part(to, x, count);
 }
 
 template <class Combine> INLINE float reduce(Floats x, Combine combine) {

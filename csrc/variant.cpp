@@ -8,17 +8,21 @@
 namespace trunkline {
 namespace {
 
-template <class T> void attend_as(const Attention& job, const AttentionTask& task, T*) {
-  const TaskView<T> view{job, task};
-  if (FewQueries<T>::suits(view)) {
-    FewQueries<T>(view).run();
+template <int Dim, class T> void attend_as(const Attention& job, const AttentionTask& task, T*) {
+  const TaskView<T, Dim> view{job, task};
+  if (FewQueries<T, Dim>::suits(view)) {
+    FewQueries<T, Dim>(view).run();
   } else {
-    ManyQueries<T>(view).run();
+    ManyQueries<T, Dim>(view).run();
   }
 }
 
 void attend(const Attention& job, const AttentionTask& task) {
-  with_type(job.pool.dtype, [&](auto* type) { attend_as(job, task, type); });
+  // The usual heads get code of their own, in the default dtype only: each copy takes seconds to compile.
+  Bfloat16* const usual = nullptr;
+  if (job.pool.dtype == Dtype::bfloat16 && job.heads.dim == 64) return attend_as<64>(job, task, usual);
+  if (job.pool.dtype == Dtype::bfloat16 && job.heads.dim == 128) return attend_as<128>(job, task, usual);
+  with_type(job.pool.dtype, [&](auto* type) { attend_as<0>(job, task, type); });
 }
 
 }  // namespace

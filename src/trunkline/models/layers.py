@@ -73,9 +73,12 @@ class Attention:
         self._qkv = Linear(load, widths, hidden, bias=bias)
         self._output = Linear(load, {f"{name}.o_proj": hidden}, query_width, bias=bias)
 
-    def __call__(self, x: Tensor, rotation: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, x: Tensor, rotation: Tensor, batch: Batch, wanted_rows: Tensor | None) -> Tensor:
         # Every row is stored before any is read, so a span may follow its parent in the same step.
         queries = self._kernels.rotate_and_store(
             self._qkv(x), rotation, batch.write_slots, self.keys, self.values
         )
-        return self._output(self._kernels.attend(queries, self.keys, self.values, batch.attention))
+        if wanted_rows is not None and not len(wanted_rows):
+            return x[:0]
+        attended = self._kernels.attend(queries, self.keys, self.values, batch.attention)
+        return self._output(attended if wanted_rows is None else attended[wanted_rows])

@@ -43,10 +43,11 @@ class Llama:
         residual = self._kernels.embed(self._embedding.weight, batch.tokens)
         update = None
         for block in self._blocks:
-            update = block.attention(block.attention_norm(residual, update), rotation, batch)
-            if block is self._blocks[-1] and batch.output_rows is not None:
-                # The other rows have stored all that anyone will read of them.
-                residual, update = residual[batch.output_rows], update[batch.output_rows]
+            # Once the last layer has stored their keys and values, nobody needs the other rows.
+            rows = batch.output_rows if block is self._blocks[-1] else None
+            update = block.attention(block.attention_norm(residual, update), rotation, batch, rows)
+            if rows is not None:
+                residual = residual[rows]
                 if not len(residual):
                     return residual
             update = block.mlp(block.mlp_norm(residual, update))
