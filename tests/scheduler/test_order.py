@@ -92,3 +92,14 @@ def test_progress_is_reported_after_each_chunk():
         (10, 74),
         (10, 80),
     ]
+
+
+def test_one_tenants_choices_cannot_take_every_place():
+    world = World(device=4000, budget=(512, 512))
+    for mark in range(3):
+        world.submit(prompt(3, mark), 9, choices=128, tenant="busy")
+    world.step(3)
+    quiet = world.submit(prompt(3, 0), tenant="quiet")
+    world.step()
+    assert quiet.done
+    world.settle()

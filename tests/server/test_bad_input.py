@@ -130,3 +130,9 @@ def test_a_body_over_the_limit_is_refused_whether_or_not_it_says_its_size(server
 
 def test_an_unknown_route_gets_an_error_in_the_usual_shape(server):
     assert server.post("/v1/nothing", status=404)["error"]["code"] == "not_found"
+
+
+def test_an_echo_too_large_to_hold_is_refused(server):
+    body = {"prompt": [5] * 1000, "echo": True, "logprobs": 20, "n": 128}
+    reply = server.http.post("/v1/completions", json=body)
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, "echo")

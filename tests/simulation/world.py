@@ -72,7 +72,7 @@ class World:
         self.copier = FakeCopier(random, self.runner.pool, host_pool_slots(host), speed)
         kept = (storage.rows, storage.pins) if isinstance(storage, FakeStorage) else ()
         self.storage = FakeStorage(random, self.copier, speed, failure_rate, *kept) if storage else None
-        scheduler = Scheduler(self.cache, StepBudget(*budget), has_storage=bool(storage))
+        scheduler = Scheduler(self.cache, StepBudget(*budget), has_storage=bool(storage), tenants=2)
         self.engine = Engine(scheduler, self.runner, self.copier, self.storage)
         self.calls = {}
         self.replies = []

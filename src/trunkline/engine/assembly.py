@@ -43,7 +43,10 @@ def assemble(settings: Settings, folder: Path) -> tuple[Engine, EngineInfo]:
     )
     host = open_host_tier(runner, host_pool_slots(info.host_cache_tokens))
     storage = _open_storage(settings, folder, info, host)
-    engine = Engine(Scheduler(cache, runner.budget, has_storage=storage is not None), runner, host, storage)
+    scheduler = Scheduler(
+        cache, runner.budget, has_storage=storage is not None, tenants=len(settings.tenants())
+    )
+    engine = Engine(scheduler, runner, host, storage)
     _restore_pins(engine, info, settings.tenants())
     return engine, info
 

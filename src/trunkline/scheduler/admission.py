@@ -1,6 +1,7 @@
 """Who holds memory: admitting waiting sequences, and preempting running ones."""
 
 from bisect import insort
+from collections import Counter
 
 from trunkline.cache.path import Path
 from trunkline.cache.prefix_cache import PrefixCache
@@ -14,12 +15,14 @@ from trunkline.scheduler.turns import Turns
 class Admission:
     """Preemption is letting go of a path, and resuming is a look-up."""
 
-    def __init__(self, cache: PrefixCache, transfers: Transfers) -> None:
+    def __init__(self, cache: PrefixCache, transfers: Transfers, tenants: int) -> None:
         self.running: list[Sequence] = []  # oldest first
         self.waiting: dict[Sequence, None] = {}
         self.preemptions = 0
         self._cache = cache
         self._transfers = transfers
+        # Only memory pressure preempts, so one tenant's long replies must not take every place.
+        self._places_for_a_tenant = MAX_RUNNING if tenants == 1 else MAX_RUNNING * 3 // 4
         self._turns = Turns()
         self._order: list[Sequence] | None = None  # kept while the head of the queue waits for memory
 
@@ -42,13 +45,20 @@ class Admission:
     def admit(self) -> list[Sequence]:
         """Admits in order until one does not fit. To pass that one by could starve it."""
         if self._order is None:
-            resumed = sorted((s for s in self.waiting if s.request.started), key=lambda s: s.age_rank)
-            self._order = resumed + self._turns.order(s for s in self.waiting if not s.request.started)
+            resumed = sorted((s for s in self.waiting if s.preempted), key=lambda s: s.age_rank)
+            self._order = resumed + self._turns.order(s for s in self.waiting if not s.preempted)
+        if not self._order or len(self.running) == MAX_RUNNING:
+            return []
         admitted = {}
-        for sequence in self._order[: MAX_RUNNING - len(self.running)]:
+        places = Counter(sequence.request.namespace.tenant for sequence in self.running)
+        for sequence in self._order:
+            tenant = sequence.request.namespace.tenant
+            if places[tenant] == self._places_for_a_tenant or len(self.running) == MAX_RUNNING:
+                continue
             if not self._start(sequence):
                 self._transfers.short_of_slots = True
                 break
+            places[tenant] += 1
             admitted[sequence] = sequence.backlog
         if admitted:
             self._turns.record(self._order, admitted)
@@ -102,5 +112,6 @@ class Admission:
         path = self.withdraw(sequence)
         assert path is not None
         self._cache.release(path)
+        sequence.preempted = True
         self.enqueue(sequence)
         self.preemptions += 1

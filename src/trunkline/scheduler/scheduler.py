@@ -29,12 +29,14 @@ from trunkline.scheduler.transfers import Transfers
 class Scheduler:
     """`plan` may run one step ahead of `commit`. Steps are committed in the order planned."""
 
-    def __init__(self, cache: PrefixCache, budget: StepBudget, *, has_storage: bool = False) -> None:
+    def __init__(
+        self, cache: PrefixCache, budget: StepBudget, *, has_storage: bool = False, tenants: int = 1
+    ) -> None:
         self.cache = cache
         self.transfers = Transfers(cache, has_storage=has_storage)
         self.requests: dict[int, Request] = {}
         self.events: list[Event] = []  # for the engine to take
-        self._admission = Admission(cache, self.transfers)
+        self._admission = Admission(cache, self.transfers, tenants)
         self._planner = Planner(self.transfers, budget)
         self._launched: deque[Step] = deque()
         self._arrivals = count()

@@ -59,6 +59,7 @@ class Sequence:
     draw_index: int = 0  # of its newest draw, within that step
     backlog: int = 0  # tokens left to compute, when last looked at
     passed_over: int = 0
+    preempted: bool = False
     ended: bool = False
     age_rank: tuple[int, int] = field(init=False)  # lower is older
 

@@ -64,6 +64,7 @@ _CHAT = record(
     required=["messages"],
 )
 _MAX_CHOICES_IN_ALL = 4096
+_MAX_ECHOED_SCORES = 2**20  # each takes some hundreds of bytes on its way out
 
 
 @router.post("/v1/completions", openapi_extra=takes(_COMPLETION))
@@ -78,7 +79,15 @@ async def create_completion(call: Authorized) -> Response:
         if len(fields["prompt"]) * options.n > _MAX_CHOICES_IN_ALL:
             raise RequestError(f"n times the number of prompts must be at most {_MAX_CHOICES_IN_ALL}", "n")
         prepare = call.service.frontend.preparer.prepare
-        return fields, [prepare(Request(prompt, options, call.tenant)) for prompt in fields["prompt"]]
+        jobs = [prepare(Request(prompt, options, call.tenant)) for prompt in fields["prompt"]]
+        if options.prompt_logprobs is not None:
+            scores = sum(len(job.submit.prompt) for job in jobs) * options.n * (options.prompt_logprobs + 1)
+            if scores > _MAX_ECHOED_SCORES:
+                message = (
+                    f"echo would return {scores} log-probabilities, past the limit of {_MAX_ECHOED_SCORES}"
+                )
+                raise RequestError(message + ": lower n or logprobs, or send fewer prompts", "echo")
+        return fields, jobs
 
     return _reply(call, CompletionWriter, *await call.translate(read))
 
