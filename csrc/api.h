@@ -14,8 +14,7 @@ struct Matrix {
   int outputs;
   int inputs;
   bool gated;     // a panel's first vector holds gates, and its second what they multiply
-  char* panels;
-  float* scales;  // one for each column of each panel
+  char* memory;   // zeroed, and aligned to a cache line
 };
 
 struct Heads {
@@ -65,7 +64,6 @@ struct Filters {
 // The kernels as built for one instruction set.
 struct Variant {
   const char* name;
-  int (*columns)(const Matrix&);  // outputs, padded to whole panels
   size_t (*packed_bytes)(const Matrix&);
   void (*pack)(const Matrix&, const void* source, Dtype source_dtype, int half);
   void (*embed)(const Matrix&, const int32_t* tokens, int rows, float* output);

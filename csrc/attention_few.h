@@ -12,7 +12,9 @@ template <class T, int Dim> class FewQueries {
  public:
   static constexpr int kMostQueries = kLanes > 4 ? kLanes * 3 / 4 : 4;
 
-  static bool suits(const TaskView<T, Dim>& view) { return view.queries <= kMostQueries && view.dim() % (2 * kLanes) == 0; }
+  static bool suits(const TaskView<T, Dim>& view) {
+    return view.queries <= kMostQueries && view.dim() % (2 * kLanes) == 0;
+  }
 
   explicit FewQueries(const TaskView<T, Dim>& view) : view_(view) {
     queries_ = reinterpret_cast<Floats*>(scratch(2 * view.queries * view.dim() * sizeof(float)));
@@ -96,7 +98,7 @@ template <class T, int Dim> class FewQueries {
   }
 
   template <int Queries> INLINE void add_values(int query, int first, int count, const float* weights) {
-    constexpr int kWidth = Dim && Queries * 4 <= kTileRows * 2 ? 4 : 2;  // vectors at once
+    constexpr int kWidth = Dim && Queries * 4 <= kSumRegisters ? 4 : 2;  // vectors at once
     const int passes = head_vectors() / kWidth;
     for (int pass = 0; pass < passes; ++pass) {
       Floats* outputs = outputs_ + query * head_vectors() + pass * kWidth;

@@ -42,7 +42,8 @@ template <class T, int Dim> struct TaskView {
   // Records a query's softmax denominator, `sum` times 2^`most`, and says where its result goes.
   float* result(int query, float most, float sum) const {
     const bool final = task.first_part < 0;
-    const size_t at = size_t((final ? task.first_row : task.first_part) + query / group) * job.heads.query + head(query);
+    const size_t at =
+        size_t((final ? task.first_row : task.first_part) + query / group) * job.heads.query + head(query);
     if (final) return job.output + at * dim();
     job.part_weights[at] = most + __builtin_log2f(sum);
     return job.parts + at * dim();

@@ -1,7 +1,7 @@
 // The multiply-add at the heart of matmul and attention, in three arithmetics.
 //
-// Each works on 32-bit units that hold kDepth elements along the axis being summed. One operand is
-// broadcast a unit at a time, and the other is loaded as vectors of units.
+// Each works on 32-bit units that hold kDepth elements along the axis being summed, kStep units at a time.
+// One operand is broadcast a unit at a time from kRows rows, and the other is loaded as vectors of units.
 #pragma once
 
 #include "simd.h"
@@ -9,19 +9,26 @@
 namespace trunkline {
 namespace {
 
-// float32 arithmetic on operands stored as T.
-template <class T> struct FloatDot {
-  using Stored = T;
+struct FloatSums {
   using Sum = Floats;
   static constexpr float kLowest = -__builtin_inff();
-  static constexpr int kDepth = 1;
+  static constexpr int kRows = kSumRegisters / 2;
+  static constexpr int kStep = 1;
   static constexpr bool kScaled = false;
+  static INLINE Floats total(Sum sum) { return sum; }
+};
+
+// float32 arithmetic on operands stored as T.
+template <class T> struct FloatDot : FloatSums {
+  using Stored = T;
+  static constexpr int kDepth = 1;
   static INLINE Bits encode(const Floats* parts) { return Bits(parts[0]); }
   static INLINE void decode(Bits units, Floats* parts) { parts[0] = Floats(units); }
   static INLINE Bits load_units(const T* from) { return Bits(load(from)); }
   static INLINE void store_units(T* to, Bits units) { store(to, Floats(units)); }
-  static INLINE Sum add_products(Sum sum, Bits a, Bits b) { return sum + Floats(a) * Floats(b); }
-  static INLINE Floats total(Sum sum) { return sum; }
+  template <int Vectors> static INLINE void add_products(Sum* sums, const Bits* a, const Bits (*b)[kStep]) {
+    UNROLL for (int v = 0; v < Vectors; ++v) sums[v] += Floats(a[0]) * Floats(b[v][0]);
+  }
 };
 
 struct PairDot {
@@ -39,10 +46,7 @@ template <class T> struct Arithmetic {
 
 #if defined(__AVX512BF16__)
 
-struct Bfloat16Dot : PairDot {
-  using Sum = Floats;
-  static constexpr float kLowest = -__builtin_inff();
-  static constexpr bool kScaled = false;
+struct Bfloat16Dot : PairDot, FloatSums {
   static INLINE Bits encode(const Floats* parts) {
     return (Bits(parts[0]) + 0x8000) >> 16 | ((Bits(parts[1]) + 0x8000) & 0xffff0000);
   }
@@ -50,10 +54,9 @@ struct Bfloat16Dot : PairDot {
     parts[0] = Floats(units << 16);
     parts[1] = Floats(units & 0xffff0000);
   }
-  static INLINE Sum add_products(Sum sum, Bits a, Bits b) {
-    return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
+  template <int Vectors> static INLINE void add_products(Sum* sums, const Bits* a, const Bits (*b)[kStep]) {
+    UNROLL for (int v = 0; v < Vectors; ++v) sums[v] = _mm512_dpbf16_ps(sums[v], __m512bh(a[0]), __m512bh(b[v][0]));
   }
-  static INLINE Floats total(Sum sum) { return sum; }
 };
 
 template <> struct Arithmetic<Bfloat16> {
@@ -66,9 +69,15 @@ template <> struct Arithmetic<Bfloat16> {
 // Without bfloat16 instructions, 16-bit integers are the way to two products a lane. Each operand is
 // scaled by its Euclidean length, so that by Cauchy-Schwarz no sum can overflow. That leaves a typical
 // element of a 1,024-long row some 11 bits and a sign, where bfloat16 has 8.
+//
+// The multipliers are the bottleneck, so Winograd's identity trades half of their work for additions:
+//     a0 b0 + a1 b1  =  (a0 + b1)(a1 + b0) - a0 a1 - b0 b1
+// The last two terms, each operand's "excess", are summed once when it is encoded. Integers make it exact.
 struct Int16Dot : PairDot {
   using Sum = Ints;
   static constexpr int32_t kLowest = INT32_MIN;
+  static constexpr int kRows = 4;
+  static constexpr int kStep = 2;
   static constexpr bool kScaled = true;
   static INLINE Bits encode(const Floats* parts) {
     return Bits(_mm256_blend_epi16(__m256i(parts[0] + kRounder), __m256i(Bits(parts[1] + kRounder) << 16), 0xaa));
@@ -77,11 +86,28 @@ struct Int16Dot : PairDot {
     parts[0] = total(Ints(units << 16) >> 16);
     parts[1] = total(Ints(units) >> 16);
   }
-  static INLINE Sum add_products(Sum sum, Bits a, Bits b) {
-    // As one statement, or the compiler hoists the products and runs out of registers.
-    Ints products;
-    asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(products) : "x"(a), "x"(b));
-    return sum;
+  static INLINE Bits excess(Bits first, Bits second) {
+    return Bits(_mm256_madd_epi16(__m256i(first), __m256i(second)));
+  }
+  // Of a vector whose lanes are consecutive units.
+  static INLINE Bits excess(Bits units) { return excess(units, Bits(_mm256_srli_epi64(__m256i(units), 32))); }
+
+  template <int Vectors> static INLINE void add_products(Sum* sums, Bits* a, const Bits (*b)[kStep]) {
+    // In assembly, or the compiler hoists the products and runs out of registers. The order is measured.
+    if constexpr (Vectors == 2) {
+      Bits x, y;
+      asm("vpaddw %[b01], %[a0], %[x]\n\tvpaddw %[b00], %[a1], %[y]\n\t"
+          "vpaddw %[b11], %[a0], %[a0]\n\tvpaddw %[b10], %[a1], %[a1]\n\t"
+          "vpmaddwd %[x], %[y], %[y]\n\tvpmaddwd %[a0], %[a1], %[a1]\n\t"
+          "vpaddd %[y], %[s0], %[s0]\n\tvpaddd %[a1], %[s1], %[s1]"
+          : [s0] "+x"(sums[0]), [s1] "+x"(sums[1]), [a0] "+&x"(a[0]), [a1] "+&x"(a[1]), [x] "=&x"(x), [y] "=&x"(y)
+          : [b00] "x"(b[0][0]), [b01] "x"(b[0][1]), [b10] "x"(b[1][0]), [b11] "x"(b[1][1]));
+    } else {
+      asm("vpaddw %[b1], %[a0], %[a0]\n\tvpaddw %[b0], %[a1], %[a1]\n\t"
+          "vpmaddwd %[a0], %[a1], %[a1]\n\tvpaddd %[a1], %[s], %[s]"
+          : [s] "+x"(sums[0]), [a0] "+&x"(a[0]), [a1] "+&x"(a[1])
+          : [b0] "x"(b[0][0]), [b1] "x"(b[0][1]));
+    }
   }
   static INLINE Floats total(Sum sum) { return __builtin_convertvector(sum, Floats); }
 };
@@ -95,24 +121,34 @@ template <> struct Arithmetic<Bfloat16> {
 
 // Just under the square root of 2^31, with room for rounding in rows of up to 400,000 elements.
 constexpr float kScaledLength = 46000;
+constexpr float kLargestElement = 16383;  // so that two of them can be added
 constexpr float kTinyScale = 1e-30f;
 
 template <class Dot> constexpr int vectors_for(int elements) { return ceil_div(elements, kLanes * Dot::kDepth); }
 
-// Hands `put` each vector of units in a row, zero-padded.
-template <class Dot, class T, class Put> INLINE void encode_scaled(const T* row, int count, float factor, Put put) {
+// Hands `put` each vector of units in a row, zero-padded, and returns the row's excess.
+template <class Dot, class T, class Put> INLINE uint32_t encode_scaled(const T* row, int count, float factor, Put put) {
+  Bits excess{};
   for (int vector = 0; vector < vectors_for<Dot>(count); ++vector) {
     Floats parts[Dot::kDepth];
     UNROLL for (int part = 0; part < Dot::kDepth; ++part) {
       const int at = (vector * Dot::kDepth + part) * kLanes;
       parts[part] = load(row + at, count - at) * factor;
     }
-    put(vector, Dot::encode(parts));
+    const Bits units = Dot::encode(parts);
+    if constexpr (Dot::kScaled) excess += Dot::excess(units);
+    put(vector, units);
   }
+  return lane_sum(excess);
 }
 
-// The same, at the finest scale that is safe. Returns what one step of an element is worth.
-template <class Dot, class T, class Put> INLINE float encode_row(const T* row, int count, Put put) {
+struct Encoding {
+  float scale;  // what one step of an element is worth
+  uint32_t excess;
+};
+
+// The same, at the finest scale that is safe.
+template <class Dot, class T, class Put> INLINE Encoding encode_row(const T* row, int count, Put put) {
   float scale = 1;
   if constexpr (Dot::kScaled) {
     Floats squares[2] = {}, largest{};
@@ -123,14 +159,13 @@ template <class Dot, class T, class Put> INLINE float encode_row(const T* row, i
       largest = max(largest, max(magnitude(a), magnitude(b)));
     }
     const float length = __builtin_sqrtf(lane_sum(squares[0] + squares[1]));
-    scale = max(lane_max(largest) * (1.f / 32766), length * (1 / kScaledLength)) + kTinyScale;
+    scale = max(lane_max(largest) * (1 / kLargestElement), length * (1 / kScaledLength)) + kTinyScale;
   }
-  encode_scaled<Dot>(row, count, 1 / scale, put);
-  return scale;
+  return {scale, encode_scaled<Dot>(row, count, 1 / scale, put)};
 }
 
 // A panel is the vector operand: for each unit along the sum, two vectors of columns.
-// A tile is the broadcast operand: kTileRows rows, interleaved a vector at a time so that one pointer
+// A tile is the broadcast operand: Dot::kRows rows, interleaved a vector at a time so that one pointer
 // reaches them all.
 constexpr int kPanelWidth = 2 * kLanes;
 
@@ -143,7 +178,7 @@ template <int Streams> struct Dealt {
 };
 
 template <class Dot, class T, int Streams = 1>
-INLINE float encode_column(const T* row, int count, typename Dot::Stored* column, Dealt<Streams> dealt = {}) {
+INLINE Encoding encode_column(const T* row, int count, typename Dot::Stored* column, Dealt<Streams> dealt = {}) {
   return encode_row<Dot>(row, count, [&](int vector, Bits units) {
     typename Dot::Stored stored[kLanes];
     Dot::store_units(stored, units);
@@ -164,13 +199,16 @@ INLINE Bits broadcast(const uint32_t* unit) {
 template <class Dot, int Rows, int Vectors> struct Sums {
   typename Dot::Sum at[Rows][Vectors] = {};
 
-  // One unit along the sum. The rows' units lie RowStride apart.
-  template <int RowStride> INLINE void add(const uint32_t* units, const typename Dot::Stored* columns) {
-    Bits loaded[Vectors];
-    UNROLL for (int v = 0; v < Vectors; ++v) loaded[v] = Dot::load_units(columns + v * kLanes);
+  // One step along the sum: `units(step, row)` and `columns(step)` say where its operands are.
+  template <class Units, class Columns> INLINE void add(Units units, Columns columns) {
+    Bits loaded[Vectors][Dot::kStep];
+    UNROLL for (int step = 0; step < Dot::kStep; ++step) {
+      UNROLL for (int v = 0; v < Vectors; ++v) loaded[v][step] = Dot::load_units(columns(step) + v * kLanes);
+    }
     UNROLL for (int row = 0; row < Rows; ++row) {
-      const Bits unit = broadcast(units + row * RowStride);
-      UNROLL for (int v = 0; v < Vectors; ++v) at[row][v] = Dot::add_products(at[row][v], unit, loaded[v]);
+      Bits spread[Dot::kStep];
+      UNROLL for (int step = 0; step < Dot::kStep; ++step) spread[step] = broadcast(units(step, row));
+      Dot::template add_products<Vectors>(at[row], spread, loaded);
     }
   }
 
@@ -185,10 +223,11 @@ template <class Dot, int Rows, int Vectors> struct Sums {
   template <int Streams, class EachUnit>
   INLINE void multiply(const Bits* tile, const typename Dot::Stored* panel, int vectors, Dealt<Streams> dealt,
                        EachUnit each_unit) {
-    NO_UNROLL for (const Bits* end = tile + vectors * kTileRows; tile < end; tile += kTileRows) {
-      UNROLL for (int unit = 0; unit < kLanes; ++unit) {
-        each_unit(unit);
-        add<kLanes>(reinterpret_cast<const uint32_t*>(tile) + unit, panel + dealt.offset(0, unit));
+    NO_UNROLL for (const Bits* end = tile + vectors * Dot::kRows; tile < end; tile += Dot::kRows) {
+      UNROLL for (int unit = 0; unit < kLanes; unit += Dot::kStep) {
+        UNROLL for (int step = 0; step < Dot::kStep; ++step) each_unit(unit + step);
+        add([=](int step, int row) { return reinterpret_cast<const uint32_t*>(tile + row) + unit + step; },
+            [=](int step) { return panel + dealt.offset(0, unit + step); });
       }
       panel += dealt.offset(1, 0);
     }

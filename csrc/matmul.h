@@ -9,33 +9,36 @@ namespace {
 
 // A block of input rows stays in the L2 cache while the panels stream past it.
 constexpr int kRowBlockBytes = 192 << 10;
-constexpr int kLeastBlockTiles = 8;
+constexpr int kLeastBlockTiles = 12;
 // Few rows are bound by memory, and one core reads several streams half as fast again as one.
 constexpr int kStreams = 4;
 constexpr int kPrefetchBytes = 512;  // in each stream
-
-int columns(const Matrix& matrix) {
-  return matrix.gated ? 2 * round_up(matrix.outputs, kLanes) : round_up(matrix.outputs, kPanelWidth);
-}
 
 template <class Dot> struct Panels {
   using Stored = typename Dot::Stored;
   const Matrix& matrix;
   const int vectors = vectors_for<Dot>(matrix.inputs);
-  const int count = columns(matrix) / kPanelWidth;
+  const int count = ceil_div(matrix.outputs, matrix.gated ? kLanes : kPanelWidth);
   const size_t panel_size = size_t(vectors) * kLanes * kPanelWidth / kStreams;  // in each stream
-  const Dealt<kStreams> dealt{(count * panel_size / kPanelWidth | 1) * kPanelWidth};  // odd, so as not to share cache sets
+  const Dealt<kStreams> dealt{(count * panel_size / kPanelWidth | 1) *
+                              kPanelWidth};  // odd, so as not to share cache sets
 
-  Stored* panel(int index) const { return reinterpret_cast<Stored*>(matrix.panels) + index * panel_size; }
+  Stored* panel(int index) const { return reinterpret_cast<Stored*>(matrix.memory) + index * panel_size; }
   Stored* column(int index) const { return panel(index / kPanelWidth) + index % kPanelWidth; }
-  size_t bytes() const { return kStreams * dealt.gap * sizeof(Stored); }
+  // After the streams come each column's scale, and then each column's excess.
+  float* scales() const { return reinterpret_cast<float*>(panel(0) + kStreams * dealt.gap); }
+  uint32_t* excesses() const { return reinterpret_cast<uint32_t*>(scales() + count * kPanelWidth); }
+  size_t bytes() const { return kStreams * dealt.gap * sizeof(Stored) + count * kPanelWidth * sizeof(Encoding); }
 
   // `half` is 0, or 1 for the second weight of a gated matrix. The padding must be zero already.
   template <class T> void pack(const T* source, int half) const {
     parallel_for(ceil_div(matrix.outputs, kPanelWidth), [&](int task) {
       for (int row = task * kPanelWidth; row < min(matrix.outputs, (task + 1) * kPanelWidth); ++row) {
         const int index = matrix.gated ? row / kLanes * kPanelWidth + half * kLanes + row % kLanes : row;
-        matrix.scales[index] = encode_column<Dot>(source + size_t(row) * matrix.inputs, matrix.inputs, column(index), dealt);
+        const T* const weights = source + size_t(row) * matrix.inputs;
+        const Encoding encoding = encode_column<Dot>(weights, matrix.inputs, column(index), dealt);
+        scales()[index] = encoding.scale;
+        excesses()[index] = encoding.excess;
       }
     });
   }
@@ -49,7 +52,7 @@ template <class Dot> struct Panels {
       Dot::decode(Dot::load_units(stored), parts);
       for (int part = 0; part < Dot::kDepth; ++part) {
         const int at = (vector * Dot::kDepth + part) * kLanes;
-        store(row + at, parts[part] * matrix.scales[index], matrix.inputs - at);
+        store(row + at, parts[part] * scales()[index], matrix.inputs - at);
       }
     }
   }
@@ -58,12 +61,14 @@ template <class Dot> struct Panels {
 INLINE Floats silu(Floats x) { return x / (1 + exp2(max(splat(-87), x) * -kLog2E)); }
 
 template <class Dot> class Product {
+  static constexpr int kTileRows = Dot::kRows;
+
  public:
   Product(const Panels<Dot>& weights, int rows, float* output)
       : weights_(weights), rows_(rows), tiles_(ceil_div(rows, kTileRows)), output_(output) {
     const size_t tile_vectors = size_t(weights.vectors) * kTileRows;
-    encoded_ = reinterpret_cast<Bits*>(scratch(tiles_ * tile_vectors * sizeof(Bits) + rows * sizeof(float)));
-    scales_ = reinterpret_cast<float*>(encoded_ + tiles_ * tile_vectors);
+    encoded_ = reinterpret_cast<Bits*>(scratch(tiles_ * tile_vectors * sizeof(Bits) + rows * sizeof(Encoding)));
+    encodings_ = reinterpret_cast<Encoding*>(encoded_ + tiles_ * tile_vectors);
   }
 
   void compute(const float* input) const {
@@ -71,8 +76,8 @@ template <class Dot> class Product {
     parallel_for(tiles_, [&](int index) {
       for (int row = first_row(index); row < first_row(index + 1); ++row) {
         Bits* const place = tile(index) + row - first_row(index);
-        scales_[row] = encode_row<Dot>(input + size_t(row) * inputs, inputs,
-                                       [=](int vector, Bits units) { place[vector * kTileRows] = units; });
+        encodings_[row] = encode_row<Dot>(input + size_t(row) * inputs, inputs,
+                                          [=](int vector, Bits units) { place[vector * kTileRows] = units; });
       }
     });
     const int fitting = kRowBlockBytes / (weights_.vectors * kTileRows * int(sizeof(Bits)));
@@ -87,9 +92,14 @@ template <class Dot> class Product {
   using Sum = typename Dot::Sum;
   static constexpr int kUnitBytes = kPanelWidth * sizeof(typename Dot::Stored);
 
-  // Rows are spread evenly: two tiles of 4 are quicker than one of 6 and one of 2.
-  int first_row(int index) const { return int64_t{index} * rows_ / tiles_; }
+  // Rows are spread evenly: two middling tiles are quicker than a full one and a scrap.
+  int first_row(int index) const { return index * least_rows_ + min(index, rows_ - tiles_ * least_rows_); }
   Bits* tile(int index) const { return encoded_ + size_t(index) * weights_.vectors * kTileRows; }
+
+  int first_output(int panel) const { return panel * (weights_.matrix.gated ? kLanes : kPanelWidth); }
+  float* output_at(int row, int panel) const {
+    return output_ + size_t(row) * weights_.matrix.outputs + first_output(panel);
+  }
 
   // Each tile prefetches its share of the next panel, so that memory is read at an even pace.
   void multiply_panel(int panel, int first_tile, int end_tile) const {
@@ -97,11 +107,13 @@ template <class Dot> class Product {
     const size_t panel_bytes = weights_.panel_size * sizeof(typename Dot::Stored);
     const char* ahead = reinterpret_cast<const char*>(weights_.panel(panel));
     ahead += tiles > 1 ? panel_bytes : kPrefetchBytes;
-    for (int index = first_tile; index < end_tile; ++index, ahead += panel_bytes / tiles) {
+    const size_t share = panel_bytes / tiles, pace = ceil_div(kUnitBytes, tiles);
+    for (int index = first_tile; index < end_tile; ++index, ahead += share) {
       const int first = first_row(index), count = first_row(index + 1) - first;
+      for (int row = first; row < first + count; ++row) __builtin_prefetch(output_at(row, panel), 1);
       Sum sums[kTileRows][2];
       with_count<kTileRows>(count, [&](auto rows) {
-        multiply_tile<decltype(rows)::value>(panel, index, ahead, ceil_div(kUnitBytes, tiles), sums);
+        multiply_tile<decltype(rows)::value>(panel, index, ahead, pace, sums);
       });
       store_tile(panel, first, count, sums);
     }
@@ -121,16 +133,18 @@ template <class Dot> class Product {
 
   INLINE void store_tile(int panel, int first, int count, const Sum (*sums)[2]) const {
     const Matrix matrix = weights_.matrix;
-    const int column = panel * (matrix.gated ? kLanes : kPanelWidth), left = matrix.outputs - column;
-    const float* const column_scales = matrix.scales + panel * kPanelWidth;
-    const float* const row_scales = scales_ + first;
-    float* output = output_ + size_t(first) * matrix.outputs + column;
+    const int left = matrix.outputs - first_output(panel);
+    const float* const scales = weights_.scales() + panel * kPanelWidth;
+    const Bits* const excesses = reinterpret_cast<const Bits*>(weights_.excesses() + panel * kPanelWidth);
+    const Encoding* const rows = encodings_ + first;
+    const auto product = [=](int row, int v) {
+      if constexpr (!Dot::kScaled) return Dot::total(sums[row][v]);
+      const Sum exact = Sum(Bits(sums[row][v]) - excesses[v] - rows[row].excess);
+      return Dot::total(exact) * (load(scales + v * kLanes) * rows[row].scale);
+    };
+    float* output = output_at(first, panel);
     for (int row = 0; row < count; ++row, output += matrix.outputs) {
-      Floats a = Dot::total(sums[row][0]), b = Dot::total(sums[row][1]);
-      if constexpr (Dot::kScaled) {
-        a *= load(column_scales) * row_scales[row];
-        b *= load(column_scales + kLanes) * row_scales[row];
-      }
+      const Floats a = product(row, 0), b = product(row, 1);
       store(output, matrix.gated ? silu(a) * b : a, left);
       if (!matrix.gated) store(output + kLanes, b, left - kLanes);
     }
@@ -138,9 +152,10 @@ template <class Dot> class Product {
 
   const Panels<Dot>& weights_;
   const int rows_, tiles_;
+  const int least_rows_ = rows_ / max(tiles_, 1);
   float* const output_;
   Bits* encoded_;
-  float* scales_;
+  Encoding* encodings_;
 };
 
 template <class T> auto panels_of(const Matrix& matrix, T*) { return Panels<typename Arithmetic<T>::Weights>{matrix}; }

@@ -54,12 +54,9 @@ void bind_records(nb::module_& module) {
   nb::class_<Heads>(module, "Heads").def(nb::init<int, int, int>());
   nb::class_<Matrix>(module, "Matrix")
       .def("__init__", [](Matrix* self, Dtype dtype, int outputs, int inputs, bool gated) {
-        new (self) Matrix{dtype, outputs, inputs, gated, nullptr, nullptr};
+        new (self) Matrix{dtype, outputs, inputs, gated, nullptr};
       })
-      .def("place", [](Matrix& self, Address panels, Address scales) {
-        self.panels = at<char>(panels);
-        self.scales = at<float>(scales);
-      });
+      .def("place", [](Matrix& self, Address memory) { self.memory = at<char>(memory); });
   nb::class_<AttentionPlan>(module, "AttentionPlan")
       .def("__init__", [](AttentionPlan* self, Address reads, int count, Address slots, int rows, Heads heads) {
         new (self) AttentionPlan(at<Read>(reads), count, at<int32_t>(slots), rows, heads);
@@ -70,38 +67,50 @@ void bind_variant(nb::module_& module) {
   const nb::call_guard<nb::gil_scoped_release> unlocked;
   nb::class_<Variant>(module, "Variant")
       .def_ro("name", &Variant::name)
-      .def("columns", [](const Variant& self, const Matrix& matrix) { return self.columns(matrix); })
       .def("packed_bytes", [](const Variant& self, const Matrix& matrix) { return self.packed_bytes(matrix); })
-      .def("pack", [](const Variant& self, const Matrix& matrix, Address source, Dtype dtype, int half) {
-        self.pack(matrix, at<void>(source), dtype, half);
-      }, unlocked)
-      .def("embed", [](const Variant& self, const Matrix& matrix, Address tokens, int rows, Address output) {
-        self.embed(matrix, at<int32_t>(tokens), rows, at<float>(output));
-      })
-      .def("linear", [](const Variant& self, const Matrix& matrix, Address input, int rows, Address output) {
-        self.linear(matrix, at<float>(input), rows, at<float>(output));
-      }, unlocked)
-      .def("rms_norm", [](const Variant& self, Address residual, Address update, Address weight, float eps, int rows,
-                          int width, Address output) {
-        self.rms_norm(at<float>(residual), at<float>(update), at<float>(weight), eps, rows, width, at<float>(output));
-      })
-      .def("rotate_and_store", [](const Variant& self, Address qkv, Address rotation, Address slots, int rows,
-                                  int query_heads, int kv_heads, int dim, Dtype dtype, Address keys, Address values,
-                                  int64_t pool_slots) {
-        self.rotate_and_store(at<float>(qkv), at<float>(rotation), at<int32_t>(slots), rows,
-                              {query_heads, kv_heads, dim}, {dtype, at<char>(keys), at<char>(values), pool_slots});
-      })
-      .def("attend", [](const Variant& self, AttentionPlan& plan, Address queries, int64_t query_stride, Dtype dtype,
-                        Address keys, Address values, int64_t pool_slots, Address output) {
-        plan.run(self, {dtype, at<char>(keys), at<char>(values), pool_slots}, at<float>(queries), query_stride,
-                 at<float>(output));
-      }, unlocked)
-      .def("sample", [](const Variant& self, Address logits, int rows, int vocabulary, Address filters, Address tokens) {
-        parallel_for(rows, [&](int row) {
-          at<int32_t>(tokens)[row] = self.sample(at<float>(logits) + size_t(row) * vocabulary, vocabulary,
-                                                 filters ? at<Filters>(filters)[row] : Filters{});
-        });
-      }, unlocked);
+      .def(
+          "pack",
+          [](const Variant& self, const Matrix& matrix, Address source, Dtype dtype, int half) {
+            self.pack(matrix, at<void>(source), dtype, half);
+          },
+          unlocked)
+      .def("embed", [](const Variant& self, const Matrix& matrix, Address tokens, int rows,
+                       Address output) { self.embed(matrix, at<int32_t>(tokens), rows, at<float>(output)); })
+      .def(
+          "linear",
+          [](const Variant& self, const Matrix& matrix, Address input, int rows, Address output) {
+            self.linear(matrix, at<float>(input), rows, at<float>(output));
+          },
+          unlocked)
+      .def("rms_norm",
+           [](const Variant& self, Address residual, Address update, Address weight, float eps, int rows, int width,
+              Address output) {
+             self.rms_norm(at<float>(residual), at<float>(update), at<float>(weight), eps, rows, width,
+                           at<float>(output));
+           })
+      .def("rotate_and_store",
+           [](const Variant& self, Address qkv, Address rotation, Address slots, int rows, int query_heads,
+              int kv_heads, int dim, Dtype dtype, Address keys, Address values, int64_t pool_slots) {
+             self.rotate_and_store(at<float>(qkv), at<float>(rotation), at<int32_t>(slots), rows,
+                                   {query_heads, kv_heads, dim}, {dtype, at<char>(keys), at<char>(values), pool_slots});
+           })
+      .def(
+          "attend",
+          [](const Variant& self, AttentionPlan& plan, Address queries, int64_t query_stride, Dtype dtype, Address keys,
+             Address values, int64_t pool_slots, Address output) {
+            plan.run(self, {dtype, at<char>(keys), at<char>(values), pool_slots}, at<float>(queries), query_stride,
+                     at<float>(output));
+          },
+          unlocked)
+      .def(
+          "sample",
+          [](const Variant& self, Address logits, int rows, int vocabulary, Address filters, Address tokens) {
+            parallel_for(rows, [&](int row) {
+              at<int32_t>(tokens)[row] = self.sample(at<float>(logits) + size_t(row) * vocabulary, vocabulary,
+                                                     filters ? at<Filters>(filters)[row] : Filters{});
+            });
+          },
+          unlocked);
 }
 
 }  // namespace

@@ -14,7 +14,8 @@ template <class Body> void for_each_row(int rows, Body body) {
   });
 }
 
-void rms_norm(float* residual, const float* update, const float* weight, float eps, int rows, int width, float* output) {
+void rms_norm(float* residual, const float* update, const float* weight, float eps, int rows, int width,
+              float* output) {
   for_each_row(rows, [=](size_t row) {
     float* const stream = residual + row * width;
     Floats squares{};
@@ -48,7 +49,8 @@ template <class T> INLINE void store_head(T* to, const float* head, int dim) {
 void rotate_and_store(float* qkv, const float* rotation, const int32_t* slots, int rows, Heads heads, Pool pool) {
   const int dim = heads.dim, rotated = heads.query + heads.key_value;
   with_type(pool.dtype, [&](auto* type) {
-    const auto keys = reinterpret_cast<decltype(type)>(pool.keys), values = reinterpret_cast<decltype(type)>(pool.values);
+    const auto keys = reinterpret_cast<decltype(type)>(pool.keys),
+               values = reinterpret_cast<decltype(type)>(pool.values);
     for_each_row(rows, [&](size_t row) {
       float* const start = qkv + row * (rotated + heads.key_value) * dim;
       for (int head = 0; head < rotated; ++head) rotate(start + head * dim, rotation + row * dim, dim / 2);

@@ -28,11 +28,11 @@ constexpr int kLanes = 8;
 constexpr int kLanes = 4;
 #endif
 
-// A tile of sums, this many rows by two vectors, takes three quarters of the registers.
+// Running sums may take three quarters of the registers.
 #if defined(__AVX512F__) || defined(__aarch64__)
-constexpr int kTileRows = 12;
+constexpr int kSumRegisters = 24;
 #else
-constexpr int kTileRows = 6;
+constexpr int kSumRegisters = 12;
 #endif
 
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
@@ -149,15 +149,16 @@ template <class T> INLINE void store(T* to, Floats x, int count) {
   return __builtin_expect(count >= kLanes, 1) ? store(to, x) : store_part(to, x, count);
 }
 
-template <class Combine> INLINE float reduce(Floats x, Combine combine) {
-  typedef float Four __attribute__((vector_size(16)));
+template <class Lane, class V, class Combine> INLINE Lane reduce(V x, Combine combine) {
+  typedef Lane Four __attribute__((vector_size(16)));
   Four parts[kLanes / 4];
   memcpy(parts, &x, sizeof x);
   UNROLL for (int part = 1; part < kLanes / 4; ++part) parts[0] = combine(parts[0], parts[part]);
   return combine(combine(parts[0][0], parts[0][2]), combine(parts[0][1], parts[0][3]));
 }
-INLINE float lane_sum(Floats x) { return reduce(x, [](auto a, auto b) { return a + b; }); }
-INLINE float lane_max(Floats x) { return reduce(x, [](auto a, auto b) { return max(a, b); }); }
+INLINE float lane_sum(Floats x) { return reduce<float>(x, [](auto a, auto b) { return a + b; }); }
+INLINE uint32_t lane_sum(Bits x) { return reduce<uint32_t>(x, [](auto a, auto b) { return a + b; }); }
+INLINE float lane_max(Floats x) { return reduce<float>(x, [](auto a, auto b) { return max(a, b); }); }
 
 // Lane i of the result is the sum of vectors[i].
 INLINE Floats lane_sums(const Floats* vectors) {
@@ -189,8 +190,9 @@ template <bool Coarse = false> INLINE Floats exp2(Floats x) {
   x = max(splat(-127), x);
   const Floats shifted = x + (kRounder + 127);
   const Floats f = x - (shifted - (kRounder + 127));
-  const Floats slope = Coarse ? 0.693282928f + f * (0.242210969f + f * 0.0550089309f)
-                              : 0.693146978f + f * (0.240222421f + f * (0.0555073374f + f * (0.00967151281f + f * 0.00132647272f)));
+  const Floats slope =
+      Coarse ? 0.693282928f + f * (0.242210969f + f * 0.0550089309f)
+             : 0.693146978f + f * (0.240222421f + f * (0.0555073374f + f * (0.00967151281f + f * 0.00132647272f)));
   return (1 + f * slope) * Floats(Bits(shifted) << 23);
 }
 

@@ -31,7 +31,7 @@ void attend(const Attention& job, const AttentionTask& task) {
 #define NAME_OF(name) QUOTE(name)
 
 const Variant VARIANT = {
-    NAME_OF(VARIANT), columns, packed_bytes, pack, embed, linear, rms_norm, rotate_and_store, attend, merge, sample,
+    NAME_OF(VARIANT), packed_bytes, pack, embed, linear, rms_norm, rotate_and_store, attend, merge, sample,
 };
 
 }  // namespace trunkline

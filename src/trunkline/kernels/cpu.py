@@ -38,6 +38,10 @@ class CpuKernels:
         self._arena = torch.empty(0, dtype=torch.uint8)
         _native.set_threads(threads)
 
+    def empty_pool(self, planes: int, slots: int, dim: int) -> Tensor:
+        memory = _huge_pages(planes * slots * dim * self.dtype.itemsize)
+        return memory.view(self.dtype).view(planes, slots, dim)
+
     def pack(self, weight: Tensor) -> Matrix:
         return self._pack([weight])
 
@@ -110,9 +114,8 @@ class CpuKernels:
     def _pack(self, halves: list[Tensor]) -> Matrix:
         outputs, inputs = halves[0].shape
         native = _native.Matrix(self._dtype, outputs, inputs, len(halves) == 2)
-        panel_bytes = self._variant.packed_bytes(native)
-        memory = self._zeros(panel_bytes + 4 * self._variant.columns(native))
-        native.place(memory.data_ptr(), memory.data_ptr() + panel_bytes)
+        memory = self._zeros(self._variant.packed_bytes(native))
+        native.place(memory.data_ptr())
         for half, weight in enumerate(halves):
             source = weight.cpu().contiguous()
             self._variant.pack(native, source.data_ptr(), _DTYPES[source.dtype], half)

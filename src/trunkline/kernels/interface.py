@@ -53,6 +53,9 @@ class Kernels(Protocol[Matrix, AttentionPlan]):
     device: torch.device
     dtype: torch.dtype  # of weights, keys and values
 
+    def empty_pool(self, planes: int, slots: int, dim: int) -> Tensor:
+        """Uninitialized. On a CPU it takes no memory until it is written."""
+
     def pack(self, weight: Tensor) -> Matrix:
         """Takes an [outputs, inputs] weight, of any dtype on any device, into the back end's own layout."""
 

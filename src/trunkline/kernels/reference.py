@@ -16,6 +16,9 @@ class ReferenceKernels:
         self.dtype = dtype
         self.device = torch.device(device)
 
+    def empty_pool(self, planes: int, slots: int, dim: int) -> Tensor:
+        return torch.empty((planes, slots, dim), dtype=self.dtype, device=self.device)
+
     def pack(self, weight: Tensor) -> Tensor:
         return weight.to(self.device, self.dtype)
 

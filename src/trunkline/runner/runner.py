@@ -69,10 +69,9 @@ class Runner:
 
     def allocate(self, slots: int) -> None:
         """Makes the pools, and does whatever would otherwise slow the first request."""
-        self.pools = [
-            torch.empty((planes, slots, dim), dtype=self.kernels.dtype, device=self.kernels.device)
-            for planes, dim in self.model.row_groups
-        ]
+        self.pools = [self.kernels.empty_pool(planes, slots, dim) for planes, dim in self.model.row_groups]
+        for pool in self.pools:
+            pool[:, 0] = 0
         self.model.bind(self.pools)
 
     def own_host_tier(self, slots: int) -> Any:

@@ -42,6 +42,9 @@ class CudaKernels:
         np.concatenate(pieces, out=staged.numpy())
         return staged
 
+    def empty_pool(self, planes: int, slots: int, dim: int) -> Tensor:
+        return torch.empty((planes, slots, dim), dtype=self.dtype, device=self.device)
+
     def pack(self, weight: Tensor) -> Tensor:
         return weight.to(self.device, self.dtype).contiguous()
 

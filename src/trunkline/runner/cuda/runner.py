@@ -69,8 +69,6 @@ class CudaRunner(Runner):
     def allocate(self, slots: int) -> None:
         self._graphs = None
         super().allocate(slots)
-        for pool in self.pools:
-            pool[:, 0] = 0
         for spans in warming.small_steps():
             self.launch(spans)
         if self.kernels.uses_cudnn(self.model.config.heads):
