@@ -31,13 +31,13 @@ template <class T, int Dim> struct TaskView {
   }
 
   // A key with its value: memory serves two streams faster than one.
-  INLINE void prefetch(int index) const {
-    index = min(index, task.keys - 1);
+  INLINE void prefetch_slot(int64_t slot) const {
     for (int at = 0; at < dim(); at += 64 / sizeof(T)) {
-      __builtin_prefetch(key(index) + at, 0, 3);
-      __builtin_prefetch(value(index) + at, 0, 3);
+      __builtin_prefetch(keys + slot * dim() + at);
+      __builtin_prefetch(values + slot * dim() + at);
     }
   }
+  INLINE void prefetch(int index) const { prefetch_slot(task.slots[min(index, task.keys - 1)]); }
 
   // Records a query's softmax denominator, `sum` times 2^`most`, and says where its result goes.
   float* result(int query, float most, float sum) const {
