@@ -1,19 +1,12 @@
 """The GPU benchmark's figures over HTTP, from a server that it starts."""
 
-import socket
 import statistics
-import subprocess
-import sys
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 
 import httpx
 import torch
 
-from trunkline.bench.client import BenchError, Server
 from trunkline.bench.cold import Cold
 from trunkline.bench.gpu_table import (
     DECODE_PROMPT_TOKENS,
@@ -24,10 +17,12 @@ from trunkline.bench.gpu_table import (
     Figures,
 )
 from trunkline.bench.knowledge_base import KnowledgeBase
+from trunkline.bench.local_server import serving
 from trunkline.bench.multiturn import Multiturn
 from trunkline.bench.prompts import PromptSource
 from trunkline.runner.machine import available_memory_bytes
 
+_FLAGS = ("--device", "cuda", "--load-format", "dummy")
 # Of the card's memory, what never holds cache: the weights, and at least this much beside them.
 _CARD_BYTES_TAKEN = 2 * 8_030_000_000 + 3 * 2**30
 # Of the host's: the engine, the server and this client.
@@ -36,7 +31,7 @@ _HOST_BYTES_TAKEN = 12 * 2**30
 
 def measure_requests(folder: Path) -> Figures:
     prompts = PromptSource(LLAMA_8B["vocab_size"], seed=0)
-    with _serving(folder) as server:
+    with serving(folder, *_FLAGS) as server:
         prefills = Cold((PROMPT_TOKENS,) * 9, output_tokens=1).run(server, prompts).requests
         decodes = Cold((DECODE_PROMPT_TOKENS,) * 3, output_tokens=256).run(server, prompts).requests
         document = KnowledgeBase(USERS, gap_seconds=0.1, document_tokens=DOCUMENT_TOKENS).run(server, prompts)
@@ -55,7 +50,7 @@ def measure_multiturn(folder: Path) -> Figures:
     """With as large a host tier as fits."""
     card_bytes = torch.cuda.get_device_properties().total_memory - _CARD_BYTES_TAKEN
     ratio = max(0, available_memory_bytes() - _HOST_BYTES_TAKEN) / card_bytes
-    with _serving(folder, "--host-cache-ratio", f"{ratio:.3f}") as server:
+    with serving(folder, *_FLAGS, "--host-cache-ratio", f"{ratio:.3f}") as server:
         info = httpx.get(f"{server.url}/server_info", trust_env=False).json()
         result = Multiturn().run(server, PromptSource(LLAMA_8B["vocab_size"], seed=1), print)
     turns = result.overall
@@ -70,26 +65,3 @@ def measure_multiturn(folder: Path) -> Figures:
         "input_rate": turns.prompt_tokens / result.seconds,
         "rounds": list(map(asdict, result.rounds)),
     }
-
-
-@contextmanager
-def _serving(folder: Path, *flags: str) -> Iterator[Server]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    options = ["--device", "cuda", "--load-format", "dummy", "--port", str(port), *flags]
-    with subprocess.Popen([sys.executable, "-m", "trunkline", "serve", folder, *options]) as process:
-        try:
-            with Server(_url_once_healthy(process, port)) as server:
-                yield server
-        finally:
-            process.terminate()
-
-
-def _url_once_healthy(process: subprocess.Popen[bytes], port: int) -> str:
-    url = f"http://127.0.0.1:{port}"
-    while process.poll() is None:
-        with suppress(httpx.TransportError):
-            if httpx.get(f"{url}/health", trust_env=False).is_success:
-                return url
-        time.sleep(0.2)
-    raise BenchError(f"the server exited with status {process.returncode} while starting")
