@@ -4,10 +4,12 @@ import json
 import multiprocessing
 import os
 import pkgutil
+import re
 import subprocess
 import sys
 import time
 import traceback
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
@@ -45,11 +47,16 @@ def run_checks(_model: Path) -> Figures:
         raise BenchError("cannot collect tests/gpu: run from the root of a checkout, with pytest installed")
     count = min(available_cores(), 12, len(tests))
     with ThreadPoolExecutor(count) as threads:
-        shares = (["--tb=short", "--durations=2", *tests[first::count]] for first in range(count))
+        shares = (["--tb=short", "--timeout=120", *tests[first::count]] for first in range(count))
         runs = list(threads.map(_pytest, shares))
     if any(run.returncode for run in runs):
         raise BenchError("some tests fail: see the output")
-    return {"checks": "all pass"}
+    outcomes = Counter[str]()
+    for run in runs:
+        outcomes.update(
+            {kind: int(count) for count, kind in re.findall(r"(\d+) (passed|skipped)", run.stdout)}
+        )
+    return {"checks": f"{outcomes['passed']} pass, {outcomes['skipped']} skipped"}
 
 
 def _pytest(arguments: list[str]) -> subprocess.CompletedProcess[str]:

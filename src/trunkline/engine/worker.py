@@ -51,6 +51,7 @@ def main(connection: Connection) -> None:
     connection.send(info)
     serve(engine, connection)
     engine.close()
+    os._exit(0)  # unpinning a large host tier piece by piece would only delay the exit
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ A graph keeps no state about requests. Each step uploads its inputs and its whol
 one buffer that all the graphs read:   tokens | positions | write slots | table
 """
 
+import gc
 from bisect import bisect_left
 from collections.abc import Callable
 
@@ -67,6 +68,7 @@ class Graphs:
         self._fixed = FixedBatches(model, kernels, slots)
         self._graphs = [torch.cuda.CUDAGraph() for _ in ROW_COUNTS]
         self._hidden: dict[int, Tensor] = {}
+        gc.collect()  # an earlier runner's graphs, collected during a capture, would break it
         memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):

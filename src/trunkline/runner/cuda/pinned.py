@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import logging
 import mmap
 import threading
 import weakref
@@ -38,9 +39,9 @@ class PinnedPools:
 
     def request(self, slots: Slots) -> bool:
         """Whether `slots` are usable. Those that are not are pinned next."""
-        if self._failure is not None:
-            raise self._failure
         missing = [at for at in np.unique(slots // self._piece_slots).tolist() if at not in self._pieces]
+        if missing and self._failure is not None:
+            raise self._failure
         with self._lock:
             for index in reversed(missing):
                 if index in self._unclaimed:
@@ -66,6 +67,9 @@ class PinnedPools:
             try:
                 self._pieces[index] = [_pinned((slots, *shape), self._dtype) for shape in self._row_shapes]
             except (OSError, RuntimeError) as error:
+                logging.getLogger(__name__).error(
+                    "cannot pin host memory; lower --host-cache-ratio: %s", error
+                )
                 self._failure = error  # for the engine's thread, which would otherwise wait for ever
                 return
 
