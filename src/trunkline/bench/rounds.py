@@ -48,7 +48,7 @@ def rounds_table(comparison: Comparison[MultiturnResult]) -> Table:
 def check_plot(path: Path) -> None:
     """For before the run, which may take many minutes."""
     if find_spec("matplotlib") is None:
-        raise BenchError("--plot needs matplotlib: pip install 'trunkline[plot]'")
+        raise BenchError("--plot needs matplotlib: pip install matplotlib")
     if path.suffix.lower() not in _PLOT_SUFFIXES:
         raise BenchError(f"--plot takes a file name that ends in one of {', '.join(_PLOT_SUFFIXES)}")
     if not path.parent.is_dir():

@@ -40,7 +40,7 @@ def check_plot(file: Path) -> None:
     try:
         from matplotlib.backend_bases import FigureCanvasBase
     except ImportError:
-        raise StartupError("--plot needs matplotlib: pip install 'trunkline[plot]'") from None
+        raise StartupError("--plot needs matplotlib: pip install matplotlib") from None
     if file.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
         raise StartupError(f"--plot takes an image's name, ending in .png, .svg or .pdf, not {file}")
     if not file.parent.is_dir():
