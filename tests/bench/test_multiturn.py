@@ -89,7 +89,7 @@ def test_the_plot_names_each_server(start_mock, bench, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("a.png", r"trunkline\[plot\]"), ("a.txt", "ends in"), ("no/a.png", "not exist")]
+    ("name", "message"), [("a.png", "install matplotlib"), ("a.txt", "ends in"), ("no/a.png", "not exist")]
 )
 def test_a_plot_that_cannot_be_made_is_refused_first(start_mock, bench, tmp_path, monkeypatch, name, message):
     mock = start_mock()
