@@ -99,8 +99,15 @@ class PinBook:
             else:
                 self._next_expiry = min(self._next_expiry, expiry)
 
-    def named(self, *, stored_only: bool = False) -> list[NamedPin]:
-        return [pin.named() for pin in self._by_name.values() if pin.stored or not stored_only]
+    def has(self, tenant: str, name: str) -> bool:
+        return (tenant, name) in self._by_name
+
+    def named(self, tenant: str) -> list[NamedPin]:
+        return [pin.named() for (owner, _), pin in self._by_name.items() if owner == tenant]
+
+    def stored(self) -> list[NamedPin]:
+        """Every tenant's named pins that are to come back after a restart."""
+        return [pin.named() for pin in self._by_name.values() if pin.stored]
 
     def prefixes(self, tenant: str) -> list[tuple[Namespace, Tokens]]:
         return [(end.namespace, end.prefix()) for end in self._by_end if end.namespace.tenant == tenant]

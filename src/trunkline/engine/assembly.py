@@ -13,6 +13,8 @@ from trunkline.records import PinRequest, Sampling
 from trunkline.runner.loading import load_runner
 from trunkline.scheduler.scheduler import Scheduler
 from trunkline.settings import Settings
+from trunkline.tiers.disk import DiskTier
+from trunkline.tiers.fingerprint import fingerprint
 from trunkline.tiers.host import open_host_tier
 from trunkline.tiers.interface import Rows, Storage
 
@@ -54,9 +56,6 @@ def assemble(settings: Settings, folder: Path) -> tuple[Engine, EngineInfo]:
 def _open_storage(settings: Settings, folder: Path, info: EngineInfo, rows: Rows) -> Storage | None:
     if settings.disk_cache is None:
         return None
-    from trunkline.tiers.disk import DiskTier
-    from trunkline.tiers.fingerprint import fingerprint
-
     depends_on = {"dtype": info.dtype, "load_format": settings.load_format}
     if settings.load_format == "dummy":  # each kind of device draws its own random weights
         depends_on["device"] = info.backend.split()[0]

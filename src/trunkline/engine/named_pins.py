@@ -15,9 +15,7 @@ class NamedPins:
         self.dormant = {(pin.namespace.tenant, pin.name): pin for pin in stored}
 
     def of(self, tenant: str) -> list[NamedPin]:
-        return [
-            pin for pin in (*self._book.named(), *self.dormant.values()) if pin.namespace.tenant == tenant
-        ]
+        return self._book.named(tenant) + [pin for (owner, _), pin in self.dormant.items() if owner == tenant]
 
     def remove(self, tenant: str, name: str | None) -> list[NamedPin]:
         dormant = [key for key in self.dormant if key[0] == tenant and name in (None, key[1])]
@@ -28,6 +26,5 @@ class NamedPins:
     def store_if_changed(self) -> None:
         if self._storage and self._stored_revision != self._book.revision:
             self._stored_revision = self._book.revision
-            for pin in self._book.named() if self.dormant else ():
-                self.dormant.pop((pin.namespace.tenant, pin.name), None)
-            self._storage.remember_pins([*self._book.named(stored_only=True), *self.dormant.values()])
+            self.dormant = {key: pin for key, pin in self.dormant.items() if not self._book.has(*key)}
+            self._storage.remember_pins([*self._book.stored(), *self.dormant.values()])

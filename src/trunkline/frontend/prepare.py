@@ -12,8 +12,8 @@ import numpy as np
 from trunkline.errors import RequestError
 from trunkline.frontend.request import Conversation, Options, Prefix, Prompt, Request
 from trunkline.messages import EngineInfo, Submit
-from trunkline.records import Namespace, PinRequest, Sampling, Tokens
-from trunkline.text.template import Chat, ChatTemplate, Place, common_length
+from trunkline.records import Namespace, PinRequest, Sampling, Tokens, common_length
+from trunkline.text.template import Chat, ChatTemplate, Place
 from trunkline.text.tokenizer import Tokenizer
 
 _MAX_MARKS = 8  # each costs two renderings of the chat

@@ -45,10 +45,10 @@ class Scheduler:
     def submit(self, submit: Submit) -> None:
         request = self.requests[submit.request_id] = Request(submit, next(self._arrivals))
         for pin in submit.pins:  # refused now, rather than after its tokens are computed
+            if pin.name is None:
+                continue
             tokens = submit.prompt[: pin.length]
-            if pin.name is not None and self.cache.pins.room(request.namespace, tokens, pin.name) < len(
-                tokens
-            ):
+            if self.cache.pins.room(request.namespace, tokens, pin.name) < len(tokens):
                 return self._refuse_pin(request, pin)
         self._admission.enqueue(request.sequences[0])
 

@@ -37,7 +37,7 @@ class Chat:
     continue_final_message: bool = False
 
 
-def common_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+def _common_characters(first: str, second: str) -> int:
     """The length of the common prefix, by comparisons that run at memory speed."""
     ends = range(1, min(len(first), len(second)) + 1)
     return bisect_left(ends, True, key=lambda end: first[:end] != second[:end])
@@ -81,12 +81,12 @@ class ChatTemplate:
         end = 0
         with contextlib.suppress(RequestError):
             if (changed := self.render(replace(chat, messages=messages))) != text:
-                end = common_length(changed, text)
+                end = _common_characters(changed, text)
         if place.offset is None:
             # Some templates refuse or drop a message that stands last, such as a lone system message.
             with contextlib.suppress(RequestError):
                 opening = Chat(chat.messages[: place.message + 1], chat.variables, False)
-                end = max(end, common_length(self.render(opening), text))
+                end = max(end, _common_characters(self.render(opening), text))
         return end
 
     def render_sequels(self, chat: Chat) -> list[tuple[Chat, str]]:
