@@ -5,7 +5,7 @@ import queue
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, Self, TypeAlias, overload
 
 from trunkline.errors import EngineError
@@ -26,7 +26,7 @@ from trunkline.frontend.request import (
 )
 from trunkline.frontend.startup import Frontend, start_frontend
 from trunkline.messages import Event, Flush, ListPins, Stop, Unpin
-from trunkline.records import CacheUsage, Score
+from trunkline.records import CacheUsage, Score, Speculation
 
 _Path: TypeAlias = str | os.PathLike[str]
 _Prompt: TypeAlias = str | Sequence[int]
@@ -54,6 +54,7 @@ class Reply(Completion):
     prompt_token_ids: list[int]
     prompt_logprobs: list[Score] | None  # for each prompt token but the first, if asked for
     cache: CacheUsage
+    speculation: Speculation = field(default_factory=Speculation)
 
     @property
     def cached_tokens(self) -> int:
@@ -86,6 +87,12 @@ class LLM:
         disk_cache: _Path | None = None,
         disk_cache_size: int | str | None = None,
         eviction: str | None = None,
+        quantize: str | None = None,
+        speculate: str | None = None,
+        draft_model: _Path | None = None,
+        draft_steps: int | None = None,
+        draft_topk: int | None = None,
+        draft_tokens: int | None = None,
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name != "self"}
         self._frontend = start_frontend(make_settings(**arguments))
@@ -224,6 +231,7 @@ def _make_reply(generation: Generation) -> Reply:
         prompt_token_ids=generation.prompt.tolist(),
         prompt_logprobs=generation.prompt_scores,
         cache=generation.cache,
+        speculation=generation.speculation,
     )
 
 

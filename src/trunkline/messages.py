@@ -7,7 +7,16 @@ Silence therefore means that steps are not advancing.
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-from trunkline.records import CacheUsage, NamedPin, Namespace, PinRequest, Sampling, Score, Tokens
+from trunkline.records import (
+    CacheUsage,
+    NamedPin,
+    Namespace,
+    PinRequest,
+    Sampling,
+    Score,
+    Speculation,
+    Tokens,
+)
 
 MAX_CHOICES = 128
 
@@ -28,6 +37,7 @@ class Submit:
     use_cache: bool = True
     priority: int = 0  # lower goes first, among one tenant's requests
     pins: tuple[PinRequest, ...] = ()
+    boundaries: tuple[int, ...] = ()  # ascending positions at which a later prompt is likely to part
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,6 +109,7 @@ class Generated:
     tokens: list[int]  # empty only when max_tokens is 0
     scores: list[Score] | None
     finish_reason: Literal["stop", "length"] | None
+    verified: bool = False  # whether they come from a step that verified a draft
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,6 +141,7 @@ class Stats:
 
     prefill_tokens: int = 0  # since start-up: prompt tokens that went through the model
     preemptions: int = 0  # since start-up
+    speculation: Speculation = field(default_factory=Speculation)  # since start-up
     running: int = 0
     waiting: int = 0
     locked_tokens: int = 0  # held by live requests
@@ -156,3 +168,4 @@ class EngineInfo:
     max_model_len: int
     vocab_size: int
     eos_tokens: frozenset[int]  # from config.json and generation_config.json
+    checkpoint_tokens: int = 0  # the slots that one checkpoint takes; 0 if the model needs none

@@ -29,8 +29,10 @@ class Draw:
 
     sampling: Sampling
     uniform: float  # in [0, 1): all of the draw's randomness
-    history: Tokens | None = None  # prompt and output, given when there are penalties
+    history: Tokens | None = None  # prompt and output, given when `sampling.needs_history`
     prompt_length: int = 0
+    owner: tuple[int, int] = (0, 0)  # request and choice
+    back: int = 0  # how many positions before the span's last it is taken from
 
 
 @dataclass(slots=True)

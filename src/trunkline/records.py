@@ -16,6 +16,9 @@ else:
 # Indices into a pool of rows, one for each token.
 Slots: TypeAlias = NDArray[np.int32]
 
+# In the tree and in storage, a checkpoint is a run of this token, hung where its state was taken.
+CHECKPOINT = -1
+
 
 class Namespace(NamedTuple):
     """Requests share state only inside one namespace."""
@@ -41,10 +44,15 @@ class Sampling:
     stop_tokens: frozenset[int] = frozenset()  # the end-of-text ids too, unless they are to be ignored
     logprobs: int | None = None  # alternatives to report with each output token; None reports nothing
     prompt_logprobs: int | None = None  # the same for prompt tokens
+    grammar: str | None = None  # in llguidance's format: the output must follow it
 
     @property
     def penalized(self) -> bool:
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+    @property
+    def needs_history(self) -> bool:
+        return self.penalized or self.grammar is not None
 
 
 class Score(NamedTuple):
@@ -67,6 +75,22 @@ class CacheUsage:
     @property
     def cached_tokens(self) -> int:
         return self.device + self.in_flight + self.host + self.disk
+
+
+@dataclass(frozen=True, slots=True)
+class Speculation:
+    """The steps that verified a draft, and the tokens that they produced."""
+
+    steps: int = 0
+    tokens: int = 0
+
+    @property
+    def acceptance_length(self) -> float | None:
+        """Tokens for each verifying step, the free one included."""
+        return self.tokens / self.steps if self.steps else None
+
+    def __add__(self, other: "Speculation") -> "Speculation":
+        return Speculation(self.steps + other.steps, self.tokens + other.tokens)
 
 
 @dataclass(frozen=True, slots=True)

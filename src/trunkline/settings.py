@@ -13,6 +13,8 @@ CHOICES = {
     "dtype": ("auto", "bfloat16", "float16", "float32"),
     "load_format": ("auto", "dummy"),
     "eviction": ("adaptive", "lru"),
+    "quantize": ("off", "int8"),
+    "speculate": ("off", "lookup", "draft", "eagle3"),
 }
 _RANGES = {
     "port": (0, 65535),
@@ -24,6 +26,9 @@ _RANGES = {
     "pin_budget": (0, 1),
     "host_cache_ratio": (0, 1024),
     "disk_cache_size": (1, math.inf),
+    "draft_steps": (1, 32),
+    "draft_topk": (1, 16),
+    "draft_tokens": (2, 64),
 }
 PAGE_SIZES = (1, 2, 4, 8, 16, 32, 64, 128)
 
@@ -65,6 +70,12 @@ class Settings:
     disk_cache: Path | None = None
     disk_cache_size: int = 20 * 2**30  # bytes
     eviction: str = "adaptive"
+    quantize: str = "off"
+    speculate: str = "off"
+    draft_model: str | None = None
+    draft_steps: int | None = None
+    draft_topk: int | None = None
+    draft_tokens: int | None = None  # rows that a verifying step runs: the draft, and the token before it
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -79,6 +90,22 @@ class Settings:
         if self.cache_size is not None and self.cache_tokens is not None:
             raise StartupError("give --cache-size or --cache-tokens, not both")
         self.tenant_by_key()
+        self._check_speculation()
+
+    def _check_speculation(self) -> None:
+        has_weights = self.speculate in ("draft", "eagle3")
+        if has_weights != (self.draft_model is not None):
+            raise StartupError("--draft-model and --speculate draft or eagle3 go together")
+        if self.speculate == "off" and (self.draft_steps or self.draft_topk or self.draft_tokens):
+            raise StartupError("--draft-steps, --draft-topk and --draft-tokens need --speculate")
+        topk = self.draft_topk or 1
+        if topk > 1 and self.speculate != "eagle3":
+            raise StartupError("--draft-topk above 1 needs --speculate eagle3")
+        if topk == 1 and self.draft_steps and self.draft_tokens not in (None, self.draft_steps + 1):
+            raise StartupError(
+                f"a chain of {self.draft_steps} --draft-steps is {self.draft_steps + 1} --draft-tokens, "
+                f"not {self.draft_tokens}: give one of the two, or --draft-topk above 1 for a tree"
+            )
 
     def tenant_by_key(self) -> dict[str, str]:
         tenants: dict[str, str] = {}

@@ -81,12 +81,14 @@ def test_a_padded_batch_gives_the_same_rows(runner):
     document, questions = branches(5)
     runner.launch([span(*document)])
     layout = lay_out([span(*question, 70, [GREEDY]) for question in questions])
-    expected = Runner._forward(runner, layout)
+    expected = Runner._forward(runner, layout).hidden
     fixed = FixedBatches(runner.model, runner.kernels, SLOTS)
     before = runner.pools[0].clone()
     batch = fixed.batches[fixed.load(layout)]
     assert len(batch.tokens) > layout.rows
-    torch.testing.assert_close(runner.model.forward(batch)[layout.output_rows], expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        runner.model.forward(batch).hidden[layout.output_rows], expected, atol=1e-4, rtol=0
+    )
     torch.testing.assert_close(runner.pools[0], before, atol=1e-4, rtol=0, equal_nan=True)
 
 

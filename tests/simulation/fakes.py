@@ -41,6 +41,7 @@ def fake_score(rows, token):
 class FakeRunner:
     def __init__(self, random, slots, lookahead):
         self.lookahead = lookahead
+        self.on_host = not lookahead
         self.pool = np.full(slots, 7, np.int64)
         self.tokens_run = 0
         self.steps = []

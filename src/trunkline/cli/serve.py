@@ -73,6 +73,22 @@ def serve(
         _flag("disk_cache_size", "SIZE", "The disk tier's limit.", f"{Settings.disk_cache_size >> 30}GiB"),
     ] = None,
     eviction: Annotated[str, _flag("eviction", None, "What leaves a full cache first.")] = Settings.eviction,
+    quantize: Annotated[str, _flag("quantize", None, "Rounds the weights at load.")] = Settings.quantize,
+    speculate: Annotated[str, _flag("speculate", None, "What drafts tokens ahead.")] = Settings.speculate,
+    draft_model: Annotated[
+        str | None,
+        _flag("draft_model", "MODEL", "An EAGLE-3 head, or a small model with the same tokenizer."),
+    ] = None,
+    draft_steps: Annotated[
+        int | None, _flag("draft_steps", "N", "Fixes a draft's depth.", "whatever is fastest")
+    ] = None,
+    draft_topk: Annotated[
+        int | None, _flag("draft_topk", "N", "Branches at each step of an EAGLE-3 draft.", "1")
+    ] = None,
+    draft_tokens: Annotated[
+        int | None,
+        _flag("draft_tokens", "N", "Fixes the tokens verified in a step: the draft and one more."),
+    ] = None,
 ) -> None:
     """Serve a model over HTTP. Every flag can also be set as TRUNKLINE_<FLAG> in the environment."""
     settings = make_settings(**locals())

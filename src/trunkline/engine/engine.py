@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from trunkline.engine.named_pins import NamedPins
 from trunkline.messages import Abort, Command, Flush, ListPins, Pins, Report, Submit, Unpin
-from trunkline.runner.runner import Outputs, Runner
+from trunkline.runner.interface import Launcher, Pending
 from trunkline.scheduler.scheduler import Scheduler
 from trunkline.tiers.interface import HostCopier, Storage
 
@@ -17,14 +17,14 @@ _RATE_SAMPLE_TOKENS = 64
 
 
 class _Launched(NamedTuple):
-    outputs: Outputs
+    outputs: Pending
     prompt_tokens: int
     at: float
 
 
 class Engine:
     def __init__(
-        self, scheduler: Scheduler, runner: Runner, copier: HostCopier, storage: Storage | None
+        self, scheduler: Scheduler, runner: Launcher, copier: HostCopier, storage: Storage | None
     ) -> None:
         self.scheduler = scheduler
         self.named_pins = NamedPins(scheduler.cache.pins, storage)
@@ -126,8 +126,7 @@ class Engine:
             self._copier.submit(copy)
         self._copies_submitted += len(copies)
         if self._storage:
-            # A runner that looks ahead computes somewhere else than on these cores.
-            self._storage.paced = self.serving and not self._runner.lookahead
+            self._storage.paced = self.serving and self._runner.on_host
             for job in jobs:
                 self._storage.submit(job)
             if transfers.short_of_slots and transfers.saving:

@@ -8,8 +8,9 @@ from trunkline.errors import StartupError
 from trunkline.settings import CHOICES, Settings, parse_size
 
 _SIZES = ("cache_size", "disk_cache_size")
+_DRAFT_SIZES = ("draft_steps", "draft_topk", "draft_tokens")
 _PATHS = ("chat_template", "disk_cache")
-_INTEGERS = ("threads", "max_model_len", "cache_tokens", "page_size", *_SIZES)
+_INTEGERS = ("threads", "max_model_len", "cache_tokens", "page_size", *_SIZES, *_DRAFT_SIZES)
 _NUMBERS = ("pin_budget", "host_cache_ratio")
 
 
@@ -26,6 +27,8 @@ def _read(name: str, value: Any) -> Any:
         return parse_size(value)
     if name in _PATHS:
         return _path(value)
+    if name == "draft_model":
+        return os.fspath(value)
     if name == "pin":
         return tuple(map(_path, [value] if isinstance(value, str | os.PathLike) else value))
     if name == "api_key":

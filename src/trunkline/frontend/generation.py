@@ -11,7 +11,7 @@ from trunkline.errors import TrunklineError
 from trunkline.frontend.prepare import Job
 from trunkline.frontend.request import Options
 from trunkline.messages import Event, Generated
-from trunkline.records import CacheUsage, Score
+from trunkline.records import CacheUsage, Score, Speculation
 from trunkline.text.stream import Detokenizer, StopScanner
 from trunkline.text.tokenizer import Tokenizer
 
@@ -86,6 +86,7 @@ class Generation:
         self.open_choices = len(self.choices)
         self.waiting = True  # in the engine's queue
         self.cache = CacheUsage()
+        self.speculation = Speculation()
         self.prompt_scores: list[Score] | None = None
         self.error: TrunklineError | None = None
 

@@ -23,7 +23,7 @@ from trunkline.messages import (
     Stats,
     Unpin,
 )
-from trunkline.records import NamedPin
+from trunkline.records import NamedPin, Speculation
 from trunkline.text.tokenizer import Tokenizer
 
 
@@ -105,6 +105,8 @@ class Router:
             if choice.finish_reason is not None:  # sent before the engine heard of a stop string
                 return
             choice.add(event)
+            if event.verified:
+                generation.speculation += Speculation(1, len(event.tokens))
             if choice.finish_reason is not None:
                 self._end_choice(generation, event)
         elif isinstance(event, Prefilled):

@@ -25,17 +25,66 @@ class Batch:
     write_slots: Tensor  # negative for a row that is only replayed
     attention: Any  # from Kernels.plan_attention
     output_rows: Tensor | None  # the rows whose final state is wanted; None for all
+    taps: tuple[int, ...] = ()  # layers whose input, the residual stream, is wanted for every row
+    state: Any = None  # from State.plan, if the model has a State
+
+
+class Activations(NamedTuple):
+    hidden: Tensor  # final and normalized, for the output rows
+    features: Tensor | None  # [rows, taps * hidden size]; None without taps
+
+
+class Carry(NamedTuple):
+    """Consecutive rows that continue one state, and leave the result in another or the same.
+
+    Each of a step's rows lies in exactly one carry. `source` is the `target` of an earlier carry of the
+    step only if that one's rows lie directly before. Several carries may read one source that none writes.
+    """
+
+    first_row: int
+    rows: int
+    position: int  # of the first row
+    source: int  # a state slot; ignored at position 0
+    target: int  # a state slot, or NOWHERE
+
+
+NOWHERE = -1
+
+
+class State(Protocol):
+    """What a model carries along a sequence and cannot rewind: recurrent state, or a window's rows."""
+
+    slot_bytes: int  # of one slot's `views`
+
+    def allocate(self, slots: int, step_rows: int) -> None:
+        """`step_rows` is the most rows in a step. On a CPU, a slot takes no memory until it is used."""
+
+    def views(self, slot: int) -> list[Tensor]:
+        """All of a slot's state, in place. Copying these to another slot's copies the state."""
+
+    def plan(self, carries: Sequence[Carry]) -> Any:
+        """Once for all layers."""
+
+    def keep(self, carries: Sequence[Carry]) -> None:
+        """Applies leading rows of the last step's carries to NOWHERE after all, without rerunning the model.
+
+        Each has the first row, position and source of one of those, as many rows or fewer, and a target.
+        """
 
 
 class Model(Protocol):
     config: ModelConfig
-    row_groups: tuple[RowGroup, ...]
+    row_groups: tuple[RowGroup, ...]  # at least one
+    state: State | None
+    capturable: bool  # whether a step's launches depend on its number of rows alone, as a CUDA graph needs
 
     def bind(self, pools: Sequence[Tensor]) -> None:
         """Gives the model a pool for each of its row groups."""
 
-    def forward(self, batch: Batch) -> Tensor:
-        """The final, normalized hidden state of the batch's output rows."""
+    def forward(self, batch: Batch) -> Activations: ...
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        """Rows of the embedding matrix, unscaled."""
 
     def logits(self, hidden: Tensor) -> Tensor:
         """float32 [rows, vocabulary]"""

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
-from trunkline.models.interface import Batch, RowGroup
+from trunkline.models.interface import Activations, Batch, RowGroup, State
 from trunkline.models.layers import Attention, GatedMlp, Linear, Loader, RmsNorm
 from trunkline.models.rope import Rope
 
@@ -18,6 +19,9 @@ class Block:
 
 
 class Llama:
+    state: State | None = None
+    capturable = True
+
     def __init__(self, load: Loader) -> None:
         self.config = config = load.config
         self.row_groups: tuple[RowGroup, ...] = (
@@ -38,20 +42,25 @@ class Llama:
         for block, planes in zip(self._blocks, pool.chunk(len(self._blocks)), strict=True):
             block.attention.keys, block.attention.values = planes.chunk(2)
 
-    def forward(self, batch: Batch) -> Tensor:
+    def forward(self, batch: Batch) -> Activations:
         rotation = self._rope.rotation(batch.positions)
-        residual = self._kernels.embed(self._embedding.weight, batch.tokens)
-        update = None
-        for block in self._blocks:
+        residual = self.embed(batch.tokens)
+        update, tapped = None, {}
+        for index, block in enumerate(self._blocks):
             # Once the last layer has stored their keys and values, nobody needs the other rows.
             rows = batch.output_rows if block is self._blocks[-1] else None
-            update = block.attention(block.attention_norm(residual, update), rotation, batch, rows)
-            if rows is not None:
-                residual = residual[rows]
-                if not len(residual):
-                    return residual
-            update = block.mlp(block.mlp_norm(residual, update))
-        return self._norm(residual, update)
+            normed = block.attention_norm(residual, update)
+            if index in batch.taps:
+                tapped[index] = residual.clone()
+            update = block.attention(normed, rotation, batch, rows)
+            residual = residual if rows is None else residual[rows]
+            if len(residual):
+                update = block.mlp(block.mlp_norm(residual, update))
+        features = torch.cat([tapped[index] for index in batch.taps], dim=1) if batch.taps else None
+        return Activations(self._norm(residual, update) if len(residual) else residual, features)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self._kernels.embed(self._embedding.weight, tokens)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._head(hidden).float()

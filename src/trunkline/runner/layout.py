@@ -18,6 +18,7 @@ class Layout:
     inputs: NDArray[np.int32]  # [3, rows]: tokens, positions, write slots
     reads: list[Read]
     output_rows: list[int]  # one for each draw, in the draws' order; then the rows to score, span by span
+    first_rows: list[int]  # of each span
 
     @property
     def rows(self) -> int:
@@ -45,7 +46,7 @@ def lay_out(spans: Sequence[Span]) -> Layout:
         write_slots.extend([-1] * (span.write_from - span.start) + span.slots[span.write_from :].tolist())
 
     placed = list(zip(spans, first_rows, strict=True))
-    drawn = [row + len(span.tokens) - 1 for span, row in placed for _ in span.draws]
+    drawn = [row + len(span.tokens) - 1 - draw.back for span, row in placed for draw in span.draws]
     scored = [row + at for span, row in placed for at in range(len(span.score_targets or ()))]
     inputs = np.frombuffer(tokens + positions + write_slots, np.int32).reshape(3, -1)
-    return Layout(inputs, reads, drawn + scored)
+    return Layout(inputs, reads, drawn + scored, first_rows)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from trunkline.kernels.interface import Kernels
-from trunkline.models.interface import Batch, Model
+from trunkline.models.interface import Activations, Batch, Model
 from trunkline.plan import Span, StepBudget, StepResult
 from trunkline.runner.layout import Layout, lay_out
 from trunkline.runner.machine import available_memory_bytes
@@ -20,11 +20,19 @@ from trunkline.runner.sampling import Sampler, Scores, score
 _SCORED_ROWS_AT_ONCE = 64
 
 
+class Trace(NamedTuple):
+    """What a step computed on the way. Valid until the next launch."""
+
+    layout: Layout
+    activations: Activations
+
+
 @dataclass(slots=True)
 class Outputs:
     """A step's tensors, which may still be on their way."""
 
     spans: Sequence[Span]
+    trace: Trace
     tokens: Tensor | None
     draw_scores: Scores | None
     span_scores: dict[int, list[Scores]]
@@ -47,13 +55,15 @@ class Outputs:
 class Runner:
     budget = StepBudget(alone=512, shared=128)
     page_size = 16
-    lookahead = 0  # steps that may be launched while an earlier one runs
+    on_host = True
+    lookahead = 0
 
     def __init__(self, model: Model, kernels: Kernels[Any, Any]) -> None:
         self.model = model
         self.kernels = kernels
         self.pools: list[Tensor] = []
-        self._sampler = Sampler(kernels, self.upload)
+        self.taps: tuple[int, ...] = ()  # see Batch; set before `allocate`
+        self.sampler = Sampler(kernels, self.upload)
 
     @property
     def bytes_per_token(self) -> int:
@@ -82,12 +92,13 @@ class Runner:
         return torch.from_numpy(values)
 
     def launch(self, spans: Sequence[Span]) -> Outputs:
-        hidden = self._forward(lay_out(spans))
-        outputs = Outputs(spans, None, None, {})
+        layout = lay_out(spans)
+        outputs = Outputs(spans, Trace(layout, self._forward(layout)), None, None, {})
+        hidden = outputs.trace.activations.hidden
         draws = [draw for span in spans for draw in span.draws]
         if draws:
             logits = self.model.logits(hidden[: len(draws)])
-            outputs.tokens, outputs.draw_scores = self._sampler.sample(logits, draws)
+            outputs.tokens, outputs.draw_scores = self.sampler.sample(logits, draws)
         row = len(draws)
         for index, span in enumerate(spans):
             if span.score_targets:
@@ -95,15 +106,14 @@ class Runner:
                 row += len(span.score_targets)
         return outputs
 
-    def _forward(self, layout: Layout) -> Tensor:
-        """The hidden state of the layout's output rows."""
+    def _forward(self, layout: Layout) -> Activations:
         tokens, positions, write_slots = self.upload(layout.inputs)
         if self.lookahead:
-            tokens = self._sampler.resolve(tokens)
+            tokens = self.sampler.resolve(tokens)
         attention = self.kernels.plan_attention(layout.reads, layout.rows, self.model.config.heads)
         wants_all = layout.output_rows == list(range(layout.rows))
         output_rows = None if wants_all else self.upload(np.array(layout.output_rows, np.int32))
-        return self.model.forward(Batch(tokens, positions, write_slots, attention, output_rows))
+        return self.model.forward(Batch(tokens, positions, write_slots, attention, output_rows, self.taps))
 
     def _score(self, hidden: Tensor, span: Span) -> list[Scores]:
         targets = self.upload(np.array(span.score_targets, np.int32))

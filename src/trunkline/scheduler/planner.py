@@ -38,7 +38,8 @@ class Planner:
                 continue
             sequence.backlog = path.length - _resume_point(sequence, path, written)
             if sequence.draws_in_flight:
-                if written == path.length:
+                # A grammar has to see each token before the next is drawn.
+                if written == path.length and sequence.request.sampling.grammar is None:
                     _run_ahead(step, sequence, path)
             elif sequence.request.prefilled and sequence.backlog == 1:
                 _catch_up(step, sequence, path, 1)
@@ -108,7 +109,7 @@ def _add(step: Step, sequence: Sequence, span: Span, draws: int) -> None:
     if not draws:
         return
     request = sequence.request
-    history = sequence.tokens[: span.start] + span.tokens if request.sampling.penalized else None
+    history = sequence.tokens[: span.start] + span.tokens if request.sampling.needs_history else None
     produced = span.end - request.prompt_length
     span.draws = [request.draw(sequence.choice + offset, produced, history) for offset in range(draws)]
     sequence.draws_in_flight += 1

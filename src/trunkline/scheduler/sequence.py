@@ -38,7 +38,7 @@ class Request:
     def draw(self, choice: int, produced: int, history: Tokens | None) -> Draw:
         # A function of the position alone, so that batching and preemption cannot change it.
         bits = xxh3_64_intdigest(struct.pack("<qq", choice, produced), self.seed)
-        return Draw(self.sampling, (bits >> 11) / 2**53, history, self.prompt_length)
+        return Draw(self.sampling, (bits >> 11) / 2**53, history, self.prompt_length, (self.id, choice))
 
     def cache_usage(self, pinned_tokens: int) -> CacheUsage:
         """Whatever had to be run again comes off the slowest sources first."""

@@ -25,6 +25,8 @@ class _EngineCollector(Collector):
         for name, meaning, value in (
             ("prefill_tokens", "Prompt tokens that went through the model.", stats.prefill_tokens),
             ("preemptions", "Times that a request gave up its memory to an older one.", stats.preemptions),
+            ("speculation_steps", "Drafts verified.", stats.speculation.steps),
+            ("speculation_tokens", "Tokens that those steps produced.", stats.speculation.tokens),
         ):
             yield CounterMetricFamily(f"trunkline_{name}", meaning, value)
         for name, meaning, value in (

@@ -11,7 +11,7 @@ from trunkline.messages import Progress
 from trunkline.records import Score
 from trunkline.server.exchange import StreamWriter, sse
 from trunkline.server.service import Service
-from trunkline.server.usage import cache_body
+from trunkline.server.usage import beside_usage
 from trunkline.text.stream import Detokenizer
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity; this is OpenAI's stand-in
@@ -189,4 +189,4 @@ def _totals(generations: Sequence[Generation]) -> dict[str, Any]:
         "total_tokens": prompt_tokens + output_tokens,
         "prompt_tokens_details": {"cached_tokens": cached_tokens},
     }
-    return {"usage": usage, "cache": cache_body(generations)}
+    return {"usage": usage, **beside_usage(generations)}

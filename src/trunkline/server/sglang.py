@@ -16,7 +16,7 @@ from trunkline.frontend.request import OPTION_FIELDS, PROMPTS, Options, Request,
 from trunkline.messages import Flush
 from trunkline.server.exchange import StreamedReply, StreamWriter, WholeReply, sse
 from trunkline.server.service import Authorized, Public, takes
-from trunkline.server.usage import cache_body
+from trunkline.server.usage import beside_usage
 
 router = APIRouter(tags=["SGLang"])
 
@@ -89,7 +89,7 @@ class _Writer(StreamWriter):
                 "cached_tokens": cache.cached_tokens,
                 "cached_tokens_details": details,
             },
-            "cache": cache_body([generation]),
+            **beside_usage([generation]),
         }
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from trunkline.kernels.cuda.backend import CudaKernels, Plan
 from trunkline.kernels.cuda.planning import divide, roomy_extent
-from trunkline.models.interface import Batch, Model
+from trunkline.models.interface import Activations, Batch, Model
 from trunkline.runner.layout import Layout
 
 # The larger ones also serve the short question that follows a cached document.
@@ -27,18 +27,18 @@ _MOST_LISTED_SLOTS = 2**24
 class FixedBatches:
     """A batch for each of ROW_COUNTS, whose tensors never move."""
 
-    def __init__(self, model: Model, kernels: CudaKernels, slots: int) -> None:
+    def __init__(self, model: Model, kernels: CudaKernels, slots: int, taps: tuple[int, ...] = ()) -> None:
         self._kernels = kernels
         self._shapes = kernels.tile_shapes(model.config.heads)
         # A shared prefix is listed once, so a step seldom lists more slots than there are.
         words = min(slots, _MOST_LISTED_SLOTS) + _SPARE_WORDS
         self._words = torch.zeros(words, dtype=torch.int32, device=kernels.device)
-        self.batches = [self._batch(rows) for rows in ROW_COUNTS]
+        self.batches = [self._batch(rows, taps) for rows in ROW_COUNTS]
 
-    def _batch(self, rows: int) -> Batch:
+    def _batch(self, rows: int, taps: tuple[int, ...]) -> Batch:
         tokens, positions, write_slots = self._words[: 3 * rows].view(3, rows)
         plan = Plan(self._words[3 * rows :], roomy_extent(rows, self._shapes))
-        return Batch(tokens, positions, write_slots, plan, None)
+        return Batch(tokens, positions, write_slots, plan, None, taps)
 
     def load(self, layout: Layout) -> int | None:
         """Fills the smallest batch that holds the step, if one does, and returns its index."""
@@ -64,10 +64,10 @@ class FixedBatches:
 
 
 class Graphs:
-    def __init__(self, model: Model, kernels: CudaKernels, slots: int) -> None:
-        self._fixed = FixedBatches(model, kernels, slots)
+    def __init__(self, model: Model, kernels: CudaKernels, slots: int, taps: tuple[int, ...] = ()) -> None:
+        self._fixed = FixedBatches(model, kernels, slots, taps)
         self._graphs = [torch.cuda.CUDAGraph() for _ in ROW_COUNTS]
-        self._hidden: dict[int, Tensor] = {}
+        self._results: dict[int, Activations] = {}
         gc.collect()  # an earlier runner's graphs, collected during a capture, would break it
         memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
@@ -78,12 +78,12 @@ class Graphs:
                 model.forward(batch)  # loads kernels and workspaces, which a capture may not do
                 # torch.cuda.graph would also collect garbage and empty the allocator, each time.
                 self._graphs[index].capture_begin(memory)
-                self._hidden[index] = model.forward(batch)
+                self._results[index] = model.forward(batch)
                 self._graphs[index].capture_end()
         stream.synchronize()
 
-    def replay(self, layout: Layout, resolve: Callable[[Tensor], Tensor]) -> Tensor | None:
-        """Every row's final state, valid until the next replay; or None if no graph holds the step."""
+    def replay(self, layout: Layout, resolve: Callable[[Tensor], Tensor]) -> Activations | None:
+        """Every row's activations, valid until the next replay; or None if no graph holds the step."""
         index = self._fixed.load(layout)
         if index is None:
             return None
@@ -91,4 +91,5 @@ class Graphs:
             tokens = self._fixed.batches[index].tokens
             tokens.copy_(resolve(tokens))
         self._graphs[index].replay()
-        return self._hidden[index][: layout.rows]
+        hidden, features = self._results[index]
+        return Activations(hidden[: layout.rows], None if features is None else features[: layout.rows])

@@ -13,6 +13,7 @@ from torch import Tensor
 from trunkline.errors import StartupError
 from trunkline.kernels.cuda.backend import CudaKernels
 from trunkline.kernels.cuda.tuning import Card
+from trunkline.models.interface import Activations
 from trunkline.plan import Span, StepBudget
 from trunkline.runner.cuda import warming
 from trunkline.runner.cuda.copier import STAGING_BYTES, CudaHostTier
@@ -44,6 +45,7 @@ class _Downloading(Outputs):
 class CudaRunner(Runner):
     budget = StepBudget(alone=8192, shared=1024)
     page_size = 64  # attention does not care, but each run of host slots is one copy to issue
+    on_host = False
     lookahead = 1
 
     kernels: CudaKernels
@@ -74,7 +76,8 @@ class CudaRunner(Runner):
         if self.kernels.uses_cudnn(self.model.config.heads):
             for spans in warming.long_prefills():
                 self.launch(spans)
-        self._graphs = Graphs(self.model, self.kernels, slots)
+        if self.model.capturable:
+            self._graphs = Graphs(self.model, self.kernels, slots, self.taps)
         for spans in (*warming.small_steps(), warming.largest_step(self.budget.alone)):
             self.launch(spans)
         torch.cuda.synchronize()
@@ -89,6 +92,7 @@ class CudaRunner(Runner):
         outputs = super().launch(spans)
         downloading = _Downloading(
             spans,
+            outputs.trace,
             None if outputs.tokens is None else _download(outputs.tokens),
             outputs.draw_scores and _download_scores(outputs.draw_scores),
             {index: list(map(_download_scores, parts)) for index, parts in outputs.span_scores.items()},
@@ -97,13 +101,13 @@ class CudaRunner(Runner):
         downloading.arrived.record()
         return downloading
 
-    def _forward(self, layout: Layout) -> Tensor:
-        hidden = self._graphs.replay(layout, self._sampler.resolve) if self._graphs else None
-        if hidden is None:
+    def _forward(self, layout: Layout) -> Activations:
+        replayed = self._graphs.replay(layout, self.sampler.resolve) if self._graphs else None
+        if replayed is None:
             return super()._forward(layout)
         if layout.output_rows == list(range(layout.rows)):
-            return hidden
-        return hidden[self.upload(np.array(layout.output_rows, np.int32))]
+            return replayed
+        return replayed._replace(hidden=replayed.hidden[self.upload(np.array(layout.output_rows, np.int32))])
 
 
 def _download(tensor: Tensor) -> Tensor:

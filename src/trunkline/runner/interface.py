@@ -1,0 +1,19 @@
+"""What the engine needs of whatever runs its steps."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from trunkline.plan import Span, StepResult
+
+
+class Pending(Protocol):
+    def ready(self) -> bool: ...
+
+    def result(self) -> StepResult: ...
+
+
+class Launcher(Protocol):
+    on_host: bool  # whether it computes on the cores that the tiers use
+    lookahead: int  # steps that may be launched while an earlier one runs
+
+    def launch(self, spans: Sequence[Span]) -> Pending: ...
