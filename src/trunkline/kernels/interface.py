@@ -1,11 +1,12 @@
 """All that a model and the runner may ask of the hardware.
 
 Activations are [rows, width], in a dtype that the back end chooses. A layer's keys and values are each
-[kv_heads, slots, head_dim], in the model's dtype. Index tensors are int32.
+[kv_heads, slots, head_dim], in the model's dtype. Index tensors are int32. Tensors are contiguous
+and inputs are left intact, unless an operation says otherwise.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -27,6 +28,7 @@ class Read(NamedTuple):
     rows: int
     slots: Slots
     causal: bool  # the last row sees every slot, and each row before it one fewer
+    window: int | None = None  # if causal: of the slots that a row would see, it sees only the last so many
 
 
 MAX_SHARED_READS = 3
@@ -36,6 +38,56 @@ class Heads(NamedTuple):
     query: int
     key_value: int
     dim: int
+
+
+class HeadNorms(NamedTuple):
+    """An RMS norm over each query head and each key head. The weights are float32 [dim]."""
+
+    query: Tensor
+    key: Tensor
+    eps: float
+
+
+class Carry(NamedTuple):
+    """Consecutive rows that continue one state, and leave the result in another or the same.
+
+    Each of a step's rows lies in exactly one carry. `source` is the `target` of an earlier carry of the
+    step only if that one's rows lie directly before. Several carries may read one source that none writes.
+    """
+
+    first_row: int
+    rows: int
+    position: int  # of the first row
+    source: int  # a state slot; ignored at position 0
+    target: int  # a state slot, or NOWHERE
+
+
+NOWHERE = -1
+
+
+def chains(carries: Sequence[Carry]) -> list[list[Carry]]:
+    """Groups a step's carries, given in row order, so that each starts from the result of the one before.
+
+    Chains are independent: none writes a slot that another reads or writes. Within one, a later carry
+    may write the slot that the first one read.
+    """
+    groups: list[list[Carry]] = []
+    handed_on = None
+    for carry in carries:
+        if not carry.position or (carry.first_row, carry.source) != handed_on:
+            groups.append([])
+        groups[-1].append(carry)
+        handed_on = carry.first_row + carry.rows, carry.target
+    return groups
+
+
+class DeltaWeights(NamedTuple):
+    """The small parameters of a gated delta layer, in float32."""
+
+    decay_rate: Tensor  # [value_heads], positive
+    decay_bias: Tensor  # [value_heads]
+    norm: Tensor  # [value_dim]
+    eps: float
 
 
 class Filters(NamedTuple):
@@ -56,38 +108,109 @@ class Kernels(Protocol[Matrix, AttentionPlan]):
     def empty_pool(self, planes: int, slots: int, dim: int) -> Tensor:
         """Uninitialized. On a CPU it takes no memory until it is written."""
 
-    def pack(self, weight: Tensor) -> Matrix:
-        """Takes an [outputs, inputs] weight, of any dtype on any device, into the back end's own layout."""
+    def pack(self, weight: Tensor, exact: bool = False) -> Matrix:
+        """Takes an [outputs, inputs] weight, of any dtype on any device, into the back end's own layout.
+
+        An `exact` one is never quantized. It is small, and may have as few as two outputs.
+        """
 
     def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix:
         """The same for the two weights of `gated_linear`."""
+
+    def pack_experts(self, gate: Tensor, up: Tensor, down: Tensor) -> Any:
+        """The same for `mix_experts`: two of [experts, inner, hidden], and [experts, hidden, inner]."""
 
     def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
         """Rows of a packed matrix, so that tied embeddings are stored once."""
 
     def linear(self, x: Tensor, weight: Matrix) -> Tensor: ...
 
-    def gated_linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        """silu(x @ gate.T) * (x @ up.T)"""
+    def gated_linear(self, x: Tensor, weight: Matrix, gelu: bool = False) -> Tensor:
+        """silu(x @ gate.T) * (x @ up.T), or with GELU in its tanh form in place of SiLU."""
+
+    def mix_experts(
+        self, x: Tensor, router_logits: Tensor, experts: Any, top_k: int, rescale: bool
+    ) -> Tensor:
+        """The weighted sum, [rows, hidden], of each row's `top_k` experts: (silu(gate x) * up x) @ down.T.
+
+        `router_logits` are activations, [rows, experts]. The largest win, and the first of equals. Weights
+        are their float32 softmax over all experts; with `rescale`, the winners' are scaled to sum to 1.
+        A row that holds NaN may give anything, but must choose experts that exist.
+        """
 
     def rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         """Adds `update` to `residual` in place, and returns the normalized sum. `weight` is float32."""
 
     def rotate_and_store(
-        self, qkv: Tensor, rotation: Tensor, write_slots: Tensor, keys: Tensor, values: Tensor
+        self,
+        qkv: Tensor,
+        rotation: Tensor | None,
+        write_slots: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        norms: HeadNorms | None = None,
     ) -> Tensor:
-        """Applies RoPE, writes keys and values where the slot is not negative, and returns the queries.
+        """Applies `norms`, then RoPE; writes keys and values where the slot is not negative; returns queries.
 
         `qkv` is [rows, (query + 2 * key_value) * dim] and may be overwritten. `rotation` is float32
-        [rows, dim]: cosines, then sines; element i pairs with i + dim / 2. The result is
-        [rows, query, dim], and may be a view whose rows lie apart.
+        [rows, turned], with `turned` even and at most dim: cosines, then sines. Element i of a head pairs
+        with i + turned / 2, and elements from `turned` on stay as they are; with None, all do. The result
+        is [rows, query, dim], and may be a view whose rows lie apart.
         """
 
     def plan_attention(self, reads: Sequence[Read], rows: int, heads: Heads) -> AttentionPlan:
-        """Divides a step's attention into work, once for all layers."""
+        """Divides a step's attention into work, once for all layers. Several plans may be in use at once."""
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, plan: AttentionPlan) -> Tensor:
-        """Returns [rows, query * dim], with scores scaled by dim ** -0.5. Unread slots may hold NaN."""
+    def attend(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        plan: AttentionPlan,
+        scale: float | None = None,
+        gate: Tensor | None = None,
+    ) -> Tensor:
+        """Returns [rows, query * dim], times sigmoid(`gate`), which has that shape too.
+
+        Scores are scaled by `scale`, or else by dim ** -0.5. Slots that no read lists may hold NaN.
+        """
+
+    def plan_carries(self, carries: Sequence[Carry]) -> Any:
+        """Prepares a step's carries, in row order and none empty, once for all calls of the next two.
+
+        Both act as if they took the carries one by one: start from the source's state, or at position 0
+        from zeros, whatever the source; go through the rows; store the whole state in the target, unless
+        that is NOWHERE. No other slot changes, and unread slots may hold NaN. See `chains` for what may run
+        at once. Rows may lie in no carry, and their results are then undefined. States are float32; each
+        slot's is contiguous, but slots lie `stride(0)` apart, which may pass 2 ** 31 in all.
+        """
+
+    def convolve(self, x: Tensor, weight: Tensor, tails: Tensor, plan: Any, gated: bool) -> Tensor:
+        """A short causal convolution of each channel: c[t] = sum(weight[j] * u[t - (taps - 1) + j]).
+
+        `weight` is float32 [taps, channels], with 2 to 4 taps. `tails` is [slots, taps - 1, channels]: the
+        latest rows of u, oldest first. Returns [rows, channels]. If not `gated`, u is `x` and the result is
+        silu(c). If `gated`, `x` is [rows, 3 * channels], the thirds B, C and X; u is B * X and the result
+        is C * c, with no SiLU.
+        """
+
+    def delta_rule(
+        self, qkv: Tensor, gates: Tensor, z: Tensor, weights: DeltaWeights, states: Tensor, plan: Any
+    ) -> Tensor:
+        """The gated delta rule and its gated norm. Returns [rows, value_heads * value_dim], the shape of `z`.
+
+        `states` is [slots, value_heads, key_dim, value_dim]. A row of `qkv` is all q, all k, then all v:
+        2 * key_heads * key_dim + value_heads * value_dim wide. Value head h uses q and k of head
+        h // (value_heads // key_heads). A row of `gates` is all b, then all a: 2 * value_heads wide. For each
+        row and value head, in float32, with S its state:
+
+            q = q * rsqrt(sum(q * q) + 1e-6) * key_dim ** -0.5
+            k = k * rsqrt(sum(k * k) + 1e-6)
+            S = S * exp(-decay_rate * softplus(a + decay_bias))     the exponent may be -100 or less
+            S = S + outer(k, sigmoid(b) * (v - k @ S))
+            o = q @ S
+            result = o * rsqrt(mean(o * o) + eps) * norm * silu(z)
+        """
 
     def sample(self, logits: Tensor, filters: Filters | None) -> Tensor:
         """A token for each row of float32 logits, or -1 where a row holds NaN or its maximum is infinite.

@@ -1,12 +1,12 @@
 """The kernel interface in plain torch: slow, and the definition that the other back ends are tested by."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trunkline.kernels.interface import Filters, Heads, Read
+from trunkline.kernels.interface import NOWHERE, Carry, DeltaWeights, Filters, HeadNorms, Heads, Read
 
 
 class ReferenceKernels:
@@ -19,11 +19,14 @@ class ReferenceKernels:
     def empty_pool(self, planes: int, slots: int, dim: int) -> Tensor:
         return torch.empty((planes, slots, dim), dtype=self.dtype, device=self.device)
 
-    def pack(self, weight: Tensor) -> Tensor:
+    def pack(self, weight: Tensor, exact: bool = False) -> Tensor:
         return weight.to(self.device, self.dtype)
 
     def pack_gated(self, gate: Tensor, up: Tensor) -> Tensor:
         return self.pack(torch.cat([gate, up]))
+
+    def pack_experts(self, gate: Tensor, up: Tensor, down: Tensor) -> list[tuple[Tensor, Tensor]]:
+        return [(self.pack_gated(gate[index], up[index]), self.pack(down[index])) for index in range(len(up))]
 
     def embed(self, table: Tensor, tokens: Tensor) -> Tensor:
         return table[tokens].float()
@@ -31,9 +34,27 @@ class ReferenceKernels:
     def linear(self, x: Tensor, weight: Tensor) -> Tensor:
         return x.float() @ weight.float().T
 
-    def gated_linear(self, x: Tensor, weight: Tensor) -> Tensor:
+    def gated_linear(self, x: Tensor, weight: Tensor, gelu: bool = False) -> Tensor:
         gate, up = self.linear(x, weight).chunk(2, dim=1)
-        return functional.silu(gate) * up
+        return (functional.gelu(gate, approximate="tanh") if gelu else functional.silu(gate)) * up
+
+    def mix_experts(
+        self,
+        x: Tensor,
+        router_logits: Tensor,
+        experts: list[tuple[Tensor, Tensor]],
+        top_k: int,
+        rescale: bool,
+    ) -> Tensor:
+        winners = router_logits.argsort(dim=1, descending=True, stable=True)[:, :top_k]
+        shares = router_logits.float().softmax(dim=1).gather(1, winners)
+        if rescale:
+            shares /= shares.sum(dim=1, keepdim=True)
+        mixed = torch.zeros_like(x, dtype=torch.float32)
+        for index, (gate_up, down) in enumerate(experts):
+            rows, ranks = torch.where(winners == index)
+            mixed[rows] += shares[rows, ranks, None] * self.linear(self.gated_linear(x[rows], gate_up), down)
+        return mixed
 
     def rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         if update is not None:
@@ -41,17 +62,26 @@ class ReferenceKernels:
         return functional.rms_norm(residual.float(), weight.shape, weight, eps)
 
     def rotate_and_store(
-        self, qkv: Tensor, rotation: Tensor, write_slots: Tensor, keys: Tensor, values: Tensor
+        self,
+        qkv: Tensor,
+        rotation: Tensor | None,
+        write_slots: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        norms: HeadNorms | None = None,
     ) -> Tensor:
         kv_heads, _, dim = keys.shape
         heads = qkv.float().reshape(len(qkv), -1, dim)
-        cos, sin = rotation[:, None].chunk(2, dim=2)
-        low, high = heads[:, :-kv_heads].chunk(2, dim=2)
-        rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=2)
+        query, key, value = heads.tensor_split([-2 * kv_heads, -kv_heads], dim=1)
+        if norms is not None:
+            query = functional.rms_norm(query, [dim], norms.query, norms.eps)
+            key = functional.rms_norm(key, [dim], norms.key, norms.eps)
+        if rotation is not None:
+            query, key = _rotate(query, rotation), _rotate(key, rotation)
         written = write_slots >= 0
-        keys[:, write_slots[written]] = rotated[written, -kv_heads:].transpose(0, 1).to(keys.dtype)
-        values[:, write_slots[written]] = heads[written, -kv_heads:].transpose(0, 1).to(values.dtype)
-        return rotated[:, :-kv_heads]
+        keys[:, write_slots[written]] = key[written].transpose(0, 1).to(keys.dtype)
+        values[:, write_slots[written]] = value[written].transpose(0, 1).to(values.dtype)
+        return query
 
     def plan_attention(self, reads: Sequence[Read], rows: int, heads: Heads) -> list[Tensor]:
         """The slots that each row sees."""
@@ -60,16 +90,59 @@ class ReferenceKernels:
             slots = torch.tensor(read.slots, device=self.device)
             for index in range(read.rows):
                 hidden = read.rows - 1 - index if read.causal else 0
-                seen[read.first_row + index].append(slots[: len(slots) - hidden])
+                visible = slots[: len(slots) - hidden]
+                seen[read.first_row + index].append(visible[-read.window :] if read.window else visible)
         return [torch.cat(parts) for parts in seen]
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, plan: list[Tensor]) -> Tensor:
+    def attend(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        plan: list[Tensor],
+        scale: float | None = None,
+        gate: Tensor | None = None,
+    ) -> Tensor:
         kv_heads, _, dim = keys.shape
         rows = []
         for query, slots in zip(queries.float(), plan, strict=True):
-            scores = query.reshape(kv_heads, -1, dim) @ keys[:, slots].float().mT * dim**-0.5
+            scores = query.reshape(kv_heads, -1, dim) @ keys[:, slots].float().mT * (scale or dim**-0.5)
             rows.append((scores.softmax(dim=2) @ values[:, slots].float()).flatten())
-        return torch.stack(rows)
+        return torch.stack(rows) if gate is None else torch.stack(rows) * gate.float().sigmoid()
+
+    def plan_carries(self, carries: Sequence[Carry]) -> list[Carry]:
+        return list(carries)
+
+    def convolve(self, x: Tensor, weight: Tensor, tails: Tensor, plan: list[Carry], gated: bool) -> Tensor:
+        inputs = x.float()
+        if gated:
+            in_gate, out_gate, inputs = inputs.chunk(3, dim=1)
+            inputs = in_gate * inputs
+        sums = torch.zeros_like(inputs)
+        for rows, tail in _carried(plan, tails):
+            history = torch.cat([tail, inputs[rows]])
+            sums[rows] = (history.unfold(0, len(weight), 1) * weight.T).sum(dim=2)
+            tail.copy_(history[-len(tail) :])
+        return out_gate * sums if gated else functional.silu(sums)
+
+    def delta_rule(
+        self, qkv: Tensor, gates: Tensor, z: Tensor, weights: DeltaWeights, states: Tensor, plan: list[Carry]
+    ) -> Tensor:
+        _, heads, key_dim, value_dim = states.shape
+        qk, v = qkv.float().tensor_split([-heads * value_dim], dim=1)
+        qk, v = qk.reshape(len(qkv), 2, -1, 1, key_dim), v.reshape(len(qkv), heads, 1, value_dim)
+        qk = qk * (qk.square().sum(dim=4, keepdim=True) + 1e-6).rsqrt()
+        q, k = qk.repeat_interleave(heads // qk.shape[2], dim=2).unbind(1)
+        b, a = gates.float().chunk(2, dim=1)
+        decay = (-weights.decay_rate * functional.softplus(a + weights.decay_bias)).exp()
+        outputs = torch.zeros_like(v)
+        for rows, state in _carried(plan, states):
+            for row in range(rows.start, rows.stop):
+                state *= decay[row, :, None, None]
+                state += k[row].mT * b[row, :, None, None].sigmoid() * (v[row] - k[row] @ state)
+                outputs[row] = q[row] @ state * key_dim**-0.5
+        normed = functional.rms_norm(outputs, [value_dim], weights.norm, weights.eps)
+        return normed.flatten(1) * functional.silu(z.float())
 
     def sample(self, logits: Tensor, filters: Filters | None) -> Tensor:
         best, tokens = logits.max(dim=1)
@@ -82,6 +155,21 @@ class ReferenceKernels:
 
     def scatter_rows(self, pool: Tensor, slots: Tensor, rows: Tensor) -> None:
         pool[:, slots] = rows.transpose(0, 1)
+
+
+def _rotate(heads: Tensor, rotation: Tensor) -> Tensor:
+    cos, sin = rotation[:, None].chunk(2, dim=2)
+    low, high, rest = heads.tensor_split([cos.shape[2], rotation.shape[1]], dim=2)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=2)
+
+
+def _carried(carries: list[Carry], states: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """Each carry's rows, and a copy of its state that is stored once the caller has advanced it."""
+    for carry in carries:
+        state = states[carry.source].clone() if carry.position else torch.zeros_like(states[0])
+        yield slice(carry.first_row, carry.first_row + carry.rows), state
+        if carry.target != NOWHERE:
+            states[carry.target] = state
 
 
 def _draw(shifted_logits: Tensor, filters: Filters) -> Tensor:

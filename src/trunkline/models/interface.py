@@ -6,6 +6,8 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
+from trunkline.kernels.interface import NOWHERE as NOWHERE
+from trunkline.kernels.interface import Carry as Carry
 from trunkline.models.config import ModelConfig
 
 
@@ -32,23 +34,6 @@ class Batch:
 class Activations(NamedTuple):
     hidden: Tensor  # final and normalized, for the output rows
     features: Tensor | None  # [rows, taps * hidden size]; None without taps
-
-
-class Carry(NamedTuple):
-    """Consecutive rows that continue one state, and leave the result in another or the same.
-
-    Each of a step's rows lies in exactly one carry. `source` is the `target` of an earlier carry of the
-    step only if that one's rows lie directly before. Several carries may read one source that none writes.
-    """
-
-    first_row: int
-    rows: int
-    position: int  # of the first row
-    source: int  # a state slot; ignored at position 0
-    target: int  # a state slot, or NOWHERE
-
-
-NOWHERE = -1
 
 
 class State(Protocol):
