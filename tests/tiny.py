@@ -1,33 +1,88 @@
 """Tiny random models, and transformers' answers for them."""
 
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 VOCAB_SIZE = 320
+WINDOW = 16
+
+_COMMON = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 96,
+    "intermediate_size": 160,
+    "num_hidden_layers": 5,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": 8192,
+    "initializer_range": 0.12,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+_YARN = {"rope_type": "yarn", "rope_theta": 10000.0, "factor": 4.0, "original_max_position_embeddings": 2048}
+# An option of None is left out. `model_type` is the family's name unless it is given.
+_OPTIONS = {
+    "llama": {},
+    "mistral": {"sliding_window": 8192},
+    "mistral_window": {"model_type": "mistral", "sliding_window": WINDOW},
+    "qwen2": {},
+    "qwen3": {"rope_parameters": _YARN},
+    "qwen3_moe": {
+        "num_experts": 8,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 48,
+        "norm_topk_prob": True,
+        "mlp_only_layers": [1],
+    },
+    "gemma3": {
+        "model_type": "gemma3_text",
+        "sliding_window": WINDOW,
+        "sliding_window_pattern": 3,
+        "query_pre_attn_scalar": 48,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        "tie_word_embeddings": False,  # tied, a random model only repeats its last token
+    },
+    "lfm2": {
+        "full_attn_idxs": [1, 3],
+        "block_multiple_of": 32,
+        "num_attention_heads": 3,
+        "num_key_value_heads": 1,
+    },
+    "qwen3_5": {
+        "model_type": "qwen3_5_text",
+        "full_attention_interval": 3,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 32,
+        "linear_value_head_dim": 16,
+    },
+    "gpt2": {"intermediate_size": None, "num_key_value_heads": None, "head_dim": None},
+}
+FAMILIES = list(_OPTIONS)
+STATEFUL_FAMILIES = ["mistral_window", "gemma3", "lfm2", "qwen3_5"]
 
 
-def save_tiny_llama(folder, *, seed=0, max_shard_size="1GB", **overrides):
+def tiny_config(family, **overrides):
+    """`family` is one of FAMILIES, or any other model_type."""
+    options = {"model_type": family} | _COMMON | _OPTIONS.get(family, {}) | overrides
+    return AutoConfig.for_model(**{name: value for name, value in options.items() if value is not None})
+
+
+def save_tiny(family, folder, *, seed=0, max_shard_size="1GB", **overrides):
     """Writes config and weights, with no tokenizer. Weights are large enough that context matters."""
-    options = {
-        "vocab_size": VOCAB_SIZE,
-        "hidden_size": 96,
-        "intermediate_size": 160,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 6,
-        "num_key_value_heads": 2,
-        "head_dim": 32,
-        "max_position_embeddings": 8192,
-        "initializer_range": 0.12,
-        "bos_token_id": 1,
-        "eos_token_id": 2,
-    }
     torch.manual_seed(seed)
-    model = LlamaForCausalLM(LlamaConfig(**options | overrides))
+    model = AutoModelForCausalLM.from_config(tiny_config(family, **overrides))
     for name, weight in model.named_parameters():
         if "norm" in name or name.endswith("bias"):
             weight.data += 0.2 * torch.randn_like(weight)
+        if name.endswith("A_log"):  # from heads that remember hundreds of tokens to one that forgets at once
+            weight.data = torch.linspace(-6, 1, len(weight))
     model.save_pretrained(folder, max_shard_size=max_shard_size)
     return folder
+
+
+def save_tiny_llama(folder, **options):
+    return save_tiny("llama", folder, **{"num_hidden_layers": 2} | options)
 
 
 class Oracle:
