@@ -16,9 +16,11 @@ import tokenizers
 
 from trunkline.errors import RequestError, StartupError
 from trunkline.hub import read_json
-from trunkline.records import Tokens
+from trunkline.records import Namespace, Tokens
+from trunkline.text.stretches import Stretches
 
 _SLICE_CHARS = 2**17
+_MAX_SEARCHED_CHARS = 2**23  # a search for special tokens keeps the interpreter lock
 _TOKENS_PER_CUT = 64  # more than cutting a text in two can add to its count
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 
@@ -30,14 +32,20 @@ _BYTE_BY_CHAR = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Tokenizer(ABC):
+    """Given a `namespace`, a call remembers its work for that namespace. The ids are the same either way."""
+
     special_tokens: frozenset[int] = frozenset()
     eos_tokens: frozenset[int] = frozenset()
 
     @abstractmethod
-    def encode(self, text: str, *, add_special_tokens: bool) -> Tokens: ...
+    def encode(
+        self, text: str, *, add_special_tokens: bool, namespace: Namespace | None = None
+    ) -> Tokens: ...
 
     @abstractmethod
-    def encode_with_cuts(self, text: str, cuts: Sequence[int]) -> tuple[Tokens, list[int]]:
+    def encode_with_cuts(
+        self, text: str, cuts: Sequence[int], *, namespace: Namespace | None = None
+    ) -> tuple[Tokens, list[int]]:
         """The tokens of a rendered chat, and how many of them lie wholly before each character offset."""
 
     @abstractmethod
@@ -47,7 +55,7 @@ class Tokenizer(ABC):
     def token_bytes(self, token: int) -> bytes:
         """What a token adds to the text before it. This may be part of a character."""
 
-    def count_if_far_over(self, text: str, limit: int) -> int | None:
+    def count_if_far_over(self, text: str, limit: int, *, namespace: Namespace | None = None) -> int | None:
         """A count above `limit` that a huge text is sure to reach, found without tokenizing all of it.
 
         Tokenizing takes hundreds of bytes for each character, so a text that cannot fit is not tried whole.
@@ -59,6 +67,9 @@ class Tokenizer(ABC):
             if count > limit:
                 return count
         return None
+
+    def forget(self, tenant: str) -> None:  # noqa: B027
+        """Erases what is remembered of a tenant's texts."""
 
 
 class FileTokenizer(Tokenizer):
@@ -75,18 +86,38 @@ class FileTokenizer(Tokenizer):
         eos = self._backend.token_to_id(eos_token) if eos_token else None
         self.eos_tokens = frozenset(() if eos is None else (eos,))
         self._is_byte_level = self._spell("Ġ") == " "
+        self._stretches = Stretches(self._backend)
 
-    def encode(self, text: str, *, add_special_tokens: bool) -> Tokens:
+    def encode(self, text: str, *, add_special_tokens: bool, namespace: Namespace | None = None) -> Tokens:
+        if namespace is not None and self._stretches.bounds:
+            tokens, _ = self._stretches.encode(namespace, text, ())
+            return self._add_special_tokens(tokens) if add_special_tokens else tokens
         # Only the batch calls release the interpreter lock.
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return array("i", encoding.ids)
 
-    def encode_with_cuts(self, text: str, cuts: Sequence[int]) -> tuple[Tokens, list[int]]:
+    def encode_with_cuts(
+        self, text: str, cuts: Sequence[int], *, namespace: Namespace | None = None
+    ) -> tuple[Tokens, list[int]]:
+        if namespace is not None and self._stretches.bounds:
+            return self._stretches.encode(namespace, text, cuts)
         if not cuts:
             return self.encode(text, add_special_tokens=False), []
         (encoding,) = self._backend.encode_batch([text], add_special_tokens=False)
         ends = [end for _, end in encoding.offsets]
         return array("i", encoding.ids), [bisect_right(ends, cut) for cut in cuts]
+
+    def count_if_far_over(self, text: str, limit: int, *, namespace: Namespace | None = None) -> int | None:
+        if (
+            namespace is not None
+            and self._stretches.bounds
+            and _SLICE_CHARS < len(text) <= _MAX_SEARCHED_CHARS
+        ):
+            text = self._stretches.unseen(namespace, text)
+        return super().count_if_far_over(text, limit)
+
+    def forget(self, tenant: str) -> None:
+        self._stretches.forget(tenant)
 
     def decode(self, tokens: Sequence[int]) -> str:
         text: str = self._backend.decode_batch([list(tokens)], skip_special_tokens=False)[0]
@@ -97,6 +128,12 @@ class FileTokenizer(Tokenizer):
         if known is None:
             known = self._bytes[token] = self._find_bytes(token)
         return known
+
+    def _add_special_tokens(self, tokens: Tokens) -> Tokens:
+        """Puts `tokens` in the place of a text that is one token long."""
+        sample = self._backend.encode(min(self._stretches.bounds))
+        place = sample.special_tokens_mask.index(0)
+        return array("i", sample.ids[:place]) + tokens + array("i", sample.ids[place + 1 :])
 
     def _find_bytes(self, token: int) -> bytes:
         piece = self._backend.id_to_token(token)
@@ -120,10 +157,12 @@ class IdTokenizer(Tokenizer):
 
     _REFUSAL = "this model has no tokenizer, so a prompt must be a list of token ids"
 
-    def encode(self, text: str, *, add_special_tokens: bool) -> Tokens:
+    def encode(self, text: str, *, add_special_tokens: bool, namespace: Namespace | None = None) -> Tokens:
         raise RequestError(self._REFUSAL, "prompt")
 
-    def encode_with_cuts(self, text: str, cuts: Sequence[int]) -> tuple[Tokens, list[int]]:
+    def encode_with_cuts(
+        self, text: str, cuts: Sequence[int], *, namespace: Namespace | None = None
+    ) -> tuple[Tokens, list[int]]:
         raise RequestError(self._REFUSAL, "messages")
 
     def decode(self, tokens: Sequence[int]) -> str:
