@@ -3,6 +3,7 @@
 import os
 import random
 from array import array
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,8 +11,11 @@ import torch
 
 pytest.importorskip("triton")
 
+import triton
+from triton.backends.compiler import GPUTarget
 from triton.runtime import interpreter
 
+from trunkline.kernels.cuda import dense
 from trunkline.kernels.cuda.backend import CudaKernels
 from trunkline.kernels.cuda.tuning import Card
 from trunkline.models.config import read_config
@@ -26,6 +30,7 @@ HAS_CARD = torch.cuda.is_available() and not INTERPRETED
 DEVICE = torch.device("cuda" if HAS_CARD else "cpu")
 # The interpreter's tl.dot is wrong in bfloat16.
 DTYPES = [torch.float32, torch.float16] + [torch.bfloat16] * HAS_CARD
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 
 needs_card = pytest.mark.skipif(not HAS_CARD, reason="needs a CUDA device")
 needs_triton = pytest.mark.skipif(
@@ -48,12 +53,53 @@ if INTERPRETED:
     _mend_interpreter()
 
 
-def cuda_kernels(dtype):
+def cuda_kernels(dtype, int8=False):
     if HAS_CARD:
-        return CudaKernels(dtype, DEVICE, Card.of(DEVICE))
-    kernels = CudaKernels(dtype, DEVICE, Card("interpreter", 6, hopper=True))
+        return CudaKernels(dtype, DEVICE, Card.of(DEVICE), int8=int8)
+    kernels = CudaKernels(dtype, DEVICE, Card("interpreter", 6, hopper=True), int8=int8)
     kernels._chained = {"CHAINED": False}  # the interpreter runs no inline assembly
     return kernels
+
+
+def compile_only(monkeypatch, capability):
+    """Makes each launch compile for that kind of card and stop there. Returns the binaries by their hash."""
+    binaries = {}
+    driver = SimpleNamespace(
+        get_current_device=lambda: f"sm_{capability}",
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+    )
+    run = triton.JITFunction.run
+
+    def compile_kernel(self, *args, grid, warmup, **options):
+        binary = run(self, *args, grid=grid, warmup=True, **options)
+        binaries[binary.hash] = binary
+
+    def attend_densely(queries, keys, values, scale):
+        return queries.contiguous(), torch.empty(queries.shape[1], len(queries))
+
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+    monkeypatch.setattr(triton.JITFunction, "run", compile_kernel)
+    monkeypatch.setattr(dense, "attend", attend_densely)
+    return binaries
+
+
+def noise(kernels, *shape):
+    return torch.randn(shape, device=DEVICE).to(kernels.dtype)
+
+
+def assert_near(found, expected, at_least=0):
+    tolerance = max(at_least, TOLERANCE[found.dtype])
+    torch.testing.assert_close(
+        found.float(), expected.float(), atol=tolerance, rtol=tolerance, equal_nan=True
+    )
+
+
+def rounded(weight):
+    """What int8 weights stand for."""
+    exact = weight.float().cpu().numpy()
+    step = np.maximum(np.abs(exact).max(axis=-1, keepdims=True), 1e-30) / 127
+    return torch.from_numpy(np.rint(exact / step) * step).to(DEVICE)
 
 
 def load_model(folder, kernels):

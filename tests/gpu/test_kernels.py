@@ -4,13 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from tests.gpu.rig import DEVICE, DTYPES, HAS_CARD, cuda_kernels, needs_card, needs_triton
+from tests.gpu.rig import DEVICE, DTYPES, HAS_CARD, assert_near, cuda_kernels, needs_card, needs_triton, noise
 from trunkline.kernels.cuda import dense
-from trunkline.kernels.interface import Filters, Heads, Read
+from trunkline.kernels.interface import Filters, HeadNorms, Heads, Read
 from trunkline.kernels.reference import ReferenceKernels
 
 pytestmark = needs_triton
-TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 
 
 @pytest.fixture(params=DTYPES, ids=lambda dtype: str(dtype).removeprefix("torch."))
@@ -24,17 +23,6 @@ def reference(kernels):
     return ReferenceKernels(kernels.dtype, DEVICE)
 
 
-def noise(kernels, *shape):
-    return torch.randn(shape, device=DEVICE).to(kernels.dtype)
-
-
-def assert_near(found, expected):
-    tolerance = TOLERANCE[found.dtype]
-    torch.testing.assert_close(
-        found.float(), expected.float(), atol=tolerance, rtol=tolerance, equal_nan=True
-    )
-
-
 @pytest.mark.parametrize("rows", [1, 3, 19, 64, 65])
 @pytest.mark.parametrize(("outputs", "inputs"), [(70, 96), (5, 2048), (9, 1160)])
 def test_matmuls(kernels, reference, rows, outputs, inputs):
@@ -43,6 +31,13 @@ def test_matmuls(kernels, reference, rows, outputs, inputs):
     assert_near(kernels.linear(x, kernels.pack(gate)), reference.linear(x, gate))
     expected = reference.gated_linear(x, reference.pack_gated(gate, up))
     assert_near(kernels.gated_linear(x, kernels.pack_gated(gate, up)), expected)
+
+
+@pytest.mark.parametrize("rows", [1, 3, 65])
+def test_a_gelu_gate(kernels, reference, rows):
+    x, (gate, up) = noise(kernels, rows, 64), noise(kernels, 2, 20, 64) / 8
+    expected = reference.gated_linear(x, reference.pack_gated(gate, up), gelu=True)
+    assert_near(kernels.gated_linear(x, kernels.pack_gated(gate, up), gelu=True), expected)
 
 
 @pytest.mark.parametrize("updated", [False, True])
@@ -55,20 +50,32 @@ def test_norm_adds_in_place(kernels, reference, updated):
     assert_near(residual, expected_residual)
 
 
-@pytest.mark.parametrize("heads", [Heads(32, 8, 128), Heads(9, 3, 10)], ids=str)
-def test_rotation_stores_all_but_replayed_rows(kernels, reference, heads):
+@pytest.mark.parametrize(
+    ("heads", "turned", "normed"),
+    [
+        (Heads(32, 8, 128), 128, False),
+        (Heads(9, 3, 10), 10, False),
+        (Heads(9, 3, 10), 10, True),
+        (Heads(8, 2, 256), 64, True),
+        (Heads(3, 1, 10), 6, False),
+        (Heads(3, 3, 10), 0, False),
+    ],
+    ids=str,
+)
+def test_rotation_stores_all_but_replayed_rows(kernels, reference, heads, turned, normed):
     qkv = noise(kernels, 4, (heads.query + 2 * heads.key_value) * heads.dim)
-    angles = torch.rand(4, heads.dim // 2, device=DEVICE) * 7
-    rotation = torch.cat([angles.cos(), angles.sin()], dim=1)
+    angles = torch.rand(4, turned // 2, device=DEVICE) * 7
+    rotation = torch.cat([angles.cos(), angles.sin()], dim=1) if turned else None
+    norms = HeadNorms(*torch.randn(2, heads.dim, device=DEVICE), 0.1) if normed else None
     slots = torch.tensor([5, -1, 0, 8], dtype=torch.int32, device=DEVICE)
     pool = noise(kernels, 2, heads.key_value, 9, heads.dim)
     expected_pool = pool.clone()
-    expected = reference.rotate_and_store(qkv, rotation, slots, *expected_pool)
-    assert_near(kernels.rotate_and_store(qkv, rotation, slots, *pool), expected)
+    expected = reference.rotate_and_store(qkv, rotation, slots, *expected_pool, norms)
+    assert_near(kernels.rotate_and_store(qkv, rotation, slots, *pool, norms), expected)
     assert_near(pool, expected_pool)
 
 
-def check_attention(kernels, reference, heads, shapes):
+def check_attention(kernels, reference, heads, shapes, scale=None, gated=False):
     """`shapes` are reads with a count in place of their slots. Slots are scattered, and the rest hold NaN."""
     used = sum(shape[2] for shape in shapes)
     order = np.random.default_rng(0).permutation(np.arange(1, used + 50, dtype=np.int32))
@@ -79,9 +86,12 @@ def check_attention(kernels, reference, heads, shapes):
     rows = max(read.first_row + read.rows for read in reads)
     queries = (2 * noise(kernels, rows, heads.query + 2, heads.dim))[:, : heads.query]
     plan = kernels.plan_attention(reads, rows, heads)
-    expected = reference.attend(queries, keys, values, reference.plan_attention(reads, rows, heads))
+    gate = noise(kernels, rows, heads.query * heads.dim) if gated else None
+    expected = reference.attend(
+        queries, keys, values, reference.plan_attention(reads, rows, heads), scale, gate
+    )
     assert expected.isfinite().all()
-    assert_near(kernels.attend(queries, keys, values, plan), expected)
+    assert_near(kernels.attend(queries, keys, values, plan, scale, gate), expected)
     return plan
 
 
@@ -98,6 +108,8 @@ STEPS = {
         (7, 2, 5, True),
         (9, 30, 41, True),
     ],
+    "windows": [(0, 50, 50, True, 7), (50, 1, 400, True, 290), (51, 3, 9, True, 1), (54, 2, 5, True)],
+    "window split by keys": [(0, 21, 700, True, 515)],
 }
 
 
@@ -105,6 +117,12 @@ STEPS = {
 @pytest.mark.parametrize("heads", [Heads(6, 2, 32), Heads(1, 1, 10)], ids=str)
 def test_attention(kernels, reference, heads, step):
     check_attention(kernels, reference, heads, STEPS[step])
+
+
+def test_wide_heads_with_their_own_scale_and_a_gate(kernels, reference):
+    check_attention(
+        kernels, reference, Heads(4, 1, 256), [(0, 20, 50, True), (20, 1, 140, True)], 0.04, gated=True
+    )
 
 
 @needs_card
@@ -125,12 +143,14 @@ def test_long_prefill_is_shared_with_cudnn(kernels, reference, monkeypatch):
         monkeypatch.setattr(dense, "KEY_COUNTS", (64, 32))
         monkeypatch.setattr(dense, "attend", attend_densely)
     monkeypatch.setattr(kernels, "uses_cudnn", lambda heads: True)
-    plan = check_attention(kernels, reference, heads, [(0, 2, 9, True), (2, rows, keys, True)])
-    assert [len(blocks) for blocks, _ in plan.rectangles] == [2, 2]
+    for scale in (None, 0.05):
+        plan = check_attention(kernels, reference, heads, [(0, 2, 9, True), (2, rows, keys, True)], scale)
+        assert [len(blocks) for blocks, _ in plan.rectangles] == [2, 2]
+    assert not check_attention(kernels, reference, heads, [(0, rows, keys, True, keys // 2)]).rectangles
 
 
-def attend_densely(queries, keys, values):
-    scores = queries.transpose(0, 1).float() @ keys[:, 0].float().T * queries.shape[2] ** -0.5
+def attend_densely(queries, keys, values, scale):
+    scores = queries.transpose(0, 1).float() @ keys[:, 0].float().T * (scale or queries.shape[2] ** -0.5)
     out = scores.softmax(dim=2) @ values[:, 0].float()
     return out.transpose(0, 1).to(queries.dtype).contiguous(), scores.logsumexp(dim=2)
 

@@ -32,11 +32,25 @@ def _load_slots(plane, slot, present, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr
 
 @triton.jit
 def _accumulate(
-    state, query, keys, values, slots, start, end, seen, DIM: tl.constexpr, BLOCK_KEYS: tl.constexpr
+    state,
+    query,
+    keys,
+    values,
+    slots,
+    start,
+    end,
+    seen,
+    passed,
+    SCORE_SCALE: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
 ):
-    """Online softmax over a range of keys. A row sees those before `seen`; None is all, in full blocks."""
+    """Online softmax over a range of keys. A row sees those from `passed` on and before `seen`.
+
+    Either may be None. Without `seen`, the range is of full blocks.
+    """
     mixed, best, total = state
-    SCALE: tl.constexpr = DIM**-0.5 * _LOG2_E
+    SCALE: tl.constexpr = SCORE_SCALE * _LOG2_E
     for first in range(start, end, BLOCK_KEYS):
         index = first + tl.arange(0, BLOCK_KEYS)
         if seen is None:
@@ -49,6 +63,8 @@ def _accumulate(
         scores = tl.dot(query, tl.trans(key), input_precision="ieee")
         if seen is not None:
             scores = tl.where(index[None, :] < seen[:, None], scores, float("-inf"))
+        if passed is not None:
+            scores = tl.where(index[None, :] >= passed[:, None], scores, float("-inf"))
         new_best = tl.maximum(best, tl.max(scores, 1) * SCALE)
         weights = tl.exp2(scores * SCALE - new_best[:, None])
         decay = tl.exp2(best - new_best)
@@ -71,6 +87,8 @@ def attend(
     table,
     items_at,
     pool_slots,
+    SCALE: tl.constexpr,
+    WINDOWED: tl.constexpr,
     QUERY_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -98,13 +116,17 @@ def attend(
 
     best = tl.full((LANES,), _LOWEST_SCORE, tl.float32)
     state = tl.zeros((LANES, BLOCK_DIM), tl.float32), best, tl.zeros_like(best)
-    unmasked = 0
-    if LANES >= 64:  # smaller tiles wait on memory, and a second loop would only add to that
+    unmasked, passed = 0, None
+    if WINDOWED:
+        passed = first_seen + row - tl.load(item + 6)
+    elif LANES >= 64:  # smaller tiles wait on memory, and a second loop would only add to that
         unmasked = tl.maximum(tl.minimum(first_seen, key_count), 0) // BLOCK_KEYS * BLOCK_KEYS
-        state = _accumulate(state, query, keys, values, slots, 0, unmasked, None, DIM, BLOCK_KEYS)
+        state = _accumulate(
+            state, query, keys, values, slots, 0, unmasked, None, None, SCALE, DIM, BLOCK_KEYS
+        )
     seen = tl.minimum(first_seen + row, key_count)
     mixed, best, total = _accumulate(
-        state, query, keys, values, slots, unmasked, key_count, seen, DIM, BLOCK_KEYS
+        state, query, keys, values, slots, unmasked, key_count, seen, passed, SCALE, DIM, BLOCK_KEYS
     )
 
     total = tl.where(total == 0, 1.0, total)

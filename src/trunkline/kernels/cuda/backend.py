@@ -7,28 +7,34 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional
 
-from trunkline.kernels.cuda import attention, dense, elementwise, matmul, sampling, tuning
+from trunkline.kernels.cuda import attention, dense, elementwise, matrices, recurrent, sampling, tuning
+from trunkline.kernels.cuda.carries import CarryTables, tabulate
+from trunkline.kernels.cuda.experts import Experts, mix
+from trunkline.kernels.cuda.matrices import Matrix
 from trunkline.kernels.cuda.planning import ITEM_WORDS, Extent, TileShape, divide
 from trunkline.kernels.cuda.tuning import cdiv, next_power_of_2
-from trunkline.kernels.interface import Filters, Heads, Read
+from trunkline.kernels.interface import Carry, DeltaWeights, Filters, HeadNorms, Heads, Read
 
 
 class Plan(NamedTuple):
     table: Tensor
     extent: Extent
     rectangles: Sequence[tuple[list[tuple[int, int]], Tensor]] = ()  # as in `dense`, with slots uploaded
+    windowed: bool = False  # whether any read has a window
 
 
 class CudaKernels:
     """Under Triton's interpreter, `device` is the CPU and `card` is made up."""
 
-    def __init__(self, dtype: torch.dtype, device: torch.device, card: tuning.Card) -> None:
+    def __init__(
+        self, dtype: torch.dtype, device: torch.device, card: tuning.Card, *, int8: bool = False
+    ) -> None:
         self.name = f"cuda ({card.name})"
         self.dtype = dtype
         self.device = device
         self._card = card
+        self._int8 = int8
         self._chained = {"CHAINED": card.hopper, "launch_pdl": card.hopper}
 
     def upload(self, values: NDArray[Any]) -> Tensor:
@@ -45,40 +51,41 @@ class CudaKernels:
     def empty_pool(self, planes: int, slots: int, dim: int) -> Tensor:
         return torch.empty((planes, slots, dim), dtype=self.dtype, device=self.device)
 
-    def pack(self, weight: Tensor) -> Tensor:
-        return weight.to(self.device, self.dtype).contiguous()
+    def pack(self, weight: Tensor, exact: bool = False) -> Matrix:
+        if self._int8 and not exact:
+            return matrices.quantize(weight, self.device)
+        return Matrix(weight.to(self.device, self.dtype).contiguous())
 
-    def pack_gated(self, gate: Tensor, up: Tensor) -> Tensor:
-        return torch.cat([self.pack(gate), self.pack(up)])
+    def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix:
+        return matrices.join([self.pack(gate), self.pack(up)])
 
-    def embed(self, table: Tensor, tokens: Tensor) -> Tensor:
-        return table.index_select(0, tokens)
+    def pack_experts(self, gate: Tensor, up: Tensor, down: Tensor) -> Experts:
+        return Experts(self.pack(torch.cat([gate, up], dim=1).flatten(0, 1)), self.pack(down.flatten(0, 1)))
 
-    def linear(self, x: Tensor, weight: Tensor) -> Tensor:
-        if tile := tuning.matmul_tile(self._card, len(x), weight):
-            return self._stream_weights(x, weight, tile, gated=False)
-        return functional.linear(x, weight)
+    def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
+        if table.scales is None:
+            return table.values.index_select(0, tokens)
+        return matrices.widen(table, tokens, self.dtype)
 
-    def gated_linear(self, x: Tensor, weight: Tensor) -> Tensor:
-        if tile := tuning.matmul_tile(self._card, len(x), weight):
-            return self._stream_weights(x, weight, tile, gated=True)
-        rows, width, block = len(x), len(weight) // 2, 2048
+    def linear(self, x: Tensor, weight: Matrix) -> Tensor:
+        if tile := tuning.matmul_tile(self._card, x, weight.values):
+            return matrices.stream(x, weight, tile, None, self._chained)
+        return matrices.multiply(x, weight)
+
+    def gated_linear(self, x: Tensor, weight: Matrix, gelu: bool = False) -> Tensor:
+        gate = "gelu" if gelu else "silu"
+        if tile := tuning.matmul_tile(self._card, x, weight.values):
+            return matrices.stream(x, weight, tile, gate, self._chained)
+        rows, width, block = len(x), len(weight.values) // 2, 2048
         out = x.new_empty(rows, width)
         launch = elementwise.activate[rows, cdiv(width, block)]
-        launch(functional.linear(x, weight), out, width, block, **self._chained)
+        launch(matrices.multiply(x, weight), out, width, gate, block, **self._chained)
         return out
 
-    def _stream_weights(self, x: Tensor, weight: Tensor, tile: tuning.MatmulTile, *, gated: bool) -> Tensor:
-        (rows, inputs), outputs = x.shape, len(weight) // (1 + gated)
-        out = x.new_empty(rows, outputs)
-        grid = (cdiv(len(weight), tile.outputs),)
-        options = {"BLOCK_OUT": tile.outputs, "BLOCK_IN": tile.inputs, "num_stages": tile.stages}
-        options |= self._chained
-        if tile.rows == 1:
-            matmul.one_row_matmul[grid](x, weight, out, inputs, outputs, gated, **options)
-        else:
-            matmul.few_row_matmul[grid](x, weight, out, rows, inputs, outputs, gated, tile.rows, **options)
-        return out
+    def mix_experts(
+        self, x: Tensor, router_logits: Tensor, experts: Experts, top_k: int, rescale: bool
+    ) -> Tensor:
+        return mix(x, router_logits, experts, top_k, rescale, self._chained)
 
     def rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         rows, width = residual.shape
@@ -89,14 +96,21 @@ class CudaKernels:
         return out
 
     def rotate_and_store(
-        self, qkv: Tensor, rotation: Tensor, write_slots: Tensor, keys: Tensor, values: Tensor
+        self,
+        qkv: Tensor,
+        rotation: Tensor | None,
+        write_slots: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        norms: HeadNorms | None = None,
     ) -> Tensor:
         kv_heads, pool_slots, dim = keys.shape
         all_heads, block_heads = qkv.shape[1] // dim, 16
         heads = Heads(all_heads - 2 * kv_heads, kv_heads, dim)
-        blocks = block_heads, next_power_of_2(dim // 2)
+        turned = 0 if rotation is None else rotation.shape[1]
+        sizes = turned, *heads, block_heads, next_power_of_2(dim // 2)
         elementwise.rotate_and_store[len(qkv), cdiv(all_heads, block_heads)](
-            qkv, rotation, write_slots, keys, values, pool_slots, *heads, *blocks, **self._chained
+            qkv, rotation, write_slots, keys, values, pool_slots, norms, *sizes, **self._chained
         )
         return qkv.view(len(qkv), all_heads, dim)[:, : heads.query]
 
@@ -114,9 +128,18 @@ class CudaKernels:
         gathered = [rectangle.slots for rectangle in rectangles]
         words = self.stage([*work.table(work.extent), *gathered]).to(self.device, non_blocking=True)
         table, *slots = words.split_with_sizes([len(words) - sum(map(len, gathered)), *map(len, gathered)])
-        return Plan(table, work.extent, [(blocks, slots[at]) for at, (blocks, _) in enumerate(rectangles)])
+        uploaded = [(blocks, slots[at]) for at, (blocks, _) in enumerate(rectangles)]
+        return Plan(table, work.extent, uploaded, any(read.window for read in reads))
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, plan: Plan) -> Tensor:
+    def attend(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        plan: Plan,
+        scale: float | None = None,
+        gate: Tensor | None = None,
+    ) -> Tensor:
         rows, query_heads, dim = queries.shape
         heads = Heads(query_heads, len(keys), dim)
         out = queries.new_empty(rows, query_heads * dim)
@@ -133,6 +156,8 @@ class CudaKernels:
                     *tensors,
                     items_at=at,
                     pool_slots=keys.shape[1],
+                    SCALE=scale or dim**-0.5,
+                    WINDOWED=plan.windowed,
                     QUERY_STRIDE=queries.stride(0),
                     GROUP=query_heads // heads.key_value,
                     LANES=tile.lanes,
@@ -146,8 +171,8 @@ class CudaKernels:
             launch = attention.merge[plan.extent.merges, query_heads]
             launch(partials, partial_sums, out, out_sums, plan.table, at, BLOCK_PARTS=32, **sizes)
         for blocks, slots in plan.rectangles:
-            self._fold_rectangle(queries, keys, values, blocks, slots, out, out_sums)
-        return out
+            self._fold_rectangle(queries, keys, values, blocks, slots, scale, out, out_sums)
+        return out if gate is None else out.mul_(gate.sigmoid())
 
     def _fold_rectangle(
         self,
@@ -156,6 +181,7 @@ class CudaKernels:
         values: Tensor,
         blocks: list[tuple[int, int]],
         slots: Tensor,
+        scale: float | None,
         out: Tensor,
         out_sums: Tensor,
     ) -> None:
@@ -164,10 +190,32 @@ class CudaKernels:
         self.gather_rows(keys, slots, dense_keys)
         self.gather_rows(values, slots, dense_values)
         for first_row, rows in blocks:
-            extra = dense.attend(queries[first_row : first_row + rows], dense_keys, dense_values)
+            extra = dense.attend(queries[first_row : first_row + rows], dense_keys, dense_values, scale)
             attention.fold[(rows,)](
                 *extra, out, out_sums, first_row, rows, heads, dim, next_power_of_2(heads)
             )
+
+    def plan_carries(self, carries: Sequence[Carry]) -> CarryTables[Tensor]:
+        tables = [np.array(table, np.int32) for table in tabulate(carries)]
+        words = self.stage([table.ravel() for table in tables]).to(self.device, non_blocking=True)
+        parts = words.split_with_sizes([table.size for table in tables])
+        return CarryTables(*(part.view(table.shape) for part, table in zip(parts, tables, strict=True)))
+
+    def convolve(
+        self, x: Tensor, weight: Tensor, tails: Tensor, plan: CarryTables[Tensor], gated: bool
+    ) -> Tensor:
+        return recurrent.convolve(x, weight, tails, plan, gated, self._chained)
+
+    def delta_rule(
+        self,
+        qkv: Tensor,
+        gates: Tensor,
+        z: Tensor,
+        weights: DeltaWeights,
+        states: Tensor,
+        plan: CarryTables[Tensor],
+    ) -> Tensor:
+        return recurrent.delta_rule(qkv, gates, z, weights, states, plan, self._chained)
 
     def sample(self, logits: Tensor, filters: Filters | None) -> Tensor:
         rows, vocabulary = logits.shape

@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+Options = dict[str, bool]  # of a launch: whether it is chained
+
 
 @triton.jit
 def follow_previous(CHAINED: tl.constexpr):

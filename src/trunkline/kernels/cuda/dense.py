@@ -36,7 +36,8 @@ def carve(reads: Sequence[Read]) -> tuple[list[Rectangle], list[Read]]:
     """The rectangles in `reads`, and the reads that are left."""
     rectangles, left = [], []
     for read in reads:
-        if not read.causal or read.rows < ROW_COUNTS[-1] or len(read.slots) - read.rows < KEY_COUNTS[-1]:
+        small = read.rows < ROW_COUNTS[-1] or len(read.slots) - read.rows < KEY_COUNTS[-1]
+        if small or read.window or not read.causal:
             left.append(read)
             continue
         blocks = [(read.first_row + start, rows) for start, rows in _cover(read.rows, ROW_COUNTS)]
@@ -59,9 +60,9 @@ def _cover(length: int, sizes: Sequence[int]) -> Iterator[tuple[int, int]]:
             start += size
 
 
-def attend(queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+def attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> tuple[Tensor, Tensor]:
     """Takes [tokens, heads, dim]. Returns the same, and the log-sum-exps as [heads, rows]."""
     batch = (part.transpose(0, 1)[None] for part in (queries, keys, values))
     # The public function does not return the log-sum-exp.
-    out, log_sums, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(*batch, None, True)
+    out, log_sums, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(*batch, None, True, scale=scale)
     return out[0].transpose(0, 1).contiguous(), log_sums.contiguous()

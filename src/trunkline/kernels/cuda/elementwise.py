@@ -24,12 +24,18 @@ def add_and_normalize(
 
 
 @triton.jit
-def gated(gate, up):
-    return gate * tl.sigmoid(gate) * up
+def gated(gate, up, GATE: tl.constexpr):
+    """`GATE` is "silu" or "gelu"."""
+    if GATE == "gelu":  # (1 + tanh(y)) / 2 is sigmoid(2 * y)
+        return gate * tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)) * up
+    else:
+        return gate * tl.sigmoid(gate) * up
 
 
 @triton.jit
-def activate(gate_up, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr):
+def activate(
+    gate_up, out, WIDTH: tl.constexpr, GATE: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr
+):
     """Grid: rows, blocks of columns."""
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -37,7 +43,26 @@ def activate(gate_up, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl
     follow_previous(CHAINED)
     gate = tl.load(gate_up + row * 2 * WIDTH + column, inside).to(tl.float32)
     up = tl.load(gate_up + (row * 2 + 1) * WIDTH + column, inside).to(tl.float32)
-    tl.store(out + row * WIDTH + column, gated(gate, up), inside)
+    tl.store(out + row * WIDTH + column, gated(gate, up, GATE), inside)
+
+
+@triton.jit(do_not_specialize_on_alignment=["rows"])
+def widen(values, scales, rows, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    """Grid: rows of `out`, blocks of columns. `rows` says which of an int8 matrix's; None is all."""
+    target = tl.program_id(0).to(tl.int64)
+    source = target if rows is None else tl.load(rows + target).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    found = tl.load(values + source * WIDTH + column, column < WIDTH)
+    tl.store(out + target * WIDTH + column, found.to(tl.float32) * tl.load(scales + source), column < WIDTH)
+
+
+@triton.jit
+def _normalized(x, scale, norms, head, element, inside, HEADS: tl.constexpr, KV_HEADS: tl.constexpr):
+    element = tl.broadcast_to(element, x.shape)
+    weight = tl.where(
+        head < HEADS, tl.load(norms.query + element, inside), tl.load(norms.key + element, inside)
+    )
+    return tl.where(head < HEADS + KV_HEADS, x * scale * weight, x)
 
 
 @triton.jit(do_not_specialize=["pool_slots"], do_not_specialize_on_alignment=["write_slots"])
@@ -48,6 +73,8 @@ def rotate_and_store(
     keys,
     values,
     pool_slots,
+    norms,
+    TURNED: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -55,32 +82,44 @@ def rotate_and_store(
     BLOCK_HALF: tl.constexpr,
     CHAINED: tl.constexpr,
 ):
-    """Grid: rows, blocks of `qkv`'s heads. Queries are rotated where they lie."""
+    """Grid: rows, blocks of `qkv`'s heads. Queries are rotated where they lie. `norms` may be None."""
     HALF: tl.constexpr = DIM // 2
     row = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
     element = tl.arange(0, BLOCK_HALF)[None, :]
     inside = (head < HEADS + 2 * KV_HEADS) & (element < HALF)
-    source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * DIM + element
+    # Elements that do not turn are paired too, and go through a rotation by nothing.
+    low_at, gap = element, HALF
+    if TURNED > 0 and TURNED < DIM:
+        low_at = tl.where(element < TURNED // 2, element, element + TURNED // 2)
+        gap = tl.where(element < TURNED // 2, TURNED // 2, HALF - TURNED // 2)
+    source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * DIM + low_at
     follow_previous(CHAINED)
     slot = tl.load(write_slots + row)[None, None]
-    cos = tl.load(rotation + row * DIM + element, element < HALF)
-    sin = tl.load(rotation + row * DIM + HALF + element, element < HALF)
+    cos, sin = 1.0, 0.0
+    if TURNED > 0:
+        cos = tl.load(rotation + row * TURNED + element, element < TURNED // 2, 1.0)
+        sin = tl.load(rotation + row * TURNED + TURNED // 2 + element, element < TURNED // 2, 0.0)
     low = tl.load(source, inside).to(tl.float32)
-    high = tl.load(source + HALF, inside).to(tl.float32)
+    high = tl.load(source + gap, inside).to(tl.float32)
+    if norms is not None:
+        squares = tl.sum(tl.where(inside, low * low + high * high, 0.0), 1, keep_dims=True)
+        scale = tl.rsqrt(squares / DIM + norms.eps)
+        low = _normalized(low, scale, norms, head, low_at, inside, HEADS, KV_HEADS)
+        high = _normalized(high, scale, norms, head, low_at + gap, inside, HEADS, KV_HEADS)
     turned_low, turned_high = low * cos - high * sin, high * cos + low * sin
 
     is_query = inside & (head < HEADS)
     tl.store(source, turned_low, is_query)
-    tl.store(source + HALF, turned_high, is_query)
+    tl.store(source + gap, turned_high, is_query)
     is_key = inside & (head >= HEADS) & (head < HEADS + KV_HEADS) & (slot >= 0)
-    key = keys + ((head - HEADS).to(tl.int64) * pool_slots + slot) * DIM + element
+    key = keys + ((head - HEADS).to(tl.int64) * pool_slots + slot) * DIM + low_at
     tl.store(key, turned_low, is_key)
-    tl.store(key + HALF, turned_high, is_key)
+    tl.store(key + gap, turned_high, is_key)
     is_value = inside & (head >= HEADS + KV_HEADS) & (slot >= 0)
-    value = values + ((head - HEADS - KV_HEADS).to(tl.int64) * pool_slots + slot) * DIM + element
+    value = values + ((head - HEADS - KV_HEADS).to(tl.int64) * pool_slots + slot) * DIM + low_at
     tl.store(value, low, is_value)
-    tl.store(value + HALF, high, is_value)
+    tl.store(value + gap, high, is_value)
 
 
 @triton.jit(do_not_specialize=["pool_slots", "planes"], do_not_specialize_on_alignment=["slots"])

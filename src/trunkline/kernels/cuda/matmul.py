@@ -1,4 +1,7 @@
-"""Matmuls of so few rows that reading the weights is all their cost."""
+"""Matmuls of so few rows that reading the weights is all their cost, and those of routed experts.
+
+`scales`, one for each row of the weight, is None unless that is int8. `GATE` is None, or as in `gated`.
+"""
 
 import triton
 import triton.language as tl
@@ -16,10 +19,10 @@ def _load_inputs(pointers, column, INPUTS: tl.constexpr, BLOCK_IN: tl.constexpr)
 
 
 @triton.jit
-def _weight_rows(OUTPUTS: tl.constexpr, GATED: tl.constexpr, BLOCK_OUT: tl.constexpr):
+def _weight_rows(OUTPUTS: tl.constexpr, GATE: tl.constexpr, BLOCK_OUT: tl.constexpr):
     """This program's rows of the weight. A gated weight's come in pairs: gate, then up."""
     lane = tl.arange(0, BLOCK_OUT)
-    if GATED:
+    if GATE is not None:
         output = tl.program_id(0) * (BLOCK_OUT // 2) + lane // 2
         row = tl.minimum(output, OUTPUTS - 1) + lane % 2 * OUTPUTS
     else:
@@ -28,32 +31,35 @@ def _weight_rows(OUTPUTS: tl.constexpr, GATED: tl.constexpr, BLOCK_OUT: tl.const
 
 
 @triton.jit
-def _store_outputs(out, sums, rows, OUTPUTS: tl.constexpr, GATED: tl.constexpr):
-    """`sums` is [rows, rows of the weight]."""
-    if GATED:
+def _store_outputs(out, sums, scales, weight_rows, row, present, OUTPUTS: tl.constexpr, GATE: tl.constexpr):
+    """`sums` is [rows, rows of the weight]. `row` is a column that says where in `out` each goes."""
+    if scales is not None:
+        sums *= tl.load(scales + weight_rows)[None, :]
+    if GATE is not None:
         gate, up = tl.split(tl.reshape(sums, (sums.shape[0], sums.shape[1] // 2, 2)))
-        result = gated(gate, up)
+        result = gated(gate, up, GATE)
     else:
         result = sums
-    row = tl.arange(0, result.shape[0])[:, None]
     output = tl.program_id(0) * result.shape[1] + tl.arange(0, result.shape[1])[None, :]
-    tl.store(out + row * OUTPUTS + output, result, (row < rows) & (output < OUTPUTS))
+    tl.store(out + row * OUTPUTS + output, result, present & (output < OUTPUTS))
 
 
 @triton.jit
 def one_row_matmul(
     x,
     weight,
+    scales,
     out,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
-    GATED: tl.constexpr,
+    GATE: tl.constexpr,
     BLOCK_OUT: tl.constexpr,
     BLOCK_IN: tl.constexpr,
     CHAINED: tl.constexpr,
 ):
     """Grid: blocks of the weight's rows."""
-    weights = weight + _weight_rows(OUTPUTS, GATED, BLOCK_OUT)[:, None] * INPUTS
+    weight_rows = _weight_rows(OUTPUTS, GATE, BLOCK_OUT)
+    weights = weight + weight_rows[:, None] * INPUTS
     column = tl.arange(0, BLOCK_IN)[None, :]
     # Weights never change, so the first are fetched while the previous kernel still runs.
     first = _load_inputs(weights, column, INPUTS, BLOCK_IN)
@@ -62,31 +68,78 @@ def one_row_matmul(
     for start in range(BLOCK_IN, INPUTS, BLOCK_IN):
         block = _load_inputs(weights, start + column, INPUTS, BLOCK_IN)
         sums += block.to(tl.float32) * _load_inputs(x, start + column, INPUTS, BLOCK_IN).to(tl.float32)
-    _store_outputs(out, tl.sum(sums, 1)[None, :], 1, OUTPUTS, GATED)
+    row = tl.arange(0, 1)[:, None]
+    _store_outputs(out, tl.sum(sums, 1)[None, :], scales, weight_rows, row, row < 1, OUTPUTS, GATE)
+
+
+@triton.jit
+def _products(weights, inputs, INPUTS: tl.constexpr, BLOCK_IN: tl.constexpr):
+    """Takes columns of pointers to rows. The weight is the left operand, whose tile is the tall one."""
+    column = tl.arange(0, BLOCK_IN)[None, :]
+    sums = tl.zeros((weights.shape[0], inputs.shape[0]), tl.float32)
+    for start in range(0, INPUTS, BLOCK_IN):
+        block = _load_inputs(weights, start + column, INPUTS, BLOCK_IN)
+        factors = _load_inputs(inputs, start + column, INPUTS, BLOCK_IN)
+        sums = tl.dot(block.to(factors.dtype), tl.trans(factors), sums, input_precision="ieee")
+    return tl.trans(sums)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def few_row_matmul(
     x,
     weight,
+    scales,
     out,
     rows,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
-    GATED: tl.constexpr,
+    GATE: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_OUT: tl.constexpr,
     BLOCK_IN: tl.constexpr,
     CHAINED: tl.constexpr,
 ):
-    """Grid: blocks of the weight's rows. The weight is the left operand, whose tile is the tall one."""
-    weights = weight + _weight_rows(OUTPUTS, GATED, BLOCK_OUT)[:, None] * INPUTS
+    """Grid: blocks of the weight's rows."""
+    weight_rows = _weight_rows(OUTPUTS, GATE, BLOCK_OUT)
+    weights = weight + weight_rows[:, None] * INPUTS
     inputs = x + tl.minimum(tl.arange(0, BLOCK_ROWS), rows - 1)[:, None] * INPUTS
-    column = tl.arange(0, BLOCK_IN)[None, :]
-    sums = tl.zeros((BLOCK_OUT, BLOCK_ROWS), tl.float32)
     follow_previous(CHAINED)
-    for start in range(0, INPUTS, BLOCK_IN):
-        block = _load_inputs(weights, start + column, INPUTS, BLOCK_IN)
-        factors = _load_inputs(inputs, start + column, INPUTS, BLOCK_IN)
-        sums = tl.dot(block, tl.trans(factors), sums, input_precision="ieee")
-    _store_outputs(out, tl.trans(sums), rows, OUTPUTS, GATED)
+    sums = _products(weights, inputs, INPUTS, BLOCK_IN)
+    row = tl.arange(0, BLOCK_ROWS)[:, None]
+    _store_outputs(out, sums, scales, weight_rows, row, row < rows, OUTPUTS, GATE)
+
+
+@triton.jit
+def grouped_matmul(
+    x,
+    weight,
+    scales,
+    out,
+    order,
+    tiles,
+    PAIRS_A_ROW: tl.constexpr,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    GATE: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_OUT: tl.constexpr,
+    BLOCK_IN: tl.constexpr,
+    CHAINED: tl.constexpr,
+):
+    """Grid: blocks of an expert's rows, tiles as in `routing`. Without `order`, each pair's expert."""
+    follow_previous(CHAINED)
+    lane = tl.arange(0, BLOCK_ROWS)[:, None]
+    if order is None:
+        expert, pair, present = tl.load(tiles + tl.program_id(1)), tl.program_id(1) + 0 * lane, lane == 0
+    else:
+        tile = tiles + 3 * tl.program_id(1)
+        expert, start, end = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
+        if start >= end:
+            return
+        pair, present = tl.load(order + tl.minimum(start + lane, end - 1)), start + lane < end
+    pair = pair.to(tl.int64)
+    weight_rows = expert * (OUTPUTS if GATE is None else 2 * OUTPUTS) + _weight_rows(OUTPUTS, GATE, BLOCK_OUT)
+    sums = _products(
+        weight + weight_rows[:, None] * INPUTS, x + pair // PAIRS_A_ROW * INPUTS, INPUTS, BLOCK_IN
+    )
+    _store_outputs(out, sums, scales, weight_rows, pair, present, OUTPUTS, GATE)

@@ -25,11 +25,12 @@ class Item(NamedTuple):
     rows: int
     first_seen: int  # keys that the first row sees; each later row sees one more
     targets_at: int = -1  # negative when this item alone covers its rows
+    window: int = 2**30  # of the keys that a row would see, it sees only the last so many
 
 
 ITEM_WORDS = len(Item._fields)
 MERGE_WORDS = 3  # how many partial results, the first of them, the row
-_, _SLOTS_AT, _FIRST_ROW, _ROWS, _, _TARGETS_AT = range(ITEM_WORDS)
+_, _SLOTS_AT, _FIRST_ROW, _ROWS, _, _TARGETS_AT, _ = range(ITEM_WORDS)
 # Items shorter than this are not cut again for the sake of more turns.
 _LEAST_KEYS_FOR_A_TURN = 2048
 
@@ -112,9 +113,17 @@ def _tiles(reads: Sequence[Read], shapes: Sequence[TileShape]) -> list[list[Item
             first_seen = length - (read.rows - 1 - start) if read.causal else length
             keys = min(length, first_seen + rows - 1)
             narrowest = sum(shape.rows < rows for shape in shapes)
-            tiles[narrowest].append(Item(keys, slots_at, read.first_row + start, rows, first_seen))
+            tile = Item(keys, slots_at, read.first_row + start, rows, first_seen)
+            tiles[narrowest].append(_within(tile, read.window) if read.window else tile)
         slots_at += length
     return tiles
+
+
+def _within(tile: Item, window: int) -> Item:
+    """Drops the keys before the first row's window."""
+    passed = max(0, tile.first_seen - window)
+    keys, slots_at, first_seen = tile.keys - passed, tile.slots_at + passed, tile.first_seen - passed
+    return tile._replace(keys=keys, slots_at=slots_at, first_seen=first_seen, window=window)
 
 
 def _split_keys(tiles: list[Item], shape: TileShape, step_rows: int) -> list[Item]:
@@ -130,9 +139,9 @@ def _split_keys(tiles: list[Item], shape: TileShape, step_rows: int) -> list[Ite
             items.append(tile)
             continue
         step = -(-tile.keys // (pieces * shape.block_keys)) * shape.block_keys
-        keys, slots_at, first_row, rows, first_seen, _ = tile
+        keys, slots_at, first_row, rows, first_seen, *rest = tile
         items += [
-            Item(min(step, keys - start), slots_at + start, first_row, rows, first_seen - start)
+            Item(min(step, keys - start), slots_at + start, first_row, rows, first_seen - start, *rest)
             for start in range(0, keys, step)
         ]
     return sorted(items, reverse=True)

@@ -46,6 +46,8 @@ class MatmulTile(NamedTuple):
 NARROW = AttentionTile(lanes=16, block_keys=64, warps=4, stages=2, per_processor=4, least_keys=64, turns=1)
 WIDE = AttentionTile(lanes=128, block_keys=128, warps=8, stages=5, per_processor=1, least_keys=256, turns=4)
 FEW_ROWS = (16, 32, 64)
+# Widening for cuBLAS moves five bytes a weight, and each pass of the few-row kernel one.
+_MOST_INT8_ROWS = 4 * FEW_ROWS[-1]
 
 
 # Triton's own two take microseconds a call, which add up over a step's launches.
@@ -73,16 +75,30 @@ def attention_tiles(card: Card, heads: Heads, dtype: torch.dtype) -> tuple[Atten
     return tuple(tile._replace(lanes=max(tile.lanes, group)) for tile in (narrow, wide))
 
 
-def matmul_tile(card: Card, rows: int, weight: Tensor) -> MatmulTile | None:
+def matmul_tile(card: Card, x: Tensor, weight: Tensor) -> MatmulTile | None:
     """None leaves the matmul to cuBLAS."""
-    outputs, inputs = weight.shape
+    rows, (outputs, inputs), int8 = len(x), weight.shape, weight.itemsize == 1
+    most_rows = _MOST_INT8_ROWS if int8 else FEW_ROWS[-1] if card.hopper else 1
     # With other widths, a view's rows would differ in alignment, and each kind would be compiled.
-    if inputs % 8 or weight.itemsize > 2 or rows > (FEW_ROWS[-1] if card.hopper else 1):
+    if inputs % 8 or x.itemsize > 2 or rows > most_rows:
         return None
     if rows == 1:
-        return MatmulTile(1, outputs=2, inputs=min(1024, next_power_of_2(inputs)), stages=1)
-    block_rows = next(block for block in FEW_ROWS if block >= rows)
+        block_inputs = min(2048 // weight.itemsize, next_power_of_2(inputs))
+        return MatmulTile(1, outputs=2, inputs=block_inputs, stages=1)
+    block_rows = next(block for block in FEW_ROWS if block >= min(rows, FEW_ROWS[-1]))
+    if not card.hopper:
+        return MatmulTile(block_rows, outputs=64, inputs=128, stages=3)
+    # An int8 tile keeps as many bytes in flight as a 16-bit one, where shared memory holds the wider `x`.
+    block_inputs = 256 if int8 and block_rows == FEW_ROWS[0] else 128
     if outputs > 128 * card.processors:
-        return MatmulTile(block_rows, outputs=128, inputs=128, stages=4)
+        return MatmulTile(block_rows, outputs=128, inputs=block_inputs, stages=4)
     # Too few programs to cover each other's waits, so each keeps more loads in flight.
-    return MatmulTile(block_rows, outputs=64, inputs=128, stages=7)
+    return MatmulTile(block_rows, outputs=64, inputs=block_inputs, stages=7)
+
+
+def expert_tile(x: Tensor) -> MatmulTile:
+    """Fits the shared memory of every card."""
+    inputs = 128 // x.itemsize
+    if len(x) <= FEW_ROWS[-1]:
+        return MatmulTile(FEW_ROWS[0], outputs=64, inputs=2 * inputs, stages=4)
+    return MatmulTile(FEW_ROWS[-1], outputs=256 // x.itemsize, inputs=inputs, stages=4)

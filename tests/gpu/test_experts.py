@@ -1,0 +1,48 @@
+"""Routed experts, against the torch reference."""
+
+import pytest
+import torch
+
+from tests.gpu.rig import DEVICE, DTYPES, assert_near, cuda_kernels, needs_triton, noise, rounded
+from trunkline.kernels.cuda import experts
+from trunkline.kernels.reference import ReferenceKernels
+
+pytestmark = [needs_triton, pytest.mark.parametrize("dtype", DTYPES, ids=str)]
+REFERENCE = ReferenceKernels(torch.float32, DEVICE)
+COUNT, HIDDEN, INNER = 6, 72, 40
+
+
+def layer(kernels, rows):
+    torch.manual_seed(0)
+    gate, up = noise(kernels, 2, COUNT, INNER, HIDDEN) * HIDDEN**-0.5
+    weights = gate, up, noise(kernels, COUNT, HIDDEN, INNER) * INNER**-0.5
+    return noise(kernels, rows, HIDDEN), noise(kernels, rows, COUNT).round(), weights  # rounded, to make ties
+
+
+@pytest.mark.parametrize(
+    ("rows", "top_k", "rescale", "int8"),
+    [
+        (1, 2, True, False),
+        (3, 3, False, True),
+        (16, 1, False, False),
+        (21, 3, True, True),
+        (70, 2, True, False),
+    ],
+)
+def test_each_row_gets_its_experts(dtype, rows, top_k, rescale, int8, monkeypatch):
+    monkeypatch.setattr(experts, "_BLOCK", 64)
+    kernels = cuda_kernels(dtype, int8)
+    x, logits, weights = layer(kernels, rows)
+    logits[:, 1], logits[:, 4] = -9, logits[:, 4] + 3  # one gets no rows, and one more than a tile
+    theirs = REFERENCE.pack_experts(*(map(rounded, weights) if int8 else weights))
+    expected = REFERENCE.mix_experts(x, logits, theirs, top_k, rescale)
+    assert_near(kernels.mix_experts(x, logits, kernels.pack_experts(*weights), top_k, rescale), expected)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's NumPy, about NaN
+def test_broken_rows_do_not_touch_the_others(dtype):
+    kernels = cuda_kernels(dtype)
+    x, logits, weights = layer(kernels, 6)
+    expected = REFERENCE.mix_experts(x, logits, REFERENCE.pack_experts(*weights), 3, True)
+    x[0], logits[0], logits[1], logits[2, 5] = torch.nan, torch.nan, -torch.inf, torch.nan
+    assert_near(kernels.mix_experts(x, logits, kernels.pack_experts(*weights), 3, True)[3:], expected[3:])
