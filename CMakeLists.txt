@@ -15,7 +15,7 @@ execute_process(
   OUTPUT_STRIP_TRAILING_WHITESPACE OUTPUT_VARIABLE nanobind_ROOT)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_native NOMINSIZE csrc/module.cpp csrc/attention_plan.cpp csrc/threads.cpp)
+nanobind_add_module(_native NOMINSIZE csrc/module.cpp csrc/attention_plan.cpp csrc/experts.cpp csrc/threads.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
 # The kernels are compiled once for each instruction set, and module.cpp chooses at run time.
@@ -29,7 +29,7 @@ endfunction()
 add_variant(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_variant(avx2 -mavx2 -mfma -mf16c)
-  add_variant(avx512_bf16 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512bf16 -mfma -mf16c)
+  add_variant(avx512_bf16 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mavx512bf16 -mfma -mf16c)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION trunkline/kernels)

@@ -10,11 +10,27 @@ enum class Dtype { float32, bfloat16, float16 };
 
 // A weight in panels: two vectors of outputs wide, and all of the inputs deep.
 struct Matrix {
-  Dtype dtype;
+  Dtype dtype;    // sets the arithmetic, and unless `int8` the storage too
+  bool int8;
   int outputs;
   int inputs;
   bool gated;     // a panel's first vector holds gates, and its second what they multiply
   char* memory;   // zeroed, and aligned to a cache line
+};
+
+// Consecutive rows of a matmul's output that share a weight.
+struct RowGroup {
+  const Matrix* matrix;
+  int rows;
+};
+
+struct Matmul {
+  const RowGroup* groups;  // whose matrices differ only in their memory
+  int group_count;
+  const float* input;
+  const int32_t* sources;  // the input row for each output row; null if they are the same
+  float* output;
+  bool gelu;  // in place of SiLU, if the matrices are gated
 };
 
 struct Heads {
@@ -32,11 +48,21 @@ struct Pool {
   int64_t slots;
 };
 
+// What happens to query and key heads before attention.
+struct Rotation {
+  const float* angles;  // [rows, turned]: cosines, then sines
+  int turned;
+  const float* query_norm;  // null for none
+  const float* key_norm;
+  float eps;
+};
+
 // Some query rows of one head group against some keys.
 struct AttentionTask {
   const int32_t* slots;
   int keys;
   int visible;  // keys that the first row sees; each later row sees one more, up to `keys`
+  int window;   // of those, a row sees only the last so many
   int head;
   int first_row;
   int rows;
@@ -48,9 +74,45 @@ struct Attention {
   Pool pool;
   const float* queries;
   int64_t query_stride;
+  float score_divisor;
   float* output;       // [rows, query heads, dim]
   float* parts;        // [parts, query heads, dim]
   float* part_weights; // [parts, query heads]: log2 of the softmax's denominator
+};
+
+// As in kernels/interface.py.
+struct Carry {
+  int first_row;
+  int rows;
+  int position;
+  int source;
+  int target;
+};
+
+// A step's carries, in chains that may run at once, and one layer's states.
+struct Recurrence {
+  const Carry* carries;
+  const int32_t* chain_starts;  // and then the last chain's end
+  int chains;
+  float* states;
+  int64_t slot_stride;
+};
+
+struct Convolution {
+  const float* input;
+  const float* weight;
+  int taps;
+  int channels;
+  bool gated;
+  float* output;
+};
+
+struct DeltaRule {
+  const float *qkv, *gates, *z;
+  const float *decay_rate, *decay_bias, *norm;
+  float eps;
+  int key_heads, key_dim, value_heads, value_dim;
+  float* output;
 };
 
 struct Filters {
@@ -67,12 +129,15 @@ struct Variant {
   size_t (*packed_bytes)(const Matrix&);
   void (*pack)(const Matrix&, const void* source, Dtype source_dtype, int half);
   void (*embed)(const Matrix&, const int32_t* tokens, int rows, float* output);
-  void (*linear)(const Matrix&, const float* input, int rows, float* output);
+  void (*linear)(const Matmul&);
   void (*rms_norm)(float* residual, const float* update, const float* weight, float eps, int rows, int width,
                    float* output);
-  void (*rotate_and_store)(float* qkv, const float* rotation, const int32_t* slots, int rows, Heads, Pool);
+  void (*rotate_and_store)(float* qkv, const Rotation&, const int32_t* slots, int rows, Heads, Pool);
   void (*attend)(const Attention&, const AttentionTask&);
   void (*merge)(const Attention&, int row, const int* parts, int count);
+  void (*gate)(float* x, const float* gates, int rows, int width);
+  void (*convolve)(const Convolution&, const Recurrence&);
+  void (*delta_rule)(const DeltaRule&, const Recurrence&);
   int32_t (*sample)(const float* logits, int vocabulary, const Filters&);
 };
 

@@ -3,6 +3,7 @@
 
 #include "attention_view.h"
 #include "dot.h"
+#include "threads.h"
 
 namespace trunkline {
 namespace {

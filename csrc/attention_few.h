@@ -110,10 +110,11 @@ template <class T, int Dim> class FewQueries {
   }
 
   INLINE void weigh(int query, int first, int count, const Floats* products, Floats* weights) {
-    const int vectors = ceil_div(count, kLanes), visible = view_.visible(query) - first;
+    const int vectors = ceil_div(count, kLanes), passed = view_.passed(query), visible = view_.visible(query);
     Floats most = splat(most_[query]);
     for (int v = 0; v < vectors; ++v) {
-      weights[v] = lane_numbers() < visible - v * kLanes ? lane_sums(products + v * kLanes) : splat(kHiddenScore);
+      const Ints keys = lane_numbers() + (first + v * kLanes);
+      weights[v] = (keys >= passed) & (keys < visible) ? lane_sums(products + v * kLanes) : splat(kHiddenScore);
       most = max(most, weights[v]);
     }
     if (const float raised = lane_max(most); raised > most_[query]) {

@@ -17,10 +17,7 @@ template <class T, int Dim> class ManyQueries {
 
  public:
   explicit ManyQueries(const TaskView<T, Dim>& view) : view_(view) {
-    Arena measured;
-    lay_out(measured);
-    Arena arena{scratch(measured.used)};
-    lay_out(arena);
+    lay_out_scratch(Scope::task, [this](Arena& arena) { lay_out(arena); });
     memset(queries_, 0, panels_ * panel_size() * sizeof(Stored));
     memset(outputs_, 0, panels_ * 2 * block_.padded_dim() * sizeof(Floats));
     for (int panel = 0; panel < panels_; ++panel) pack_queries(panel);
@@ -35,11 +32,13 @@ template <class T, int Dim> class ManyQueries {
       for (int panel = 0; panel < panels_; ++panel) {
         const int end = min(view_.queries, (panel + 1) * kPanelWidth);
         const int visible = min(count, view_.visible(end - 1) - first);
-        if (visible <= 0) continue;
+        if (visible <= 0 || view_.passed(panel * kPanelWidth) >= first + count) continue;
+        const bool masked = view_.passed(end - 1) > first ||
+                            view_.visible(panel * kPanelWidth) < first + round_up(visible, kTileRows);
         if (end - panel * kPanelWidth > kLanes) {
-          attend_block<2>(panel, first, visible);
+          attend_block<2>(panel, first, visible, masked);
         } else {
-          attend_block<1>(panel, first, visible);
+          attend_block<1>(panel, first, visible, masked);
         }
       }
     }
@@ -54,8 +53,10 @@ template <class T, int Dim> class ManyQueries {
 
   struct Lanes {
     Floats scale, most, sum;
-    Ints visible;
+    Ints passed, visible;
     Bits excess;
+
+    INLINE Ints see_any(int first, int count = 1) const { return (passed < first + count) & (visible > first); }
   };
 
   INLINE int panel_size() const { return block_.dim_vectors() * kLanes * kPanelWidth; }
@@ -70,23 +71,24 @@ template <class T, int Dim> class ManyQueries {
   }
 
   NOINLINE void pack_queries(int panel) {
-    for (int v = 0; v < 2; ++v) lanes_[panel * 2 + v] = {Floats{}, splat(kHiddenScore), Floats{}, Ints{}, Bits{}};
+    for (int v = 0; v < 2; ++v) lanes_[panel * 2 + v] = {Floats{}, splat(kHiddenScore), Floats{}, Ints{}, Ints{}, Bits{}};
     for (int query = panel * kPanelWidth; query < min(view_.queries, (panel + 1) * kPanelWidth); ++query) {
       Stored* column = queries_ + panel * panel_size() + query % kPanelWidth;
       Lanes& lanes = lanes_[query / kLanes];
       const Encoding encoding = encode_column<Dot>(view_.query(query), view_.dim(), column);
       lanes.scale[query % kLanes] = encoding.scale * view_.score_scale;
       lanes.excess[query % kLanes] = encoding.excess;
+      lanes.passed[query % kLanes] = view_.passed(query);
       lanes.visible[query % kLanes] = view_.visible(query);
     }
   }
 
-  template <int Vectors> void attend_block(int panel, int first, int count) {
+  template <int Vectors> void attend_block(int panel, int first, int count, bool masked) {
     Floats fade[Vectors], gain[Vectors];
-    if (first + round_up(count, kTileRows) <= view_.visible(panel * kPanelWidth)) {
-      score_and_weigh<Vectors, false>(panel, first, count, fade, gain);
-    } else {
+    if (masked) {
       score_and_weigh<Vectors, true>(panel, first, count, fade, gain);
+    } else {
+      score_and_weigh<Vectors, false>(panel, first, count, fade, gain);
     }
     block_.sum_value_excesses(round_up(count, kTileRows));
     Sum(*const sums)[2] = reinterpret_cast<Sum(*)[2]>(products_);
@@ -118,8 +120,9 @@ template <class T, int Dim> class ManyQueries {
     for (int v = 0; v < Vectors; ++v) {
       Lanes& lanes = lanes_[panel * 2 + v];
       const Floats scale = lanes.scale * block_.key_scale;
-      const Floats most = lanes.visible > first ? Dot::total(best[v]) * scale - kFullWeight : splat(kHiddenScore);
-      const Floats sum = weigh<Masked>(v, count, scale, most, lanes.visible - first);
+      const Floats most =
+          lanes.see_any(first, count) ? Dot::total(best[v]) * scale - kFullWeight : splat(kHiddenScore);
+      const Floats sum = weigh<Masked>(v, first, count, scale, most, lanes);
       const Floats raised = max(lanes.most, most);
       fade[v] = exp2(lanes.most - raised);
       gain[v] = exp2(most - raised);
@@ -149,7 +152,7 @@ template <class T, int Dim> class ManyQueries {
         Sum most = best[v];
         UNROLL for (int row = 0; row < kTileRows; ++row) {
           const Sum raised = max(most, sums.at[row][v]);
-          most = Masked ? (lanes[v].visible > first + key + row ? raised : most) : raised;
+          most = Masked ? (lanes[v].see_any(first + key + row) ? raised : most) : raised;
         }
         best[v] = most;
       }
@@ -157,7 +160,7 @@ template <class T, int Dim> class ManyQueries {
   }
 
   template <bool Masked>
-  NOINLINE Floats weigh(int vector, int count, Floats scale, Floats most, Ints visible) {
+  NOINLINE Floats weigh(int vector, int first, int count, Floats scale, Floats most, const Lanes& lanes) {
     constexpr int kAtOnce = kTileRows;  // the polynomial's latency needs several under way
     const Sum* const scores = products_ + vector;
     Stored* weights = weights_ + vector * kLanes;
@@ -167,7 +170,7 @@ template <class T, int Dim> class ManyQueries {
       Floats parts[kAtOnce];
       UNROLL for (int at = 0; at < kAtOnce; ++at) {
         parts[at] = exp2<Dot::kDepth == 2>(Dot::total(scores[(key + at) * 2]) * scale - most);
-        if constexpr (Masked) parts[at] = visible > key + at ? parts[at] : Floats{};
+        if constexpr (Masked) parts[at] = lanes.see_any(first + key + at) ? parts[at] : Floats{};
         sums[at % 2] += parts[at];
       }
       Bits units[kAtOnce / Dot::kDepth];
@@ -189,7 +192,7 @@ template <class T, int Dim> class ManyQueries {
     NO_UNROLL for (; weights < end; weights += kUnits * kPanelWidth, values += kUnits * block_.padded_dim()) {
       UNROLL for (int unit = 0; unit < kUnits; unit += Dot::kStep) {
         sums.add([=](int step, int row) { return values + (unit + step) * block_.padded_dim() + row; },
-                 [=](int step) { return weights + (unit + step) * kPanelWidth; });
+                 [&](int step, int v) { return sums.load_units(weights + (unit + step) * kPanelWidth, v); });
       }
     }
     sums.copy_to(result);

@@ -8,7 +8,7 @@ namespace trunkline {
 namespace {
 
 // Enough queries to pay for repacking the keys, and few enough that their state stays in the L2 cache.
-constexpr int kTileQueries = 384;
+int tile_queries(Heads heads) { return heads.dim > 128 ? 192 : 384; }
 // Each piece of a tile has to pack its queries and merge its results, so tall tiles are cut less finely.
 int tasks_per_thread(const AttentionTask& tile) { return tile.rows > 16 ? 4 : 12; }
 constexpr int kLeastKeys = 192;
@@ -25,7 +25,7 @@ AttentionPlan::AttentionPlan(const Read* reads, int read_count, const int32_t* s
   for (int index = 0; index < read_count; ++index) slot_count += reads[index].keys;
   slots_.assign(slots, slots + slot_count);
 
-  const int tile_rows = std::max(1, kTileQueries / heads.group());
+  const int tile_rows = std::max(1, tile_queries(heads) / heads.group());
   std::vector<AttentionTask> tiles;
   const int32_t* read_slots = slots_.data();
   for (const Read* read = reads; read < reads + read_count; read_slots += read++->keys) {
@@ -33,7 +33,9 @@ AttentionPlan::AttentionPlan(const Read* reads, int read_count, const int32_t* s
       const int count = std::min(tile_rows, read->rows - row);
       const int visible = read->causal ? read->keys - read->rows + row + 1 : read->keys;
       const int keys = std::min(read->keys, visible + count - 1);
-      tiles.push_back({read_slots, keys, visible, 0, read->first_row + row, count, -1});
+      const int passed = std::max(0, visible - read->window);
+      tiles.push_back(
+          {read_slots + passed, keys - passed, visible - passed, read->window, 0, read->first_row + row, count, -1});
     }
   }
   std::vector<AttentionTask> pieces = split(tiles);
@@ -88,8 +90,8 @@ void AttentionPlan::assign_parts(std::vector<AttentionTask>& tasks, int rows) {
 }
 
 void AttentionPlan::run(const Variant& variant, Pool pool, const float* queries, int64_t query_stride,
-                        float* output) {
-  const Attention job{heads_, pool, queries, query_stride, output, parts_.data(), part_weights_.data()};
+                        float score_divisor, float* output) {
+  const Attention job{heads_, pool, queries, query_stride, score_divisor, output, parts_.data(), part_weights_.data()};
   parallel_for(tasks_.size(), [&](int index) { variant.attend(job, tasks_[index]); });
   const int merged = merged_rows_.size();
   parallel_for((merged + kMergeRowsPerTask - 1) / kMergeRowsPerTask, [&](int task) {

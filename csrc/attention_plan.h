@@ -12,6 +12,7 @@ struct Read {
   int rows;
   int keys;
   int causal;
+  int window;
 };
 
 class AttentionPlan {
@@ -19,7 +20,8 @@ class AttentionPlan {
   // `slots` holds each read's slots, one read after another.
   AttentionPlan(const Read* reads, int read_count, const int32_t* slots, int rows, Heads heads);
 
-  void run(const Variant& variant, Pool pool, const float* queries, int64_t query_stride, float* output);
+  void run(const Variant& variant, Pool pool, const float* queries, int64_t query_stride, float score_divisor,
+           float* output);
 
  private:
   std::vector<AttentionTask> split(const std::vector<AttentionTask>& tiles) const;

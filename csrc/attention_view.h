@@ -16,13 +16,15 @@ template <class T, int Dim> struct TaskView {
   const AttentionTask& task;
   const int group = job.heads.group();
   const int queries = task.rows * group;
-  const float score_scale = kLog2E / __builtin_sqrtf(dim());  // scores are kept as powers of two
+  const float score_scale = kLog2E / job.score_divisor;  // scores are kept as powers of two
   const T* const keys = reinterpret_cast<const T*>(job.pool.keys) + task.head * job.pool.slots * dim();
   const T* const values = reinterpret_cast<const T*>(job.pool.values) + task.head * job.pool.slots * dim();
 
   INLINE int dim() const { return Dim ? Dim : job.heads.dim; }
   INLINE const T* key(int index) const { return keys + int64_t{task.slots[index]} * dim(); }
   INLINE const T* value(int index) const { return values + int64_t{task.slots[index]} * dim(); }
+  // A query sees the keys from `passed` up to `visible`.
+  int passed(int query) const { return task.visible + query / group - task.window; }
   int visible(int query) const { return min(task.keys, task.visible + query / group); }
   int head(int query) const { return task.head * group + query % group; }
 
@@ -47,18 +49,6 @@ template <class T, int Dim> struct TaskView {
     if (final) return job.output + at * dim();
     job.part_weights[at] = most + __builtin_log2f(sum);
     return job.parts + at * dim();
-  }
-};
-
-// Carves aligned arrays out of a thread's scratch. With no memory, it only measures them.
-struct Arena {
-  char* memory = nullptr;
-  size_t used = 0;
-
-  template <class V> V* take(size_t count) {
-    const size_t start = used;
-    used += (count * sizeof(V) + 63) / 64 * 64;
-    return memory ? reinterpret_cast<V*>(memory + start) : nullptr;
   }
 };
 

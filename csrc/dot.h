@@ -1,4 +1,4 @@
-// The multiply-add at the heart of matmul and attention, in three arithmetics.
+// The multiply-add at the heart of matmul and attention, in each of its arithmetics.
 //
 // Each works on 32-bit units that hold kDepth elements along the axis being summed, kStep units at a time.
 // One operand is broadcast a unit at a time from kRows rows, and the other is loaded as vectors of units.
@@ -38,11 +38,25 @@ struct PairDot {
   static INLINE void store_units(uint32_t* to, Bits units) { write(to, units); }
 };
 
-// The arithmetic for weights of type T, and for attention over rows of type T.
+// 16-bit integers. Each operand is scaled by its Euclidean length, so that by Cauchy-Schwarz no sum can
+// overflow. That leaves a typical element of a 1,024-long row some 11 bits and a sign, where bfloat16 has 8.
+struct Int16Pairs : PairDot {
+  using Sum = Ints;
+  static constexpr bool kScaled = true;
+  static INLINE Floats total(Sum sum) { return __builtin_convertvector(sum, Floats); }
+  static INLINE void decode(Bits units, Floats* parts) {
+    parts[0] = total(Ints(units << 16) >> 16);
+    parts[1] = total(Ints(units) >> 16);
+  }
+};
+
+// The arithmetic for weights of type T, for 8-bit weights in their place, and for attention over rows of type T.
 template <class T> struct Arithmetic {
   using Weights = FloatDot<T>;
+  using Int8Weights = FloatDot<float>;
   using Attention = FloatDot<float>;
 };
+template <class T> Arithmetic<T> arithmetic_of(T*) { return {}; }
 
 #if defined(__AVX512BF16__)
 
@@ -59,33 +73,42 @@ struct Bfloat16Dot : PairDot, FloatSums {
   }
 };
 
+// Bytes widen to integers in two instructions, and to bfloat16 in a dozen.
+struct Int16Dot : Int16Pairs {
+  static constexpr int kRows = kSumRegisters / 2;
+  static constexpr int kStep = 1;
+  static INLINE Bits encode(const Floats* parts) {
+    return (Bits(parts[0] + kRounder) & 0xffff) | Bits(parts[1] + kRounder) << 16;
+  }
+  static INLINE Bits excess(Bits) { return Bits{}; }
+  static INLINE Shorts load_bytes(const void* from) { return Shorts(_mm512_cvtepi8_epi16(read<__m256i>(from))); }
+  template <int Vectors> static INLINE void add_products(Sum* sums, const Bits* a, const Bits (*b)[kStep]) {
+    UNROLL for (int v = 0; v < Vectors; ++v) {
+      sums[v] = Sum(_mm512_dpwssd_epi32(__m512i(sums[v]), __m512i(a[0]), __m512i(b[v][0])));
+    }
+  }
+};
+
 template <> struct Arithmetic<Bfloat16> {
   using Weights = Bfloat16Dot;
+  using Int8Weights = Int16Dot;
   using Attention = Bfloat16Dot;
 };
 
 #elif defined(__AVX2__)
 
-// Without bfloat16 instructions, 16-bit integers are the way to two products a lane. Each operand is
-// scaled by its Euclidean length, so that by Cauchy-Schwarz no sum can overflow. That leaves a typical
-// element of a 1,024-long row some 11 bits and a sign, where bfloat16 has 8.
-//
+// Without bfloat16 instructions, 16-bit integers are the way to two products a lane.
 // The multipliers are the bottleneck, so Winograd's identity trades half of their work for additions:
 //     a0 b0 + a1 b1  =  (a0 + b1)(a1 + b0) - a0 a1 - b0 b1
 // The last two terms, each operand's "excess", are summed once when it is encoded. Integers make it exact.
-struct Int16Dot : PairDot {
-  using Sum = Ints;
+struct Int16Dot : Int16Pairs {
   static constexpr int32_t kLowest = INT32_MIN;
   static constexpr int kRows = 4;
   static constexpr int kStep = 2;
-  static constexpr bool kScaled = true;
   static INLINE Bits encode(const Floats* parts) {
     return Bits(_mm256_blend_epi16(__m256i(parts[0] + kRounder), __m256i(Bits(parts[1] + kRounder) << 16), 0xaa));
   }
-  static INLINE void decode(Bits units, Floats* parts) {
-    parts[0] = total(Ints(units << 16) >> 16);
-    parts[1] = total(Ints(units) >> 16);
-  }
+  static INLINE Shorts load_bytes(const void* from) { return Shorts(_mm256_cvtepi8_epi16(read<__m128i>(from))); }
   static INLINE Bits excess(Bits first, Bits second) {
     return Bits(_mm256_madd_epi16(__m256i(first), __m256i(second)));
   }
@@ -109,11 +132,11 @@ struct Int16Dot : PairDot {
           : [b0] "x"(b[0][0]), [b1] "x"(b[0][1]));
     }
   }
-  static INLINE Floats total(Sum sum) { return __builtin_convertvector(sum, Floats); }
 };
 
 template <> struct Arithmetic<Bfloat16> {
   using Weights = Int16Dot;
+  using Int8Weights = Int16Dot;
   using Attention = Int16Dot;
 };
 
@@ -147,20 +170,21 @@ struct Encoding {
   uint32_t excess;
 };
 
-// The same, at the finest scale that is safe.
-template <class Dot, class T, class Put> INLINE Encoding encode_row(const T* row, int count, Put put) {
-  float scale = 1;
-  if constexpr (Dot::kScaled) {
-    Floats squares[2] = {}, largest{};
-    for (int at = 0; at < count; at += 2 * kLanes) {
-      const Floats a = load(row + at, count - at), b = load(row + at + kLanes, count - at - kLanes);
-      squares[0] += a * a;
-      squares[1] += b * b;
-      largest = max(largest, max(magnitude(a), magnitude(b)));
-    }
-    const float length = __builtin_sqrtf(lane_sum(squares[0] + squares[1]));
-    scale = max(lane_max(largest) * (1 / kLargestElement), length * (1 / kScaledLength)) + kTinyScale;
+// The finest scale at which a row is no longer than `length`, and has no element past kLargestElement.
+template <class T> INLINE float safe_scale(const T* row, int count, float length) {
+  Floats squares[2] = {}, largest{};
+  for (int at = 0; at < count; at += 2 * kLanes) {
+    const Floats a = load(row + at, count - at), b = load(row + at + kLanes, count - at - kLanes);
+    squares[0] += a * a;
+    squares[1] += b * b;
+    largest = max(largest, max(magnitude(a), magnitude(b)));
   }
+  const float given = __builtin_sqrtf(lane_sum(squares[0] + squares[1]));
+  return max(lane_max(largest) * (1 / kLargestElement), given * (1 / length)) + kTinyScale;
+}
+
+template <class Dot, class T, class Put> INLINE Encoding encode_row(const T* row, int count, Put put) {
+  const float scale = Dot::kScaled ? safe_scale(row, count, kScaledLength) : 1;
   return {scale, encode_scaled<Dot>(row, count, 1 / scale, put)};
 }
 
@@ -199,11 +223,13 @@ INLINE Bits broadcast(const uint32_t* unit) {
 template <class Dot, int Rows, int Vectors> struct Sums {
   typename Dot::Sum at[Rows][Vectors] = {};
 
-  // One step along the sum: `units(step, row)` and `columns(step)` say where its operands are.
+  static constexpr auto load_units = [](const auto* units, int v) { return Dot::load_units(units + v * kLanes); };
+
+  // One step along the sum: `units(step, row)` and `columns(step, v)` give an address and a vector.
   template <class Units, class Columns> INLINE void add(Units units, Columns columns) {
     Bits loaded[Vectors][Dot::kStep];
     UNROLL for (int step = 0; step < Dot::kStep; ++step) {
-      UNROLL for (int v = 0; v < Vectors; ++v) loaded[v][step] = Dot::load_units(columns(step) + v * kLanes);
+      UNROLL for (int v = 0; v < Vectors; ++v) loaded[v][step] = columns(step, v);
     }
     UNROLL for (int row = 0; row < Rows; ++row) {
       Bits spread[Dot::kStep];
@@ -220,21 +246,21 @@ template <class Dot, int Rows, int Vectors> struct Sums {
   }
 
   // A tile times a panel. `each_unit` is called with 0 to kLanes - 1 in turn, for prefetching.
-  template <int Streams, class EachUnit>
-  INLINE void multiply(const Bits* tile, const typename Dot::Stored* panel, int vectors, Dealt<Streams> dealt,
-                       EachUnit each_unit) {
+  template <class Stored, int Streams, class EachUnit, class Load>
+  INLINE void multiply(const Bits* tile, const Stored* panel, int vectors, Dealt<Streams> dealt, EachUnit each_unit,
+                       Load load_vector) {
     NO_UNROLL for (const Bits* end = tile + vectors * Dot::kRows; tile < end; tile += Dot::kRows) {
       UNROLL for (int unit = 0; unit < kLanes; unit += Dot::kStep) {
         UNROLL for (int step = 0; step < Dot::kStep; ++step) each_unit(unit + step);
         add([=](int step, int row) { return reinterpret_cast<const uint32_t*>(tile + row) + unit + step; },
-            [=](int step) { return panel + dealt.offset(0, unit + step); });
+            [=](int step, int v) { return load_vector(panel + dealt.offset(0, unit + step), v); });
       }
       panel += dealt.offset(1, 0);
     }
   }
 
   INLINE void multiply(const Bits* tile, const typename Dot::Stored* panel, int vectors) {
-    multiply(tile, panel, vectors, Dealt<1>{}, [](int) {});
+    multiply(tile, panel, vectors, Dealt<1>{}, [](int) {}, load_units);
   }
 };
 

@@ -32,6 +32,28 @@ void rms_norm(float* residual, const float* update, const float* weight, float e
   });
 }
 
+INLINE float sum_of_squares(const float* x, int count) {
+  Floats squares{};
+  for (int at = 0; at < count; at += kLanes) squares += load(x + at, count - at) * load(x + at, count - at);
+  return lane_sum(squares);
+}
+
+INLINE void normalize(float* head, const float* weight, float eps, int dim) {
+  const float inverse = 1 / __builtin_sqrtf(sum_of_squares(head, dim) / dim + eps);
+  for (int at = 0; at < dim; at += kLanes) {
+    store(head + at, load(head + at, dim - at) * inverse * load(weight + at, dim - at), dim - at);
+  }
+}
+
+void gate(float* x, const float* gates, int rows, int width) {
+  for_each_row(rows, [=](size_t row) {
+    for (int at = 0; at < width; at += kLanes) {
+      const size_t place = row * width + at;
+      store(x + place, times_sigmoid(load(x + place, width - at), load(gates + place, width - at)), width - at);
+    }
+  });
+}
+
 INLINE void rotate(float* head, const float* rotation, int half) {
   for (int at = 0; at < half; at += kLanes) {
     const int left = half - at;
@@ -46,14 +68,18 @@ template <class T> INLINE void store_head(T* to, const float* head, int dim) {
   for (int at = 0; at < dim; at += kLanes) store(to + at, load(head + at, dim - at), dim - at);
 }
 
-void rotate_and_store(float* qkv, const float* rotation, const int32_t* slots, int rows, Heads heads, Pool pool) {
+void rotate_and_store(float* qkv, const Rotation& rotation, const int32_t* slots, int rows, Heads heads, Pool pool) {
   const int dim = heads.dim, rotated = heads.query + heads.key_value;
   with_type(pool.dtype, [&](auto* type) {
     const auto keys = reinterpret_cast<decltype(type)>(pool.keys),
                values = reinterpret_cast<decltype(type)>(pool.values);
     for_each_row(rows, [&](size_t row) {
       float* const start = qkv + row * (rotated + heads.key_value) * dim;
-      for (int head = 0; head < rotated; ++head) rotate(start + head * dim, rotation + row * dim, dim / 2);
+      for (int head = 0; head < rotated; ++head) {
+        const float* const norm = head < heads.query ? rotation.query_norm : rotation.key_norm;
+        if (norm) normalize(start + head * dim, norm, rotation.eps, dim);
+        rotate(start + head * dim, rotation.angles + row * rotation.turned, rotation.turned / 2);
+      }
       if (slots[row] < 0) return;
       for (int head = 0; head < heads.key_value; ++head) {
         const int64_t place = (head * pool.slots + slots[row]) * dim;

@@ -38,6 +38,7 @@ constexpr int kSumRegisters = 12;
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
+typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
 
 enum class Bfloat16 : uint16_t {};
@@ -128,6 +129,20 @@ INLINE void store(Float16* to, Floats x) {
 #endif
 }
 
+INLINE Ints load_bytes(const int8_t* from) {
+#if defined(__AVX512F__)
+  return Ints(_mm512_maskz_cvtepi8_epi32(0xffff, read<__m128i>(from)));
+#elif defined(__AVX2__)
+  return Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(from)));
+#else
+  // By shuffles, since compilers convert so short a vector a lane at a time.
+  typedef int8_t Bytes __attribute__((vector_size(16)));
+  const Bytes b = Bytes(Ints{read<int32_t>(from)});
+  const Shorts s = Shorts(Bytes{b[0], b[0], b[1], b[1], b[2], b[2], b[3], b[3], b[4], b[4], b[5], b[5], b[6], b[6], b[7], b[7]});
+  return Ints(Shorts{s[0], s[0], s[1], s[1], s[2], s[2], s[3], s[3]}) >> 24;
+#endif
+}
+
 template <class T> NOINLINE Floats load_part(const T* from, int count) {
   T padded[kLanes] = {};
   if (count > 0) memcpy(padded, from, count * sizeof(T));
@@ -195,6 +210,10 @@ template <bool Coarse = false> INLINE Floats exp2(Floats x) {
              : 0.693146978f + f * (0.240222421f + f * (0.0555073374f + f * (0.00967151281f + f * 0.00132647272f)));
   return (1 + f * slope) * Floats(Bits(shifted) << 23);
 }
+
+INLINE Floats times_sigmoid(Floats x, Floats gate) { return x / (1 + exp2(max(splat(-87), gate) * -kLog2E)); }
+INLINE Floats silu(Floats x) { return times_sigmoid(x, x); }
+INLINE Floats gelu(Floats x) { return times_sigmoid(x, x * (1.59576912f + 0.0713548163f * x * x)); }  // tanh's form
 
 // Calls `body` with a null pointer to the element type that `dtype` names.
 template <class Body> INLINE auto with_type(Dtype dtype, Body body) {

@@ -131,11 +131,12 @@ void run_tasks(int count, void (*task)(const void*, int), const void* context) {
   for (int index = 0; index < count; ++index) task(context, index);
 }
 
-char* scratch(size_t bytes) {
+char* scratch(size_t bytes, Scope scope) {
   struct alignas(64) Line {
     char bytes[64];
   };
-  thread_local std::vector<Line> lines;
+  thread_local std::vector<Line> scopes[2];
+  std::vector<Line>& lines = scopes[static_cast<int>(scope)];
   if (lines.size() * sizeof(Line) <= bytes) lines = std::vector<Line>(bytes / sizeof(Line) + 1);
   return lines.data()->bytes;
 }

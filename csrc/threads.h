@@ -19,7 +19,32 @@ static void parallel_for(int count, const Task& task) {
   run_tasks(count, [](const void* context, int index) { (*static_cast<const Task*>(context))(index); }, &task);
 }
 
-// The calling thread's working memory, aligned to a cache line and valid until it asks again.
-char* scratch(size_t bytes);
+// A thread that prepares a loop also runs its tasks, so the two cannot share working memory.
+enum class Scope { task, loop };
 
+// The calling thread's working memory, aligned to a cache line and valid until it asks again.
+char* scratch(size_t bytes, Scope scope = Scope::task);
+
+namespace {
+
+// Carves aligned arrays out of some memory. With none, it only measures them.
+struct Arena {
+  char* memory = nullptr;
+  size_t used = 0;
+
+  template <class V> V* take(size_t count) {
+    const size_t start = used;
+    used += (count * sizeof(V) + 63) / 64 * 64;
+    return memory ? reinterpret_cast<V*>(memory + start) : nullptr;
+  }
+};
+
+template <class LayOut> void lay_out_scratch(Scope scope, LayOut lay_out) {
+  Arena measured;
+  lay_out(measured);
+  Arena arena{scratch(measured.used, scope)};
+  lay_out(arena);
+}
+
+}  // namespace
 }  // namespace trunkline

@@ -2,6 +2,7 @@
 #include "attention_few.h"
 #include "attention_many.h"
 #include "matmul.h"
+#include "recurrent.h"
 #include "rowwise.h"
 #include "sample.h"
 
@@ -22,6 +23,7 @@ void attend(const Attention& job, const AttentionTask& task) {
   Bfloat16* const usual = nullptr;
   if (job.pool.dtype == Dtype::bfloat16 && job.heads.dim == 64) return attend_as<64>(job, task, usual);
   if (job.pool.dtype == Dtype::bfloat16 && job.heads.dim == 128) return attend_as<128>(job, task, usual);
+  if (job.pool.dtype == Dtype::bfloat16 && job.heads.dim == 256) return attend_as<256>(job, task, usual);
   with_type(job.pool.dtype, [&](auto* type) { attend_as<0>(job, task, type); });
 }
 
@@ -31,7 +33,8 @@ void attend(const Attention& job, const AttentionTask& task) {
 #define NAME_OF(name) QUOTE(name)
 
 const Variant VARIANT = {
-    NAME_OF(VARIANT), packed_bytes, pack, embed, linear, rms_norm, rotate_and_store, attend, merge, sample,
+    NAME_OF(VARIANT), packed_bytes, pack, embed, linear, rms_norm, rotate_and_store, attend, merge, gate, convolve,
+    delta_rule, sample,
 };
 
 }  // namespace trunkline

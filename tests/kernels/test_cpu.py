@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from trunkline.kernels.cpu import VARIANTS, CpuKernels
-from trunkline.kernels.interface import Filters, Heads, Read
+from trunkline.kernels.interface import Filters, HeadNorms, Heads, Read
 from trunkline.kernels.reference import ReferenceKernels
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -39,6 +39,37 @@ def test_matmul_at_every_row_count(kernels, reference, outputs, inputs):
         assert_rows_close(kernels, kernels.linear(x, plain), reference.linear(x, gate))
         expected = reference.gated_linear(x, reference.pack_gated(gate, up))
         assert_rows_close(kernels, kernels.gated_linear(x, gated).flatten(), expected.flatten())
+
+
+def test_gelu_gate(kernels, reference):
+    gate, up = (torch.randn(2, 70, 40) / 3).to(kernels.dtype)
+    x = torch.randn(9, 40) * torch.logspace(-2, 2, 9)[:, None]
+    expected = reference.gated_linear(x, reference.pack_gated(gate, up), gelu=True)
+    assert_rows_close(kernels, kernels.gated_linear(x, kernels.pack_gated(gate, up), gelu=True), expected)
+
+
+def expert_weights(experts, inner, hidden):
+    gate, up = torch.randn(2, experts, inner, hidden) / hidden**0.5
+    return gate.bfloat16().half(), up.bfloat16().half(), torch.randn(experts, hidden, inner).bfloat16().half()
+
+
+@pytest.mark.parametrize(("top_k", "rescale"), [(1, False), (3, True), (3, False), (7, True)])
+def test_experts_mix_by_their_routing(kernels, reference, top_k, rescale):
+    weights = expert_weights(7, 45, 72)
+    ours, theirs = kernels.pack_experts(*weights), reference.pack_experts(*weights)
+    for rows in (1, 5, 300):
+        x, logits = torch.randn(rows, 72), (2 * torch.randn(rows, 7)).round()  # with ties
+        logits[:, 2] = -50  # an expert that is idle unless all are chosen
+        expected = reference.mix_experts(x, logits, theirs, top_k, rescale)
+        assert_rows_close(kernels, kernels.mix_experts(x, logits, ours, top_k, rescale), expected)
+
+
+def test_a_row_with_broken_routing_leaves_the_others_alone(kernels):
+    experts = kernels.pack_experts(*expert_weights(40, 16, 16))
+    x, logits = torch.randn(4, 16), torch.randn(4, 40)
+    clean = kernels.mix_experts(x, logits, experts, 4, False)
+    logits[0], logits[1, ::2] = torch.nan, torch.nan
+    assert torch.equal(kernels.mix_experts(x, logits, experts, 4, False)[2:], clean[2:])
 
 
 def test_matmul_survives_the_inputs_that_strain_a_fixed_range(kernels, reference):
@@ -94,6 +125,18 @@ def test_rotation_writes_only_the_slots_that_it_is_given(kernels, reference, dim
     torch.testing.assert_close(ours[1], theirs[1], rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize(("dim", "turned"), [(256, 64), (10, 4), (32, 32), (32, 0)])
+@pytest.mark.parametrize("normed", [False, True])
+def test_head_norms_and_partial_rotation(kernels, reference, dim, turned, normed):
+    qkv, slots = 3 * torch.randn(20, 7 * dim), torch.randperm(20).int()
+    rotation = torch.randn(20, turned) if turned else None
+    norms = HeadNorms(torch.randn(dim), torch.randn(dim), 0.5) if normed else None
+    ours, theirs = torch.empty(2, 2, 2, 20, dim, dtype=kernels.dtype)
+    expected = reference.rotate_and_store(qkv.clone(), rotation, slots, *theirs, norms)
+    torch.testing.assert_close(kernels.rotate_and_store(qkv, rotation, slots, *ours, norms), expected)
+    torch.testing.assert_close(ours, theirs)
+
+
 # Each read is (first row, rows, keys, causal).
 ATTENTION_STEPS = {
     "first token": [(0, 1, 1, True)],
@@ -119,8 +162,8 @@ def attention_inputs(kernels, heads, shapes):
     return reads, queries[:, : heads.query], pool
 
 
-def attend(kernels, heads, reads, queries, pool):
-    return kernels.attend(queries, *pool, kernels.plan_attention(reads, len(queries), heads))
+def attend(kernels, heads, reads, queries, pool, **options):
+    return kernels.attend(queries, *pool, kernels.plan_attention(reads, len(queries), heads), **options)
 
 
 @pytest.mark.parametrize(
@@ -130,6 +173,30 @@ def test_attention_through_scattered_slots(kernels, reference, heads):
     for shapes in ATTENTION_STEPS.values():
         inputs = attention_inputs(kernels, heads, shapes)
         assert_rows_close(kernels, attend(kernels, heads, *inputs), attend(reference, heads, *inputs))
+
+
+@pytest.mark.parametrize(
+    ("heads", "window"),
+    [(Heads(1, 1, 32), 1), (Heads(2, 1, 64), 33), (Heads(4, 1, 256), 150), (Heads(3, 1, 10), 400)],
+    ids=str,
+)
+def test_attention_in_a_window_with_a_scale_and_a_gate(kernels, reference, heads, window):
+    shapes = [(0, 1, 600, True), (1, 2, 500, True), (3, 4, 35, True), (7, 9, 450, True), (16, 200, 480, True)]
+    reads, queries, pool = attention_inputs(kernels, heads, [*shapes, (216, 40, 40, True)])
+    reads = [read._replace(window=window) for read in reads]
+    for read in reads:  # which shows that they are skipped, and not only masked
+        pool[:, :, read.slots[: max(0, len(read.slots) - read.rows + 1 - window)]] = torch.nan
+    options = {"scale": 0.05, "gate": 3 * torch.randn(len(queries), heads.query * heads.dim)}
+    expected = attend(reference, heads, reads, queries, pool, **options)
+    assert_rows_close(kernels, attend(kernels, heads, reads, queries, pool, **options), expected)
+
+
+@pytest.mark.parametrize("rows", [2, 5, 100])
+def test_a_window_that_is_split_between_threads(kernels, reference, rows):
+    heads = Heads(2, 1, 32)
+    (read,), queries, pool = attention_inputs(kernels, heads, [(0, rows, 1300, True)])
+    inputs = [read._replace(window=960)], queries, pool
+    assert_rows_close(kernels, attend(kernels, heads, *inputs), attend(reference, heads, *inputs))
 
 
 @pytest.mark.parametrize("step", ["decode", "later chunk"])

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trunkline.kernels.interface import Filters, Heads, Read
+from trunkline.kernels.interface import Carry, DeltaWeights, Filters, HeadNorms, Heads, Read, chains
 
 _native: Any = import_module("trunkline.kernels._native")
 
@@ -18,6 +18,7 @@ _native: Any = import_module("trunkline.kernels._native")
 VARIANTS: dict[str, Any] = {variant.name: variant for variant in _native.runnable_variants()}
 _DTYPES = {getattr(torch, dtype.name): dtype for dtype in _native.Dtype}
 _ARENA_BYTES = 256 * 2**20
+_NO_WINDOW = 2**30
 
 
 class Matrix(NamedTuple):
@@ -27,12 +28,30 @@ class Matrix(NamedTuple):
     memory: Tensor  # that `native` points into
 
 
+class Experts(NamedTuple):
+    native: Any
+    matrices: list[Matrix]  # that `native` points into
+
+
+class CarryPlan(NamedTuple):
+    carries: Tensor
+    chain_starts: Tensor  # and then the last chain's end
+
+    def over(self, states: Tensor) -> tuple[int, ...]:
+        plan = self.carries.data_ptr(), self.chain_starts.data_ptr(), self.chain_starts.shape[0] - 1
+        return *plan, states.data_ptr(), states.stride(0)
+
+
 class CpuKernels:
     device = torch.device("cpu")
 
-    def __init__(self, dtype: torch.dtype, threads: int, variant: str | None = None) -> None:
+    def __init__(
+        self, dtype: torch.dtype, threads: int, variant: str | None = None, *, int8: bool = False
+    ) -> None:
+        """With `int8`, weights are stored in 8 bits. Keys and values keep `dtype`."""
         self.dtype = dtype
         self._dtype = _DTYPES[dtype]
+        self._int8 = int8
         self._variant = VARIANTS[variant or next(iter(VARIANTS))]
         self.name = f"cpu ({self._variant.name}, {threads} thread{'s' * (threads > 1)})"
         self._arena = torch.empty(0, dtype=torch.uint8)
@@ -42,11 +61,16 @@ class CpuKernels:
         memory = _huge_pages(planes * slots * dim * self.dtype.itemsize)
         return memory.view(self.dtype).view(planes, slots, dim)
 
-    def pack(self, weight: Tensor) -> Matrix:
-        return self._pack([weight])
+    def pack(self, weight: Tensor, exact: bool = False) -> Matrix:
+        return self._pack([weight], self._int8 and not exact)
 
     def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix:
-        return self._pack([gate, up])
+        return self._pack([gate, up], self._int8)
+
+    def pack_experts(self, gate: Tensor, up: Tensor, down: Tensor) -> Experts:
+        first, second = list(map(self.pack_gated, gate, up)), list(map(self.pack, down))
+        native = _native.Experts([each.native for each in first], [each.native for each in second])
+        return Experts(native, first + second)
 
     def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
         rows = tokens.shape[0]
@@ -54,13 +78,24 @@ class CpuKernels:
         self._variant.embed(table.native, tokens.data_ptr(), rows, output.data_ptr())
         return output
 
-    def linear(self, x: Tensor, weight: Matrix) -> Tensor:
+    def linear(self, x: Tensor, weight: Matrix, gelu: bool = False) -> Tensor:
         rows = x.shape[0]
         output = torch.empty(rows, weight.outputs)
-        self._variant.linear(weight.native, x.data_ptr(), rows, output.data_ptr())
+        self._variant.linear(weight.native, x.data_ptr(), rows, gelu, output.data_ptr())
         return output
 
     gated_linear = linear  # the matrix knows that it is gated
+
+    def mix_experts(
+        self, x: Tensor, router_logits: Tensor, experts: Experts, top_k: int, rescale: bool
+    ) -> Tensor:
+        rows, count = router_logits.shape
+        output = torch.empty(x.shape)
+        inputs = x.data_ptr(), router_logits.data_ptr()
+        self._variant.mix_experts(
+            experts.native, *inputs, rows, min(top_k, count), rescale, output.data_ptr()
+        )
+        return output
 
     def rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         rows, width = residual.shape
@@ -72,30 +107,69 @@ class CpuKernels:
         return output
 
     def rotate_and_store(
-        self, qkv: Tensor, rotation: Tensor, write_slots: Tensor, keys: Tensor, values: Tensor
+        self,
+        qkv: Tensor,
+        rotation: Tensor | None,
+        write_slots: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        norms: HeadNorms | None = None,
     ) -> Tensor:
         rows, width = qkv.shape
         kv_heads, slots, dim = keys.shape
         heads = width // dim - 2 * kv_heads
-        inputs = qkv.data_ptr(), rotation.data_ptr(), write_slots.data_ptr()
+        angles = (0, 0) if rotation is None else (rotation.data_ptr(), rotation.shape[1])
+        norm = (0, 0, 0.0) if norms is None else (norms.query.data_ptr(), norms.key.data_ptr(), norms.eps)
+        inputs = qkv.data_ptr(), *angles, *norm, write_slots.data_ptr()
         pool = self._dtype, keys.data_ptr(), values.data_ptr(), slots
         self._variant.rotate_and_store(*inputs, rows, heads, kv_heads, dim, *pool)
         return qkv.as_strided((rows, heads, dim), (width, dim, 1))
 
     def plan_attention(self, reads: Sequence[Read], rows: int, heads: Heads) -> Any:
-        table = np.array(
-            [(read.first_row, read.rows, len(read.slots), read.causal) for read in reads], np.int32
-        )
+        table = np.array([_describe(read) for read in reads], np.int32)
         slots = np.concatenate([read.slots for read in reads], dtype=np.int32)
         return _native.AttentionPlan(
             table.ctypes.data, len(reads), slots.ctypes.data, rows, _native.Heads(*heads)
         )
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, plan: Any) -> Tensor:
+    def attend(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        plan: Any,
+        scale: float | None = None,
+        gate: Tensor | None = None,
+    ) -> Tensor:
         rows, heads, dim = queries.shape
         output = torch.empty(rows, heads * dim)
         pool = self._dtype, keys.data_ptr(), values.data_ptr(), keys.shape[1]
-        self._variant.attend(plan, queries.data_ptr(), queries.stride(0), *pool, output.data_ptr())
+        divisor = 1 / scale if scale else dim**0.5
+        self._variant.attend(plan, queries.data_ptr(), queries.stride(0), divisor, *pool, output.data_ptr())
+        if gate is not None:
+            self._variant.gate(output.data_ptr(), gate.data_ptr(), rows, heads * dim)
+        return output
+
+    def plan_carries(self, carries: Sequence[Carry]) -> CarryPlan:
+        starts = np.cumsum([0, *map(len, chains(carries))], dtype=np.int32)
+        return CarryPlan(torch.tensor(carries, dtype=torch.int32), torch.from_numpy(starts))
+
+    def convolve(self, x: Tensor, weight: Tensor, tails: Tensor, plan: CarryPlan, gated: bool) -> Tensor:
+        taps, channels = weight.shape
+        output = torch.empty(x.shape[0], channels)
+        inputs = x.data_ptr(), weight.data_ptr()
+        self._variant.convolve(*plan.over(tails), *inputs, taps, channels, gated, output.data_ptr())
+        return output
+
+    def delta_rule(
+        self, qkv: Tensor, gates: Tensor, z: Tensor, weights: DeltaWeights, states: Tensor, plan: CarryPlan
+    ) -> Tensor:
+        _, value_heads, key_dim, value_dim = states.shape
+        key_heads = (qkv.shape[1] - value_heads * value_dim) // (2 * key_dim)
+        output = torch.empty(z.shape)
+        inputs = map(Tensor.data_ptr, (qkv, gates, z, weights.decay_rate, weights.decay_bias, weights.norm))
+        sizes = key_heads, key_dim, value_heads, value_dim
+        self._variant.delta_rule(*plan.over(states), *inputs, weights.eps, *sizes, output.data_ptr())
         return output
 
     def sample(self, logits: Tensor, filters: Filters | None) -> Tensor:
@@ -111,9 +185,9 @@ class CpuKernels:
     def scatter_rows(self, pool: Tensor, slots: Tensor, rows: Tensor) -> None:
         _move_rows(pool, slots, rows.contiguous(), into_pool=True)
 
-    def _pack(self, halves: list[Tensor]) -> Matrix:
+    def _pack(self, halves: list[Tensor], int8: bool) -> Matrix:
         outputs, inputs = halves[0].shape
-        native = _native.Matrix(self._dtype, outputs, inputs, len(halves) == 2)
+        native = _native.Matrix(self._dtype, int8, outputs, inputs, len(halves) == 2)
         memory = self._zeros(self._variant.packed_bytes(native))
         native.place(memory.data_ptr())
         for half, weight in enumerate(halves):
@@ -128,6 +202,11 @@ class CpuKernels:
             self._arena = _huge_pages(max(size, _ARENA_BYTES))
         memory, self._arena = self._arena[:size], self._arena[size:]
         return memory
+
+
+def _describe(read: Read) -> tuple[int, ...]:
+    window = min(read.window, _NO_WINDOW) if read.causal and read.window else _NO_WINDOW
+    return read.first_row, read.rows, len(read.slots), read.causal, window
 
 
 def _huge_pages(size: int) -> Tensor:

@@ -1,0 +1,78 @@
+"""The C++ kernels that carry state, which is float32 whatever the dtype, against the torch reference."""
+
+import pytest
+import torch
+
+from trunkline.kernels.cpu import VARIANTS, CpuKernels
+from trunkline.kernels.interface import NOWHERE, Carry, DeltaWeights
+from trunkline.kernels.reference import ReferenceKernels
+
+REFERENCE = ReferenceKernels(torch.float32)
+SLOTS, UNREAD_SLOTS, ROWS = 10, [0, 4, 5, 6, 9], 90
+CARRIES = [
+    Carry(0, 1, 7, 1, 1),  # decoding, in place
+    Carry(1, 1, 0, 9, 0),  # a first token ignores its source
+    Carry(2, 3, 5, 2, NOWHERE),  # drafts
+    Carry(5, 2, 5, 2, 4),  # a fork of the same source
+    Carry(7, 40, 9, 3, 5),  # a chain that leaves checkpoints and ends where it began
+    Carry(47, 1, 49, 5, 6),
+    Carry(48, 22, 50, 6, 3),
+    Carry(75, 15, 0, NOWHERE, 7),  # after some rows that lie in no carry
+]
+CARRIED_ROWS = [*range(70), *range(75, ROWS)]
+
+
+@pytest.fixture(params=VARIANTS)
+def kernels(request):
+    torch.manual_seed(0)
+    return CpuKernels(torch.bfloat16, 3, request.param)
+
+
+def assert_matches_reference(kernels, shape, run):
+    """One layer's states lie between two others', which must not change."""
+    ours = torch.randn(SLOTS, 3, *shape)
+    ours[UNREAD_SLOTS] = torch.nan
+    theirs = ours.clone()
+    actual, expected = run(kernels, ours[:, 1], CARRIES), run(REFERENCE, theirs[:, 1], CARRIES)
+    torch.testing.assert_close(actual[CARRIED_ROWS], expected[CARRIED_ROWS], rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(ours, theirs, equal_nan=True)
+
+
+def convolution(taps, channels, gated):
+    x, weight = torch.randn(ROWS, channels * (3 if gated else 1)), torch.randn(taps, channels)
+    return (taps - 1, channels), lambda kernels, tails, carries: kernels.convolve(
+        x, weight, tails, kernels.plan_carries(carries), gated
+    )
+
+
+def delta_layer(key_heads, key_dim, value_heads, value_dim):
+    z = torch.randn(ROWS, value_heads * value_dim)
+    qkv = torch.randn(ROWS, 2 * key_heads * key_dim + z.shape[1])
+    gates = 2 * torch.randn(ROWS, 2 * value_heads)
+    gates[20], gates[30] = 200, -200
+    rates = torch.logspace(-2, 1, value_heads)
+    weights = DeltaWeights(rates, torch.randn(value_heads), torch.randn(value_dim), 1e-5)
+    return (value_heads, key_dim, value_dim), lambda kernels, states, carries: kernels.delta_rule(
+        qkv, gates, z, weights, states, kernels.plan_carries(carries)
+    )
+
+
+@pytest.mark.parametrize(("taps", "channels"), [(2, 5), (3, 64), (4, 1101)])
+@pytest.mark.parametrize("gated", [False, True])
+def test_convolution_carries_its_tail(kernels, taps, channels, gated):
+    assert_matches_reference(kernels, *convolution(taps, channels, gated))
+
+
+@pytest.mark.parametrize("sizes", [(2, 128, 2, 128), (2, 16, 6, 32), (1, 7, 2, 43), (2, 9, 2, 3)], ids=str)
+def test_delta_rule_carries_its_state(kernels, sizes):
+    assert_matches_reference(kernels, *delta_layer(*sizes))
+
+
+@pytest.mark.parametrize(("layer", "sizes"), [(convolution, (4, 50, False)), (delta_layer, (1, 32, 2, 32))])
+def test_a_step_for_each_row_gives_exactly_what_one_chunk_does(kernels, layer, sizes):
+    shape, run = layer(*sizes)
+    states = torch.empty(2, *shape)
+    whole = run(kernels, states, [Carry(0, ROWS, 0, NOWHERE, 0)])
+    stepped = [run(kernels, states, [Carry(row, 1, row, 1, 1)])[row] for row in range(ROWS)]
+    assert torch.equal(torch.stack(stepped), whole)
+    assert torch.equal(states[0], states[1])
