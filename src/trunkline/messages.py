@@ -5,7 +5,7 @@ Silence therefore means that steps are not advancing.
 """
 
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from trunkline.records import (
     CacheUsage,
@@ -19,6 +19,7 @@ from trunkline.records import (
 )
 
 MAX_CHOICES = 128
+EXCERPT_TOKENS = 48  # of a text that is quoted to people
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,11 +75,39 @@ class ListPins:
 
 
 @dataclass(frozen=True, slots=True)
+class Explain:
+    """What would this request find cached now? Answered by `Explained`, and changes nothing."""
+
+    submit: Submit
+
+    @property
+    def request_id(self) -> int:
+        return self.submit.request_id
+
+
+@dataclass(frozen=True, slots=True)
+class Survey:
+    """Draw a tenant's part of the tree. Answered by `Surveyed`, some steps later if the tree is large."""
+
+    request_id: int
+    tenant: str
+
+
+@dataclass(frozen=True, slots=True)
+class Locate:
+    """Answered by `Located`: the prefix that ends with a block of the tenant's latest survey."""
+
+    request_id: int
+    tenant: str
+    block: int
+
+
+@dataclass(frozen=True, slots=True)
 class Stop:
     """Drop open requests, write what the disk tier lacks, and exit."""
 
 
-Command: TypeAlias = Submit | Abort | Flush | Unpin | ListPins | Stop
+Command: TypeAlias = Submit | Abort | Flush | Unpin | ListPins | Explain | Survey | Locate | Stop
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,6 +120,15 @@ class Progress:
     processed: int  # includes `cached`
 
 
+class Miss(NamedTuple):
+    """Why a prompt's reuse ended at `at_token`."""
+
+    reason: Literal["new", "diverged", "evicted", "no_checkpoint"]
+    at_token: int
+    known_tokens: int  # how far the prompt is the same as an earlier sequence
+    instead: Tokens  # how that sequence went on from there, if it did
+
+
 @dataclass(frozen=True, slots=True)
 class Prefilled:
     """Sent once for each request, before any `Generated`."""
@@ -98,6 +136,7 @@ class Prefilled:
     request_id: int
     cache: CacheUsage
     prompt_scores: list[Score] | None  # for prompt[1:], if asked for
+    miss: Miss | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,7 +171,50 @@ class Pins:
     pins: list[NamedPin]
 
 
-Event: TypeAlias = Progress | Prefilled | Generated | Failed | Done | Pins
+@dataclass(frozen=True, slots=True)
+class Explained:
+    request_id: int
+    cache: CacheUsage
+    miss: Miss | None
+
+
+class Block(NamedTuple):
+    """A run of tokens in the tree that has no fork and looks the same throughout."""
+
+    id: int
+    parent: int | None
+    start: int
+    end: int
+    weight: int  # its tokens and all of those under it
+    tier: str
+    frontier: int  # where its written rows end
+    pinned: bool
+    requests: int  # that hold it now
+    salted: bool
+    checkpoints: list[int]
+    quote: Tokens  # how it begins
+
+
+class Outline(NamedTuple):
+    blocks: list[Block]  # only some of a large tree's; parents come before their children
+    tokens: int
+    device_tokens: int  # with the slots of checkpoints
+    host_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Surveyed:
+    request_id: int
+    outline: Outline
+
+
+@dataclass(frozen=True, slots=True)
+class Located:
+    request_id: int
+    prefix: tuple[Namespace, Tokens] | None
+
+
+Event: TypeAlias = Progress | Prefilled | Generated | Failed | Done | Pins | Explained | Surveyed | Located
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,8 +5,22 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
+from trunkline.engine.explainer import Explainer
 from trunkline.engine.named_pins import NamedPins
-from trunkline.messages import Abort, Command, Flush, ListPins, Pins, Report, Submit, Unpin
+from trunkline.engine.surveyor import Surveyor
+from trunkline.messages import (
+    Abort,
+    Command,
+    Explain,
+    Flush,
+    ListPins,
+    Locate,
+    Pins,
+    Report,
+    Submit,
+    Survey,
+    Unpin,
+)
 from trunkline.runner.interface import Launcher, Pending
 from trunkline.scheduler.scheduler import Scheduler
 from trunkline.tiers.interface import HostCopier, Storage
@@ -28,6 +42,8 @@ class Engine:
     ) -> None:
         self.scheduler = scheduler
         self.named_pins = NamedPins(scheduler.cache.pins, storage)
+        self.explainer = Explainer(scheduler.cache, storage)
+        self.surveyor = Surveyor(scheduler)
         self._runner = runner
         self._copier = copier
         self._storage = storage
@@ -48,16 +64,26 @@ class Engine:
         scheduler.cache.pins.expire()
         match command:
             case Submit():
+                self.explainer.submit(command)
                 scheduler.submit(command)
             case Abort():
+                self.explainer.abort(command)
                 scheduler.abort(command)
             case Flush():
                 self._drain()  # so that requests that have ended hold nothing
+                self.explainer.flush(command.tenant)
+                self.surveyor.flush(command.tenant)
                 scheduler.flush(command)
             case Unpin(request_id, tenant, name):
                 scheduler.events.append(Pins(request_id, self.named_pins.remove(tenant, name)))
             case ListPins(request_id, tenant):
                 scheduler.events.append(Pins(request_id, self.named_pins.of(tenant)))
+            case Explain(submit):
+                scheduler.events.append(self.explainer.foresee(submit))
+            case Survey():
+                self.surveyor.ask(command)
+            case Locate():
+                scheduler.events.append(self.surveyor.locate(command))
 
     def step(self) -> bool:
         """Does whatever can be done now, and says whether there was anything."""
@@ -76,7 +102,7 @@ class Engine:
 
     def report(self) -> Report:
         events, self.scheduler.events = self.scheduler.events, []
-        return Report(events, self.scheduler.stats())
+        return Report([self.explainer.annotate(event) for event in events], self.scheduler.stats())
 
     def run_until_idle(self) -> Report:
         self._step_while(lambda: self.busy)

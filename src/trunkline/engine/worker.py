@@ -28,7 +28,7 @@ def serve(engine: Engine, connection: Connection) -> None:
             engine.handle(command)
             wait = 0.0
         advanced = engine.step()
-        wait = 0.0 if advanced else _pause(engine)
+        wait = 0.0 if engine.surveyor.advance() or advanced else _pause(engine)
         report, now = engine.report(), time.monotonic()
         # An engine that has requests and makes no headway falls silent, which is how health is judged.
         heartbeat = (advanced or not engine.serving) and now - reported_at >= _HEARTBEAT_SECONDS / 2

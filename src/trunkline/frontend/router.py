@@ -2,29 +2,38 @@
 
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
+from typing import Any, TypeVar
 
 from trunkline.errors import EngineError, RequestError, TrunklineError
 from trunkline.frontend.generation import Generation, Listener
+from trunkline.frontend.journal import Journal
+from trunkline.frontend.misses import PlaceFinder, describe_miss
 from trunkline.frontend.prepare import Job
 from trunkline.messages import (
     Abort,
     Command,
+    Done,
     Event,
+    Explain,
     Failed,
     Flush,
     Generated,
     ListPins,
+    Locate,
     Pins,
     Prefilled,
     Report,
     Stats,
+    Survey,
     Unpin,
 )
 from trunkline.records import NamedPin, Speculation
 from trunkline.text.tokenizer import Tokenizer
+
+_Answer = TypeVar("_Answer", bound=Event)
 
 
 class PinBudgetError(RequestError):
@@ -38,12 +47,17 @@ class NotFiniteError(EngineError):
 class Router:
     """Safe from any thread. Listeners run on the thread that calls `dispatch`, and must not block."""
 
-    def __init__(self, send: Callable[[Command], None], tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, send: Callable[[Command], None], tokenizer: Tokenizer, place_of: PlaceFinder = lambda *_: None
+    ) -> None:
         self._send = send
         self._tokenizer = tokenizer
+        self._place_of = place_of
         self._lock = threading.Lock()
         self._generations: dict[int, Generation] = {}
-        self._questions: dict[int, Future[list[NamedPin]]] = {}
+        self._questions: dict[int, Future[Any]] = {}
+        self._submit_times: dict[int, float] = {}
+        self.journals: defaultdict[str, Journal] = defaultdict(Journal)
         self.waiting_by_tenant: Counter[str] = Counter()
         self.stats = Stats()
         self.last_report_time = time.monotonic()
@@ -54,6 +68,7 @@ class Router:
         with self._lock:
             self._check_open()
             self._generations[generation.id] = generation
+            self._submit_times[generation.id] = time.monotonic()
             self.waiting_by_tenant[job.request.tenant] += 1
             self._send(job.submit)
         return generation
@@ -67,13 +82,13 @@ class Router:
 
     def ask(self, command: Flush | Unpin | ListPins) -> Future[list[NamedPin]]:
         """The answer holds the pins that the engine listed; none for a flush."""
-        answer: Future[list[NamedPin]] = Future()
-        answer.set_running_or_notify_cancel()  # a command that has been sent cannot be cancelled
-        with self._lock:
-            self._check_open()
-            self._questions[command.request_id] = answer
-            self._send(command)
-        return answer
+        if isinstance(command, Flush):
+            self._tokenizer.forget(command.tenant)
+        return self._ask(command)
+
+    def inquire(self, command: Explain | Survey | Locate, answer: type[_Answer]) -> Future[_Answer]:
+        """The answer is the engine's own event."""
+        return self._ask(command)
 
     def dispatch(self, report: Report) -> None:
         with self._lock:
@@ -83,10 +98,7 @@ class Router:
                 if generation := self._generations.get(event.request_id):
                     self._apply(generation, event)
                 elif answer := self._questions.pop(event.request_id, None):
-                    if isinstance(event, Failed):
-                        answer.set_exception(EngineError(event.message))
-                    else:
-                        answer.set_result(event.pins if isinstance(event, Pins) else [])
+                    _settle(answer, event)
 
     def close(self, reason: str) -> None:
         """Fails everything that is open, and everything that comes later."""
@@ -96,6 +108,24 @@ class Router:
                 self._fail(generation, EngineError(reason))
             while self._questions:
                 self._questions.popitem()[1].set_exception(EngineError(reason))
+
+    def _ask(self, command: Flush | Unpin | ListPins | Explain | Survey | Locate) -> Future[Any]:
+        answer: Future[Any] = Future()
+        answer.set_running_or_notify_cancel()  # a command that has been sent cannot be cancelled
+        with self._lock:
+            self._check_open()
+            self._questions[command.request_id] = answer
+            if isinstance(command, Flush):
+                self._erase_journal(command.tenant)
+            self._send(command)
+        return answer
+
+    def _erase_journal(self, tenant: str) -> None:
+        """The sums stay. Text goes, and open requests will bring none."""
+        self.journals[tenant].recent.clear()
+        for generation in self._generations.values():
+            if generation.request.tenant == tenant:
+                self._submit_times.pop(generation.id, None)
 
     def _apply(self, generation: Generation, event: Event) -> None:
         if generation.waiting:
@@ -110,12 +140,20 @@ class Router:
             if choice.finish_reason is not None:
                 self._end_choice(generation, event)
         elif isinstance(event, Prefilled):
-            generation.cache, generation.prompt_scores = event.cache, event.prompt_scores
+            self._finish_prompt(generation, event)
         elif isinstance(event, Failed):
             kind = PinBudgetError if event.cause == "pin_budget" else NotFiniteError
             self._fail(generation, kind(event.message))
             return
         generation.listener(generation, event)
+
+    def _finish_prompt(self, generation: Generation, event: Prefilled) -> None:
+        job = generation.job
+        generation.cache, generation.prompt_scores = event.cache, event.prompt_scores
+        generation.miss = describe_miss(event.miss, job, self._tokenizer, self._place_of)
+        # Pins and reading ahead ask for no token, and are nobody's wait.
+        if job.submit.sampling.max_tokens and (submitted_at := self._submit_times.get(generation.id)):
+            self.journals[job.request.tenant].add(generation, submitted_at)
 
     def _end_choice(self, generation: Generation, event: Generated) -> None:
         if event.finish_reason is None:
@@ -131,6 +169,7 @@ class Router:
 
     def _forget(self, generation: Generation) -> None:
         del self._generations[generation.id]
+        self._submit_times.pop(generation.id, None)
         if generation.waiting:
             self._leave_queue(generation)
 
@@ -141,3 +180,15 @@ class Router:
     def _check_open(self) -> None:
         if self.closed_because is not None:
             raise EngineError(self.closed_because)
+
+
+def _settle(answer: Future[Any], event: Event) -> None:
+    match event:
+        case Failed():
+            answer.set_exception(EngineError(event.message))
+        case Pins():
+            answer.set_result(event.pins)
+        case Done():
+            answer.set_result([])
+        case _:
+            answer.set_result(event)

@@ -4,16 +4,19 @@ from collections.abc import Sequence
 from typing import Any
 
 from trunkline.frontend.generation import Generation
-from trunkline.records import Speculation
-from trunkline.server.metrics import CACHE_SOURCES
+from trunkline.frontend.journal import CACHE_SOURCES
+from trunkline.records import CacheUsage, Speculation
 
 
 def beside_usage(generations: Sequence[Generation]) -> dict[str, Any]:
     speculation = sum((generation.speculation for generation in generations), Speculation())
+    miss = next((generation.miss for generation in generations if generation.miss), None)
     return {
-        "cache": {
-            name: sum(getattr(generation.cache, name) for generation in generations)
-            for name in (*CACHE_SOURCES, "pinned_tokens")
-        },
+        "cache": cache_object([generation.cache for generation in generations], miss),
         "speculation": {"steps": speculation.steps, "acceptance_length": speculation.acceptance_length},
     }
+
+
+def cache_object(usages: Sequence[CacheUsage], miss: dict[str, Any] | None) -> dict[str, Any]:
+    sums = {name: sum(getattr(usage, name) for usage in usages) for name in (*CACHE_SOURCES, "pinned_tokens")}
+    return {**sums, "miss": miss}

@@ -1,0 +1,52 @@
+// The box to try a prompt.
+
+import { SOURCES, ask, attempt, bar, call, element, find, missLine, sum, whole } from "./page.js";
+
+const form = find("#trial");
+let running = new AbortController();
+
+form.addEventListener("submit", (event) => {
+  event.preventDefault();
+  running.abort();
+  running = new AbortController();
+  const { system, prompt, raw } = Object.fromEntries(new FormData(form));
+  const messages = [system && { role: "system", content: system }, { role: "user", content: prompt }].filter(Boolean);
+  const body = raw ? { prompt: [system, prompt].filter(Boolean).join("\n") } : { messages };
+  find("#reply").replaceChildren();
+  find("#verdict").replaceChildren();
+  attempt(form, () => (event.submitter?.value === "explain" ? explain : send)(body, running.signal));
+});
+
+async function explain(body, signal) {
+  const { prompt_tokens, cache } = await ask("POST", "v1/cache/explain", body, signal);
+  showVerdict("would be", prompt_tokens, cache);
+}
+
+async function send(body, signal) {
+  const path = body.messages ? "v1/chat/completions" : "v1/completions";
+  const options = { max_tokens: 128, stream: true, stream_options: { include_usage: true } };
+  for await (const { error, choices, usage, cache } of events(await call("POST", path, { ...body, ...options }, signal))) {
+    if (error) throw new Error(error.message);
+    find("#reply").append(choices[0]?.delta?.content ?? choices[0]?.text ?? "");
+    if (usage) showVerdict("were", usage.prompt_tokens, cache);
+  }
+}
+
+async function* events(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let unfinished = "";
+  for (let chunk = await reader.read(); !chunk.done; chunk = await reader.read()) {
+    const lines = (unfinished + chunk.value).split("\n");
+    unfinished = lines.pop();
+    yield* lines.filter((line) => line.startsWith("data: {")).map((line) => JSON.parse(line.slice("data:".length)));
+  }
+}
+
+function showVerdict(verb, promptTokens, cache) {
+  const reused = sum(SOURCES, (source) => cache[source]);
+  find("#verdict").replaceChildren(
+    element("p", { className: "muted" }, `${whole(reused)} of ${whole(promptTokens)} prompt tokens ${verb} reused`),
+    bar(SOURCES.map((source) => [source, cache[source] / promptTokens])),
+    missLine(cache.miss) ?? "",
+  );
+}
