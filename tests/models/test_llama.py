@@ -1,9 +1,8 @@
-import json
-
 import pytest
 import torch
 
 from tests.engine.rig import Rig, random_tokens
+from tests.models.rig import edit_config
 from tests.tiny import Oracle, save_tiny_llama
 from trunkline.errors import StartupError
 from trunkline.hub import locate_model
@@ -26,11 +25,6 @@ SHAPES = {
     "llama3 rope": {"rope_parameters": {**LLAMA3_ROPE, "rope_theta": 500000.0}},
     "linear rope": {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 10000.0}},
 }
-
-
-def edit_config(folder, **changes):
-    config = json.loads((folder / "config.json").read_text()) | changes
-    (folder / "config.json").write_text(json.dumps({k: v for k, v in config.items() if v is not None}))
 
 
 @pytest.mark.parametrize("shape", SHAPES)

@@ -1,12 +1,34 @@
 """A model's shape, read from its config.json."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from trunkline.errors import StartupError
 from trunkline.hub import read_json
 from trunkline.kernels.interface import Heads
+
+GENERIC = "generic"  # the family of every decoder that has no wiring of its own
+FULL, SLIDING = "full_attention", "sliding_attention"
+
+# Checkpoints that hold a vision tower too, and the model_type of their text part unless it names one.
+_TEXT_PARTS = {"gemma3": "gemma3_text", "qwen3_5": "qwen3_5_text", "mistral3": "mistral", "lfm2_vl": "lfm2"}
+# Options that no family implements, and the values at which they do nothing.
+_NEUTRAL = {
+    "attn_logit_softcapping": None,
+    "final_logit_softcapping": None,
+    "use_bidirectional_attention": False,
+    "is_causal": True,
+    "is_encoder_decoder": False,
+    "alibi": False,
+    "attention_chunk_size": None,
+}
+_NEUTRAL_IF_WIRED = {
+    "hidden_act": "silu",
+    "hidden_activation": "gelu_pytorch_tanh",
+    "mlp_bias": False,
+    "conv_bias": False,
+}
 
 
 @dataclass(frozen=True)
@@ -24,51 +46,109 @@ class ModelConfig:
     attention_bias: bool
     dtype: str  # that the weights were published in
     eos_tokens: frozenset[int]
+    layer_types: tuple[str, ...] = ()  # as transformers names them
+    window: int | None = None  # of SLIDING layers; None if it would hide nothing
+    options: dict[str, Any] = field(default_factory=dict)  # all of the text model's, with defaults filled in
 
 
 def read_config(folder: Path, families: list[str]) -> ModelConfig:
     path = folder / "config.json"
     raw = read_json(path)
-    if (family := raw.get("model_type")) not in families:
-        raise StartupError(f"{path} has model_type {family!r}; Trunkline runs: {', '.join(families)}")
     if raw.get("quantization_config"):
         raise StartupError(f"{path} describes quantized weights; Trunkline loads 16- and 32-bit floats")
-    for option, supported in (("hidden_act", "silu"), ("mlp_bias", False)):
-        if raw.get(option, supported) != supported:
-            raise StartupError(f"{path} has {option} {raw[option]!r}, which Trunkline does not support")
     generation = folder / "generation_config.json"
     try:
-        return _parse(raw, read_json(generation) if generation.is_file() else {})
-    except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
+        options = _text_options(raw, path)
+        family = options["model_type"] if options["model_type"] in families else GENERIC
+        if family not in families:
+            raise StartupError(f"{path} has model_type {raw['model_type']!r}, not {' or '.join(families)}")
+        for option, neutral in (_NEUTRAL | ({} if family == GENERIC else _NEUTRAL_IF_WIRED)).items():
+            if options.get(option) not in (None, neutral):
+                raise StartupError(
+                    f"{path} has {option} {options[option]!r}, which Trunkline does not support"
+                )
+        return _parse(family, options, raw, read_json(generation) if generation.is_file() else {})
+    except (AttributeError, KeyError, TypeError, ValueError, ZeroDivisionError) as error:
         raise StartupError(f"{path} has a missing or unusable value: {error}") from None
 
 
-def _parse(raw: dict[str, Any], generation: dict[str, Any]) -> ModelConfig:
-    query_heads = int(raw["num_attention_heads"])
+def _text_options(raw: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Published configs lean on transformers' defaults and old spellings, so it reads them."""
+    kind = raw.get("model_type")
+    if kind == "llama":  # needs neither, and starts seconds sooner without the import
+        return raw
+    from transformers import CONFIG_MAPPING
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    if kind in _TEXT_PARTS:
+        raw = {"model_type": _TEXT_PARTS[kind]} | raw["text_config"]
+        kind = raw["model_type"]
+    if kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or CONFIG_MAPPING[kind].sub_configs.get("text_config"):
+        raise StartupError(
+            f"{path} has model_type {kind!r}, which is not a text decoder that transformers knows. "
+            "Code from a model's folder is never run."
+        )
+    try:
+        # These options can name code on the hub.
+        config = CONFIG_MAPPING[kind](**{name: raw[name] for name in raw if "_implementation" not in name})
+    except Exception as error:  # its validators raise classes of their own
+        raise ValueError(" ".join(str(error).split())) from None
+    aliases = {name: getattr(config, name, None) for name in config.attribute_map}
+    return config.to_dict() | aliases | {"model_type": kind}
+
+
+def _parse(
+    family: str, options: dict[str, Any], raw: dict[str, Any], generation: dict[str, Any]
+) -> ModelConfig:
+    if family == GENERIC:  # which learns its heads by running the model
+        heads, inner = Heads(0, 0, 0), 0
+    else:
+        heads, inner = _heads(options), int(options["intermediate_size"])
+    # transformers 5 keeps in rope_parameters what earlier versions spread over two keys.
+    rope = {"rope_theta": options.get("rope_theta", 10000.0)}
+    rope |= options.get("rope_parameters") or options.get("rope_scaling") or {}
+    max_positions = max(int(options.get("max_position_embeddings") or 2048), _yarn_positions(rope))
+    layers, window = int(options["num_hidden_layers"]), options.get("sliding_window")
+    if family == "llama" or not 0 < (window or 0) < max_positions:
+        window = None
+    layer_types = options.get("layer_types") or [SLIDING] * layers
+    return ModelConfig(
+        family=family,
+        vocab_size=int(options["vocab_size"]),
+        hidden_size=int(options["hidden_size"]),
+        intermediate_size=inner,
+        layers=layers,
+        heads=heads,
+        max_positions=max_positions,
+        norm_eps=float(options.get("norm_eps" if family == "lfm2" else "rms_norm_eps") or 1e-6),
+        rope=rope,
+        tied_embeddings=bool(options.get("tie_word_embeddings") or raw.get("tie_word_embeddings")),
+        attention_bias=bool(options.get("attention_bias")),
+        dtype=raw.get("dtype") or raw.get("torch_dtype") or "bfloat16",
+        eos_tokens=_eos_tokens(raw) | _eos_tokens(options) | _eos_tokens(generation),
+        layer_types=tuple(FULL if kind == SLIDING and not window else kind for kind in layer_types),
+        window=window,
+        options=options,
+    )
+
+
+def _heads(options: dict[str, Any]) -> Heads:
+    query_heads = int(options["num_attention_heads"])
     heads = Heads(
         query_heads,
-        int(raw.get("num_key_value_heads") or query_heads),
-        int(raw.get("head_dim") or raw["hidden_size"] // query_heads),
+        int(options.get("num_key_value_heads") or query_heads),
+        int(options.get("head_dim") or options["hidden_size"] // query_heads),
     )
     if heads.query % heads.key_value or heads.dim % 2:
         raise ValueError(heads)
-    # transformers 5 keeps in rope_parameters what earlier versions spread over two keys.
-    scaling = raw.get("rope_parameters") or raw.get("rope_scaling") or {}
-    return ModelConfig(
-        family=raw["model_type"],
-        vocab_size=int(raw["vocab_size"]),
-        hidden_size=int(raw["hidden_size"]),
-        intermediate_size=int(raw["intermediate_size"]),
-        layers=int(raw["num_hidden_layers"]),
-        heads=heads,
-        max_positions=int(raw.get("max_position_embeddings", 2048)),
-        norm_eps=float(raw.get("rms_norm_eps", 1e-6)),
-        rope={"rope_theta": raw.get("rope_theta", 10000.0), **scaling},
-        tied_embeddings=bool(raw.get("tie_word_embeddings")),
-        attention_bias=bool(raw.get("attention_bias")),
-        dtype=raw.get("dtype") or raw.get("torch_dtype") or "bfloat16",
-        eos_tokens=_eos_tokens(raw) | _eos_tokens(generation),
-    )
+    return heads
+
+
+def _yarn_positions(rope: dict[str, Any]) -> int:
+    """Qwen's instructions for a longer context add YaRN and leave max_position_embeddings as it was."""
+    if (rope.get("rope_type") or rope.get("type")) != "yarn":
+        return 0
+    return int(rope["factor"] * rope["original_max_position_embeddings"])
 
 
 def _eos_tokens(config: dict[str, Any]) -> frozenset[int]:

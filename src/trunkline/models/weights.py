@@ -6,6 +6,7 @@ from typing import Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file
 from torch import Tensor
 
 from trunkline.errors import StartupError
@@ -21,28 +22,35 @@ class Weights(Protocol):
 class SafetensorsWeights:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._file_by_name: dict[str, Path] = {}
+        self._places: dict[str, tuple[Path, str]] = {}
         for path in _weight_files(folder):
             try:
                 with safe_open(path, "pt") as file:
-                    self._file_by_name |= dict.fromkeys(file.keys(), path)
+                    keys = file.keys()
             except (OSError, SafetensorError) as error:
                 raise StartupError(f"cannot read {path}: {error}") from None
+            # Beside a vision tower, the text model's names have this before or after their "model.".
+            self._places |= {key.replace("language_model.", ""): (path, key) for key in keys}
 
     def __contains__(self, name: str) -> bool:
-        return name in self._file_by_name
+        return name in self._places
 
     def get(self, name: str, *shape: int) -> Tensor:
         if name not in self:
             raise StartupError(f"the weights in {self._folder} lack {name}")
+        path, key = self._places[name]
         # Mapped anew for each tensor: one lasting map would keep a second copy of the model resident.
-        with safe_open(self._file_by_name[name], "pt") as file:
-            tensor: Tensor = file.get_tensor(name)
+        with safe_open(path, "pt") as file:
+            tensor: Tensor = file.get_tensor(key)
         if tensor.shape != shape:
             raise StartupError(f"{name} has shape {tuple(tensor.shape)}, but config.json implies {shape}")
         if tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16):
             raise StartupError(f"{name} is {tensor.dtype}; Trunkline loads 16- and 32-bit floats")
         return tensor
+
+    def everything(self) -> dict[str, Tensor]:
+        files = {path: load_file(path) for path in _weight_files(self._folder)}
+        return {name: files[path][key] for name, (path, key) in self._places.items()}
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -1,0 +1,29 @@
+"""Gemma 3: mostly sliding windows, with a norm on each side of every layer."""
+
+from trunkline.models.attention import Attention, head_norms
+from trunkline.models.config import FULL, SLIDING
+from trunkline.models.decoder import Block, Decoder, named_layers
+from trunkline.models.layers import GatedMlp, Loader, RmsNorm
+from trunkline.models.rope import Rope
+
+
+def gemma3(load: Loader) -> Decoder:
+    config = load.config
+    ropes = {kind: Rope(config.rope[kind], config.heads.dim, load.kernels.device) for kind in (FULL, SLIDING)}
+    scale = config.options["query_pre_attn_scalar"] ** -0.5
+    blocks = []
+    # A window too wide to hide anything makes a layer FULL, but the layer keeps its declared type's angles.
+    for (name, kind), declared in zip(named_layers(load), config.options["layer_types"], strict=True):
+        norms = head_norms(load, f"{name}.self_attn.q_norm", f"{name}.self_attn.k_norm", offset=1)
+        block = Block(
+            RmsNorm(load, f"{name}.input_layernorm", offset=1),
+            Attention(
+                load, f"{name}.self_attn", ropes[declared], sliding=kind == SLIDING, norms=norms, scale=scale
+            ),
+            RmsNorm(load, f"{name}.pre_feedforward_layernorm", offset=1),
+            GatedMlp(load, f"{name}.mlp", gelu=True),
+            mixer_output_norm=RmsNorm(load, f"{name}.post_attention_layernorm", offset=1),
+            mlp_output_norm=RmsNorm(load, f"{name}.post_feedforward_layernorm", offset=1),
+        )
+        blocks.append(block)
+    return Decoder(load, blocks, RmsNorm(load, "model.norm", offset=1), input_scale=config.hidden_size**0.5)

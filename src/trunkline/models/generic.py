@@ -1,0 +1,195 @@
+"""Any other full-attention decoder: transformers' own layers, with our attention, cache and matmuls."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from trunkline.errors import StartupError
+from trunkline.kernels.interface import Heads, Kernels
+from trunkline.models.config import FULL, SLIDING, ModelConfig
+from trunkline.models.interface import Activations, Batch, RowGroup, State
+from trunkline.models.layers import Loader, Projection
+from trunkline.models.weights import SafetensorsWeights
+
+# What models pass to their attention that has no bearing on its result. `read_config` has judged the window.
+_HARMLESS = {"dropout", "position_ids", "cache_position", "use_cache", "sliding_window", "max_seqlen"}
+_DESCRIPTIONS = {"s_aux": "attention sinks", "softcap": "a soft cap on attention scores"}
+
+
+class Generic:
+    """A step's rows go through as one sequence. That is right if they meet only in attention: see `_probe`."""
+
+    state: State | None = None
+    capturable = False
+
+    def __init__(self, load: Loader) -> None:
+        self.config, self._kernels = load.config, load.kernels
+        _check_options(load.config)
+        self._model = _load(load)
+        _pack_matrices(self._model, load.kernels)
+        self._dtype = load.kernels.embed(load.kernels.pack(torch.zeros(2, 64)), self._indices([0])).dtype
+        self._model.to(load.kernels.device)
+        for parameter in self._model.parameters():  # not buffers: RoPE's frequencies must stay float32
+            parameter.data = parameter.data.to(self._dtype)
+        decoder = self._model.get_decoder()
+        self._decode = decoder.forward
+        try:
+            self._layers, heads, output = self._probe()
+            # From here on, the whole model is only its head, with whatever scaling that has.
+            decoder.forward = lambda *_, inputs_embeds, **__: dataclasses.replace(
+                output, last_hidden_state=inputs_embeds
+            )
+            self.logits(output.last_hidden_state[0])
+        except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
+            _refuse(self.config, f"does not run through transformers' attention interface ({error})")
+        self.config = dataclasses.replace(load.config, heads=heads)
+        self.row_groups: tuple[RowGroup, ...] = (RowGroup(self._layers * 2 * heads.key_value, heads.dim),)
+
+    def bind(self, pools: Sequence[Tensor]) -> None:
+        (pool,) = pools
+        self._planes = [planes.chunk(2) for planes in pool.chunk(self._layers)]
+
+    def forward(self, batch: Batch) -> Activations:
+        planes = iter(self._planes)
+
+        def attend(_: nn.Module, *qkv: Tensor, scaling: float | None = None, **__: Any) -> Tensor:
+            keys, values = next(planes)
+            rows = torch.cat([part[0].transpose(0, 1) for part in qkv[:3]], dim=1).flatten(1).to(self._dtype)
+            queries = self._kernels.rotate_and_store(rows.contiguous(), None, batch.write_slots, keys, values)
+            attended = self._kernels.attend(queries, keys, values, batch.attention, scaling)
+            return attended.view(1, *queries.shape)
+
+        output = self._run(batch.tokens, batch.positions, attend, output_hidden_states=bool(batch.taps))
+        hidden = output.last_hidden_state[0]
+        features = torch.cat([output.hidden_states[i][0] for i in batch.taps], dim=1) if batch.taps else None
+        return Activations(hidden if batch.output_rows is None else hidden[batch.output_rows], features)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        rows: Tensor = self._model.get_input_embeddings().weight[tokens]
+        return rows
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits: Tensor = self._model(inputs_embeds=hidden[None], return_dict=True).logits[0]
+        return logits.float().contiguous()
+
+    def _run(self, tokens: Tensor, positions: Tensor, attend: Callable[..., Tensor], **options: bool) -> Any:
+        inputs = {"input_ids": tokens[None].long(), "position_ids": positions[None].long()}
+        return self._decode(**inputs, use_cache=False, return_dict=True, trunkline_attend=attend, **options)
+
+    def _probe(self) -> tuple[int, Heads, Any]:
+        """Runs a few rows with an attention that mixes nothing, in two orders, and refuses what it must.
+
+        If a row's result depends on the order, something else mixes rows or ignores the positions given.
+        Returns the number of attention calls, their heads, and a sample of the decoder's output.
+        """
+        calls: list[Heads] = []
+
+        def attend(
+            layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, **options: Any
+        ) -> Tensor:
+            _check_attention(self.config, layer, attention_mask, options)
+            if q.shape[3] != v.shape[3] or q.shape[3] % 2:
+                _refuse(self.config, f"has keys of {k.shape[3]} elements and values of {v.shape[3]}")
+            calls.append(Heads(q.shape[1], k.shape[1], q.shape[3]))
+            mixed = q + (k + v).repeat_interleave(q.shape[1] // k.shape[1], dim=1)
+            return mixed.transpose(1, 2).contiguous()
+
+        rows = self._indices(range(3, 11))
+        first, second = (self._run(order, order, attend) for order in (rows, rows.flip(0)))
+        if len(calls) < 2 * self.config.layers:
+            _refuse(self.config, "has layers that do not use transformers' attention interface")
+        if len(set(calls)) > 1:
+            _refuse(self.config, "has layers with different heads")
+        hidden, reordered = first.last_hidden_state[0].float(), second.last_hidden_state[0].flip(0)
+        if (hidden - reordered).norm() > 1e-3 * hidden.norm():
+            _refuse(self.config, "has recurrent layers, or positions that cannot be given")
+        return len(calls) // 2, calls[0], first
+
+    def _indices(self, values: Sequence[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=self._kernels.device)
+
+
+def _refuse(config: ModelConfig, reason: str) -> NoReturn:
+    raise StartupError(
+        f"Trunkline cannot run model_type {config.options['model_type']!r}: it {reason}"
+    ) from None
+
+
+def _check_options(config: ModelConfig) -> None:
+    if other := set(config.layer_types) - {FULL}:
+        _refuse(config, "has a sliding window" if other == {SLIDING} else f"has {min(other)} layers")
+    for rope in (config.rope, config.rope.get(FULL) or {}):
+        # These choose their angles by the longest position in a step, so a cached key could be wrong later.
+        if rope.get("rope_type") in ("dynamic", "longrope"):
+            _refuse(config, f"has {rope['rope_type']} RoPE scaling")
+
+
+def _check_attention(config: ModelConfig, layer: nn.Module, mask: Any, options: dict[str, Any]) -> None:
+    if options.pop("is_causal", None) is False or not getattr(layer, "is_causal", True):
+        _refuse(config, "has attention that is not causal")
+    if mask is not None:
+        _refuse(config, "has a mask or bias of its own on attention scores, such as ALiBi")
+    if (options.get("sliding_window") or config.max_positions) < config.max_positions:
+        _refuse(config, "has a sliding window")
+    for name, value in options.items():
+        if value is not None and name not in {"scaling", *_HARMLESS} and not name.startswith("output_"):
+            _refuse(config, f"has {_DESCRIPTIONS.get(name, f'the attention option {name}')}")
+
+
+def _attention(
+    *arguments: Any, trunkline_attend: Callable[..., Tensor], **options: Any
+) -> tuple[Tensor, None]:
+    return trunkline_attend(*arguments, **options), None
+
+
+transformers.AttentionInterface.register("trunkline", _attention)
+
+
+def _load(load: Loader) -> Any:
+    """transformers is handed tensors, never the folder, so it can open no pickle and run no code."""
+    options = load.config.options
+    config = transformers.CONFIG_MAPPING[options["model_type"]](**options)
+    model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    if not model_class._supports_attention_backend:
+        _refuse(load.config, "does not use transformers' attention interface")
+    config._attn_implementation = "trunkline"
+    if not isinstance(load.weights, SafetensorsWeights):
+        with torch.random.fork_rng([]):
+            torch.manual_seed(0)
+            return model_class(config).eval().requires_grad_(False)
+    tensors = load.weights.everything()
+    transformers.logging.disable_progress_bar()
+    model, report = model_class.from_pretrained(
+        None,
+        config=config,
+        state_dict=tensors,
+        dtype="auto",
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,
+    )
+    if wrong := {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}:
+        _refuse(load.config, f"needs {min(wrong)}, which the weights lack or hold in another shape")
+    return model.requires_grad_(False)
+
+
+class _Packed(nn.Module):
+    def __init__(self, kernels: Kernels[Any, Any], weight: Tensor, bias: Tensor | None, exact: bool) -> None:
+        super().__init__()
+        self._project = Projection(kernels, weight, bias, exact)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._project(x.reshape(-1, x.shape[-1]).contiguous()).view(*x.shape[:-1], -1)
+
+
+def _pack_matrices(model: nn.Module, kernels: Kernels[Any, Any]) -> None:
+    for name in [name for name, module in model.named_modules() if type(module) in (nn.Linear, Conv1D)]:
+        module: Any = model.get_submodule(name)
+        weight = module.weight.T if isinstance(module, Conv1D) else module.weight
+        model.set_submodule(
+            name, _Packed(kernels, weight, module.bias, exact=name.endswith((".gate", ".router")))
+        )

@@ -1,0 +1,31 @@
+"""Qwen3, which normalizes query and key heads, and Qwen3-MoE, which also routes among experts."""
+
+from trunkline.models.attention import Attention, head_norms
+from trunkline.models.config import SLIDING
+from trunkline.models.decoder import Block, Decoder, named_layers
+from trunkline.models.layers import Experts, GatedMlp, Loader, RmsNorm
+from trunkline.models.rope import Rope
+
+
+def qwen3(load: Loader) -> Decoder:
+    rope = Rope(load.config.rope, load.config.heads.dim, load.kernels.device)
+    blocks = []
+    for index, (name, kind) in enumerate(named_layers(load)):
+        norms = head_norms(load, f"{name}.self_attn.q_norm", f"{name}.self_attn.k_norm")
+        block = Block(
+            RmsNorm(load, f"{name}.input_layernorm"),
+            Attention(load, f"{name}.self_attn", rope, sliding=kind == SLIDING, norms=norms),
+            RmsNorm(load, f"{name}.post_attention_layernorm"),
+            _mlp(load, f"{name}.mlp", index),
+        )
+        blocks.append(block)
+    return Decoder(load, blocks, RmsNorm(load, "model.norm"))
+
+
+def _mlp(load: Loader, name: str, index: int) -> GatedMlp | Experts:
+    options = load.config.options
+    count = options.get("num_experts")
+    if not count or index in options["mlp_only_layers"] or (index + 1) % options["decoder_sparse_step"]:
+        return GatedMlp(load, name)
+    inner, top_k = options["moe_intermediate_size"], options["num_experts_per_tok"]
+    return Experts(load, name, count=count, inner=inner, top_k=top_k, rescale=options["norm_topk_prob"])

@@ -1,0 +1,192 @@
+"""Working slots for what cannot be rewound: sliding windows' rows, and recurrent layers' states."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trunkline.kernels.interface import NOWHERE, Carry, Kernels, Read, chains
+from trunkline.models.attention import Attention, share_out
+from trunkline.models.config import ModelConfig
+from trunkline.models.recurrent import Recurrent
+from trunkline.records import Slots
+
+
+class WindowPlan(NamedTuple):
+    write_slots: Tensor
+    attention: Any
+    carries: Sequence[Carry]
+
+
+class Rings:
+    """The latest rows of the window layers, in one pool:
+
+        | slot 0's ring | slot 1's ring | ... | scratch, a row for each of the step's |
+
+    Position p lies at p % window of a ring. A step writes only scratch, so it may be longer than the window
+    and leaves its sources intact. `settle` then moves into the targets' rings the rows that they need.
+    """
+
+    def __init__(self, layers: Sequence[Attention], config: ModelConfig, kernels: Kernels[Any, Any]) -> None:
+        assert config.window
+        self._layers, self._kernels = layers, kernels
+        self._window, self._heads = config.window, config.heads
+        self._planes = len(layers) * 2 * config.heads.key_value
+        self.slot_bytes = self._planes * self._window * config.heads.dim * kernels.dtype.itemsize
+
+    def allocate(self, slots: int, step_rows: int) -> None:
+        self._scratch = slots * self._window
+        self._pool = self._kernels.empty_pool(self._planes, self._scratch + step_rows, self._heads.dim)
+        self._scratch_slots = self._upload(
+            np.arange(self._scratch, self._scratch + step_rows, dtype=np.int32)
+        )
+        share_out(self._pool, self._layers)
+
+    def view(self, slot: int) -> Tensor:
+        return self._pool[:, slot * self._window : (slot + 1) * self._window]
+
+    def plan(self, carries: Sequence[Carry]) -> WindowPlan:
+        reads = []
+        for chain in chains(carries):
+            first, rows = chain[0], sum(carry.rows for carry in chain)
+            slots = self._slots(first, self._oldest_seen(first.position), first.position + rows)
+            reads.append(Read(first.first_row, rows, slots, causal=True, window=self._window))
+        rows = sum(read.rows for read in reads)
+        assert rows <= len(self._scratch_slots)
+        attention = self._kernels.plan_attention(reads, rows, self._heads)
+        return WindowPlan(self._scratch_slots[:rows], attention, carries)
+
+    def settle(self, carries: Sequence[Carry]) -> None:
+        moves = {}  # by target, so that the later of two carries to one slot wins
+        for chain in chains(carries):
+            first = chain[0]
+            for carry in chain:
+                if carry.target != NOWHERE:
+                    end = carry.position + carry.rows
+                    start = max(self._oldest_seen(end), first.position if carry.target == first.source else 0)
+                    moves[carry.target] = self._slots(first, start, end), self._ring(carry.target, start, end)
+        if moves and (table := np.concatenate(list(moves.values()), axis=1)).size:
+            sources, targets = self._upload(table)
+            rows = self._pool.new_empty(len(sources), self._planes, self._heads.dim)
+            self._kernels.gather_rows(self._pool, sources, rows)
+            self._kernels.scatter_rows(self._pool, targets, rows)
+
+    def _oldest_seen(self, position: int) -> int:
+        return max(0, position + 1 - self._window)
+
+    def _ring(self, slot: int, start: int, end: int) -> Slots:
+        return np.arange(start, end, dtype=np.int32) % self._window + slot * self._window
+
+    def _slots(self, first: Carry, start: int, end: int) -> Slots:
+        """Where positions `start` to `end` lie during a step, for the chain that begins with `first`."""
+        shift = self._scratch + first.first_row - first.position
+        fresh = np.arange(max(start, first.position) + shift, end + shift, dtype=np.int32)
+        return np.concatenate([self._ring(first.source, start, first.position), fresh])
+
+    def _upload(self, slots: Slots) -> Tensor:
+        return torch.from_numpy(slots).to(self._kernels.device, non_blocking=True)
+
+
+@dataclass(slots=True)
+class RecurrencePlan:
+    """The step's carries, and each layer's inputs for the rows that `keep` may yet apply."""
+
+    carries: Any
+    offsets: dict[int, int]  # from the first row of a carry to NOWHERE to its place among `rows`
+    rows: Tensor | None  # None if they are all of the step's
+    inputs: dict[Recurrent, list[Tensor]] = field(default_factory=dict)
+
+    def remember(self, layer: Recurrent, inputs: list[Tensor]) -> None:
+        if self.offsets:
+            self.inputs[layer] = (
+                inputs if self.rows is None else [x.index_select(0, self.rows) for x in inputs]
+            )
+
+
+class Recurrences:
+    """The recurrent layers' float32 states. All of a slot's lie together, so a checkpoint is one copy."""
+
+    def __init__(self, layers: Sequence[Recurrent], kernels: Kernels[Any, Any]) -> None:
+        self._layers, self._kernels = layers, kernels
+        self._sizes = [math.prod(shape) for layer in layers for shape in layer.shapes]
+        self.slot_bytes = sum(self._sizes) * torch.float32.itemsize
+
+    def allocate(self, slots: int, step_rows: int) -> None:
+        memory = self._kernels.empty_pool(1, slots, self.slot_bytes // self._kernels.dtype.itemsize)
+        self._states = memory[0].view(torch.float32)
+        parts = iter(self._states.split_with_sizes(self._sizes, dim=1))
+        for layer in self._layers:
+            layer.states = [next(parts).view(slots, *shape) for shape in layer.shapes]
+
+    def view(self, slot: int) -> Tensor:
+        return self._states[slot]
+
+    def plan(self, carries: Sequence[Carry]) -> RecurrencePlan:
+        offsets: dict[int, int] = {}
+        rows: list[int] = []
+        for carry in carries:
+            if carry.target == NOWHERE:
+                offsets[carry.first_row] = len(rows)
+                rows += range(carry.first_row, carry.first_row + carry.rows)
+        some = 0 < len(offsets) < len(carries)
+        chosen = (
+            torch.tensor(rows, dtype=torch.int32).to(self._kernels.device, non_blocking=True)
+            if some
+            else None
+        )
+        self._last = RecurrencePlan(self._kernels.plan_carries(carries), offsets, chosen)
+        return self._last
+
+    def keep(self, carries: Sequence[Carry]) -> None:
+        moved = [carry._replace(first_row=self._last.offsets[carry.first_row]) for carry in carries]
+        plan = self._kernels.plan_carries(moved)
+        for layer, inputs in self._last.inputs.items():
+            layer.advance(inputs, plan)
+
+
+class Plan(NamedTuple):
+    window: WindowPlan | None
+    recurrence: RecurrencePlan | None
+
+
+class CarriedState:
+    """The State of a model with window layers, recurrent layers or both."""
+
+    def __init__(self, rings: Rings | None, recurrences: Recurrences | None) -> None:
+        self._rings, self._recurrences = rings, recurrences
+        self._parts = [part for part in (rings, recurrences) if part is not None]
+        self.slot_bytes = sum(part.slot_bytes for part in self._parts)
+
+    def allocate(self, slots: int, step_rows: int) -> None:
+        for part in self._parts:
+            part.allocate(slots, step_rows)
+
+    def views(self, slot: int) -> list[Tensor]:
+        return [part.view(slot) for part in self._parts]
+
+    def plan(self, carries: Sequence[Carry]) -> Plan:
+        carries = sorted(carries)
+        return Plan(
+            self._rings.plan(carries) if self._rings else None,
+            self._recurrences.plan(carries) if self._recurrences else None,
+        )
+
+    def finish(self, plan: Plan) -> None:
+        """Once every layer has run."""
+        if self._rings and plan.window:
+            self._rings.settle(plan.window.carries)
+
+    def keep(self, carries: Sequence[Carry]) -> None:
+        for carry in carries:
+            if not carry.rows and carry.position and carry.target != carry.source:
+                for target, source in zip(self.views(carry.target), self.views(carry.source), strict=True):
+                    target.copy_(source)
+        carries = sorted(carry for carry in carries if carry.rows)
+        if self._rings and carries:
+            self._rings.settle(carries)
+        if self._recurrences and carries:
+            self._recurrences.keep(carries)
