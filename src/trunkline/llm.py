@@ -6,13 +6,14 @@ import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self, TypeAlias, overload
+from typing import Any, Self, TypeAlias, overload
 
 from trunkline.errors import EngineError
 from trunkline.frontend.fields import record
 from trunkline.frontend.flags import make_settings
-from trunkline.frontend.generation import Generation
+from trunkline.frontend.generation import FinishReason, Generation
 from trunkline.frontend.prepare import Job, new_request_id
+from trunkline.frontend.read_ahead import ReadAhead
 from trunkline.frontend.request import (
     CHAT_FIELDS,
     OPTION_FIELDS,
@@ -27,6 +28,7 @@ from trunkline.frontend.request import (
 from trunkline.frontend.startup import Frontend, start_frontend
 from trunkline.messages import Event, Flush, ListPins, Stop, Unpin
 from trunkline.records import CacheUsage, Score, Speculation
+from trunkline.text.reply import as_message
 
 _Path: TypeAlias = str | os.PathLike[str]
 _Prompt: TypeAlias = str | Sequence[int]
@@ -42,8 +44,10 @@ class Completion:
 
     text: str
     token_ids: list[int]  # with the token that stopped it
-    finish_reason: Literal["stop", "length"]
+    finish_reason: FinishReason
     logprobs: list[Score] | None  # one for each token, if asked for
+    reasoning: str = ""
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)  # as an assistant's message takes them
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +59,7 @@ class Reply(Completion):
     prompt_logprobs: list[Score] | None  # for each prompt token but the first, if asked for
     cache: CacheUsage
     speculation: Speculation = field(default_factory=Speculation)
+    miss: dict[str, Any] | None = None  # why the prompt did not simply extend what was cached
 
     @property
     def cached_tokens(self) -> int:
@@ -96,6 +101,7 @@ class LLM:
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name != "self"}
         self._frontend = start_frontend(make_settings(**arguments))
+        self._read_ahead = ReadAhead(self._frontend.preparer, self._frontend.router)
         # Neither the thread nor the finalizer refers to self, so a forgotten LLM still stops its engine.
         reader = threading.Thread(target=_read_reports, args=[self._frontend], name="trunkline", daemon=True)
         reader.start()
@@ -126,8 +132,8 @@ class LLM:
     def chat(self, messages: Any, **options: Any) -> Reply | list[Reply]:
         """Answers one chat, or each of a list. Messages are in OpenAI's format.
 
-        Takes `generate`'s options, with no default limit on `max_tokens`, and `chat_template_kwargs`,
-        `add_generation_prompt` and `continue_final_message`.
+        Takes `generate`'s options, with no default limit on `max_tokens`, and the chat route's own:
+        `tools`, `tool_choice`, `chat_template_kwargs`, `continue_final_message` and so on.
         """
         chat_options = {name: options.pop(name) for name in CHAT_FIELDS if name in options}
         checked = _read_options(options)
@@ -146,6 +152,7 @@ class LLM:
         prompt: _Prompt | None = None,
         *,
         messages: _Messages | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
         ttl: float | str | None = None,
         cache_salt: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
@@ -175,6 +182,7 @@ class LLM:
 
     def flush(self) -> None:
         """Erases all unpinned state, from every tier."""
+        self._read_ahead.forget("")
         self._frontend.router.ask(Flush(new_request_id(), "")).result()
 
     def close(self) -> None:
@@ -192,6 +200,13 @@ class LLM:
         return [_make_reply(generation) for generation in self._run(jobs)]
 
     def _run(self, jobs: list[Job]) -> list[Generation]:
+        with self._read_ahead.paused():
+            generations = self._wait_for(jobs)
+            for generation in generations:
+                self._read_ahead.offer(generation)
+        return generations
+
+    def _wait_for(self, jobs: list[Job]) -> list[Generation]:
         router = self._frontend.router
         ended: queue.SimpleQueue[Generation] = queue.SimpleQueue()
 
@@ -222,8 +237,20 @@ def _make_reply(generation: Generation) -> Reply:
     for choice in generation.choices:
         text, tokens, scores, _, reason = choice.take()
         assert reason is not None
+        message = as_message(choice.parts)
+        calls = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in message.get("tool_calls", ())
+        ]
         choices.append(
-            Completion(text=text, token_ids=tokens, finish_reason=reason, logprobs=scores if scored else None)
+            Completion(
+                text=text,
+                token_ids=tokens,
+                finish_reason=reason,
+                logprobs=scores if scored else None,
+                reasoning=message.get("reasoning_content", ""),
+                tool_calls=calls,
+            )
         )
     return Reply(
         **vars(choices[0]),
@@ -232,6 +259,7 @@ def _make_reply(generation: Generation) -> Reply:
         prompt_logprobs=generation.prompt_scores,
         cache=generation.cache,
         speculation=generation.speculation,
+        miss=generation.miss,
     )
 
 

@@ -39,6 +39,13 @@ COMPLETION_FAULTS = {
     "best_of": [2],
     "min_tokens": [1],
 }
+BAD_SCHEMAS = [
+    {"type": "wizard"},
+    {"type": "string", "pattern": "("},
+    {"$ref": "#/$defs/missing"},
+    {"type": "integer", "minimum": 2, "maximum": 1},
+    {"enum": [f"choice {number}" for number in range(10**5)]},
+]
 CHAT_FAULTS = [
     ({"messages": []}, "messages"),
     ({"messages": [{"role": "wizard", "content": "x"}]}, "messages[0].role"),
@@ -46,8 +53,20 @@ CHAT_FAULTS = [
     ({"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content[0].type"),
     ({"messages": [{**USER, "cache_control": {"ttl": "soon"}}]}, "messages[0].cache_control.ttl"),
     ({"messages": [{"role": "user", "content": "refuse me"}]}, "messages"),
-    ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
-    ({"response_format": {"type": "json_object"}}, "response_format"),
+    ({"tools": [{"type": "function", "function": {"name": "a b"}}]}, "tools[0].function.name"),
+    (
+        {"tools": [{"function": {"name": "f", "parameters": {"type": "dict"}}}]},
+        "tools[0].function.parameters",
+    ),
+    ({"tools": [{"function": {"name": "f"}}] * 2}, "tools"),
+    ({"tool_choice": "required"}, "tool_choice"),
+    ({"tool_choice": {"type": "function", "function": {"name": "f"}}}, "tool_choice"),
+    ({"messages": [USER, {"role": "tool", "tool_call_id": "7", "content": "x"}]}, "messages[1]"),
+    ({"response_format": {"type": "yaml"}}, "response_format.type"),
+    *(
+        ({"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}, "response_format")
+        for schema in BAD_SCHEMAS
+    ),
     ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
     ({"top_logprobs": 2}, "top_logprobs"),
 ]

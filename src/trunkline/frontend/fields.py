@@ -1,6 +1,7 @@
 """Kinds of field. One declaration both checks a caller's value and describes it in the OpenAPI spec."""
 
 import contextlib
+import re
 import reprlib
 from array import array
 from collections.abc import Callable, Collection, Mapping
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 from trunkline.errors import RequestError
 
 INT32_MAX = 2**31 - 1
+_SECONDS_BY_UNIT = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 class Kind(NamedTuple):
@@ -64,6 +66,15 @@ def string(shortest: int = 0, longest: int | None = None) -> Kind:
     return Kind(check, {"type": "string", **bounds})
 
 
+def matching(pattern: str, expected: str) -> Kind:
+    def check(value: Any, name: str) -> str:
+        if not isinstance(value, str) or not re.fullmatch(pattern, value):
+            refuse(name, expected, value)
+        return value
+
+    return Kind(check, {"type": "string", "pattern": f"^{pattern}$"})
+
+
 def one_of(*choices: str) -> Kind:
     def check(value: Any, name: str) -> str:
         if value not in choices:
@@ -110,6 +121,16 @@ def record(fields: Mapping[str, Kind], required: Collection[str] = ()) -> Kind:
     return Kind(check, {"type": "object", "properties": properties, "required": list(required)})
 
 
+def variant(key: str, kinds: Mapping[str, Kind], default: str | None = None) -> Kind:
+    """An object whose `key` says of which kind it is."""
+    tag = record({key: one_of(*kinds)}, [] if default else [key])
+
+    def check(value: Any, name: str) -> Any:
+        return kinds[tag.check(value, name).get(key, default)].check(value, name)
+
+    return Kind(check, {"anyOf": [kind.schema for kind in kinds.values() if kind.schema is not None]})
+
+
 def converted(kind: Kind, convert: Callable[[Any], Any]) -> Kind:
     return Kind(lambda value, name: convert(kind.check(value, name)), kind.schema)
 
@@ -148,6 +169,15 @@ def _check_token_ids(value: Any, name: str) -> "array[int]":
     refuse(name, "a list of token ids", value)
 
 
+def _check_duration(value: str, name: str) -> float:
+    match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([smhd])", value.strip().lower())
+    if match is None:
+        refuse(name, "seconds, or a duration such as '5m' or '1h'", value)
+    return float(match[1]) * _SECONDS_BY_UNIT[match[2]]
+
+
+SECONDS = number(0, INT32_MAX)
+DURATION = string_or(Kind(_check_duration, {"type": "string", "examples": ["5m", "1h"]}), SECONDS)
 BOOLEAN = Kind(_check_boolean, {"type": "boolean"})
 OBJECT = Kind(_check_object, {"type": "object"})
 STRING = string()

@@ -4,18 +4,19 @@ Output collects here, and readers take what is new. So a reader that falls behin
 and costs no more memory than its finished reply.
 """
 
+from array import array
 from collections.abc import Callable
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from trunkline.errors import TrunklineError
 from trunkline.frontend.prepare import Job
-from trunkline.frontend.request import Options
 from trunkline.messages import Event, Generated
 from trunkline.records import CacheUsage, Score, Speculation
+from trunkline.text.reply import Part, ReplyParser, merge, text_of
 from trunkline.text.stream import Detokenizer, StopScanner
 from trunkline.text.tokenizer import Tokenizer
 
-FinishReason: TypeAlias = Literal["stop", "length"]
+FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
 # Called once an event has been applied, or with None once the generation has failed.
 Listener: TypeAlias = Callable[["Generation", Event | None], None]
 
@@ -23,7 +24,7 @@ Listener: TypeAlias = Callable[["Generation", Event | None], None]
 class Output(NamedTuple):
     """A stretch of one choice. `text` can lag behind `tokens`, until the choice ends."""
 
-    text: str
+    text: str  # without reasoning and calls
     tokens: list[int]
     scores: list[Score]  # empty unless asked for
     offsets: list[int]  # where each token starts in the choice's whole text
@@ -31,61 +32,85 @@ class Output(NamedTuple):
 
 
 class Choice:
-    def __init__(self, tokenizer: Tokenizer, options: Options) -> None:
-        self._detokenizer = Detokenizer(tokenizer, skip_special_tokens=options.skip_special_tokens)
+    def __init__(self, tokenizer: Tokenizer, job: Job) -> None:
+        options, markers = job.request.options, job.syntax.marker_tokens.values()
+        self._detokenizer = Detokenizer(
+            tokenizer, skip_special_tokens=options.skip_special_tokens, markers=markers
+        )
         self._scanner = StopScanner(options.stop, include_stop=options.include_stop_str_in_output)
+        self._parser = ReplyParser(job.syntax)
         self._shows_stop_token = options.include_stop_str_in_output
         self._decoded_chars = 0
-        self._clear()
-        self.token_count = 0
+        self.parts: list[Part] = []  # the whole reply so far
+        self.all_tokens = array("i")
+        self.reasoning_tokens = 0
         self.finish_reason: FinishReason | None = None
+        self._clear()
+
+    @property
+    def token_count(self) -> int:
+        return len(self.all_tokens)
+
+    @property
+    def stop_string(self) -> str | None:
+        return self._scanner.found
 
     def add(self, event: Generated) -> None:
-        """Counts tokens up to the one that completes a stop string, and none after it."""
+        """Counts no token after the one that completes a stop string, or the only call allowed."""
         hidden = len(event.tokens) - 1 if event.finish_reason == "stop" and not self._shows_stop_token else -1
         for index, token in enumerate(event.tokens):
-            self.token_count += 1
-            self._tokens.append(token)
+            self.all_tokens.append(token)
             self._offsets.append(self._decoded_chars)
             if event.scores is not None:
                 self._scores.append(event.scores[index])
             if index != hidden:
                 self._write(self._detokenizer.add(token))
-            if self._scanner.stopped:
-                self.finish_reason = "stop"
+            self.reasoning_tokens += self._parser.is_thinking
+            if self._scanner.stopped or self._parser.done:
+                self._finish("stop")
                 return
         if event.finish_reason is not None:
             self._write(self._detokenizer.flush())
-            self._pieces.append(self._scanner.flush())
-            self.finish_reason = "stop" if self._scanner.stopped else event.finish_reason
+            self._finish("stop" if self._scanner.stopped else event.finish_reason)
 
     def take(self) -> Output:
         """What has been added since the last call."""
-        output = Output("".join(self._pieces), self._tokens, self._scores, self._offsets, self.finish_reason)
+        text, tokens = text_of(self.new_parts, "text"), self.all_tokens[self._taken_tokens :].tolist()
+        output = Output(text, tokens, self._scores, self._offsets, self.finish_reason)
         self._clear()
         return output
 
+    @property
+    def new_parts(self) -> list[Part]:
+        """Those that the next `take` covers."""
+        return merge(self.parts[self._taken_parts :])
+
     def _write(self, text: str) -> None:
         self._decoded_chars += len(text)
-        self._pieces.append(self._scanner.add(text))
+        self.parts += self._parser.add(self._scanner.add(text))
+
+    def _finish(self, reason: FinishReason) -> None:
+        self.parts += self._parser.add(self._scanner.flush(), last=True)
+        self.finish_reason = "tool_calls" if reason == "stop" and self._parser.call_count else reason
 
     def _clear(self) -> None:
-        self._pieces: list[str] = []
-        self._tokens: list[int] = []
+        self._taken_parts, self._taken_tokens = len(self.parts), len(self.all_tokens)
         self._scores: list[Score] = []
         self._offsets: list[int] = []
 
 
 class Generation:
     def __init__(self, job: Job, tokenizer: Tokenizer, listener: Listener) -> None:
+        self.job = job
         self.request = job.request
         self.id = job.submit.request_id
         self.prompt = job.submit.prompt
         self.listener = listener
-        self.choices = [Choice(tokenizer, job.request.options) for _ in range(job.submit.choices)]
+        self.choices = [Choice(tokenizer, job) for _ in range(job.submit.choices)]
         self.open_choices = len(self.choices)
         self.waiting = True  # in the engine's queue
         self.cache = CacheUsage()
+        self.miss: dict[str, Any] | None = None
         self.speculation = Speculation()
         self.prompt_scores: list[Score] | None = None
         self.error: TrunklineError | None = None

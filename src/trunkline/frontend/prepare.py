@@ -4,19 +4,27 @@ Nothing here changes shared state, so any thread may run it.
 """
 
 import itertools
+from bisect import bisect_right
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from trunkline.errors import RequestError
-from trunkline.frontend.request import Conversation, Options, Prefix, Prompt, Request
+from trunkline.frontend.conversation import Conversation
+from trunkline.frontend.fields import INT32_MAX
+from trunkline.frontend.request import Options, Prefix, Prompt, Request
+from trunkline.frontend.tools import ToolUse, schemas_of, write_grammar
 from trunkline.messages import EngineInfo, Submit
 from trunkline.records import Namespace, PinRequest, Sampling, Tokens, common_length
-from trunkline.text.template import Chat, ChatTemplate, Place
+from trunkline.text.chat import Chat, Message, Place
+from trunkline.text.reply import END_THINK, THINK, Part, Syntax, Thinking
+from trunkline.text.template import ChatTemplate
 from trunkline.text.tokenizer import Tokenizer
 
-_MAX_MARKS = 8  # each costs two renderings of the chat
+_MAX_MARKS = 8
+_BANNED = -100.0  # as a logit bias
 _GREEDY_BELOW = 1e-5  # dividing logits by a smaller temperature could overflow
 
 _request_ids = itertools.count()
@@ -30,12 +38,28 @@ class ContextError(RequestError):
     """A prompt that leaves no room in the context."""
 
 
+class End(NamedTuple):
+    """Where a message or a tool ends."""
+
+    tokens: int
+    place: Place
+
+
 @dataclass(frozen=True)
 class Job:
     """A request that is ready for the engine."""
 
     request: Request
     submit: Submit
+    syntax: Syntax = field(default_factory=Syntax)
+    ends: Sequence[End] = ()  # in the prompt's order
+
+
+class _Encoded(NamedTuple):
+    tokens: Tokens
+    pins: Sequence[PinRequest] = ()
+    ends: Sequence[End] = ()
+    thinking: Thinking = "no"
 
 
 class Preparer:
@@ -43,28 +67,31 @@ class Preparer:
         self._tokenizer = tokenizer
         self._template = template
         self._info = info
+        self._eos_tokens = info.eos_tokens | tokenizer.eos_tokens
 
     def prepare(self, request: Request) -> Job:
         options, field = request.options, request.prompt_field
         context = self._info.max_model_len
-        tokens, pins = self.tokenize(request.prompt, options, field, context)
+        tokens, marked, ends, thinking = self._encode(request, context)
         if not tokens:
             raise RequestError(f"{field} is empty", field)
         room = context - len(tokens)
         if room < (0 if options.max_tokens == 0 else 1):
             raise _too_long(field, str(len(tokens)), context)
-        pins.append(PinRequest(min(options.prefix_length, len(tokens)), options.prefix_ttl))
+        pins = [*marked, PinRequest(min(options.prefix_length, len(tokens)), options.prefix_ttl)]
+        syntax = self._syntax(request, thinking)
         submit = Submit(
             request_id=new_request_id(),
             prompt=tokens,
-            sampling=self._sampling(options, room),
+            sampling=self._constrain(self._sampling(options, room), request, syntax),
             choices=options.n,
             namespace=Namespace(request.tenant, options.cache_salt),
             use_cache=options.cache_prompt,
             priority=options.priority,
             pins=tuple(pin for pin in pins if pin.length and pin.ttl and options.cache_prompt),
+            boundaries=_boundaries(ends) if self._info.checkpoint_tokens else (),
         )
-        return Job(request, submit)
+        return Job(request, submit, syntax, ends)
 
     def prepare_pin(self, prefix: Prefix, tenant: str, *, stored: bool = True) -> Job:
         prompt, field = prefix.prompt, "prompt"
@@ -76,28 +103,49 @@ class Preparer:
         pin = PinRequest(len(job.submit.prompt), prefix.ttl, prefix.name, stored)
         return replace(job, submit=replace(job.submit, pins=(pin,)))
 
+    def may_rewrite(self, job: Job, reply: Sequence[Part]) -> bool:
+        """Whether the next turn may hold this reply in another form than it was written in."""
+        return (
+            isinstance(job.request.prompt, Conversation)
+            and job.request.prompt.chat.add_generation_prompt
+            and not job.request.prompt.chat.continue_final_message
+            and job.submit.use_cache
+            and bool(reply)
+            and (self._template.rewrites_turns or any(part.kind != "text" for part in reply))
+        )
+
+    def prepare_next_turn(self, job: Job, reply: Message, output: Tokens) -> Job | None:
+        """A job that computes a finished chat as the next turn will begin. None if it begins as it is."""
+        assert isinstance(job.request.prompt, Conversation)
+        chat, options = job.request.prompt.chat, job.request.options
+        chat = replace(chat, messages=[*chat.messages, reply])
+        ((sequel, text),) = self._template.render_sequels(chat, thorough=False)
+        tokens, ends = self._encode_opening(sequel, text, len(chat.messages), job.submit.namespace)
+        written = job.submit.prompt + output[:-1]  # the last token has not been through the model
+        if common_length(tokens, written) == min(len(tokens), len(written)):
+            return None
+        quiet = Options(max_tokens=0, priority=INT32_MAX, cache_salt=options.cache_salt)
+        ahead = self.prepare(Request(tokens, quiet, job.request.tenant))
+        boundaries = _boundaries(ends) if self._info.checkpoint_tokens else ()
+        return replace(ahead, submit=replace(ahead.submit, boundaries=boundaries))
+
+    @staticmethod
+    def place_of(job: Job, token_index: int) -> str | None:
+        """The message or tool that a prompt's token belongs to, markup before it included."""
+        index = bisect_right(job.ends, token_index, key=lambda end: end.tokens)
+        if index == len(job.ends) or not isinstance(job.request.prompt, Conversation):
+            return None
+        return job.request.prompt.sources.get(job.ends[index].place)
+
+    def count(self, request: Request, limit: int) -> int:
+        return len(self._encode(request, limit).tokens)
+
     def tokenize(
         self, prompt: Prompt, options: Options, field: str, limit: int
     ) -> tuple[Tokens, list[PinRequest]]:
         """A prompt's tokens, and the pins that its marks ask for. Refuses text far over `limit` tokens."""
-        pins = []
-        if isinstance(prompt, Conversation):
-            marks = prompt.marks[-_MAX_MARKS:]
-            text = self._template.render(prompt.chat)
-            self._refuse_if_huge(text, field, limit)
-            cuts = [self._template.locate(prompt.chat, text, mark.place) for mark in marks]
-            tokens, lengths = self._tokenizer.encode_with_cuts(text, cuts)
-            for mark, length in zip(marks, lengths, strict=True):
-                pins.append(PinRequest(length, options.prefix_ttl if mark.ttl is None else mark.ttl))
-        elif isinstance(prompt, str):
-            self._refuse_if_huge(prompt, field, limit)
-            tokens = self._tokenizer.encode(
-                prompt, add_special_tokens=options.add_special_tokens and bool(prompt)
-            )
-        else:
-            tokens = prompt
-        self.check_vocabulary(tokens, field)
-        return tokens, pins
+        encoded = self._encode(Request(prompt, replace(options, cache_prompt=False), "", field), limit)
+        return encoded.tokens, list(encoded.pins)
 
     def check_vocabulary(self, tokens: Sequence[int], field: str) -> None:
         if not tokens:
@@ -107,26 +155,101 @@ class Preparer:
             if not 0 <= token < size:
                 raise RequestError(f"{field} has the token id {token}, outside 0 to {size - 1}", field)
 
-    def _refuse_if_huge(self, text: str, field: str, limit: int) -> None:
-        if count := self._tokenizer.count_if_far_over(text, limit):
+    def _encode(self, request: Request, limit: int) -> _Encoded:
+        prompt, options, field = request.prompt, request.options, request.prompt_field
+        namespace = Namespace(request.tenant, options.cache_salt) if options.cache_prompt else None
+        if isinstance(prompt, Conversation):
+            marks = prompt.marks[-_MAX_MARKS:]
+            text = self._template.render(prompt.chat)
+            self._refuse_if_huge(text, field, limit, namespace)
+            tokens, lengths = self._encode_chat(prompt.chat, text, [mark.place for mark in marks], namespace)
+            pins = [
+                PinRequest(lengths.get(place, 0), options.prefix_ttl if ttl is None else ttl)
+                for place, ttl in marks
+            ]
+            thinking = "no" if prompt.chat.continue_final_message else self._template.thinking_after(text)
+            encoded = _Encoded(tokens, pins, _ends(lengths), thinking)
+        elif isinstance(prompt, str):
+            self._refuse_if_huge(prompt, field, limit, namespace)
+            adds = options.add_special_tokens and bool(prompt)
+            encoded = _Encoded(self._tokenizer.encode(prompt, add_special_tokens=adds, namespace=namespace))
+        else:
+            encoded = _Encoded(prompt)
+        self.check_vocabulary(encoded.tokens, field)
+        return encoded
+
+    def _encode_chat(
+        self, chat: Chat, text: str, inner: Sequence[Place], namespace: Namespace | None
+    ) -> tuple[Tokens, dict[Place, int]]:
+        places = self._template.locate(chat, text, inner)
+        tokens, lengths = self._tokenizer.encode_with_cuts(text, list(places.values()), namespace=namespace)
+        return tokens, dict(zip(places, lengths, strict=True))
+
+    def _encode_opening(
+        self, chat: Chat, text: str, messages: int, namespace: Namespace | None
+    ) -> tuple[Tokens, list[End]]:
+        """As far as the end of a chat's first `messages`."""
+        self._refuse_if_huge(text, "messages", self._info.max_model_len, namespace)
+        tokens, lengths = self._encode_chat(chat, text, (), namespace)
+        ends = list(
+            itertools.takewhile(lambda end: end.place.is_tool or end.place.number < messages, _ends(lengths))
+        )
+        return tokens[: ends[-1].tokens if ends else 0], ends
+
+    def _refuse_if_huge(self, text: str, field: str, limit: int, namespace: Namespace | None) -> None:
+        if count := self._tokenizer.count_if_far_over(text, limit, namespace=namespace):
             raise _too_long(field, f"over {count}", self._info.max_model_len)
 
     def _stable_tokens(self, chat: Chat) -> Tokens:
         """The tokens of `chat`'s messages with which every longer chat will begin too."""
-        last = Place(len(chat.messages) - 1)
-        openings = []
-        for sequel, text in self._template.render_sequels(chat):
-            self._refuse_if_huge(text, "messages", self._info.max_model_len)
-            end = self._template.locate(sequel, text, last)
-            tokens, (length,) = self._tokenizer.encode_with_cuts(text, [end])
-            openings.append(tokens[:length])
-        return _common_prefix(openings)
+        sequels = self._template.render_sequels(chat)
+        return _common_prefix(
+            self._encode_opening(*sequel, len(chat.messages), None)[0] for sequel in sequels
+        )
+
+    def _syntax(self, request: Request, thinking: Thinking) -> Syntax:
+        prompt = request.prompt
+        if not isinstance(prompt, Conversation):
+            return Syntax()
+        use = prompt.tool_use
+        if not (
+            prompt.separate_reasoning or use.mode != "none" or request.options.response_format is not None
+        ):
+            thinking = "no"
+        calls = None if use.mode == "none" else self._template.dialect.calls
+        markers = [*(calls.markers if calls else ()), *(() if thinking == "no" else (THINK, END_THINK))]
+        return Syntax(
+            thinking, calls, schemas_of(prompt.chat.tools), use.parallel, self._single_tokens(markers)
+        )
+
+    def _single_tokens(self, texts: Iterable[str]) -> dict[str, int]:
+        encoded = ((text, self._tokenizer.encode(text, add_special_tokens=False)) for text in texts if text)
+        # Some tokenizers put a space before any text.
+        return {
+            text: tokens[-1]
+            for text, tokens in encoded
+            if self._tokenizer.token_bytes(tokens[-1]) == text.encode()
+        }
+
+    def _constrain(self, sampling: Sampling, request: Request, syntax: Syntax) -> Sampling:
+        prompt, schema = request.prompt, request.options.response_format
+        use = prompt.tool_use if isinstance(prompt, Conversation) else ToolUse()
+        if use.mode == "none" and use.names:  # the tools stay in the prompt, so that it stays cached
+            openers = self._single_tokens([self._template.dialect.calls.opener]).values()
+            sampling = replace(
+                sampling, logit_bias={**sampling.logit_bias, **dict.fromkeys(openers, _BANNED)}
+            )
+        grammar = write_grammar(syntax, use, schema, request.format_field)
+        if grammar is None:
+            return sampling
+        self._tokenizer.encode("", add_special_tokens=False)  # refuses if there is no vocabulary
+        return replace(sampling, grammar=grammar, stop_tokens=sampling.stop_tokens | self._eos_tokens)
 
     def _sampling(self, options: Options, room: int) -> Sampling:
         self.check_vocabulary(list(options.logit_bias), "logit_bias")
         self.check_vocabulary(options.stop_token_ids, "stop_token_ids")
         size = self._info.vocab_size
-        eos = frozenset() if options.ignore_eos else self._info.eos_tokens | self._tokenizer.eos_tokens
+        eos = frozenset() if options.ignore_eos else self._eos_tokens
         greedy = options.temperature < _GREEDY_BELOW or options.top_p == 0
         return Sampling(
             max_tokens=room if options.max_tokens is None else min(options.max_tokens, room),
@@ -143,6 +266,16 @@ class Preparer:
             logprobs=options.logprobs and min(options.logprobs, size),
             prompt_logprobs=options.prompt_logprobs and min(options.prompt_logprobs, size),
         )
+
+
+def _ends(lengths: dict[Place, int]) -> list[End]:
+    return [End(length, place) for place, length in lengths.items() if place.offset is None]
+
+
+def _boundaries(ends: Sequence[End]) -> tuple[int, ...]:
+    """One message starts where another ends, or the last tool. So does the reply's header."""
+    before_tools = {end for end, following in itertools.pairwise(ends) if following.place.is_tool}
+    return tuple(sorted({end.tokens for end in ends if end not in before_tools} - {0}))
 
 
 def _common_prefix(sequences: Iterable[Tokens]) -> Tokens:

@@ -3,15 +3,20 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, NamedTuple, Self, TypeAlias, get_type_hints
+from typing import Annotated, Any, Self, TypeAlias, get_type_hints
 
 import numpy as np
 
 from trunkline.errors import RequestError
+from trunkline.frontend.conversation import CHAT_FIELDS as CHAT_FIELDS
+from trunkline.frontend.conversation import Conversation as Conversation
+from trunkline.frontend.conversation import read_conversation as read_conversation
 from trunkline.frontend.fields import (
     BOOLEAN,
+    DURATION,
     INT32_MAX,
     OBJECT,
+    SECONDS,
     STRING,
     TOKEN_IDS,
     Kind,
@@ -19,22 +24,17 @@ from trunkline.frontend.fields import (
     integer,
     list_of,
     number,
-    one_of,
     record,
     refuse,
     string,
     string_or,
-    unsupported,
 )
+from trunkline.frontend.tools import RESPONSE_FORMAT
 from trunkline.messages import MAX_CHOICES
 from trunkline.records import Tokens
-from trunkline.text.template import Chat, Place
 
 MAX_PROMPTS = 2048
-_MAX_MESSAGES = 2**16
-_SECONDS_BY_UNIT = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
-_SECONDS = number(0, INT32_MAX)
 _BIAS = number(-100, 100)
 _STOP = string(0, 1024)
 _STOPS = string_or(converted(_STOP, lambda stop: [stop]), list_of(_STOP, 0, 256))
@@ -49,14 +49,6 @@ def _check_logit_bias(value: Any, name: str) -> dict[int, float]:
     return biases
 
 
-def _check_duration(value: str, name: str) -> float:
-    match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([smhd])", value.strip().lower())
-    if match is None:
-        refuse(name, "seconds, or a duration such as '5m' or '1h'", value)
-    return float(match[1]) * _SECONDS_BY_UNIT[match[2]]
-
-
-_DURATION = string_or(Kind(_check_duration, {"type": "string", "examples": ["5m", "1h"]}), _SECONDS)
 _LOGIT_BIAS = Kind(_check_logit_bias, {"type": "object", "additionalProperties": _BIAS.schema})
 
 
@@ -83,11 +75,12 @@ class Options:
     skip_special_tokens: Annotated[bool, BOOLEAN] = True
     logprobs: Annotated[int | None, integer(0, 20)] = None
     prompt_logprobs: Annotated[int | None, integer(0, 20)] = None
+    response_format: Annotated[Mapping[str, Any] | None, RESPONSE_FORMAT] = None  # checks into a JSON schema
     priority: Annotated[int, integer(-INT32_MAX - 1)] = 0
     cache_salt: Annotated[str, string(0, 1024)] = ""
     cache_prompt: Annotated[bool, BOOLEAN] = True
     prefix_length: Annotated[int, integer(0)] = 0
-    prefix_ttl: Annotated[float, _SECONDS] = 3600.0
+    prefix_ttl: Annotated[float, SECONDS] = 3600.0
 
     @classmethod
     def pick(cls, checked: Mapping[str, Any]) -> Self:
@@ -98,20 +91,14 @@ class Options:
 OPTION_FIELDS: dict[str, Kind] = {
     name: hint.__metadata__[0] for name, hint in get_type_hints(Options, include_extras=True).items()
 }
-
-
-class CacheMark(NamedTuple):
-    """A `cache_control`: pin the prompt up to this place."""
-
-    place: Place
-    ttl: float | None  # None takes the request's `prefix_ttl`
-
-
-@dataclass(frozen=True)
-class Conversation:
-    chat: Chat
-    marks: Sequence[CacheMark] = ()
-
+# Those that the protocols which lack them take under the same names.
+SHARED_OPTION_FIELDS = {
+    name: OPTION_FIELDS[name]
+    for name in (
+        *("temperature", "top_k", "top_p", "min_p", "seed", "repetition_penalty", "logit_bias", "ignore_eos"),
+        *("priority", "cache_salt", "cache_prompt", "prefix_length", "prefix_ttl"),
+    )
+}
 
 Prompt: TypeAlias = "str | Tokens | Conversation"
 
@@ -122,6 +109,7 @@ class Request:
     options: Options
     tenant: str = ""
     prompt_field: str = "prompt"  # what the caller calls the prompt, for errors
+    format_field: str = "response_format"
 
 
 @dataclass(frozen=True)
@@ -149,70 +137,17 @@ def _check_prompts(value: Any, name: str) -> Any:
 
 PROMPTS = Kind(_check_prompts, {"anyOf": [STRING.schema, TOKEN_IDS.schema, _PROMPT_LIST.schema]})
 
-_CACHE_CONTROL = record({"type": one_of("ephemeral"), "ttl": _DURATION})
-_PART = record({"type": one_of("text"), "text": STRING, "cache_control": _CACHE_CONTROL}, ["type", "text"])
-_MESSAGE = record(
-    {
-        "role": one_of("system", "developer", "user", "assistant"),
-        "content": string_or(converted(STRING, lambda text: [{"text": text}]), list_of(_PART, 0, 2**16)),
-        "name": STRING,
-        "reasoning_content": STRING,
-        "cache_control": _CACHE_CONTROL,
-        **dict.fromkeys(["tool_calls", "function_call", "audio", "images"], unsupported([])),
-    },
-    required=["role"],
-)
-CHAT_FIELDS = {
-    "messages": list_of(_MESSAGE, 1, _MAX_MESSAGES),
-    "cache_control": _CACHE_CONTROL,
-    "chat_template_kwargs": OBJECT,
-    "add_generation_prompt": BOOLEAN,
-    "continue_final_message": BOOLEAN,
-    **dict.fromkeys(["tools", "functions", "documents", "chat_template"], unsupported([])),
-}
 PIN_NAME = string(1, 256)
 PREFIX = record(
     {
         "name": PIN_NAME,
         "prompt": PROMPT,
-        "ttl": _DURATION,
+        "ttl": DURATION,
         "cache_salt": OPTION_FIELDS["cache_salt"],
         **{name: CHAT_FIELDS[name] for name in ("messages", "chat_template_kwargs", "tools")},
     },
     required=["name"],
 )
-
-
-def read_conversation(checked: Mapping[str, Any]) -> Conversation:
-    """From fields that `CHAT_FIELDS` has checked."""
-    messages, marks = [], []
-    for index, message in enumerate(checked["messages"]):
-        if "content" not in message and message["role"] != "assistant":
-            raise RequestError(f"messages[{index}].content is required", f"messages[{index}].content")
-        parts = message.get("content", [])
-        offset = 0
-        for part in parts:
-            offset += len(part["text"])
-            if "cache_control" in part:
-                marks.append(CacheMark(Place(index, offset), part["cache_control"].get("ttl")))
-        if "cache_control" in message:
-            marks.append(CacheMark(Place(index), message["cache_control"].get("ttl")))
-        messages.append(
-            {
-                "role": "system" if message["role"] == "developer" else message["role"],
-                "content": "".join(part["text"] for part in parts),
-                **{key: message[key] for key in ("name", "reasoning_content") if key in message},
-            }
-        )
-    if "cache_control" in checked:
-        marks.append(CacheMark(Place(len(messages) - 1), checked["cache_control"].get("ttl")))
-    chat = Chat(
-        messages,
-        checked.get("chat_template_kwargs", {}),
-        checked.get("add_generation_prompt", True),
-        checked.get("continue_final_message", False),
-    )
-    return Conversation(chat, marks)
 
 
 def read_prompt_or_messages(checked: Mapping[str, Any]) -> Prompt:

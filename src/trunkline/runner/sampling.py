@@ -11,6 +11,7 @@ from torch import Tensor
 from trunkline.kernels.interface import Filters, Kernels
 from trunkline.plan import Draw
 from trunkline.records import Score
+from trunkline.runner.grammar import Grammars
 
 _FLOAT32 = np.finfo(np.float32)
 _JUST_UNDER_ONE = 1 - 2**-24
@@ -40,6 +41,7 @@ class Sampler:
     def __init__(self, kernels: Kernels[Any, Any], upload: Callable[[NDArray[Any]], Tensor]) -> None:
         self._kernels = kernels
         self._upload = upload
+        self.grammars: Grammars | None = None
         self._previous = torch.zeros(1, dtype=torch.int32, device=kernels.device)
 
     def resolve(self, tokens: Tensor) -> Tensor:
@@ -54,8 +56,10 @@ class Sampler:
             scored_rows = self._upload(np.fromiter(tops, np.int32))
             logprobs = logits[scored_rows].log_softmax(dim=1)
         for row, draw in enumerate(draws):
-            if draw.sampling.logit_bias or draw.history is not None:
+            if draw.sampling.logit_bias or draw.sampling.penalized:
                 self._adjust(logits[row], draw)
+            if draw.sampling.grammar is not None and self.grammars is not None:
+                logits[row].masked_fill_(self._upload(self.grammars.forbidden(draw)), -torch.inf)
         tokens = self._previous = self._kernels.sample(logits, self._filters(draws))
         return tokens, score(logprobs, tokens[scored_rows], max(tops.values())) if tops else None
 
@@ -64,7 +68,7 @@ class Sampler:
         if bias := sampling.logit_bias:
             tokens, amounts = np.fromiter(bias, np.int32), np.fromiter(bias.values(), np.float32)
             logits.index_add_(0, self._upload(tokens), self._upload(amounts))
-        if draw.history is None:
+        if draw.history is None or not sampling.penalized:
             return
         history = self.resolve(self._upload(np.array(draw.history, np.int32))).long()
         if sampling.repetition_penalty != 1:

@@ -1,4 +1,4 @@
-"""Errors as HTTP replies, in OpenAI's shape."""
+"""Errors as HTTP replies, in the shape of each route's protocol."""
 
 from typing import Any
 
@@ -16,6 +16,13 @@ _CODE_BY_STATUS = {
     409: "pin_budget_exceeded",
     413: "request_too_large",
     429: "rate_limit_exceeded",
+}
+_ANTHROPIC_TYPE_BY_STATUS = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
 }
 
 
@@ -40,6 +47,13 @@ def error_body(error: Exception) -> dict[str, Any]:
     }
 
 
+def anthropic_error_body(error: Exception) -> dict[str, Any]:
+    status = status_of(error)
+    kind = _ANTHROPIC_TYPE_BY_STATUS.get(status, "invalid_request_error" if status < 500 else "api_error")
+    return {"type": "error", "error": {"type": kind, "message": error_body(error)["error"]["message"]}}
+
+
 async def answer_error(request: Request, error: Exception) -> Response:
     headers = error.headers if isinstance(error, HTTPException) else None
-    return JSONResponse(error_body(error), status_of(error), headers)
+    shape = anthropic_error_body if request.scope["path"].startswith("/v1/messages") else error_body
+    return JSONResponse(shape(error), status_of(error), headers)

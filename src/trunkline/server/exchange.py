@@ -40,6 +40,9 @@ class StreamWriter(ABC):
 
     keep_alive = b": keep-alive\n\n"
 
+    def opening(self) -> bytes:
+        return b""
+
     def progress(self, position: int, progress: Progress) -> bytes:
         return b""
 
@@ -70,6 +73,13 @@ class _Exchange(Response, ABC):
         self._last_token_times: dict[tuple[int, int], float] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        read_ahead = self._call.service.read_ahead
+        with read_ahead.paused():
+            await self._run(scope, receive, send)
+            if self._open_generations == 0 and self._error is None:
+                read_ahead.offer(self._generations[-1])
+
+    async def _run(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._call.service.check_queue(self._call.tenant, len(self._jobs))
         watcher = asyncio.create_task(self._watch(receive))
         try:
@@ -150,6 +160,8 @@ class StreamedReply(_Exchange):
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
+        if opening := self._writer.opening():
+            await send({"type": "http.response.body", "body": opening, "more_body": True})
         ticker = asyncio.create_task(self._tick())
         try:
             last_sent = time.monotonic()

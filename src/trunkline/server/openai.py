@@ -6,7 +6,17 @@ from typing import Any
 from fastapi import APIRouter, Response
 
 from trunkline.errors import RequestError
-from trunkline.frontend.fields import BOOLEAN, STRING, record, unsupported
+from trunkline.frontend.fields import (
+    BOOLEAN,
+    DURATION,
+    INT32_MAX,
+    OBJECT,
+    STRING,
+    converted,
+    one_of,
+    record,
+    unsupported,
+)
 from trunkline.frontend.prepare import Job
 from trunkline.frontend.request import (
     CHAT_FIELDS,
@@ -24,7 +34,6 @@ router = APIRouter(tags=["OpenAI"])
 
 # OpenAI's, vLLM's and llama.cpp's fields that we lack, each with the values at which it does nothing.
 _UNSUPPORTED: dict[str, list[Any]] = {
-    "response_format": [{"type": "text"}, {}],
     "tool_choice": ["none", "auto"],
     "function_call": ["none", "auto"],
     "modalities": [["text"]],
@@ -40,8 +49,16 @@ _UNSUPPORTED: dict[str, list[Any]] = {
     **{name: [0] for name in ("dry_multiplier", "xtc_probability", "no_repeat_ngram_size")},
     **{name: [1] for name in ("length_penalty", "typical_p", "tfs_z", "repeat_penalty")},
 }
+_RETENTION_SECONDS = {"in_memory": 0, "in-memory": 0, "24h": 86400}
+RETENTION_FIELDS = {
+    # Elsewhere this routes a request to the machine that has its prefix. Here every request finds it anyway.
+    "prompt_cache_key": STRING,
+    "prompt_cache_retention": converted(one_of(*_RETENTION_SECONDS), _RETENTION_SECONDS.get),
+    "prompt_cache_options": record({"ttl": DURATION}),
+}
 _COMMON_FIELDS = {
     "model": STRING,
+    **RETENTION_FIELDS,
     **OPTION_FIELDS,
     "best_of": OPTION_FIELDS["n"]._replace(schema=None),
     "stream": BOOLEAN,
@@ -53,8 +70,8 @@ _COMMON_FIELDS = {
 _COMPLETION = record({"prompt": PROMPTS, "echo": BOOLEAN, **_COMMON_FIELDS}, required=["prompt"])
 _CHAT = record(
     {
-        **CHAT_FIELDS,
         **_COMMON_FIELDS,
+        **CHAT_FIELDS,
         "max_completion_tokens": OPTION_FIELDS["max_tokens"],
         "logprobs": BOOLEAN,
         "top_logprobs": OPTION_FIELDS["logprobs"],
@@ -72,12 +89,7 @@ async def create_completion(call: Authorized) -> Response:
     """Continues one prompt or several, each given as text or as token ids."""
 
     def read(body: Any) -> tuple[dict[str, Any], list[Job]]:
-        fields = {"max_tokens": 16} | _COMPLETION.check(body, "")
-        if fields.get("echo"):
-            fields["prompt_logprobs"] = fields.get("logprobs")
-        options = _read_options(fields)
-        if len(fields["prompt"]) * options.n > _MAX_CHOICES_IN_ALL:
-            raise RequestError(f"n times the number of prompts must be at most {_MAX_CHOICES_IN_ALL}", "n")
+        fields, options = _read_completion(body)
         prepare = call.service.frontend.preparer.prepare
         jobs = [prepare(Request(prompt, options, call.tenant)) for prompt in fields["prompt"]]
         if options.prompt_logprobs is not None:
@@ -97,12 +109,7 @@ async def create_chat_completion(call: Authorized) -> Response:
     """Answers a chat."""
 
     def read(body: Any) -> tuple[dict[str, Any], list[Job]]:
-        fields = _CHAT.check(body, "")
-        if fields.get("top_logprobs") and not fields.get("logprobs"):
-            raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-        fields["logprobs"] = fields.get("top_logprobs", 0) if fields.get("logprobs") else None
-        fields["max_tokens"] = fields.get("max_completion_tokens", fields.get("max_tokens"))
-        request = Request(read_conversation(fields), _read_options(fields), call.tenant, "messages")
+        fields, request = _read_chat(body, call.tenant)
         return fields, [call.service.frontend.preparer.prepare(request)]
 
     return _reply(call, ChatWriter, *await call.translate(read))
@@ -130,8 +137,43 @@ def _describe_model(service: Service) -> dict[str, Any]:
     }
 
 
+def read_any_request(body: Any, tenant: str) -> Request:
+    """A chat's body, or that of a completion with one prompt."""
+    if OBJECT.check(body, "").get("messages") is not None:
+        return _read_chat(body, tenant)[1]
+    fields, options = _read_completion(body)
+    if len(fields["prompt"]) > 1:
+        raise RequestError("prompt must be one prompt here, not a list", "prompt")
+    return Request(fields["prompt"][0], options, tenant)
+
+
+def read_retention(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that pin the whole prompt for as long as `RETENTION_FIELDS` ask."""
+    seconds = fields.get("prompt_cache_options", {}).get("ttl", fields.get("prompt_cache_retention"))
+    return {"prefix_length": INT32_MAX, "prefix_ttl": seconds} if seconds else {}
+
+
+def _read_completion(body: Any) -> tuple[dict[str, Any], Options]:
+    fields = {"max_tokens": 16} | _COMPLETION.check(body, "")
+    if fields.get("echo"):
+        fields["prompt_logprobs"] = fields.get("logprobs")
+    options = _read_options(fields)
+    if len(fields["prompt"]) * options.n > _MAX_CHOICES_IN_ALL:
+        raise RequestError(f"n times the number of prompts must be at most {_MAX_CHOICES_IN_ALL}", "n")
+    return fields, options
+
+
+def _read_chat(body: Any, tenant: str) -> tuple[dict[str, Any], Request]:
+    fields = _CHAT.check(body, "")
+    if fields.get("top_logprobs") and not fields.get("logprobs"):
+        raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+    fields["logprobs"] = fields.get("top_logprobs", 0) if fields.get("logprobs") else None
+    fields["max_tokens"] = fields.get("max_completion_tokens", fields.get("max_tokens"))
+    return fields, Request(read_conversation(fields), _read_options(fields), tenant, "messages")
+
+
 def _read_options(fields: Mapping[str, Any]) -> Options:
-    options = Options.pick(fields)
+    options = Options.pick({**read_retention(fields), **fields})
     if fields.get("best_of", options.n) != options.n:
         raise RequestError("best_of is not supported, unless it equals n", "best_of")
     return options

@@ -3,15 +3,17 @@
 import secrets
 import time
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-from trunkline.frontend.generation import Generation, Output
+from trunkline.frontend.generation import Choice, Generation, Output
 from trunkline.messages import Progress
 from trunkline.records import Score
 from trunkline.server.exchange import StreamWriter, sse
 from trunkline.server.service import Service
 from trunkline.server.usage import beside_usage
+from trunkline.text.reply import Part, text_of
 from trunkline.text.stream import Detokenizer
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity; this is OpenAI's stand-in
@@ -34,6 +36,7 @@ class OpenAIWriter(StreamWriter):
         self._scored = fields.get("logprobs") is not None
         self._usage_chunk = self._streamed and fields.get("stream_options", {}).get("include_usage", False)
         self._begun: set[int] = set()
+        self._call_ids: defaultdict[int, list[str]] = defaultdict(list)  # by choice
         self._head = {
             "id": f"{self._ID_PREFIX}-{secrets.token_hex(12)}",
             "object": self._CHUNK_OBJECT if self._streamed else self._WHOLE_OBJECT,
@@ -44,7 +47,7 @@ class OpenAIWriter(StreamWriter):
 
     def whole(self, generations: Sequence[Generation]) -> dict[str, Any]:
         choices = [
-            self._choice(generation, position * self._n + number, choice.take())
+            self._choice(generation, position * self._n + number, choice)
             for position, generation in enumerate(generations)
             for number, choice in enumerate(generation.choices)
         ]
@@ -60,7 +63,7 @@ class OpenAIWriter(StreamWriter):
 
     def output(self, generations: Sequence[Generation], position: int, choice: int, *, last: bool) -> bytes:
         generation = generations[position]
-        body = self._choice(generation, position * self._n + choice, generation.choices[choice].take())
+        body = self._choice(generation, position * self._n + choice, generation.choices[choice])
         totals = _totals(generations) if last and not self._usage_chunk else {}
         return sse({**self._head, "choices": [body], **totals})
 
@@ -68,17 +71,38 @@ class OpenAIWriter(StreamWriter):
         usage = sse({**self._head, "choices": [], **_totals(generations)}) if self._usage_chunk else b""
         return usage + super().ending(generations)
 
-    def _choice(self, generation: Generation, index: int, output: Output) -> dict[str, Any]:
+    def _choice(self, generation: Generation, index: int, choice: Choice) -> dict[str, Any]:
+        beside_text, output = self._beside_text(index, choice.new_parts), choice.take()
         first = index not in self._begun
         self._begun.add(index)
-        body = {
+        body: dict[str, Any] = {
             "index": index,
             **self._content(generation, output, first),
             "finish_reason": output.finish_reason,
         }
+        if beside_text:
+            body["delta" if self._streamed else "message"] |= beside_text
         if self._fields.get("return_token_ids"):
             body["token_ids"] = output.tokens
         return body
+
+    def _beside_text(self, index: int, parts: list[Part]) -> dict[str, Any]:
+        """A chat's reasoning and calls."""
+        reasoning = text_of(parts, "reasoning")
+        calls = [self._call(self._call_ids[index], part) for part in parts if part.kind == "call"]
+        silent = calls and not self._streamed and not text_of(parts, "text")
+        return {
+            **({"content": None} if silent else {}),
+            **({"reasoning_content": reasoning} if reasoning else {}),
+            **({"tool_calls": calls} if calls else {}),
+        }
+
+    def _call(self, begun: list[str], part: Part) -> dict[str, Any]:
+        if part.id in begun:
+            return {"index": len(begun) - 1, "function": {"arguments": part.text}}
+        begun.append(part.id)
+        call = {"id": part.id, "type": "function", "function": {"name": part.name, "arguments": part.text}}
+        return {"index": len(begun) - 1, **call} if self._streamed else call
 
     @abstractmethod
     def _content(self, generation: Generation, output: Output, first: bool) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from starlette.requests import ClientDisconnect
 
 from trunkline.errors import RequestError
 from trunkline.frontend.fields import Kind
+from trunkline.frontend.read_ahead import ReadAhead
 from trunkline.frontend.startup import Frontend
 from trunkline.server.metrics import Metrics
 
@@ -35,6 +36,7 @@ class Service:
         settings = frontend.settings
         self.frontend = frontend
         self.metrics = Metrics(frontend)
+        self.read_ahead = ReadAhead(frontend.preparer, frontend.router)
         self.model_name = settings.served_model_name or settings.model
         self.started_at = int(time.time())
         self._tenants = {_digest(key, "utf-8"): tenant for key, tenant in settings.tenant_by_key().items()}

@@ -117,6 +117,7 @@ async def generate(call: Authorized) -> Response:
 @router.post("/flush_cache")
 async def flush_cache(call: Authorized) -> dict[str, bool]:
     """Erases the caller's unpinned state from every tier."""
+    call.service.read_ahead.forget(call.tenant)
     await asyncio.wrap_future(call.service.frontend.router.ask(Flush(new_request_id(), call.tenant)))
     return {"flushed": True}
 

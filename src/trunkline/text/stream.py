@@ -1,7 +1,7 @@
 """Turns tokens into text as they arrive."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from trunkline.text.tokenizer import Tokenizer
 
@@ -11,13 +11,18 @@ _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 class Detokenizer:
     """Holds back the bytes of a character until its last token arrives."""
 
-    def __init__(self, tokenizer: Tokenizer, *, skip_special_tokens: bool) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, *, skip_special_tokens: bool, markers: Collection[int] = ()
+    ) -> None:
         self._token_bytes = tokenizer.token_bytes
         self._skipped = tokenizer.special_tokens if skip_special_tokens else frozenset()
+        self._markers = markers
         self._decoder = _Utf8Decoder(errors="replace")
 
     def add(self, token: int) -> str:
-        return "" if token in self._skipped else self._decoder.decode(self._token_bytes(token))
+        if token in self._skipped and token not in self._markers:
+            return ""
+        return self._decoder.decode(self._token_bytes(token))
 
     def flush(self) -> str:
         return self._decoder.decode(b"", final=True)
@@ -30,7 +35,11 @@ class StopScanner:
         self._stops = stops
         self._include_stop = include_stop
         self._held = ""
-        self.stopped = False
+        self.found: str | None = None
+
+    @property
+    def stopped(self) -> bool:
+        return self.found is not None
 
     def add(self, text: str) -> str:
         """The text that is now safe to show."""
@@ -40,10 +49,10 @@ class StopScanner:
         hits = [(start, start + len(stop)) for stop in self._stops if (start := text.find(stop)) >= 0]
         if hits:
             start, end = min(hits)
-            self.stopped = True
+            self.found = text[start:end]
             self._held = ""
             return text[: end if self._include_stop else start]
-        safe = min(_start_of_partial(text, stop) for stop in self._stops)
+        safe = min(start_of_partial(text, stop) for stop in self._stops)
         self._held = text[safe:]
         return text[:safe]
 
@@ -52,7 +61,7 @@ class StopScanner:
         return held
 
 
-def _start_of_partial(text: str, stop: str) -> int:
+def start_of_partial(text: str, stop: str) -> int:
     """Where the longest ending of `text` that begins `stop` starts; `len(text)` if there is none."""
     start = text.find(stop[0], max(0, len(text) - len(stop)))
     while start >= 0 and not stop.startswith(text[start:]):

@@ -1,22 +1,26 @@
 """Renders chats with a model's template, and finds where their messages end."""
 
 import contextlib
-from bisect import bisect_left
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from trunkline.errors import RequestError, StartupError
+from trunkline.text.calls import Call
+from trunkline.text.chat import Chat, Message, Place
+from trunkline.text.dialect import Dialect
+from trunkline.text.layout import common_characters, find_places, tag_chat
+from trunkline.text.reply import END_THINK, THINK, Thinking
 from trunkline.text.tokenizer import read_tokenizer_config
 
-_SENTINEL = "\U0010fffd"  # private use: no template writes it, and none strips it
 _RESERVED_VARIABLES = frozenset(
     {"messages", "tools", "documents", "conversations", "chat_template", "return_assistant_tokens_mask"}
     | {"add_generation_prompt", "continue_final_message"}
 )
 # Ways in which a chat may go on. Their texts start differently, so that a token that joins them shows.
-_SEQUELS: list[list[dict[str, str]]] = [
+_SEQUELS: list[list[Message]] = [
     [{"role": "user", "content": "s"}],
     [{"role": "user", "content": "\n\n1"}],
     [{"role": "assistant", "content": "e"}, {"role": "user", "content": "?"}],
@@ -24,31 +28,77 @@ _SEQUELS: list[list[dict[str, str]]] = [
 ]
 
 
-class Place(NamedTuple):
-    message: int
-    offset: int | None = None  # characters into its content; None is after the message's closing markup
-
-
-@dataclass(frozen=True)
-class Chat:
-    messages: Sequence[Mapping[str, str]]
-    variables: Mapping[str, Any] = field(default_factory=dict)
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
-
-
-def _common_characters(first: str, second: str) -> int:
-    """The length of the common prefix, by comparisons that run at memory speed."""
-    ends = range(1, min(len(first), len(second)) + 1)
-    return bisect_left(ends, True, key=lambda end: first[:end] != second[:end])
-
-
 class ChatTemplate:
     def __init__(self, source: str | None, special_tokens: Mapping[str, str]) -> None:
         self._source = source
         self._special_tokens = special_tokens
+        self._thinks = END_THINK in (source or "")
+
+    @cached_property
+    def dialect(self) -> Dialect:
+        return Dialect(self._render_verbatim)
+
+    @property
+    def rewrites_turns(self) -> bool:
+        """Whether adding a turn can change how earlier ones are written."""
+        return self._thinks or self.dialect.rewrites_turns
 
     def render(self, chat: Chat) -> str:
+        return self.dialect.render(chat)
+
+    def thinking_after(self, text: str) -> Thinking:
+        """Whether the reply to a rendered chat opens with reasoning."""
+        ending = text[-64:].rstrip()
+        if not self._thinks or ending.endswith(END_THINK):
+            return "no"
+        return "begun" if ending.endswith(THINK) else "maybe"
+
+    def locate(self, chat: Chat, text: str, inner: Sequence[Place] = ()) -> dict[Place, int]:
+        """Where in `text`, which is `chat` rendered, its messages and tools end and the `inner` places lie.
+
+        It takes one rendering, however many there are. What the template leaves out has no entry.
+        """
+        tagged, places = tag_chat(chat, inner)
+        try:
+            return find_places(chat, text, self.render(tagged), places, self._closings)
+        except RequestError:
+            return {}
+
+    def render_sequels(self, chat: Chat, *, thorough: bool = True) -> list[tuple[Chat, str]]:
+        """Several chats that begin with `chat`'s messages, each with its rendering. At least one."""
+        alone = Chat(chat.messages, chat.variables, tools=chat.tools)
+        last = chat.messages[-1]
+        results = [
+            {"role": "tool", "content": "r", "tool_call_id": call.id} for call in last.get("tool_calls", ())
+        ]
+        endings = [results] if results else _SEQUELS if thorough else _SEQUELS[:1]
+        sequels = [replace(alone, messages=[*chat.messages, *ending]) for ending in endings]
+        if last["role"] == "user":
+            sequels.append(alone)
+        rendered = []
+        for sequel in sequels:
+            with contextlib.suppress(RequestError):  # many templates insist that roles alternate
+                rendered.append((sequel, self.render(sequel)))
+        return rendered or [(alone, self.render(alone))]
+
+    @cached_property
+    def _closings(self) -> dict[str, str]:
+        """The markup that follows a message of each role."""
+        asking: Message = {"role": "user", "content": "?"}
+        calling: Message = {"role": "assistant", "content": "", "tool_calls": [Call("1", "f", "{}")]}
+        leads = {"system": [], "user": [], "assistant": [asking], "tool": [asking, calling]}
+        closings = dict.fromkeys(leads, "")
+        for role, lead in leads.items():
+            messages = [*lead, {"role": role, "content": "probe-end", "tool_call_id": "1"}]
+            with contextlib.suppress(RequestError):  # some refuse a lone system message
+                ended, going_on = (
+                    self.render(Chat(messages, add_generation_prompt=more)).partition("probe-end")[2]
+                    for more in (False, True)
+                )
+                closings[role] = ended[: common_characters(ended, going_on)]
+        return closings
+
+    def _render_verbatim(self, chat: Chat) -> str:
         if self._source is None:
             raise RequestError("this model has no chat template: give one with --chat-template", "messages")
         if reserved := _RESERVED_VARIABLES.intersection(chat.variables):
@@ -56,6 +106,7 @@ class ChatTemplate:
         variables = {
             **self._special_tokens,
             **chat.variables,
+            "tools": list(chat.tools) or None,
             "add_generation_prompt": chat.add_generation_prompt and not chat.continue_final_message,
             "continue_final_message": chat.continue_final_message,
         }
@@ -66,40 +117,6 @@ class ChatTemplate:
             cause = str(error).partition("\n")[0][:300]
             raise RequestError(f"the chat template refused these messages: {cause}", "messages") from None
         return text
-
-    def locate(self, chat: Chat, text: str, place: Place) -> int:
-        """The character of `text`, which is `chat` rendered, at which `place` lies.
-
-        Templates trim, escape and move content, so this changes the chat there and sees where the
-        rendering first differs.
-        """
-        message = chat.messages[place.message]
-        content = message["content"]
-        offset = len(content) if place.offset is None else place.offset
-        messages = list(chat.messages)
-        messages[place.message] = {**message, "content": content[:offset] + _SENTINEL + content[offset:]}
-        end = 0
-        with contextlib.suppress(RequestError):
-            if (changed := self.render(replace(chat, messages=messages))) != text:
-                end = _common_characters(changed, text)
-        if place.offset is None:
-            # Some templates refuse or drop a message that stands last, such as a lone system message.
-            with contextlib.suppress(RequestError):
-                opening = Chat(chat.messages[: place.message + 1], chat.variables, False)
-                end = max(end, _common_characters(self.render(opening), text))
-        return end
-
-    def render_sequels(self, chat: Chat) -> list[tuple[Chat, str]]:
-        """Several chats that begin with `chat`'s messages, each with its rendering. At least one."""
-        sequels = [Chat([*chat.messages, *sequel], chat.variables) for sequel in _SEQUELS]
-        alone = Chat(chat.messages, chat.variables)
-        if chat.messages[-1]["role"] == "user":
-            sequels.append(alone)
-        rendered = []
-        for sequel in sequels:
-            with contextlib.suppress(RequestError):  # many templates insist that roles alternate
-                rendered.append((sequel, self.render(sequel)))
-        return rendered or [(alone, self.render(alone))]
 
 
 def _render_all(source: str, conversations: list[Any], variables: Mapping[str, Any]) -> list[str]:

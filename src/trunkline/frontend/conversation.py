@@ -1,0 +1,169 @@
+"""The fields of a chat in OpenAI's words, into which the other protocols translate theirs."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from trunkline.errors import RequestError
+from trunkline.frontend.fields import (
+    BOOLEAN,
+    DURATION,
+    OBJECT,
+    STRING,
+    Kind,
+    converted,
+    list_of,
+    one_of,
+    record,
+    string_or,
+    unsupported,
+)
+from trunkline.frontend.tools import CALL, FUNCTION_FIELDS, MAX_TOOLS, TOOL_CHOICE, ToolUse, read_tool_use
+from trunkline.text.chat import Chat, Message, Place
+
+MAX_MESSAGES = 2**16
+# Some agents open their system prompt with this line, and change it in every request.
+_BILLING_LINE = re.compile(r"\s*x-anthropic-billing-header:[^\n]*[\r\n]*", re.IGNORECASE)
+
+
+class CacheMark(NamedTuple):
+    """A `cache_control`: pin the prompt up to this place."""
+
+    place: Place
+    ttl: float | None  # None takes the request's `prefix_ttl`
+
+
+@dataclass(frozen=True)
+class Conversation:
+    chat: Chat
+    marks: Sequence[CacheMark] = ()
+    tool_use: ToolUse = field(default_factory=ToolUse)
+    separate_reasoning: bool = False
+    sources: Mapping[Place, str] = field(default_factory=dict)  # what the caller calls each message and tool
+
+
+def content_of(part: Kind) -> Kind:
+    """A string or a list of parts, checked into a list."""
+    return string_or(
+        converted(STRING, lambda text: [{"type": "text", "text": text}]), list_of(part, 0, MAX_MESSAGES)
+    )
+
+
+CACHE_CONTROL = record({"type": one_of("ephemeral"), "ttl": DURATION})
+TEXT_PART = record({"type": one_of("text"), "text": STRING, "cache_control": CACHE_CONTROL}, ["type", "text"])
+_MESSAGE = record(
+    {
+        "role": one_of("system", "developer", "user", "assistant", "tool"),
+        "content": content_of(TEXT_PART),
+        "name": STRING,
+        "reasoning_content": STRING,
+        "reasoning": STRING,
+        "tool_calls": list_of(CALL, 0, MAX_TOOLS),
+        "tool_call_id": STRING,
+        "cache_control": CACHE_CONTROL,
+        **dict.fromkeys(["function_call", "audio", "images"], unsupported([])),
+    },
+    required=["role"],
+)
+_TOOL = record(
+    {
+        "type": one_of("function"),
+        "function": record(FUNCTION_FIELDS, ["name"]),
+        "cache_control": CACHE_CONTROL,
+    },
+    required=["function"],
+)
+
+
+def _check_tool(value: Any, name: str) -> dict[str, Any]:
+    return {**_TOOL.check(value, name), "function": value["function"]}  # with its keys in the client's order
+
+
+CHAT_FIELDS = {
+    "messages": list_of(_MESSAGE, 1, MAX_MESSAGES),
+    "tools": list_of(Kind(_check_tool, _TOOL.schema), 0, MAX_TOOLS),
+    "tool_choice": TOOL_CHOICE,
+    "parallel_tool_calls": BOOLEAN,
+    "reasoning_effort": STRING,
+    "separate_reasoning": BOOLEAN,
+    "cache_control": CACHE_CONTROL,
+    "chat_template_kwargs": OBJECT,
+    "add_generation_prompt": BOOLEAN,
+    "continue_final_message": BOOLEAN,
+    **dict.fromkeys(["functions", "documents", "chat_template"], unsupported([])),
+}
+
+
+def read_conversation(checked: Mapping[str, Any]) -> Conversation:
+    """From fields that `CHAT_FIELDS` has checked. A message or a tool may name its "source"."""
+    marks, sources = [], {}
+    tools = checked.get("tools", [])
+    for number, tool in enumerate(tools):
+        sources[Place(number, is_tool=True)] = tool.get("source", f"tools[{number}]")
+        marks += _mark(tool, Place(number, is_tool=True))
+    messages: list[Message] = []
+    call_ids: set[str] = set()
+    for index, message in enumerate(checked["messages"]):
+        source = message.get("source", f"messages[{index}]")
+        _check_message(message, source, call_ids)
+        parts = message.get("content", [])
+        if not messages and message["role"] in ("system", "developer") and parts:
+            parts = _without_billing_line(parts)
+            if not parts and index + 1 < len(checked["messages"]):
+                continue
+        number, offset = len(messages), 0
+        for part in parts:
+            offset += len(part["text"])
+            marks += _mark(part, Place(number, offset))
+        marks += _mark(message, Place(number))
+        sources[Place(number)] = source
+        messages.append(_read_message(message, parts))
+    marks += _mark(checked, Place(len(messages) - 1))
+    effort = checked.get("reasoning_effort")
+    chat = Chat(
+        messages,
+        {
+            **({"enable_thinking": effort != "none"} if effort else {}),
+            **checked.get("chat_template_kwargs", {}),
+        },
+        checked.get("add_generation_prompt", True),
+        checked.get("continue_final_message", False),
+        [{"type": "function", "function": tool["function"]} for tool in tools],
+    )
+    separate = checked.get("separate_reasoning", bool(tools or effort))
+    return Conversation(chat, marks, read_tool_use(checked), separate, sources)
+
+
+def _mark(holder: Mapping[str, Any], place: Place) -> list[CacheMark]:
+    return [CacheMark(place, holder["cache_control"].get("ttl"))] if "cache_control" in holder else []
+
+
+def _check_message(message: Mapping[str, Any], source: str, call_ids: set[str]) -> None:
+    if message["role"] == "assistant":
+        call_ids.update(call.id for call in message.get("tool_calls", ()))
+    elif "content" not in message:
+        raise RequestError(f"{source}.content is required", f"{source}.content")
+    elif message.get("tool_calls"):
+        raise RequestError(f"{source} has tool calls, which only the assistant makes", source)
+    elif message["role"] == "tool" and (given := message.get("tool_call_id")) not in call_ids:
+        problem = "it names no call" if given is None else f"no earlier call has the id {given[:100]!r}"
+        raise RequestError(f"{source} has a tool result, but {problem}", source)
+
+
+def _without_billing_line(parts: list[Any]) -> list[Any]:
+    first, *rest = parts
+    line = _BILLING_LINE.match(first["text"])
+    if line is None:
+        return parts
+    return [{**first, "text": text}, *rest] if (text := first["text"][line.end() :]) else rest
+
+
+def _read_message(message: Mapping[str, Any], parts: list[Any]) -> Message:
+    return {
+        "role": "system" if message["role"] == "developer" else message["role"],
+        "content": "".join(part["text"] for part in parts),
+        **({"reasoning_content": message["reasoning"]} if "reasoning" in message else {}),
+        **{key: message[key] for key in ("name", "reasoning_content", "tool_call_id") if key in message},
+        **({"tool_calls": message["tool_calls"]} if message.get("tool_calls") else {}),
+    }

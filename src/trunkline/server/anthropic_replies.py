@@ -1,0 +1,115 @@
+"""Anthropic's replies, whole and streamed."""
+
+import secrets
+from collections.abc import Sequence
+from typing import Any
+
+import pydantic_core
+
+from trunkline.errors import TrunklineError
+from trunkline.frontend.generation import Generation
+from trunkline.server.blocks import BlockWriter, Events
+from trunkline.server.errors import anthropic_error_body
+from trunkline.server.usage import beside_usage
+from trunkline.text.reply import Part, merge
+
+_SIGNATURE = "unsigned"  # clients drop thinking that has none, and we check none
+_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+_DELTAS = {
+    "reasoning": ("thinking_delta", "thinking"),
+    "text": ("text_delta", "text"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+class MessageWriter(BlockWriter):
+    keep_alive = b'event: ping\ndata: {"type":"ping"}\n\n'
+
+    def __init__(self, model: str) -> None:
+        super().__init__()
+        self._head = {
+            "id": f"msg_{secrets.token_hex(12)}",
+            "type": "message",
+            "role": "assistant",
+            "model": model,
+        }
+        self._started = False
+
+    def whole(self, generations: Sequence[Generation]) -> dict[str, Any]:
+        (generation,) = generations
+        content = [_block(part) for part in merge(generation.choices[0].parts)]
+        return {**self._head, "content": content, **_stop(generation), **_totals(generation)}
+
+    def output(self, generations: Sequence[Generation], position: int, choice: int, *, last: bool) -> bytes:
+        return self._frame(self._start(generations[0])) + super().output(generations, 0, 0, last=last)
+
+    def failure(self, error: TrunklineError) -> bytes:
+        return self._frame(iter([anthropic_error_body(error)]))
+
+    def _start(self, generation: Generation) -> Events:
+        """It waits for the first token, since it reports what was cached."""
+        if not self._started:
+            self._started = True
+            unknown = dict.fromkeys(["stop_reason", "stop_sequence"])
+            message = {**self._head, "content": [], **unknown, **_totals(generation)}
+            yield {"type": "message_start", "message": message}
+
+    def _open(self, block: Part) -> Events:
+        content = _block(block) | ({"signature": ""} if block.kind == "reasoning" else {})
+        yield {"type": "content_block_start", "index": self._index, "content_block": content}
+
+    def _fill(self, block: Part, new_text: str) -> Events:
+        # Anthropic's clients raise on arguments that are not the start of an object.
+        if block.kind != "call" or _read_input(block.text, partial=True) is not None:
+            kind, key = _DELTAS[block.kind]
+            yield {
+                "type": "content_block_delta",
+                "index": self._index,
+                "delta": {"type": kind, key: new_text},
+            }
+
+    def _close(self, block: Part) -> Events:
+        if block.kind == "reasoning":
+            delta = {"type": "signature_delta", "signature": _SIGNATURE}
+            yield {"type": "content_block_delta", "index": self._index, "delta": delta}
+        yield {"type": "content_block_stop", "index": self._index}
+
+    def _end(self, generation: Generation) -> Events:
+        yield {"type": "message_delta", "delta": _stop(generation), **_totals(generation)}
+        yield {"type": "message_stop"}
+
+
+def _read_input(arguments: str, *, partial: bool) -> Any:
+    try:
+        return pydantic_core.from_json(arguments, allow_inf_nan=False, allow_partial=partial)
+    except (ValueError, TypeError):
+        return None
+
+
+def _block(part: Part) -> dict[str, Any]:
+    if part.kind == "call":
+        given = _read_input(part.text, partial=False) or {}
+        return {"type": "tool_use", "id": part.id, "name": part.name, "input": given}
+    if part.kind == "reasoning":
+        return {"type": "thinking", "thinking": part.text, "signature": _SIGNATURE}
+    return {"type": "text", "text": part.text}
+
+
+def _stop(generation: Generation) -> dict[str, str | None]:
+    (choice,) = generation.choices
+    assert choice.finish_reason is not None
+    reason = "stop_sequence" if choice.stop_string else _STOP_REASONS[choice.finish_reason]
+    return {"stop_reason": reason, "stop_sequence": choice.stop_string}
+
+
+def _totals(generation: Generation) -> dict[str, Any]:
+    """Each prompt token is read from the cache, computed and pinned, or only computed."""
+    read = generation.cache.cached_tokens
+    created = max(0, generation.cache.pinned_tokens - read)
+    usage = {
+        "input_tokens": len(generation.prompt) - read - created,
+        "cache_creation_input_tokens": created,
+        "cache_read_input_tokens": read,
+        "output_tokens": generation.output_tokens,
+    }
+    return {"usage": usage, **beside_usage([generation])}

@@ -1,0 +1,119 @@
+"""Random walks through the masks stand for the worst model there can be."""
+
+import json
+from array import array
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tests.text.families import MARKERS, NOTE, TEMPLATES, THINKING, TOOLS, WEATHER
+from tests.text.vocabulary import EOS, save_byte_tokenizer
+from trunkline.frontend.generation import Choice
+from trunkline.frontend.prepare import Preparer
+from trunkline.messages import EngineInfo, Generated
+from trunkline.plan import Draw
+from trunkline.runner.grammar import Grammars
+from trunkline.server.openai import read_any_request
+from trunkline.text.calls import Call
+from trunkline.text.reply import merge
+from trunkline.text.template import load_template
+from trunkline.text.tokenizer import load_tokenizer
+
+INFO = EngineInfo("cpu", "float32", 4096, 0, 16, 4096, vocab_size=320, eos_tokens=frozenset({EOS}))
+SCHEMA = {
+    "type": "json_schema",
+    "json_schema": {"schema": WEATHER["parameters"] | {"additionalProperties": False}},
+}
+
+
+class Rig:
+    def __init__(self, folder, template, special=True, **body):
+        backend = save_byte_tokenizer(folder, template=template)
+        backend.add_special_tokens(MARKERS if special else [])
+        backend.save(str(folder / "tokenizer.json"))
+        self.tokenizer = load_tokenizer(folder, required=True)
+        request = read_any_request({"messages": [{"role": "user", "content": "?"}], **body}, "")
+        self.job = Preparer(self.tokenizer, load_template(folder, None), INFO).prepare(request)
+        self.grammars = Grammars(folder, INFO.vocab_size, INFO.eos_tokens)
+
+    def allowed(self, output, owner=0):
+        draw = Draw(self.job.submit.sampling, 0, array("i", [5, *output]), 1, (owner, 0))
+        return np.flatnonzero(~self.grammars.forbidden(draw)).tolist()
+
+    def encode(self, text):
+        return self.tokenizer.encode(text, add_special_tokens=False).tolist()
+
+    def accepts(self, text):
+        tokens = [*self.encode(text), EOS]
+        return all(token in self.allowed(tokens[:index]) for index, token in enumerate(tokens))
+
+    def walk(self, seed):
+        random, output = np.random.default_rng(seed), []
+        while EOS not in output:
+            output.append(int(random.choice(self.allowed(output))))
+        choice = Choice(self.tokenizer, self.job)
+        choice.add(Generated(0, 0, output, None, "stop"))
+        return merge(choice.parts)
+
+
+def assert_fits_weather(arguments):
+    assert arguments.pop("city") in ("Oslo", "東京", "7")
+    assert arguments.pop("days", 1) in range(1, 10)
+    assert all(isinstance(item, bool) for item in arguments.pop("from", []))
+    assert not arguments
+
+
+@pytest.mark.parametrize("special", [True, False])
+@pytest.mark.parametrize("family", TEMPLATES)
+def test_a_forced_call_ends_and_fits_its_schema_in_any_template(tmp_path, family, special):
+    rig = Rig(tmp_path, TEMPLATES[family], special, tools=TOOLS[:1], tool_choice="required")
+    for seed in range(4):
+        calls = rig.walk(seed)
+        assert {call.name for call in calls} == {"get-weather"}
+        for call in calls:
+            assert_fits_weather(json.loads(call.text))
+
+
+def test_a_free_text_argument_in_tags_ends_at_its_closing_tag(tmp_path):
+    rig = Rig(tmp_path, TEMPLATES["xml"], tools=TOOLS, tool_choice={"function": NOTE})
+    call = "<tool_call>\n<function=note>\n<parameter=text>\n{}\n</parameter>\n</function>\n</tool_call>"
+    assert rig.accepts(call.format("a < b\n</p>"))
+    assert not rig.accepts(call.format("a\n</parameter>\nb"))
+
+
+@pytest.mark.parametrize("special", [True, False])
+def test_reasoning_is_free_and_the_answer_is_not(tmp_path, special):
+    rig = Rig(tmp_path, THINKING, special, response_format=SCHEMA)
+    assert rig.accepts('<think>\n{ a < b\n</think>\n\n{"city": "Oslo"}')
+    assert rig.accepts('{"city": "Oslo"}')
+    assert not rig.accepts("<think>\nhm\n</think>\n\nOslo")
+    assert not rig.accepts('{"city":    "Oslo"}')
+
+
+@pytest.mark.parametrize("special", [True, False])
+@pytest.mark.parametrize("family", ["hermes", "llama", "mistral", "python"])
+def test_a_strict_tool_binds_its_calls_and_leaves_text_free(tmp_path, family, special):
+    rig = Rig(tmp_path, TEMPLATES[family], special, tools=[{"function": WEATHER | {"strict": True}}])
+    call = rig.job.syntax.calls.write([Call("", "get-weather", '{"city": "Oslo"}')])
+    assert rig.accepts("It < rains [a lot].")
+    assert rig.accepts(call)
+    assert not rig.accepts(call.replace("Oslo", "Rome"))
+
+
+def test_masks_do_not_depend_on_the_order_in_which_histories_come(tmp_path):
+    rig = Rig(tmp_path, TEMPLATES["hermes"], response_format=SCHEMA)
+    texts = ['{"city": "Oslo", "days": 3}</s>a', '{"city": "7"}</s>', '{"city": "Rome"}']
+    histories = [tokens[:end] for tokens in map(rig.encode, texts) for end in range(len(tokens) + 1)]
+    fresh = [rig.allowed(history, owner) for owner, history in enumerate(histories, start=1)]
+    assert fresh[0] == rig.encode("{")
+    assert fresh[-1] == [EOS]
+    for index in np.random.default_rng(0).integers(len(histories), size=300):
+        assert rig.allowed(histories[index]) == fresh[index]
+
+
+def test_a_grammar_that_fails_in_the_engine_only_ends_its_reply(tmp_path):
+    rig = Rig(tmp_path, TEMPLATES["hermes"], response_format=SCHEMA)
+    broken = Draw(replace(rig.job.submit.sampling, grammar="start: missing"), 0, array("i"), 0, (9, 0))
+    assert np.flatnonzero(~rig.grammars.forbidden(broken)).tolist() == [EOS]
+    assert rig.accepts('{"city": "7"}')

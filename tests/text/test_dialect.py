@@ -1,0 +1,69 @@
+import pytest
+
+from tests.text.families import CALLS, TEMPLATES, TOOLS, template_of
+from trunkline.text.calls import Call
+from trunkline.text.chat import Chat, Place
+
+
+def say(role, content, **extra):
+    return {"role": role, "content": content, **extra}
+
+
+LOOP = [
+    say("system", "rules"),
+    say("user", " question\n"),
+    say("assistant", "", tool_calls=CALLS),
+    say("tool", "first result\n", tool_call_id="call_1"),
+    say("tool", "second result", tool_call_id="call_2"),
+    say("user", "remark"),
+    say("assistant", "answer"),
+    say("system", "reminder"),
+    say("user", "follow-up"),
+]
+WORDS = ["rules", "question", "get-weather", "first result", "second result", "remark", "answer", "reminder"]
+families = pytest.mark.parametrize("family", TEMPLATES)
+
+
+@families
+def test_every_template_shows_tools_calls_results_and_later_system_messages_in_order(family):
+    text = template_of(family).render(Chat(LOOP, tools=TOOLS))
+    assert "Looks out of the window." in text
+    positions = [text.rindex(word) for word in [*WORDS, "follow-up"]]
+    assert positions == sorted(positions)
+    assert ("You can call these tools" in text) == family.startswith("no tools")
+
+
+@families
+def test_adding_a_turn_changes_no_earlier_text(family):
+    template = template_of(family)
+    texts = [template.render(Chat(LOOP[:length], tools=TOOLS)) for length in (2, 6, 9)]
+    assert texts[1].startswith(texts[0])
+    assert texts[2].startswith(texts[1])
+
+
+@pytest.mark.parametrize("family", ["hermes", "llama", "mistral", "mistral list", "no tools"])
+@pytest.mark.parametrize("arguments", ['{"b":1.50,\n "a":"\\u00e9"}', '{"cut": "sho'])
+def test_arguments_reach_the_prompt_as_the_client_wrote_them(family, arguments):
+    chat = Chat([LOOP[1], say("assistant", "", tool_calls=[Call("call_1", "f", arguments)]), LOOP[3]])
+    assert arguments in template_of(family).render(chat)
+
+
+@families
+def test_each_message_and_tool_ends_after_its_own_text_and_before_the_next_ones(family):
+    template, chat = template_of(family), Chat(LOOP, tools=TOOLS)
+    text = template.render(chat)
+    ends = template.locate(chat, text)
+    for number, (word, following) in enumerate(zip(WORDS, [*WORDS[1:], "follow-up"], strict=True)):
+        assert text.rindex(word) + len(word) <= ends[Place(number)] <= text.rindex(following)
+    assert text[ends[Place(8)] :] == "<|turn|>assistant\n"
+    assert text.index('"required"') < ends[Place(0, is_tool=True)] < text.index('"note"')
+    assert text.index('"note"') < ends[Place(1, is_tool=True)] < text.index("rules")
+
+
+def test_places_are_found_again_after_a_message_that_a_tag_would_change():
+    template = template_of(
+        "{% for m in messages %}<{{ m.content or 'nothing at all was said' }}>{% endfor %}"
+    )
+    chat = Chat([say("user", ""), say("assistant", "some longer reply " * 5), say("user", "last")])
+    text = template.render(chat)
+    assert text[template.locate(chat, text)[Place(1)] :] == "<last>"
