@@ -20,10 +20,10 @@ _COMMON = {
     "eos_token_id": 2,
 }
 _YARN = {"rope_type": "yarn", "rope_theta": 10000.0, "factor": 4.0, "original_max_position_embeddings": 2048}
-# An option of None is left out. `model_type` is the family's name unless it is given.
+# A common option of None is left out. `model_type` is the family's name unless it is given.
 _OPTIONS = {
     "llama": {},
-    "mistral": {"sliding_window": 8192},
+    "mistral": {"sliding_window": None},
     "mistral_window": {"model_type": "mistral", "sliding_window": WINDOW},
     "qwen2": {},
     "qwen3": {"rope_parameters": _YARN},
@@ -65,7 +65,8 @@ STATEFUL_FAMILIES = ["mistral_window", "gemma3", "lfm2", "qwen3_5"]
 def tiny_config(family, **overrides):
     """`family` is one of FAMILIES, or any other model_type."""
     options = {"model_type": family} | _COMMON | _OPTIONS.get(family, {}) | overrides
-    return AutoConfig.for_model(**{name: value for name, value in options.items() if value is not None})
+    left_out = [name for name in _COMMON if options[name] is None]
+    return AutoConfig.for_model(**{name: options[name] for name in options if name not in left_out})
 
 
 def save_tiny(family, folder, *, seed=0, max_shard_size="1GB", **overrides):

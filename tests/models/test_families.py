@@ -71,16 +71,25 @@ def test_dummy_weights_are_repeatable_and_keep_activations_in_range(tmp_path, fa
 
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 2048}
 VARIANTS = {
-    "qwen2, windows in later layers": ("qwen2", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 3}),
+    "qwen2, windows in later layers": (
+        "qwen2",
+        {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 3},
+    ),
     "qwen3, biases": ("qwen3", {"attention_bias": True}),
-    "yarn, tuned": ("qwen3", {"rope_parameters": YARN | {"beta_fast": 8, "truncate": False, "attention_factor": 0.9}}),
+    "yarn, tuned": (
+        "qwen3",
+        {"rope_parameters": YARN | {"beta_fast": 8, "truncate": False, "attention_factor": 0.9}},
+    ),
     "yarn, mscale": ("qwen3", {"rope_parameters": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}}),
-    "experts in every other layer, shares not rescaled": ("qwen3_moe", {"decoder_sparse_step": 2, "norm_topk_prob": False}),
+    "experts in every other layer, shares not rescaled": (
+        "qwen3_moe",
+        {"decoder_sparse_step": 2, "norm_topk_prob": False},
+    ),
     "gemma3, tied": ("gemma3", {"tie_word_embeddings": True}),
     "gemma3, a window as wide as the context": ("gemma3", {"sliding_window": 8192}),
     "lfm2, width as given, four taps": ("lfm2", {"block_auto_adjust_ff_dim": False, "conv_L_cache": 4}),
     "qwen3_5, biases, no grouping": ("qwen3_5", {"attention_bias": True, "linear_num_key_heads": 4}),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -97,10 +106,14 @@ OLD_SPELLINGS = {
         "max_position_embeddings": 2560,
     },
     "qwen3_moe": {"rope_theta": 1e4, "num_local_experts": None, "num_experts": 8},
-    "gemma3": {"rope_theta": 1e6, "rope_local_base_freq": 1e4, "rope_scaling": {"rope_type": "linear", "factor": 8.0},
-               "sliding_window_pattern": 3},
+    "gemma3": {
+        "rope_theta": 1e6,
+        "rope_local_base_freq": 1e4,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        "sliding_window_pattern": 3,
+    },
     "lfm2": {"rope_theta": 1e6, "intermediate_size": None, "block_ff_dim": 160, "tie_word_embeddings": None},
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("family", OLD_SPELLINGS)

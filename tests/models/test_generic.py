@@ -59,6 +59,7 @@ LATENT = {"num_key_value_heads": 6, "q_lora_rank": 16, "kv_lora_rank": 16, "firs
         ("deepseek_v3", LATENT, "'deepseek_v3'.*keys of 192 elements and values of 128"),
         ("phi3", {"rope_parameters": LONGROPE}, "'phi3'.*longrope"),
         ("bert", {}, "'bert'.*not causal"),
+        ("gpt2", {"num_attention_heads": 7}, "'gpt2'.*divisible"),
         ("t5", {}, "'t5', which is not a text decoder"),
     ],
     ids=lambda value: value if isinstance(value, str) and value.isidentifier() else "",
@@ -81,9 +82,10 @@ def test_rows_that_meet_outside_attention_are_noticed(tmp_path, monkeypatch):
 
 
 def test_code_named_by_a_config_is_never_run(tmp_path):
-    expected = Oracle(save_tiny("gpt2", tmp_path, **SMALL)).logprobs([5, 6, 7])
+    expected = Oracle(save_tiny("mixtral", tmp_path, **SMALL)).logprobs([5, 6, 7])
     (tmp_path / "own.py").write_text("raise SystemExit('the folder was imported')")
     edit_config(tmp_path, auto_map={"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"})
+    edit_config(tmp_path, attn_implementation="own", experts_implementation="own")
     assert_close(ModelRig(tmp_path).logprobs(Piece([5, 6, 7])), expected)
     edit_config(tmp_path, model_type="own")
     with pytest.raises(StartupError, match="model_type 'own'"):

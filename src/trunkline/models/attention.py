@@ -52,7 +52,7 @@ class Attention:
                 load.weights.get(f"{name}.{part}_proj.{suffix}", count * heads.dim, *inputs)
                 for part, count in counts.items()
             )
-            q, gate = q.unflatten(0, (heads.query, -1)).tensor_split([heads.dim], dim=1)
+            q, gate = q.view(heads.query, -1, *inputs).tensor_split([heads.dim], dim=1)
             return torch.cat([q.flatten(0, 1), k, v]), gate.flatten(0, 1)
 
         qkv, gate = projections("weight", hidden)

@@ -74,9 +74,9 @@ def read_config(folder: Path, families: list[str]) -> ModelConfig:
 
 def _text_options(raw: dict[str, Any], path: Path) -> dict[str, Any]:
     """Published configs lean on transformers' defaults and old spellings, so it reads them."""
-    kind = raw.get("model_type")
+    kind: Any = raw.get("model_type")
     if kind == "llama":  # needs neither, and starts seconds sooner without the import
-        return raw
+        return raw | {"sliding_window": None, "layer_types": None}  # transformers ignores them here too
     from transformers import CONFIG_MAPPING
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -109,7 +109,7 @@ def _parse(
     rope |= options.get("rope_parameters") or options.get("rope_scaling") or {}
     max_positions = max(int(options.get("max_position_embeddings") or 2048), _yarn_positions(rope))
     layers, window = int(options["num_hidden_layers"]), options.get("sliding_window")
-    if family == "llama" or not 0 < (window or 0) < max_positions:
+    if not 0 < (window or 0) < max_positions:
         window = None
     layer_types = options.get("layer_types") or [SLIDING] * layers
     return ModelConfig(

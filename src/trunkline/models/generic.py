@@ -16,13 +16,13 @@ from trunkline.models.interface import Activations, Batch, RowGroup, State
 from trunkline.models.layers import Loader, Projection
 from trunkline.models.weights import SafetensorsWeights
 
-# What models pass to their attention that has no bearing on its result. `read_config` has judged the window.
-_HARMLESS = {"dropout", "position_ids", "cache_position", "use_cache", "sliding_window", "max_seqlen"}
+# What models pass to their attention that we apply, judge by name, or may ignore.
+_KNOWN = {"scaling", "sliding_window", "dropout", "position_ids", "cache_position", "use_cache"}
 _DESCRIPTIONS = {"s_aux": "attention sinks", "softcap": "a soft cap on attention scores"}
 
 
 class Generic:
-    """A step's rows go through as one sequence. That is right if they meet only in attention: see `_probe`."""
+    """A step's rows go through as one sequence. `_probe` checks that they meet only in attention."""
 
     state: State | None = None
     capturable = False
@@ -30,23 +30,23 @@ class Generic:
     def __init__(self, load: Loader) -> None:
         self.config, self._kernels = load.config, load.kernels
         _check_options(load.config)
-        self._model = _load(load)
-        _pack_matrices(self._model, load.kernels)
+        # The back end chooses the activations' dtype, and its results show which.
         self._dtype = load.kernels.embed(load.kernels.pack(torch.zeros(2, 64)), self._indices([0])).dtype
-        self._model.to(load.kernels.device)
-        for parameter in self._model.parameters():  # not buffers: RoPE's frequencies must stay float32
-            parameter.data = parameter.data.to(self._dtype)
-        decoder = self._model.get_decoder()
-        self._decode = decoder.forward
         try:
+            self._model = _load(load)
+            _adopt_weights(self._model, load.kernels, self._dtype)
+            decoder = self._model.get_decoder()
+            self._decode = decoder.forward
             self._layers, heads, output = self._probe()
             # From here on, the whole model is only its head, with whatever scaling that has.
             decoder.forward = lambda *_, inputs_embeds, **__: dataclasses.replace(
                 output, last_hidden_state=inputs_embeds
             )
             self.logits(output.last_hidden_state[0])
-        except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
-            _refuse(self.config, f"does not run through transformers' attention interface ({error})")
+        except torch.OutOfMemoryError:
+            raise
+        except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+            _refuse(self.config, f"fails in transformers: {error}")
         self.config = dataclasses.replace(load.config, heads=heads)
         self.row_groups: tuple[RowGroup, ...] = (RowGroup(self._layers * 2 * heads.key_value, heads.dim),)
 
@@ -137,7 +137,7 @@ def _check_attention(config: ModelConfig, layer: nn.Module, mask: Any, options: 
     if (options.get("sliding_window") or config.max_positions) < config.max_positions:
         _refuse(config, "has a sliding window")
     for name, value in options.items():
-        if value is not None and name not in {"scaling", *_HARMLESS} and not name.startswith("output_"):
+        if value is not None and name not in _KNOWN and not name.startswith("output_"):
             _refuse(config, f"has {_DESCRIPTIONS.get(name, f'the attention option {name}')}")
 
 
@@ -154,7 +154,7 @@ def _load(load: Loader) -> Any:
     """transformers is handed tensors, never the folder, so it can open no pickle and run no code."""
     options = load.config.options
     config = transformers.CONFIG_MAPPING[options["model_type"]](**options)
-    model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     if not model_class._supports_attention_backend:
         _refuse(load.config, "does not use transformers' attention interface")
     config._attn_implementation = "trunkline"
@@ -163,7 +163,7 @@ def _load(load: Loader) -> Any:
             torch.manual_seed(0)
             return model_class(config).eval().requires_grad_(False)
     tensors = load.weights.everything()
-    transformers.logging.disable_progress_bar()
+    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     model, report = model_class.from_pretrained(
         None,
         config=config,
@@ -186,10 +186,12 @@ class _Packed(nn.Module):
         return self._project(x.reshape(-1, x.shape[-1]).contiguous()).view(*x.shape[:-1], -1)
 
 
-def _pack_matrices(model: nn.Module, kernels: Kernels[Any, Any]) -> None:
+def _adopt_weights(model: nn.Module, kernels: Kernels[Any, Any], dtype: torch.dtype) -> None:
     for name in [name for name, module in model.named_modules() if type(module) in (nn.Linear, Conv1D)]:
         module: Any = model.get_submodule(name)
         weight = module.weight.T if isinstance(module, Conv1D) else module.weight
         model.set_submodule(
             name, _Packed(kernels, weight, module.bias, exact=name.endswith((".gate", ".router")))
         )
+    for parameter in model.to(kernels.device).parameters():  # not buffers: RoPE's angles must stay float32
+        parameter.data = parameter.data.to(dtype)

@@ -32,7 +32,7 @@ def _frequencies(kind: str, options: dict[str, Any], dim: int) -> Tensor:
     slowed = plain / float(options["factor"])
     if kind == "linear":
         return slowed
-    # In both of these, frequencies that turn rarely within the original context are slowed, and fast ones kept.
+    # Both of these slow the frequencies that turn rarely within the original context, and keep fast ones.
     if kind == "llama3":
         turns = plain * options["original_max_position_embeddings"] / (2 * math.pi)
         low, high = options["low_freq_factor"], options["high_freq_factor"]
