@@ -81,8 +81,8 @@ class Explainer:
             pinned = max(pinned, self._cache.pins.room(namespace, prompt[: pin.length], None))
         if submit.sampling.prompt_logprobs is not None:
             return CacheUsage(pinned_tokens=pinned)
-        in_memory = min(self._cache.cached_length(namespace, prompt), len(prompt) - 1)  # SWAP
-        stored = 0  # SWAP
+        in_memory = self._cache.resumable_length(namespace, prompt)
+        stored = self._storage.stored_length(namespace, prompt) if self._storage else 0
         device, host = (
             sum(
                 max(0, min(node.written, in_memory - node.start)) for node in match.nodes if node.tier is tier
@@ -97,7 +97,7 @@ class Explainer:
     def _judge(self, submit: Submit, sighting: Sighting, reused: int) -> Miss | None:
         if submit.sampling.prompt_logprobs is not None:  # it runs cached tokens again, at its own wish
             reused = max(reused, sighting.present)
-        checkpoints = False  # SWAP
+        checkpoints = self._cache.checkpoint_tokens > 0
         return judge(
             self._cache.tree, submit.namespace, submit.prompt, sighting, reused, checkpoints=checkpoints
         )

@@ -1,16 +1,12 @@
 """Puts a miss into words: where it lies, and the text on both sides."""
 
 import re
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
-from trunkline.frontend.prepare import Job
+from trunkline.frontend.prepare import Job, Preparer
 from trunkline.messages import EXCERPT_TOKENS, Miss
 from trunkline.records import Tokens
 from trunkline.text.tokenizer import Tokenizer
-
-# The message or tool that holds one of a job's tokens, such as "messages[3]".
-PlaceFinder: TypeAlias = Callable[[Job, int], str | None]
 
 _LEAD_TOKENS = 24  # enough to reach back to the start of a word or a timestamp
 _QUOTED_CHARS = 60
@@ -18,15 +14,13 @@ _AGREEING_WORDS = 4  # after so many, two texts count as back in step
 _WORD = re.compile(r"\w+(?:[-:./]\w+)*|\s+|.", re.DOTALL)
 
 
-def describe_miss(
-    miss: Miss | None, job: Job, tokenizer: Tokenizer, place_of: PlaceFinder
-) -> dict[str, Any] | None:
+def describe_miss(miss: Miss | None, job: Job, tokenizer: Tokenizer) -> dict[str, Any] | None:
     if miss is None:
         return None
     prompt = job.submit.prompt
 
     def at(position: int, news: str) -> str:
-        return f"{place_of(job, position) or job.request.prompt_field}: {news}"
+        return f"{Preparer.place_of(job, position) or job.request.prompt_field}: {news}"
 
     opening = _quote(tokenizer.decode(prompt[miss.at_token : miss.at_token + EXCERPT_TOKENS]))
     lost = f"{miss.known_tokens - miss.at_token} tokens from {opening}"

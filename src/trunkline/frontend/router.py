@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from trunkline.errors import EngineError, RequestError, TrunklineError
 from trunkline.frontend.generation import Generation, Listener
 from trunkline.frontend.journal import Journal
-from trunkline.frontend.misses import PlaceFinder, describe_miss
+from trunkline.frontend.misses import describe_miss
 from trunkline.frontend.prepare import Job
 from trunkline.messages import (
     Abort,
@@ -47,12 +47,9 @@ class NotFiniteError(EngineError):
 class Router:
     """Safe from any thread. Listeners run on the thread that calls `dispatch`, and must not block."""
 
-    def __init__(
-        self, send: Callable[[Command], None], tokenizer: Tokenizer, place_of: PlaceFinder = lambda *_: None
-    ) -> None:
+    def __init__(self, send: Callable[[Command], None], tokenizer: Tokenizer) -> None:
         self._send = send
         self._tokenizer = tokenizer
-        self._place_of = place_of
         self._lock = threading.Lock()
         self._generations: dict[int, Generation] = {}
         self._questions: dict[int, Future[Any]] = {}
@@ -150,7 +147,7 @@ class Router:
     def _finish_prompt(self, generation: Generation, event: Prefilled) -> None:
         job = generation.job
         generation.cache, generation.prompt_scores = event.cache, event.prompt_scores
-        generation.miss = describe_miss(event.miss, job, self._tokenizer, self._place_of)
+        generation.miss = describe_miss(event.miss, job, self._tokenizer)
         # Pins and reading ahead ask for no token, and are nobody's wait.
         if job.submit.sampling.max_tokens and (submitted_at := self._submit_times.get(generation.id)):
             self.journals[job.request.tenant].add(generation, submitted_at)

@@ -22,9 +22,8 @@ async def explain(call: Authorized) -> dict[str, Any]:
     preparer = frontend.preparer
     job = await call.translate(lambda body: preparer.prepare(openai.read_any_request(body, call.tenant)))
     answer = await asyncio.wrap_future(frontend.router.inquire(Explain(job.submit), Explained))
-    miss = await asyncio.to_thread(describe_miss, answer.miss, job, frontend.tokenizer, preparer.place_of)
     return {
         "prompt_tokens": len(job.submit.prompt),
         "cached_tokens": answer.cache.cached_tokens,
-        "cache": cache_object([answer.cache], miss),
+        "cache": cache_object([answer.cache], describe_miss(answer.miss, job, frontend.tokenizer)),
     }

@@ -9,7 +9,7 @@ import re
 import sys
 import threading
 from array import array
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from itertools import groupby, islice
@@ -58,9 +58,9 @@ class Stretches:
 
     def encode(self, namespace: Namespace, text: str, cuts: Sequence[int]) -> tuple[Tokens, list[int]]:
         """The tokens, and how many of them lie wholly before each character offset."""
-        tokens, lengths = array("i"), {}
+        tokens, lengths, ordered = array("i"), {}, sorted(cuts)
         for stretch in self._split(text):
-            inside = [cut for cut in cuts if stretch.start <= cut < stretch.end]
+            inside = ordered[bisect_left(ordered, stretch.start) : bisect_left(ordered, stretch.end)]
             encoded = self._recall(namespace, stretch)
             if encoded is None or (inside and encoded.ends is None):
                 encoded = self._tokenize(stretch.text, with_ends=bool(inside))

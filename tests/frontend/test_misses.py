@@ -1,0 +1,58 @@
+from array import array
+
+import pytest
+
+from tests.text.vocabulary import save_byte_tokenizer
+from trunkline.frontend.misses import describe_miss
+from trunkline.frontend.prepare import Job
+from trunkline.frontend.request import Options, Request
+from trunkline.messages import EXCERPT_TOKENS, Miss, Submit
+from trunkline.records import Sampling, common_length
+from trunkline.text.tokenizer import load_tokenizer
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("vocabulary")
+    save_byte_tokenizer(folder, merges=[("o", "k")])
+    return load_tokenizer(folder, required=True)
+
+
+def detail(tokenizer, now, before, reason="diverged"):
+    known = common_length(now, before)
+    miss = Miss(reason, known * (reason == "diverged"), known, before[known : known + EXCERPT_TOKENS])
+    return describe_miss(miss, Job(Request(now, Options(), ""), Submit(0, now, Sampling(1))), tokenizer)[
+        "detail"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("now", "before", "expected"),
+    [
+        ("It is 10:41. Be very brief.", "It is 10:40. Be very brief.", "'10:41' was '10:40'"),
+        ("On 2031-01-02", "On 2030-12-31", "'2031-01-02' was '2030-12-31'"),
+        (
+            "un café noir et chaud",
+            "un cafè noir et chaud",
+            "'café' was 'cafè'",
+        ),  # they part inside a character
+        ("One.\r\nTwo and three", "One.\nTwo and three", r"'\r\n' was '\n'"),
+        ("Be very brief and kind.", "Be brief and kind.", "'very brief and ' was 'brief and '"),
+    ],
+)
+def test_a_difference_is_quoted_in_whole_words(tokenizer, now, before, expected):
+    sides = [tokenizer.encode(text, add_special_tokens=False) for text in (now, before)]
+    assert detail(tokenizer, *sides) == f"prompt: {expected}"
+
+
+def test_the_same_text_in_other_tokens_shows_where_they_are_cut(tokenizer):
+    dash, o, k, ok = (tokenizer.encode(text, add_special_tokens=False)[0] for text in ("-", "o", "k", "ok"))
+    assert detail(tokenizer, array("i", [dash, ok]), array("i", [dash, o, k])) == "prompt: 'ok' was 'o|k'"
+
+
+def test_a_loss_is_followed_by_the_difference_after_it(tokenizer):
+    sides = [tokenizer.encode(text, add_special_tokens=False) for text in ("It is 10:41", "It is 10:40")]
+    assert detail(tokenizer, *sides, "evicted") == (
+        "prompt: 10 tokens from 'It is 10:41' were cached, and have been evicted; "
+        "then at token 10, prompt: '10:41' was '10:40'"
+    )
