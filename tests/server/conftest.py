@@ -1,6 +1,7 @@
 import openai
 import pytest
 
+from tests.server.actor import save_actor
 from tests.server.support import Server, save_tiny_chat_model
 
 
@@ -26,3 +27,22 @@ def server(shared_server):
 def client(server):
     with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0) as client:
         yield client
+
+
+@pytest.fixture(scope="session")
+def actor_model(tmp_path_factory):
+    return save_actor(tmp_path_factory.mktemp("actor"))
+
+
+@pytest.fixture(scope="session")
+def shared_actor(actor_model):
+    with Server(actor_model, "--cache-tokens", 32768) as server:
+        yield server
+
+
+@pytest.fixture
+def actor(shared_actor):
+    """A server whose model reasons and calls tools, with nothing cached or pinned."""
+    shared_actor.http.delete("/v1/prefixes")
+    shared_actor.post("/flush_cache")
+    return shared_actor

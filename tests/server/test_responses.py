@@ -1,0 +1,95 @@
+import json
+
+import openai
+import pytest
+from openai.types.responses import Response, ResponseStreamEvent
+from pydantic import TypeAdapter
+
+from tests.server.actor import ARGUMENTS, LINE, REASONING
+from tests.text.families import NOTE, WEATHER
+
+ASK = {"role": "user", "content": "Weather?"}
+TOOLS = [{"type": "function", **tool} for tool in (WEATHER, NOTE)]
+
+
+def ask(server, items, streamed=False, **options):
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0) as client:
+        options |= {"model": "any", "input": items}
+        if not streamed:
+            return Response.model_validate_json(client.responses.with_raw_response.create(**options).text)
+        with client.responses.stream(**options) as stream:
+            return stream.get_final_response()
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_each_turn_of_a_tool_loop_reuses_all_of_the_last(actor, streamed):
+    items, computed = [ASK], 0
+    for _ in range(3):
+        reply = ask(actor, items, streamed, tools=[{"type": "web_search"}, *TOOLS], instructions="Be brief.")
+        thought, _, *calls = reply.output
+        assert (thought.content[0].text, reply.output_text, reply.status) == (REASONING, LINE, "completed")
+        assert tuple(call.arguments for call in calls) == ARGUMENTS
+        assert [tool.type for tool in reply.tools] == ["function", "function"]
+        assert reply.usage.output_tokens_details.reasoning_tokens == 3
+        assert reply.usage.input_tokens_details.cached_tokens >= computed
+        computed = reply.usage.total_tokens - 1
+        items += reply.output
+        items += [
+            {"type": "function_call_output", "call_id": call.call_id, "output": "rain"} for call in calls
+        ]
+
+
+@pytest.mark.parametrize(("limit", "status"), [(100, "completed"), (9, "incomplete")])
+def test_events_have_the_clients_types_and_add_up_to_the_response(actor, limit, status):
+    body = {"input": "Weather?", "tools": TOOLS, "max_output_tokens": limit, "stream": True}
+    lines = actor.http.post("/v1/responses", json=body).text.splitlines()
+    events = [
+        TypeAdapter(ResponseStreamEvent).validate_json(line[6:]) for line in lines if line[:5] == "data:"
+    ]
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    assert (events[0].type, events[-1].type) == ("response.created", f"response.{status}")
+    output = events[-1].response.output
+    assert [event.item for event in events if event.type == "response.output_item.done"] == output
+    for item in output:
+        written = "".join(
+            event.delta for event in events if event.type.endswith("delta") and event.item_id == item.id
+        )
+        assert written == (item.arguments if item.type == "function_call" else item.content[0].text)
+
+
+def test_all_three_protocols_make_the_same_prompt(actor):
+    first = ask(actor, "Weather?", tools=TOOLS, instructions="Be brief.").usage.input_tokens
+    system = {"role": "developer", "content": "x-anthropic-billing-header: cch=1;\r\nBe brief."}
+    chat = actor.chat([system, ASK], tools=[{"function": tool} for tool in (WEATHER, NOTE)])["usage"]
+    tools = [{**tool, "input_schema": tool["parameters"]} for tool in (WEATHER, NOTE)]
+    body = {"system": "Be brief.", "messages": [ASK], "tools": tools, "thinking": {"type": "adaptive"}}
+    message = actor.post("/v1/messages", **body)["usage"]
+    assert chat["prompt_tokens"] == message["input_tokens"] + message["cache_read_input_tokens"] == first
+    assert (
+        min(chat["prompt_tokens_details"]["cached_tokens"], message["cache_read_input_tokens"]) >= first - 1
+    )
+
+
+def test_forced_calls_keep_their_namespace_and_text_its_format(server):
+    tools = [{"type": "namespace", "name": "sky", "description": "", "tools": TOOLS[:1]}]
+    (call,) = ask(server, "Weather?", tools=tools, tool_choice="required", parallel_tool_calls=False).output
+    assert (call.namespace, call.name) == ("sky", "get-weather")
+    assert "city" in json.loads(call.arguments)
+    shape = {"type": "json_schema", "name": "pair", "schema": {"const": [1, 2]}}
+    assert ask(server, "Two?", text={"format": shape}).output_text == "[1, 2]"
+
+
+@pytest.mark.parametrize(
+    ("changes", "field", "cause"),
+    [
+        ({"previous_response_id": "resp_1"}, "previous_response_id", "whole conversation"),
+        ({"input": [{"type": "item_reference", "id": "1"}]}, "input[0]", "whole conversation"),
+        ({"input": [{"role": "wizard", "content": "x"}]}, "input[0].role", "wizard"),
+        ({"input": [ASK, {"type": "function_call_output", "call_id": "7", "output": ""}]}, "input[1]", "'7'"),
+        ({"tools": [{"type": "custom", "name": "patch"}]}, "tools[0].type", "function"),
+    ],
+)
+def test_what_cannot_be_done_is_refused_by_name(server, changes, field, cause):
+    error = server.post("/v1/responses", status=400, **{"input": "x"} | changes)["error"]
+    assert error["param"] == field
+    assert cause in error["message"]
