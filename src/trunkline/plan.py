@@ -5,7 +5,9 @@ from typing import NamedTuple, TypeAlias
 
 from trunkline.records import Namespace, Sampling, Score, Slots, Tokens
 
-MAX_RUNNING = 256  # sequences at once, and so also the most draws in one step
+MAX_RUNNING = 256  # sequences at once, and so also the most draws that are planned for one step
+MAX_DRAFTED = 512  # in one step, for all sequences together
+MAX_SNAPSHOTS = 8  # checkpoints that one step takes in the middle of its spans
 
 
 def awaited_token(draw_index: int) -> int:
@@ -21,6 +23,41 @@ class StepBudget(NamedTuple):
 
     alone: int
     shared: int  # when some request is waiting for this step's token
+
+
+class DraftNeeds(NamedTuple):
+    """What each decoding sequence should be given for its draft."""
+
+    depth: int
+    slots: int
+    recalled_tokens: int = 0  # of its namespace's earlier outputs
+
+
+@dataclass(slots=True)
+class DraftRoom:
+    """Leave to guess what follows a one-token span, and to verify the guess in the same step."""
+
+    slots: list[int]  # private, and the runner's to write
+    uniforms: list[float]  # for the draws after 1, 2, ... drafted tokens, as deep as the draft may go
+    earlier_outputs: Tokens | None = None  # a negative id follows each
+
+
+class StateNeeds(NamedTuple):
+    """For a model that carries state, which cannot be rewound to an earlier token."""
+
+    slots: int  # working states, one for each running sequence
+    checkpoint_tokens: int  # the row slots that hold one copy of a state
+    interval: int  # tokens between the checkpoints that nobody asked for
+
+
+@dataclass(slots=True)
+class StateUse:
+    """The working state that a span continues, and advances to its end."""
+
+    slot: int
+    source: int | Slots | None = None  # to fill it from first: another working slot, or a checkpoint
+    checkpoints: list[tuple[int, Slots]] = field(default_factory=list)  # to take, by position, start to end
+    tentative: bool = False  # the slot stays as it is, until the runner is told which rows to keep
 
 
 @dataclass(slots=True)
@@ -46,10 +83,21 @@ class Span:
     draws: list[Draw] = field(default_factory=list)
     score_targets: Tokens | None = None  # score these tokens as what follows the span's leading positions
     score_top: int = 0
+    context: Tokens | None = None  # the sequence's tokens, at least to the span's end; valid during launch
+    room: DraftRoom | None = None
+    state: StateUse | None = None  # with this, a span may have no tokens and only take a checkpoint
 
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
+
+
+class Accepted(NamedTuple):
+    """The draft had the token drawn before this one, so its rows are written and one more is drawn."""
+
+    slot: int  # that holds those rows
+    token: int
+    score: Score | None
 
 
 @dataclass(slots=True)
@@ -59,6 +107,7 @@ class StepResult:
     tokens: list[int]  # for each draw; NOT_FINITE if its logits held NaN or infinity
     draw_scores: dict[int, Score] = field(default_factory=dict)  # by draw, where asked for
     span_scores: dict[int, list[Score]] = field(default_factory=dict)  # by span, where asked for
+    accepted: dict[int, list[Accepted]] = field(default_factory=dict)  # by span, where a draft was verified
 
 
 NOT_FINITE = -1
@@ -101,5 +150,15 @@ class Erase:
     keep: list[tuple[Namespace, Tokens]]
 
 
-StorageJob: TypeAlias = Load | Save | Erase
+@dataclass(slots=True, eq=False)
+class Locate:
+    """Find the deepest stored checkpoint within `tokens`. Storage fills in the answer."""
+
+    namespace: Namespace
+    tokens: Tokens
+    checkpoint: int = 0  # its position, or 0
+    matched: int = 0  # how many leading tokens storage knows, with or without one
+
+
+StorageJob: TypeAlias = Load | Save | Erase | Locate
 ERASE_REFUSED = -1

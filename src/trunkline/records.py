@@ -115,6 +115,11 @@ class NamedPin:
     ttl: float | None
 
 
+def with_checkpoint(tokens: Tokens, checkpoint_tokens: int) -> Tokens:
+    """The key of the checkpoint that follows `tokens`."""
+    return tokens + array("i", [CHECKPOINT]) * checkpoint_tokens
+
+
 def common_length(first: Tokens | bytes, second: Tokens | bytes) -> int:
     """How many leading ids two runs of 32-bit token ids share."""
     ours, theirs = np.frombuffer(first, np.int32), np.frombuffer(second, np.int32)

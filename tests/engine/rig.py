@@ -9,8 +9,8 @@ import pytest
 
 from tests.tiny import VOCAB_SIZE
 from trunkline.engine.assembly import assemble
-from trunkline.messages import Abort, Failed, Generated, Prefilled, Submit
-from trunkline.records import Sampling
+from trunkline.messages import Abort, Failed, Flush, Generated, Prefilled, Submit
+from trunkline.records import Namespace, Sampling, Speculation
 from trunkline.settings import Settings
 
 
@@ -26,6 +26,7 @@ class Reply:
     scores: list
     cache: object = None
     prompt_scores: list | None = None
+    speculation: Speculation = field(default_factory=Speculation)
     failure: str | None = None
     finish_reasons: list = field(default_factory=list)
 
@@ -50,13 +51,41 @@ class Rig:
         self._ids = count()
 
     @property
+    def runner(self):
+        launcher = self.engine._runner
+        return getattr(launcher, "runner", launcher)
+
+    @property
     def stats(self):
         return self.engine.scheduler.stats()
 
-    def submit(self, prompt, max_tokens=4, *, choices=1, pins=(), **sampling):
+    def submit(
+        self,
+        prompt,
+        max_tokens=4,
+        *,
+        choices=1,
+        pins=(),
+        boundaries=(),
+        tenant="",
+        use_cache=True,
+        **sampling,
+    ):
         request_id = next(self._ids)
         sampling = Sampling(max_tokens, **{"temperature": 0, "logprobs": 0} | sampling)
-        self.engine.handle(Submit(request_id, array("i", prompt), sampling, choices, pins=pins))
+        self.engine.handle(
+            Submit(
+                request_id,
+                array("i", prompt),
+                sampling,
+                choices,
+                Namespace(tenant),
+                use_cache,
+                0,
+                pins,
+                tuple(boundaries),
+            )
+        )
         lists = ([[] for _ in range(choices)] for _ in range(2))
         reply = self._replies[request_id] = Reply(request_id, list(prompt), *lists)
         return reply
@@ -69,6 +98,9 @@ class Rig:
     def hang_up(self, reply):
         self.engine.handle(Abort(reply.request_id))
 
+    def flush(self, tenant=""):
+        self.engine.handle(Flush(next(self._ids), tenant))
+
     def step(self, times=1):
         for _ in range(times):
             self.engine.step()
@@ -80,11 +112,12 @@ class Rig:
 
     def _receive(self, report):
         for event in report.events:
-            reply = self._replies[event.request_id]
+            reply = self._replies.get(event.request_id)
             if isinstance(event, Prefilled):
                 reply.cache, reply.prompt_scores = event.cache, event.prompt_scores
             elif isinstance(event, Generated):
                 reply.outputs[event.choice] += event.tokens
+                reply.speculation += Speculation(1, len(event.tokens)) if event.verified else Speculation()
                 reply.scores[event.choice] += event.scores or []
                 reply.finish_reasons += [event.finish_reason] if event.finish_reason else []
             elif isinstance(event, Failed):

@@ -14,17 +14,19 @@ def audit(cache):
     on = {tier: [node for node in nodes if node.tier is tier] for tier in Tier}
 
     spare = [slot for path in cache.paths for slot in path.spare]
+    spare += [slot for path in cache.paths for slots in path.reserved for slot in slots]
     device_owners = [*slots_of(on[Tier.DEVICE]), *spare, *placement.device.free_slots()]
     host_owners = [*slots_of(on[Tier.HOST]), *placement.host.free_slots()]
     assert sorted(device_owners) == list(range(placement.device.capacity)), "each slot has one owner"
     assert sorted(host_owners) == list(range(placement.host.capacity)), "each host slot has one owner"
     assert placement.device.free == len(placement.device.free_slots())
 
-    holders = Counter(node for path in cache.paths for node in path.tip.upwards())
+    holders = Counter(node for path in cache.paths for node in (*path.tip.upwards(), *path.checkpoints))
     pins = Counter(node for end in cache.pins.ends() for node in end.upwards())
     assert set(holders) | set(pins) <= set(nodes)
     for node in nodes:
         _audit_node(node, holders[node], pins[node])
+        assert not node.is_checkpoint or (node.size, node.children) == (cache.checkpoint_tokens, {})
     for path in cache.paths:
         assert path.table[: path.length].tolist() == slots_of(path.tip.lineage()).tolist()
 

@@ -6,11 +6,12 @@ one wrong, stale or early row anywhere changes the answer.
 
 from collections import deque
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 
-from trunkline.plan import NOT_FINITE, Erase, Load, Save, StepResult, awaited_token
-from trunkline.records import Score
+from trunkline.plan import NOT_FINITE, Erase, Load, Locate, Save, StepResult, awaited_token
+from trunkline.records import CHECKPOINT, Score
 
 VOCABULARY = 3  # small, so that outputs often run into each other and into prompts
 POISON = 99  # a prompt token that makes the logits NaN
@@ -27,6 +28,10 @@ def rows_of(tokens):
     return rows[1:]
 
 
+def checkpoint_rows(state, size):
+    return [state := next_row(state, CHECKPOINT) for _ in range(size)]
+
+
 def choose(rows, draw):
     if -1 in rows:
         return NOT_FINITE
@@ -39,8 +44,9 @@ def fake_score(rows, token):
 
 
 class FakeRunner:
-    def __init__(self, random, slots, lookahead):
+    def __init__(self, random, slots, lookahead, slow=False):
         self.lookahead = lookahead
+        self.slow = slow or lookahead  # whether steps end some time after they are launched
         self.on_host = not lookahead
         self.pool = np.full(slots, 7, np.int64)
         self.tokens_run = 0
@@ -48,12 +54,23 @@ class FakeRunner:
         self.random = random
         self._queue = deque()
         self._previous = []
+        self.states = {}  # by working slot: the row of the last token that it has seen
+        self.model = SimpleNamespace(state=self)
+        self._last_spans = []
+
+    def keep(self, carries):
+        """A span's first row is given out as its index."""
+        for carry in carries:
+            span = self._last_spans[carry.first_row]
+            assert span.state.tentative
+            assert (carry.position, carry.source) == (span.start, span.state.slot)
+            self.states[carry.target] = int(self.pool[span.slots[span.start + carry.rows - 1]])
 
     def launch(self, spans):
         self.steps.append([(span.start, span.end) for span in spans])
         outputs = FakeOutputs(self, [replace(span, slots=span.slots.copy()) for span in spans])
         self._queue.append(outputs)
-        if not self.lookahead or self.random.random() < 0.3:
+        if not self.slow or self.random.random() < 0.3:
             self.work()
         return outputs
 
@@ -65,12 +82,28 @@ class FakeRunner:
     def _resolve(self, tokens):
         return [token if token >= 0 else self._previous[awaited_token(token)] for token in tokens]
 
+    def _fetch_states(self, spans):
+        for span in spans:
+            use, right = span.state, int(self.pool[span.slots[span.start - 1]])
+            if isinstance(use.source, int):
+                self.states[use.slot] = self.states[use.source]
+            elif use.source is not None:
+                assert self.pool[use.source].tolist() == checkpoint_rows(right, len(use.source))
+                self.states[use.slot] = right
+
     def _run(self, spans):
         written = [slot for span in spans for slot in span.slots[span.write_from :]]
+        taken = [slots for span in spans if span.state for _, slots in span.state.checkpoints]
+        written += [slot for slots in taken for slot in slots]
+        self._last_spans = spans
+        self._fetch_states([span for span in spans if span.state and span.start])
         assert len(written) == len(set(written)), "two spans write one slot"
         result = StepResult([])
         for index, span in enumerate(spans):
             assert len(span.slots) == span.end
+            if span.state and span.start:
+                right = self.pool[span.slots[span.start - 1]]
+                assert self.states[span.state.slot] == right, "a span continues another prefix's state"
             self.tokens_run += len(span.tokens)
             for position, token in enumerate(self._resolve(span.tokens), span.start):
                 row = next_row(int(self.pool[span.slots[position - 1]]) if position else 0, token)
@@ -80,7 +113,12 @@ class FakeRunner:
             rows = self.pool[span.slots].tolist()
             for draw in span.draws:
                 history = draw.history and self._resolve(draw.history)
-                result.tokens.append(choose(rows, replace(draw, history=history)))
+                result.tokens.append(choose(rows[: len(rows) - draw.back], replace(draw, history=history)))
+            for position, slots in span.state.checkpoints if span.state else ():
+                assert span.start <= position <= span.end
+                self.pool[slots] = checkpoint_rows(rows[position - 1], len(slots))
+            if span.state and not span.state.tentative:
+                self.states[span.state.slot] = rows[-1]
             if span.score_targets:
                 targets = enumerate(span.score_targets, span.start + 1)
                 result.span_scores[index] = [fake_score(rows[:end], token) for end, token in targets]
@@ -88,8 +126,30 @@ class FakeRunner:
         return result
 
 
+class FakeDrafter:
+    """Random trees. The vocabulary is small enough for many guesses to be right."""
+
+    def __init__(self, random, pool):
+        self._random, self._pool = random, pool
+
+    def before_step(self, spans):
+        pass
+
+    def after_step(self, spans, trace):
+        pass
+
+    def grow(self, drafts):
+        for draft in drafts:
+            self._pool[draft.room.slots] = 6
+            parents, draft.frontier = draft.frontier[:2], []
+            for parent in parents:
+                for token in self._random.sample(range(VOCABULARY), self._random.randint(0, VOCABULARY)):
+                    draft.frontier.append(draft.add(parent, token, self._random.random()))
+
+
 class FakeOutputs:
     def __init__(self, runner, spans):
+        self.trace = SimpleNamespace(layout=SimpleNamespace(first_rows=range(len(spans))))
         self.runner, self.spans, self.value = runner, spans, None
 
     def ready(self):
@@ -129,6 +189,7 @@ class FakeStorage:
         self.rows = {} if rows is None else rows
         self.pins = list(pins)
         self.compute_rate = 0.0
+        self.checkpoint_tokens = 0
         self._random, self._copier, self._speed, self.failure_rate = random, copier, speed, failure_rate
         self._queue = deque()
 
@@ -141,6 +202,12 @@ class FakeStorage:
             job = self._queue.popleft()
             ended.append((job, self._do(job)))
         return ended
+
+    def stored_length(self, namespace, tokens):
+        ending = (CHECKPOINT,) * self.checkpoint_tokens
+        return max(
+            (n for n in range(len(tokens)) if (namespace, (*tokens[:n], *ending)) in self.rows), default=0
+        )
 
     def hurry(self):
         pass
@@ -163,6 +230,10 @@ class FakeStorage:
                 del self.rows[key]
             return 0
         keys = [(job.namespace, tuple(job.tokens[: n + 1])) for n in range(len(job.tokens))]
+        if isinstance(job, Locate):
+            job.matched = sum(key in self.rows for key in keys)
+            job.checkpoint = self.stored_length(job.namespace, [*job.tokens, 0])
+            return 0
         fails = self._random.random() < self.failure_rate
         if isinstance(job, Save):
             rows = [*self._copier.device_pool[job.device_slots], *self._copier.pool[job.host_slots]]

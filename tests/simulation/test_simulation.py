@@ -14,9 +14,11 @@ from tests.simulation.world import World
 from trunkline.cache.adaptive import Adaptive
 from trunkline.cache.eviction import Lru
 from trunkline.messages import Unpin
+from trunkline.plan import DraftNeeds, StateNeeds
 from trunkline.records import PinRequest, Sampling
 
 SEEDS = int(os.environ.get("TRUNKLINE_SIMULATION_SEEDS", "120"))
+SOURCES = ("device", "in_flight", "host", "disk", "pinned_tokens")
 TENANTS = ["a", "a", "a", "b"]
 
 
@@ -34,6 +36,8 @@ def random_world(random, policy):
         speed=random.choice([0.1, 0.5, 1.0]),
         failure_rate=random.choice([0, 0.3]),
         policy=policy,
+        drafts=random.choice([None, None, DraftNeeds(1, 1), DraftNeeds(4, 7)]),
+        states=random.choice([None, None, StateNeeds(3, 9, 8), StateNeeds(20, 2, 16)]),
     )
 
 
@@ -94,10 +98,11 @@ def simulate(seed, policy, seen):
     world.settle()
     world.engine.close()
     seen["preemptions"] += world.stats.preemptions
+    seen["accepted"] += world.stats.speculation.tokens - world.stats.speculation.steps
     for call in world.calls.values():
         seen[call.failure] += 1
-        for source in ("device", "in_flight", "host", "disk", "pinned_tokens"):
-            seen[source] += getattr(call.cache, source, 0)
+        for source in SOURCES:
+            seen[source + " state" * bool(world.cache.checkpoint_tokens)] += getattr(call.cache, source, 0)
 
 
 @pytest.mark.timeout(0)
@@ -110,5 +115,12 @@ def test_every_request_ends_with_the_answer_of_no_cache(policy):
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
-    happenings = "preemptions device in_flight host disk pinned_tokens pin_budget not_finite"
-    assert all(seen[name] >= 10 for name in happenings.split()), seen
+    happenings = [
+        "preemptions",
+        "pin_budget",
+        "not_finite",
+        "accepted",
+        *SOURCES,
+        *(f"{s} state" for s in SOURCES),
+    ]
+    assert all(seen[name] >= 10 for name in happenings), seen

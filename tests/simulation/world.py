@@ -6,7 +6,16 @@ from itertools import count
 from random import Random
 
 from tests.simulation.audit import audit
-from tests.simulation.fakes import POISON, FakeCopier, FakeRunner, FakeStorage, choose, fake_score, rows_of
+from tests.simulation.fakes import (
+    POISON,
+    FakeCopier,
+    FakeDrafter,
+    FakeRunner,
+    FakeStorage,
+    choose,
+    fake_score,
+    rows_of,
+)
 from trunkline.cache.eviction import Lru
 from trunkline.cache.placement import host_pool_slots
 from trunkline.cache.prefix_cache import PrefixCache
@@ -16,6 +25,8 @@ from trunkline.plan import StepBudget
 from trunkline.records import Namespace, Sampling
 from trunkline.scheduler.scheduler import Scheduler
 from trunkline.scheduler.sequence import Request
+from trunkline.speculation.sizing import FixedSize
+from trunkline.speculation.speculator import Speculator
 
 
 @dataclass
@@ -56,6 +67,8 @@ class World:
         speed=1.0,
         failure_rate=0.0,
         policy=Lru,
+        drafts=None,
+        states=None,
     ):
         """`storage` is True for an empty one, or an earlier world's to go on with."""
         random = Random(seed)
@@ -67,13 +80,26 @@ class World:
             host_tokens=host,
             page_size=page_size,
             pin_tokens=pin_tokens,
+            checkpoint_tokens=states.checkpoint_tokens if states else 0,
         )
-        self.runner = FakeRunner(random, device, lookahead)
+        self.runner = FakeRunner(random, device, 0 if states else lookahead, lookahead)
         self.copier = FakeCopier(random, self.runner.pool, host_pool_slots(host), speed)
         kept = (storage.rows, storage.pins) if isinstance(storage, FakeStorage) else ()
         self.storage = FakeStorage(random, self.copier, speed, failure_rate, *kept) if storage else None
-        scheduler = Scheduler(self.cache, StepBudget(*budget), has_storage=bool(storage), tenants=2)
-        self.engine = Engine(scheduler, self.runner, self.copier, self.storage)
+        if self.storage:
+            self.storage.checkpoint_tokens = self.cache.checkpoint_tokens
+        scheduler = Scheduler(
+            self.cache,
+            StepBudget(*budget),
+            has_storage=bool(storage),
+            tenants=2,
+            drafts=drafts,
+            states=states,
+        )
+        launcher = self.runner
+        if drafts:
+            launcher = Speculator(self.runner, FakeDrafter(random, self.runner.pool), FixedSize(drafts.slots))
+        self.engine = Engine(scheduler, launcher, self.copier, self.storage)
         self.calls = {}
         self.replies = []
         self._ids = count()

@@ -18,6 +18,8 @@ class Path:
     fence: int  # host copies that must be finished before the slots are used
     spare: list[int] = field(default_factory=list)  # private slots for output; the last is next
     keep: bool = True  # whether its nodes stay cached when it is released
+    checkpoints: list[Node] = field(default_factory=list)  # that it holds, besides the way to its tip
+    reserved: list[Slots] = field(default_factory=list)  # private slots for checkpoints still to be taken
 
     @property
     def length(self) -> int:
@@ -47,6 +49,8 @@ class Path:
             node.written += count
             node.fetch = Fetch.SETTLED
             bill = node.bill if node.bill and node.bill.open else self.bill
+            if node.is_checkpoint:
+                break
             if loaded:
                 bill.disk += count
             else:
@@ -60,6 +64,11 @@ class Path:
         if position == len(self.table):
             self.table = np.concatenate([self.table, np.empty(position // 4 + 64, np.int32)])
         self.table[position] = slot
+
+    def put_next(self, slot: int) -> None:
+        """Makes one of the spare slots the next."""
+        self.spare.remove(slot)
+        self.spare.append(slot)
 
     def pinned_tokens(self) -> int:
         return next((node.end for node in self.tip.upwards() if node.pins), 0)

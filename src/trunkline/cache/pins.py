@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from trunkline.cache.placement import Placement
 from trunkline.cache.tree import Node, Tier, Tree
-from trunkline.records import NamedPin, Namespace, PinRequest, Tokens
+from trunkline.records import NamedPin, Namespace, PinRequest, Tokens, with_checkpoint
 
 # For each tenant. Overlapping pins cost no budget, but each name is stored with its tokens.
 MAX_NAMES = 256
@@ -23,13 +23,25 @@ class _Pin:
 
     def named(self) -> NamedPin:
         ttl = None if self.ttl == math.inf else self.ttl
-        return NamedPin(self.end.namespace, self.name or "", self.end.prefix(), ttl)
+        length = self.end.start if self.end.is_checkpoint else self.end.end
+        return NamedPin(self.end.namespace, self.name or "", self.end.prefix()[:length], ttl)
 
 
 class PinBook:
-    """A pin keeps its nodes in the tree, and its charge, even while its rows have had to yield."""
+    """A pin keeps its nodes in the tree, and its charge, even while its rows have had to yield.
 
-    def __init__(self, tree: Tree, placement: Placement, budget: int, clock: Callable[[], float]) -> None:
+    Where the model needs checkpoints, a pin runs on through the one at its end, and is of use only whole.
+    """
+
+    def __init__(
+        self,
+        tree: Tree,
+        placement: Placement,
+        budget: int,
+        clock: Callable[[], float],
+        checkpoint_tokens: int = 0,
+    ) -> None:
+        self._checkpoint_tokens = checkpoint_tokens
         self.budget = budget  # tokens, for each tenant
         self.charged: Counter[str] = Counter()
         self.revision = 0  # counts changes to named pins
@@ -42,14 +54,17 @@ class PinBook:
 
     def room(self, namespace: Namespace, tokens: Tokens, name: str | None) -> int:
         """How many leading `tokens` a new pin could hold, in place of any pin with its name."""
-        match = self._tree.match(namespace, tokens)
+        match = self._tree.match(namespace, with_checkpoint(tokens, self._checkpoint_tokens))
         shared = {node: match.overlap(node) for node in match.nodes if node.pins}
         left = self.budget - self.charged[namespace.tenant]
         if name is not None and (old := self._by_name.get((namespace.tenant, name))):
             left += sum(node.size - shared.get(node, 0) for node in old.end.upwards() if node.pins == 1)
         elif name is not None and self.names(namespace.tenant) >= MAX_NAMES:
             return 0
-        return min(len(tokens), sum(shared.values()) + left)
+        room = sum(shared.values()) + left
+        if self._checkpoint_tokens and room < len(tokens) + self._checkpoint_tokens:
+            return 0
+        return min(len(tokens), room)
 
     def add(self, tip: Node, request: PinRequest) -> bool:
         """Pins the way to `tip`, which is written. False if a named pin does not fit."""
@@ -59,8 +74,11 @@ class PinBook:
             return False
         if not length:
             return True
+        last = self._tree.boundary(tip, length)
+        if (end := last.checkpoint if self._checkpoint_tokens else last) is None:
+            return request.name is None
         ttl = math.inf if request.ttl is None else request.ttl
-        pin = _Pin(self._tree.boundary(tip, length), request.name, ttl, self._clock(), request.stored)
+        pin = _Pin(end, request.name, ttl, self._clock(), request.stored)
         if request.name is None:
             if old := self._by_end.get(pin.end, {}).get(None):
                 pin.ttl = max(ttl, old.ttl)
@@ -86,7 +104,7 @@ class PinBook:
         for node in nodes:
             if not node.pins:
                 break
-            for pin in self._by_end.get(node, {}).values():
+            for pin in self._by_end.get(node.checkpoint or node, {}).values():
                 pin.last_used = self._clock()
 
     def expire(self) -> None:

@@ -9,12 +9,12 @@ done its device slots are fenced: whoever owns them next waits for it, and nobod
 
 from array import array
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
 from trunkline.cache.allocator import SlotAllocator
-from trunkline.cache.eviction import Policy
+from trunkline.cache.eviction import Ranking
 from trunkline.cache.tree import Node, Tier, Tree, slots_of
 from trunkline.plan import HostCopy
 from trunkline.records import Slots
@@ -27,7 +27,12 @@ def host_pool_slots(host_tokens: int) -> int:
 
 class Placement:
     def __init__(
-        self, tree: Tree, policy: Policy, device_tokens: int, host_tokens: int, page_size: int
+        self,
+        tree: Tree,
+        ranking: Callable[[int], Ranking],
+        device_tokens: int,
+        host_tokens: int,
+        page_size: int,
     ) -> None:
         self.device = SlotAllocator(device_tokens, page_size)
         self.host = SlotAllocator(host_pool_slots(host_tokens), page_size)
@@ -41,7 +46,7 @@ class Placement:
         # Moving a little more than was asked for saves a copy, and a wait, for each page of output.
         self._least_move = min(512, device_tokens // 64) if host_tokens else 0
         self._tree = tree
-        self._rankings = {Tier.DEVICE: policy.ranking(device_tokens), Tier.HOST: policy.ranking(host_tokens)}
+        self._rankings = {Tier.DEVICE: ranking(device_tokens), Tier.HOST: ranking(host_tokens)}
         self._leaving: dict[Node, None] = {}  # booked to the host, with their slots still the device's
 
     def available(self, *, with_pins: bool) -> int:
@@ -81,10 +86,10 @@ class Placement:
         self.tokens[Tier.DEVICE] += 1
         self.held_tokens += 1
 
-    def assign(self, node: Node, slot: int) -> None:
-        """Gives a one-token node that is off the device this slot, which has its rows."""
+    def assign(self, node: Node, slots: "array[int]") -> None:
+        """Gives a node that is off the device these slots, which have its rows."""
         self._vacate(node)
-        node.slots, node.written = array("i", [slot]), 1
+        node.slots, node.written = slots, node.size
         self._move(node, Tier.DEVICE)
 
     def drop(self, top: Node) -> None:
@@ -131,8 +136,8 @@ class Placement:
             self.drop(victim)
 
     def _cut(self, node: Node, most: int) -> None:
-        """Leaves `node` as no more than its last `most` tokens."""
-        if node.size > most:
+        """Leaves `node` as no more than its last `most` tokens, unless it is of use only whole."""
+        if node.size > most and not node.is_checkpoint:
             head = self._tree.boundary(node, node.end - most)
             if node in self._leaving:
                 self._leaving[head] = None

@@ -1,15 +1,17 @@
 """The cache's contract.
 
-`cached_length` and `stored` change nothing. `acquire` and `share` open a path; `reserve` and `extend`
-lengthen it; `release` closes it; `forget` erases. Pins are in `pins`.
+`cached_length`, `resumable_length` and `stored` change nothing. `acquire` and `share` open a path; `reserve`
+and `extend` lengthen it; `release` closes it; `forget` erases. See also `pins` and `checkpoints`.
 """
 
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from trunkline.cache.eviction import Policy
+from trunkline.cache.checkpoints import Checkpoints, on_the_way
+from trunkline.cache.eviction import Policy, Ranking
+from trunkline.cache.overtaken import OvertakenFirst
 from trunkline.cache.path import Path
 from trunkline.cache.pins import PinBook
 from trunkline.cache.placement import Placement
@@ -28,17 +30,27 @@ class PrefixCache:
         host_tokens: int = 0,
         page_size: int = 1,
         pin_tokens: int = 0,
+        checkpoint_tokens: int = 0,
     ) -> None:
+        self.checkpoint_tokens = checkpoint_tokens
+        self._policy = policy
         self.page_size = page_size
         self.tree = Tree()
-        self.placement = Placement(self.tree, policy, device_tokens, host_tokens, page_size)
-        self.pins = PinBook(self.tree, self.placement, pin_tokens, clock)
+        self.placement = Placement(self.tree, self._ranking, device_tokens, host_tokens, page_size)
+        self.pins = PinBook(self.tree, self.placement, pin_tokens, clock, checkpoint_tokens)
+        self.checkpoints = Checkpoints(self.tree, self.placement, self.pins, checkpoint_tokens)
         self.paths: set[Path] = set()
-        self._policy = policy
 
     def cached_length(self, namespace: Namespace, tokens: Tokens) -> int:
         match = self.tree.match(namespace, tokens)
         return sum(match.overlap(node) for node in match.nodes if node.tier is not Tier.NOWHERE)
+
+    def resumable_length(self, namespace: Namespace, tokens: Tokens) -> int:
+        """The deepest position before the last token at which a request could start, from memory."""
+        if not self.checkpoint_tokens:
+            return min(self.cached_length(namespace, tokens), len(tokens) - 1)
+        checkpoint = _deepest_checkpoint(self.tree.match(namespace, tokens), len(tokens) - 1)
+        return checkpoint.start if checkpoint else 0
 
     def acquire(
         self,
@@ -49,14 +61,21 @@ class PrefixCache:
         *,
         resumed: bool = False,
         prefix_length: int | None = None,
+        resume_by: int = 0,
+        marks: Iterable[int] = (),
     ) -> Path | None:
         """Enters `tokens` in the tree with a device slot for each, or changes nothing if they do not fit.
 
         Eviction learns from the look-up, unless it is `resumed`: a request finding its own work again.
+        The path holds the deepest checkpoint up to `resume_by`. Beyond that one, more are asked for at
+        `marks`, and where the tokens part from those that the tree had.
         """
         match = self.tree.match(namespace, tokens)
-        if not self._fits(match, len(tokens) + headroom):
-            return None
+        checkpoint = _deepest_checkpoint(match, resume_by) if resume_by else None
+        if not self._fits(match, len(tokens) + headroom, checkpoint):
+            if self.paths or not self._fits(match, len(tokens) + headroom, None):
+                return None
+            checkpoint = None  # a request that fits alone has to run
         if not resumed:
             self._policy.requested(namespace, tokens, prefix_length)
         tip = self.tree.boundary(match.nodes[-1], match.length) if match.nodes else self.tree.root(namespace)
@@ -72,17 +91,26 @@ class PrefixCache:
             else:
                 node.bill = bill
         self.pins.touch(nodes)
-        self.placement.bring_in(nodes, self.pins.ends())
-        table = slots_of(nodes)
-        path = Path(tip, bill, table, self.placement.fence(table))
+        held = [checkpoint] if checkpoint else []
+        for node in held:
+            self.placement.change(node, holders=1)
+        self.placement.bring_in(nodes + held, self.pins.ends())
+        path = Path(
+            tip, bill, slots_of(nodes), self.placement.fence(slots_of(nodes + held)), checkpoints=held
+        )
         self.paths.add(path)
+        if self.checkpoint_tokens:
+            start, branch = checkpoint.start if checkpoint else 0, min(match.length, len(tokens) - 1)
+            self.checkpoints.mark(tip, {mark for mark in (*marks, branch) if mark > start})
         return path
 
-    def share(self, path: Path) -> Path:
-        """A second hold, for a copy that may outlive the first."""
-        for node in path.tip.upwards():
+    def share(self, path: Path, checkpoint: Node | None = None) -> Path:
+        """A second hold, for a copy that may outlive the first. It may end at a checkpoint on the device."""
+        nodes = (checkpoint or path.tip).lineage()
+        for node in nodes:
             self.placement.change(node, holders=1)
-        twin = Path(path.tip, path.bill, path.table[: path.length].copy(), path.fence, keep=path.keep)
+        fence = max(path.fence, self.placement.fence(slots_of(nodes[-1:])))
+        twin = Path(nodes[-1], path.bill, slots_of(nodes), fence, keep=path.keep)
         self.paths.add(twin)
         return twin
 
@@ -93,11 +121,14 @@ class PrefixCache:
         available = self.placement.available(with_pins=False)
         if not available and not (len(self.paths) == 1 and self.placement.available(with_pins=True)):
             return False
-        count = max(1, min(most, self.page_size, available // len(self.paths)))
-        slots = self.placement.allocate(count, self.pins.ends())
-        path.spare = slots[::-1].tolist()
-        path.fence = max(path.fence, self.placement.fence(slots))
+        self._add_spare(path, max(1, min(most, self.page_size, available // len(self.paths))))
         return True
+
+    def reserve_ahead(self, path: Path, wanted: int) -> None:
+        """Brings the path's spare slots up to `wanted`, as far as leaves the other paths as much."""
+        if (missing := wanted - len(path.spare)) > 0:
+            share = self.placement.available(with_pins=False) // len(self.paths)
+            self._add_spare(path, min(max(missing, self.page_size), share))
 
     def extend(self, path: Path, token: int, *, written: bool) -> None:
         """Adds an output token. Its rows are in the path's next spare slot, if `written`, or will go there.
@@ -105,7 +136,8 @@ class PrefixCache:
         If the device has that token there already, the path adopts its slot instead.
         """
         tip, position = path.tip, path.length
-        if tip.holders == 1 and not tip.children and not tip.pins:
+        written &= tip.written == tip.size  # rows count only once all before them do
+        if tip.holders == 1 and not tip.children and not tip.pins and not tip.marked:
             self.placement.append(tip, token, path.spare.pop())
             tip.written += written
             path.set_slot(position, tip.slots[-1])
@@ -114,14 +146,14 @@ class PrefixCache:
         path.tip = child = self.tree.boundary(child, position + 1)
         self.placement.change(child, holders=1)
         if child.tier is not Tier.DEVICE and written:
-            self.placement.assign(child, path.spare.pop())
+            self.placement.assign(child, array("i", [path.spare.pop()]))
         elif child.tier is not Tier.DEVICE:
             self.placement.device.release(np.array([path.spare.pop()], np.int32))
             self.placement.bring_in([child], ())
         path.set_slot(position, child.slots[0])
         path.fence = max(path.fence, self.placement.fence(path.table[position : position + 1]))
         # Without this, following an earlier output would leave a node for each token.
-        alike = (tip.holders, tip.pins) == (child.holders, child.pins)
+        alike = (tip.holders, tip.pins, tip.marked) == (child.holders, child.pins, False)
         if alike and len(tip.children) == 1 and tip.written == tip.size:
             self.tree.merge_with_parent(child)
 
@@ -131,8 +163,11 @@ class PrefixCache:
             return
         self.paths.remove(path)
         self.placement.device.release(np.array(path.spare, np.int32))
-        if path.keep:
+        self.checkpoints.let_go(path)
+        if path.keep and not path.tip.is_checkpoint:
             self._policy.used(self.tree, path.tip)
+            if self.checkpoint_tokens:
+                self.checkpoints.used(path.tip)
         nodes = path.tip.lineage()
         self.pins.touch(nodes)
         for node in nodes:
@@ -143,7 +178,7 @@ class PrefixCache:
             if not path.keep and not node.pins:
                 return self.placement.drop(node)
             if node.written < node.size:
-                if node.written:
+                if node.written and not node.is_checkpoint:
                     self.tree.boundary(node, node.start + node.written)
                 return self.placement.drop(node)
 
@@ -173,16 +208,35 @@ class PrefixCache:
             device, host = (_in_tier(end.lineage(), tier) for tier in (Tier.DEVICE, Tier.HOST))
             yield Save(end.namespace, end.prefix(), slots_of(device), slots_of(host))
 
-    def _fits(self, match: Match, tokens: int) -> bool:
+    def _add_spare(self, path: Path, count: int) -> None:
+        slots = self.placement.allocate(count, self.pins.ends())
+        path.spare[:0] = slots[::-1].tolist()
+        path.fence = max(path.fence, self.placement.fence(slots))
+
+    def _ranking(self, capacity: int) -> Ranking:
+        ranking = self._policy.ranking(capacity)
+        return OvertakenFirst(ranking, capacity) if self.checkpoint_tokens else ranking
+
+    def _fits(self, match: Match, tokens: int, checkpoint: Node | None) -> bool:
         # Pins yield only to a request that has the cache to itself.
         with_pins = not self.paths
         # Its own nodes are neither needed again nor there to be evicted, so only those kept anyway help.
+        found = {node: match.overlap(node) for node in match.nodes}
+        if checkpoint:
+            found[checkpoint] = checkpoint.size
+            tokens += checkpoint.size
         kept = sum(
-            match.overlap(node)
-            for node in _in_tier(match.nodes, Tier.DEVICE)
-            if node.holders or (node.pins and not with_pins)
+            size
+            for node, size in found.items()
+            if node.tier is Tier.DEVICE and (node.holders or (node.pins and not with_pins))
         )
         return tokens - kept <= self.placement.available(with_pins=with_pins)
+
+
+def _deepest_checkpoint(match: Match, by: int) -> Node | None:
+    """Of those that are complete."""
+    found = on_the_way(match.nodes[-1], min(by, match.length)) if match.nodes else iter(())
+    return next((checkpoint for checkpoint in found if checkpoint.written), None)
 
 
 def _in_tier(nodes: list[Node], tier: Tier) -> list[Node]:

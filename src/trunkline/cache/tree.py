@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trunkline.cache.lifetimes import Kind
-from trunkline.records import Namespace, Slots, Tokens, common_length
+from trunkline.records import CHECKPOINT, Namespace, Slots, Tokens, common_length
 
 
 class Tier(Enum):
@@ -68,6 +68,17 @@ class Node:
     pins: int = 0  # pins through this node
     last_used: int = 0
     stretch: Stretch | None = None
+    marked: bool = False  # whoever computes its last token is to take a checkpoint there
+    saves: int = 0  # for a checkpoint that later ones have overtaken: the tokens back to the one before
+
+    @property
+    def checkpoint(self) -> "Node | None":
+        """The state at this node's end: a leaf that is held, pinned, moved and evicted whole."""
+        return self.children.get(CHECKPOINT)
+
+    @property
+    def is_checkpoint(self) -> bool:
+        return self.parent is not None and self.tokens[0] == CHECKPOINT
 
     @property
     def size(self) -> int:

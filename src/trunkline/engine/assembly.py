@@ -10,9 +10,10 @@ from trunkline.cache.prefix_cache import PrefixCache
 from trunkline.engine.engine import Engine
 from trunkline.messages import EngineInfo, Submit
 from trunkline.records import PinRequest, Sampling
-from trunkline.runner.loading import load_runner
+from trunkline.runner.loading import allocate_cache, open_runner
 from trunkline.scheduler.scheduler import Scheduler
 from trunkline.settings import Settings
+from trunkline.speculation.loading import draft_folder, draft_needs, load_speculator
 from trunkline.tiers.disk import DiskTier
 from trunkline.tiers.fingerprint import fingerprint
 from trunkline.tiers.host import open_host_tier
@@ -22,8 +23,13 @@ logger = logging.getLogger(__name__)
 
 
 def assemble(settings: Settings, folder: Path) -> tuple[Engine, EngineInfo]:
-    runner = load_runner(settings, folder)
-    config = runner.model.config
+    drafts_from, speculator = draft_folder(settings), None
+    runner = open_runner(settings, folder)
+    if settings.speculate == "off":
+        allocate_cache(settings, runner)
+    else:
+        speculator = load_speculator(settings, runner, folder, drafts_from)
+    config, states = runner.model.config, runner.state_needs
     cache_tokens = runner.pools[0].shape[1]
     info = EngineInfo(
         backend=runner.kernels.name,
@@ -34,7 +40,11 @@ def assemble(settings: Settings, folder: Path) -> tuple[Engine, EngineInfo]:
         max_model_len=settings.max_model_len or min(config.max_positions, cache_tokens),
         vocab_size=config.vocab_size,
         eos_tokens=config.eos_tokens,
+        checkpoint_tokens=states.checkpoint_tokens if states else 0,
     )
+    if info.checkpoint_tokens > cache_tokens // 4:
+        message = "one checkpoint of this model takes %d of the cache's %d tokens, so little will be reused"
+        logger.warning(message, info.checkpoint_tokens, cache_tokens)
     cache = PrefixCache(
         POLICIES[settings.eviction](),
         time.monotonic,
@@ -42,24 +52,42 @@ def assemble(settings: Settings, folder: Path) -> tuple[Engine, EngineInfo]:
         host_tokens=info.host_cache_tokens,
         page_size=info.page_size,
         pin_tokens=int(cache_tokens * settings.pin_budget) // len(settings.tenants()),
+        checkpoint_tokens=info.checkpoint_tokens,
     )
     host = open_host_tier(runner, host_pool_slots(info.host_cache_tokens))
-    storage = _open_storage(settings, folder, info, host)
+    storage = _open_storage(settings, folder, drafts_from, info, host)
     scheduler = Scheduler(
-        cache, runner.budget, has_storage=storage is not None, tenants=len(settings.tenants())
+        cache,
+        runner.budget,
+        has_storage=storage is not None,
+        tenants=len(settings.tenants()),
+        drafts=draft_needs(settings) if speculator else None,
+        states=states,
     )
-    engine = Engine(scheduler, runner, host, storage)
+    engine = Engine(scheduler, speculator or runner, host, storage)
     _restore_pins(engine, info, settings.tenants())
     return engine, info
 
 
-def _open_storage(settings: Settings, folder: Path, info: EngineInfo, rows: Rows) -> Storage | None:
+def _open_storage(
+    settings: Settings, folder: Path, drafts_from: Path | None, info: EngineInfo, rows: Rows
+) -> Storage | None:
     if settings.disk_cache is None:
         return None
     depends_on = {"dtype": info.dtype, "load_format": settings.load_format}
     if settings.load_format == "dummy":  # each kind of device draws its own random weights
         depends_on["device"] = info.backend.split()[0]
-    return DiskTier(settings.disk_cache, settings.disk_cache_size, fingerprint(folder, depends_on), rows)
+    if settings.quantize != "off":  # and each rounds them in its own way
+        depends_on["quantize"] = f"{settings.quantize} on {info.backend.split()[0]}"
+    if drafts_from:
+        depends_on[settings.speculate] = fingerprint(drafts_from, {}).hex()
+    return DiskTier(
+        settings.disk_cache,
+        settings.disk_cache_size,
+        fingerprint(folder, depends_on),
+        rows,
+        info.checkpoint_tokens,
+    )
 
 
 def _restore_pins(engine: Engine, info: EngineInfo, tenants: list[str]) -> None:

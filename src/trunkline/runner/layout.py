@@ -40,7 +40,8 @@ def lay_out(spans: Sequence[Span]) -> Layout:
     for index, first_row, shared in zip(order, row_starts, shared_tokens, strict=False):
         span = spans[index]
         first_rows[index] = first_row
-        reads.append(Read(first_row, len(span.tokens), span.slots[shared:], causal=True))
+        if span.tokens:
+            reads.append(Read(first_row, len(span.tokens), span.slots[shared:], causal=True))
         tokens += span.tokens
         positions.extend(range(span.start, span.end))
         write_slots.extend([-1] * (span.write_from - span.start) + span.slots[span.write_from :].tolist())
@@ -48,5 +49,5 @@ def lay_out(spans: Sequence[Span]) -> Layout:
     placed = list(zip(spans, first_rows, strict=True))
     drawn = [row + len(span.tokens) - 1 - draw.back for span, row in placed for draw in span.draws]
     scored = [row + at for span, row in placed for at in range(len(span.score_targets or ()))]
-    inputs = np.frombuffer(tokens + positions + write_slots, np.int32).reshape(3, -1)
+    inputs = np.frombuffer(tokens + positions + write_slots, np.int32).reshape(3, len(tokens))
     return Layout(inputs, reads, drawn + scored, first_rows)

@@ -1,5 +1,7 @@
 """Chooses the back end, loads the model and sizes its cache."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -9,44 +11,82 @@ from trunkline.errors import StartupError
 from trunkline.kernels.interface import Kernels
 from trunkline.models.config import ModelConfig, read_config
 from trunkline.models.families import FAMILIES
+from trunkline.models.interface import Model
 from trunkline.models.layers import Loader
-from trunkline.models.weights import DummyWeights, SafetensorsWeights
+from trunkline.models.weights import DummyWeights, SafetensorsWeights, Weights
+from trunkline.plan import MAX_RUNNING
+from trunkline.runner.grammar import Grammars
 from trunkline.runner.machine import available_cores
 from trunkline.runner.runner import Runner
 from trunkline.settings import Settings
 
+_LEAST_STATE_SLOTS = 16
+
 
 def load_runner(settings: Settings, folder: Path) -> Runner:
-    config = read_config(folder, list(FAMILIES))
+    runner = open_runner(settings, folder)
+    allocate_cache(settings, runner)
+    return runner
+
+
+def open_runner(settings: Settings, folder: Path) -> Runner:
+    """With the model loaded, and no cache yet."""
+    config = read_model_config(folder)
     if (settings.max_model_len or 0) > config.max_positions:
         raise StartupError(
             f"--max-model-len {settings.max_model_len} is past the model's context of {config.max_positions}"
         )
     kernels, runner_class = _back_end(settings, config)
-    dummy = settings.load_format == "dummy"
-    weights = DummyWeights(kernels.device) if dummy else SafetensorsWeights(folder)
-    try:
-        runner = runner_class(FAMILIES[config.family](Loader(config, weights, kernels)), kernels)
+    runner = runner_class(load_model(settings, folder, config, kernels), kernels)
+    runner.sampler.grammars = Grammars(folder, config.vocab_size, config.eos_tokens)
+    return runner
+
+
+def read_model_config(folder: Path) -> ModelConfig:
+    return read_config(folder, list(FAMILIES))
+
+
+def open_weights(settings: Settings, folder: Path, kernels: Kernels[Any, Any]) -> Weights:
+    return DummyWeights(kernels.device) if settings.load_format == "dummy" else SafetensorsWeights(folder)
+
+
+def load_model(settings: Settings, folder: Path, config: ModelConfig, kernels: Kernels[Any, Any]) -> Model:
+    with _fitting(kernels):
+        return FAMILIES[config.family](Loader(config, open_weights(settings, folder, kernels), kernels))
+
+
+def allocate_cache(settings: Settings, runner: Runner) -> None:
+    with _fitting(runner.kernels):
+        if state := runner.model.state:  # working states are extra to the cache, up to an eighth of the room
+            room = runner.spare_bytes() // state.slot_bytes
+            runner.state_slots = max(1, min(max(room // 8, _LEAST_STATE_SLOTS), room // 3, MAX_RUNNING))
         runner.allocate(_cache_tokens(settings, runner))
+
+
+@contextmanager
+def _fitting(kernels: Kernels[Any, Any]) -> Iterator[None]:
+    try:
+        yield
     except torch.OutOfMemoryError:
         raise StartupError(f"the model does not fit in the free memory of {kernels.name}") from None
-    return runner
 
 
 def _back_end(settings: Settings, config: ModelConfig) -> tuple[Kernels[Any, Any], type[Runner]]:
     # The kernels have their own threads, or a card, and torch's would only compete with them.
     torch.set_num_threads(1)
+    int8 = settings.quantize == "int8"
     if settings.device != "cpu" and torch.cuda.is_available():
         from trunkline.runner.cuda.runner import CudaRunner, open_kernels
 
         automatic = "float16" if config.dtype == "float16" else "bfloat16"
-        return open_kernels(_dtype(settings, automatic)), CudaRunner
+        return open_kernels(_dtype(settings, automatic), int8=int8), CudaRunner
     if settings.device == "cuda":
         raise StartupError("--device cuda: no CUDA device is available")
     from trunkline.kernels.cpu import CpuKernels
 
     # bfloat16 is the fastest here, whether or not the processor has instructions for it.
-    return CpuKernels(_dtype(settings, "bfloat16"), settings.threads or available_cores()), Runner
+    dtype, threads = _dtype(settings, "bfloat16"), settings.threads or available_cores()
+    return (CpuKernels(dtype, threads, int8=True) if int8 else CpuKernels(dtype, threads)), Runner
 
 
 def _dtype(settings: Settings, automatic: str) -> torch.dtype:
@@ -55,9 +95,11 @@ def _dtype(settings: Settings, automatic: str) -> torch.dtype:
 
 
 def _cache_tokens(settings: Settings, runner: Runner) -> int:
-    size = settings.cache_size or runner.default_cache_bytes(settings.host_cache_ratio)
+    working = runner.state_slots * runner.model.state.slot_bytes if runner.model.state else 0
+    spare = max(0, runner.spare_bytes() - working)
+    size = settings.cache_size or runner.default_cache_bytes(spare, settings.host_cache_ratio)
     tokens = settings.cache_tokens or min(size // runner.bytes_per_token, 2**31 - 1)
-    most = runner.spare_bytes() // runner.bytes_per_token
+    most = spare // runner.bytes_per_token
     each = f"at {runner.bytes_per_token:,} bytes each"
     if tokens > most:
         raise StartupError(f"a cache of {tokens:,} tokens does not fit: free memory holds {most:,}, {each}")

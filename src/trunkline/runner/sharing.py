@@ -30,9 +30,9 @@ class Sharing(NamedTuple):
 def find_sharing(spans: Sequence[Span]) -> Sharing:
     """Walks the tree that the slot tables imply: two paths with one slot in common agree up to it."""
     sharing = Sharing([], [])
-    short = [index for index, span in enumerate(spans) if len(span.tokens) <= MAX_SHARING_ROWS]
+    short = [index for index, span in enumerate(spans) if 0 < len(span.tokens) <= MAX_SHARING_ROWS]
     _arrange(spans, short, 0, MAX_SHARED_READS, sharing)
-    sharing.order.extend(index for index, span in enumerate(spans) if len(span.tokens) > MAX_SHARING_ROWS)
+    sharing.order.extend(sorted(set(range(len(spans))).difference(short)))
     return sharing
 
 

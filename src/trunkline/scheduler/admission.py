@@ -8,6 +8,7 @@ from trunkline.cache.prefix_cache import PrefixCache
 from trunkline.cache.tree import Bill
 from trunkline.plan import MAX_RUNNING
 from trunkline.scheduler.sequence import Sequence
+from trunkline.scheduler.states import States
 from trunkline.scheduler.transfers import Transfers
 from trunkline.scheduler.turns import Turns
 
@@ -15,14 +16,16 @@ from trunkline.scheduler.turns import Turns
 class Admission:
     """Preemption is letting go of a path, and resuming is a look-up."""
 
-    def __init__(self, cache: PrefixCache, transfers: Transfers, tenants: int) -> None:
+    def __init__(self, cache: PrefixCache, transfers: Transfers, states: States | None, tenants: int) -> None:
+        self._states = states
         self.running: list[Sequence] = []  # oldest first
         self.waiting: dict[Sequence, None] = {}
         self.preemptions = 0
         self._cache = cache
         self._transfers = transfers
         # Only memory pressure preempts, so one tenant's long replies must not take every place.
-        self._places_for_a_tenant = MAX_RUNNING if tenants == 1 else MAX_RUNNING * 3 // 4
+        places = states.slots if states else MAX_RUNNING
+        self._places_for_a_tenant = places if tenants == 1 else max(1, places * 3 // 4)
         self._turns = Turns()
         self._order: list[Sequence] | None = None  # kept while the head of the queue waits for memory
 
@@ -47,13 +50,13 @@ class Admission:
         if self._order is None:
             resumed = sorted((s for s in self.waiting if s.preempted), key=lambda s: s.age_rank)
             self._order = resumed + self._turns.order(s for s in self.waiting if not s.preempted)
-        if not self._order or len(self.running) == MAX_RUNNING:
+        if not self._order or self._is_full():
             return []
         admitted = {}
         places = Counter(sequence.request.namespace.tenant for sequence in self.running)
         for sequence in self._order:
             tenant = sequence.request.namespace.tenant
-            if places[tenant] == self._places_for_a_tenant or len(self.running) == MAX_RUNNING:
+            if places[tenant] == self._places_for_a_tenant or self._is_full():
                 continue
             if not self._start(sequence):
                 self._transfers.short_of_slots = True
@@ -84,11 +87,15 @@ class Admission:
                 self._cache.extend(path, sequence.tokens[-1], written=False)
         return starved
 
+    def _is_full(self) -> bool:
+        return self._states.full if self._states else len(self.running) == MAX_RUNNING
+
     def _start(self, sequence: Sequence) -> bool:
         request = sequence.request
         # Leaves a slot for everyone's next token, or the newcomer would be preempted at once.
         headroom = len(self.running) + 1 if self.running else 0
         found = (request.bill.device, request.bill.host)
+        resume_by, marks = self._states.wishes(sequence) if self._states else (0, [])
         path = self._cache.acquire(
             request.namespace,
             sequence.tokens,
@@ -96,6 +103,8 @@ class Admission:
             headroom,
             resumed=request.started,
             prefix_length=max((pin.length for pin in request.submit.pins), default=None),
+            resume_by=resume_by,
+            marks=marks,
         )
         if path is None:
             return False
@@ -103,7 +112,10 @@ class Admission:
             request.bill.device, request.bill.host = found
         sequence.path, path.keep = path, not request.flushed
         sequence.backlog = path.length - path.frontier()[0]
-        self._transfers.want(sequence, path)
+        if self._states:  # rows are then worth loading only as far as a checkpoint
+            self._states.open(sequence, path, resume_by)
+        else:
+            self._transfers.want(sequence, path)
         del self.waiting[sequence]
         insort(self.running, sequence, key=lambda s: s.age_rank)
         return True
@@ -112,6 +124,8 @@ class Admission:
         path = self.withdraw(sequence)
         assert path is not None
         self._cache.release(path)
+        if self._states:
+            self._states.close(sequence)
         sequence.preempted = True
         self.enqueue(sequence)
         self.preemptions += 1

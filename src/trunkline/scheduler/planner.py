@@ -4,9 +4,12 @@ from array import array
 from dataclasses import dataclass, field
 
 from trunkline.cache.path import Path
+from trunkline.cache.tree import Fetch
 from trunkline.messages import Progress
 from trunkline.plan import MAX_RUNNING, Span, StepBudget, awaited_token
+from trunkline.scheduler.drafts import DraftRooms
 from trunkline.scheduler.sequence import Sequence
+from trunkline.scheduler.states import States
 from trunkline.scheduler.transfers import Transfers
 from trunkline.scheduler.turns import Turns
 
@@ -18,31 +21,45 @@ class Step:
     draws: int = 0
     prompt_tokens: int = 0
     progress: list[Progress] = field(default_factory=list)  # true once the step is done
+    closed: list[tuple[Sequence, Path]] = field(
+        default_factory=list
+    )  # had ended, but for a span in this step
     # Paths of sequences that ended while this step ran, each with how many tokens are worth saving.
     retired: list[tuple[Path, int]] = field(default_factory=list)
 
 
 class Planner:
-    def __init__(self, transfers: Transfers, budget: StepBudget) -> None:
+    def __init__(
+        self, transfers: Transfers, budget: StepBudget, drafts: DraftRooms | None, states: States | None
+    ) -> None:
         self._transfers = transfers
         self._budget = budget
+        self._drafts = drafts
+        self._states = states
         self._turns = Turns()
 
     def plan(self, sequences: list[Sequence]) -> Step:
         step = Step()
+        for sequence, held, span in self._states.begin_step() if self._states else ():
+            _add(step, sequence, span, 0)
+            step.closed.append((sequence, held))
         lagging = []
         for sequence in sequences:
             path = sequence.path
             assert path is not None
-            if not sequence.draws_left or (written := self._transfers.runnable_from(sequence, path)) is None:
+            if self._drafts:
+                self._drafts.reserve(sequence, path)
+            if not sequence.draws_left or (written := self._transfers.runnable_from(path)) is None:
                 continue
             sequence.backlog = path.length - _resume_point(sequence, path, written)
+            if self._states and sequence.request.prefilled:  # it may have more to replay than its rows say
+                sequence.backlog = max(sequence.backlog, path.length - self._states.position(sequence))
             if sequence.draws_in_flight:
                 # A grammar has to see each token before the next is drawn.
                 if written == path.length and sequence.request.sampling.grammar is None:
                     _run_ahead(step, sequence, path)
             elif sequence.request.prefilled and sequence.backlog == 1:
-                _catch_up(step, sequence, path, 1)
+                self._catch_up(step, sequence, path, 1)
             else:
                 lagging.append(sequence)
         if lagging:
@@ -59,9 +76,34 @@ class Planner:
             if left <= 0 or step.draws + _draw_count(sequence) > MAX_RUNNING:
                 break
             assert sequence.path is not None
-            served[sequence] = _catch_up(step, sequence, sequence.path, left)
-            used += served[sequence]
+            if tokens := self._catch_up(step, sequence, sequence.path, left):
+                served[sequence] = tokens
+                used += tokens
         self._turns.record(order, served)
+
+    def _catch_up(self, step: Step, sequence: Sequence, path: Path, most: int) -> int:
+        """Adds a span of up to `most` known tokens, and returns its length."""
+        request = sequence.request
+        written, fetch = path.frontier()  # an earlier span of this step may have moved it
+        start, state = _resume_point(sequence, path, written), None
+        if self._states:
+            if fetch is not Fetch.SETTLED or not (found := self._states.advance(sequence, start, most)):
+                return 0
+            start, end, state = found
+        else:
+            end = sequence.span_end(start, most)
+        span = Span(path.table[:end], start, sequence.tokens[start:end], min(written, end))
+        span.context, span.state = sequence.tokens, state
+        if (top := request.sampling.prompt_logprobs) is not None and start == request.scored_until:
+            span.score_targets, span.score_top = request.submit.prompt[start + 1 : end + 1], top
+            request.scored_until = min(end, request.prompt_length - 1)
+        path.advance(end)
+        path.bill.computed += span.write_from - start
+        step.prompt_tokens += max(0, min(end, request.prompt_length) - start)
+        _add(step, sequence, span, _draw_count(sequence) if end == path.length else 0)
+        if self._drafts and request.prefilled and start == path.length - 1:
+            span.room = self._drafts.room(sequence, path, self._states.interval if self._states else None)
+        return end - start
 
 
 def _draw_count(sequence: Sequence) -> int:
@@ -74,25 +116,6 @@ def _resume_point(sequence: Sequence, path: Path, written: int) -> int:
     request = sequence.request
     scoring = request.prompt_scores is not None and not request.prefilled
     return min(written, request.scored_until if scoring else path.length - 1)
-
-
-def _catch_up(step: Step, sequence: Sequence, path: Path, most: int) -> int:
-    """Adds a span of up to `most` known tokens, and returns its length."""
-    request = sequence.request
-    written, _ = path.frontier()  # an earlier span of this step may have moved it
-    start = _resume_point(sequence, path, written)
-    end = min(path.length, start + most)
-    if start < request.scored_until and not request.prefilled:
-        end = min(end, request.scored_until)  # recomputed after a preemption, and scored before it
-    span = Span(path.table[:end], start, sequence.tokens[start:end], min(written, end))
-    if (top := request.sampling.prompt_logprobs) is not None and start == request.scored_until:
-        span.score_targets, span.score_top = request.submit.prompt[start + 1 : end + 1], top
-        request.scored_until = min(end, request.prompt_length - 1)
-    path.advance(end)
-    path.bill.computed += span.write_from - start
-    step.prompt_tokens += max(0, min(end, request.prompt_length) - start)
-    _add(step, sequence, span, _draw_count(sequence) if end == path.length else 0)
-    return end - start
 
 
 def _run_ahead(step: Step, sequence: Sequence, path: Path) -> None:

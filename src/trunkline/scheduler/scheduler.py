@@ -2,7 +2,9 @@
 
 from collections import deque
 from itertools import count
+from typing import Literal
 
+from trunkline.cache.path import Path
 from trunkline.cache.pins import MAX_NAMES
 from trunkline.cache.prefix_cache import PrefixCache
 from trunkline.cache.tree import Tier
@@ -18,11 +20,13 @@ from trunkline.messages import (
     Stats,
     Submit,
 )
-from trunkline.plan import NOT_FINITE, StepBudget, StepResult
-from trunkline.records import PinRequest, Score
+from trunkline.plan import NOT_FINITE, Accepted, DraftNeeds, StateNeeds, StepBudget, StepResult
+from trunkline.records import PinRequest, Score, Speculation
 from trunkline.scheduler.admission import Admission
+from trunkline.scheduler.drafts import DraftRooms
 from trunkline.scheduler.planner import Planner, Step
 from trunkline.scheduler.sequence import Request, Sequence
+from trunkline.scheduler.states import States
 from trunkline.scheduler.transfers import Transfers
 
 
@@ -30,17 +34,27 @@ class Scheduler:
     """`plan` may run one step ahead of `commit`. Steps are committed in the order planned."""
 
     def __init__(
-        self, cache: PrefixCache, budget: StepBudget, *, has_storage: bool = False, tenants: int = 1
+        self,
+        cache: PrefixCache,
+        budget: StepBudget,
+        *,
+        has_storage: bool = False,
+        tenants: int = 1,
+        drafts: DraftNeeds | None = None,
+        states: StateNeeds | None = None,
     ) -> None:
         self.cache = cache
         self.transfers = Transfers(cache, has_storage=has_storage)
         self.requests: dict[int, Request] = {}
         self.events: list[Event] = []  # for the engine to take
-        self._admission = Admission(cache, self.transfers, tenants)
-        self._planner = Planner(self.transfers, budget)
+        self._states = States(cache, self.transfers, states) if states else None
+        self._admission = Admission(cache, self.transfers, self._states, tenants)
+        self._drafts = DraftRooms(cache, drafts) if drafts else None
+        self._planner = Planner(self.transfers, budget, self._drafts, self._states)
         self._launched: deque[Step] = deque()
         self._arrivals = count()
         self._prefill_tokens = 0
+        self._speculation = Speculation()
 
     def submit(self, submit: Submit) -> None:
         request = self.requests[submit.request_id] = Request(submit, next(self._arrivals))
@@ -62,6 +76,8 @@ class Scheduler:
         for request in self.requests.values():
             request.flushed |= request.started and request.namespace.tenant == flush.tenant
         self.cache.forget(lambda namespace: namespace.tenant == flush.tenant)
+        if self._drafts:
+            self._drafts.forget(flush.tenant)
         if self.transfers.has_storage:
             self.transfers.erase(flush)
         else:
@@ -70,7 +86,7 @@ class Scheduler:
     def plan(self) -> Step | None:
         self.cache.pins.expire()
         self.transfers.short_of_slots = False
-        starved = self._admission.grow(may_preempt=not self._launched)
+        starved = self._admission.grow(may_preempt=not (self._launched or self._closing))
         if starved and self._launched:
             return None  # a launched step's slots cannot be taken, so let it end first
         for sequence in [] if starved else self._admission.admit():
@@ -99,18 +115,24 @@ class Scheduler:
                 sequence.request.prompt_scores += result.span_scores[index]
             draws = range(first_draw, first_draw + len(span.draws))
             first_draw = draws.stop
+            if self._states:
+                self._states.ran(sequence, len(result.accepted.get(index, ())))
             if draws and not sequence.ended:
-                self._accept(sequence, [(result.tokens[at], result.draw_scores.get(at)) for at in draws])
+                drawn = [(result.tokens[at], result.draw_scores.get(at)) for at in draws]
+                self._accept(sequence, drawn, result.accepted.get(index))
+        for sequence, path in step.closed:
+            self._release(sequence, path)
         self._launched.popleft()
         for path, length in step.retired:
             self.transfers.save_and_release(path, length)
 
     def stats(self) -> Stats:
         placement = self.cache.placement
-        running = len({sequence.request for sequence in self._admission.running})
+        running = len({sequence.request for sequence in self._admission.running + self._closing})
         return Stats(
             prefill_tokens=self._prefill_tokens,
             preemptions=self._admission.preemptions,
+            speculation=self._speculation,
             running=running,
             waiting=len(self.requests) - running,
             locked_tokens=placement.held_tokens,
@@ -119,19 +141,25 @@ class Scheduler:
             pinned_tokens=self.cache.pins.charged.total(),
         )
 
+    @property
+    def _closing(self) -> list[Sequence]:
+        return self._states.closing if self._states else []
+
     def _progress(self, request: Request, written: int) -> Progress:
         # A preempted request may load the same tokens twice.
         cached = min(request.bill.device + request.bill.host + request.bill.disk, request.prompt_length)
         request.reported_tokens = max(written, cached)
         return Progress(request.id, request.prompt_length, cached, request.reported_tokens)
 
-    def _accept(self, sequence: Sequence, drawn: list[tuple[int, Score | None]]) -> None:
+    def _accept(
+        self, sequence: Sequence, drawn: list[tuple[int, Score | None]], accepted: list[Accepted] | None
+    ) -> None:
         request = sequence.request
         sequence.draws_in_flight -= 1
-        if any(token == NOT_FINITE for token, _ in drawn):
+        if any(token == NOT_FINITE for token, _ in drawn) or (accepted and accepted[-1].token == NOT_FINITE):
             return self._fail_not_finite(request)
         if request.prefilled:
-            return self._append(sequence, *drawn[0])
+            return self._append(sequence, *drawn[0], accepted)
         if not self._finish_prompt(sequence):
             return
         request.sequences += [
@@ -155,27 +183,30 @@ class Scheduler:
         )
         return True
 
-    def _append(self, sequence: Sequence, token: int, score: Score | None) -> None:
-        request, sampling = sequence.request, sequence.request.sampling
+    def _append(
+        self, sequence: Sequence, token: int, score: Score | None, accepted: list[Accepted] | None = None
+    ) -> None:
+        request, sampling, path = sequence.request, sequence.request.sampling, sequence.path
         if not sampling.max_tokens:
             self.events.append(Generated(request.id, sequence.choice, [], [] if score else None, "length"))
             return self._end(sequence)
-        sequence.tokens.append(token)
+        tokens, scores = [token], [score] if score else []
+        for slot, token, score in accepted or ():
+            assert path is not None
+            path.put_next(slot)
+            self.cache.extend(path, tokens[-1], written=True)
+            tokens.append(token)
+            scores += [score] if score else []
+        sequence.tokens.extend(tokens)
+        if verified := accepted is not None:
+            self._speculation += Speculation(1, len(tokens))
         stopped, full = token in sampling.stop_tokens, sequence.produced == sampling.max_tokens
-        scores = [score] if score else None
-        self.events.append(
-            Generated(
-                request.id,
-                sequence.choice,
-                [token],
-                scores,
-                "stop" if stopped else "length" if full else None,
-            )
-        )
-        if stopped or full:
+        reason: Literal["stop", "length"] | None = "stop" if stopped else "length" if full else None
+        self.events.append(Generated(request.id, sequence.choice, tokens, scores or None, reason, verified))
+        if reason:
             self._end(sequence)
-        elif sequence.draws_in_flight and sequence.path:  # a launched step is already computing this token
-            self.cache.extend(sequence.path, token, written=True)
+        elif sequence.draws_in_flight and path:  # a launched step is already computing this token
+            self.cache.extend(path, token, written=True)
 
     def _refuse_pin(self, request: Request, pin: PinRequest) -> None:
         pins, tenant = self.cache.pins, request.namespace.tenant
@@ -202,14 +233,23 @@ class Scheduler:
         if sequence.ended:
             return
         sequence.ended = True
-        request = sequence.request
-        if path := self._admission.withdraw(sequence):
+        if self._drafts:
+            self._drafts.remember(sequence)
+        path = self._admission.withdraw(sequence)
+        if not (path and self._states and self._states.linger(sequence)):
+            self._release(sequence, path)
+
+    def _release(self, sequence: Sequence, path: Path | None) -> None:
+        request, sequence.released = sequence.request, True
+        if self._states:
+            self._states.close(sequence)
+        if path:
             checked = path.frontier()[0] if request.prefilled and request.submit.use_cache else 0
             if self._launched:
                 self._launched[-1].retired.append((path, checked))
             else:
                 self.transfers.save_and_release(path, checked)
-        if all(choice.ended for choice in request.sequences):
+        if all(choice.released for choice in request.sequences):
             del self.requests[request.id]
             request.bill.open = False
             if not request.submit.use_cache:

@@ -35,10 +35,14 @@ class Request:
         self.prompt_scores: list[Score] | None = None if self.sampling.prompt_logprobs is None else []
         self.sequences = [Sequence(self, 0, submit.prompt[:])]
 
+    def uniform(self, choice: int, produced: int) -> float:
+        # A function of the position alone, so that batching, preemption and drafts cannot change it.
+        return (xxh3_64_intdigest(struct.pack("<qq", choice, produced), self.seed) >> 11) / 2**53
+
     def draw(self, choice: int, produced: int, history: Tokens | None) -> Draw:
-        # A function of the position alone, so that batching and preemption cannot change it.
-        bits = xxh3_64_intdigest(struct.pack("<qq", choice, produced), self.seed)
-        return Draw(self.sampling, (bits >> 11) / 2**53, history, self.prompt_length, (self.id, choice))
+        return Draw(
+            self.sampling, self.uniform(choice, produced), history, self.prompt_length, (self.id, choice)
+        )
 
     def cache_usage(self, pinned_tokens: int) -> CacheUsage:
         """Whatever had to be run again comes off the slowest sources first."""
@@ -61,6 +65,7 @@ class Sequence:
     passed_over: int = 0
     preempted: bool = False
     ended: bool = False
+    released: bool = False  # a step after it has ended, if it leaves a checkpoint
     age_rank: tuple[int, int] = field(init=False)  # lower is older
 
     def __post_init__(self) -> None:
@@ -74,3 +79,9 @@ class Sequence:
     def draws_left(self) -> int:
         """Even a request for no tokens draws one, which shows that its state is finite."""
         return max(1, self.request.sampling.max_tokens) - self.produced - self.draws_in_flight
+
+    def span_end(self, start: int, most: int) -> int:
+        end, request = min(len(self.tokens), start + most), self.request
+        if start < request.scored_until and not request.prefilled:
+            return min(end, request.scored_until)  # recomputed after a preemption, and scored before it
+        return end

@@ -2,14 +2,17 @@
 
 import bisect
 import threading
+from array import array
 from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from trunkline.records import CHECKPOINT
 from trunkline.tiers.segments import Segment
 
 _BLOCK_BYTES = 4096
+_CHECKPOINT_ID = array("i", [CHECKPOINT]).tobytes()
 _INDEX_ROW_BYTES = 1024
 
 
@@ -92,6 +95,20 @@ class Catalog:
                 if match.entry.segment.key != segment.key:
                     break
         return path
+
+    def checkpoints_in(self, segment: Segment) -> list[int]:
+        """The positions, deepest first, at which a sibling parts from `segment` to begin a checkpoint."""
+        found = []
+        with self._lock:
+            siblings = self._children.get(segment.parent, [])
+            if len(siblings) == 1 and _CHECKPOINT_ID not in _ids(siblings[0]):
+                return []
+            for length in reversed(range(segment.length)):
+                opening = segment.ids[: length * len(_CHECKPOINT_ID)] + _CHECKPOINT_ID
+                place = bisect.bisect_left(siblings, opening, key=_ids)
+                if place < len(siblings) and _ids(siblings[place]).startswith(opening):
+                    found.append(segment.start + length)
+        return found
 
     def touch(self, key: bytes) -> None:
         """Counts a use of a segment and its ancestors, which are left the more recent."""

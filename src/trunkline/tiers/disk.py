@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from trunkline.plan import ERASE_REFUSED, Erase, Load, Save, StorageJob
-from trunkline.records import NamedPin
+from trunkline.plan import ERASE_REFUSED, Erase, Load, Locate, Save, StorageJob
+from trunkline.records import NamedPin, Namespace, Tokens
 from trunkline.tiers.disk_loader import Loader
 from trunkline.tiers.disk_store import DiskStore
 from trunkline.tiers.fault_log import FaultLog
@@ -34,7 +34,10 @@ class _Write:
 class DiskTier:
     """Implements `Storage`."""
 
-    def __init__(self, folder: Path, max_bytes: int, fingerprint: bytes, rows: Rows) -> None:
+    def __init__(
+        self, folder: Path, max_bytes: int, fingerprint: bytes, rows: Rows, checkpoint_tokens: int = 0
+    ) -> None:
+        self._checkpoint_tokens = checkpoint_tokens
         self.compute_rate = 0.0
         self.paced = True
         self._rows = rows
@@ -61,6 +64,9 @@ class DiskTier:
         with self._changed:
             if isinstance(job, Load):
                 return self._start_load(job)
+            if isinstance(job, Locate):
+                job.checkpoint, job.matched = self._locate(job.namespace, job.tokens)
+                return self._ended.append((job, 0))
             self._writes.append(_Write(job))
             if isinstance(job, Erase):
                 self._erasing[job.tenant] += 1
@@ -68,6 +74,9 @@ class DiskTier:
 
     def collect(self) -> list[tuple[StorageJob, int]]:
         return [self._ended.popleft() for _ in range(len(self._ended))]
+
+    def stored_length(self, namespace: Namespace, tokens: Tokens) -> int:
+        return self._locate(namespace, tokens[:-1])[0]
 
     def hurry(self) -> None:
         deadline = time.monotonic() + HURRY_SECONDS
@@ -107,6 +116,14 @@ class DiskTier:
             yield
         except Exception as error:  # the engine holds slots until a job ends, whatever went wrong
             self._log.report(what, error)
+
+    def _locate(self, namespace: Namespace, tokens: Tokens) -> tuple[int, int]:
+        """Where a request could start, and how far the stored rows match."""
+        path = [] if self._erasing[namespace.tenant] else self._store.match(namespace, tokens)
+        matched = path[-1].end if path else 0
+        if not (matched and self._checkpoint_tokens):
+            return matched, matched
+        return self._store.deepest_checkpoint(namespace, tokens[:matched], self._checkpoint_tokens), matched
 
     def _start_load(self, job: Load) -> None:
         if self._erasing[job.namespace.tenant]:

@@ -12,7 +12,7 @@ from pathlib import Path
 from torch import Tensor
 
 from trunkline.plan import Erase
-from trunkline.records import NamedPin, Namespace, Tokens
+from trunkline.records import NamedPin, Namespace, Tokens, with_checkpoint
 from trunkline.tiers.catalog import Catalog, Entry, Match, footprint
 from trunkline.tiers.disk_folder import Folder
 from trunkline.tiers.disk_index import LOG_BYTES, Index, owner_of
@@ -61,6 +61,15 @@ class DiskStore:
         if namespace.tenant in self._owed_erases:
             return []
         return self.catalog.match(cut(self._fingerprint, namespace, tokens))
+
+    def deepest_checkpoint(self, namespace: Namespace, tokens: Tokens, size: int) -> int:
+        """Its position within `tokens`, or 0. Eviction may have left only the first part of one."""
+        for segment in reversed(list(cut(self._fingerprint, namespace, with_checkpoint(tokens, 1)))):
+            for position in self.catalog.checkpoints_in(segment):
+                path = self.match(namespace, with_checkpoint(tokens[:position], size))
+                if path and path[-1].end == position + size:
+                    return position
+        return 0
 
     def read(self, entry: Entry, state: list[Tensor]) -> bool:
         """Fills `state` with all of a segment's rows. After False, the catalog no longer lists it."""
@@ -210,7 +219,7 @@ class DiskStore:
                 pins[:] = [pin for pin in pins if pin.namespace.tenant != job.tenant]
         return heads
 
-    def _kept_lengths(self, keep: Iterable[tuple[Namespace, Tokens]]) -> dict[Entry, int]:
+    def _kept_lengths(self, keep: Iterable[tuple[Namespace, Tokens, with_checkpoint]]) -> dict[Entry, int]:
         kept: dict[Entry, int] = {}
         for namespace, tokens in keep:
             for entry, length in self.catalog.match(cut(self._fingerprint, namespace, tokens)):

@@ -6,7 +6,7 @@ from typing import Protocol
 from torch import Tensor
 
 from trunkline.plan import HostCopy, Save, StorageJob
-from trunkline.records import NamedPin, Slots
+from trunkline.records import NamedPin, Namespace, Slots, Tokens
 
 
 class Rows(Protocol):
@@ -45,6 +45,9 @@ class Storage(Protocol):
 
     def collect(self) -> list[tuple[StorageJob, int]]:
         """The jobs that have ended since the last call, with the tokens filled, 0 or ERASE_REFUSED."""
+
+    def stored_length(self, namespace: Namespace, tokens: Tokens) -> int:
+        """The deepest position before the last token at which a load could let a request start."""
 
     def hurry(self) -> None:
         """A request is waiting for slots that saves hold: end those saves soon, written or not."""

@@ -14,7 +14,7 @@ from trunkline.errors import StartupError
 from trunkline.kernels.cuda.backend import CudaKernels
 from trunkline.kernels.cuda.tuning import Card
 from trunkline.models.interface import Activations
-from trunkline.plan import Span, StepBudget
+from trunkline.plan import Span, StateUse, StepBudget
 from trunkline.runner.cuda import warming
 from trunkline.runner.cuda.copier import STAGING_BYTES, CudaHostTier
 from trunkline.runner.cuda.graphs import Graphs
@@ -26,12 +26,12 @@ from trunkline.runner.sampling import Scores
 _MARGIN_BYTES = 2**30
 
 
-def open_kernels(dtype: torch.dtype) -> CudaKernels:
+def open_kernels(dtype: torch.dtype, *, int8: bool = False) -> CudaKernels:
     device = torch.device("cuda")
     card = Card.of(device)
     if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
         raise StartupError(f"{card.name} is not an NVIDIA card of Ampere or later: use --device cpu")
-    return CudaKernels(dtype, device, card)
+    return CudaKernels(dtype, device, card, int8=int8)
 
 
 @dataclass(slots=True)
@@ -56,8 +56,8 @@ class CudaRunner(Runner):
         torch.cuda.empty_cache()
         return max(0, torch.cuda.mem_get_info()[0] - working)
 
-    def default_cache_bytes(self, host_ratio: float) -> int:
-        return max(0, self.spare_bytes() - 2**26)  # so that it still fits if free memory wavers
+    def default_cache_bytes(self, spare_bytes: int, host_ratio: float) -> int:
+        return max(0, spare_bytes - 2**26)  # so that it still fits if free memory wavers
 
     @cached_property
     def _peak_step_bytes(self) -> int:
@@ -65,21 +65,21 @@ class CudaRunner(Runner):
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_reserved()
-        self.launch(warming.largest_step(self.budget.alone))
+        self._warm(warming.largest_step(self.budget.alone, self.drafted_rows))
         return torch.cuda.max_memory_reserved() - before
 
     def allocate(self, slots: int) -> None:
         self._graphs = None
         super().allocate(slots)
         for spans in warming.small_steps():
-            self.launch(spans)
+            self._warm(spans)
         if self.kernels.uses_cudnn(self.model.config.heads):
             for spans in warming.long_prefills():
-                self.launch(spans)
+                self._warm(spans)
         if self.model.capturable:
             self._graphs = Graphs(self.model, self.kernels, slots, self.taps)
-        for spans in (*warming.small_steps(), warming.largest_step(self.budget.alone)):
-            self.launch(spans)
+        for spans in (*warming.small_steps(), warming.largest_step(self.budget.alone, self.drafted_rows)):
+            self._warm(spans)
         torch.cuda.synchronize()
 
     def own_host_tier(self, slots: int) -> CudaHostTier:
@@ -101,10 +101,15 @@ class CudaRunner(Runner):
         downloading.arrived.record()
         return downloading
 
-    def _forward(self, layout: Layout) -> Activations:
+    def _warm(self, spans: list[Span]) -> None:
+        for span in spans if self.model.state else ():
+            span.state = StateUse(0, tentative=True)
+        self.launch(spans)
+
+    def _forward(self, layout: Layout, state: Any = None) -> Activations:
         replayed = self._graphs.replay(layout, self.sampler.resolve) if self._graphs else None
         if replayed is None:
-            return super()._forward(layout)
+            return super()._forward(layout, state)
         if layout.output_rows == list(range(layout.rows)):
             return replayed
         return replayed._replace(hidden=replayed.hidden[self.upload(np.array(layout.output_rows, np.int32))])

@@ -34,8 +34,8 @@ def long_prefills() -> Iterator[list[Span]]:
         yield [_span(keys, sum(dense.ROW_COUNTS), [_GREEDY])]
 
 
-def largest_step(prompt_tokens: int) -> list[Span]:
-    decoding = [_span(64, 1, [Draw(_PLAIN, 0.5)]) for _ in range(MAX_RUNNING)]
+def largest_step(prompt_tokens: int, drafted_rows: int = 0) -> list[Span]:
+    decoding = [_span(64, 1, [Draw(_PLAIN, 0.5)]) for _ in range(MAX_RUNNING + drafted_rows)]
     prompt = _span(dense.KEY_COUNTS[0], prompt_tokens, [])
     prompt.score_targets = prompt.tokens[:256]
     return [*decoding, prompt]

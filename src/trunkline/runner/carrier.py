@@ -1,0 +1,104 @@
+"""Gives each span the state that it continues, and copies states to and from checkpoints.
+
+A checkpoint is a state's bytes, cut into rows and put in ordinary slots. So it is paid for out of the same
+memory as tokens are, and every tier moves it without knowing what it is.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from trunkline.kernels.interface import Kernels
+from trunkline.models.interface import NOWHERE, Carry, State
+from trunkline.plan import MAX_SNAPSHOTS, Span
+from trunkline.records import Slots
+from trunkline.runner.layout import Layout
+
+
+class Carrier:
+    def __init__(
+        self,
+        state: State,
+        working_slots: int,
+        pools: Sequence[Tensor],
+        kernels: Kernels[Any, Any],
+        upload: Callable[[NDArray[Any]], Tensor],
+    ) -> None:
+        """`state` has MAX_SNAPSHOTS slots after its working ones."""
+        self._state = state
+        self._snapshot_slots = range(working_slots, working_slots + MAX_SNAPSHOTS)
+        self._pools = pools
+        self._kernels = kernels
+        self._upload = upload
+        self._token_bytes = sum(pool[:, 0].nbytes for pool in pools)
+        self.checkpoint_tokens = -(-state.slot_bytes // self._token_bytes)
+        size = self.checkpoint_tokens * self._token_bytes
+        self._bytes = torch.zeros(size, dtype=torch.uint8, device=kernels.device)
+        self._due: list[tuple[int, Slots]] = []  # state slots to store once the step has run
+
+    def before_step(self, spans: Sequence[Span]) -> None:
+        uses = [(span.start, span.state) for span in spans if span.state]
+        for _, use in uses:
+            if isinstance(use.source, int):
+                for ours, theirs in zip(*map(self._state.views, (use.slot, use.source)), strict=True):
+                    ours.copy_(theirs)
+            elif use.source is not None:
+                self._restore(use.slot, use.source)
+        for start, use in uses:
+            for position, slots in use.checkpoints:
+                if position == start:
+                    self._store(use.slot, slots)
+
+    def plan(self, spans: Sequence[Span], layout: Layout) -> Any:
+        """Cuts each span where it has a checkpoint to take."""
+        carries, snapshots = [], iter(self._snapshot_slots)
+        for span, first_row in zip(spans, layout.first_rows, strict=True):
+            use, start = span.state, span.start
+            assert use is not None
+            source = use.slot
+            for position, slots in use.checkpoints:
+                if position == span.end > start:
+                    self._due.append((use.slot, slots))
+                elif position > start:
+                    snapshot = next(snapshots)
+                    carries.append(
+                        Carry(first_row + start - span.start, position - start, start, source, snapshot)
+                    )
+                    self._due.append((snapshot, slots))
+                    start, source = position, snapshot
+            if span.tokens:
+                target = NOWHERE if use.tentative else use.slot
+                carries.append(Carry(first_row + start - span.start, span.end - start, start, source, target))
+        return self._state.plan(sorted(carries))
+
+    def after_step(self) -> None:
+        while self._due:
+            self._store(*self._due.pop())
+
+    def _store(self, slot: int, checkpoint: Slots) -> None:
+        for view, packed in self._packed(slot):
+            packed.copy_(view)
+        for pool, rows in self._rows():
+            self._kernels.scatter_rows(pool, self._upload(checkpoint), rows)
+
+    def _restore(self, slot: int, checkpoint: Slots) -> None:
+        for pool, rows in self._rows():
+            self._kernels.gather_rows(pool, self._upload(checkpoint), rows)
+        for view, packed in self._packed(slot):
+            view.copy_(packed)
+
+    def _packed(self, slot: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each part of a state, with its place among the bytes. Wider types lead, to keep all aligned."""
+        rest = self._bytes
+        for view in sorted(self._state.views(slot), key=lambda view: -view.itemsize):
+            yield view, rest[: view.nbytes].view(view.dtype).view(view.shape)
+            rest = rest[view.nbytes :]
+
+    def _rows(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each pool, with its share of the bytes."""
+        shares = self._bytes.split([self.checkpoint_tokens * pool[:, 0].nbytes for pool in self._pools])
+        for pool, share in zip(self._pools, shares, strict=True):
+            yield pool, share.view(pool.dtype).view(self.checkpoint_tokens, pool.shape[0], pool.shape[2])

@@ -1,0 +1,54 @@
+"""What the runner needs from the scheduler to guess tokens ahead."""
+
+from array import array
+from collections import OrderedDict
+
+from trunkline.cache.path import Path
+from trunkline.cache.prefix_cache import PrefixCache
+from trunkline.plan import DraftNeeds, DraftRoom
+from trunkline.records import Namespace, Tokens
+from trunkline.scheduler.sequence import Sequence
+
+_RECALLED_NAMESPACES = 256
+
+
+class DraftRooms:
+    def __init__(self, cache: PrefixCache, needs: DraftNeeds) -> None:
+        self._cache = cache
+        self._needs = needs
+        self._outputs: OrderedDict[Namespace, Tokens] = OrderedDict()  # least recently added to first
+
+    def reserve(self, sequence: Sequence, path: Path) -> None:
+        """Takes what can be had without preempting anyone. A draft shrinks to fit."""
+        if sequence.request.prefilled and sequence.draws_left > 1:
+            self._cache.reserve_ahead(path, self._needs.slots)
+
+    def room(self, sequence: Sequence, path: Path, interval: int | None) -> DraftRoom | None:
+        """Nothing is drafted past the request's `max_tokens`, or past the next regular checkpoint."""
+        request, first = sequence.request, sequence.produced + 1
+        slots = path.spare[: -self._needs.slots - 1 : -1]
+        depth = min(self._needs.depth, len(slots), request.sampling.max_tokens - first)
+        if interval:
+            depth = min(depth, -path.length % interval)
+        if depth < 1:
+            return None
+        uniforms = [0.0] * depth
+        if request.sampling.temperature:
+            uniforms = [request.uniform(sequence.choice, first + ahead) for ahead in range(depth)]
+        return DraftRoom(slots, uniforms, self._outputs.get(request.namespace))
+
+    def remember(self, sequence: Sequence) -> None:
+        request, most = sequence.request, self._needs.recalled_tokens
+        if not (most and sequence.produced and request.submit.use_cache) or request.flushed:
+            return
+        outputs = self._outputs.pop(request.namespace, array("i"))
+        outputs += sequence.tokens[request.prompt_length :]
+        outputs.append(-1)
+        del outputs[:-most]
+        self._outputs[request.namespace] = outputs
+        if len(self._outputs) > _RECALLED_NAMESPACES:
+            self._outputs.popitem(last=False)
+
+    def forget(self, tenant: str) -> None:
+        for namespace in [namespace for namespace in self._outputs if namespace.tenant == tenant]:
+            del self._outputs[namespace]

@@ -1,0 +1,1 @@
+"""Guessing tokens ahead, and verifying the guesses in one step."""

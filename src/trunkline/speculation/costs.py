@@ -1,0 +1,57 @@
+"""How long this model's steps take on this machine, measured once at start-up."""
+
+import time
+from array import array
+from bisect import bisect_left
+
+import numpy as np
+
+from trunkline.plan import Draw, Span, StateUse
+from trunkline.records import Sampling
+from trunkline.runner.runner import Runner
+
+_ROW_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256, 512)
+_CONTEXT_TOKENS = 4096
+_ROUNDS = 3
+_ROUND_SECONDS = 1.0  # a large model gets fewer rounds
+_GREEDY = Draw(Sampling(1, temperature=0), 0.0)
+
+
+class StepCosts:
+    def __init__(self, seconds_by_rows: dict[int, float], seconds_per_key: float) -> None:
+        self._rows = [0, *seconds_by_rows]
+        self._seconds = [0.0, *np.maximum.accumulate(list(seconds_by_rows.values())).tolist()]
+        self.seconds_per_key = seconds_per_key  # for one more row to attend to one key
+
+    def seconds(self, rows: int) -> float:
+        """For a step that draws from every row, attention aside."""
+        if rows >= self._rows[-1]:
+            return self._seconds[-1] * rows / self._rows[-1]
+        above = max(1, bisect_left(self._rows, rows))
+        share = (self._rows[above] - rows) / (self._rows[above] - self._rows[above - 1])
+        return self._seconds[above] - share * (self._seconds[above] - self._seconds[above - 1])
+
+
+def measure(runner: Runner) -> StepCosts:
+    """Only while the cache is empty: it writes to slot 0."""
+    seconds: dict[int, float] = {}
+    for rows in _ROW_COUNTS:
+        seconds[rows] = _time(runner, 0, rows)
+        if rows >= 16 and seconds[rows] > 4 * seconds[1]:  # bound by arithmetic, so linear from here on
+            break
+    per_key = max(0, _time(runner, _CONTEXT_TOKENS, 8) - seconds[8]) / (8 * _CONTEXT_TOKENS)
+    return StepCosts(seconds, per_key)
+
+
+def _time(runner: Runner, start: int, rows: int) -> float:
+    start = max(0, min(start, runner.model.config.max_positions - rows))
+    span = Span(np.zeros(start + rows, np.int32), start, array("i", [0] * rows), start, [_GREEDY] * rows)
+    span.state = StateUse(0) if runner.model.state else None
+    times: list[float] = []
+    while len(times) < _ROUNDS and sum(times) < _ROUND_SECONDS:
+        began = time.perf_counter()
+        outputs = runner.launch([span])
+        while not outputs.ready():
+            pass
+        times.append(time.perf_counter() - began)
+    return min(times)

@@ -1,0 +1,113 @@
+"""Drafts with an EAGLE-3 head.
+
+Slot i holds the model's fused features at token i, and the head's keys and values for token i with the
+features at i - 1. Both depend only on tokens up to i, so the cache's ordinary key is right for them, and
+whatever continues a cached prefix finds the features that it needs in the prefix's last slot. Slot 0 has no
+pair: the head never attends to it, and numbers its positions from token 1.
+"""
+
+from array import array
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trunkline.models.interface import RowGroup
+from trunkline.plan import Span
+from trunkline.records import Slots
+from trunkline.runner.layout import lay_out
+from trunkline.runner.runner import Runner, Trace
+from trunkline.speculation.head import Head
+from trunkline.speculation.interface import Draft, Guess
+
+
+class _Memo(NamedTuple):
+    """What the head needs to go on from a guess."""
+
+    state: Tensor  # its parent's output
+    slots: Slots  # of the head's rows before it
+    likelihood: float  # the product of the confidences down to it
+
+
+class Eagle:
+    _features: Tensor
+
+    def __init__(self, head: Head, runner: Runner, branches: int) -> None:
+        layer = head.config.layer
+        self.row_groups: tuple[RowGroup, ...] = (
+            RowGroup(1, layer.hidden_size),
+            RowGroup(2 * layer.heads.key_value, layer.heads.dim),
+        )
+        self.taps = head.config.taps
+        self._head = head
+        self._runner = runner
+        self._branches = min(branches, len(head.vocabulary))
+
+    def bind(self, pools: Sequence[Tensor]) -> None:
+        (self._features,), rows = pools
+        self._head.keys, self._head.values = rows.chunk(2)
+
+    def before_step(self, spans: Sequence[Span]) -> None:
+        """Its rows come from the step's features."""
+
+    def after_step(self, spans: Sequence[Span], trace: Trace) -> None:
+        """Every new row is written from the model's true features, over what drafting left there."""
+        layout, features = trace.layout, trace.activations.features
+        before = np.empty(layout.rows, np.int32)
+        for span, first_row in zip(spans, layout.first_rows, strict=True):
+            rows = before[first_row : first_row + len(span.tokens)]
+            rows[:1], rows[1:] = span.slots[max(0, span.start - 1)], span.slots[span.start : span.end - 1]
+        written = np.flatnonzero(layout.inputs[2] >= 0)
+        if features is None or not len(written):
+            return
+        table = np.vstack([layout.inputs, before])[:, written]
+        table[1] -= 1
+        inputs = self._runner.upload(np.ascontiguousarray(table))
+        if len(written) < layout.rows:
+            features = features[self._runner.upload(written)]
+        fused = self._head.fuse(features)
+        self._features[inputs[2]] = fused.to(self._features.dtype)
+        self._head.store(self._features[inputs[3]].to(fused.dtype), inputs[:3])
+
+    def grow(self, drafts: Sequence[Draft]) -> None:
+        parents = [(draft, guess) for draft in drafts for guess in draft.frontier]
+        spans = [self._span(draft, guess) for draft, guess in parents]
+        layout, runner = lay_out(spans), self._runner
+        by_row = np.argsort(layout.first_rows).tolist()
+        inputs = runner.upload(layout.inputs)
+        attention = runner.kernels.plan_attention(layout.reads, layout.rows, self._head.config.layer.heads)
+        states = torch.stack([self._state_before(*parents[index]) for index in by_row])
+        states, logits = self._head.step(states.to(self._head.activations), inputs, attention)
+        probabilities = logits.softmax(dim=1).nan_to_num_()
+        confidences, tokens = (
+            probabilities.topk(self._branches) if self._branches > 1 else probabilities.max(1, True)
+        )
+        for draft in drafts:
+            draft.frontier = []
+        for index, state, *top in zip(by_row, states, tokens.tolist(), confidences.tolist(), strict=True):
+            draft, parent = parents[index]
+            for token, confidence in zip(*top, strict=True):
+                guess = draft.add(parent, self._head.vocabulary[token], confidence)
+                likelihood = confidence * (parent.memo.likelihood if parent.memo else 1)
+                guess.memo = _Memo(state, spans[index].slots, likelihood)
+                draft.frontier.append(guess)
+        for draft in drafts:
+            draft.frontier.sort(key=lambda guess: -guess.memo.likelihood)
+            free_slots = len(draft.room.slots) - (draft.frontier[0].depth - 1) * self._branches
+            del draft.frontier[max(0, min(self._branches, free_slots)) :]
+
+    def _span(self, draft: Draft, guess: Guess) -> Span:
+        """One row of the head, in its own positions."""
+        own = draft.span
+        if guess is draft.root:
+            return Span(own.slots[1:], own.start - 1, own.tokens, own.write_from - 1)
+        slot = draft.room.slots[(guess.depth - 1) * self._branches + draft.frontier.index(guess)]
+        position = len(guess.memo.slots)
+        return Span(
+            np.append(guess.memo.slots, np.int32(slot)), position, array("i", [guess.token]), position
+        )
+
+    def _state_before(self, draft: Draft, guess: Guess) -> Tensor:
+        return guess.memo.state if guess.memo else self._features[draft.span.slots.item(-2)]

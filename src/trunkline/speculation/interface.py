@@ -1,0 +1,66 @@
+"""A draft, and what any drafter must do."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from trunkline.models.interface import RowGroup
+from trunkline.plan import DraftRoom, Span
+from trunkline.runner.runner import Trace
+
+
+@dataclass(slots=True, eq=False)
+class Guess:
+    token: int
+    parent: "Guess | None"
+    confidence: float = 1.0  # the drafter's own, from 0 to 1, that it follows its parent
+    chance: float = 1.0  # that the model draws it and all before it, as learned from confidences
+    slot: int | None = None  # in the draft's room, once it is to be verified
+    draw: int | None = None  # the index in the step of the draw that follows it
+    memo: Any = None  # the drafter's own
+    children: list["Guess"] = field(default_factory=list)
+    depth: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.depth = self.parent.depth + 1 if self.parent else 0
+
+    def lineage(self) -> list["Guess"]:
+        """From below the root down to this one."""
+        return [*self.parent.lineage(), self] if self.parent else []
+
+
+class Draft:
+    """A tree of guesses. Its root is the span's own token, which is certain."""
+
+    def __init__(self, span: Span, room: DraftRoom) -> None:
+        self.span = span
+        self.room = room
+        self.root = Guess(span.tokens[0], None)
+        self.guesses: list[Guess] = []  # parents before their children
+        self.frontier = [self.root]  # what a drafter would continue, likeliest first; empty if it cannot
+
+    def add(self, parent: Guess, token: int, confidence: float) -> Guess:
+        guess = Guess(token, parent, confidence)
+        parent.children.append(guess)
+        self.guesses.append(guess)
+        return guess
+
+
+class Drafter(Protocol):
+    """Whatever it keeps for a token lies in that token's slot, so it follows pins, sharing and every tier."""
+
+    row_groups: tuple[RowGroup, ...]
+    taps: tuple[int, ...]  # the model's layers whose inputs it reads
+
+    def bind(self, pools: Sequence[Tensor]) -> None: ...
+
+    def before_step(self, spans: Sequence[Span]) -> None:
+        """Called with every step as planned, whether or not anything will be drafted."""
+
+    def grow(self, drafts: Sequence[Draft]) -> None:
+        """Adds guesses below each frontier, and moves it to them. It may write to the rooms' slots."""
+
+    def after_step(self, spans: Sequence[Span], trace: Trace) -> None:
+        """Called with every step as run, drafts included."""

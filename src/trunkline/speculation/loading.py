@@ -1,0 +1,95 @@
+"""Loads the drafter that the settings ask for, and refuses one that does not fit the model."""
+
+from pathlib import Path
+
+from trunkline.errors import StartupError
+from trunkline.hub import locate_model, read_json
+from trunkline.models.layers import Loader
+from trunkline.plan import MAX_DRAFTED, DraftNeeds
+from trunkline.runner.loading import allocate_cache, load_model, open_weights, read_model_config
+from trunkline.runner.runner import Runner
+from trunkline.settings import Settings
+from trunkline.speculation import costs
+from trunkline.speculation.eagle import Eagle
+from trunkline.speculation.head import Head, read_vocabulary
+from trunkline.speculation.head_config import read_head_config
+from trunkline.speculation.interface import Drafter
+from trunkline.speculation.lookup import RECALLED_TOKENS, Lookup
+from trunkline.speculation.sizing import FastestSize, FixedSize
+from trunkline.speculation.small_model import SmallModel
+from trunkline.speculation.speculator import Speculator
+
+_DEEPEST = {"lookup": 15, "draft": 8, "eagle3": 6}  # where the user has not said
+_MOST_IN_A_TREE = 31
+
+
+def draft_folder(settings: Settings) -> Path | None:
+    weights = settings.load_format != "dummy"
+    return locate_model(settings.draft_model, weights=weights) if settings.draft_model else None
+
+
+def draft_needs(settings: Settings) -> DraftNeeds:
+    depth, guesses = _draft_size(settings)
+    slots = max(
+        guesses, (depth - 1) * (settings.draft_topk or 1)
+    )  # a tree is grown wider than it is verified
+    return DraftNeeds(depth, slots, RECALLED_TOKENS if settings.speculate == "lookup" else 0)
+
+
+def load_speculator(settings: Settings, runner: Runner, folder: Path, drafts_from: Path | None) -> Speculator:
+    """Allocates the runner's cache too, with room in every slot for the drafter's rows."""
+    drafter: Drafter = Lookup()
+    if drafts_from and settings.speculate == "eagle3":
+        drafter = _load_eagle(settings, runner, drafts_from)
+    elif drafts_from:
+        drafter = _load_small_model(settings, runner, folder, drafts_from)
+    runner.make_room_for_drafts(drafter.row_groups, drafter.taps, MAX_DRAFTED)
+    allocate_cache(settings, runner)
+    drafter.bind(runner.pools[len(runner.pools) - len(drafter.row_groups) :])
+    _, guesses = _draft_size(settings)
+    fixed = settings.draft_steps or settings.draft_tokens
+    return Speculator(
+        runner, drafter, FixedSize(guesses) if fixed else FastestSize(guesses, costs.measure(runner))
+    )
+
+
+def _draft_size(settings: Settings) -> tuple[int, int]:
+    """The most levels, and the most guesses to verify."""
+    branches, guesses = settings.draft_topk or 1, settings.draft_tokens and settings.draft_tokens - 1
+    deepest = _DEEPEST[settings.speculate]
+    depth = settings.draft_steps or (guesses if guesses and branches == 1 else deepest)
+    guesses = guesses or (depth if branches == 1 else min(depth * branches, _MOST_IN_A_TREE))
+    return min(depth, guesses), guesses
+
+
+def _load_eagle(settings: Settings, runner: Runner, folder: Path) -> Eagle:
+    config = read_head_config(folder, runner.model.config)
+    load = Loader(config.layer, open_weights(settings, folder, runner.kernels), runner.kernels)
+    if settings.load_format == "dummy":
+        vocabulary = list(range(config.draft_vocab_size or config.layer.vocab_size))
+    else:
+        vocabulary = read_vocabulary(folder, config)
+    return Eagle(Head(config, load, runner.model, vocabulary), runner, settings.draft_topk or 1)
+
+
+def _load_small_model(settings: Settings, runner: Runner, folder: Path, small: Path) -> SmallModel:
+    config, size = read_model_config(small), runner.model.config.vocab_size
+    ours, theirs = _token_ids(folder), _token_ids(small)
+    # Models of one family pad one tokenizer's vocabulary to different sizes.
+    if ours != theirs if ours and theirs else config.vocab_size != size:
+        raise StartupError(
+            f"the draft model {settings.draft_model} has another vocabulary: {config.vocab_size} tokens, "
+            f"where {settings.model} has {size}{', but not the same ones' * (config.vocab_size == size)}"
+        )
+    model = load_model(settings, small, config, runner.kernels)
+    if model.state:
+        raise StartupError(
+            f"the draft model {settings.draft_model} has recurrent or sliding-window layers; "
+            "only the main model may"
+        )
+    return SmallModel(model, runner)
+
+
+def _token_ids(folder: Path) -> object:
+    path = folder / "tokenizer.json"
+    return read_json(path).get("model", {}).get("vocab") if path.is_file() else None

@@ -1,0 +1,162 @@
+"""How far to draft, and which guesses to verify."""
+
+import time
+from collections.abc import Sequence
+from typing import Protocol
+
+from trunkline.plan import MAX_DRAFTED
+from trunkline.speculation.costs import StepCosts
+from trunkline.speculation.interface import Draft, Drafter, Guess
+
+_BANDS = 20  # of confidence, each with its own record
+_MEMORY = 0.99  # what is left of a band's record after one more trial
+_PRIOR_TRIALS = 4  # that a drafter's own confidence counts for
+_PROBE_SHARE = 0.005  # of the time, spent while not drafting on seeing whether that is still right
+_MARGIN = 1.03  # drafting has costs that are not measured
+
+
+class Sizer(Protocol):
+    def draft(self, drafter: Drafter, drafts: Sequence[Draft], other_rows: int) -> None:
+        """Grows the drafts, and gives a slot to each guess that is to be verified."""
+
+    def learn(self, draft: Draft, guess: Guess, drawn: int) -> None:
+        """The model drew `drawn` after `guess`."""
+
+
+class FixedSize:
+    """As deep as the room allows, verifying the likeliest `guesses`."""
+
+    def __init__(self, guesses: int) -> None:
+        self._guesses = guesses
+
+    def draft(self, drafter: Drafter, drafts: Sequence[Draft], other_rows: int) -> None:
+        growing = drafts = drafts[: MAX_DRAFTED // self._guesses]
+        while growing := [draft for draft in growing if _can_grow(draft)]:
+            drafter.grow(growing)
+        for draft in drafts:
+            for guess in draft.guesses:
+                assert guess.parent is not None
+                guess.chance = guess.parent.chance * guess.confidence
+            _give_slots(draft, _likeliest(draft, self._guesses))
+
+    def learn(self, draft: Draft, guess: Guess, drawn: int) -> None:
+        """The user has decided."""
+
+
+class FastestSize:
+    """Maximizes a step's expected tokens a second, from its measured costs and the guesses' past success.
+
+    A guess that is not verified is still compared with the token drawn, so learning costs no rows.
+    """
+
+    def __init__(self, guesses: int, costs: StepCosts) -> None:
+        self._guesses = guesses
+        self._costs = costs
+        self._records = [[0.0, 0.0] for _ in range(2 * _BANDS)]  # hits and trials; greedy, then sampled
+        self._usual_chance = 1.0  # that a new level's likeliest guess follows its parent
+        self._level_share = 0.0  # a level's time, over that of the model's step with as many rows
+        self._idle_steps = 0
+
+    def draft(self, drafter: Drafter, drafts: Sequence[Draft], other_rows: int) -> None:
+        step = _Step(self._costs, drafts, other_rows)
+        growing = self._worth_growing(drafts, step) or self._probe(drafts)
+        while growing:
+            self._grow(drafter, growing, step)
+            step.choose([(guess, d) for d in drafts for guess in _likeliest(d, self._guesses)])
+            deepened = [d for d in growing if _can_grow(d) and d.frontier[0] in step.chosen]
+            growing = self._worth_growing(deepened, step)
+        for draft in drafts if step.chosen else ():
+            _give_slots(draft, [guess for guess in draft.guesses if guess in step.chosen])
+
+    def learn(self, draft: Draft, guess: Guess, drawn: int) -> None:
+        for child in guess.children:
+            record = self._record(draft, child)
+            record[0] = record[0] * _MEMORY + (child.token == drawn)
+            record[1] = record[1] * _MEMORY + 1
+
+    def _record(self, draft: Draft, guess: Guess) -> list[float]:
+        sampled = draft.span.draws[0].sampling.temperature > 0
+        return self._records[sampled * _BANDS + min(int(guess.confidence * _BANDS), _BANDS - 1)]
+
+    def _grow(self, drafter: Drafter, drafts: Sequence[Draft], step: "_Step") -> None:
+        known, began = [len(draft.guesses) for draft in drafts], time.perf_counter()
+        drafter.grow(drafts)
+        seconds = time.perf_counter() - began
+        step.drafting_seconds += seconds
+        share = seconds / self._costs.seconds(len(drafts))
+        # Limited, or one pause of the whole process would end drafting for long.
+        self._level_share += (min(share, 2 * self._level_share + 0.1) - self._level_share) / 8
+        for draft, first in zip(drafts, known, strict=True):
+            for guess in draft.guesses[first:]:
+                assert guess.parent is not None
+                hits, trials = self._record(draft, guess)
+                follows = (hits + _PRIOR_TRIALS * guess.confidence) / (trials + _PRIOR_TRIALS)
+                guess.chance = guess.parent.chance * follows
+                if draft.frontier and guess is draft.frontier[0]:
+                    self._usual_chance += (follows - self._usual_chance) / 64
+
+    def _worth_growing(self, drafts: Sequence[Draft], step: "_Step") -> Sequence[Draft]:
+        if self._usual_chance == 1:  # as for a drafter that finishes at once, and costs next to nothing
+            return drafts
+        drafts = sorted(drafts, key=lambda draft: -draft.frontier[0].chance)
+        tokens, keys = step.tokens, step.keys
+        best, best_rate = 0, _MARGIN * tokens / step.seconds(len(step.chosen), keys)
+        for count, draft in enumerate(drafts, 1):
+            tokens += draft.frontier[0].chance * self._usual_chance
+            keys += draft.span.end
+            seconds = step.seconds(len(step.chosen) + count, keys)
+            if (rate := tokens / (seconds + self._level_share * self._costs.seconds(count))) > best_rate:
+                best, best_rate = count, rate
+        return drafts[:best]
+
+    def _probe(self, drafts: Sequence[Draft]) -> Sequence[Draft]:
+        self._idle_steps += 1
+        if self._idle_steps * _PROBE_SHARE < self._level_share:
+            return []
+        self._idle_steps = 0
+        return drafts
+
+
+class _Step:
+    """The expected yield and time of the step being drafted for."""
+
+    def __init__(self, costs: StepCosts, drafts: Sequence[Draft], other_rows: int) -> None:
+        self._costs = costs
+        self._drafts = len(drafts)
+        self._other_rows = other_rows
+        self._other_seconds = costs.seconds(other_rows)
+        self._own_keys = sum(draft.span.end for draft in drafts)
+        self.drafting_seconds = 0.0
+        self.chosen: set[Guess] = set()
+        self.tokens = float(len(drafts))
+        self.keys = self._own_keys
+
+    def seconds(self, guesses: int, keys: int) -> float:
+        """Prompts in the step would take their time anyway, so it is left out."""
+        matmuls = self._costs.seconds(self._other_rows + self._drafts + guesses) - self._other_seconds
+        return self.drafting_seconds + max(matmuls, 1e-6) + keys * self._costs.seconds_per_key
+
+    def choose(self, candidates: list[tuple[Guess, Draft]]) -> None:
+        candidates.sort(key=lambda candidate: -candidate[0].chance)  # stable, so parents stay ahead
+        tokens, keys = self.tokens, self.keys = float(self._drafts), self._own_keys
+        best, best_rate = 0, _MARGIN * tokens / self.seconds(0, keys)
+        for count, (guess, draft) in enumerate(candidates[:MAX_DRAFTED], 1):
+            tokens += guess.chance
+            keys += draft.span.end
+            if (rate := tokens / self.seconds(count, keys)) > best_rate:
+                best, best_rate, self.tokens, self.keys = count, rate, tokens, keys
+        self.chosen = {guess for guess, _ in candidates[:best]}
+
+
+def _can_grow(draft: Draft) -> bool:
+    return bool(draft.frontier) and draft.frontier[0].depth < len(draft.room.uniforms)
+
+
+def _likeliest(draft: Draft, most: int) -> list[Guess]:
+    """No guess is likelier than its parent, so these hang together."""
+    return sorted(draft.guesses, key=lambda guess: -guess.chance)[: min(most, len(draft.room.slots))]
+
+
+def _give_slots(draft: Draft, guesses: list[Guess]) -> None:
+    for guess, slot in zip(guesses, draft.room.slots, strict=False):
+        guess.slot = slot

@@ -1,0 +1,91 @@
+"""Drafts with a second, smaller model."""
+
+from array import array
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor
+
+from trunkline.models.interface import Batch, Model, RowGroup
+from trunkline.plan import Draw, Span
+from trunkline.records import Sampling
+from trunkline.runner.layout import lay_out
+from trunkline.runner.runner import Runner, Trace
+from trunkline.speculation.interface import Draft
+
+_LAST_ROW = [Draw(Sampling(1), 0.0)]
+_MOST_MADE_UP = 256  # missing rows computed for a sequence in one step
+
+
+class SmallModel:
+    """Its rows cost too much to compute for output while drafting does not pay.
+
+    So each slot also says whether it has them, and a draft first makes up for those that are missing.
+    """
+
+    taps: tuple[int, ...] = ()
+    _has_rows: Tensor  # [slots], 1 or 0
+
+    def __init__(self, model: Model, runner: Runner) -> None:
+        self._model = model
+        self._runner = runner
+        # First, because tiers read pools in order: rows that are filled meanwhile are then saved as missing.
+        self.row_groups: tuple[RowGroup, ...] = (RowGroup(1, 8), *model.row_groups)
+
+    def bind(self, pools: Sequence[Tensor]) -> None:
+        self._has_rows = pools[0][0, :, 0]
+        self._model.bind(pools[1:])
+
+    def before_step(self, spans: Sequence[Span]) -> None:
+        new = [span.slots[span.write_from :] for span in spans]
+        new += [np.array(span.room.slots, np.int32) for span in spans if span.room]
+        self._has_rows[self._runner.upload(np.concatenate(new))] = 0
+        for span in spans:
+            if len(span.tokens) > 1:  # a prompt; one by one, since each may continue the one before
+                self._run([self._missing(span, len(span.tokens) + _MOST_MADE_UP)])
+
+    def after_step(self, spans: Sequence[Span], trace: Trace) -> None:
+        """A guess is verified in the slot where it was drafted, so its rows are in place."""
+
+    def grow(self, drafts: Sequence[Draft]) -> None:
+        spans = [self._next_span(draft) for draft in drafts]
+        current = [draft for draft, span in zip(drafts, spans, strict=True) if span.draws]
+        hidden = self._run(spans)
+        parents = [draft.frontier[0] for draft in current]
+        for draft in drafts:
+            draft.frontier = []
+        if not current:
+            return
+        logits = self._model.logits(hidden)[:, : self._runner.model.config.vocab_size]
+        confidences, tokens = logits.softmax(dim=1).nan_to_num_().max(dim=1)
+        for draft, *guess in zip(current, parents, tokens.tolist(), confidences.tolist(), strict=True):
+            draft.frontier = [draft.add(*guess)]
+
+    def _next_span(self, draft: Draft) -> Span:
+        guess, own = draft.frontier[0], draft.span
+        if guess is draft.root:
+            span = self._missing(own, _MOST_MADE_UP)
+            span.draws = _LAST_ROW if span.end == own.end else []
+            return span
+        slots = np.concatenate([own.slots, np.array(draft.room.slots[: guess.depth], np.int32)])
+        return Span(slots, len(slots) - 1, array("i", [guess.token]), len(slots) - 1, _LAST_ROW)
+
+    def _missing(self, span: Span, most: int) -> Span:
+        """The rows that are missing up to the span's end; if none is, a replay of the last."""
+        assert span.context is not None
+        has_rows, first = self._has_rows[self._runner.upload(span.slots)].min(dim=0)
+        written = span.end if has_rows else int(first)
+        start = min(written, span.end - 1)
+        end = min(span.end, start + most)
+        return Span(span.slots[:end], start, span.context[start:end], written)
+
+    def _run(self, spans: list[Span]) -> Tensor:
+        layout, runner = lay_out(spans), self._runner
+        last_token = self._model.config.vocab_size - 1  # vocabularies may be padded to different sizes
+        np.minimum(layout.inputs[0], last_token, out=layout.inputs[0])
+        tokens, positions, write_slots = runner.upload(layout.inputs)
+        attention = runner.kernels.plan_attention(layout.reads, layout.rows, self._model.config.heads)
+        output_rows = runner.upload(np.array(layout.output_rows, np.int32))
+        hidden = self._model.forward(Batch(tokens, positions, write_slots, attention, output_rows)).hidden
+        self._has_rows[runner.upload(layout.inputs[2][layout.inputs[2] >= 0])] = 1
+        return hidden

@@ -1,0 +1,91 @@
+"""Stands between the engine and the runner: drafts before each step, and verifies in it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from trunkline.models.interface import Carry
+from trunkline.plan import MAX_DRAFTED, Span, StepResult
+from trunkline.runner.runner import Outputs, Runner
+from trunkline.speculation import verify
+from trunkline.speculation.interface import Draft, Drafter, Guess
+from trunkline.speculation.sizing import Sizer
+
+
+class _Placed(NamedTuple):
+    """Where a planned span went in the step as run."""
+
+    first_span: int
+    draws: range  # its own, without those of its draft
+    draft: Draft | None
+    chains: list[list[Guess]]  # one for each of its spans; none if nothing is verified
+
+
+class Speculator:
+    lookahead = 0  # a draft starts from the token that the step before it drew
+
+    def __init__(self, runner: Runner, drafter: Drafter, sizer: Sizer) -> None:
+        self.on_host = runner.on_host
+        self.runner = runner
+        self.drafter = drafter
+        self.sizer = sizer
+
+    def launch(self, spans: Sequence[Span]) -> "Verifying":
+        drafts = [Draft(span, span.room) if span.room else None for span in spans]
+        self.drafter.before_step(spans)
+        if any(drafts):
+            other_rows = sum(len(span.tokens) for span in spans if not span.room)
+            self.sizer.draft(self.drafter, [draft for draft in drafts if draft], other_rows)
+        to_run: list[Span] = []
+        placed, draws, spare_rows = [], 0, MAX_DRAFTED
+        for span, draft in zip(spans, drafts, strict=True):
+            chains = verify.chains(draft) if draft else []
+            if span.state:  # a tree's chains then repeat their common rows, and may be too many
+                chains = [chain for chain in chains if (spare_rows := spare_rows - len(chain)) >= 0]
+            placed.append(_Placed(len(to_run), range(draws, draws + len(span.draws)), draft, chains))
+            if draft and chains:
+                for chain in chains:
+                    to_run.append(verify.chain_span(draft, chain, draws))
+                    draws += len(to_run[-1].draws)
+                continue
+            if draft:
+                draft.root.draw = draws
+            to_run.append(span)
+            draws += len(span.draws)
+        outputs = self.runner.launch(to_run)
+        self.drafter.after_step(to_run, outputs.trace)
+        return Verifying(self, outputs, placed)
+
+
+class Verifying:
+    def __init__(self, speculator: Speculator, outputs: Outputs, placed: list[_Placed]) -> None:
+        self._speculator = speculator
+        self._outputs = outputs
+        self._placed = placed
+
+    def ready(self) -> bool:
+        return self._outputs.ready()
+
+    def result(self) -> StepResult:
+        """In terms of the spans as planned."""
+        ran, result, kept = self._outputs.result(), StepResult([]), []
+        for index, (first_span, draws, draft, chains) in enumerate(self._placed):
+            for draw in draws:
+                if draw in ran.draw_scores:
+                    result.draw_scores[len(result.tokens)] = ran.draw_scores[draw]
+                result.tokens.append(ran.tokens[draw])
+            if first_span in ran.span_scores:
+                result.span_scores[index] = ran.span_scores[first_span]
+            if draft is None or not draft.guesses:
+                continue
+            reached = verify.walk(draft, ran)
+            for guess in reached:
+                self._speculator.sizer.learn(draft, guess, verify.drawn_after(guess, ran))
+            if chains:
+                result.accepted[index] = [verify.accepted(guess, ran) for guess in reached[1:]]
+            if chains and (state := draft.span.state):
+                through = next(at for at, chain in enumerate(chains, first_span) if reached[-1] in chain)
+                first_row = self._outputs.trace.layout.first_rows[through]
+                kept.append(Carry(first_row, len(reached), draft.span.start, state.slot, state.slot))
+        if kept and (carried := self._speculator.runner.model.state):
+            carried.keep(kept)
+        return result

@@ -1,0 +1,133 @@
+"""How much is computed for a model that cannot rewind. The world checks every answer."""
+
+from random import Random
+
+import pytest
+
+from tests.simulation.world import World
+from trunkline.cache.adaptive import Adaptive
+from trunkline.cache.eviction import Lru
+from trunkline.plan import DraftNeeds, StateNeeds
+from trunkline.records import PinRequest
+
+SIZE, INTERVAL = 10, 64
+DOCUMENT = Random(0).choices(range(3, 90), k=300)
+
+
+def make_world(**options):
+    return World(**{"device": 2000, "states": StateNeeds(16, SIZE, INTERVAL)} | options)
+
+
+def checkpoints(world):
+    nodes = [node for root in world.cache.tree.roots.values() for node in root.subtree()]
+    return sorted(node.start for node in nodes if node.is_checkpoint)
+
+
+def test_one_document_is_computed_once_even_if_its_first_request_hangs_up():
+    world = make_world()
+    calls = [world.submit([*DOCUMENT, 100 + n, 0]) for n in range(8)]
+    world.step(3)
+    world.hang_up(calls[0])
+    world.settle()
+    assert world.runner.tokens_run == 300 + 7 * 2
+
+
+def test_a_retry_goes_on_from_where_its_prompt_was_given_up():
+    world = make_world()
+    call = world.submit(DOCUMENT)
+    world.step(3)
+    world.hang_up(call)
+    world.settle()
+    assert world.ask(DOCUMENT).cache.device == 96
+
+
+@pytest.mark.parametrize("steps", [7, 20], ids=["in its prefill", "in its decode"])
+def test_latecomers_pay_the_gap_after_a_checkpoint_once(steps):
+    world = make_world()
+    world.submit(DOCUMENT, 50)
+    world.step(steps)
+    late = [world.submit([*DOCUMENT[:150], 100 + n]) for n in range(3)]
+    world.settle()
+    assert [call.cache.cached_tokens for call in late] == [128, 150, 150]
+    assert world.stats.prefill_tokens == 300 + (150 - 128) + 3
+
+
+def test_the_first_to_branch_at_a_pins_end_reuses_all_even_after_a_flood():
+    world = make_world(device=500, pin_tokens=250)
+    world.ask(DOCUMENT)
+    world.ask(DOCUMENT, pins=(PinRequest(100),))  # cached already, but with no checkpoint there
+    for seed in range(5):
+        world.ask(Random(seed + 1).choices(range(3, 90), k=300))
+    assert world.stats.pinned_tokens == 100 + SIZE
+    assert world.ask([*DOCUMENT[:100], 0]).cache.device == 100
+
+
+def test_a_pin_whose_checkpoint_does_not_fit_is_refused():
+    world = make_world(pin_tokens=100 + SIZE - 1)
+    assert world.ask(DOCUMENT[:100], 0, pins=(PinRequest(100, name="a"),)).failure == "pin_budget"
+    assert world.ask(DOCUMENT[:99], 0, pins=(PinRequest(99, name="a"),)).failure is None
+    assert [len(pin.tokens) for pin in world.cache.pins.named("")] == [99]
+
+
+def chat(world, turns, seed=0):
+    """Each turn is a question of 8 tokens, a header of 2 and a reply of 5."""
+    tokens, boundaries, random = [], [], Random(seed)
+    for _ in range(turns):
+        known = max(0, len(tokens) - 1)
+        boundaries += [len(tokens), len(tokens) + 8]
+        tokens += [*random.choices(range(3, 90), k=8), 91, 92]
+        call = world.ask(tokens, 5, boundaries=tuple(boundaries))
+        assert call.cache.cached_tokens == known
+        tokens += call.outputs[0]
+    return tokens[:-5], tuple(boundaries)
+
+
+@pytest.mark.parametrize("drafts", [None, DraftNeeds(3, 3)])
+def test_a_chat_is_recomputed_only_from_the_message_that_changed(drafts):
+    world = make_world(drafts=drafts)
+    tokens, boundaries = chat(world, 20)
+    assert world.ask(tokens, 5, boundaries=boundaries).cache.device == len(tokens) - 2
+    for turn in (19, 4):
+        edited = [*tokens[: 15 * turn + 3], 0, 0, 91, 92]
+        assert world.ask(edited, 5).cache.device == 15 * turn
+
+
+def test_a_long_reply_leaves_checkpoints_at_intervals_and_at_its_end():
+    world = make_world(drafts=DraftNeeds(4, 7))
+    world.ask(DOCUMENT[:10], 200)
+    assert checkpoints(world) == [9, 64, 128, 192, 209]
+
+
+@pytest.mark.parametrize("policy", [Lru, Adaptive])
+def test_overtaken_checkpoints_give_way_before_other_chats_do(policy):
+    """With all their checkpoints, the two chats would take 1,500 slots."""
+    world = make_world(device=900, policy=policy)
+    first, _ = chat(world, 20, seed=1)
+    chat(world, 20, seed=2)
+    assert world.ask(first).cache.device == len(first) - 2
+
+
+def test_a_branch_that_only_storage_knows_leaves_a_checkpoint_too():
+    earlier = make_world(storage=True)
+    earlier.ask(DOCUMENT)
+    world = make_world(storage=earlier.storage)
+    assert world.ask([*DOCUMENT[:150], 0, 0]).cache.disk == 128
+    assert world.ask([*DOCUMENT[:150], 1, 1]).cache.device == 150
+
+
+def test_choices_share_their_prompt():
+    world = make_world()
+    world.ask(DOCUMENT, 4, choices=5, use_cache=False)
+    assert (world.stats.prefill_tokens, checkpoints(world)) == (300, [])
+
+
+def test_requests_wait_for_a_working_state():
+    world = make_world(states=StateNeeds(2, SIZE, INTERVAL))
+    for token in range(5):
+        world.submit([token], 9)
+    world.step(2)
+    assert (world.stats.running, world.stats.waiting) == (
+        1,
+        4,
+    )  # one of two places is kept for another tenant
+    world.settle()
