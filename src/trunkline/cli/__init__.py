@@ -9,11 +9,13 @@ from trunkline import __version__
 from trunkline.cli import bench
 from trunkline.cli.serve import serve
 from trunkline.cli.simulate import simulate
+from trunkline.cli.train_eagle import train_eagle
 from trunkline.errors import TrunklineError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(serve)
 app.command()(simulate)
+app.command()(train_eagle)
 app.add_typer(bench.app, name="bench")
 
 

@@ -1,0 +1,1 @@
+"""Trains EAGLE-3 heads on a model's own text."""

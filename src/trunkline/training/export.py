@@ -1,0 +1,66 @@
+"""Writes a head in SpecForge's layout, with its fixed coordinates folded into the weights."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trunkline.models.config import ModelConfig
+from trunkline.training.basis import NORM_EPS
+from trunkline.training.folder import FORMAT
+from trunkline.training.head import ROPE_THETA
+from trunkline.training.learner import Learner
+
+_NORMS = ("midlayer.input_layernorm", "midlayer.hidden_norm", "midlayer.post_attention_layernorm", "norm")
+
+
+def head_config(learner: Learner, model: ModelConfig, taps: tuple[int, ...]) -> dict[str, Any]:
+    hidden, inner, heads = learner.shape
+    return {
+        "architectures": ["LlamaForCausalLMEagle3"],
+        "model_type": "llama",
+        "trunkline_format": FORMAT,
+        "num_hidden_layers": 1,
+        "hidden_size": hidden,
+        "intermediate_size": inner,
+        "hidden_act": "silu",
+        "num_attention_heads": heads.query,
+        "num_key_value_heads": heads.key_value,
+        "head_dim": heads.dim,
+        "rms_norm_eps": NORM_EPS,
+        "rope_theta": ROPE_THETA,
+        "max_position_embeddings": model.max_positions,
+        "vocab_size": model.vocab_size,
+        "draft_vocab_size": len(learner.vocabulary),
+        "tie_word_embeddings": False,
+        "torch_dtype": "bfloat16",
+        # This layout names the layers whose outputs are read.
+        "eagle_config": {"eagle_aux_hidden_state_layer_ids": [tap - 1 for tap in taps]},
+    }
+
+
+@torch.no_grad()
+def head_tensors(learner: Learner, model: ModelConfig) -> dict[str, Tensor]:
+    weights, basis = learner.weights, learner.basis
+
+    def from_raw_embeddings(weight: Tensor) -> Tensor:
+        of_token, of_state = weight.chunk(2, dim=1)
+        return torch.cat([of_token @ basis.embeddings, of_state], dim=1)
+
+    matrices = {
+        "fc": weights["fc"] @ basis.features,
+        "midlayer.self_attn.q_proj": from_raw_embeddings(weights["query"]),
+        "midlayer.self_attn.k_proj": from_raw_embeddings(weights["key"]),
+        "midlayer.self_attn.v_proj": from_raw_embeddings(weights["value"]),
+        "midlayer.self_attn.o_proj": weights["attended"],
+        "midlayer.mlp.gate_proj": weights["gate"],
+        "midlayer.mlp.up_proj": weights["up"],
+        "midlayer.mlp.down_proj": weights["down"],
+        "lm_head": learner.logits.weight @ weights["output"],
+        **{name: torch.ones(model.hidden_size) for name in _NORMS},
+    }
+    vocabulary = learner.vocabulary.cpu()
+    return {f"{name}.weight": matrix.bfloat16() for name, matrix in matrices.items()} | {
+        "d2t": vocabulary - torch.arange(len(vocabulary)),
+        "t2d": torch.isin(torch.arange(model.vocab_size), vocabulary),
+    }

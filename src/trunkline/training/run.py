@@ -1,0 +1,239 @@
+"""One run of `train-eagle`: generate, train and report, all by the clock."""
+
+import json
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+from random import Random
+from threading import Event
+
+import torch
+import xxhash
+
+from trunkline.errors import StartupError
+from trunkline.hub import locate_model
+from trunkline.runner.machine import available_cores
+from trunkline.settings import Settings
+from trunkline.tiers.fingerprint import fingerprint
+from trunkline.training.export import head_config, head_tensors
+from trunkline.training.folder import Folder, Ledger, open_folder
+from trunkline.training.learner import STEPS, Learner, batches
+from trunkline.training.prompts import Asker, Prompt, read_prompts, split
+from trunkline.training.report import HeldOut, summarize
+from trunkline.training.teacher import Sample, Teacher
+
+_GENERATING_SHARE = 0.5
+_HELD_OUT_SHARE = 0.08  # at most
+_HELD_OUT_PROMPTS = 48
+_SAVE_SECONDS = 30
+_EXIT_SECONDS = 1.5  # for the interpreter's start and end
+_SHARD_BYTES = 256 * 2**20
+_TOO_SHORT = "the time ran out before anything could be learned: raise --minutes"
+
+
+@dataclass(frozen=True)
+class Job:
+    settings: Settings
+    out: Path
+    seconds: float
+    prompts: Path | None
+    data_bytes: int
+    started: float  # by time.monotonic
+    stop: Event  # asks for a pause
+    show: Callable[[float, str], None]  # is told the seconds spent, and what is going on
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Counts are of all runs in the folder."""
+
+    minutes: float
+    generated_tokens: int
+    trained_tokens: int
+    draft_vocab_size: int
+    held_out: HeldOut
+
+
+def train(job: Job) -> Outcome | None:
+    """None if it was paused."""
+    prompts = read_prompts(job.prompts) if job.prompts else None
+    model = locate_model(job.settings.model)
+    identity = fingerprint(model, {}).hex(), xxhash.xxh3_128_hexdigest(json.dumps(prompts).encode())
+    with open_folder(job.out, *identity) as folder:
+        return _Run(job, folder, model, prompts).finish()
+
+
+class _Run:
+    def __init__(self, job: Job, folder: Folder, model: Path, prompts: list[Prompt] | None) -> None:
+        self._job = job
+        self._folder = folder
+        self._prompts = prompts
+        self._teacher = Teacher(job.settings, model)
+        self._asker = Asker(model, self._teacher.info.max_model_len)
+        self._asker.check(prompts or [])
+        self._data_bytes = min(job.data_bytes, folder.room_bytes())
+        self._is_new = folder.ledger.finished or not folder.ledger.seconds
+        if folder.ledger.finished:
+            folder.ledger = _next_run(folder.ledger)
+        self._ledger = folder.ledger
+        self._origin = job.started - self._ledger.seconds
+        self._random = Random(f"{self._ledger.generated_tokens} {self._ledger.trained_tokens}")
+        self._learner: Learner | None = None
+        self._held_out = folder.held_out()
+        self._closing_seconds = 0.0
+        self._lap_start = 0.0
+
+    def finish(self) -> Outcome | None:
+        if not self._held_out or (self._is_new and not self._ledger.held_out_is_whole):
+            self._generate_held_out()
+        # One round, unless there is time for more samples than there is room.
+        while not self._paused:
+            self._generate()
+            if not self._paused:
+                learner = self._train()
+                if self._left <= 0:
+                    return self._close(learner)
+        return None
+
+    @property
+    def _paused(self) -> bool:
+        return self._job.stop.is_set()
+
+    @property
+    def _spent(self) -> float:
+        return time.monotonic() - self._origin
+
+    @property
+    def _left(self) -> float:
+        return self._job.seconds - _EXIT_SECONDS - self._closing_seconds - self._spent
+
+    @property
+    def _generating_left(self) -> float:
+        """Generating and training divide between them whatever time other work leaves."""
+        generating, training = self._ledger.generating_seconds, self._ledger.training_seconds
+        return min(_GENERATING_SHARE * (generating + training + self._left) - generating, self._left)
+
+    @property
+    def _training_left(self) -> float:
+        return self._left - max(self._generating_left, 0)
+
+    @property
+    def _round_is_over(self) -> bool:
+        """Whether training has had its share of the time so far, and more is to be generated."""
+        generating, training = self._ledger.generating_seconds, self._ledger.training_seconds
+        return self._generating_left > 0 and generating <= _GENERATING_SHARE * (generating + training)
+
+    def _samples(
+        self, random: Random, should_stop: Callable[[], bool], *, held_out: bool
+    ) -> Iterator[Sample]:
+        torch.set_num_threads(1)  # the kernels have their own
+        if self._prompts:
+            conversations = self._asker.given(split(self._prompts)[held_out], random, held_out=held_out)
+        else:
+            conversations = self._asker.invented(random, held_out=held_out)
+        if held_out:
+            conversations = islice(conversations, _HELD_OUT_PROMPTS)
+        return self._teacher.generate(conversations, self._asker.stop_tokens, random, should_stop)
+
+    def _generate_held_out(self) -> None:
+        end, is_cut = self._spent + _HELD_OUT_SHARE * self._left, False
+
+        def should_stop() -> bool:
+            nonlocal is_cut
+            self._show("Answering held-out prompts")
+            is_cut = self._paused or self._left <= 0 or (self._spent > end and self._teacher.has_samples)
+            return is_cut
+
+        self._held_out = list(self._samples(Random(0), should_stop, held_out=True))
+        if self._held_out and not self._paused:
+            self._folder.save_held_out(self._held_out)
+            self._ledger.held_out_is_whole = not is_cut
+
+    def _generate(self) -> None:
+        ledger, pending = self._ledger, list[Sample]()
+        saved = self._lap_start = self._spent
+
+        def should_stop() -> bool:
+            ledger.generating_seconds += self._lap()
+            self._show(f"Generating: {ledger.generated_tokens:,} tokens")
+            return self._paused or ledger.fresh_bytes >= self._data_bytes or self._generating_left <= 0
+
+        for sample in self._samples(self._random, should_stop, held_out=False):
+            pending.append(sample)
+            ledger.generated_tokens += len(sample.hidden)
+            ledger.fresh_bytes += sample.nbytes
+            is_large = sum(each.nbytes for each in pending) >= min(_SHARD_BYTES, self._data_bytes // 8)
+            if is_large or self._spent > saved + _SAVE_SECONDS:
+                self._save_samples(pending)
+                saved = self._spent
+        self._save_samples(pending)
+
+    def _train(self) -> Learner:
+        ledger, samples = self._ledger, self._folder.samples()
+        if not samples or not self._held_out:
+            raise StartupError(_TOO_SHORT)
+        torch.set_num_threads(self._job.settings.threads or available_cores())
+        self._show("Preparing to train")
+        learner = self._learner = self._learner or Learner(self._teacher, samples, self._folder.state())
+        # Measuring costs about half as much for each token as training, and saving a few updates.
+        closing_tokens = sum(len(each.hidden) for each in self._held_out) / 2 + 3 * learner.batch_tokens
+        began = saved = self._lap_start = self._spent
+        for updates, batch in enumerate(batches(samples, learner.batch_tokens, self._random), 1):
+            if self._paused or (to_come := self._training_left) <= 0 or self._round_is_over:
+                break
+            tokens, accuracy = learner.learn(batch, to_come / (ledger.training_seconds + to_come))
+            ledger.training_seconds += self._lap()
+            ledger.trained_tokens += tokens
+            self._closing_seconds = (self._spent - began) / updates / learner.batch_tokens * closing_tokens
+            self._show(f"Training: {ledger.trained_tokens:,} tokens, {accuracy:.0%} right")
+            if self._spent > saved + _SAVE_SECONDS:
+                self._save_state(learner)
+                saved = self._spent
+        if not self._paused:
+            ledger.fresh_bytes = 0
+        self._save_state(learner)
+        return learner
+
+    def _close(self, learner: Learner) -> Outcome:
+        ledger, config = self._ledger, self._teacher.model.config
+        if not ledger.trained_tokens:
+            raise StartupError(_TOO_SHORT)
+        self._show("Measuring on held-out prompts")
+        self._folder.save_head(
+            head_config(learner, config, self._teacher.taps), head_tensors(learner, config)
+        )
+        report = summarize(learner.right_tokens(self._held_out), STEPS)
+        ledger.finished = True
+        self._save_ledger()
+        minutes = (ledger.earlier_seconds + ledger.seconds) / 60
+        return Outcome(
+            minutes, ledger.generated_tokens, ledger.trained_tokens, len(learner.vocabulary), report
+        )
+
+    def _lap(self) -> float:
+        start, self._lap_start = self._lap_start, self._spent
+        return self._lap_start - start
+
+    def _save_samples(self, pending: list[Sample]) -> None:
+        self._save_ledger()  # first, so that no sample lies in a folder that counts as unused
+        if pending:
+            self._folder.add_samples(pending, self._data_bytes)
+        pending.clear()
+
+    def _save_state(self, learner: Learner) -> None:
+        self._folder.save_state(learner.state())
+        self._save_ledger()
+
+    def _save_ledger(self) -> None:
+        self._ledger.seconds = self._spent
+        self._folder.save_ledger()
+
+    def _show(self, activity: str) -> None:
+        self._job.show(self._spent, activity)
+
+
+def _next_run(last: Ledger) -> Ledger:
+    cleared = replace(last, finished=False, seconds=0, generating_seconds=0, training_seconds=0)
+    return replace(cleared, earlier_seconds=last.earlier_seconds + last.seconds)
