@@ -8,8 +8,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.gpu.rig import needs_card
-from tests.tiny import VOCAB_SIZE, Oracle, save_tiny_llama
+from tests.engine.rig import Rig, random_tokens
+from tests.gpu.rig import needs_card, rounded
+from tests.speculation.conftest import FEW_TOKENS
+from tests.speculation.heads import PlainHead
+from tests.tiny import FAMILIES, STATEFUL_FAMILIES, VOCAB_SIZE, Oracle, save_tiny, save_tiny_llama
 from trunkline.engine.assembly import assemble
 from trunkline.messages import Generated, Prefilled, Submit
 from trunkline.records import Sampling
@@ -141,3 +144,73 @@ def test_prompts_come_back_from_disk_after_a_restart(folder, oracle, tmp_path):
         (reply,) = ask(engine, oracle, [[*prompt, 3, 4]])
         assert reply.cache.disk >= 600
     engine.close()
+
+
+def on_card(folder, **options):
+    return Rig(folder, **{"device": "cuda", "cache_tokens": 32768} | options)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_in_flight_and_from_disk_after_a_restart(family, tmp_path):
+    folder, document = save_tiny(family, tmp_path / "model"), random_tokens(600, 0)
+    rig, oracle = on_card(folder, disk_cache=tmp_path / "cache"), Oracle(folder)
+    replies = [rig.submit([*document, 3 + user, *random_tokens(user, user)], 20) for user in range(3)]
+    rig.finish()
+    rig.engine.close()
+    assert [reply.cache.in_flight for reply in replies] == [0, 600, 600]
+    rig = on_card(folder, disk_cache=tmp_path / "cache")
+    sequel = rig.ask([*replies[0].prompt, *replies[0].output, 5])
+    rig.engine.close()
+    assert sequel.cache.disk >= 620
+    for reply in (*replies, sequel):
+        reply.assert_matches(oracle)
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+def test_a_checkpoint_comes_back_from_the_host(family, tmp_path):
+    folder, document = save_tiny(family, tmp_path), random_tokens(600, 0)
+    rig = on_card(folder, cache_tokens=2048, host_cache_ratio=8)
+    rig.ask(document, 0, boundaries=[600])
+    rig.ask(random_tokens(2047, 1), 0, use_cache=False)
+    reply = rig.ask([*document, 1, 2])
+    assert reply.cache.cached_tokens == 600
+    assert reply.cache.host >= 599
+    reply.assert_matches(Oracle(folder))
+
+
+@pytest.mark.parametrize(
+    ("family", "speculate"),
+    [("llama", "lookup"), ("llama", "draft"), ("llama", "eagle3"), ("qwen3_5", "eagle3")]
+    + [(family, "lookup") for family in STATEFUL_FAMILIES],
+)
+def test_drafts_are_accepted_and_rejected_without_a_trace(family, speculate, tmp_path):
+    folder = save_tiny(family, tmp_path / "model")
+    oracle, options = Oracle(folder), {}
+    if speculate == "eagle3":  # the biased replies keep to tokens that this head knows
+        head = PlainHead(oracle.model, taps=[1, 2, 4], vocabulary=FEW_TOKENS).save(tmp_path / "head")
+        options = {"draft_model": str(head), "draft_topk": 2}
+    how = {"logit_bias": dict.fromkeys(FEW_TOKENS, 30.0), "temperature": 3.0, "seed": 0}
+    if speculate == "draft":  # the model itself, which only the penalty makes wrong
+        options, how = {"draft_model": str(folder)}, {"presence_penalty": 2.0}
+    rig = on_card(folder, speculate=speculate, draft_steps=4, **options)
+    replies = [rig.submit(random_tokens(length, 0), 48, **how) for length in (5, 240)]
+    rig.finish()
+    for reply in replies:
+        assert 1.1 < reply.speculation.acceptance_length < 5
+        reply.assert_matches(oracle)
+        sequel = rig.ask([*reply.prompt, *reply.output, 5])
+        assert sequel.cache.device >= len(sequel.prompt) - 2
+        sequel.assert_matches(oracle)
+
+
+def test_int8_gives_the_answers_of_the_rounded_model(tmp_path):
+    folder = save_tiny_llama(tmp_path, tie_word_embeddings=True)
+    oracle = Oracle(folder)
+    for weight in oracle.model.parameters():
+        if weight.ndim == 2:
+            weight.data = rounded(weight.data).cpu()
+    rig = on_card(folder, quantize="int8")
+    replies = [rig.submit(random_tokens(length, length), 6, temperature=2.0, seed=0) for length in (3, 30)]
+    rig.finish()
+    for reply in replies:
+        reply.assert_matches(oracle)

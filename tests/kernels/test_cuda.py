@@ -31,10 +31,11 @@ H100 = Card("H100", 132, hopper=True)
 H100_SHARED_BYTES = 227 * 1024
 
 
-def test_kernels_and_a_tiny_model_under_the_interpreter():
+@pytest.mark.parametrize("modules", ["kernels runner", "int8 recurrent experts families"])
+def test_kernels_and_tiny_models_under_the_interpreter(modules):
     # In a process of its own, since Triton chooses the interpreter when it is imported.
     run = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "tests/gpu/test_kernels.py", "tests/gpu/test_runner.py"],
+        [sys.executable, "-m", "pytest", "-q", *(f"tests/gpu/test_{name}.py" for name in modules.split())],
         cwd=Path(__file__).parents[2],
         env=os.environ | {"TRITON_INTERPRET": "1"},
         capture_output=True,
@@ -55,7 +56,8 @@ def test_warming_up_compiles_every_kernel_for_sm_90_and_leaves_nothing_to_compil
         runner.launch(spans)
     warmed = set(compiled)
     modules = attention, elementwise, matmul, sampling
-    assert {binary.name for binary in compiled.values()} | {"widen", "grouped_matmul"} == {
+    for_other_models = {"widen", "grouped_matmul"}
+    assert {binary.name for binary in compiled.values()} | for_other_models == {
         name
         for module in modules
         for name, kernel in vars(module).items()

@@ -19,6 +19,15 @@ def _load_inputs(pointers, column, INPUTS: tl.constexpr, BLOCK_IN: tl.constexpr)
 
 
 @triton.jit
+def _widened(weights):
+    if weights.dtype == tl.int8:
+        # Into the low bits of 1.5 * 2 ** 23. The conversion instruction could barely keep up with memory.
+        return (weights.to(tl.int32) + 0x4B400000).to(tl.float32, bitcast=True) - 12582912.0
+    else:
+        return weights.to(tl.float32)
+
+
+@triton.jit
 def _weight_rows(OUTPUTS: tl.constexpr, GATE: tl.constexpr, BLOCK_OUT: tl.constexpr):
     """This program's rows of the weight. A gated weight's come in pairs: gate, then up."""
     lane = tl.arange(0, BLOCK_OUT)
@@ -60,14 +69,15 @@ def one_row_matmul(
     """Grid: blocks of the weight's rows."""
     weight_rows = _weight_rows(OUTPUTS, GATE, BLOCK_OUT)
     weights = weight + weight_rows[:, None] * INPUTS
-    column = tl.arange(0, BLOCK_IN)[None, :]
+    # Eight to a thread in int8 too, as of `x`: otherwise the two would meet through shared memory.
+    column = tl.max_contiguous(tl.arange(0, BLOCK_IN), 8)[None, :]
     # Weights never change, so the first are fetched while the previous kernel still runs.
     first = _load_inputs(weights, column, INPUTS, BLOCK_IN)
     follow_previous(CHAINED)
-    sums = first.to(tl.float32) * _load_inputs(x, column, INPUTS, BLOCK_IN).to(tl.float32)
+    sums = _widened(first) * _load_inputs(x, column, INPUTS, BLOCK_IN).to(tl.float32)
     for start in range(BLOCK_IN, INPUTS, BLOCK_IN):
         block = _load_inputs(weights, start + column, INPUTS, BLOCK_IN)
-        sums += block.to(tl.float32) * _load_inputs(x, start + column, INPUTS, BLOCK_IN).to(tl.float32)
+        sums += _widened(block) * _load_inputs(x, start + column, INPUTS, BLOCK_IN).to(tl.float32)
     row = tl.arange(0, 1)[:, None]
     _store_outputs(out, tl.sum(sums, 1)[None, :], scales, weight_rows, row, row < 1, OUTPUTS, GATE)
 

@@ -1,4 +1,7 @@
-"""Tile sizes. They were swept on Hopper, and shrink where wider elements or a smaller card demand it."""
+"""Tile sizes. They were swept on Hopper, and shrink where wider elements or a smaller card demand it.
+
+Those for int8 weights and for experts were derived from the others, not swept.
+"""
 
 from functools import cache
 from typing import NamedTuple
@@ -67,8 +70,9 @@ def block_dim(dim: int) -> int:
 def attention_tiles(card: Card, heads: Heads, dtype: torch.dtype) -> tuple[AttentionTile, ...]:
     narrow, wide = NARROW, WIDE
     if heads.dim > 128 or dtype.itemsize > 2:
-        narrow = narrow._replace(block_keys=32)
-        wide = wide._replace(lanes=128 // dtype.itemsize, block_keys=32, stages=2, per_processor=2)
+        keys = 16 if heads.dim * dtype.itemsize > 512 and not card.hopper else 32
+        narrow = narrow._replace(block_keys=keys)
+        wide = wide._replace(lanes=128 // dtype.itemsize, block_keys=keys, stages=2, per_processor=2)
     elif not card.hopper:
         wide = wide._replace(lanes=64, block_keys=64, warps=4, stages=3, per_processor=2)
     group = next_power_of_2(heads.query // heads.key_value)
@@ -83,16 +87,15 @@ def matmul_tile(card: Card, x: Tensor, weight: Tensor) -> MatmulTile | None:
     if inputs % 8 or x.itemsize > 2 or rows > most_rows:
         return None
     if rows == 1:
-        block_inputs = min(2048 // weight.itemsize, next_power_of_2(inputs))
-        return MatmulTile(1, outputs=2, inputs=block_inputs, stages=1)
+        return MatmulTile(1, outputs=4 if int8 else 2, inputs=min(1024, next_power_of_2(inputs)), stages=1)
     block_rows = next(block for block in FEW_ROWS if block >= min(rows, FEW_ROWS[-1]))
     if not card.hopper:
         return MatmulTile(block_rows, outputs=64, inputs=128, stages=3)
-    # An int8 tile keeps as many bytes in flight as a 16-bit one, where shared memory holds the wider `x`.
-    block_inputs = 256 if int8 and block_rows == FEW_ROWS[0] else 128
     if outputs > 128 * card.processors:
-        return MatmulTile(block_rows, outputs=128, inputs=block_inputs, stages=4)
-    # Too few programs to cover each other's waits, so each keeps more loads in flight.
+        return MatmulTile(block_rows, outputs=128, inputs=128, stages=4)
+    # Too few programs to cover each other's waits, so each keeps more loads in flight: as many
+    # bytes in int8 as in 16 bits, where shared memory holds that much of `x`.
+    block_inputs = 256 if int8 and block_rows == FEW_ROWS[0] else 128
     return MatmulTile(block_rows, outputs=64, inputs=block_inputs, stages=7)
 
 
