@@ -35,6 +35,8 @@ class Reply:
     pinned_tokens: int | None
     text: str
     token_ids: list[int]  # empty unless the server honours `return_token_ids`
+    verifying_steps: int = 0
+    acceptance_length: float = 0.0
 
     @property
     def first_token_seconds(self) -> float:
@@ -90,22 +92,8 @@ class Server:
 
     def complete(self, prompt: Prompt, max_tokens: int, **extra_fields: object) -> Reply:
         """Exactly `max_tokens` greedy tokens, streamed."""
-        fields = {"model": self.model, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
-        fields |= {"stream": True, "stream_options": {"include_usage": True}, **extra_fields}
-        body = f'{json.dumps(fields)[:-1]}, "prompt": [{prompt.ids_text}]}}'.encode()
-        sent_at = time.perf_counter()
-        try:
-            with self._http.stream("POST", f"{self.url}/v1/completions", content=body) as response:
-                if not response.is_success:
-                    raise self._refusal(response)
-                # Parsed afterwards: the server may be using the same cores.
-                lines = [(time.perf_counter(), line) for line in response.iter_lines() if line]
-        except httpx.HTTPError as error:
-            raise BenchError(f"lost the connection to {self.url}: {error}") from None
-        try:
-            reply = self._read_stream(sent_at, lines)
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise BenchError(f"{self.url} did not send an OpenAI completion stream: {error!r}") from None
+        fields = json.dumps(self._fields(max_tokens) | {"ignore_eos": True} | extra_fields)
+        reply = self._stream("/v1/completions", f'{fields[:-1]}, "prompt": [{prompt.ids_text}]}}')
         if reply.output_tokens < max_tokens:
             raise BenchError(
                 f"{self.url} stopped after {reply.output_tokens} of {max_tokens} tokens: its context is too "
@@ -113,11 +101,35 @@ class Server:
             )
         return reply
 
+    def chat(self, text: str, max_tokens: int) -> Reply:
+        """A greedy reply that ends where the model ends it. The server is asked to remember none of it."""
+        fields = {"messages": [{"role": "user", "content": text}], "cache_prompt": False}
+        return self._stream("/v1/chat/completions", json.dumps(self._fields(max_tokens) | fields))
+
     def tokenize(self, text: str) -> list[int]:
         """Empty if the server has no such route."""
         # vLLM's name for the text, and llama.cpp's.
         body = {"model": self.model, "prompt": text, "content": text, "add_special_tokens": False}
         return list(self._look_up("/tokenize", body).get("tokens", []))
+
+    def _fields(self, max_tokens: int) -> dict[str, object]:
+        streamed = {"stream": True, "stream_options": {"include_usage": True}}
+        return {"model": self.model, "max_tokens": max_tokens, "temperature": 0, **streamed}
+
+    def _stream(self, path: str, body: str) -> Reply:
+        content, sent_at = body.encode(), time.perf_counter()
+        try:
+            with self._http.stream("POST", self.url + path, content=content) as response:
+                if not response.is_success:
+                    raise self._refusal(response)
+                # Parsed afterwards: the server may be using the same cores.
+                lines = [(time.perf_counter(), line) for line in response.iter_lines() if line]
+        except httpx.HTTPError as error:
+            raise BenchError(f"lost the connection to {self.url}: {error}") from None
+        try:
+            return self._read_stream(sent_at, lines)
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise BenchError(f"{self.url} did not send an OpenAI completion stream: {error!r}") from None
 
     def _look_up(self, path: str, body: object = None) -> dict[str, Any]:
         """A route that not every server has."""
@@ -143,6 +155,7 @@ class Server:
 
     def _read_stream(self, sent_at: float, lines: list[tuple[float, str]]) -> Reply:
         arrivals, choices, usage, cache = [], [], None, None
+        speculation: dict[str, Any] = {}
         for arrived_at, line in lines:
             name, _, data = line.partition(":")
             if name != "data" or data.strip() == "[DONE]":
@@ -153,8 +166,10 @@ class Server:
                 raise BenchError(f"{self.url} failed a request: {cause}")
             usage = chunk.get("usage") or usage
             cache = chunk.get("cache") or cache
+            speculation = chunk.get("speculation") or speculation
             # A chunk with no text still counts: its token is a special one, or part of a character.
-            if chunk.get("choices"):
+            # Only a chat's opening chunk, which names the role, may come before any token.
+            if chunk.get("choices") and not _only_names_the_role(chunk["choices"][0]):
                 arrivals.append(arrived_at)
                 choices.append(chunk["choices"][0])
         if not choices or usage is None:
@@ -169,4 +184,11 @@ class Server:
             pinned_tokens=(cache or {}).get("pinned_tokens"),
             text="".join(choice.get("text") or "" for choice in choices),
             token_ids=[token for choice in choices for token in choice.get("token_ids") or []],
+            verifying_steps=speculation.get("steps", 0),
+            acceptance_length=speculation.get("acceptance_length") or 0.0,
         )
+
+
+def _only_names_the_role(choice: dict[str, Any]) -> bool:
+    delta = choice.get("delta") or {}
+    return "role" in delta and not (delta.get("content") or choice.get("finish_reason"))

@@ -61,10 +61,7 @@ def cold(
     """Prefill and decode speed of one request, with nothing cached."""
     from trunkline.bench.cold import Cold
 
-    parts = [part.strip() for part in lengths.split(",")]
-    if not all(part.isdecimal() and int(part) for part in parts):
-        raise typer.BadParameter("takes positive numbers, such as 512,4096", param_hint="--lengths")
-    _measure(context, Cold(tuple(dict.fromkeys(map(int, parts))), output_tokens), _connect(context))
+    _measure(context, Cold(_numbers(lengths, "--lengths"), output_tokens), _connect(context))
 
 
 @app.command()
@@ -155,6 +152,36 @@ def multiturn(
         plot_rounds(comparison, plot)
 
 
+@app.command()
+def speculation(
+    context: typer.Context,
+    urls: Urls,
+    work: Annotated[
+        str, typer.Option(metavar="chat,edit", help="Varied chats; editing a document.")
+    ] = "chat,edit",
+    users: Annotated[str, typer.Option(metavar="N,N", help="Requests at once.")] = "1",
+    output_tokens: Annotated[int, _count("The most in a reply.", least=2)] = 128,
+    repeats: Repeats = 3,
+    api_keys: Keys = None,
+    models: Models = None,
+    as_json: AsJson = False,
+) -> None:
+    """Decode speed and acceptance length on real text, best beside a server that does not speculate."""
+    from trunkline.bench.speculation import WORK, Speculation
+
+    kinds = tuple(dict.fromkeys(part.strip().lower() for part in work.split(",")))
+    if not set(kinds) <= set(WORK):
+        raise typer.BadParameter(f"takes any of {', '.join(WORK)}", param_hint="--work")
+    _measure(context, Speculation(kinds, _numbers(users, "--users"), output_tokens), _connect(context))
+
+
+def _numbers(text: str, flag: str) -> tuple[int, ...]:
+    parts = [part.strip() for part in text.split(",")]
+    if not all(part.isdecimal() and int(part) for part in parts):
+        raise typer.BadParameter("takes positive numbers, such as 512,4096", param_hint=flag)
+    return tuple(dict.fromkeys(map(int, parts)))
+
+
 def _connect(context: typer.Context) -> "list[Server]":
     from trunkline.bench.client import Server
 
@@ -180,7 +207,7 @@ def _measure(context: typer.Context, workload: Any, servers: "list[Server]") -> 
     from trunkline.bench.comparison import compare
     from trunkline.bench.report import as_json, figures_table
 
-    options = {name: context.params[name] for name in ("repeats", "seed", "vocab_size")}
+    options: dict[str, Any] = {name: context.params.get(name) for name in ("repeats", "seed", "vocab_size")}
     comparison = compare(workload, servers, **options, progress=lambda line: typer.echo(line, err=True))
     if context.params["as_json"]:
         head = {"workload": context.info_name, "settings": asdict(workload)}

@@ -72,6 +72,9 @@ class Carrier:
             if span.tokens:
                 target = NOWHERE if use.tentative else use.slot
                 carries.append(Carry(first_row + start - span.start, span.end - start, start, source, target))
+        for carry in carries:  # or a checkpoint would take an earlier request's leftovers along
+            for view in self._state.views(carry.target) if not carry.position else ():
+                view.zero_()
         return self._state.plan(sorted(carries))
 
     def after_step(self) -> None:

@@ -86,7 +86,7 @@ def _back_end(settings: Settings, config: ModelConfig) -> tuple[Kernels[Any, Any
 
     # bfloat16 is the fastest here, whether or not the processor has instructions for it.
     dtype, threads = _dtype(settings, "bfloat16"), settings.threads or available_cores()
-    return (CpuKernels(dtype, threads, int8=True) if int8 else CpuKernels(dtype, threads)), Runner
+    return CpuKernels(dtype, threads, int8=int8), Runner
 
 
 def _dtype(settings: Settings, automatic: str) -> torch.dtype:

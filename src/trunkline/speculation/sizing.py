@@ -12,7 +12,7 @@ _BANDS = 20  # of confidence, each with its own record
 _MEMORY = 0.99  # what is left of a band's record after one more trial
 _PRIOR_TRIALS = 4  # that a drafter's own confidence counts for
 _PROBE_SHARE = 0.005  # of the time, spent while not drafting on seeing whether that is still right
-_MARGIN = 1.03  # drafting has costs that are not measured
+_LEAST_GAIN = 0.02  # of a step's tokens: drafting has costs that are not measured
 
 
 class Sizer(Protocol):
@@ -44,7 +44,7 @@ class FixedSize:
 
 
 class FastestSize:
-    """Maximizes a step's expected tokens a second, from its measured costs and the guesses' past success.
+    """Spends time on a guess only if it promises more tokens than that time usually yields.
 
     A guess that is not verified is still compared with the token drawn, so learning costs no rows.
     """
@@ -56,9 +56,10 @@ class FastestSize:
         self._usual_chance = 1.0  # that a new level's likeliest guess follows its parent
         self._level_share = 0.0  # a level's time, over that of the model's step with as many rows
         self._idle_steps = 0
+        self._usual_tokens = self._usual_time = 1.0  # of recent steps, each over that of a plain one
 
     def draft(self, drafter: Drafter, drafts: Sequence[Draft], other_rows: int) -> None:
-        step = _Step(self._costs, drafts, other_rows)
+        step = _Step(self._costs, drafts, other_rows, max(1, self._usual_tokens / self._usual_time))
         growing = self._worth_growing(drafts, step) or self._probe(drafts)
         while growing:
             self._grow(drafter, growing, step)
@@ -67,6 +68,8 @@ class FastestSize:
             growing = self._worth_growing(deepened, step)
         for draft in drafts if step.chosen else ():
             _give_slots(draft, [guess for guess in draft.guesses if guess in step.chosen])
+        self._usual_tokens += (1 + step.extra_tokens / len(drafts) - self._usual_tokens) / 16
+        self._usual_time += (step.relative_time() - self._usual_time) / 16
 
     def learn(self, draft: Draft, guess: Guess, drawn: int) -> None:
         for child in guess.children:
@@ -96,17 +99,15 @@ class FastestSize:
                     self._usual_chance += (follows - self._usual_chance) / 64
 
     def _worth_growing(self, drafts: Sequence[Draft], step: "_Step") -> Sequence[Draft]:
-        if self._usual_chance == 1:  # as for a drafter that finishes at once, and costs next to nothing
-            return drafts
         drafts = sorted(drafts, key=lambda draft: -draft.frontier[0].chance)
-        tokens, keys = step.tokens, step.keys
-        best, best_rate = 0, _MARGIN * tokens / step.seconds(len(step.chosen), keys)
+        tokens, keys = step.extra_tokens, step.keys
+        best, best_gain = 0, max(step.least_gain, step.gain(tokens, len(step.chosen), keys))
         for count, draft in enumerate(drafts, 1):
             tokens += draft.frontier[0].chance * self._usual_chance
             keys += draft.span.end
-            seconds = step.seconds(len(step.chosen) + count, keys)
-            if (rate := tokens / (seconds + self._level_share * self._costs.seconds(count))) > best_rate:
-                best, best_rate = count, rate
+            level_seconds = self._level_share * self._costs.seconds(count)
+            if (gain := step.gain(tokens, len(step.chosen) + count, keys, level_seconds)) > best_gain:
+                best, best_gain = count, gain
         return drafts[:best]
 
     def _probe(self, drafts: Sequence[Draft]) -> Sequence[Draft]:
@@ -118,34 +119,44 @@ class FastestSize:
 
 
 class _Step:
-    """The expected yield and time of the step being drafted for."""
+    """The guesses chosen for the step being drafted for, and what they should add to it."""
 
-    def __init__(self, costs: StepCosts, drafts: Sequence[Draft], other_rows: int) -> None:
+    def __init__(self, costs: StepCosts, drafts: Sequence[Draft], other_rows: int, speed_up: float) -> None:
         self._costs = costs
-        self._drafts = len(drafts)
-        self._other_rows = other_rows
-        self._other_seconds = costs.seconds(other_rows)
-        self._own_keys = sum(draft.span.end for draft in drafts)
+        self._rows = other_rows + len(drafts)
+        self._plain_matmuls = costs.seconds(self._rows)
+        # Prompts in the step would take their time anyway, so it is left out.
+        own_matmuls = self._plain_matmuls * len(drafts) / self._rows
+        self._plain_seconds = own_matmuls + sum(draft.span.end for draft in drafts) * costs.seconds_per_key
+        self._tokens_a_second = speed_up * len(drafts) / self._plain_seconds
+        self.least_gain = _LEAST_GAIN * len(drafts)
         self.drafting_seconds = 0.0
         self.chosen: set[Guess] = set()
-        self.tokens = float(len(drafts))
-        self.keys = self._own_keys
+        self.extra_tokens = 0.0
+        self.keys = 0  # that the chosen attend to
 
-    def seconds(self, guesses: int, keys: int) -> float:
-        """Prompts in the step would take their time anyway, so it is left out."""
-        matmuls = self._costs.seconds(self._other_rows + self._drafts + guesses) - self._other_seconds
-        return self.drafting_seconds + max(matmuls, 1e-6) + keys * self._costs.seconds_per_key
+    def gain(self, tokens: float, guesses: int, keys: int, other_seconds: float = 0.0) -> float:
+        """`tokens`, less those that would come in the time that they cost."""
+        return tokens - (self._extra_seconds(guesses, keys) + other_seconds) * self._tokens_a_second
+
+    def relative_time(self) -> float:
+        extra_seconds = self.drafting_seconds + self._extra_seconds(len(self.chosen), self.keys)
+        return 1 + min(extra_seconds / self._plain_seconds, len(self.chosen) + 1)
 
     def choose(self, candidates: list[tuple[Guess, Draft]]) -> None:
         candidates.sort(key=lambda candidate: -candidate[0].chance)  # stable, so parents stay ahead
-        tokens, keys = self.tokens, self.keys = float(self._drafts), self._own_keys
-        best, best_rate = 0, _MARGIN * tokens / self.seconds(0, keys)
+        tokens, keys = self.extra_tokens, self.keys = 0.0, 0
+        best, best_gain = 0, self.least_gain
         for count, (guess, draft) in enumerate(candidates[:MAX_DRAFTED], 1):
             tokens += guess.chance
             keys += draft.span.end
-            if (rate := tokens / self.seconds(count, keys)) > best_rate:
-                best, best_rate, self.tokens, self.keys = count, rate, tokens, keys
+            if (gain := self.gain(tokens, count, keys)) > best_gain:
+                best, best_gain, self.extra_tokens, self.keys = count, gain, tokens, keys
         self.chosen = {guess for guess, _ in candidates[:best]}
+
+    def _extra_seconds(self, guesses: int, keys: int) -> float:
+        matmuls = self._costs.seconds(self._rows + guesses) - self._plain_matmuls
+        return matmuls + keys * self._costs.seconds_per_key
 
 
 def _can_grow(draft: Draft) -> bool:

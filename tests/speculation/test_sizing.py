@@ -1,0 +1,73 @@
+"""What automatic sizing chooses, given costs and a drafter's record."""
+
+from array import array
+
+import numpy as np
+import pytest
+
+from trunkline.plan import DraftRoom, Draw, Span
+from trunkline.records import Sampling
+from trunkline.speculation import sizing
+from trunkline.speculation.costs import StepCosts
+from trunkline.speculation.interface import Draft
+from trunkline.speculation.sizing import FastestSize
+
+# Four rows are nearly free, as when reading the weights takes longer than the arithmetic.
+COSTS = StepCosts({1: 1.0, 4: 1.1, 16: 4.0}, seconds_per_key=0.0)
+
+
+class SureDrafter:
+    """Always confident of token 1. A level takes a tenth of a step."""
+
+    def __init__(self):
+        self.levels = 0
+        self.now = 0.0
+
+    def perf_counter(self):
+        return self.now
+
+    def grow(self, drafts):
+        self.levels += 1
+        self.now += 0.1 * COSTS.seconds(len(drafts))
+        for draft in drafts:
+            draft.frontier = [draft.add(draft.frontier[0], 1, 0.9)]
+
+
+@pytest.fixture
+def drafter(monkeypatch):
+    monkeypatch.setattr(sizing, "time", drafter := SureDrafter())
+    return drafter
+
+
+def run(sizer, drafter, steps, drawn, batch=1, other_rows=0):
+    """Returns how many guesses each step verified."""
+    verified = []
+    for _ in range(steps):
+        span = Span(np.zeros(2, np.int32), 1, array("i", [0]), 1, [Draw(Sampling(9, temperature=0), 0.0)])
+        drafts = [Draft(span, DraftRoom(list(range(8)), [0.0] * 8)) for _ in range(batch)]
+        sizer.draft(drafter, drafts, other_rows)
+        verified.append(sum(guess.slot is not None for draft in drafts for guess in draft.guesses))
+        for draft in drafts:
+            sizer.learn(draft, draft.root, drawn)
+    return verified
+
+
+def test_it_stops_drafting_while_guesses_fail_and_starts_again_when_they_hold(drafter):
+    sizer = FastestSize(8, COSTS)
+    assert run(sizer, drafter, 50, drawn=1)[-1] >= 3
+    run(sizer, drafter, 400, drawn=0)
+    before = drafter.levels
+    assert not any(run(sizer, drafter, 400, drawn=0))
+    assert 0 < (drafter.levels - before) * 0.1 < 0.01 * 400, "looking costs under a hundredth of the time"
+    assert run(sizer, drafter, 2000, drawn=1)[-1] >= 3
+
+
+@pytest.mark.parametrize("crowd", [{"batch": 32}, {"other_rows": 128}])
+def test_nothing_is_verified_once_every_row_costs_as_much_as_a_token(drafter, crowd):
+    assert not any(run(FastestSize(8, COSTS), drafter, 100, drawn=1, **crowd))
+
+
+def test_a_long_context_shortens_the_draft(drafter):
+    short = run(FastestSize(8, COSTS), drafter, 50, drawn=1)[-1]
+    costly_keys = StepCosts({1: 1.0, 4: 1.1, 16: 4.0}, seconds_per_key=50.0)
+    assert run(FastestSize(8, costly_keys), drafter, 50, drawn=1)[-1] < short
