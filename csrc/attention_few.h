@@ -19,7 +19,7 @@ constexpr int place_in_pair(const Bfloat16*, int at) { return at % 2 * kLanes + 
 
 template <class T, int Dim> class FewQueries {
  public:
-  static constexpr int kMostQueries = kLanes > 4 ? kLanes * 3 / 4 : 4;
+  static constexpr int kMostQueries = kLanes == 16 ? 12 : kLanes == 8 ? 10 : 4;  // past which repacking pays
 
   static bool suits(const TaskView<T, Dim>& view) {
     return view.queries <= kMostQueries && view.dim() % (2 * kLanes) == 0;

@@ -71,7 +71,8 @@ template <class T, int Dim> class ManyQueries {
   }
 
   NOINLINE void pack_queries(int panel) {
-    for (int v = 0; v < 2; ++v) lanes_[panel * 2 + v] = {Floats{}, splat(kHiddenScore), Floats{}, Ints{}, Ints{}, Bits{}};
+    for (int v = 0; v < 2; ++v)
+      lanes_[panel * 2 + v] = {Floats{}, splat(kHiddenScore), Floats{}, Ints{}, Ints{}, Bits{}};
     for (int query = panel * kPanelWidth; query < min(view_.queries, (panel + 1) * kPanelWidth); ++query) {
       Stored* column = queries_ + panel * panel_size() + query % kPanelWidth;
       Lanes& lanes = lanes_[query / kLanes];
@@ -83,6 +84,12 @@ template <class T, int Dim> class ManyQueries {
     }
   }
 
+  // Keys to prefetch in each of a product's steps. Both products take a share, since memory would stall a burst.
+  INLINE int prefetch_pace(int steps) const { return ceil_div(kBlock, 2 * steps * panels_); }
+  INLINE void prefetch_next_block(int first, int keys) {
+    for (const int end = min(first + 2 * kBlock, prefetched_ + keys); prefetched_ < end;) view_.prefetch(prefetched_++);
+  }
+
   template <int Vectors> void attend_block(int panel, int first, int count, bool masked) {
     Floats fade[Vectors], gain[Vectors];
     if (masked) {
@@ -92,8 +99,9 @@ template <class T, int Dim> class ManyQueries {
     }
     block_.sum_value_excesses(round_up(count, kTileRows));
     Sum(*const sums)[2] = reinterpret_cast<Sum(*)[2]>(products_);
-    const int dim = view_.dim();
+    const int dim = view_.dim(), pace = prefetch_pace(ceil_div(dim, kTileRows));
     for (int at = 0; at < dim; at += kTileRows) {
+      prefetch_next_block(first, pace);
       with_count<kTileRows / 2>((dim - at) / 2, [&](auto pairs) {
         multiply_values<2 * decltype(pairs)::value, Vectors>(at, count, sums + at);
       });
@@ -133,11 +141,10 @@ template <class T, int Dim> class ManyQueries {
 
   template <int Vectors, bool Masked> NOINLINE void score(int panel, int first, int count, Sum* best) {
     const Lanes* const lanes = lanes_ + panel * 2;
-    const int prefetch_end = first + 2 * kBlock, prefetch_pace = ceil_div(kTileRows, panels_);
+    const int pace = prefetch_pace(kBlock / kTileRows);
     UNROLL for (int v = 0; v < Vectors; ++v) best[v] = Sum{} + Dot::kLowest;
     for (int key = 0; key < count; key += kTileRows) {
-      const int end = min(prefetch_end, prefetched_ + prefetch_pace);
-      while (prefetched_ < end) view_.prefetch(prefetched_++);
+      prefetch_next_block(first, pace);
       Sums<Dot, kTileRows, Vectors> sums;
       UNROLL for (int row = 0; row < (Dot::kScaled ? kTileRows : 0); ++row) {
         const uint32_t excess = block_.key_excesses[key + row];

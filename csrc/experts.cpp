@@ -35,7 +35,8 @@ void Experts::mix(const Variant& variant, const float* input, const float* logit
   const int experts = down.size(), count = rows * top_k;
   const size_t inner = down[0].inputs, width = down[0].outputs;
   std::vector<Choice> choices(count);
-  parallel_for(rows, [&](size_t row) { choose(logits + row * experts, experts, top_k, rescale, &choices[row * top_k]); });
+  parallel_for(rows,
+               [&](size_t row) { choose(logits + row * experts, experts, top_k, rescale, &choices[row * top_k]); });
 
   std::vector<RowGroup> groups(experts);
   for (Choice& choice : choices) choice.place = groups[choice.expert].rows++;

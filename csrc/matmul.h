@@ -95,7 +95,8 @@ template <class Dot, class Format> class Product {
     for (int row = first_rows_[index]; row < first_rows_[index + 1]; ++row) {
       Bits* const place = tile(index) + row - first_rows_[index];
       const float* const input = job_.input + size_t(job_.sources ? job_.sources[row] : row) * inputs;
-      encodings_[row] = encode_row<Dot>(input, inputs, [=](int vector, Bits units) { place[vector * kTileRows] = units; });
+      encodings_[row] =
+          encode_row<Dot>(input, inputs, [=](int vector, Bits units) { place[vector * kTileRows] = units; });
     }
   }
 

@@ -132,7 +132,8 @@ size_t packed_bytes(const Matrix& matrix) {
 
 void pack(const Matrix& matrix, const void* source, Dtype source_dtype, int half) {
   with_panels(matrix, [&](const auto& panels) {
-    with_type(source_dtype, [&](auto* type) { panels.pack(static_cast<decltype(type)>(const_cast<void*>(source)), half); });
+    with_type(source_dtype,
+              [&](auto* type) { panels.pack(static_cast<decltype(type)>(const_cast<void*>(source)), half); });
   });
 }
 

@@ -159,7 +159,7 @@ class DeltaHead {
       recalled[v] = Floats{};
     }
     for (int at = 0, dim = job_.key_dim; at < dim; ++at, move.from += move.from_stride, move.to += move.to_stride) {
-      const float q_at = q[at], k_at = k[at], next_k_at = next_k[at];
+      const Floats q_at = splat(q[at]), k_at = splat(k[at]), next_k_at = splat(next_k[at]);
       UNROLL for (int v = 0; v < 2; ++v) {
         const Floats state = load(move.from + v * kLanes, width - v * kLanes) * gates.decay + k_at * correction[v];
         store(move.to + v * kLanes, state, width - v * kLanes);

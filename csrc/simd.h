@@ -138,7 +138,8 @@ INLINE Ints load_bytes(const int8_t* from) {
   // By shuffles, since compilers convert so short a vector a lane at a time.
   typedef int8_t Bytes __attribute__((vector_size(16)));
   const Bytes b = Bytes(Ints{read<int32_t>(from)});
-  const Shorts s = Shorts(Bytes{b[0], b[0], b[1], b[1], b[2], b[2], b[3], b[3], b[4], b[4], b[5], b[5], b[6], b[6], b[7], b[7]});
+  const Shorts s =
+      Shorts(Bytes{b[0], b[0], b[1], b[1], b[2], b[2], b[3], b[3], b[4], b[4], b[5], b[5], b[6], b[6], b[7], b[7]});
   return Ints(Shorts{s[0], s[0], s[1], s[1], s[2], s[2], s[3], s[3]}) >> 24;
 #endif
 }
