@@ -6,6 +6,7 @@ Those that show prompts are POSTs, because a browser names the calling page's or
 import asyncio
 import time
 from collections.abc import Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -113,5 +114,7 @@ async def pin_block(call: Authorized) -> Response:
 
 
 def _words(tokenizer: Tokenizer, tokens: Tokens) -> str:
-    text = tokenizer.decode([token for token in tokens if token not in tokenizer.special_tokens])
-    return text + "…" * (len(tokens) == EXCERPT_TOKENS)
+    """An excerpt, with a dot in the place of the template's markup."""
+    runs = groupby(tokens, tokenizer.special_tokens.__contains__)
+    texts = [tokenizer.decode(list(run)).strip() for special, run in runs if not special]
+    return " · ".join(filter(None, texts)) + "…" * (len(tokens) == EXCERPT_TOKENS)

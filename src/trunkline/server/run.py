@@ -6,6 +6,7 @@ import gc
 import os
 import signal
 import socket
+import sys
 from collections.abc import Iterator
 from types import FrameType
 
@@ -92,6 +93,7 @@ class _Server(uvicorn.Server):
         os.set_blocking(self._frontend.engine.fileno(), True)
         await super().startup(sockets)
         gc.freeze()  # or each full collection stalls the streams to walk every imported module
+        sys.setswitchinterval(0.001)  # how long a thread that prepares a long prompt can keep them waiting
         print(_ready_line(self._frontend, listener), flush=True)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

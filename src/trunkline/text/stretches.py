@@ -54,31 +54,28 @@ class Stretches:
         )
         self._lock = threading.Lock()
         self._oldest_first: OrderedDict[tuple[Namespace, str], _Encoded] = OrderedDict()
-        self.size_bytes = 0
+        self._size_bytes = 0
 
     def encode(self, namespace: Namespace, text: str, cuts: Sequence[int]) -> tuple[Tokens, list[int]]:
         """The tokens, and how many of them lie wholly before each character offset."""
         tokens, lengths, ordered = array("i"), {}, sorted(cuts)
         for stretch in self._split(text):
             inside = ordered[bisect_left(ordered, stretch.start) : bisect_left(ordered, stretch.end)]
-            encoded = self._recall(namespace, stretch)
+            key = (namespace, stretch.text)
+            encoded = self._recall(key)
             if encoded is None or (inside and encoded.ends is None):
                 encoded = self._tokenize(stretch.text, with_ends=bool(inside))
-                self._remember(namespace, stretch, encoded)
+                self._remember(key, encoded)
             del tokens[-1:]  # the bound that closed the last stretch opens this one
             for cut in inside:
                 lengths[cut] = len(tokens) + bisect_right(encoded.ends or (), cut - stretch.start)
             tokens += encoded.tokens
         return tokens, [lengths.get(cut, len(tokens)) for cut in cuts]
 
-    def unseen(self, namespace: Namespace, text: str) -> str:
-        """What is left of `text` without the stretches that are remembered."""
-        return "".join(text[s.start : s.end] for s in self._split(text) if not self._recall(namespace, s))
-
     def forget(self, tenant: str) -> None:
         with self._lock:
             for key in [key for key in self._oldest_first if key[0].tenant == tenant]:
-                self.size_bytes -= self._oldest_first.pop(key).size_bytes
+                self._size_bytes -= self._oldest_first.pop(key).size_bytes
 
     def _split(self, text: str) -> Iterator[_Stretch]:
         start = 0
@@ -96,22 +93,20 @@ class Stretches:
         size_bytes = _ENTRY_BYTES + sys.getsizeof(text) + len(encoding) * (8 if with_ends else 4)
         return _Encoded(array("i", encoding.ids), ends, size_bytes)
 
-    def _recall(self, namespace: Namespace, stretch: _Stretch) -> _Encoded | None:
-        key = (namespace, stretch.text)
+    def _recall(self, key: tuple[Namespace, str]) -> _Encoded | None:
         with self._lock:
             if encoded := self._oldest_first.get(key):
                 self._oldest_first.move_to_end(key)
             return encoded
 
-    def _remember(self, namespace: Namespace, stretch: _Stretch, encoded: _Encoded) -> None:
-        key = (namespace, stretch.text)
+    def _remember(self, key: tuple[Namespace, str], encoded: _Encoded) -> None:
         with self._lock:
             if old := self._oldest_first.pop(key, None):
-                self.size_bytes -= old.size_bytes
+                self._size_bytes -= old.size_bytes
             self._oldest_first[key] = encoded
-            self.size_bytes += encoded.size_bytes
-            while self.size_bytes > MAX_BYTES:
-                self.size_bytes -= self._oldest_first.popitem(last=False)[1].size_bytes
+            self._size_bytes += encoded.size_bytes
+            while self._size_bytes > MAX_BYTES:
+                self._size_bytes -= self._oldest_first.popitem(last=False)[1].size_bytes
 
 
 def _longest_of(words: list[str]) -> str:

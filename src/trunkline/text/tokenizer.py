@@ -20,7 +20,7 @@ from trunkline.records import Namespace, Tokens
 from trunkline.text.stretches import Stretches
 
 _SLICE_CHARS = 2**17
-_MAX_SEARCHED_CHARS = 2**23  # a search for special tokens keeps the interpreter lock
+_PLAUSIBLE_CHARS_PER_TOKEN = 8
 _TOKENS_PER_CUT = 64  # more than cutting a text in two can add to its count
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 
@@ -60,6 +60,8 @@ class Tokenizer(ABC):
 
         Tokenizing takes hundreds of bytes for each character, so a text that cannot fit is not tried whole.
         """
+        if namespace is not None and len(text) <= _PLAUSIBLE_CHARS_PER_TOKEN * limit:
+            return None  # it may well be remembered, and then counting would be most of the work
         count = 0
         for end in range(_SLICE_CHARS, len(text), _SLICE_CHARS):
             piece = text[end - _SLICE_CHARS : end]
@@ -106,15 +108,6 @@ class FileTokenizer(Tokenizer):
         (encoding,) = self._backend.encode_batch([text], add_special_tokens=False)
         ends = [end for _, end in encoding.offsets]
         return array("i", encoding.ids), [bisect_right(ends, cut) for cut in cuts]
-
-    def count_if_far_over(self, text: str, limit: int, *, namespace: Namespace | None = None) -> int | None:
-        if (
-            namespace is not None
-            and self._stretches.bounds
-            and _SLICE_CHARS < len(text) <= _MAX_SEARCHED_CHARS
-        ):
-            text = self._stretches.unseen(namespace, text)
-        return super().count_if_far_over(text, limit)
 
     def forget(self, tenant: str) -> None:
         self._stretches.forget(tenant)

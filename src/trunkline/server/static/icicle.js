@@ -2,7 +2,7 @@
 
 import { element, percent, sum, whole } from "./page.js";
 
-const MOST_ROWS = 60;
+const MOST_BLOCKS = 80; // each adds at most one row
 const FULL_PIXELS = 400;
 const ROW_PIXELS = [5, 34];
 const LINE_PIXELS = 16;
@@ -15,18 +15,18 @@ const lengthOf = (block) => Math.sqrt(Math.max(1, block.end - block.start));
 function choose(outline, top) {
   const root = { weight: top?.weight ?? outline.tokens, start: 0, end: 0, children: [] };
   const shown = new Map([[top ? "top" : null, root]]);
-  let rows = 0;
   for (const block of outline.blocks.toSorted((a, b) => favoured(b) - favoured(a) || b.weight - a.weight)) {
     const parent = shown.get(block === top ? "top" : block.parent);
-    if (!parent || (parent.children.length && ++rows >= MOST_ROWS)) continue;
+    if (!parent || shown.size > MOST_BLOCKS) continue;
     shown.set(block.id, { ...block, children: [] });
     parent.children.push(shown.get(block.id));
   }
+  const typical = sum([...shown.values()], lengthOf) / shown.size;
   for (const block of shown.values()) {
     const rest = block.weight - (block.end - block.start) - sum(block.children, (child) => child.weight);
     // An order that does not depend on what is running keeps the picture still.
     block.children.sort((a, b) => b.weight - a.weight || a.id - b.id);
-    if (rest > 0) block.children.push({ id: `rest ${block.id}`, rest, start: 0, end: 64, children: [] });
+    if (rest > 0) block.children.push({ id: `rest ${block.id}`, rest, start: 0, end: typical ** 2, children: [] });
   }
   return root;
 }
