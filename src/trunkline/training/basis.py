@@ -49,7 +49,8 @@ def choose_vocabulary(samples: Sequence[Sample], teacher: Teacher) -> Vocabulary
     shares = (counts[tokens, None] + 1).sqrt()
     shares /= shares.sum()
     units = torch.split(torch.eye(config.hidden_size), 128)
-    rows = torch.cat([teacher.logits(part)[:, tokens] for part in units]).T
+    rows = torch.cat([teacher.logits(part)[:, tokens] for part in units])
+    rows = (rows - teacher.logits(torch.zeros(1, config.hidden_size))[:, tokens]).T  # a head has no bias
     return Vocabulary(tokens, shares, rows - (shares * rows).sum(dim=0))
 
 

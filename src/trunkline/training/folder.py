@@ -54,6 +54,7 @@ class Folder:
     def save_head(self, config: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         self._write_tensors(self.path / "model.safetensors", tensors)
         self._write_json(self.path / "config.json", config)
+        shutil.copymode(self.path / "config.json", self.path / "model.safetensors")  # it is made private
 
     def save_state(self, tensors: dict[str, Tensor]) -> None:
         self._write_tensors(self._work / "state.safetensors", tensors)

@@ -109,11 +109,13 @@ class Head:
 
     def _keys_and_values(self, inputs: Tensor, positions: Tensor) -> Tensor:
         keys, values = self._key_value(inputs).chunk(2, dim=1)
-        return torch.cat([self._rotate(keys, positions), values.unflatten(1, (-1, self._heads.dim))], dim=1)
+        return torch.cat(
+            [self._rotate(keys, positions), values.view(len(values), -1, self._heads.dim)], dim=1
+        )
 
     def _rotate(self, x: Tensor, positions: Tensor) -> Tensor:
         cos, sin = self._rope.rotation(positions)[:, None].chunk(2, dim=2)
-        first, second = x.unflatten(1, (-1, self._heads.dim)).chunk(2, dim=2)
+        first, second = x.view(len(x), -1, self._heads.dim).chunk(2, dim=2)
         return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=2)
 
     def _attend(
@@ -122,17 +124,15 @@ class Head:
         """Each query sees the known rows up to its draft's start, and its own draft's rows."""
         ends = torch.tensor([0, *accumulate(rows.lengths)], device=starts.device)
         counts = torch.searchsorted(starts, ends).diff().tolist()
-        by_draft = (part.split(counts) for part in (queries, rows.positions[starts], *drafted))
+        by_draft = (torch.split(part, counts) for part in (queries, rows.positions[starts], *drafted))
         outputs = []
-        for context, asking, last, *own in zip(known.split(rows.lengths), *by_draft, strict=True):
+        for context, asking, last, *own in zip(torch.split(known, rows.lengths), *by_draft, strict=True):
             if not len(asking):
                 continue
             sees = torch.arange(len(context), device=last.device) <= last[:, None]
             itself = torch.eye(len(asking), dtype=torch.bool, device=last.device)
             keys, values = torch.cat([context, *own]).transpose(0, 1)[None].chunk(2, dim=1)
             mask = torch.cat([sees, *[itself] * len(own)], dim=1)
-            found = scaled_dot_product_attention(
-                asking.transpose(0, 1)[None], keys, values, mask, enable_gqa=True
-            )
+            found = scaled_dot_product_attention(asking.transpose(0, 1)[None], keys, values, mask)
             outputs.append(found[0].transpose(0, 1).flatten(1))
         return torch.cat(outputs)

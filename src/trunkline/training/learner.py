@@ -16,7 +16,8 @@ from trunkline.training.teacher import Sample, Teacher
 
 STEPS = 3
 _RATE = 0.035
-_SETTLING_UPDATES = 60  # after these, noise matters more than distance, and the rate falls by a power
+# After these, noise matters more than distance, and the rate falls by a power of their number.
+_SETTLING_UPDATES = 60
 _SETTLING_POWER = 0.35
 _WARMING_UPDATES = 8
 _COOLING_SHARE = 0.8  # of the training time, over which the rate falls to nothing

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from trunkline.errors import RequestError, StartupError
 from trunkline.records import Tokens
-from trunkline.text.template import Chat, load_template, read_text
+from trunkline.text.chat import Chat
+from trunkline.text.template import load_template, read_text
 from trunkline.text.tokenizer import load_tokenizer
 from trunkline.training import openers
 

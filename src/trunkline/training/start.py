@@ -1,23 +1,29 @@
 """A head's shape and first weights. They hold two circuits that a short run would be slow to find."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from trunkline.kernels.interface import Heads
 from trunkline.models.config import ModelConfig
 from trunkline.training.basis import Basis, Vocabulary, normalize
 from trunkline.training.head import Shape
 from trunkline.training.teacher import Sample, Teacher
 
 _FITTED_SAMPLES = 96
-_STATE_SIZE = 0.5
+_STATE_SIZE = 0.5  # the typical element of the state that features become
+_SHARPNESS = 1.3  # of the match between a token and its earlier places
 
 
 def shape_for(model: ModelConfig) -> Shape:
     """A small model is trained briefly and drafts on a CPU, and both favour a narrow MLP."""
     widening = 1.5 if model.hidden_size <= 1024 else 3
-    return Shape(model.hidden_size, 64 * round(model.hidden_size * widening / 64 + 0.25), model.heads)
+    # A row's token reaches its state only through the values, so every head has its own.
+    count = max(3, round(model.hidden_size * 2 / 3 / model.heads.dim))
+    inner = 64 * math.ceil(model.hidden_size * widening / 64)
+    return Shape(model.hidden_size, inner, Heads(count, count, model.heads.dim))
 
 
 def random_weights(shape: Shape, device: torch.device) -> dict[str, Tensor]:
@@ -25,17 +31,16 @@ def random_weights(shape: Shape, device: torch.device) -> dict[str, Tensor]:
     generator = torch.Generator().manual_seed(0)
 
     def random(outputs: int, inputs: int, gain: float = 1.0) -> Tensor:
-        return torch.randn(outputs, inputs, generator=generator).to(device) * gain / inputs**0.5
+        return torch.randn(outputs, inputs, generator=generator).to(device) * (gain / math.sqrt(inputs))
 
-    # A row's token reaches its state only through attention, so rows start by attending to themselves.
-    key = random(heads.key_value * heads.dim, 2 * hidden)
-    query = key.view(heads.key_value, heads.dim, -1).repeat_interleave(heads.query // heads.key_value, dim=0)
+    width = heads.query * heads.dim
+    key = random(width, 2 * hidden)
     return {
         "fc": random(hidden, 3 * hidden, _STATE_SIZE),
-        "query": query.flatten(0, 1),
+        "query": key.clone(),  # so that rows start by attending to themselves, and see their own token
         "key": key,
-        "value": random(heads.key_value * heads.dim, 2 * hidden),
-        "attended": random(hidden, heads.query * heads.dim, 0.5),
+        "value": torch.cat([random(width, hidden), random(width, hidden, 0.1)], dim=1),
+        "attended": random(hidden, width, 0.5),
         "gate": random(inner, hidden),
         "up": random(inner, hidden),
         "down": random(hidden, inner, 0.3),
@@ -50,12 +55,11 @@ def plant_copying(
     vocabulary: Vocabulary,
     teacher: Teacher,
 ) -> None:
-    """Makes the first key head find where the current token came before, and propose what followed it.
+    """Makes a third of the heads find where the current token came before, and propose what followed it.
 
     A row holds a token, and the features of the token before. So its key can name that earlier token.
     """
     hidden, _, heads = shape_for(teacher.model.config)
-    group = heads.query // heads.key_value
     slow = torch.arange(heads.dim).view(2, -1)[:, heads.dim // 8 :].flatten()[: hidden // 4]  # under RoPE
     code = weights["key"][: len(slow), :hidden] * 2**0.5  # any random projection of a token will do
 
@@ -71,15 +75,12 @@ def plant_copying(
     moments.diagonal().add_(0.02 * len(features) + 100)
     weights["fc"][: len(slow)] = torch.linalg.solve(moments, features.T @ codes).T * _STATE_SIZE
 
-    keys, values = weights["key"][: heads.dim], weights["value"][: heads.dim]
-    queries = weights["query"].view(heads.query, heads.dim, -1)[:group]
-    keys *= 0.1
-    keys[slow, hidden + torch.arange(len(slow))] += 1.3
+    copying = heads.query // 3 * heads.dim
+    queries, keys = (weights[name][:copying].view(-1, heads.dim, 2 * hidden) for name in ("query", "key"))
     queries *= 0.1
-    queries[:, slow, :hidden] += 1.3 * code
-    values[:, :hidden] *= 2**0.5
-    values[:, hidden:] *= 0.1
-    carried = whitened(vocabulary.tokens) @ values[:, :hidden].T
+    queries[:, slow, :hidden] += _SHARPNESS * code
+    keys *= 0.1
+    keys[:, slow, hidden + torch.arange(len(slow))] += _SHARPNESS
+    carried = whitened(vocabulary.tokens) @ weights["value"][:copying, :hidden].T
     proposal = basis.logits @ (vocabulary.rows * vocabulary.shares).T @ carried
-    proposal *= 0.7 * heads.dim**0.5 / group / proposal.norm()
-    weights["attended"][:, : group * heads.dim] = proposal.repeat(1, group)
+    weights["attended"][:, :copying] = proposal * (0.7 * copying**0.5 / proposal.norm())
