@@ -1,4 +1,5 @@
 from array import array
+from dataclasses import replace
 
 import pytest
 
@@ -8,6 +9,7 @@ from trunkline.frontend.fields import record
 from trunkline.frontend.prepare import Preparer
 from trunkline.frontend.request import CHAT_FIELDS, Options, Request, read_conversation, read_prefix
 from trunkline.messages import EngineInfo
+from trunkline.records import common_length
 from trunkline.text.template import load_template
 from trunkline.text.tokenizer import load_tokenizer
 
@@ -89,6 +91,21 @@ def test_a_pin_of_messages_is_a_prefix_of_every_chat_that_goes_on_from_them(tmp_
     assert chat[turns - 1]["content"][:-1] in tokenizer.decode(pinned)
     for length in {max(turns, 2), 4}:
         assert submit_chat(preparer, chat[:length]).prompt[: len(pinned)] == pinned
+
+
+@pytest.mark.parametrize("template", [TEMPLATE, FOLDING])
+def test_a_model_with_checkpoints_gets_a_boundary_just_before_any_edit_or_reply(tmp_path, template):
+    plain, tokenizer = make(tmp_path, template)
+    preparer = Preparer(tokenizer, load_template(tmp_path, None), replace(INFO, checkpoint_tokens=8))
+    chat = [say("system", "a rule"), say("user", "user"), say("assistant", " é\n"), say("user", "so on")]
+    whole = submit_chat(preparer, chat)
+    assert submit_chat(plain, chat).boundaries == ()
+    assert len(whole.boundaries) == len(chat)
+    for number, boundary in enumerate(whole.boundaries[:-1], start=1):
+        edited = [*chat[:number], {**chat[number], "content": "other"}, *chat[number + 1 :]]
+        shared = common_length(whole.prompt, submit_chat(preparer, edited).prompt)
+        assert 0 <= shared - boundary <= len("|assistant\n")
+    assert tokenizer.decode(whole.prompt[whole.boundaries[-1] :]) in ("<|turn|>assistant\n", "")
 
 
 def test_output_is_limited_to_the_room_that_the_prompt_leaves(tmp_path):

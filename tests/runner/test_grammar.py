@@ -117,3 +117,13 @@ def test_a_grammar_that_fails_in_the_engine_only_ends_its_reply(tmp_path):
     broken = Draw(replace(rig.job.submit.sampling, grammar="start: missing"), 0, array("i"), 0, (9, 0))
     assert np.flatnonzero(~rig.grammars.forbidden(broken)).tolist() == [EOS]
     assert rig.accepts('{"city": "7"}')
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"), [('{"city": "7"}', "stop"), ('{"city": ', "length"), ("", "length")]
+)
+def test_a_reply_that_its_grammar_ended_early_is_reported_as_cut_short(tmp_path, text, reason):
+    rig = Rig(tmp_path, TEMPLATES["hermes"], response_format=SCHEMA)
+    choice = Choice(rig.tokenizer, rig.job)
+    choice.add(Generated(0, 0, [*rig.encode(text), EOS], None, "stop"))
+    assert choice.finish_reason == reason

@@ -11,7 +11,7 @@ from tests.tiny import save_tiny_llama
 
 REASONING, LINE = "I should look.", "One moment."
 ARGUMENTS = '{"city": "Oslo"}', '{"text": "é"}'
-_SPECIAL = ["<think>", "</think>", "<tool_call>"]
+_SPECIAL = ["<think>", "</think>"]
 # Each piece is one token, and each token decides the next. Any other is followed by the first.
 _SPEECH = [
     *("<think>", "\nI should", " look.\n", "</think>", "\n\n", "One mom", "ent.\n", "<tool_call>"),

@@ -43,6 +43,8 @@ BAD_SCHEMAS = [
     {"type": "wizard"},
     {"type": "string", "pattern": "("},
     {"$ref": "#/$defs/missing"},
+    {"$ref": "#"},
+    {"type": "object", "properties": {f"key {number}": {} for number in range(1000)}},
     {"type": "integer", "minimum": 2, "maximum": 1},
     {"enum": [f"choice {number}" for number in range(10**5)]},
 ]

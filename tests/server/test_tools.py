@@ -84,6 +84,11 @@ def test_every_choice_follows_the_schema(server):
     reply = server.chat([ASK], max_tokens=200, n=6, temperature=5, seed=0, ignore_eos=True, **fields)
     answers = [json.loads(choice["message"]["content"]) for choice in reply["choices"]]
     assert {answer["city"] for answer in answers} <= {"Oslo", "東京", "7"}
+    for narrowing in ({"top_k": 50}, {"top_p": 0.9}, {"min_p": 0.01}):
+        (choice,) = server.chat([ASK], max_tokens=200, temperature=1, seed=0, **narrowing, **fields)[
+            "choices"
+        ]
+        assert "city" in json.loads(choice["message"]["content"])
     assert len({json.dumps(answer) for answer in answers}) > 1
     assert server.complete("x", response_format={"type": "json_object"})["choices"][0]["text"] == "{"
 

@@ -1,8 +1,9 @@
 import pytest
 
-from tests.text.families import CALLS, TEMPLATES, TOOLS, template_of
+from tests.text.families import CALLS, TEMPLATES, THINKING, TOOLS, template_of
 from trunkline.text.calls import Call
 from trunkline.text.chat import Chat, Place
+from trunkline.text.layout import Layout
 
 
 def say(role, content, **extra):
@@ -58,6 +59,36 @@ def test_each_message_and_tool_ends_after_its_own_text_and_before_the_next_ones(
     assert text[ends[Place(8)] :] == "<|turn|>assistant\n"
     assert text.index('"required"') < ends[Place(0, is_tool=True)] < text.index('"note"')
     assert text.index('"note"') < ends[Place(1, is_tool=True)] < text.index("rules")
+
+
+@pytest.mark.parametrize("family", [*TEMPLATES, pytest.param(THINKING, id="thinking")])
+def test_a_long_chat_is_not_rendered_twice_and_its_places_are_those_that_tags_give(family, monkeypatch):
+    more = [
+        say("assistant", "<think>a</think> a"),
+        say("user", "user"),
+        say("assistant", "a"),
+        say("user", "a b"),
+    ]
+    template, chat = template_of(family), Chat([*LOOP, *more], tools=TOOLS)
+    text, inner = template.render(chat), [Place(0, 2), Place(3, 5), Place(12, 1)]
+    template.locate(chat, text)
+    render, lengths = template.render, []
+    monkeypatch.setattr(template, "render", lambda chat: lengths.append(len(chat.messages)) or render(chat))
+    quick = template.locate(chat, text, inner)
+    assert lengths == [2]
+    monkeypatch.setattr(Layout, "_find_quickly", lambda *_: None)
+    tagged = template.locate(chat, text, inner)
+    assert quick.keys() == tagged.keys()
+    assert all(text[: quick[place]].rstrip() == text[: tagged[place]].rstrip() for place in tagged)
+
+
+def test_a_system_prompt_that_the_template_moves_is_found_where_it_goes():
+    template = template_of(
+        "{% for m in messages[1:] %}[{{ messages[0].content ~ ':' if loop.last }}{{ m.content }}]{% endfor %}"
+    )
+    chat = Chat([say("system", "rule"), say("user", "a"), say("assistant", "b"), say("user", "c")])
+    text = template.render(chat)
+    assert text[: template.locate(chat, text)[Place(0)]] == "[a][b][rule"
 
 
 def test_places_are_found_again_after_a_message_that_a_tag_would_change():

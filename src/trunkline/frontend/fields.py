@@ -104,7 +104,7 @@ def record(fields: Mapping[str, Kind], required: Collection[str] = ()) -> Kind:
     """An object, checked into a dict of the known fields that are present. Null counts as absent."""
 
     def check(value: Any, name: str) -> dict[str, Any]:
-        if not isinstance(value, Mapping):
+        if not isinstance(value, dict | Mapping):  # the first is far quicker to test
             refuse(name, "an object", value)
         scope = f"{name}." if name else ""
         checked = {

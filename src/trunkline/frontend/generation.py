@@ -12,7 +12,7 @@ from trunkline.errors import TrunklineError
 from trunkline.frontend.prepare import Job
 from trunkline.messages import Event, Generated
 from trunkline.records import CacheUsage, Score, Speculation
-from trunkline.text.reply import Part, ReplyParser, merge, text_of
+from trunkline.text.reply import Part, ReplyParser, ends_in_json, merge, text_of
 from trunkline.text.stream import Detokenizer, StopScanner
 from trunkline.text.tokenizer import Tokenizer
 
@@ -40,6 +40,7 @@ class Choice:
         self._scanner = StopScanner(options.stop, include_stop=options.include_stop_str_in_output)
         self._parser = ReplyParser(job.syntax)
         self._shows_stop_token = options.include_stop_str_in_output
+        self._needs_json = job.syntax.ends_in_json
         self._decoded_chars = 0
         self.parts: list[Part] = []  # the whole reply so far
         self.all_tokens = array("i")
@@ -91,6 +92,8 @@ class Choice:
 
     def _finish(self, reason: FinishReason) -> None:
         self.parts += self._parser.add(self._scanner.flush(), last=True)
+        if self._needs_json and not self._scanner.stopped and not ends_in_json(self.parts):
+            reason = "length"  # the grammar outgrew its limits, and the engine ended the reply
         self.finish_reason = "tool_calls" if reason == "stop" and self._parser.call_count else reason
 
     def _clear(self) -> None:

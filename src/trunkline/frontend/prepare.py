@@ -208,18 +208,21 @@ class Preparer:
         )
 
     def _syntax(self, request: Request, thinking: Thinking) -> Syntax:
-        prompt = request.prompt
+        prompt, has_schema = request.prompt, request.options.response_format is not None
         if not isinstance(prompt, Conversation):
-            return Syntax()
+            return Syntax(ends_in_json=has_schema)
         use = prompt.tool_use
-        if not (
-            prompt.separate_reasoning or use.mode != "none" or request.options.response_format is not None
-        ):
+        if not (prompt.separate_reasoning or use.mode != "none" or has_schema):
             thinking = "no"
         calls = None if use.mode == "none" else self._template.dialect.calls
         markers = [*(calls.markers if calls else ()), *(() if thinking == "no" else (THINK, END_THINK))]
         return Syntax(
-            thinking, calls, schemas_of(prompt.chat.tools), use.parallel, self._single_tokens(markers)
+            thinking=thinking,
+            calls=calls,
+            schemas=schemas_of(prompt.chat.tools),
+            parallel=use.parallel,
+            ends_in_json=has_schema or use.mode == "required",
+            marker_tokens=self._single_tokens(markers),
         )
 
     def _single_tokens(self, texts: Iterable[str]) -> dict[str, int]:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from llguidance import LLMatcher
+from llguidance import LLMatcher, LLTokenizer
 
 from trunkline.errors import RequestError
 from trunkline.text.calls import CallFormat, PythonFormat, XmlFormat, types_of
@@ -15,6 +15,7 @@ MAX_GRAMMAR_CHARS = 2**18
 # No choice of white space: a small model cannot lose itself in it, and templates write the same.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _LENIENT = {"lenient": True, "coerce_one_of": True}
+_REHEARSED_BYTES = 8
 _ANYTHING = r"(?s:.*)"
 
 
@@ -34,7 +35,7 @@ class GrammarWriter:
             begun = self._syntax.thinking == "begun"
             answer = f"{thought} ({answer})" if begun else f"({self._literal(THINK)} {thought})? ({answer})"
         grammar = LLMatcher.grammar_from_lark("\n".join([f"start: {answer}", *self._rules]))
-        if problem := LLMatcher.validate_grammar(grammar):
+        if problem := LLMatcher.validate_grammar(grammar) or self._rehearse(grammar):
             cause = re.sub(r"^at \d+\(\d+\): ", "", problem.partition("\n")[0])[:250]
             raise RequestError(f"{self._field} has a schema that cannot be enforced: {cause}", self._field)
         return grammar
@@ -70,6 +71,18 @@ class GrammarWriter:
             return rf"{self._literal(opening)} {rest} | /\s{{0,8}}[^{{\s]{_ANYTHING}/"
         opened = self._literal(opening.removeprefix(calls.opener))
         return f"{self._text_through(calls.opener)} {opened} {rest} | /{_ANYTHING}/"
+
+    def _rehearse(self, grammar: str) -> str:
+        """Some schemas are valid, and still fail on a reply's first bytes: one with no finite value, say."""
+        if self._syntax.marker_tokens:  # a vocabulary of bytes lacks them
+            return ""
+        matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0)
+        for _ in range(_REHEARSED_BYTES):
+            allowed = matcher.compute_logit_bias()
+            if matcher.is_stopped() or matcher.is_accepting():
+                break
+            matcher.consume_token(allowed.index(max(allowed)))
+        return matcher.get_error()
 
     def _arguments(self, calls: CallFormat, name: str, strict: bool) -> str:
         schema = self._syntax.schemas[name]

@@ -1,5 +1,6 @@
 """Sorts a reply into reasoning, text and tool calls as it arrives. How it is cut up makes no difference."""
 
+import json
 import re
 import secrets
 from collections.abc import Generator, Iterable, Mapping
@@ -34,6 +35,7 @@ class Syntax:
     calls: CallFormat | None = None
     schemas: Schemas = field(default_factory=dict)
     parallel: bool = True
+    ends_in_json: bool = False  # a grammar holds the text or the last call's arguments to it
     marker_tokens: Mapping[str, int] = field(default_factory=dict)  # the markers that are single tokens
 
 
@@ -44,6 +46,14 @@ def merge(parts: Iterable[Part]) -> list[Part]:
 
 def text_of(parts: Iterable[Part], kind: Kind) -> str:
     return "".join(part.text for part in parts if part.kind == kind)
+
+
+def ends_in_json(parts: list[Part]) -> bool:
+    try:
+        json.loads(merge(parts)[-1].text, parse_int=str)
+    except (IndexError, ValueError, RecursionError):
+        return False
+    return True
 
 
 def as_message(parts: list[Part]) -> dict[str, Any]:

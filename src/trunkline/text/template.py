@@ -11,7 +11,7 @@ from trunkline.errors import RequestError, StartupError
 from trunkline.text.calls import Call
 from trunkline.text.chat import Chat, Message, Place
 from trunkline.text.dialect import Dialect
-from trunkline.text.layout import common_characters, find_places, tag_chat
+from trunkline.text.layout import Layout, common_characters
 from trunkline.text.reply import END_THINK, THINK, Thinking
 from trunkline.text.tokenizer import read_tokenizer_config
 
@@ -56,11 +56,10 @@ class ChatTemplate:
     def locate(self, chat: Chat, text: str, inner: Sequence[Place] = ()) -> dict[Place, int]:
         """Where in `text`, which is `chat` rendered, its messages and tools end and the `inner` places lie.
 
-        It takes one rendering, however many there are. What the template leaves out has no entry.
+        What the template leaves out has no entry.
         """
-        tagged, places = tag_chat(chat, inner)
         try:
-            return find_places(chat, text, self.render(tagged), places, self._closings)
+            return Layout(text, inner, self.render, self._closings).find(chat)
         except RequestError:
             return {}
 

@@ -1,0 +1,87 @@
+import queue
+
+import pytest
+
+from tests.server.support import wait_until
+from tests.text.families import THINKING
+from tests.text.vocabulary import EOS, TEMPLATE, save_byte_tokenizer
+from trunkline.frontend.prepare import Preparer
+from trunkline.frontend.read_ahead import ReadAhead
+from trunkline.frontend.router import Router
+from trunkline.messages import Abort, EngineInfo, Generated, Report, Stats
+from trunkline.server.openai import read_any_request
+from trunkline.text.template import load_template
+from trunkline.text.tokenizer import load_tokenizer
+
+INFO = EngineInfo("cpu", "float32", 200, 0, 16, 200, vocab_size=320, eos_tokens=frozenset({EOS}))
+
+
+class Rig:
+    """The test plays the engine."""
+
+    def __init__(self, folder, template=THINKING):
+        save_byte_tokenizer(folder, template=template)
+        self.tokenizer = load_tokenizer(folder, required=True)
+        self.preparer = Preparer(self.tokenizer, load_template(folder, None), INFO)
+        self.commands = queue.SimpleQueue()
+        self.router = Router(self.commands.put, self.tokenizer)
+        self.read_ahead = ReadAhead(self.preparer, self.router)
+
+    def answer(self, text, **body):
+        request = read_any_request({"messages": [{"role": "user", "content": "?"}], **body}, "ann")
+        with self.read_ahead.paused():
+            generation = self.router.submit(self.preparer.prepare(request), lambda *_: None)
+            self.finish(self.next(), [*self.tokenizer.encode(text, add_special_tokens=False), EOS])
+            self.read_ahead.offer(generation)
+
+    def next(self):
+        return self.commands.get(timeout=60)
+
+    def finish(self, submit, tokens):
+        self.router.dispatch(Report([Generated(submit.request_id, 0, tokens, None, "stop")], Stats()))
+
+    def assert_rests(self):
+        wait_until(lambda: not self.read_ahead._working)
+        assert self.commands.empty()
+
+
+def test_a_reading_gives_way_to_a_request_and_goes_on_after_it(tmp_path):
+    rig = Rig(tmp_path)
+    rig.answer("<think>hm</think>Yes.", cache_salt="pepper")
+    first = rig.next()
+    assert rig.tokenizer.decode(first.prompt) == "<|turn|>user\n?</s>\n<|turn|>assistant\nYes.</s>\n"
+    assert (first.sampling.max_tokens, first.namespace) == (0, ("ann", "pepper"))
+    with rig.read_ahead.paused():
+        assert rig.next() == Abort(first.request_id)
+        rig.assert_rests()
+    again = rig.next()
+    assert again.prompt == first.prompt
+    rig.finish(again, [])
+    rig.assert_rests()
+
+
+def test_a_flush_is_not_undone_by_a_reading(tmp_path):
+    rig = Rig(tmp_path)
+    rig.answer("<think>hm</think>Yes.")
+    reading = rig.next()
+    rig.read_ahead.forget("bob")
+    assert rig.commands.empty()
+    rig.read_ahead.forget("ann")
+    assert rig.next() == Abort(reading.request_id)
+    rig.assert_rests()
+
+
+@pytest.mark.parametrize(
+    ("template", "text", "body"),
+    [
+        (TEMPLATE, "<think>hm</think>Yes.", {}),
+        (THINKING, "Yes.", {}),
+        (THINKING, "<think>hm</think>Yes.", {"cache_prompt": False}),
+        (THINKING, "<think>hm</think>" + "too long for the context " * 9, {}),
+    ],
+    ids=["kept", "no reasoning", "uncached", "too long"],
+)
+def test_nothing_is_read_that_the_next_turn_could_not_use(tmp_path, template, text, body):
+    rig = Rig(tmp_path, template)
+    rig.answer(text, **body)
+    rig.assert_rests()

@@ -1,0 +1,42 @@
+import json
+
+from tests.server.actor import ARGUMENTS, LINE, REASONING, save_actor
+from tests.server.support import save_tiny_chat_model
+from tests.text.families import TOOLS
+from trunkline import LLM
+
+ASK = {"role": "user", "content": "Weather?"}
+SETTINGS = {"device": "cpu", "dtype": "float32", "threads": 1, "cache_tokens": 4096}
+
+
+def test_a_reply_holds_reasoning_and_calls_that_can_be_sent_back(tmp_path):
+    with LLM(save_actor(tmp_path), **SETTINGS) as llm:
+        first = llm.chat([ASK], tools=TOOLS)
+        assert (first.reasoning, first.text, first.finish_reason) == (REASONING, LINE, "tool_calls")
+        assert tuple(call["function"]["arguments"] for call in first.tool_calls) == ARGUMENTS
+        turn = {"role": "assistant", "content": LINE, "reasoning": REASONING, "tool_calls": first.tool_calls}
+        result = {"role": "tool", "tool_call_id": first.tool_calls[0]["id"], "content": "rain"}
+        second = llm.chat([ASK, turn, result], tools=TOOLS)
+        assert second.cached_tokens >= len(first.prompt_token_ids) + len(first.token_ids) - 1
+        assert second.miss is None
+
+
+def test_speculation_changes_no_structured_answer(tmp_path):
+    item = {"type": "object", "properties": {"colour": {"enum": ["red", "green"]}}, "required": ["colour"]}
+    schema = {"type": "array", "items": item | {"additionalProperties": False}, "minItems": 8, "maxItems": 8}
+    options = {
+        "response_format": {"type": "json_schema", "json_schema": {"schema": schema}},
+        "temperature": 0,
+    }
+    prompts = [
+        '[{"colour": "blue"}, {"colour": "grey", "size": 1}]',
+        '{"colour": "red"}]</s>{"colour": "red"}',
+    ]
+    replies = {}
+    for speculate in ("off", "lookup"):
+        with LLM(save_tiny_chat_model(tmp_path), speculate=speculate, **SETTINGS) as llm:
+            replies[speculate] = llm.generate(prompts, **options)
+    for plain, drafted in zip(*replies.values(), strict=True):
+        assert drafted.token_ids == plain.token_ids
+        assert len(json.loads(drafted.text)) == 8
+        assert drafted.speculation.acceptance_length > 1
