@@ -114,7 +114,8 @@ template <class T, int Dim> class FewQueries {
     Floats most = splat(most_[query]);
     for (int v = 0; v < vectors; ++v) {
       const Ints keys = lane_numbers() + (first + v * kLanes);
-      weights[v] = (keys >= passed) & (keys < visible) ? lane_sums(products + v * kLanes) : splat(kHiddenScore);
+      const Ints seen = (keys >= passed) & (keys < visible);
+      weights[v] = seen ? lane_sums(products + v * kLanes) : splat(kHiddenScore);
       most = max(most, weights[v]);
     }
     if (const float raised = lane_max(most); raised > most_[query]) {
