@@ -91,6 +91,7 @@ class LLM:
         host_cache_ratio: float | None = None,
         disk_cache: _Path | None = None,
         disk_cache_size: int | str | None = None,
+        shared_cache: str | None = None,
         eviction: str | None = None,
         quantize: str | None = None,
         speculate: str | None = None,

@@ -55,6 +55,7 @@ class Flush:
 
     request_id: int
     tenant: str
+    relayed: bool = False  # made on another replica
 
 
 @dataclass(frozen=True, slots=True)
@@ -166,6 +167,14 @@ class Done:
 
 
 @dataclass(frozen=True, slots=True)
+class Flushed:
+    """Another replica took a flush, so the front end too should forget the tenant's text."""
+
+    request_id: int
+    tenant: str
+
+
+@dataclass(frozen=True, slots=True)
 class Pins:
     request_id: int
     pins: list[NamedPin]
@@ -214,7 +223,9 @@ class Located:
     prefix: tuple[Namespace, Tokens] | None
 
 
-Event: TypeAlias = Progress | Prefilled | Generated | Failed | Done | Pins | Explained | Surveyed | Located
+Event: TypeAlias = (
+    Progress | Prefilled | Generated | Failed | Done | Flushed | Pins | Explained | Surveyed | Located
+)
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-from trunkline.records import Namespace, Sampling, Score, Slots, Tokens
+from trunkline.records import NamedPin, Namespace, Sampling, Score, Slots, Tokens
 
 MAX_RUNNING = 256  # sequences at once, and so also the most draws that are planned for one step
 MAX_DRAFTED = 512  # in one step, for all sequences together
@@ -122,7 +122,17 @@ class HostCopy:
     host_slots: Slots
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
+class Claim:
+    """Goes with a look-up, and asks who is to compute what storage lacks. Storage fills in the answer."""
+
+    waiting: bool = False  # another engine is at it: ask again
+    end: int = 0  # or others may wait for us, up to this position
+    wishes: list[int] = field(default_factory=list)  # where they would like checkpoints; replaced at any time
+    closed: bool = False  # set by the scheduler: nothing more will be saved for it
+
+
+@dataclass(slots=True, eq=False)
 class Load:
     """Fill as many leading `slots` as storage can, with the rows of tokens[start:]."""
 
@@ -130,6 +140,8 @@ class Load:
     tokens: Tokens
     start: int
     slots: Slots
+    claim: Claim | None = None
+    shared: int = 0  # set by storage: how many, at the end of those filled, came from other engines
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -140,6 +152,7 @@ class Save:
     tokens: Tokens
     device_slots: Slots
     host_slots: Slots
+    claim: Claim | None = None  # for work in progress, whose rows no draw has yet shown to be finite
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -148,6 +161,7 @@ class Erase:
 
     tenant: str
     keep: list[tuple[Namespace, Tokens]]
+    relayed: bool = False  # from another engine, which sees to what they share
 
 
 @dataclass(slots=True, eq=False)
@@ -158,7 +172,22 @@ class Locate:
     tokens: Tokens
     checkpoint: int = 0  # its position, or 0
     matched: int = 0  # how many leading tokens storage knows, with or without one
+    start: int = 0  # the asker can begin here without help
+    claim: Claim | None = None
 
 
 StorageJob: TypeAlias = Load | Save | Erase | Locate
 ERASE_REFUSED = -1
+
+
+class FlushNotice(NamedTuple):
+    tenant: str
+
+
+class PinNotice(NamedTuple):
+    tenant: str
+    name: str
+    pin: NamedPin | None  # None removes it
+
+
+Notice: TypeAlias = FlushNotice | PinNotice

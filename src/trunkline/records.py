@@ -18,6 +18,7 @@ Slots: TypeAlias = NDArray[np.int32]
 
 # In the tree and in storage, a checkpoint is a run of this token, hung where its state was taken.
 CHECKPOINT = -1
+CACHE_SOURCES = ("device", "in_flight", "host", "disk", "shared")  # the fields of `CacheUsage` that add up
 
 
 class Namespace(NamedTuple):
@@ -71,10 +72,11 @@ class CacheUsage:
     host: int = 0
     disk: int = 0
     pinned_tokens: int = 0
+    shared: int = 0
 
     @property
     def cached_tokens(self) -> int:
-        return self.device + self.in_flight + self.host + self.disk
+        return self.device + self.in_flight + self.host + self.disk + self.shared
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,6 +5,7 @@ import math
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from trunkline.errors import StartupError
 
@@ -47,6 +48,16 @@ def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def _is_store_url(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        has_address = bool(parts.hostname) and parts.port != 0
+    except ValueError:  # its message may quote the password
+        return False
+    rest_is_plain = re.fullmatch(r"(/\d*)?", parts.path) and "@" not in parts.query + parts.fragment
+    return url.startswith(("redis://", "rediss://")) and has_address and bool(rest_is_plain)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     model: str
@@ -69,6 +80,7 @@ class Settings:
     host_cache_ratio: float = 0.0
     disk_cache: Path | None = None
     disk_cache_size: int = 20 * 2**30  # bytes
+    shared_cache: str | None = field(default=None, repr=False)  # a URL, which may hold a password
     eviction: str = "adaptive"
     quantize: str = "off"
     speculate: str = "off"
@@ -89,6 +101,11 @@ class Settings:
             raise StartupError(f"--page-size must be a power of two from 1 to 128, not {self.page_size}")
         if self.cache_size is not None and self.cache_tokens is not None:
             raise StartupError("give --cache-size or --cache-tokens, not both")
+        if self.shared_cache is not None and not _is_store_url(self.shared_cache):
+            raise StartupError(
+                "--shared-cache takes redis://[[USER]:PASSWORD@]HOST[:PORT][/DB], or rediss:// for TLS; "
+                "percent-encode any of / ? # [ ] in the password"
+            )
         self.tenant_by_key()
         self._check_speculation()
 

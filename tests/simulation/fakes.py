@@ -4,7 +4,7 @@ A row is a hash of every token up to its own, and a drawn token depends on every
 one wrong, stale or early row anywhere changes the answer.
 """
 
-from collections import deque
+from collections import Counter, deque
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -190,6 +190,9 @@ class FakeStorage:
         self.pins = list(pins)
         self.compute_rate = 0.0
         self.checkpoint_tokens = 0
+        self.has_peers = False
+        self.claims = []  # granted
+        self.seen = Counter()
         self._random, self._copier, self._speed, self.failure_rate = random, copier, speed, failure_rate
         self._queue = deque()
 
@@ -201,6 +204,10 @@ class FakeStorage:
         while self._queue and self._random.random() < self._speed:
             job = self._queue.popleft()
             ended.append((job, self._do(job)))
+            if self.has_peers and isinstance(job, Load | Locate):
+                self._answer_for_peers(*ended[-1])
+        for claim in self.claims[-3:]:
+            claim.wishes = [self._random.randint(0, claim.end)] * (self._random.random() < 0.1)
         return ended
 
     def stored_length(self, namespace, tokens):
@@ -223,6 +230,21 @@ class FakeStorage:
         while self._queue:
             self._do(self._queue.popleft())
 
+    def _answer_for_peers(self, job, filled):
+        """A peer may be at work, and may get somewhere before the next look."""
+        if isinstance(job, Load):
+            job.shared = self._random.randint(0, filled)
+        if job.claim and self._random.random() < 0.4:
+            job.claim.waiting = True
+            self.seen["waits"] += 1
+            tokens = job.tokens[: self._random.randint(0, len(job.tokens))].tolist()
+            tokens += [CHECKPOINT] * self.checkpoint_tokens * bool(tokens)
+            for end, row in enumerate(rows_of(tokens) if POISON not in tokens else (), 1):
+                self.rows[job.namespace, tuple(tokens[:end])] = row
+        elif job.claim and self._random.random() < 0.7:
+            job.claim.end = self._random.randint(1, len(job.tokens))
+            self.claims.append(job.claim)
+
     def _do(self, job):
         if isinstance(job, Erase):
             kept = {(space, tuple(tokens[: n + 1])) for space, tokens in job.keep for n in range(len(tokens))}
@@ -238,6 +260,9 @@ class FakeStorage:
         if isinstance(job, Save):
             rows = [*self._copier.device_pool[job.device_slots], *self._copier.pool[job.host_slots]]
             assert rows == rows_of(job.tokens), "wrong or unfinished rows were saved"
+            assert not job.claim.closed if job.claim else -1 not in rows
+            self.seen["early saves"] += bool(job.claim)
+            fails |= -1 in rows
             self.rows.update(() if fails else zip(keys, rows, strict=True))
             return 0
         assert isinstance(job, Load)

@@ -18,7 +18,7 @@ from trunkline.plan import DraftNeeds, StateNeeds
 from trunkline.records import PinRequest, Sampling
 
 SEEDS = int(os.environ.get("TRUNKLINE_SIMULATION_SEEDS", "120"))
-SOURCES = ("device", "in_flight", "host", "disk", "pinned_tokens")
+SOURCES = ("device", "in_flight", "host", "disk", "shared", "pinned_tokens")
 TENANTS = ["a", "a", "a", "b"]
 
 
@@ -81,6 +81,8 @@ def submit_at_random(random, world):
 def simulate(seed, policy, seen):
     random = Random(seed)
     world = random_world(random, policy)
+    if world.storage:
+        world.storage.has_peers = seed % 3 > 0
     load = random.choice([0.04, 0.15, 0.4])
     for _ in range(200):
         world.now += random.random()
@@ -97,6 +99,9 @@ def simulate(seed, policy, seen):
         world.step()
     world.settle()
     world.engine.close()
+    if world.storage:
+        assert all(claim.closed for claim in world.storage.claims)
+        seen += world.storage.seen
     seen["preemptions"] += world.stats.preemptions
     seen["accepted"] += world.stats.speculation.tokens - world.stats.speculation.steps
     for call in world.calls.values():
@@ -120,6 +125,8 @@ def test_every_request_ends_with_the_answer_of_no_cache(policy):
         "pin_budget",
         "not_finite",
         "accepted",
+        "waits",
+        "early saves",
         *SOURCES,
         *(f"{s} state" for s in SOURCES),
     ]

@@ -1,6 +1,8 @@
 import pytest
 
 from tests.tiers.disk_rig import Rig
+from tests.tiers.shared_rig import Replica, Store
+from tests.tiny import save_tiny_llama
 from trunkline.tiers import disk
 
 
@@ -23,3 +25,29 @@ def make_rig(tmp_path, monkeypatch):
 @pytest.fixture
 def rig(make_rig):
     return make_rig()
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return save_tiny_llama(tmp_path_factory.mktemp("llama"), max_position_embeddings=8192)
+
+
+@pytest.fixture
+def store(tmp_path):
+    store = Store(tmp_path)
+    yield store
+    store.kill()
+
+
+@pytest.fixture
+def replica(llama, store):
+    """Makes engines on one store, which are closed after the test."""
+    replicas = []
+
+    def make(folder=llama, **options):
+        replicas.append(Replica(folder, store, **options))
+        return replicas[-1]
+
+    yield make
+    for made in replicas:
+        made.engine.close()

@@ -40,7 +40,7 @@ class Path:
             return nodes[0].start + nodes[0].written, nodes[0].fetch
         return self.length, Fetch.SETTLED
 
-    def advance(self, end: int, *, loaded: bool = False) -> None:
+    def advance(self, end: int, *, loaded: bool = False, shared: bool = False) -> None:
         """Moves the frontier to `end`, and charges each token to the request that brought it."""
         for node in self.unwritten():
             if node.start >= end:
@@ -51,7 +51,9 @@ class Path:
             bill = node.bill if node.bill and node.bill.open else self.bill
             if node.is_checkpoint:
                 break
-            if loaded:
+            if shared:
+                bill.shared += count
+            elif loaded:
                 bill.disk += count
             else:
                 bill.computed += count

@@ -35,6 +35,7 @@ class Bill:
     device: int = 0
     host: int = 0
     disk: int = 0
+    shared: int = 0
     computed: int = 0
     open: bool = True  # work on a closed bill is charged to whoever does it
 

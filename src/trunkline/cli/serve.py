@@ -72,6 +72,9 @@ def serve(
         str | None,
         _flag("disk_cache_size", "SIZE", "The disk tier's limit.", f"{Settings.disk_cache_size >> 30}GiB"),
     ] = None,
+    shared_cache: Annotated[
+        str | None, _flag("shared_cache", "redis://...", "Adds a tier that replicas share.", "off")
+    ] = None,
     eviction: Annotated[str, _flag("eviction", None, "What leaves a full cache first.")] = Settings.eviction,
     quantize: Annotated[str, _flag("quantize", None, "Rounds the weights at load.")] = Settings.quantize,
     speculate: Annotated[str, _flag("speculate", None, "What drafts tokens ahead.")] = Settings.speculate,

@@ -8,16 +8,24 @@ from trunkline.cache.placement import host_pool_slots
 from trunkline.cache.policies import POLICIES
 from trunkline.cache.prefix_cache import PrefixCache
 from trunkline.engine.engine import Engine
-from trunkline.messages import EngineInfo, Submit
-from trunkline.records import PinRequest, Sampling
+from trunkline.engine.relay import Relay, pin_request
+from trunkline.messages import EngineInfo
 from trunkline.runner.loading import allocate_cache, open_runner
+from trunkline.runner.runner import Runner
 from trunkline.scheduler.scheduler import Scheduler
 from trunkline.settings import Settings
 from trunkline.speculation.loading import draft_folder, draft_needs, load_speculator
 from trunkline.tiers.disk import DiskTier
+from trunkline.tiers.disk_folder import Folder
 from trunkline.tiers.fingerprint import fingerprint
+from trunkline.tiers.finite import FiniteCheck
 from trunkline.tiers.host import open_host_tier
-from trunkline.tiers.interface import Rows, Storage
+from trunkline.tiers.interface import Peers, Rows, Storage
+from trunkline.tiers.shared import SharedTier
+from trunkline.tiers.shared_board import Board
+from trunkline.tiers.shared_link import Link
+from trunkline.tiers.shared_store import SharedStore
+from trunkline.tiers.stack import Stack
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +63,7 @@ def assemble(settings: Settings, folder: Path) -> tuple[Engine, EngineInfo]:
         checkpoint_tokens=info.checkpoint_tokens,
     )
     host = open_host_tier(runner, host_pool_slots(info.host_cache_tokens))
-    storage = _open_storage(settings, folder, drafts_from, info, host)
+    storage, peers = _open_storage(settings, folder, drafts_from, info, host, runner)
     scheduler = Scheduler(
         cache,
         runner.budget,
@@ -64,16 +72,35 @@ def assemble(settings: Settings, folder: Path) -> tuple[Engine, EngineInfo]:
         drafts=draft_needs(settings) if speculator else None,
         states=states,
     )
-    engine = Engine(scheduler, speculator or runner, host, storage)
+    engine = Engine(scheduler, speculator or runner, host, storage, peers)
     _restore_pins(engine, info, settings.tenants())
+    if peers:
+        engine.relay = Relay(peers, engine.named_pins, info)
+        engine.step()
+        engine.run_until_idle()
     return engine, info
 
 
 def _open_storage(
-    settings: Settings, folder: Path, drafts_from: Path | None, info: EngineInfo, rows: Rows
-) -> Storage | None:
-    if settings.disk_cache is None:
-        return None
+    settings: Settings, folder: Path, drafts_from: Path | None, info: EngineInfo, rows: Rows, runner: Runner
+) -> tuple[Storage | None, Peers | None]:
+    if settings.disk_cache is None and settings.shared_cache is None:
+        return None, None
+    identity, disk, record = _fingerprint(settings, folder, drafts_from, info), None, None
+    if settings.disk_cache is not None:
+        disk = DiskTier(settings.disk_cache, settings.disk_cache_size, identity, rows, info.checkpoint_tokens)
+        record = Folder(settings.disk_cache).path / "shared-flushes.txt"
+    if settings.shared_cache is None:
+        return disk, None
+    link = Link(settings.shared_cache)
+    store = SharedStore(link, identity, rows)
+    board = Board(link, store, identity, settings.tenants(), info.max_model_len, record)
+    return Stack(
+        disk, SharedTier(link, store, board, rows, FiniteCheck(runner), info.checkpoint_tokens)
+    ), board
+
+
+def _fingerprint(settings: Settings, folder: Path, drafts_from: Path | None, info: EngineInfo) -> bytes:
     depends_on = {"dtype": info.dtype, "load_format": settings.load_format}
     if settings.load_format == "dummy":  # each kind of device draws its own random weights
         depends_on["device"] = info.backend.split()[0]
@@ -81,22 +108,13 @@ def _open_storage(
         depends_on["quantize"] = f"{settings.quantize} on {info.backend.split()[0]}"
     if drafts_from:
         depends_on[settings.speculate] = fingerprint(drafts_from, {}).hex()
-    return DiskTier(
-        settings.disk_cache,
-        settings.disk_cache_size,
-        fingerprint(folder, depends_on),
-        rows,
-        info.checkpoint_tokens,
-    )
+    return fingerprint(folder, depends_on)
 
 
 def _restore_pins(engine: Engine, info: EngineInfo, tenants: list[str]) -> None:
-    """Each stored pin is an ordinary request: its rows are loaded, or computed if they are gone."""
     for request_id, pin in enumerate(list(engine.named_pins.dormant.values())):
-        fits = len(pin.tokens) <= info.max_model_len and max(pin.tokens) < info.vocab_size
-        if fits and pin.namespace.tenant in tenants:
-            request = PinRequest(len(pin.tokens), pin.ttl, pin.name)
-            engine.handle(Submit(request_id, pin.tokens, Sampling(0), 1, pin.namespace, pins=(request,)))
+        if pin.namespace.tenant in tenants and (submit := pin_request(request_id, pin, info)):
+            engine.handle(submit)
             engine.run_until_idle()
     for _, name in engine.named_pins.dormant:
         logger.warning("the stored pin %r is not restored: its tenant is gone, or it no longer fits", name)

@@ -5,14 +5,17 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
+from trunkline import plan
 from trunkline.engine.explainer import Explainer
 from trunkline.engine.named_pins import NamedPins
+from trunkline.engine.relay import Relay
 from trunkline.engine.surveyor import Surveyor
 from trunkline.messages import (
     Abort,
     Command,
     Explain,
     Flush,
+    Flushed,
     ListPins,
     Locate,
     Pins,
@@ -23,7 +26,7 @@ from trunkline.messages import (
 )
 from trunkline.runner.interface import Launcher, Pending
 from trunkline.scheduler.scheduler import Scheduler
-from trunkline.tiers.interface import HostCopier, Storage
+from trunkline.tiers.interface import HostCopier, Peers, Storage
 
 POLL_SECONDS = 0.0002
 # Smaller steps are bound by reading the weights, and say little about the rate of a prefill.
@@ -38,16 +41,23 @@ class _Launched(NamedTuple):
 
 class Engine:
     def __init__(
-        self, scheduler: Scheduler, runner: Launcher, copier: HostCopier, storage: Storage | None
+        self,
+        scheduler: Scheduler,
+        runner: Launcher,
+        copier: HostCopier,
+        storage: Storage | None,
+        peers: Peers | None = None,
     ) -> None:
         self.scheduler = scheduler
-        self.named_pins = NamedPins(scheduler.cache.pins, storage)
+        self.named_pins = NamedPins(scheduler.cache.pins, storage, peers)
+        self.relay: Relay | None = None  # set once the stored pins are back, so that a flush spares them
         self.explainer = Explainer(scheduler.cache, storage)
         self.surveyor = Surveyor(scheduler)
         self._runner = runner
         self._copier = copier
         self._storage = storage
         self._launched: deque[_Launched] = deque()
+        self._explaining: dict[plan.StorageJob, Submit] = {}  # by the look-up that each waits for
         self._copies_submitted = 0
         self._last_commit = 0.0
 
@@ -57,9 +67,19 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return self.serving or self.scheduler.transfers.busy
+        return self.serving or self.scheduler.transfers.busy or bool(self._explaining)
 
     def handle(self, command: Command) -> None:
+        self._hear_peers()
+        for abort in self.relay.overruled_by(command) if self.relay else ():
+            self._obey(abort)
+        self._obey(command)
+
+    def _hear_peers(self) -> None:
+        for command in self.relay.commands() if self.relay else ():
+            self._obey(command)
+
+    def _obey(self, command: Command) -> None:
         scheduler = self.scheduler
         scheduler.cache.pins.expire()
         match command:
@@ -74,10 +94,16 @@ class Engine:
                 self.explainer.flush(command.tenant)
                 self.surveyor.flush(command.tenant)
                 scheduler.flush(command)
+                if command.relayed:
+                    scheduler.events.append(Flushed(command.request_id, command.tenant))
             case Unpin(request_id, tenant, name):
                 scheduler.events.append(Pins(request_id, self.named_pins.remove(tenant, name)))
             case ListPins(request_id, tenant):
                 scheduler.events.append(Pins(request_id, self.named_pins.of(tenant)))
+            case Explain(submit) if self.relay and self._storage and submit.use_cache:
+                look_up = plan.Locate(submit.namespace, submit.prompt[:-1])
+                self._explaining[look_up] = submit
+                self._storage.submit(look_up)
             case Explain(submit):
                 scheduler.events.append(self.explainer.foresee(submit))
             case Survey():
@@ -87,6 +113,7 @@ class Engine:
 
     def step(self) -> bool:
         """Does whatever can be done now, and says whether there was anything."""
+        self._hear_peers()
         advanced = self._collect_transfers()
         if len(self._launched) <= self._runner.lookahead and (step := self.scheduler.plan()):
             self._start_transfers()
@@ -110,6 +137,8 @@ class Engine:
 
     def close(self) -> None:
         """Drops open requests and writes what storage lacks."""
+        self._hear_peers()
+        self.relay = None
         for request_id in list(self.scheduler.requests):
             self.scheduler.abort(Abort(request_id))
         if not self._storage:
@@ -142,7 +171,11 @@ class Engine:
     def _collect_transfers(self) -> bool:
         transfers = self.scheduler.transfers
         jobs = self._storage.collect() if self._storage else []
-        self.scheduler.events += transfers.settle(self._copier.finished(), jobs)
+        theirs = [(job, outcome) for job, outcome in jobs if job not in self._explaining]
+        self.scheduler.events += transfers.settle(self._copier.finished(), theirs)
+        for job, _ in jobs:
+            if isinstance(job, plan.Locate) and (submit := self._explaining.pop(job, None)):
+                self.scheduler.events.append(self.explainer.foresee(submit, job.checkpoint))
         return bool(jobs)
 
     def _start_transfers(self) -> None:

@@ -65,15 +65,15 @@ class Explainer:
                 del self._watched[event.request_id]
         return event
 
-    def foresee(self, submit: Submit) -> Explained:
-        """What the request would get if it were admitted now."""
+    def foresee(self, submit: Submit, shared_length: int = 0) -> Explained:
+        """What the request would get if admitted now, when the shared store reaches `shared_length`."""
         if not submit.use_cache:
             return Explained(submit.request_id, CacheUsage(), None)
-        usage = self._foresee_usage(submit)
+        usage = self._foresee_usage(submit, shared_length)
         miss = self._judge(submit, self._look(submit), usage.cached_tokens)
         return Explained(submit.request_id, usage, miss)
 
-    def _foresee_usage(self, submit: Submit) -> CacheUsage:
+    def _foresee_usage(self, submit: Submit, shared_length: int) -> CacheUsage:
         namespace, prompt = submit.namespace, submit.prompt
         match = self._cache.tree.match(namespace, prompt)
         pinned = sum(match.overlap(node) for node in match.nodes if node.pins)
@@ -89,7 +89,8 @@ class Explainer:
             )
             for tier in (Tier.DEVICE, Tier.HOST)
         )
-        return CacheUsage(device, in_memory - device - host, host, max(0, stored - in_memory), pinned)
+        disk, shared = max(0, stored - in_memory), max(0, shared_length - max(stored, in_memory))
+        return CacheUsage(device, in_memory - device - host, host, disk, pinned, shared)
 
     def _look(self, submit: Submit) -> Sighting:
         return look(self._cache.tree, self.trail, submit.namespace, submit.prompt)

@@ -27,6 +27,8 @@ def _read(name: str, value: Any) -> Any:
         return parse_size(value)
     if name in _PATHS:
         return _path(value)
+    if name == "shared_cache":
+        return str(value).strip()
     if name == "draft_model":
         return os.fspath(value)
     if name == "pin":

@@ -20,7 +20,7 @@ from trunkline.messages import (
     Stats,
     Submit,
 )
-from trunkline.plan import NOT_FINITE, Accepted, DraftNeeds, StateNeeds, StepBudget, StepResult
+from trunkline.plan import NOT_FINITE, Accepted, Claim, DraftNeeds, StateNeeds, StepBudget, StepResult
 from trunkline.records import PinRequest, Score, Speculation
 from trunkline.scheduler.admission import Admission
 from trunkline.scheduler.drafts import DraftRooms
@@ -52,6 +52,7 @@ class Scheduler:
         self._drafts = DraftRooms(cache, drafts) if drafts else None
         self._planner = Planner(self.transfers, budget, self._drafts, self._states)
         self._launched: deque[Step] = deque()
+        self._frontiers: deque[list[tuple[Claim, int]]] = deque()  # after each launched step
         self._arrivals = count()
         self._prefill_tokens = 0
         self._speculation = Speculation()
@@ -103,6 +104,7 @@ class Scheduler:
                 if written > sequence.request.reported_tokens:
                     step.progress.append(self._progress(sequence.request, written))
         self._launched.append(step)
+        self._frontiers.append(self.transfers.claims.frontiers())
         return step
 
     def commit(self, result: StepResult) -> None:
@@ -120,6 +122,7 @@ class Scheduler:
             if draws and not sequence.ended:
                 drawn = [(result.tokens[at], result.draw_scores.get(at)) for at in draws]
                 self._accept(sequence, drawn, result.accepted.get(index))
+        self.transfers.claims.publish(self._frontiers.popleft())
         for sequence, path in step.closed:
             self._release(sequence, path)
         self._launched.popleft()
@@ -147,7 +150,8 @@ class Scheduler:
 
     def _progress(self, request: Request, written: int) -> Progress:
         # A preempted request may load the same tokens twice.
-        cached = min(request.bill.device + request.bill.host + request.bill.disk, request.prompt_length)
+        bill = request.bill
+        cached = min(bill.device + bill.host + bill.disk + bill.shared, request.prompt_length)
         request.reported_tokens = max(written, cached)
         return Progress(request.id, request.prompt_length, cached, request.reported_tokens)
 

@@ -50,7 +50,8 @@ class Request:
         device = min(self.bill.device, cached)
         host = min(self.bill.host, cached - device)
         disk = min(self.bill.disk, cached - device - host)
-        return CacheUsage(device, cached - device - host - disk, host, disk, pinned_tokens)
+        shared = min(self.bill.shared, cached - device - host - disk)
+        return CacheUsage(device, cached - device - host - disk - shared, host, disk, pinned_tokens, shared)
 
 
 @dataclass(slots=True, eq=False, repr=False)

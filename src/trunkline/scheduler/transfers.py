@@ -7,10 +7,15 @@ from trunkline.cache.path import Path
 from trunkline.cache.prefix_cache import PrefixCache
 from trunkline.cache.tree import Fetch, Tier
 from trunkline.messages import Done, Event, Failed, Flush
-from trunkline.plan import ERASE_REFUSED, Erase, HostCopy, Load, Locate, Save, StorageJob
+from trunkline.plan import ERASE_REFUSED, Claim, Erase, HostCopy, Load, Locate, Save, StorageJob
+from trunkline.scheduler.claims import Claims
 from trunkline.scheduler.sequence import Sequence
 
 _SAVED_CHECKPOINTS = 8  # at the end of each request; the others wait for shutdown
+_NOT_ERASED = (
+    "memory is flushed, but the disk refused to delete its files or the shared store is not erased yet; "
+    "see the server's log"
+)
 
 
 class Transfers:
@@ -20,12 +25,13 @@ class Transfers:
         self.has_storage = has_storage
         self.copies_finished = 0
         self.short_of_slots = False  # set while saves hold slots that a request is waiting for
+        self.claims = Claims(cache, self._save_hold)
         self._cache = cache
         self._new_jobs: list[StorageJob] = []
-        self._loads: dict[Load, Path] = {}
+        self._loads: dict[Load, tuple[Path, Path]] = {}  # its own hold, and the path that it is for
         self._saves: dict[Save, Path] = {}
         self._erases: dict[Erase, int] = {}
-        self._locates: set[Locate] = set()
+        self._locates: dict[Locate, Path] = {}
 
     @property
     def saving(self) -> bool:
@@ -33,7 +39,7 @@ class Transfers:
 
     @property
     def busy(self) -> bool:
-        return bool(self._loads or self._saves or self._erases or self._locates)
+        return bool(self._loads or self._saves or self._erases or self._locates or self.claims)
 
     def take(self) -> tuple[list[HostCopy], list[StorageJob]]:
         placement = self._cache.placement
@@ -53,9 +59,10 @@ class Transfers:
         """Asks storage for its deepest checkpoint up to position `by`."""
         if not (self.has_storage and sequence.request.submit.use_cache):
             return None
+        path = sequence.path
+        assert path is not None
         job = Locate(sequence.request.namespace, sequence.tokens[:by])
-        self._locates.add(job)
-        self._new_jobs.append(job)
+        self._locate(job, path)
         return job
 
     def is_locating(self, job: Locate) -> bool:
@@ -64,7 +71,7 @@ class Transfers:
     def load_checkpoint(self, path: Path, position: int) -> None:
         """With the rows that are missing before it, in slots that the path has reserved."""
         checkpoint = self._cache.checkpoints.add(path, position, to_load=True)
-        self._load(self._cache.share(path, checkpoint))
+        self._load(self._cache.share(path, checkpoint), path, None)
         self._cache.checkpoints.let_go(path, but_at={held.start for held in path.checkpoints} - {position})
 
     def runnable_from(self, path: Path) -> int | None:
@@ -73,7 +80,7 @@ class Transfers:
             return None
         written, fetch = path.frontier()
         if fetch is Fetch.WANTED:
-            self._load(self._cache.share(path))
+            self._load(self._cache.share(path), path, Claim())
         return written if fetch is Fetch.SETTLED else None
 
     def save_and_release(self, path: Path, length: int) -> None:
@@ -85,15 +92,11 @@ class Transfers:
             found = [c for c in on_the_way(path.tip, length) if c.tier is Tier.DEVICE and c.written]
             found.sort(key=lambda checkpoint: -(checkpoint.saves or length))
             for checkpoint in found[:_SAVED_CHECKPOINTS]:
-                hold = self._cache.share(path, checkpoint)
-                if hold.fence <= self.copies_finished:
-                    self._save(hold, hold.length)
-                else:
-                    self._cache.release(hold)
-        self._save(path, length)
+                self._save_hold(self._cache.share(path, checkpoint), checkpoint.end)
+        self._save_hold(path, length)
 
     def erase(self, flush: Flush) -> None:
-        job = Erase(flush.tenant, self._cache.pins.prefixes(flush.tenant))
+        job = Erase(flush.tenant, self._cache.pins.prefixes(flush.tenant), flush.relayed)
         self._erases[job] = flush.request_id
         self._new_jobs.append(job)
 
@@ -103,29 +106,56 @@ class Transfers:
         flushes: list[Event] = []
         for job, filled in jobs:
             if isinstance(job, Load):
-                hold = self._loads.pop(job)
-                hold.set_fetch(Fetch.SETTLED)
-                hold.advance(job.start + filled, loaded=True)
-                self._cache.release(hold)
+                self._loaded(job, job.start + filled)
             elif isinstance(job, Save):
                 self._cache.release(self._saves.pop(job))
+                if job.claim:
+                    self.claims.saved(job.claim)
             elif isinstance(job, Locate):
-                self._locates.remove(job)
+                self._located(job)
             elif filled == ERASE_REFUSED:
-                message = "memory is flushed, but the disk refused to delete its files; see the server's log"
-                flushes.append(Failed(self._erases.pop(job), "not_erased", message))
+                flushes.append(Failed(self._erases.pop(job), "not_erased", _NOT_ERASED))
             else:
                 flushes.append(Done(self._erases.pop(job)))
+        self.claims.review()
         return flushes
 
-    def _load(self, hold: Path) -> None:
+    def _loaded(self, job: Load, end: int) -> None:
+        hold, path = self._loads.pop(job)
+        hold.advance(end - job.shared, loaded=True)
+        hold.advance(end, shared=True)
+        hold.set_fetch(Fetch.WANTED if job.claim and job.claim.waiting else Fetch.SETTLED)
+        self._cache.release(hold)
+        if job.claim:
+            self.claims.answered(job.claim, path)
+
+    def _located(self, job: Locate) -> None:
+        path, claim = self._locates.pop(job), job.claim
+        assert claim is not None
+        self.claims.answered(claim, path)
+        if claim.waiting and path in self._cache.paths:
+            self._locate(job, path)
+
+    def _locate(self, job: Locate, path: Path) -> None:
+        job.start = path.checkpoints[0].start if path.checkpoints else 0
+        job.checkpoint, job.matched, job.claim = 0, 0, Claim()
+        self._locates[job] = path
+        self._new_jobs.append(job)
+
+    def _load(self, hold: Path, path: Path, claim: Claim | None) -> None:
         written, _ = hold.frontier()
         hold.set_fetch(Fetch.LOADING)
-        load = Load(hold.tip.namespace, hold.tip.prefix(), written, hold.table[written:])
-        self._loads[load] = hold
+        load = Load(hold.tip.namespace, hold.tip.prefix(), written, hold.table[written:], claim)
+        self._loads[load] = hold, path
         self._new_jobs.append(load)
 
-    def _save(self, path: Path, length: int) -> None:
-        save = Save(path.tip.namespace, path.tip.prefix()[:length], path.table[:length], path.table[:0])
-        self._saves[save] = path
+    def _save_hold(self, hold: Path, length: int, claim: Claim | None = None) -> bool:
+        if hold.fence > self.copies_finished:
+            self._cache.release(hold)
+            return False
+        save = Save(
+            hold.tip.namespace, hold.tip.prefix()[:length], hold.table[:length], hold.table[:0], claim
+        )
+        self._saves[save] = hold
         self._new_jobs.append(save)
+        return True

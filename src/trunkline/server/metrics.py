@@ -7,8 +7,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from trunkline.frontend.generation import Generation
-from trunkline.frontend.journal import CACHE_SOURCES
 from trunkline.frontend.startup import Frontend
+from trunkline.records import CACHE_SOURCES
 
 _SECONDS = (0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from trunkline.frontend.generation import Generation
-from trunkline.frontend.journal import CACHE_SOURCES
-from trunkline.records import CacheUsage, Speculation
+from trunkline.records import CACHE_SOURCES, CacheUsage, Speculation
 
 
 def beside_usage(generations: Sequence[Generation]) -> dict[str, Any]:

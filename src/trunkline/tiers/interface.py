@@ -5,7 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from trunkline.plan import HostCopy, Save, StorageJob
+from trunkline.plan import HostCopy, Notice, PinNotice, Save, StorageJob
 from trunkline.records import NamedPin, Namespace, Slots, Tokens
 
 
@@ -60,3 +60,13 @@ class Storage(Protocol):
 
     def close(self, last: Iterable[Save] = ()) -> None:
         """Finishes every job and then `last`, one at a time and at full speed, and lets go of the store."""
+
+
+class Peers(Protocol):
+    """The other replicas. Neither call waits for them."""
+
+    def news(self) -> list[Notice]:
+        """What they have done since the last call. Each flush must be followed by a relayed `Erase`."""
+
+    def announce(self, notice: PinNotice, *, is_old: bool = False) -> None:
+        """An old pin is one from an earlier run, which yields to any other word on its name."""

@@ -1,0 +1,164 @@
+"""Segments in the shared store. Any key may be gone or damaged at any moment, which is a miss.
+
+Beside each payload, its parent has a sorted list of its children's ids, so that a match can end inside a
+segment, and a bitmap of the offsets at which a child begins a checkpoint. Both are only hints.
+"""
+
+import io
+import random
+from array import array
+from collections.abc import Callable, Iterable
+
+from torch import Tensor
+
+from trunkline.records import CHECKPOINT, Namespace, Tokens, with_checkpoint
+from trunkline.tiers.interface import Rows
+from trunkline.tiers.segments import SEGMENT_TOKENS, DamagedPayloadError, Segment, cut, decode, encode
+from trunkline.tiers.shared_link import Command, Link, key_of
+
+_TTL_SECONDS = 24 * 3600  # after a segment's last use
+_MOST_CHILDREN = 4096  # listed; the others are still found whole
+_MOST_HEADER_BYTES = 2**14
+_STALE_HINTS = 4  # dropped by one look-up, before it gives up
+_ID_BYTES = array("i").itemsize
+_NEIGHBOURS = f"""
+local found = redis.call('ZRANGEBYLEX', KEYS[1], '[' .. ARGV[1], '+', 'LIMIT', 0, 1)
+found[#found + 1] = redis.call('ZREVRANGEBYLEX', KEYS[1], '(' .. ARGV[1], '-', 'LIMIT', 0, 1)[1]
+for i, ids in ipairs(found) do found[i] = ids:sub(1, {SEGMENT_TOKENS * _ID_BYTES}) end
+return found
+"""
+
+
+def payload_key(tenant: str, segment: Segment) -> str:
+    return key_of("state", tenant, segment.key.hex())
+
+
+def _children_key(tenant: str, segment: Segment) -> str:
+    return key_of("state", tenant, f"{segment.parent.hex()}:children")
+
+
+def _offsets_key(tenant: str, segment: Segment) -> str:
+    return key_of("state", tenant, f"{segment.parent.hex()}:checkpoints")
+
+
+def _keys(tenant: str, segment: Segment) -> list[str]:
+    return [key(tenant, segment) for key in (payload_key, _children_key, _offsets_key)]
+
+
+class SharedStore:
+    """Blocking, for any thread."""
+
+    def __init__(self, link: Link, fingerprint: bytes, rows: Rows) -> None:
+        self._link = link
+        self._fingerprint = fingerprint
+        self._rows = rows
+
+    def cut(self, namespace: Namespace, tokens: Tokens, start: int = 0) -> list[Segment]:
+        """From the segment that holds position `start`."""
+        return list(cut(self._fingerprint, namespace, tokens))[start // SEGMENT_TOKENS :]
+
+    def match(self, tenant: str, wanted: list[Segment]) -> list[tuple[Segment, int]]:
+        """The stored segments that cover the most of `wanted`, each with the position where it parts."""
+        whole = [*self._present(tenant, wanted), False].index(False)
+        path = [(segment, segment.start + segment.length) for segment in wanted[:whole]]
+        if whole < len(wanted) and (closest := self._closest(tenant, wanted[whole])):
+            path.append((closest, closest.start + closest.common_length(wanted[whole])))
+        return path
+
+    def deepest_checkpoint(self, namespace: Namespace, tokens: Tokens, start: int, size: int) -> int:
+        """Its position, past `start` and within `tokens`, or 0."""
+        tenant, segments = namespace.tenant, self.cut(namespace, with_checkpoint(tokens, 1), start)
+        last_byte = SEGMENT_TOKENS // 8 - 1
+        bitmaps = self._link.run(("GETRANGE", _offsets_key(tenant, s), 0, last_byte) for s in segments)
+        openings = []
+        for segment, bitmap in zip(segments, bitmaps, strict=True):
+            for offset in range(min(segment.length, 8 * len(bitmap))):
+                if bitmap[offset // 8] & (0x80 >> offset % 8) and (at := segment.start + offset) > start:
+                    ids = with_checkpoint(tokens[segment.start : at], min(size, SEGMENT_TOKENS - offset))
+                    openings.append((at, Segment.under(segment.parent, segment.start, ids.tobytes())))
+        present = self._present(tenant, [opening for _, opening in openings])
+        for at in reversed([at for (at, _), found in zip(openings, present, strict=True) if found]):
+            if all(self._present(tenant, self.cut(namespace, with_checkpoint(tokens[:at], size), at))):
+                return at
+        return 0
+
+    def read(self, tenant: str, segment: Segment) -> list[Tensor] | None:
+        state = self._rows.empty(segment.length)
+        most_bytes = _MOST_HEADER_BYTES + sum(pool.nbytes for pool in state)
+        payload = self._link.call("GETRANGE", payload_key(tenant, segment), 0, most_bytes)
+        try:
+            decode(io.BytesIO(payload), segment, state)
+        except DamagedPayloadError as error:
+            if payload:
+                self._link.log.report("dropping a damaged segment", error)
+            return None
+        return state
+
+    def lacks(self, tenant: str, segments: list[Segment]) -> list[Segment]:
+        """Counts as a use of the others."""
+        found = self._link.run(("EXPIRE", key, _TTL_SECONDS) for s in segments for key in _keys(tenant, s))
+        return [segment for segment, present in zip(segments, found[::3], strict=True) if not present]
+
+    def put(self, tenant: str, segment: Segment, state: list[Tensor]) -> None:
+        payload, children, offsets = _keys(tenant, segment)
+        commands: list[Command] = [
+            ("ZCARD", children),
+            ("SET", payload, b"".join(encode(segment, state)), "EX", _TTL_SECONDS),
+            ("ZADD", children, 0, segment.ids),
+            ("EXPIRE", children, _TTL_SECONDS),
+        ]
+        if CHECKPOINT in (ids := array("i", segment.ids)):
+            commands += [("SETBIT", offsets, ids.index(CHECKPOINT), 1), ("EXPIRE", offsets, _TTL_SECONDS)]
+        if self._link.run(commands)[0] >= _MOST_CHILDREN:
+            rank = random.randrange(_MOST_CHILDREN)
+            self._link.call("ZREMRANGEBYRANK", children, rank, rank)
+
+    def remove(self, tenant: str, segments: Iterable[Segment]) -> None:
+        for segment in segments:
+            _, children, _ = keys = _keys(tenant, segment)
+            self._link.run([("UNLINK", keys[0]), ("ZREM", children, segment.ids)])
+
+    def erase(self, tenant: str, keep: list[tuple[Namespace, Tokens]], progress: Callable[[], None]) -> None:
+        """Leaves no token but those of `keep`, in a payload or in a list."""
+        kept: set[Segment] = set()
+        heads = {}
+        for namespace, tokens in keep:
+            for segment, end in self.match(tenant, self.cut(namespace, tokens)):
+                if (length := end - segment.start) == segment.length:
+                    kept.add(segment)
+                elif state := self.read(tenant, segment):
+                    heads[segment.head(length)] = [pool[:length] for pool in state]
+            progress()
+        spared = {key(tenant, segment).encode() for segment in kept for key in (payload_key, _offsets_key)}
+        cursor = None
+        while cursor != 0:
+            pattern = key_of("state", tenant, "*")
+            cursor, keys = self._link.call("SCAN", cursor or 0, "MATCH", pattern, "COUNT", 1000)
+            if doomed := set(keys) - spared:
+                self._link.call("UNLINK", *doomed)
+            progress()
+        with self._link.surviving("cannot keep a pin's state through a flush"):
+            for segment in kept:
+                children = _children_key(tenant, segment)
+                self._link.run([("ZADD", children, 0, segment.ids), ("EXPIRE", children, _TTL_SECONDS)])
+                progress()
+            for segment, state in heads.items():
+                self.put(tenant, segment, state)
+                progress()
+
+    def _present(self, tenant: str, segments: list[Segment]) -> list[bool]:
+        return [bool(n) for n in self._link.run(("EXISTS", payload_key(tenant, s)) for s in segments)]
+
+    def _closest(self, tenant: str, wanted: Segment) -> Segment | None:
+        for _ in range(_STALE_HINTS):
+            listed = self._link.call("EVAL", _NEIGHBOURS, 1, _children_key(tenant, wanted), wanted.ids)
+            siblings = [
+                Segment.under(wanted.parent, wanted.start, ids) for ids in listed if not len(ids) % _ID_BYTES
+            ]
+            closest = max(siblings, key=wanted.common_length, default=None)
+            if closest is None or not closest.common_length(wanted):
+                break
+            if all(self._present(tenant, [closest])):
+                return closest
+            self.remove(tenant, [closest])
+        return None
