@@ -68,9 +68,9 @@ class ResponseWriter(BlockWriter):
         return super()._frame(event | {"sequence_number": next(self._sequence_numbers)} for event in events)
 
     def _open(self, block: Part) -> Events:
-        item = self._item(block, self._index, "in_progress") | (
-            {} if block.kind == "call" else {"content": []}
-        )
+        item = self._item(block, self._index, "in_progress")
+        if "content" in item:
+            item["content"] = []
         yield {"type": "response.output_item.added", "output_index": self._index, "item": item}
         if block.kind != "call":
             yield self._event("content_part.added", block, part=_content(block))
