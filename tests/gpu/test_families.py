@@ -1,4 +1,4 @@
-"""Each family on the Triton kernels, against transformers. Unlike a CPU's, activations here may be 16 bits."""
+"""Each family on the Triton kernels, against transformers. Unlike on a CPU, activations may be 16 bits."""
 
 import random
 from array import array

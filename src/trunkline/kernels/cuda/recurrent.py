@@ -34,9 +34,10 @@ def delta_rule(
     plan: CarryTables[Tensor],
     chained: Options,
 ) -> Tensor:
-    _, heads, *dims = states.shape
-    key_heads = (qkv.shape[1] - z.shape[1]) // (2 * dims[0])
-    shape = delta.Shape(heads, key_heads, *dims, *map(block_dim, dims), states.stride(0))
+    _, heads, key_dim, value_dim = states.shape
+    key_heads = (qkv.shape[1] - z.shape[1]) // (2 * key_dim)
+    blocks = block_dim(key_dim), block_dim(value_dim)
+    shape = delta.Shape(heads, key_heads, key_dim, value_dim, *blocks, states.stride(0))
     out = torch.empty_like(z)
     if len(plan.stepped):
         delta.step[len(plan.stepped), heads](
@@ -50,7 +51,7 @@ def delta_rule(
         delta.prepare[each_chunk](
             qkv, gates, weights.decay_rate, weights.decay_bias, scratch, plan.chunks, *sizes
         )
-        delta.scan[len(plan.chunked), heads, cdiv(shape.value_dim, block)](
+        delta.scan[len(plan.chunked), heads, cdiv(value_dim, block)](
             qkv, scratch, states, mixed, plan.carries, plan.chunked, *sizes, block, num_stages=2
         )
         delta.finish[each_chunk](mixed, z, weights.norm, weights.eps, out, plan.chunks, shape, CHUNK_ROWS)
