@@ -2,6 +2,7 @@
 
 import math
 import shutil
+import threading
 from array import array
 from unittest.mock import ANY
 
@@ -166,6 +167,19 @@ def test_a_flush_erases_all_but_pins_everywhere(replica, store, oracle, tmp_path
     assert reply.cache == CacheUsage(device=180, pinned_tokens=180)
     reply.assert_matches(oracle)
     assert replica().stats.prefill_tokens == 1  # a later starter loads the pin
+
+
+def test_a_replica_that_has_not_heard_of_a_flush_cannot_undo_it(replica, store, monkeypatch):
+    one, deaf = replica(), replica()
+    deaf.ask(DOCUMENT)
+    missed = threading.Event()
+    with monkeypatch.context() as patch:
+        patch.setattr(deaf.engine._storage._shared.board, "exchange", missed.set)
+        missed.wait()
+        one.flush()
+        assert deaf.ask(DOCUMENT).cache.device == 599
+        assert not store.holds(DOCUMENT[:8])
+    deaf.wait_until(lambda: not in_memory(deaf))
 
 
 def test_a_replica_that_was_away_catches_up_once(replica, tmp_path):

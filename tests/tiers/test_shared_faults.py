@@ -11,7 +11,6 @@ from tests.server.support import Server, save_tiny_chat_model, wait_until
 from tests.tiers.shared_rig import PASSWORD
 from tests.tiny import Oracle
 from trunkline.errors import StartupError
-from trunkline.messages import Done
 from trunkline.settings import Settings
 from trunkline.tiers import shared_link
 
@@ -62,8 +61,8 @@ def test_a_full_store_costs_only_hits(replica, store, oracle, policy):
         for asked in (one, other):
             asked.ask(random_tokens(700, seed)).assert_matches(oracle)
     assert len(store.payloads()) < 5 * 6
-    store.client.config_set("maxmemory", 0)
-    assert isinstance(one.flush(), Done)
+    one.flush()
+    assert not store.payloads()
 
 
 def flip(client, key, _):
