@@ -1,11 +1,14 @@
 """Every family gives transformers' answer, however its state was come by."""
 
 import pytest
+import torch
 
 from tests.engine.rig import Rig, random_tokens
 from tests.speculation.conftest import FEW_TOKENS
 from tests.speculation.heads import PlainHead
 from tests.tiny import FAMILIES, STATEFUL_FAMILIES, WINDOW, Oracle, save_tiny
+from trunkline.cache.tree import slots_of
+from trunkline.records import Namespace
 
 DOCUMENT = random_tokens(600, 0)  # more than one chunk
 
@@ -67,16 +70,20 @@ def test_rejected_drafts_leave_no_trace(family, folder, oracle, tmp_path, drafte
     if drafter == "tree":
         head = PlainHead(oracle.model, taps=[1, 2, 4], vocabulary=FEW_TOKENS).save(tmp_path)
         options = {"speculate": "eagle3", "draft_model": str(head), "draft_topk": 2}
-    rig = Rig(folder, cache_tokens=32768, draft_steps=4, **options)
+    options |= {"cache_tokens": 32768, "draft_steps": 4, "disk_cache": tmp_path / "cache"}
+    rig = Rig(folder, **options)
     how = {"logit_bias": dict.fromkeys(FEW_TOKENS, 30.0), "temperature": 3.0, "seed": 0}
     replies = [rig.submit(DOCUMENT[:length], 3 * WINDOW, **how) for length in (5, 240)]
     rig.finish()
+    rig.engine.close()
+    rig = Rig(folder, **options)
     for reply in replies:
         assert 1.1 < reply.speculation.acceptance_length < 4
         reply.assert_matches(oracle)
         sequel = rig.ask([*reply.prompt, *reply.output, 5])
-        assert sequel.cache.device == len(sequel.prompt) - 2
+        assert sequel.cache.cached_tokens == len(sequel.prompt) - 2
         sequel.assert_matches(oracle)
+    rig.engine.close()
 
 
 @pytest.mark.parametrize("mark", [WINDOW, 100])
@@ -89,3 +96,16 @@ def test_branches_around_a_checkpoint_and_the_windows_edge(family, folder, oracl
         assert (first.cache.device, second.cache.device) == (resumed, branch)
         first.assert_matches(oracle)
         second.assert_matches(oracle)
+
+
+def test_a_checkpoint_holds_nothing_of_an_earlier_request(tmp_path):
+    folder, found = save_tiny("gemma3", tmp_path), []
+    for seed in (1, 2):
+        rig = Rig(folder)
+        rig.ask(random_tokens(100, seed), boundaries=[30, 60, 90], tenant="earlier")
+        rig.ask(DOCUMENT[:9], 1, boundaries=[3, 6])
+        nodes = rig.engine.scheduler.cache.tree.roots[Namespace()].subtree()
+        checkpoints = [node for node in nodes if node.is_checkpoint]
+        assert [node.start for node in checkpoints] == [3, 6, 9]
+        found.append(rig.runner.pools[0][:, slots_of(checkpoints)])
+    assert torch.equal(*found)

@@ -131,3 +131,37 @@ def test_requests_wait_for_a_working_state():
         4,
     )  # one of two places is kept for another tenant
     world.settle()
+
+
+def test_a_request_that_fills_the_cache_with_its_pins_checkpoint_still_decodes():
+    world = make_world(device=100 + SIZE, pin_tokens=50)
+    world.ask(DOCUMENT[:20], 0, pins=(PinRequest(20),))
+    assert len(world.ask(DOCUMENT[:100], 5, pins=(PinRequest(20),)).outputs[0]) == 5
+
+
+def test_a_pins_checkpoint_comes_first_when_not_all_fit():
+    world = make_world(device=30 + SIZE + 5, pin_tokens=20)
+    assert world.ask(DOCUMENT[:30], 1, pins=(PinRequest(5),), boundaries=(10, 20)).cache.pinned_tokens == 5
+
+
+def test_pins_that_an_agent_has_left_behind_expire():
+    world = make_world(pin_tokens=1000)
+    for length in range(10, 200, 10):
+        world.now += 4
+        world.ask(DOCUMENT[: length + 1], pins=(PinRequest(length, ttl=5),))
+    assert world.stats.pinned_tokens == 190 + 3 * SIZE
+
+
+def test_the_hit_rate_of_many_chats_in_a_small_cache_is_the_same_with_drafts():
+    rates = []
+    for drafts in (None, DraftNeeds(2, 2)):
+        world, random = World(device=3000, host=1000, page_size=16, drafts=drafts), Random(0)
+        chats, calls = [[] for _ in range(12)], []
+        for _ in range(8):
+            for tokens in random.sample(chats, len(chats)):
+                tokens += random.choices(range(3, 90), k=50)
+                calls.append(world.ask(tokens, 4))
+                tokens += calls[-1].outputs[0]
+        rates.append(sum(c.cache.cached_tokens for c in calls) / sum(len(c.submit.prompt) for c in calls))
+    assert 0.3 < rates[0] < 0.75
+    assert rates[1] == pytest.approx(rates[0], abs=0.005)

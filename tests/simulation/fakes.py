@@ -157,6 +157,9 @@ class FakeOutputs:
             self.runner.work()
         return self.value is not None
 
+    def await_later_work(self):
+        pass
+
     def result(self):
         return self.value
 

@@ -8,6 +8,7 @@ import torch
 from tests.engine.rig import Rig, random_tokens
 from tests.speculation.conftest import FEW_TOKENS
 from trunkline.records import Speculation
+from trunkline.speculation import costs
 
 BIAS = dict.fromkeys(FEW_TOKENS, 12.0)
 DOCUMENT = random_tokens(90, 0) + FEW_TOKENS * 2
@@ -39,14 +40,17 @@ def options(request, drafters):
 @pytest.mark.parametrize(
     "sizing", [{}, {"draft_steps": None, "draft_tokens": None}], ids=["fixed", "automatic"]
 )
-def test_a_batch_gets_the_same_tokens_and_scores(folder, plain, oracle, options, sizing):
+def test_a_batch_gets_the_same_tokens_and_scores(folder, plain, oracle, options, sizing, monkeypatch):
+    monkeypatch.setattr(
+        costs, "measure", lambda _: costs.StepCosts({1: 1.0, 512: 1.1}, 0.0)
+    )  # rows are cheap
     replies = ask_all(Rig(folder, **options | sizing))
     for reply, expected in zip(replies, ask_all(plain), strict=True):
         assert reply.outputs == expected.outputs
         reply.assert_matches(oracle)
         for score, other in zip(reply.scores[0], expected.scores[0], strict=True):
             assert [token for token, _ in score.top] == [token for token, _ in other.top]
-    assert sizing or sum((reply.speculation for reply in replies), Speculation()).acceptance_length > 1.1
+    assert sum((reply.speculation for reply in replies), Speculation()).acceptance_length > 1.1
 
 
 def test_a_reply_ends_in_the_middle_of_a_draft(folder, plain, drafters):

@@ -44,10 +44,10 @@ def test_logits_at_every_depth_of_every_draft(folder, oracle, tmp_path, monkeypa
                 (plain.vocabulary or range(VOCAB_SIZE))[i] for i in best
             ]
 
-    monkeypatch.setattr(Head, "step", recording_step)
-    monkeypatch.setattr(Eagle, "grow", recording_grow)
     head = str(plain.save(tmp_path, layout))
     rig = Rig(folder, speculate="eagle3", draft_model=head, draft_steps=3, draft_topk=topk)
+    monkeypatch.setattr(Head, "step", recording_step)
+    monkeypatch.setattr(Eagle, "grow", recording_grow)
     rig.ask(random_tokens(70, 0), 6).assert_matches(oracle)
     assert len(logits) >= 6
     torch.testing.assert_close(torch.stack(logits), torch.stack(wanted), atol=1e-3, rtol=0)

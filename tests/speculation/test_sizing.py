@@ -57,7 +57,7 @@ def test_it_stops_drafting_while_guesses_fail_and_starts_again_when_they_hold(dr
     assert run(sizer, drafter, 50, drawn=1)[-1] >= 3
     run(sizer, drafter, 400, drawn=0)
     before = drafter.levels
-    assert sum(run(sizer, drafter, 400, drawn=0)) < 25
+    assert sum(run(sizer, drafter, 400, drawn=0)) < 40
     assert 0 < (drafter.levels - before) * 0.1 < 0.01 * 400, "looking costs under a hundredth of the time"
     assert run(sizer, drafter, 2000, drawn=1)[-1] >= 3
 

@@ -77,8 +77,10 @@ def test_drafts_are_as_good_as_cold(
     assert reply.cache.cached_tokens == len(PROMPT) - 1, "as without speculation"
     assert getattr(reply.cache, source) > len(PROMPT) - 10
     assert (reply.output, reply.speculation) == (cold[drafter].output, cold[drafter].speculation)
-    assert drafter == "draft" or reply.speculation.acceptance_length > 1.2
-    if drafter != "draft":
+    if drafter == "draft":  # it is the model itself, and so always right where there is no bias
+        assert rig.ask(PROMPT, 21).speculation.acceptance_length == 4
+    else:
+        assert reply.speculation.acceptance_length > 1.2
         assert_rows_are_right(rig, reply, plain_head)
     rig.engine.close()
 
@@ -106,8 +108,8 @@ def test_these_checks_notice_a_row_under_the_wrong_key(folder, drafters, plain_h
         first = max(1, span.start)
         rows[:, span.slots[first - 1 : -1].tolist()] = rows[:, span.slots[first:].tolist()]
 
-    monkeypatch.setattr(Eagle, "after_step", one_slot_early)
     rig = Rig(folder, **drafters["chain"])
+    monkeypatch.setattr(Eagle, "after_step", one_slot_early)
     reply = part_right_after_a_match(rig)
     reply.assert_matches(oracle)
     with pytest.raises(AssertionError, match="not close"):

@@ -31,7 +31,7 @@ class Section(NamedTuple):
 
 
 SECTIONS = {
-    "checks": Section("trunkline.bench.gpu:run_checks", 150),
+    "checks": Section("trunkline.bench.gpu:run_checks", 400),
     "card": Section("trunkline.bench.gpu_card:measure", 70),
     "runner": Section("trunkline.bench.gpu_runner:measure", 70),
     "requests": Section("trunkline.bench.gpu_serving:measure_requests", 100),

@@ -10,6 +10,8 @@ from trunkline.cache.placement import Placement
 from trunkline.cache.tree import Fetch, Node, Tier, Tree, slots_of
 from trunkline.records import with_checkpoint
 
+_WORTHLESS_RATIO = 64  # slots for each token saved, as when prompts share a few words by chance
+
 
 def on_the_way(node: Node, by: int) -> Iterator[Node]:
     """The checkpoints above `node`'s end and up to position `by`, deepest first. Some may be loading."""
@@ -35,17 +37,20 @@ class Checkpoints:
             tip = self._tree.boundary(tip, position)
             tip.marked = not _exists(tip.checkpoint)
 
-    def due(self, path: Path, positions: range, interval: int) -> list[int]:
-        """Where a span through `positions` should take one, in order."""
-        due = set(range(max(1, -(-positions.start // interval)) * interval, positions.stop, interval))
+    def due(self, path: Path, positions: range, interval: int | None) -> dict[int, bool]:
+        """Where a span through `positions` should take one, each with whether prompts part there."""
+        due: dict[int, bool] = {}
+        if interval:
+            first = max(1, -(-positions.start // interval)) * interval
+            due = dict.fromkeys(range(first, positions.stop, interval), False)
         for node in path.tip.upwards():
             if node.end < positions.start:
                 break
             if _exists(node.checkpoint):
-                due.discard(node.end)
+                due.pop(node.end, None)
             elif node.end in positions and (node.marked or node.checkpoint):  # a pin's may have had to yield
-                due.add(node.end)
-        return sorted(due)
+                due[node.end] = len(node.children) > 1
+        return due
 
     def reserve(self, path: Path, count: int, headroom: int) -> int:
         """Gets the path slots for as many of `count` checkpoints as fit, and returns how many."""
@@ -108,7 +113,10 @@ class Checkpoints:
     def _overtake(self, node: Node) -> None:
         """A sequel starts from one of a path's last two checkpoints, or where prompts have parted before."""
         overtaken, before = [*islice(on_the_way(node, node.end), 2, 4), None, None][:2]
-        if overtaken and overtaken.parent and len(overtaken.parent.children) == 2:
+        if overtaken is None or overtaken.parent is None:
+            return
+        saves = overtaken.start - (before.start if before else 0)
+        if len(overtaken.parent.children) == 2 or saves * _WORTHLESS_RATIO < self.size:
             self._placement.change(overtaken, holders=1)
-            overtaken.saves = overtaken.start - (before.start if before else 0)
+            overtaken.saves = saves
             self._placement.change(overtaken, holders=-1)

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 
 from trunkline.cache.placement import Placement
 from trunkline.cache.tree import Node, Tier, Tree
@@ -101,11 +102,13 @@ class PinBook:
         return sum(owner == tenant for owner, _ in self._by_name)
 
     def touch(self, nodes: list[Node]) -> None:
-        for node in nodes:
-            if not node.pins:
-                break
-            for pin in self._by_end.get(node.checkpoint or node, {}).values():
-                pin.last_used = self._clock()
+        pinned = takewhile(lambda node: node.pins, nodes)
+        passed = [pins for node in pinned if (pins := self._by_end.get(node.checkpoint or node))]
+        for pins in passed:
+            for pin in pins.values():
+                # An agent moves its pin on at each turn, and each one left behind costs a checkpoint.
+                if pins is passed[-1] or pin.name is not None or not self._checkpoint_tokens:
+                    pin.last_used = self._clock()
 
     def expire(self) -> None:
         if (now := self._clock()) < self._next_expiry:

@@ -30,9 +30,10 @@ from trunkline.tiers.stack import Stack
 logger = logging.getLogger(__name__)
 
 
-def assemble(settings: Settings, folder: Path) -> tuple[Engine, EngineInfo]:
+def assemble(settings: Settings, folder: Path, runner: Runner | None = None) -> tuple[Engine, EngineInfo]:
+    """A caller that wants to watch the steps brings its own `runner`, from `open_runner`."""
     drafts_from, speculator = draft_folder(settings), None
-    runner = open_runner(settings, folder)
+    runner = runner or open_runner(settings, folder)
     if settings.speculate == "off":
         allocate_cache(settings, runner)
     else:
@@ -95,9 +96,8 @@ def _open_storage(
     link = Link(settings.shared_cache)
     store = SharedStore(link, identity, rows)
     board = Board(link, store, identity, settings.tenants(), info.max_model_len, record)
-    return Stack(
-        disk, SharedTier(link, store, board, rows, FiniteCheck(runner), info.checkpoint_tokens)
-    ), board
+    shared = SharedTier(link, store, board, rows, FiniteCheck(runner), info.checkpoint_tokens)
+    return Stack(disk, shared), board
 
 
 def _fingerprint(settings: Settings, folder: Path, drafts_from: Path | None, info: EngineInfo) -> bytes:

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 from trunkline.frontend.generation import Generation
 from trunkline.messages import EXCERPT_TOKENS
-from trunkline.records import CacheUsage, Tokens
+from trunkline.records import CACHE_SOURCES, CacheUsage, Tokens
 
-CACHE_SOURCES = ("device", "in_flight", "host", "disk")
 PERIOD_SECONDS = 2
 KEPT_SECONDS = 1800
 _RECENT_REQUESTS = 40

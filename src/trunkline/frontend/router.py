@@ -20,6 +20,7 @@ from trunkline.messages import (
     Explain,
     Failed,
     Flush,
+    Flushed,
     Generated,
     ListPins,
     Locate,
@@ -92,7 +93,10 @@ class Router:
             self.stats = report.stats
             self.last_report_time = time.monotonic()
             for event in report.events:
-                if generation := self._generations.get(event.request_id):
+                if isinstance(event, Flushed):
+                    self._tokenizer.forget(event.tenant)
+                    self._erase_journal(event.tenant)
+                elif generation := self._generations.get(event.request_id):
                     self._apply(generation, event)
                 elif answer := self._questions.pop(event.request_id, None):
                     _settle(answer, event)

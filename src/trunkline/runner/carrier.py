@@ -41,8 +41,11 @@ class Carrier:
 
     def before_step(self, spans: Sequence[Span]) -> None:
         uses = [(span.start, span.state) for span in spans if span.state]
-        for _, use in uses:
-            if isinstance(use.source, int):
+        # Clearing comes last, since a slot that starts again may first be another's source.
+        for start, use in sorted(uses, key=lambda pair: not pair[0]):
+            if not start:
+                self._clear(use.slot)
+            elif isinstance(use.source, int):
                 for ours, theirs in zip(*map(self._state.views, (use.slot, use.source)), strict=True):
                     ours.copy_(theirs)
             elif use.source is not None:
@@ -63,7 +66,7 @@ class Carrier:
                 if position == span.end > start:
                     self._due.append((use.slot, slots))
                 elif position > start:
-                    snapshot = next(snapshots)
+                    self._clear(snapshot := next(snapshots))
                     carries.append(
                         Carry(first_row + start - span.start, position - start, start, source, snapshot)
                     )
@@ -72,14 +75,16 @@ class Carrier:
             if span.tokens:
                 target = NOWHERE if use.tentative else use.slot
                 carries.append(Carry(first_row + start - span.start, span.end - start, start, source, target))
-        for carry in carries:  # or a checkpoint would take an earlier request's leftovers along
-            for view in self._state.views(carry.target) if not carry.position else ():
-                view.zero_()
         return self._state.plan(sorted(carries))
 
     def after_step(self) -> None:
         while self._due:
             self._store(*self._due.pop())
+
+    def _clear(self, slot: int) -> None:
+        """A window that is not yet full would carry another request's leftovers into its checkpoints."""
+        for view in self._state.views(slot):
+            view.zero_()
 
     def _store(self, slot: int, checkpoint: Slots) -> None:
         for view, packed in self._packed(slot):

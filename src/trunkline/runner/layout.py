@@ -24,6 +24,11 @@ class Layout:
     def rows(self) -> int:
         return int(self.inputs.shape[1])
 
+    @property
+    def written_slots(self) -> NDArray[np.int32]:
+        slots: NDArray[np.int32] = self.inputs[2]
+        return slots[slots >= 0]
+
 
 def lay_out(spans: Sequence[Span]) -> Layout:
     order, stretches = find_sharing(spans)

@@ -44,6 +44,9 @@ class Outputs:
     def ready(self) -> bool:
         return True
 
+    def await_later_work(self) -> None:
+        """Makes what has been launched since part of this step, so that no tier reads a slot before it."""
+
     def result(self) -> StepResult:
         result = StepResult([] if self.tokens is None else self.tokens.tolist())
         if self.draw_scores is not None:
@@ -66,7 +69,8 @@ class Runner:
         self.model = model
         self.kernels = kernels
         self.pools: list[Tensor] = []
-        self.row_groups = (*model.row_groups, *self._filler())
+        self._fillers = self._filler()
+        self.row_groups = (*model.row_groups, *self._fillers)
         self.taps: tuple[int, ...] = ()  # see Batch; set before `allocate`
         self.drafted_rows = 0  # the most that a step has beyond those planned
         self.state_slots = 1  # set before `allocate`
@@ -144,6 +148,8 @@ class Runner:
         self._carrier.before_step(spans)
         if not layout.rows:
             return Activations(torch.empty(0), None)
+        if self._fillers:  # or what the slots last held would be saved with these tokens
+            self.pools[len(self.model.row_groups)][:, self.upload(layout.written_slots)] = 0
         activations = self._forward(layout, self._carrier.plan(spans, layout))
         self._carrier.after_step()
         return activations

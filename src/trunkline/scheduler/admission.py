@@ -30,7 +30,7 @@ class Admission:
         self._order: list[Sequence] | None = None  # kept while the head of the queue waits for memory
 
     def enqueue(self, sequence: Sequence) -> None:
-        cached = self._cache.cached_length(sequence.request.namespace, sequence.tokens)
+        cached = self._cache.resumable_length(sequence.request.namespace, sequence.tokens)
         sequence.backlog = len(sequence.tokens) - cached
         self.waiting[sequence] = None
         self._order = None

@@ -52,7 +52,7 @@ class Planner:
             if not sequence.draws_left or (written := self._transfers.runnable_from(path)) is None:
                 continue
             sequence.backlog = path.length - _resume_point(sequence, path, written)
-            if self._states and sequence.request.prefilled:  # it may have more to replay than its rows say
+            if self._states:  # it may have more to replay than its rows say
                 sequence.backlog = max(sequence.backlog, path.length - self._states.position(sequence))
             if sequence.draws_in_flight:
                 # A grammar has to see each token before the next is drawn.

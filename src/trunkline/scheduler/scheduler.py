@@ -182,6 +182,8 @@ class Scheduler:
                 self._refuse_pin(request, pin)
                 return False
         request.prefilled, request.bill.open = True, False
+        if self._states:
+            self._states.ran(sequence, 0)  # lets go of its pins' checkpoints
         self.events.append(
             Prefilled(request.id, request.cache_usage(path.pinned_tokens()), request.prompt_scores)
         )
@@ -240,7 +242,8 @@ class Scheduler:
         if self._drafts:
             self._drafts.remember(sequence)
         path = self._admission.withdraw(sequence)
-        if not (path and self._states and self._states.linger(sequence)):
+        unsettled = sequence.draws_in_flight and self._drafts  # its state may yet move past its path
+        if unsettled or not (path and self._states and self._states.linger(sequence)):
             self._release(sequence, path)
 
     def _release(self, sequence: Sequence, path: Path | None) -> None:

@@ -44,7 +44,9 @@ class States:
         return not self._free_slots
 
     def position(self, sequence: Sequence) -> int:
-        return self._working[sequence].position
+        """As far as its own state has come, or the checkpoint that it is about to start from."""
+        working = self._working[sequence]
+        return working.position or max((held.start for held in working.path.checkpoints), default=0)
 
     def wishes(self, sequence: Sequence) -> tuple[int, list[int]]:
         """The furthest that a sequence may start, and where others are likely to want to."""
@@ -77,7 +79,7 @@ class States:
         """Whether an ended sequence stays for one more step, to leave a checkpoint where it got to."""
         working = self._working[sequence]
         path, position = working.path, working.position
-        sound = 0 < position <= path.frontier()[0] and not sequence.draws_in_flight
+        sound = 0 < position <= path.frontier()[0]
         wanted = sound and path.keep and sequence.request.submit.use_cache
         if not wanted or _has_checkpoint(path.tip, position, position) or not self._reserve(path, 1):
             return False
@@ -112,14 +114,7 @@ class States:
             return None
         start, source = found
         end = sequence.span_end(start, most)
-        # A draft may follow an output token, so the state after it is not known to be kept.
-        due = self._checkpoints.due(path, range(start, end + (not sequence.request.prefilled)), self.interval)
-        due = [at for at in due if sequence.request.submit.use_cache or at % self.interval]
-        inside = [position for position in due if start < position < end]
-        if len(inside) > (left := MAX_SNAPSHOTS - self._snapshots):
-            end = inside[left]
-            due = [position for position in due if position <= end]
-        due = due[len(due) - self._reserve(path, len(due)) :]
+        end, due = self._checkpoints_in(sequence, start, end)
         if not self._is_ready(path):
             return None
         use = StateUse(working.slot, slots_of([source]) if isinstance(source, Node) else source)
@@ -137,6 +132,22 @@ class States:
             if sequence.request.prefilled:
                 working.pin_ends = []
             self._checkpoints.let_go(working.path, but_at=working.pin_ends)
+
+    def _checkpoints_in(self, sequence: Sequence, start: int, end: int) -> tuple[int, list[int]]:
+        """Where the span has to end, and the positions of the checkpoints that there is room for."""
+        request, working = sequence.request, self._working[sequence]
+        # A draft may follow an output token, so the state after it is not known to be kept.
+        positions = range(start, end + (not request.prefilled))
+        due = self._checkpoints.due(
+            working.path, positions, self.interval if request.submit.use_cache else None
+        )
+        inside = sorted(position for position in due if start < position < end)
+        if len(inside) > (left := MAX_SNAPSHOTS - self._snapshots):
+            end = inside[left]
+        best_first = sorted(
+            (at for at in due if at <= end), key=lambda at: (at not in working.pin_ends, not due[at], -at)
+        )
+        return end, sorted(best_first[: self._reserve(working.path, len(best_first))])
 
     def _source(self, working: _Working, start_by: int) -> tuple[int, Node | int | None] | None:
         """The deepest state up to `start_by`: a checkpoint, another working slot, or None for its own."""
@@ -182,7 +193,9 @@ class States:
 
     def _reserve(self, path: Path, count: int) -> int:
         """Leaves a slot for everyone's next token."""
-        return self._checkpoints.reserve(path, count, len(self._working))
+        reserved = self._checkpoints.reserve(path, count, len(self._working))
+        self._transfers.short_of_slots |= reserved < count
+        return reserved
 
     def _is_ready(self, path: Path) -> bool:
         return path.fence <= self._transfers.copies_finished

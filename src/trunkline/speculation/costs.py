@@ -32,8 +32,17 @@ class StepCosts:
         return self._seconds[above] - share * (self._seconds[above] - self._seconds[above - 1])
 
 
+def made_up_span(runner: Runner, start: int, rows: int, draws: int = 1) -> Span:
+    """Only for while the cache is empty: it reads and writes slot 0."""
+    tokens = array("i", [0] * (start + rows))
+    span = Span(
+        np.zeros(len(tokens), np.int32), start, tokens[start:], start, [_GREEDY] * draws, context=tokens
+    )
+    span.state = StateUse(0) if runner.model.state else None
+    return span
+
+
 def measure(runner: Runner) -> StepCosts:
-    """Only while the cache is empty: it writes to slot 0."""
     seconds: dict[int, float] = {}
     for rows in _ROW_COUNTS:
         seconds[rows] = _time(runner, 0, rows)
@@ -45,8 +54,7 @@ def measure(runner: Runner) -> StepCosts:
 
 def _time(runner: Runner, start: int, rows: int) -> float:
     start = max(0, min(start, runner.model.config.max_positions - rows))
-    span = Span(np.zeros(start + rows, np.int32), start, array("i", [0] * rows), start, [_GREEDY] * rows)
-    span.state = StateUse(0) if runner.model.state else None
+    span = made_up_span(runner, start, rows, draws=rows)
     times: list[float] = []
     while len(times) < _ROUNDS and sum(times) < _ROUND_SECONDS:
         began = time.perf_counter()

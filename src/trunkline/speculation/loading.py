@@ -5,7 +5,7 @@ from pathlib import Path
 from trunkline.errors import StartupError
 from trunkline.hub import locate_model, read_json
 from trunkline.models.layers import Loader
-from trunkline.plan import MAX_DRAFTED, DraftNeeds
+from trunkline.plan import MAX_DRAFTED, DraftNeeds, DraftRoom
 from trunkline.runner.loading import allocate_cache, load_model, open_weights, read_model_config
 from trunkline.runner.runner import Runner
 from trunkline.settings import Settings
@@ -47,10 +47,22 @@ def load_speculator(settings: Settings, runner: Runner, folder: Path, drafts_fro
     allocate_cache(settings, runner)
     drafter.bind(runner.pools[len(runner.pools) - len(drafter.row_groups) :])
     _, guesses = _draft_size(settings)
+    _warm_up(Speculator(runner, drafter, FixedSize(guesses)), draft_needs(settings))
     fixed = settings.draft_steps or settings.draft_tokens
     return Speculator(
         runner, drafter, FixedSize(guesses) if fixed else FastestSize(guesses, costs.measure(runner))
     )
+
+
+def _warm_up(speculator: Speculator, needs: DraftNeeds) -> None:
+    """Has the drafter's kernels compiled and loaded before any request waits for them."""
+    prompt, decoding = (
+        costs.made_up_span(speculator.runner, 0, 20),
+        costs.made_up_span(speculator.runner, 20, 1),
+    )
+    decoding.room = DraftRoom([0] * needs.slots, [0.0] * needs.depth)
+    for span in (prompt, decoding):
+        speculator.launch([span])
 
 
 def _draft_size(settings: Settings) -> tuple[int, int]:

@@ -11,7 +11,7 @@ from trunkline.speculation.interface import Draft, Drafter, Guess
 _BANDS = 20  # of confidence, each with its own record
 _MEMORY = 0.99  # what is left of a band's record after one more trial
 _PRIOR_TRIALS = 4  # that a drafter's own confidence counts for
-_PROBE_SHARE = 0.005  # of the time, spent while not drafting on seeing whether that is still right
+_PROBE_SHARE = 0.008  # of the time, spent while not drafting on seeing whether that is still right
 _LEAST_GAIN = 0.02  # of a step's tokens: drafting has costs that are not measured
 
 
@@ -55,17 +55,22 @@ class FastestSize:
         self._records = [[0.0, 0.0] for _ in range(2 * _BANDS)]  # hits and trials; greedy, then sampled
         self._usual_chance = 1.0  # that a new level's likeliest guess follows its parent
         self._level_share = 0.0  # a level's time, over that of the model's step with as many rows
-        self._idle_steps = 0
+        self._paused = False
+        self._probe_seconds = 0.0  # that may be spent; negative until the last probe has been made up for
         self._usual_tokens = self._usual_time = 1.0  # of recent steps, each over that of a plain one
 
     def draft(self, drafter: Drafter, drafts: Sequence[Draft], other_rows: int) -> None:
         step = _Step(self._costs, drafts, other_rows, max(1, self._usual_tokens / self._usual_time))
-        growing = self._worth_growing(drafts, step) or self._probe(drafts)
+        growing = self._worth_growing(drafts, step)
+        is_probe, self._paused = not growing, self._paused or not growing
+        growing = growing or self._probe(drafts, step)
         while growing:
             self._grow(drafter, growing, step)
             step.choose([(guess, d) for d in drafts for guess in _likeliest(d, self._guesses)])
             deepened = [d for d in growing if _can_grow(d) and d.frontier[0] in step.chosen]
             growing = self._worth_growing(deepened, step)
+        self._paused = is_probe
+        self._probe_seconds -= is_probe * step.drafting_seconds
         for draft in drafts if step.chosen else ():
             _give_slots(draft, [guess for guess in draft.guesses if guess in step.chosen])
         self._usual_tokens += (1 + step.extra_tokens / len(drafts) - self._usual_tokens) / 16
@@ -88,7 +93,10 @@ class FastestSize:
         step.drafting_seconds += seconds
         share = seconds / self._costs.seconds(len(drafts))
         # Limited, or one pause of the whole process would end drafting for long.
-        self._level_share += (min(share, 2 * self._level_share + 0.1) - self._level_share) / 8
+        most = 2 * self._level_share + 0.1
+        if self._paused or not any(draft.guesses for draft in drafts):  # the drafter may be catching up
+            most = self._level_share
+        self._level_share += (min(share, most) - self._level_share) / 8
         for draft, first in zip(drafts, known, strict=True):
             for guess in draft.guesses[first:]:
                 assert guess.parent is not None
@@ -110,12 +118,12 @@ class FastestSize:
                 best, best_gain = count, gain
         return drafts[:best]
 
-    def _probe(self, drafts: Sequence[Draft]) -> Sequence[Draft]:
-        self._idle_steps += 1
-        if self._idle_steps * _PROBE_SHARE < self._level_share:
+    def _probe(self, drafts: Sequence[Draft], step: "_Step") -> Sequence[Draft]:
+        """The youngest reply, which a drafter has the least to catch up on."""
+        self._probe_seconds = min(0, self._probe_seconds + _PROBE_SHARE * step.plain_seconds)
+        if self._probe_seconds < 0:
             return []
-        self._idle_steps = 0
-        return drafts
+        return [min(drafts, key=lambda draft: draft.span.end - draft.span.draws[0].prompt_length)]
 
 
 class _Step:
@@ -127,8 +135,8 @@ class _Step:
         self._plain_matmuls = costs.seconds(self._rows)
         # Prompts in the step would take their time anyway, so it is left out.
         own_matmuls = self._plain_matmuls * len(drafts) / self._rows
-        self._plain_seconds = own_matmuls + sum(draft.span.end for draft in drafts) * costs.seconds_per_key
-        self._tokens_a_second = speed_up * len(drafts) / self._plain_seconds
+        self.plain_seconds = own_matmuls + sum(draft.span.end for draft in drafts) * costs.seconds_per_key
+        self._tokens_a_second = speed_up * len(drafts) / self.plain_seconds
         self.least_gain = _LEAST_GAIN * len(drafts)
         self.drafting_seconds = 0.0
         self.chosen: set[Guess] = set()
@@ -141,7 +149,7 @@ class _Step:
 
     def relative_time(self) -> float:
         extra_seconds = self.drafting_seconds + self._extra_seconds(len(self.chosen), self.keys)
-        return 1 + min(extra_seconds / self._plain_seconds, len(self.chosen) + 1)
+        return 1 + min(extra_seconds / self.plain_seconds, len(self.chosen) + 1)
 
     def choose(self, candidates: list[tuple[Guess, Draft]]) -> None:
         candidates.sort(key=lambda candidate: -candidate[0].chance)  # stable, so parents stay ahead

@@ -33,13 +33,16 @@ class SmallModel:
         self.row_groups: tuple[RowGroup, ...] = (RowGroup(1, 8), *model.row_groups)
 
     def bind(self, pools: Sequence[Tensor]) -> None:
+        self._pools = pools
         self._has_rows = pools[0][0, :, 0]
         self._model.bind(pools[1:])
 
     def before_step(self, spans: Sequence[Span]) -> None:
         new = [span.slots[span.write_from :] for span in spans]
         new += [np.array(span.room.slots, np.int32) for span in spans if span.room]
-        self._has_rows[self._runner.upload(np.concatenate(new))] = 0
+        slots = self._runner.upload(np.concatenate(new))
+        for pool in self._pools:  # rows too, or what the slots last held would be saved with these tokens
+            pool[:, slots] = 0
         for span in spans:
             if len(span.tokens) > 1:  # a prompt; one by one, since each may continue the one before
                 self._run([self._missing(span, len(span.tokens) + _MOST_MADE_UP)])
@@ -73,8 +76,7 @@ class SmallModel:
     def _missing(self, span: Span, most: int) -> Span:
         """The rows that are missing up to the span's end; if none is, a replay of the last."""
         assert span.context is not None
-        has_rows, first = self._has_rows[self._runner.upload(span.slots)].min(dim=0)
-        written = span.end if has_rows else int(first)
+        written = int(self._has_rows[self._runner.upload(span.slots)].int().cumprod(dim=0).sum())
         start = min(written, span.end - 1)
         end = min(span.end, start + most)
         return Span(span.slots[:end], start, span.context[start:end], written)
@@ -87,5 +89,5 @@ class SmallModel:
         attention = runner.kernels.plan_attention(layout.reads, layout.rows, self._model.config.heads)
         output_rows = runner.upload(np.array(layout.output_rows, np.int32))
         hidden = self._model.forward(Batch(tokens, positions, write_slots, attention, output_rows)).hidden
-        self._has_rows[runner.upload(layout.inputs[2][layout.inputs[2] >= 0])] = 1
+        self._has_rows[runner.upload(layout.written_slots)] = 1
         return hidden

@@ -53,6 +53,7 @@ class Speculator:
             draws += len(span.draws)
         outputs = self.runner.launch(to_run)
         self.drafter.after_step(to_run, outputs.trace)
+        outputs.await_later_work()
         return Verifying(self, outputs, placed)
 
 

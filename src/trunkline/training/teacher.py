@@ -20,6 +20,7 @@ from trunkline.messages import Abort, Failed, Generated, Submit
 from trunkline.models.interface import Model
 from trunkline.plan import Span
 from trunkline.records import Sampling
+from trunkline.runner.loading import open_runner
 from trunkline.settings import Settings
 from trunkline.training.prompts import Conversation, Turn
 
@@ -66,13 +67,12 @@ def feature_layers(layers: int) -> tuple[int, ...]:
 
 class Teacher:
     def __init__(self, settings: Settings, folder: Path) -> None:
-        self._engine, self.info = assemble(replace(settings, cache_tokens=_CACHE_TOKENS), folder)
-        runner: Any = self._engine._runner
+        runner: Any = open_runner(settings, folder)
         self.model: Model = runner.model
         self.kernels: Kernels[Any, Any] = runner.kernels
         self.device: torch.device = self.kernels.device
         self.taps = runner.taps = feature_layers(self.model.config.layers)
-        runner.allocate(_CACHE_TOKENS)  # again, since captured graphs hold the taps
+        self._engine, self.info = assemble(replace(settings, cache_tokens=_CACHE_TOKENS), folder, runner)
         self._launch, runner.launch = runner.launch, self._launch_and_record
         # Features are kept by slot, as keys and values are, because a cached prefix is not run again.
         self._features = torch.empty(_CACHE_TOKENS, 3 * self.model.config.hidden_size, dtype=STORED)

@@ -41,6 +41,9 @@ class _Downloading(Outputs):
     def ready(self) -> bool:
         return bool(self.arrived.query())
 
+    def await_later_work(self) -> None:
+        self.arrived.record()
+
 
 class CudaRunner(Runner):
     budget = StepBudget(alone=8192, shared=1024)
@@ -76,6 +79,8 @@ class CudaRunner(Runner):
         if self.kernels.uses_cudnn(self.model.config.heads):
             for spans in warming.long_prefills():
                 self._warm(spans)
+        if needs := self.state_needs:
+            self.launch(warming.checkpoint_copies(needs.checkpoint_tokens))
         if self.model.capturable:
             self._graphs = Graphs(self.model, self.kernels, slots, self.taps)
         for spans in (*warming.small_steps(), warming.largest_step(self.budget.alone, self.drafted_rows)):
@@ -102,8 +107,8 @@ class CudaRunner(Runner):
         return downloading
 
     def _warm(self, spans: list[Span]) -> None:
-        for span in spans if self.model.state else ():
-            span.state = StateUse(0, tentative=True)
+        for span in spans if self.model.state else ():  # only one may write, and a long one must
+            span.state = StateUse(1) if span is spans[-1] else StateUse(0, tentative=True)
         self.launch(spans)
 
     def _forward(self, layout: Layout, state: Any = None) -> Activations:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from trunkline.kernels.cuda import dense, tuning
-from trunkline.plan import MAX_RUNNING, Draw, Span
+from trunkline.plan import MAX_RUNNING, Draw, Span, StateUse
 from trunkline.records import Sampling
 
 _GREEDY = Draw(Sampling(1, temperature=0), 0.5)
@@ -27,6 +27,12 @@ def small_steps() -> Iterator[list[Span]]:
     scored = _span(600, 70, [_GREEDY])
     scored.score_targets, scored.score_top = scored.tokens, 1
     yield [scored]
+
+
+def checkpoint_copies(checkpoint_tokens: int) -> list[Span]:
+    span, slots = _span(600, 70, [_GREEDY]), np.zeros(checkpoint_tokens, np.int32)
+    span.state = StateUse(0, slots, [(span.start + 1, slots)])
+    return [span]
 
 
 def long_prefills() -> Iterator[list[Span]]:
