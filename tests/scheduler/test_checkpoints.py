@@ -165,3 +165,14 @@ def test_the_hit_rate_of_many_chats_in_a_small_cache_is_the_same_with_drafts():
         rates.append(sum(c.cache.cached_tokens for c in calls) / sum(len(c.submit.prompt) for c in calls))
     assert 0.3 < rates[0] < 0.75
     assert rates[1] == pytest.approx(rates[0], abs=0.005)
+
+
+def test_progress_counts_what_has_to_be_replayed():
+    world = make_world()
+    world.ask(DOCUMENT)
+    call = world.ask([*DOCUMENT[:190], 0])
+    assert [(progress.cached, progress.processed) for progress in call.progress] == [
+        (128, 128),
+        (128, 160),
+        (128, 191),
+    ]

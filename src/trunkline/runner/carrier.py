@@ -107,6 +107,8 @@ class Carrier:
 
     def _rows(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Each pool, with its share of the bytes."""
-        shares = self._bytes.split([self.checkpoint_tokens * pool[:, 0].nbytes for pool in self._pools])
+        shares = torch.split(
+            self._bytes, [self.checkpoint_tokens * pool[:, 0].nbytes for pool in self._pools]
+        )
         for pool, share in zip(self._pools, shares, strict=True):
             yield pool, share.view(pool.dtype).view(self.checkpoint_tokens, pool.shape[0], pool.shape[2])

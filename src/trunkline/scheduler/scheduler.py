@@ -93,7 +93,7 @@ class Scheduler:
         for sequence in [] if starved else self._admission.admit():
             if not sequence.request.started:
                 sequence.request.started = True
-                self.events.append(self._progress(sequence.request, sequence.request.bill.device))
+                self.events.append(self._progress(sequence, sequence.request.bill.device))
         running = self._admission.running
         step = self._planner.plan([s for s in running if s not in starved] if starved else running)
         if not step.spans:
@@ -101,8 +101,8 @@ class Scheduler:
         for sequence in running:
             if not sequence.request.prefilled and sequence.path:
                 written, _ = sequence.path.frontier()
-                if written > sequence.request.reported_tokens:
-                    step.progress.append(self._progress(sequence.request, written))
+                if self._reached(sequence, written) > sequence.request.reported_tokens:
+                    step.progress.append(self._progress(sequence, written))
         self._launched.append(step)
         self._frontiers.append(self.transfers.claims.frontiers())
         return step
@@ -148,11 +148,18 @@ class Scheduler:
     def _closing(self) -> list[Sequence]:
         return self._states.closing if self._states else []
 
-    def _progress(self, request: Request, written: int) -> Progress:
+    def _reached(self, sequence: Sequence, tokens: int) -> int:
+        """How many of the leading `tokens` that have rows need not run again."""
+        return min(tokens, self._states.position(sequence)) if self._states else tokens
+
+    def _progress(self, sequence: Sequence, written: int) -> Progress:
+        request, bill = sequence.request, sequence.request.bill
         # A preempted request may load the same tokens twice.
-        bill = request.bill
-        cached = min(bill.device + bill.host + bill.disk + bill.shared, request.prompt_length)
-        request.reported_tokens = max(written, cached)
+        found = min(bill.device + bill.host + bill.disk + bill.shared, request.prompt_length)
+        cached = (
+            min(found, max(0, self._states.position(sequence) - bill.computed)) if self._states else found
+        )
+        request.reported_tokens = max(self._reached(sequence, written), cached)
         return Progress(request.id, request.prompt_length, cached, request.reported_tokens)
 
     def _accept(

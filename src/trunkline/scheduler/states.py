@@ -59,10 +59,8 @@ class States:
         if request.submit.choices > 1:
             marks.append(request.prompt_length)
         scored = last if request.prompt_scores is None else request.scored_until
-        tip = self._cache.tree.match(request.namespace, sequence.tokens)
-        lacking = [
-            end for end in pin_ends if not (tip.nodes and _has_checkpoint(tip.nodes[-1], end, tip.length))
-        ]
+        nodes, matched = self._cache.tree.match(request.namespace, sequence.tokens)
+        lacking = [end for end in pin_ends if end > matched or not _has_checkpoint(nodes[-1], end)]
         return min([scored, *lacking, last]), [mark for mark in marks if mark <= request.prompt_length]
 
     def open(self, sequence: Sequence, path: Path, resume_by: int) -> None:
@@ -81,7 +79,7 @@ class States:
         path, position = working.path, working.position
         sound = 0 < position <= path.frontier()[0]
         wanted = sound and path.keep and sequence.request.submit.use_cache
-        if not wanted or _has_checkpoint(path.tip, position, position) or not self._reserve(path, 1):
+        if not wanted or _has_checkpoint(path.tip, position) or not self._reserve(path, 1):
             return False
         self.closing.append(sequence)
         return True
@@ -95,15 +93,10 @@ class States:
             self.closing.remove(sequence)
             working = self._working[sequence]
             path, position, use = working.path, working.position, StateUse(working.slot)
-            if not _has_checkpoint(path.tip, position, position) and self._reserve(path, 1):
+            if not _has_checkpoint(path.tip, position) and self._reserve(path, 1):
                 self._take(path, position, use)
-            spans.append(
-                (
-                    sequence,
-                    path,
-                    Span(path.table[:position], position, sequence.tokens[:0], position, state=use),
-                )
-            )
+            span = Span(path.table[:position], position, sequence.tokens[:0], position, state=use)
+            spans.append((sequence, path, span))
         return spans
 
     def advance(self, sequence: Sequence, start_by: int, most: int) -> tuple[int, int, StateUse] | None:
@@ -113,8 +106,7 @@ class States:
         if (found := self._source(working, start_by)) is None or self._awaits_storage(sequence, found[0]):
             return None
         start, source = found
-        end = sequence.span_end(start, most)
-        end, due = self._checkpoints_in(sequence, start, end)
+        end, due = self._checkpoints_in(sequence, start, sequence.span_end(start, most))
         if not self._is_ready(path):
             return None
         use = StateUse(working.slot, slots_of([source]) if isinstance(source, Node) else source)
@@ -155,7 +147,7 @@ class States:
         if own == start_by:
             return own, None
         for end in working.pin_ends:  # the only way to a pin's checkpoint is through its position
-            if own <= end < start_by and not _has_checkpoint(path.tip, end, end):
+            if own <= end < start_by and not _has_checkpoint(path.tip, end):
                 start_by = end
         start, ahead = own, None
         for other in self._working.values():
@@ -168,7 +160,7 @@ class States:
                 return None
             if self._checkpoints.fetch(path, checkpoint, len(self._working)):
                 return checkpoint.start, checkpoint
-        return None if ahead in self._unready else (start, ahead and ahead.slot)
+        return None if ahead in self._unready else (start, ahead.slot if ahead else None)
 
     def _awaits_storage(self, sequence: Sequence, start: int) -> bool:
         working = self._working[sequence]
@@ -176,7 +168,7 @@ class States:
         if lookup is None or self._transfers.is_locating(lookup):
             return lookup is not None
         position = lookup.checkpoint
-        if position > start and not _has_checkpoint(path.tip, position, position) and self._reserve(path, 1):
+        if position > start and not _has_checkpoint(path.tip, position) and self._reserve(path, 1):
             if self._is_ready(path):
                 working.lookup = None
                 self._checkpoints.mark(path.tip, [lookup.matched])
@@ -208,6 +200,6 @@ class States:
         )
 
 
-def _has_checkpoint(node: Node, position: int, by: int) -> bool:
-    found = next(on_the_way(node, min(position, by)), None)
+def _has_checkpoint(node: Node, position: int) -> bool:
+    found = next(on_the_way(node, position), None)
     return found is not None and found.start == position

@@ -61,8 +61,10 @@ class SmallModel:
             return
         logits = self._model.logits(hidden)[:, : self._runner.model.config.vocab_size]
         confidences, tokens = logits.softmax(dim=1).nan_to_num_().max(dim=1)
-        for draft, *guess in zip(current, parents, tokens.tolist(), confidences.tolist(), strict=True):
-            draft.frontier = [draft.add(*guess)]
+        for draft, parent, token, sure in zip(
+            current, parents, tokens.tolist(), confidences.tolist(), strict=True
+        ):
+            draft.frontier = [draft.add(parent, token, sure)]
 
     def _next_span(self, draft: Draft) -> Span:
         guess, own = draft.frontier[0], draft.span
