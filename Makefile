@@ -3,11 +3,15 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: serve test lint install
+.PHONY: serve fleet test lint install
 
 # Further flags go in ARGS: make serve ARGS="--port 9000"
 serve: .venv/installed
 	exec $(BIN)/trunkline serve $(MODEL) $(ARGS)
+
+# Needs redis-server.
+fleet: .venv/installed-fleet
+	exec $(BIN)/trunkline fleet $(MODEL) $(ARGS)
 
 test: .venv/installed-dev
 	$(BIN)/pytest $(ARGS)
@@ -27,6 +31,10 @@ $(BIN)/pip:
 	$(BIN)/pip install '$(TORCH)' --editable .
 	touch $@
 
+.venv/installed-fleet: pyproject.toml CMakeLists.txt $(wildcard csrc/*) | $(BIN)/pip
+	$(BIN)/pip install '$(TORCH)' --editable '.[fleet]'
+	touch $@ .venv/installed
+
 .venv/installed-dev: pyproject.toml CMakeLists.txt $(wildcard csrc/*) | $(BIN)/pip
 	$(BIN)/pip install '$(TORCH)' --editable '.[dev]'
-	touch $@ .venv/installed
+	touch $@ .venv/installed .venv/installed-fleet

@@ -20,6 +20,7 @@ CHOICES = {
 _RANGES = {
     "port": (0, 65535),
     "max_queue": (1, math.inf),
+    "drain_seconds": (0, 86400),
     "threads": (1, 1024),
     "max_model_len": (2, math.inf),
     "cache_size": (1, math.inf),
@@ -66,6 +67,7 @@ class Settings:
     served_model_name: str | None = None
     api_key: tuple[str, ...] = field(default=(), repr=False)
     max_queue: int = 1024
+    drain_seconds: float = 20.0  # leaves the disk tier a third of the 30 s that Kubernetes allows
     device: str = "auto"
     threads: int | None = None
     dtype: str = "auto"

@@ -7,13 +7,14 @@ from dataclasses import fields
 import pytest
 from typer.main import get_command
 
-from tests.server.support import Server, cached, fresh_tokens, read_events, save_tiny_chat_model
+from tests.server.support import Server, cached, fresh_tokens, read_events, save_tiny_chat_model, wait_until
 from tests.tiny import save_tiny_llama
 from trunkline.cli import app
 from trunkline.server.run import _reserve_port
 from trunkline.settings import Settings
 
 ENDLESS = {"prompt": [5], "max_tokens": 2000, "ignore_eos": True, "n": 16, "stream": True}
+PATIENT = ["--drain-seconds", 3600]
 
 
 def run(*arguments):
@@ -71,13 +72,13 @@ def test_dummy_weights_serve_token_ids_until_the_engine_dies(tmp_path):
         assert "killed by signal 9" in server.log()
 
 
-def test_a_signal_ends_open_requests_and_saves_the_cache_for_the_next_start(tmp_path):
+def test_sigint_ends_open_requests_and_saves_the_cache_for_the_next_start(tmp_path):
     model, prompt = save_tiny_chat_model(tmp_path / "model"), fresh_tokens(1000)
     flags = ["--cache-tokens", 4096, "--disk-cache", tmp_path / "cache"]
     with Server(model, *flags) as server:
         server.complete(prompt)
         with server.http.stream("POST", "/v1/completions", json=ENDLESS) as response:
-            server.process.send_signal(signal.SIGTERM)
+            server.process.send_signal(signal.SIGINT)
             assert "shutting down" in read_events(response.iter_lines())[-1]["error"]["message"]
         assert server.process.wait() == 0
         assert not server.engine.is_running()
@@ -90,6 +91,45 @@ def test_a_signal_ends_open_requests_and_saves_the_cache_for_the_next_start(tmp_
             server.http.get("/health")
             server.process.send_signal(signal.SIGINT)
             assert server.process.wait() == 0
+
+
+def begin_drain(server):
+    assert server.http.get("/ready").status_code == 200
+    server.process.terminate()
+    wait_until(lambda: server.http.get("/ready").status_code == 503)
+
+
+def test_sigterm_refuses_new_work_finishes_open_requests_and_saves_their_state(tmp_path):
+    model = save_tiny_chat_model(tmp_path / "model")
+    body = {"prompt": fresh_tokens(300), "max_tokens": 40, "ignore_eos": True, "stream": True}
+    with Server(model, "--cache-tokens", 4096, "--disk-cache", tmp_path / "cache", *PATIENT) as server:
+        server.engine.suspend()
+        with server.http.stream("POST", "/v1/completions", json=body) as response:
+            begin_drain(server)
+            refused = server.http.post("/v1/messages", json={"padding": "x" * 2**22})
+            probes = [server.http.get(path).status_code for path in ("/health", "/metrics")]
+            server.engine.resume()
+            assert read_events(response.iter_lines())[-1]["usage"]["completion_tokens"] == 40
+        assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
+        assert refused.json()["type"] == "error"
+        assert probes == [200, 200]
+        assert server.process.wait() == 0
+    assert list((tmp_path / "cache").rglob("*.safetensors"))
+
+
+@pytest.mark.parametrize("ending", ["deadline", "second signal"])
+def test_a_drain_is_cut_short(tmp_path, ending):
+    flags = ["--drain-seconds", 0.2] if ending == "deadline" else PATIENT
+    with Server(save_tiny_chat_model(tmp_path), "--cache-tokens", 4096, *flags) as server:
+        server.engine.suspend()
+        with server.http.stream("POST", "/v1/completions", json=ENDLESS) as response:
+            if ending == "second signal":
+                begin_drain(server)
+            server.process.terminate()
+            events = read_events(response.iter_lines())
+        server.engine.resume()
+        assert "shutting down" in events[-1]["error"]["message"]
+        assert server.process.wait() == 0
 
 
 def test_messages_larger_than_the_engines_socket_buffer_pass_both_ways(tmp_path):

@@ -7,6 +7,7 @@ import typer
 
 from trunkline import __version__
 from trunkline.cli import bench
+from trunkline.cli.fleet import fleet
 from trunkline.cli.serve import serve
 from trunkline.cli.simulate import simulate
 from trunkline.cli.train_eagle import train_eagle
@@ -14,6 +15,7 @@ from trunkline.errors import TrunklineError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(serve)
+app.command(context_settings={"ignore_unknown_options": True})(fleet)
 app.command()(simulate)
 app.command()(train_eagle)
 app.add_typer(bench.app, name="bench")

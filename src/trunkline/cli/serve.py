@@ -36,6 +36,9 @@ def serve(
     max_queue: Annotated[
         int, _flag("max_queue", "N", "Waiting requests, for each tenant.")
     ] = Settings.max_queue,
+    drain_seconds: Annotated[
+        float, _flag("drain_seconds", "SECONDS", "How long open requests may go on after SIGTERM.")
+    ] = Settings.drain_seconds,
     device: Annotated[str, _flag("device", None, "Where the model runs.")] = Settings.device,
     threads: Annotated[int | None, _flag("threads", "N", "Compute threads.", "the usable cores")] = None,
     dtype: Annotated[str, _flag("dtype", None, "auto takes what is fast on this hardware.")] = Settings.dtype,

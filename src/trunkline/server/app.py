@@ -8,6 +8,7 @@ from trunkline.errors import TrunklineError
 from trunkline.frontend.startup import Frontend
 from trunkline.server import anthropic, dashboard, explain, openai, operations, prefixes, responses, sglang
 from trunkline.server.cross_site import CrossSiteGuard
+from trunkline.server.drain import Drain, DrainGate
 from trunkline.server.errors import answer_error
 from trunkline.server.service import Service
 
@@ -16,10 +17,12 @@ def create_app(frontend: Frontend) -> FastAPI:
     # FastAPI's pages for browsing the spec load their scripts from a CDN, so only /openapi.json is served.
     app = FastAPI(title="Trunkline", version=__version__, docs_url=None, redoc_url=None)
     app.state.service = Service(frontend)
+    app.state.drain = Drain()
     for module in (openai, responses, anthropic, sglang, prefixes, explain, operations, dashboard):
         app.include_router(module.router)
     app.add_exception_handler(TrunklineError, answer_error)
     app.add_exception_handler(HTTPException, answer_error)
+    app.add_middleware(DrainGate, drain=app.state.drain)
     if not frontend.settings.api_key:  # a key is proof enough, since no browser adds one by itself
         app.add_middleware(CrossSiteGuard, host=frontend.settings.host)
     return app

@@ -1,9 +1,9 @@
-"""Health, metrics and the tokenizer, by vLLM's and Prometheus's habits."""
+"""Health, readiness, metrics and the tokenizer, by vLLM's and Prometheus's habits."""
 
 import time
 from typing import Any
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from trunkline.errors import EngineError, RequestError
@@ -33,6 +33,15 @@ async def health(service: Public) -> dict[str, str]:
     if silence > STALL_SECONDS:
         raise EngineError(f"the engine has not finished a step for {silence:.0f} seconds")
     return {"status": "ok"}
+
+
+@router.get("/ready")
+@router.head("/ready", include_in_schema=False)
+async def ready(service: Public, http: Request) -> dict[str, str]:
+    """200 while the server is healthy and takes new work, and 503 otherwise."""
+    if refusal := http.app.state.drain.refusal():
+        raise refusal
+    return await health(service)
 
 
 @router.get("/metrics")

@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 import sys
+import time
 from collections.abc import Iterator
 from types import FrameType
 
@@ -15,13 +16,14 @@ import uvicorn
 from trunkline.errors import EngineError, StartupError
 from trunkline.frontend.startup import Frontend, start_frontend
 from trunkline.server.app import create_app
+from trunkline.server.drain import Drain
 from trunkline.settings import Settings
 
 _GRACE_SECONDS = 1.0  # for clients to read their last error
 
 
 def serve(settings: Settings) -> None:
-    """Returns after SIGINT or SIGTERM. Raises `EngineError` if the engine's process dies."""
+    """Returns after SIGINT, or SIGTERM and a drain. Raises `EngineError` if the engine's process dies."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt), _reserve_port(settings) as listener:
@@ -72,8 +74,9 @@ def _stop_engine(frontend: Frontend) -> None:
 
 class _Server(uvicorn.Server):
     def __init__(self, frontend: Frontend) -> None:
+        app = create_app(frontend)
         config = uvicorn.Config(
-            create_app(frontend),
+            app,
             loop="uvloop",
             http="httptools",
             ws="none",
@@ -84,6 +87,7 @@ class _Server(uvicorn.Server):
         )
         super().__init__(config)
         self._frontend = frontend
+        self._drain: Drain = app.state.drain
         self.engine_error: EngineError | None = None
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
@@ -95,6 +99,9 @@ class _Server(uvicorn.Server):
         gc.freeze()  # or each full collection stalls the streams to walk every imported module
         sys.setswitchinterval(0.001)  # how long a thread that prepares a long prompt can keep them waiting
         print(_ready_line(self._frontend, listener), flush=True)
+
+    async def on_tick(self, counter: int) -> bool:
+        return await super().on_tick(counter) or self._has_drained()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._frontend.router.close("the server is shutting down")
@@ -109,7 +116,16 @@ class _Server(uvicorn.Server):
         yield
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        self.should_exit = True
+        if sig == signal.SIGTERM and self._drain.deadline is None:
+            self._drain.begin(self._frontend.settings.drain_seconds)
+        else:
+            self.should_exit = True
+
+    def _has_drained(self) -> bool:
+        if self._drain.deadline is None:
+            return False
+        unsent = any(each.transport.get_write_buffer_size() for each in self.server_state.connections)
+        return not (self._drain.open_requests or unsent) or time.monotonic() >= self._drain.deadline
 
     def _read_report(self) -> None:
         engine, router = self._frontend.engine, self._frontend.router
