@@ -2,8 +2,8 @@ import pytest
 
 from tests.tiers.disk_rig import Rig
 from tests.tiers.shared_rig import Replica, Store
-from tests.tiny import save_tiny_llama
-from trunkline.tiers import disk
+from tests.tiny import Oracle, save_tiny_llama
+from trunkline.tiers import disk, shared
 
 
 @pytest.fixture
@@ -30,6 +30,17 @@ def rig(make_rig):
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     return save_tiny_llama(tmp_path_factory.mktemp("llama"), max_position_embeddings=8192)
+
+
+@pytest.fixture(scope="session")
+def oracle(llama):
+    return Oracle(llama)
+
+
+@pytest.fixture
+def patience(monkeypatch):
+    """A busy machine must not turn shared hits into misses."""
+    monkeypatch.setattr(shared, "PATIENCE_SECONDS", 10)
 
 
 @pytest.fixture

@@ -64,7 +64,8 @@ class Replica(Rig):
     def __init__(self, folder, store, **options):
         self.answers = []
         super().__init__(folder, **{"threads": 1, "cache_tokens": 8192, "shared_cache": store.url} | options)
-        self.link = self.engine._storage._shared._link
+        self.tier = self.engine._storage._shared
+        self.link = self.tier._link
 
     def wait_until(self, condition):
         wait_until(lambda: self.step() or condition())

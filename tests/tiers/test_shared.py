@@ -1,4 +1,4 @@
-"""State, flushes and pins pass between replicas, and the answers are transformers'."""
+"""State passes between replicas, and the answers are transformers'."""
 
 import math
 import shutil
@@ -16,34 +16,21 @@ from tests.speculation.conftest import FEW_TOKENS
 from tests.speculation.heads import PlainHead
 from tests.tiers.shared_rig import TENANTS, run_together
 from tests.tiny import STATEFUL_FAMILIES, Oracle, save_tiny
-from trunkline.messages import Done, Explain, Failed, Submit
+from trunkline.messages import Done, Explain, Submit
 from trunkline.records import CacheUsage, Sampling
-from trunkline.tiers import shared
+from trunkline.tiers import shared, shared_leases
 from trunkline.tiers.finite import FiniteCheck
+from trunkline.tiers.shared_store import SharedStore
 
 DOCUMENT = random_tokens(600, 0)
 OTHER = random_tokens(300, 1)
 LONG = random_tokens(4096, 2)
-
-
-@pytest.fixture(autouse=True)
-def _patience(monkeypatch):
-    """A busy machine must not turn these hits into misses."""
-    monkeypatch.setattr(shared, "PATIENCE_SECONDS", 10)
-
-
-@pytest.fixture(scope="module")
-def oracle(llama):
-    return Oracle(llama)
+pytestmark = pytest.mark.usefixtures("patience")
 
 
 @pytest.fixture(scope="module")
 def hybrid(tmp_path_factory):
     return save_tiny("qwen3_5", tmp_path_factory.mktemp("hybrid"), max_position_embeddings=8192)
-
-
-def in_memory(replica):
-    return replica.stats.device_tokens
 
 
 @pytest.mark.parametrize("family", ["llama", *STATEFUL_FAMILIES])
@@ -109,11 +96,11 @@ def test_a_waiter_takes_over_from_the_last_chunk(replica, request, store, model,
         holder.step()
     reply = waiter.submit([*LONG[:2000], 1])
     waiter.step(50)
-    wait_until(lambda: not any(t.ends_at == math.inf for t in holder.engine._storage._shared._tickets))
+    wait_until(lambda: not any(t.ends_at == math.inf for t in holder.tier._tickets))
     waiter.step(50)
     assert waiter.stats.prefill_tokens == 0
     if ending == "dies":
-        holder.engine._storage._shared._closed.set()  # no renewal, and no farewell
+        holder.tier._closed.set()  # no renewal, and no farewell
     else:
         holder.hang_up(first)
         holder.finish()
@@ -152,70 +139,51 @@ def test_tenants_share_nothing_and_flush_only_their_own(replica, store):
     assert other.ask(DOCUMENT, tenant="a").cache.shared == 599
 
 
-def test_a_flush_erases_all_but_pins_everywhere(replica, store, oracle, tmp_path):
-    one, other = replica(), replica(disk_cache=tmp_path / "disk")
-    one.ask(DOCUMENT)
-    one.pin("manual", DOCUMENT[:180])
-    other.wait_until(other.pins)
-    other.ask(DOCUMENT)
-    assert store.holds(DOCUMENT[180:188])
-    assert one.flush() == Done(ANY)
-    assert store.holds(DOCUMENT[172:180])
-    assert not any(store.holds(DOCUMENT[at : at + 8]) for at in range(180, 590, 50))
-    other.wait_until(lambda: in_memory(other) == 180)
-    reply = other.ask(DOCUMENT)
-    assert reply.cache == CacheUsage(device=180, pinned_tokens=180)
+def test_a_short_prompt_does_not_wait_for_long_loads(replica, monkeypatch):
+    one = replica()
+    one.ask(LONG)
+    one.ask(OTHER)
+    monkeypatch.setattr(shared, "_READERS", 1)
+    other, both_asked, starts, read = replica(), threading.Event(), [], SharedStore.read
+
+    def spy(store, tenant, segment):
+        both_asked.wait()
+        starts.append(segment.start)
+        return read(store, tenant, segment)
+
+    monkeypatch.setattr(SharedStore, "read", spy)
+    replies = [other.submit(LONG), other.submit(OTHER)]
+    other.step()
+    both_asked.set()
+    other.finish()
+    assert [reply.cache.shared for reply in replies] == [4095, 299]
+    assert starts[:6] == [0, 0, 128, 128, 256, 256]
+
+
+def test_nobody_waits_for_a_holder_that_cannot_publish(replica, oracle, monkeypatch):
+    holder, waiter, stuck = replica(), replica(), threading.Event()
+    monkeypatch.setattr(holder.tier._jobs.store, "put", lambda *_: stuck.wait())
+    holder.submit(LONG[:2000])
+    holder.step()
+    wait_until(lambda: holder.tier._leases._held)
+    reply = waiter.submit(LONG[:2000])
+    waiter.step(20)
+    assert waiter.stats.prefill_tokens == 0
+    monkeypatch.setattr(shared, "PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(shared, "_SAVE_SECONDS", 0.1)
+    monkeypatch.setattr(shared_leases, "_STALL_SECONDS", math.inf)
+    try:
+        wait_until(lambda: holder.step() or not holder.engine.busy)
+        wait_until(lambda: waiter.step() or reply.finish_reasons)
+    finally:
+        stuck.set()
     reply.assert_matches(oracle)
-    assert replica().stats.prefill_tokens == 1  # a later starter loads the pin
 
 
-def test_a_replica_that_has_not_heard_of_a_flush_cannot_undo_it(replica, store, monkeypatch):
-    one, deaf = replica(), replica()
-    deaf.ask(DOCUMENT)
-    missed = threading.Event()
-    with monkeypatch.context() as patch:
-        patch.setattr(deaf.engine._storage._shared.board, "exchange", missed.set)
-        missed.wait()
-        one.flush()
-        assert deaf.ask(DOCUMENT).cache.device == 599
-        assert not store.holds(DOCUMENT[:8])
-    deaf.wait_until(lambda: not in_memory(deaf))
-
-
-def test_a_replica_that_was_away_catches_up_once(replica, tmp_path):
-    one, away = replica(), replica(disk_cache=tmp_path)
-    away.ask(DOCUMENT)
-    away.pin("manual", OTHER)
-    away.engine.close()
-    one.wait_until(one.pins)
-    one.unpin("manual")
-    one.flush()
-    back = replica(disk_cache=tmp_path)
-    assert (back.pins(), back.ask(DOCUMENT).cache) == ({}, CacheUsage())
-    back.engine.close()
-    assert replica(disk_cache=tmp_path).ask(DOCUMENT).cache.disk == 599
-
-
-def test_notices_outlive_the_store(replica, store, monkeypatch):
-    one, other = replica(), replica()
-    other.ask(DOCUMENT)
-    store.kill()
-    one.pin("manual", OTHER)
-    with monkeypatch.context() as patch:
-        patch.setattr(shared, "PATIENCE_SECONDS", 0.1)
-        assert one.flush() == Failed(ANY, "not_erased", ANY)
-    store.start()
-    other.wait_until(lambda: other.pins() and in_memory(other) == len(OTHER))
-
-
-def test_a_pin_is_replaced_and_removed_everywhere(replica):
-    one, other = replica(), replica()
-    one.pin("manual", DOCUMENT)
-    other.wait_until(lambda: other.pins() == {"manual": 600})
-    assert other.ask([*DOCUMENT, 1]).cache == CacheUsage(device=600, pinned_tokens=600)
-    other.pin("manual", OTHER)
-    one.wait_until(lambda: one.pins() == {"manual": 300})
-    assert replica().pins() == {"manual": 300}
-    one.unpin("manual")
-    other.wait_until(lambda: not other.pins())
-    assert (other.stats.pinned_tokens, replica().pins()) == (0, {})
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_only_infinities_and_nans_are_not_finite(replica, dtype):
+    check, limits = FiniteCheck(replica().runner), torch.finfo(dtype)
+    for value in (0.0, limits.max, limits.min, -limits.tiny, math.inf, -math.inf, math.nan):
+        rows = torch.ones(3, 2, 8, dtype=dtype)
+        rows[2, 1, 7] = value
+        assert (check.rows([rows]), check.rows([rows[:0]])) == (math.isfinite(value), True)

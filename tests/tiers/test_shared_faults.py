@@ -1,6 +1,7 @@
 """Whatever becomes of the store, requests get transformers' answer."""
 
 import threading
+import traceback
 from random import Random
 
 import pytest
@@ -9,17 +10,11 @@ import redis
 from tests.engine.rig import random_tokens
 from tests.server.support import Server, save_tiny_chat_model, wait_until
 from tests.tiers.shared_rig import PASSWORD
-from tests.tiny import Oracle
 from trunkline.errors import StartupError
 from trunkline.settings import Settings
 from trunkline.tiers import shared_link
 
 DOCUMENT = random_tokens(600, 0)
-
-
-@pytest.fixture(scope="module")
-def oracle(llama):
-    return Oracle(llama)
 
 
 def assert_shares_again(one, other):
@@ -136,6 +131,13 @@ def test_a_bad_url_is_refused_without_being_quoted(url):
     with pytest.raises(StartupError, match="--shared-cache takes") as refusal:
         Settings(model="m", shared_cache=url.format(PASSWORD))
     assert PASSWORD not in str(refusal.value)
+
+
+@pytest.mark.parametrize("option", ["socket_timeout=soon", "{}=1", "protocol=9"])
+def test_a_bad_option_is_refused_without_being_quoted(store, option):
+    with pytest.raises(StartupError, match="unknown option") as refusal:
+        shared_link.Link(f"{store.url}?{option.format(PASSWORD)}")
+    assert PASSWORD not in "".join(traceback.format_exception(refusal.value))
 
 
 def test_a_server_counts_shared_hits_and_never_shows_the_password(replica, store, tmp_path):

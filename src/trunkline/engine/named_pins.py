@@ -1,5 +1,7 @@
 """Keeps storage's list of named pins, and the other replicas', in step with the cache's."""
 
+import time
+
 from trunkline.cache.pins import PinBook
 from trunkline.plan import PinNotice
 from trunkline.records import NamedPin
@@ -16,6 +18,7 @@ class NamedPins:
         stored = storage.named_pins() if storage else []
         self.dormant = {(pin.namespace.tenant, pin.name): pin for pin in stored}
         self._known = dict(self.dormant)  # as last stored or heard of, and so no news to the others
+        self._lapses_at: dict[tuple[str, str], float] = {}  # for dormant pins that came with a ttl
         for key, pin in self.dormant.items():
             if peers and pin.ttl is None:
                 peers.announce(PinNotice(*key, pin), is_old=True)
@@ -36,11 +39,25 @@ class NamedPins:
         key = notice.tenant, notice.name
         self._drop(*key)
         self._known.pop(key, None)
+        self._lapses_at.pop(key, None)
         if notice.pin:
             self.dormant[key] = self._known[key] = notice.pin
             self._stored_revision = None
+            if notice.pin.ttl is not None:
+                self._lapses_at[key] = time.monotonic() + notice.pin.ttl
+
+    def renew(self, pin: NamedPin) -> None:
+        """A pin that is made again is news too: elsewhere it may have lapsed, or be about to."""
+        key = pin.namespace.tenant, pin.name
+        if self._peers and self._known.get(key) == pin:
+            self._peers.announce(PinNotice(*key, pin))
 
     def store_if_changed(self) -> None:
+        self._lapses_at = {key: at for key, at in self._lapses_at.items() if key in self.dormant}
+        for key, lapses_at in self._lapses_at.items():
+            if lapses_at < time.monotonic():
+                del self.dormant[key]
+                self._stored_revision = None
         if not self._storage or self._stored_revision == self._book.revision:
             return
         self._stored_revision = self._book.revision

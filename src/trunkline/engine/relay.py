@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import count
 
 from trunkline.engine.named_pins import NamedPins
-from trunkline.messages import Abort, Command, EngineInfo, Flush, Submit, Unpin
+from trunkline.messages import Abort, Command, EngineInfo, Flush, Submit
 from trunkline.plan import FlushNotice
 from trunkline.records import NamedPin, PinRequest, Sampling
 from trunkline.tiers.interface import Peers
@@ -24,27 +24,32 @@ class Relay:
         self._named_pins = named_pins
         self._info = info
         self._ids = count(-1, -1)  # the front end's are not negative, so it passes over the answers
-        self._requests: dict[tuple[str, str], int] = {}  # the latest that was to bring each pin
+        self._requests: dict[tuple[str, str], int] = {}  # those that were to bring the dormant pins
 
     def commands(self) -> Iterator[Command]:
+        # A pin that is still on its way must not undo a later change made here.
+        for key in [key for key in self._requests if key not in self._named_pins.dormant]:
+            yield from self._abort(key)
         for notice in self._peers.news():
             if isinstance(notice, FlushNotice):
                 yield Flush(next(self._ids), notice.tenant, relayed=True)
                 continue
-            yield from self._abort(notice.tenant, notice.name)
+            yield from self._abort(key := (notice.tenant, notice.name))
             self._named_pins.hear(notice)
             if notice.pin and (submit := pin_request(next(self._ids), notice.pin, self._info)):
-                self._requests[notice.tenant, notice.name] = submit.request_id
+                self._requests[key] = submit.request_id
                 yield submit
 
     def overruled_by(self, command: Command) -> Iterator[Abort]:
-        """A pin that is still on its way must not undo a later change made here."""
-        if isinstance(command, Unpin):
-            yield from self._abort(command.tenant, command.name)
-        elif isinstance(command, Submit):
-            for name in {pin.name for pin in command.pins} - {None}:
-                yield from self._abort(command.namespace.tenant, name)
+        """A pin asked for here is the latest word on its name, even if it changes nothing."""
+        if not isinstance(command, Submit):
+            return
+        for pin in command.pins:
+            if pin.name is not None:
+                tokens = command.prompt[: pin.length]
+                self._named_pins.renew(NamedPin(command.namespace, pin.name, tokens, pin.ttl))
+                yield from self._abort((command.namespace.tenant, pin.name))
 
-    def _abort(self, tenant: str, name: str | None) -> Iterator[Abort]:
-        for key in [key for key in self._requests if key[0] == tenant and name in (None, key[1])]:
+    def _abort(self, key: tuple[str, str]) -> Iterator[Abort]:
+        if key in self._requests:
             yield Abort(self._requests.pop(key))

@@ -219,7 +219,7 @@ class DiskStore:
                 pins[:] = [pin for pin in pins if pin.namespace.tenant != job.tenant]
         return heads
 
-    def _kept_lengths(self, keep: Iterable[tuple[Namespace, Tokens, with_checkpoint]]) -> dict[Entry, int]:
+    def _kept_lengths(self, keep: Iterable[tuple[Namespace, Tokens]]) -> dict[Entry, int]:
         kept: dict[Entry, int] = {}
         for namespace, tokens in keep:
             for entry, length in self.catalog.match(cut(self._fingerprint, namespace, tokens)):

@@ -1,28 +1,43 @@
-"""Tells whether state is all numbers, where no token has yet been drawn from it to show that."""
+"""Tells whether state is all numbers, where no token has yet been drawn from it to show that.
 
+It computes with numpy. Torch would start a second pool of threads for the caller's, which slows the model's.
+"""
+
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from trunkline.runner.runner import Runner
+
+# With every bit of the exponent set, a value is infinite or NaN.
+_EXPONENTS = {torch.float32: 0x7F800000, torch.bfloat16: 0x7F80, torch.float16: 0x7C00}
 
 
 class FiniteCheck:
     def __init__(self, runner: Runner) -> None:
         state = runner.model.state
-        self._row_groups = len(runner.model.row_groups)  # later pools may have slots that nothing writes
+        self._row_groups = len(runner.model.row_groups)  # later pools have no say in an answer
         views = sorted(state.views(0), key=lambda view: -view.itemsize) if state else []
         self._parts = [(view.dtype, view.nbytes) for view in views]  # in the order that `Carrier` packs them
 
     def rows(self, state: list[Tensor]) -> bool:
-        return all(map(_is_finite, state[: self._row_groups]))
+        return all(_is_finite(_bytes(pool), pool.dtype) for pool in state[: self._row_groups])
 
     def checkpoint(self, state: list[Tensor]) -> bool:
         """Its rows are only bytes, which may look like anything in a pool's own dtype."""
-        packed = torch.cat([pool.reshape(-1).view(torch.uint8) for pool in state])
-        sizes = [size for _, size in self._parts]
-        parts = zip(packed[: sum(sizes)].split(sizes), self._parts, strict=True)
-        return all(_is_finite(part.view(dtype)) for part, (dtype, _) in parts)
+        rest = np.concatenate([_bytes(pool) for pool in state])
+        for dtype, size in self._parts:
+            part, rest = rest[:size], rest[size:]
+            if not _is_finite(part, dtype):
+                return False
+        return True
 
 
-def _is_finite(values: Tensor) -> bool:
-    return not values.numel() or all(bound.isfinite() for bound in values.aminmax())
+def _bytes(pool: Tensor) -> NDArray[np.uint8]:
+    return pool.view(torch.uint8).numpy().reshape(-1)
+
+
+def _is_finite(values: NDArray[np.uint8], dtype: torch.dtype) -> bool:
+    exponent = _EXPONENTS[dtype]
+    return bool((values.view(f"u{dtype.itemsize}") & exponent).max(initial=0) < exponent)

@@ -55,6 +55,7 @@ class _Lease:
     key: str  # the one that is renewed
     segments: list[Segment]  # still to be published
     advanced_at: float
+    is_abandoned: bool = False
 
 
 def _name_key(tenant: str, segment: Segment) -> str:
@@ -86,7 +87,7 @@ class Leases:
         return False, whole[-1].start + SEGMENT_TOKENS
 
     def published(self, claim: Claim, end: int) -> None:
-        if lease := self._held.get(claim):
+        if (lease := self._held.get(claim)) and not lease.is_abandoned:
             done = [segment for segment in lease.segments if segment.start + segment.length <= end]
             lease.segments, lease.advanced_at = lease.segments[len(done) :], time.monotonic()
             self._link.run(("UNLINK", _name_key(lease.tenant, segment)) for segment in done)
@@ -96,17 +97,21 @@ class Leases:
         """What cannot be published is not worth anyone's wait."""
         self._refused_until = time.monotonic() + _REFUSAL_SECONDS
 
-    def give_up(self, claim: Claim) -> None:
-        if (lease := self._held.pop(claim, None)) and self._link.up:
-            names = (_name_key(lease.tenant, segment) for segment in lease.segments)
-            self._link.call("UNLINK", lease.key, f"{lease.key}:wishes", *names)
+    def abandon(self, claim: Claim) -> None:
+        """Uses no network: the next renewal gives the lease up."""
+        if lease := self._held.get(claim):
+            lease.is_abandoned = True
 
     def renew_all(self) -> None:
         for claim, lease in list(self._held.items()):
-            if claim.closed or not self._link.up or time.monotonic() - lease.advanced_at > _STALL_SECONDS:
-                self.give_up(claim)
-            else:
+            has_stalled = time.monotonic() - lease.advanced_at > _STALL_SECONDS
+            if self._link.up and not (claim.closed or lease.is_abandoned or has_stalled):
                 self._renew(claim, lease)
+                continue
+            del self._held[claim]
+            if self._link.up:
+                names = (_name_key(lease.tenant, segment) for segment in lease.segments)
+                self._link.call("UNLINK", lease.key, f"{lease.key}:wishes", *names)
 
     def _renew(self, claim: Claim, lease: _Lease) -> None:
         segments = claim.end // SEGMENT_TOKENS + 1

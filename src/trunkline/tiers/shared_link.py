@@ -9,6 +9,7 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
+from trunkline.errors import StartupError
 from trunkline.tiers.disk_index import owner_of
 from trunkline.tiers.fault_log import FaultLog
 
@@ -28,13 +29,17 @@ class Link:
     def __init__(self, url: str) -> None:
         self.up = False  # while False, no job touches the network; the board's next exchange restores it
         self.log = FaultLog(logging.getLogger(__name__), "shared cache")
-        self._client = redis.Redis.from_url(
-            url,
-            protocol=2,
-            socket_timeout=_SOCKET_SECONDS,
-            socket_connect_timeout=_SOCKET_SECONDS,
-            retry=Retry(NoBackoff(), 0),
-        )
+        try:
+            self._client = redis.Redis.from_url(
+                url,
+                protocol=2,
+                socket_timeout=_SOCKET_SECONDS,
+                socket_connect_timeout=_SOCKET_SECONDS,
+                retry=Retry(NoBackoff(), 0),
+            )
+            self._client.connection_pool.make_connection()  # checks the options, and connects to nothing
+        except (TypeError, ValueError, redis.RedisError):  # the message may quote part of a password
+            raise StartupError("--shared-cache has an unknown option, or a bad value, after its ?") from None
 
     def call(self, *command: str | bytes | int) -> Any:
         return self.run([command])[0]

@@ -33,6 +33,11 @@ def payload_key(tenant: str, segment: Segment) -> str:
     return key_of("state", tenant, segment.key.hex())
 
 
+def pins_key(tenant: str, fingerprint: bytes) -> str:
+    """Among the state, so that a flush removes the pins of models that no replica runs any more."""
+    return key_of("state", tenant, f"{fingerprint.hex()}:pins")
+
+
 def _children_key(tenant: str, segment: Segment) -> str:
     return key_of("state", tenant, f"{segment.parent.hex()}:children")
 
@@ -130,6 +135,7 @@ class SharedStore:
                     heads[segment.head(length)] = [pool[:length] for pool in state]
             progress()
         spared = {key(tenant, segment).encode() for segment in kept for key in (payload_key, _offsets_key)}
+        spared.add(pins_key(tenant, self._fingerprint).encode())
         cursor = None
         while cursor != 0:
             pattern = key_of("state", tenant, "*")

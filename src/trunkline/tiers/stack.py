@@ -34,7 +34,7 @@ class Stack:
 
     def collect(self) -> list[tuple[StorageJob, int]]:
         self._shared.compute_rate = self.compute_rate
-        ended = []
+        ended: list[tuple[StorageJob, int]] = []
         if self._disk:
             self._disk.compute_rate, self._disk.paced = self.compute_rate, self.paced
         for job, outcome in self._disk.collect() if self._disk else ():

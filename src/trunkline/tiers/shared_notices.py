@@ -1,0 +1,91 @@
+"""Notices: the fields of a hash in the shared store, each with a stamp and a checksum.
+
+The later stamp wins. Each replica remembers the latest that it knows and writes it again wherever the store
+has less, so a notice outlives eviction, damage, a restart and a lost connection.
+"""
+
+import time
+from collections.abc import Iterable
+
+import redis
+import xxhash
+
+from trunkline.tiers.shared_link import Link
+
+_TTL_SECONDS = 30 * 86400  # after the last replica has left
+_MOST_NOTICES = 2**12  # far more than replicas write, so only damage meets it
+_SEAL_BYTES = 16
+_STAMPS = f"""
+local found = {{}}
+for _, name in ipairs(redis.call('HKEYS', KEYS[1])) do
+  if #found == 2 * {_MOST_NOTICES} then break end
+  if #name <= 32 and redis.call('HSTRLEN', KEYS[1], name) == {_SEAL_BYTES} then
+    found[#found + 1] = name
+    found[#found + 1] = redis.call('HGET', KEYS[1], name)
+  end
+end
+redis.call('EXPIRE', KEYS[1], {_TTL_SECONDS})
+return found
+"""
+_READ = "return (redis.call('HGET', KEYS[1], ARGV[1]) or ''):sub(1, tonumber(ARGV[2]))"
+# A full store lets a script finish once it has begun with a deletion.
+_WRITE = f"""
+redis.call('HDEL', KEYS[1], ARGV[1])
+redis.call('HSET', KEYS[1], unpack(ARGV))
+redis.call('EXPIRE', KEYS[1], {_TTL_SECONDS})
+"""
+
+
+def stamp_after(known: int) -> int:
+    return max(time.time_ns(), known + 1)
+
+
+def age_seconds(stamp: int) -> float:
+    return (time.time_ns() - stamp) / 1e9
+
+
+class Notices:
+    """One hash. Blocking, for any thread. What is missing or damaged has the stamp 0."""
+
+    def __init__(self, link: Link, key: str) -> None:
+        self.key = key
+        self._link = link
+
+    def stamp(self, name: bytes) -> int:
+        return self._unseal(name, self._link.call("EVAL", _READ, 1, self.key, name, _SEAL_BYTES))
+
+    def body(self, name: bytes, most_bytes: int) -> tuple[int, bytes]:
+        """With its own stamp, since the notice may have been replaced meanwhile."""
+        value = self._link.call("EVAL", _READ, 1, self.key, b"body:" + name, _SEAL_BYTES + most_bytes)
+        return self._unseal(name, value), value[_SEAL_BYTES:]
+
+    def write(self, name: bytes, stamp: int, body: bytes = b"") -> bool:
+        fields = [name, self._seal(name, stamp, b"")]
+        fields += [b"body:" + name, self._seal(name, stamp, body)] if body else []
+        try:
+            self._link.call("EVAL", _WRITE, 1, self.key, *fields)
+        except redis.ResponseError as error:  # the store may still be read, and erased
+            self._link.log.report("cannot tell the other replicas yet", type(error).__name__)
+            return False
+        return True
+
+    def remove(self, name: bytes) -> None:
+        self._link.call("HDEL", self.key, name, b"body:" + name)
+
+    def stamps_in(self, flat: list[bytes]) -> dict[bytes, int]:
+        return {name: self._unseal(name, value) for name, value in zip(flat[::2], flat[1::2], strict=True)}
+
+    def _seal(self, name: bytes, stamp: int, body: bytes) -> bytes:
+        content = stamp.to_bytes(8, "little") + body
+        return xxhash.xxh3_64_digest(self.key.encode() + name + content) + content
+
+    def _unseal(self, name: bytes, value: bytes) -> int:
+        is_sound = value[:8] == xxhash.xxh3_64_digest(self.key.encode() + name + value[8:])
+        return int.from_bytes(value[8:_SEAL_BYTES], "little", signed=True) if is_sound else 0
+
+
+def read_stamps(link: Link, hashes: Iterable[Notices]) -> dict[Notices, dict[bytes, int]]:
+    """In one round trip, and in the order given."""
+    hashes = list(hashes)
+    answers = link.run(("EVAL", _STAMPS, 1, notices.key) for notices in hashes)
+    return {notices: notices.stamps_in(flat) for notices, flat in zip(hashes, answers, strict=True)}

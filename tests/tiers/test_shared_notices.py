@@ -1,0 +1,174 @@
+"""Flushes and named pins reach every replica, and stay done."""
+
+import threading
+import time
+from unittest.mock import ANY
+
+import pytest
+
+from tests.engine.rig import random_tokens
+from tests.server.support import wait_until
+from trunkline.messages import Done, Failed
+from trunkline.records import CacheUsage
+from trunkline.tiers import shared, shared_pins
+
+DOCUMENT = random_tokens(600, 0)
+OTHER = random_tokens(300, 1)
+pytestmark = pytest.mark.usefixtures("patience")
+
+
+def in_memory(replica):
+    return replica.stats.device_tokens
+
+
+def test_a_flush_erases_all_but_pins_everywhere(replica, store, oracle, tmp_path):
+    one, other = replica(), replica(disk_cache=tmp_path / "disk")
+    one.ask(DOCUMENT)
+    one.pin("manual", DOCUMENT[:180])
+    other.wait_until(other.pins)
+    other.ask(DOCUMENT)
+    assert store.holds(DOCUMENT[180:188])
+    assert one.flush() == Done(ANY)
+    assert store.holds(DOCUMENT[172:180])
+    assert not any(store.holds(DOCUMENT[at : at + 8]) for at in range(180, 590, 50))
+    other.wait_until(lambda: in_memory(other) == 180)
+    reply = other.ask(DOCUMENT)
+    assert reply.cache == CacheUsage(device=180, pinned_tokens=180)
+    reply.assert_matches(oracle)
+    assert replica().stats.prefill_tokens == 1  # a later starter loads the pin
+
+
+def test_a_replica_that_has_not_heard_of_a_flush_cannot_undo_it(replica, store, monkeypatch):
+    one, deaf = replica(), replica()
+    deaf.ask(DOCUMENT)
+    missed = threading.Event()
+    with monkeypatch.context() as patch:
+        patch.setattr(deaf.tier.board, "exchange", missed.set)
+        missed.wait()
+        one.flush()
+        assert deaf.ask(DOCUMENT).cache.device == 599
+        assert not store.holds(DOCUMENT[:8])
+    deaf.wait_until(lambda: not in_memory(deaf))
+
+
+def test_a_replica_that_was_away_catches_up_once(replica, tmp_path):
+    one, away = replica(), replica(disk_cache=tmp_path)
+    away.ask(DOCUMENT)
+    away.pin("manual", OTHER)
+    away.engine.close()
+    one.wait_until(one.pins)
+    one.unpin("manual")
+    one.flush()
+    back = replica(disk_cache=tmp_path)
+    assert (back.pins(), back.ask(DOCUMENT).cache) == ({}, CacheUsage())
+    back.engine.close()
+    assert replica(disk_cache=tmp_path).ask(DOCUMENT).cache.disk == 599
+
+
+def test_notices_outlive_the_store(replica, store, monkeypatch):
+    one, other = replica(), replica()
+    other.ask(DOCUMENT)
+    store.kill()
+    one.pin("manual", OTHER)
+    with monkeypatch.context() as patch:
+        patch.setattr(shared, "PATIENCE_SECONDS", 0.1)
+        assert one.flush() == Failed(ANY, "not_erased", ANY)
+    store.start()
+    other.wait_until(lambda: other.pins() and in_memory(other) == len(OTHER))
+
+
+def test_a_pin_is_replaced_and_removed_everywhere(replica):
+    one, other = replica(), replica()
+    one.pin("manual", DOCUMENT)
+    other.wait_until(lambda: other.pins() == {"manual": 600})
+    assert other.ask([*DOCUMENT, 1]).cache == CacheUsage(device=600, pinned_tokens=600)
+    other.pin("manual", OTHER)
+    one.wait_until(lambda: one.pins() == {"manual": 300})
+    assert replica().pins() == {"manual": 300}
+    one.unpin("manual")
+    other.wait_until(lambda: not other.pins())
+    assert (other.stats.pinned_tokens, replica().pins()) == (0, {})
+
+
+def test_a_save_asked_for_as_a_flush_is_heard_cannot_undo_it(replica, store, monkeypatch):
+    one, other = replica(), replica()
+    jobs, resume = other.tier._jobs, threading.Event()
+    lacks = jobs.store.lacks
+    monkeypatch.setattr(jobs.store, "lacks", lambda *arguments: resume.wait() and lacks(*arguments))
+    first = other.submit(OTHER[:50], 1)  # its save holds up the next
+    wait_until(lambda: other.step() or first.finish_reasons)
+    launch = other.runner.launch
+
+    def flush_meanwhile(spans):
+        one.flush()
+        wait_until(lambda: other.tier.board._heard)
+        return launch(spans)
+
+    monkeypatch.setattr(other.runner, "launch", flush_meanwhile)
+    second = other.submit(DOCUMENT[:100], 1)
+    wait_until(lambda: other.step() or second.finish_reasons)
+    wait_until(lambda: other.step() or other.tier.board.epoch(""))
+    resume.set()
+    other.finish()
+    assert not store.payloads()
+
+
+def test_an_unpin_and_a_flush_pass_a_full_store(replica, store):
+    one, other = replica(), replica()
+    one.pin("manual", DOCUMENT)
+    other.wait_until(lambda: in_memory(other) == 600)
+    store.client.config_set("maxmemory", 1)
+    one.unpin("manual")
+    assert one.flush() == Done(ANY)
+    other.wait_until(lambda: not in_memory(other))
+    assert not store.holds(DOCUMENT[:8])
+
+
+def test_a_flush_removes_the_pins_of_a_model_that_has_gone(replica, store):
+    old = replica(dtype="bfloat16")
+    old.pin("manual", DOCUMENT)
+    old.engine.close()
+    assert store.holds(DOCUMENT)
+    replica().flush()
+    assert not store.holds(DOCUMENT[:8])
+
+
+def test_a_pin_that_is_made_again_comes_back_where_it_had_lapsed(replica):
+    one, other = replica(), replica()
+    one.pin("manual", DOCUMENT, ttl=3600)
+    other.wait_until(lambda: other.stats.pinned_tokens)
+    other.engine.scheduler.cache.pins._clock = lambda: time.monotonic() + 3601
+    assert not other.pins()
+    one.pin("manual", DOCUMENT, ttl=3600)
+    other.wait_until(lambda: other.stats.pinned_tokens == 600)
+
+
+def test_a_lapsed_pin_leaves_nothing_behind(replica, store):
+    one, cramped = replica(), replica(pin_budget=0.01)
+    one.pin("manual", DOCUMENT, ttl=2)
+    cramped.wait_until(cramped.pins)
+    cramped.wait_until(lambda: not cramped.pins())
+    one.wait_until(lambda: not one.pins())
+    one.flush()
+    wait_until(lambda: not store.holds(DOCUMENT[:8]))
+    assert not cramped.engine.relay._requests
+
+
+def test_a_pin_on_its_way_does_not_undo_an_unpin(replica):
+    one, other = replica(), replica()
+    one.pin("manual", DOCUMENT)
+    wait_until(lambda: other.step() or other.engine.scheduler.requests)
+    assert [pin.name for pin in other.unpin("manual").pins] == ["manual"]
+    assert not other.pins()
+    one.wait_until(lambda: not one.pins())
+
+
+def test_removals_do_not_pile_up(replica, store, monkeypatch):
+    monkeypatch.setattr(shared_pins, "_MOST_REMOVALS", 3)
+    one = replica()
+    for number in range(10):
+        one.pin(str(number), OTHER[:20])
+        one.unpin(str(number))
+    one.engine.close()
+    [key] = store.client.keys("*:pins")
+    assert store.client.hlen(key) == 2 * 3
