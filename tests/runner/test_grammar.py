@@ -9,6 +9,7 @@ import pytest
 
 from tests.text.families import MARKERS, NOTE, TEMPLATES, THINKING, TOOLS, WEATHER
 from tests.text.vocabulary import EOS, save_byte_tokenizer
+from trunkline.errors import RequestError
 from trunkline.frontend.generation import Choice
 from trunkline.frontend.prepare import Preparer
 from trunkline.messages import EngineInfo, Generated
@@ -127,3 +128,27 @@ def test_a_reply_that_its_grammar_ended_early_is_reported_as_cut_short(tmp_path,
     choice = Choice(rig.tokenizer, rig.job)
     choice.add(Generated(0, 0, [*rig.encode(text), EOS], None, "stop"))
     assert choice.finish_reason == reason
+
+
+def held_to(schema):
+    return {"type": "json_schema", "json_schema": {"schema": schema}}
+
+
+def test_a_short_schema_that_dictates_a_gigabyte_is_followed_a_token_at_a_time(tmp_path):
+    dictated = {"type": "array", "items": {"const": "a" * 10**4}, "minItems": 10**5}
+    rig = Rig(tmp_path, TEMPLATES["hermes"], response_format=held_to({"anyOf": [{"const": 1}, dictated]}))
+    assert "no_forcing" in rig.job.submit.sampling.grammar
+    assert rig.allowed(rig.encode('["aa')) == rig.encode("a")
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        ({"$ref": "#"}, "cannot be enforced"),
+        ({"type": "string", "pattern": r"(?i)\pL" * 30_000}, "too complex"),
+    ],
+    ids=["endless", "slow"],
+)
+def test_a_schema_that_is_endless_or_slow_to_compile_is_refused_behind_reasoning_too(tmp_path, schema, cause):
+    with pytest.raises(RequestError, match=cause):
+        Rig(tmp_path, THINKING, response_format=held_to(schema))

@@ -150,6 +150,27 @@ def test_a_miss_names_its_place_as_the_caller_numbers_it(actor):
 
 
 @pytest.mark.parametrize(
+    ("block", "words"),
+    [
+        (
+            {"type": "image", "source": {}},
+            "[An image or a file is left out here: this model reads only text.]",
+        ),
+        ({"type": "tool_reference", "tool_name": "note"}, "You can call note.\n"),
+    ],
+)
+def test_a_result_that_is_not_text_is_put_into_words(actor, block, words):
+    def answer(content):
+        use = {"type": "tool_use", "id": "1", "name": "note", "input": {}}
+        result = {"type": "tool_result", "tool_use_id": "1", "content": content}
+        turns = [{"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}]
+        return ask(actor, [ASK, *turns], max_tokens=1)
+
+    count = prompt_tokens(answer([block]))
+    assert answer(words).usage.cache_read_input_tokens == count - 1
+
+
+@pytest.mark.parametrize(
     ("changes", "cause"),
     [
         ({"messages": [{"role": "wizard", "content": "x"}]}, "messages[0].role"),

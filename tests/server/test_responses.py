@@ -10,6 +10,7 @@ from tests.text.families import NOTE, WEATHER
 
 ASK = {"role": "user", "content": "Weather?"}
 TOOLS = [{"type": "function", **tool} for tool in (WEATHER, NOTE)]
+IMAGE = {"type": "input_image", "image_url": "data:,"}
 
 
 def ask(server, items, streamed=False, **options):
@@ -79,6 +80,27 @@ def test_forced_calls_keep_their_namespace_and_text_its_format(server):
     assert ask(server, "Two?", text={"format": shape}).output_text == "[1, 2]"
 
 
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_custom_tool_takes_free_text_and_its_turn_is_reused(server, streamed):
+    grammar = {"type": "grammar", "syntax": "regex", "definition": "a+"}
+    group = {
+        "type": "namespace",
+        "name": "files",
+        "tools": [{"type": "custom", "name": "patch", "format": grammar}],
+    }
+    items = [{"type": "additional_tools", "role": "developer", "tools": [group]}, ASK]
+    choice = {"type": "custom", "namespace": "files", "name": "patch"}
+    quote = server.post("/tokenize", prompt='"', add_special_tokens=False)["tokens"]
+    options = {"tool_choice": choice, "extra_body": {"logit_bias": {quote[0]: 4}, "seed": 0}}
+    first = ask(server, items, streamed, **options)
+    (call,) = first.output
+    assert (call.type, call.namespace, call.name) == ("custom_tool_call", "files", "patch")
+    assert not call.input.startswith('{"input"')
+    result = {"type": "custom_tool_call_output", "call_id": call.call_id, "output": [IMAGE]}
+    second = ask(server, [*items, call, result], streamed, **options)
+    assert second.usage.input_tokens_details.cached_tokens >= first.usage.total_tokens - 1
+
+
 @pytest.mark.parametrize(
     ("changes", "field", "cause"),
     [
@@ -86,7 +108,8 @@ def test_forced_calls_keep_their_namespace_and_text_its_format(server):
         ({"input": [{"type": "item_reference", "id": "1"}]}, "input[0]", "whole conversation"),
         ({"input": [{"role": "wizard", "content": "x"}]}, "input[0].role", "wizard"),
         ({"input": [ASK, {"type": "function_call_output", "call_id": "7", "output": ""}]}, "input[1]", "'7'"),
-        ({"tools": [{"type": "custom", "name": "patch"}]}, "tools[0].type", "function"),
+        ({"input": [{"type": "additional_tools", "tools": TOOLS}]}, "input", "no message"),
+        ({"input": [{"role": "user", "content": [IMAGE]}]}, "input[0].content[0].type", "input_image"),
     ],
 )
 def test_what_cannot_be_done_is_refused_by_name(server, changes, field, cause):

@@ -98,3 +98,30 @@ def test_places_are_found_again_after_a_message_that_a_tag_would_change():
     chat = Chat([say("user", ""), say("assistant", "some longer reply " * 5), say("user", "last")])
     text = template.render(chat)
     assert text[template.locate(chat, text)[Place(1)] :] == "<last>"
+
+
+@families
+def test_messages_that_repeat_a_role_are_all_shown_in_order(family):
+    opening = [say("system", "rules"), say("system", "policy"), say("user", "notes"), say("user", "question")]
+    loop = [say("assistant", "preamble"), *LOOP[2:5], say("assistant", "answer"), LOOP[-1]]
+    text = template_of(family).render(Chat([*opening, *loop], tools=TOOLS))
+    words = ["rules", "policy", "notes", "question", "preamble", "get-weather", "first result", "follow-up"]
+    positions = [text.rindex(word) for word in words]
+    assert positions == sorted(positions)
+
+
+def test_a_reminder_that_has_no_role_does_not_cost_a_loop_its_reasoning():
+    only_first = "{% for m in messages[1:] if m.role == 'system' %}{{ raise_exception('first') }}{% endfor %}"
+    template = template_of(only_first + THINKING)
+    loop = [*LOOP[:2], {**LOOP[2], "reasoning_content": "a plan"}, LOOP[3], LOOP[7], LOOP[4]]
+    text = template.render(Chat(loop, tools=TOOLS))
+    assert text.index("a plan") < text.index("reminder") < text.index("<|turn|>tool\nsecond result")
+
+
+@pytest.mark.parametrize("shown", ["false", "messages[-1].role == 'user'"])
+def test_a_system_prompt_that_the_template_would_lose_is_kept(shown):
+    hiding = f"{{% for m in messages if m.role != 'system' or {shown} %}}"
+    template = template_of(TEMPLATES["hermes"].replace("{% for m in messages %}", hiding))
+    asking, looping = (template.render(Chat(LOOP[:length], tools=TOOLS)) for length in (2, 5))
+    assert "rules" in asking
+    assert looping.startswith(asking)

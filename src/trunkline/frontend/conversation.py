@@ -52,6 +52,11 @@ def content_of(part: Kind) -> Kind:
 
 CACHE_CONTROL = record({"type": one_of("ephemeral"), "ttl": DURATION})
 TEXT_PART = record({"type": one_of("text"), "text": STRING, "cache_control": CACHE_CONTROL}, ["type", "text"])
+# In a tool's result. An agent cannot take one back, so a refusal would fail each of its later requests too.
+MEDIA_PART = converted(
+    record({"type": STRING, "cache_control": CACHE_CONTROL}),
+    lambda part: {**part, "text": "[An image or a file is left out here: this model reads only text.]"},
+)
 _MESSAGE = record(
     {
         "role": one_of("system", "developer", "user", "assistant", "tool"),

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from trunkline.frontend.prepare import Job, Preparer
+from trunkline.frontend.prepare import Job
 from trunkline.messages import EXCERPT_TOKENS, Miss
 from trunkline.records import Tokens
 from trunkline.text.tokenizer import Tokenizer
@@ -20,7 +20,7 @@ def describe_miss(miss: Miss | None, job: Job, tokenizer: Tokenizer) -> dict[str
     prompt = job.submit.prompt
 
     def at(position: int, news: str) -> str:
-        return f"{Preparer.place_of(job, position) or job.request.prompt_field}: {news}"
+        return f"{job.place_of(position)}: {news}"
 
     opening = _quote(tokenizer.decode(prompt[miss.at_token : miss.at_token + EXCERPT_TOKENS]))
     lost = f"{miss.known_tokens - miss.at_token} tokens from {opening}"

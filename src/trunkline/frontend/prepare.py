@@ -12,19 +12,18 @@ from typing import NamedTuple
 import numpy as np
 
 from trunkline.errors import RequestError
+from trunkline.frontend.constraints import Constraints
 from trunkline.frontend.conversation import Conversation
 from trunkline.frontend.fields import INT32_MAX
 from trunkline.frontend.request import Options, Prefix, Prompt, Request
-from trunkline.frontend.tools import ToolUse, schemas_of, write_grammar
 from trunkline.messages import EngineInfo, Submit
 from trunkline.records import Namespace, PinRequest, Sampling, Tokens, common_length
 from trunkline.text.chat import Chat, Message, Place
-from trunkline.text.reply import END_THINK, THINK, Part, Syntax, Thinking
+from trunkline.text.reply import Part, Syntax, Thinking
 from trunkline.text.template import ChatTemplate
 from trunkline.text.tokenizer import Tokenizer
 
 _MAX_MARKS = 8
-_BANNED = -100.0  # as a logit bias
 _GREEDY_BELOW = 1e-5  # dividing logits by a smaller temperature could overflow
 
 _request_ids = itertools.count()
@@ -54,6 +53,13 @@ class Job:
     syntax: Syntax = field(default_factory=Syntax)
     ends: Sequence[End] = ()  # in the prompt's order
 
+    def place_of(self, token_index: int) -> str:
+        """The message or tool that a prompt's token belongs to, markup before it included."""
+        index = bisect_right(self.ends, token_index, key=lambda end: end.tokens)
+        if index == len(self.ends) or not isinstance(self.request.prompt, Conversation):
+            return self.request.prompt_field
+        return self.request.prompt.sources[self.ends[index].place]
+
 
 class _Encoded(NamedTuple):
     tokens: Tokens
@@ -68,6 +74,7 @@ class Preparer:
         self._template = template
         self._info = info
         self._eos_tokens = info.eos_tokens | tokenizer.eos_tokens
+        self._constraints = Constraints(tokenizer, template, self._eos_tokens)
 
     def prepare(self, request: Request) -> Job:
         options, field = request.options, request.prompt_field
@@ -79,17 +86,17 @@ class Preparer:
         if room < (0 if options.max_tokens == 0 else 1):
             raise _too_long(field, str(len(tokens)), context)
         pins = [*marked, PinRequest(min(options.prefix_length, len(tokens)), options.prefix_ttl)]
-        syntax = self._syntax(request, thinking)
+        syntax = self._constraints.syntax(request, thinking)
         submit = Submit(
             request_id=new_request_id(),
             prompt=tokens,
-            sampling=self._constrain(self._sampling(options, room), request, syntax),
+            sampling=self._constraints.apply(self._sampling(options, room), request, syntax),
             choices=options.n,
             namespace=Namespace(request.tenant, options.cache_salt),
             use_cache=options.cache_prompt,
             priority=options.priority,
             pins=tuple(pin for pin in pins if pin.length and pin.ttl and options.cache_prompt),
-            boundaries=_boundaries(ends) if self._info.checkpoint_tokens else (),
+            boundaries=self._boundaries(ends),
         )
         return Job(request, submit, syntax, ends)
 
@@ -126,16 +133,7 @@ class Preparer:
             return None
         quiet = Options(max_tokens=0, priority=INT32_MAX, cache_salt=options.cache_salt)
         ahead = self.prepare(Request(tokens, quiet, job.request.tenant))
-        boundaries = _boundaries(ends) if self._info.checkpoint_tokens else ()
-        return replace(ahead, submit=replace(ahead.submit, boundaries=boundaries))
-
-    @staticmethod
-    def place_of(job: Job, token_index: int) -> str | None:
-        """The message or tool that a prompt's token belongs to, markup before it included."""
-        index = bisect_right(job.ends, token_index, key=lambda end: end.tokens)
-        if index == len(job.ends) or not isinstance(job.request.prompt, Conversation):
-            return None
-        return job.request.prompt.sources.get(job.ends[index].place)
+        return replace(ahead, submit=replace(ahead.submit, boundaries=self._boundaries(ends)))
 
     def count(self, request: Request, limit: int) -> int:
         return len(self._encode(request, limit).tokens)
@@ -207,46 +205,12 @@ class Preparer:
             self._encode_opening(*sequel, len(chat.messages), None)[0] for sequel in sequels
         )
 
-    def _syntax(self, request: Request, thinking: Thinking) -> Syntax:
-        prompt, has_schema = request.prompt, request.options.response_format is not None
-        if not isinstance(prompt, Conversation):
-            return Syntax(ends_in_json=has_schema)
-        use = prompt.tool_use
-        if not (prompt.separate_reasoning or use.mode != "none" or has_schema):
-            thinking = "no"
-        calls = None if use.mode == "none" else self._template.dialect.calls
-        markers = [*(calls.markers if calls else ()), *(() if thinking == "no" else (THINK, END_THINK))]
-        return Syntax(
-            thinking=thinking,
-            calls=calls,
-            schemas=schemas_of(prompt.chat.tools),
-            parallel=use.parallel,
-            ends_in_json=has_schema or use.mode == "required",
-            marker_tokens=self._single_tokens(markers),
-        )
-
-    def _single_tokens(self, texts: Iterable[str]) -> dict[str, int]:
-        encoded = ((text, self._tokenizer.encode(text, add_special_tokens=False)) for text in texts if text)
-        # Some tokenizers put a space before any text.
-        return {
-            text: tokens[-1]
-            for text, tokens in encoded
-            if self._tokenizer.token_bytes(tokens[-1]) == text.encode()
-        }
-
-    def _constrain(self, sampling: Sampling, request: Request, syntax: Syntax) -> Sampling:
-        prompt, schema = request.prompt, request.options.response_format
-        use = prompt.tool_use if isinstance(prompt, Conversation) else ToolUse()
-        if use.mode == "none" and use.names:  # the tools stay in the prompt, so that it stays cached
-            openers = self._single_tokens([self._template.dialect.calls.opener]).values()
-            sampling = replace(
-                sampling, logit_bias={**sampling.logit_bias, **dict.fromkeys(openers, _BANNED)}
-            )
-        grammar = write_grammar(syntax, use, schema, request.format_field)
-        if grammar is None:
-            return sampling
-        self._tokenizer.encode("", add_special_tokens=False)  # refuses if there is no vocabulary
-        return replace(sampling, grammar=grammar, stop_tokens=sampling.stop_tokens | self._eos_tokens)
+    def _boundaries(self, ends: Sequence[End]) -> tuple[int, ...]:
+        """One message starts where another ends, or the last tool. So does the reply's header."""
+        if not self._info.checkpoint_tokens:
+            return ()
+        before_tools = {end for end, following in itertools.pairwise(ends) if following.place.is_tool}
+        return tuple(sorted({end.tokens for end in ends if end not in before_tools} - {0}))
 
     def _sampling(self, options: Options, room: int) -> Sampling:
         self.check_vocabulary(list(options.logit_bias), "logit_bias")
@@ -273,12 +237,6 @@ class Preparer:
 
 def _ends(lengths: dict[Place, int]) -> list[End]:
     return [End(length, place) for place, length in lengths.items() if place.offset is None]
-
-
-def _boundaries(ends: Sequence[End]) -> tuple[int, ...]:
-    """One message starts where another ends, or the last tool. So does the reply's header."""
-    before_tools = {end for end, following in itertools.pairwise(ends) if following.place.is_tool}
-    return tuple(sorted({end.tokens for end in ends if end not in before_tools} - {0}))
 
 
 def _common_prefix(sequences: Iterable[Tokens]) -> Tokens:

@@ -1,4 +1,4 @@
-"""Tools, calls and response formats: the fields that name them, and what they ask of a reply."""
+"""Tools, calls and response formats: the fields that name them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -19,9 +19,6 @@ from trunkline.frontend.fields import (
     variant,
 )
 from trunkline.text.calls import Call
-from trunkline.text.chat import Tool
-from trunkline.text.grammar import GrammarWriter
-from trunkline.text.reply import Syntax
 
 MAX_TOOLS = 1024
 
@@ -99,21 +96,3 @@ def read_tool_use(checked: Mapping[str, Any]) -> ToolUse:
     if choice == "required" and not tools:
         raise RequestError("tool_choice requires a call, but there are no tools", "tool_choice")
     return ToolUse(choice if tools else "none", list(names), strict, checked.get("parallel_tool_calls", True))
-
-
-def schemas_of(tools: Sequence[Tool]) -> dict[str, Mapping[str, Any]]:
-    return {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools}
-
-
-def write_grammar(syntax: Syntax, use: ToolUse, schema: Mapping[str, Any] | None, field: str) -> str | None:
-    """None if the reply is free. `field` is what the caller calls `schema`."""
-    if use.mode == "required" or (use.mode == "auto" and use.strict and schema is None):
-        writer = GrammarWriter(syntax, "tools")
-        return writer.finish(writer.calls(use.names, use.strict, optional=use.mode == "auto"))
-    if schema is None:
-        return None
-    writer = GrammarWriter(syntax, field)
-    answer = writer.json(schema)
-    return writer.finish(
-        f"{answer} | {writer.calls(use.names, use.strict)}" if use.mode == "auto" else answer
-    )

@@ -9,6 +9,7 @@ from fastapi import APIRouter, Response
 from trunkline.frontend.conversation import (
     CACHE_CONTROL,
     MAX_MESSAGES,
+    MEDIA_PART,
     TEXT_PART,
     content_of,
     read_conversation,
@@ -18,6 +19,7 @@ from trunkline.frontend.fields import (
     OBJECT,
     STRING,
     Kind,
+    converted,
     list_of,
     one_of,
     record,
@@ -46,7 +48,15 @@ def _message(**blocks: Kind) -> Kind:
     return record({"role": STRING, "content": content_of(variant("type", blocks))}, ["content"])
 
 
-_TEXTS = content_of(TEXT_PART)
+_REFERENCE = converted(
+    _block({"tool_name": STRING}, "tool_name"),
+    lambda it: {**it, "text": f"You can call {it['tool_name']}.\n"},
+)
+_RESULT = content_of(
+    variant(
+        "type", {"text": TEXT_PART, "tool_reference": _REFERENCE, "image": MEDIA_PART, "document": MEDIA_PART}
+    )
+)
 _MESSAGE = variant(
     "role",
     {
@@ -54,7 +64,7 @@ _MESSAGE = variant(
         "user": _message(
             text=TEXT_PART,
             tool_result=_block(
-                {"tool_use_id": STRING, "content": _TEXTS, "is_error": BOOLEAN}, "tool_use_id"
+                {"tool_use_id": STRING, "content": _RESULT, "is_error": BOOLEAN}, "tool_use_id"
             ),
         ),
         "assistant": _message(
@@ -82,7 +92,7 @@ _BODY = record(
     {
         "model": STRING,
         "messages": list_of(_MESSAGE, 1, MAX_MESSAGES),
-        "system": _TEXTS,
+        "system": content_of(TEXT_PART),
         "tools": list_of(_TOOL, 0, MAX_TOOLS),
         "tool_choice": variant("type", {**dict.fromkeys(_TOOL_CHOICES, _CHOICE), "tool": _NAMED_CHOICE}),
         "thinking": record({"type": STRING}, ["type"]),

@@ -86,7 +86,10 @@ async def activity(call: Authorized) -> Response:
         "backend": f"{info.backend}, {info.dtype}",
         "tenant": call.tenant,
         "capacity": {"device": info.cache_tokens, "host": info.host_cache_tokens},
-        "has_disk": frontend.settings.disk_cache is not None,
+        "stores": {
+            "disk": bool(frontend.settings.disk_cache),
+            "shared": bool(frontend.settings.shared_cache),
+        },
         "period_seconds": PERIOD_SECONDS,
         "periods": [
             {"age": now - start, **sums} for start, sums in journal.periods if now - start < KEPT_SECONDS

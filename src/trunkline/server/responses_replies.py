@@ -9,7 +9,9 @@ from typing import Any
 from trunkline.errors import TrunklineError
 from trunkline.frontend.generation import Generation
 from trunkline.server.blocks import BlockWriter, Events
+from trunkline.server.responses_tools import Function, write_call
 from trunkline.server.usage import beside_usage
+from trunkline.text.calls import Call
 from trunkline.text.reply import Part, merge
 
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
@@ -17,11 +19,11 @@ _EVENT_STEMS = {"reasoning": "reasoning_text", "text": "output_text", "call": "f
 
 
 class ResponseWriter(BlockWriter):
-    def __init__(self, model: str, echoed: Mapping[str, Any], namespaces: Mapping[str, str]) -> None:
-        """A response repeats the request's `echoed` fields. `namespaces` is keyed by a tool's full name."""
+    def __init__(self, model: str, echoed: Mapping[str, Any], functions: Sequence[Function]) -> None:
+        """A response repeats the request's `echoed` fields."""
         super().__init__()
         self._id = secrets.token_hex(12)
-        self._namespaces = namespaces
+        self._functions = {function.definition["name"]: function for function in functions}
         self._sequence_numbers = itertools.count()
         self._response = {
             "id": f"resp_{self._id}",
@@ -76,11 +78,16 @@ class ResponseWriter(BlockWriter):
             yield self._event("content_part.added", block, part=_content(block))
 
     def _fill(self, block: Part, new_text: str) -> Events:
-        yield self._event(f"{_EVENT_STEMS[block.kind]}.delta", block, delta=new_text)
+        function = self._functions.get(block.name)
+        if not (function and function.is_custom):  # its input is known only once the arguments are whole
+            yield self._event(f"{_EVENT_STEMS[block.kind]}.delta", block, delta=new_text)
 
     def _close(self, block: Part, status: str = "completed") -> Events:
         done, item = f"{_EVENT_STEMS[block.kind]}.done", self._item(block, self._index, status)
-        if block.kind == "call":
+        if "input" in item:
+            yield self._event("custom_tool_call_input.delta", block, delta=item["input"])
+            yield self._event("custom_tool_call_input.done", block, input=item["input"])
+        elif block.kind == "call":
             yield self._event(done, block, name=item["name"], arguments=block.text)
         else:
             yield self._event(done, block, text=block.text)
@@ -110,16 +117,7 @@ class ResponseWriter(BlockWriter):
             return {**item, "type": "message", "role": "assistant", "content": [_content(block)]}
         if block.kind == "reasoning":
             return {**item, "type": "reasoning", "summary": [], "content": [_content(block)]}
-        call = {
-            **item,
-            "type": "function_call",
-            "call_id": block.id,
-            "name": block.name,
-            "arguments": block.text,
-        }
-        if namespace := self._namespaces.get(block.name):
-            return {**call, "namespace": namespace, "name": block.name.removeprefix(f"{namespace}.")}
-        return call
+        return item | write_call(Call(block.id, block.name, block.text), self._functions.get(block.name))
 
 
 def _content(block: Part) -> dict[str, Any]:

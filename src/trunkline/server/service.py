@@ -3,6 +3,7 @@
 import asyncio
 import codecs
 import hashlib
+import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ from trunkline.server.metrics import Metrics
 MAX_BODY_BYTES = 32 * 2**20
 _MAX_CONTAINERS = 2**20  # parsed, a body of empty lists takes twenty times its size
 _INLINE_BODY_BYTES = 2048  # tokenized in about a millisecond
+_MAY_HOLD_SCHEMA = re.compile(rb'schema"|parameters"|\\u00[67]')  # a short one can be slow to check
 
 _T = TypeVar("_T")
 
@@ -71,7 +73,7 @@ class Call:
     async def translate(self, read: Callable[[Any], _T]) -> _T:
         """Gives the JSON body to `read`: on another thread, if it could hold up streams."""
         body = await self._read_body()
-        if len(body) <= _INLINE_BODY_BYTES:
+        if len(body) <= _INLINE_BODY_BYTES and not _MAY_HOLD_SCHEMA.search(body):
             return read(_parse(body))
         return await asyncio.to_thread(lambda: read(_parse(body)))
 

@@ -43,7 +43,8 @@ class Dialect:
     def __init__(self, render: Callable[[Chat], str]) -> None:
         """`render` gives a chat to the template as it is."""
         self._render = render
-        self._takes_system = bool(self._try([_SYSTEM, _USER]))
+        self._takes_system = "probe-0" in self._try([_SYSTEM, _USER])
+        self._takes_repeats = bool(self._try([_USER, _LATER]))
         self._takes_later_system = bool(
             re.search("probe-2.*probe-3.*probe-4", self._try([_USER, _ANSWER, _REMINDER, _LATER]), re.DOTALL)
         )
@@ -54,13 +55,16 @@ class Dialect:
         known = written or (LFM if "Listoftools:" in text else None)
         self._knows_tools = known is not None and "probe-tool" in text and "probe-result" in text
         self._writes_calls = self._knows_tools and written is not None
+        # Mistral's older templates show the system prompt only while the last message is the user's.
+        looping = self._try([_SYSTEM, _USER, _CALLING, _RESULT], [_TOOL])
+        self._loses_system_in_loops = self._knows_tools and "probe-0" not in looping
         self.calls = known if known and self._knows_tools else HERMES
         asked, answered = (self._try([_SYSTEM, _USER, *rest]) for rest in ([], [_ANSWER, _LATER]))
         self.rewrites_turns = not answered.startswith(asked)
 
     def render(self, chat: Chat) -> str:
         arguments: list[str] = []
-        messages = self._join(self._translate(self._with_guide(chat), arguments))
+        messages = self._join(self._translate(chat, arguments))
         text = self._render(replace(chat, messages=messages, tools=chat.tools if self._knows_tools else ()))
         return _WRITTEN_STAND_IN.sub(lambda found: arguments[int(found[1])], text) if arguments else text
 
@@ -81,13 +85,13 @@ class Dialect:
             return [{**first, "content": f"{guide}\n\n{first['content']}"}, *rest]
         return [{"role": "system", "content": guide}, *chat.messages]
 
-    def _translate(self, messages: Sequence[Message], arguments: list[str]) -> Iterator[tuple[Message, bool]]:
+    def _translate(self, chat: Chat, arguments: list[str]) -> Iterator[tuple[Message, bool]]:
         """Each message for the template, and whether it should join a neighbour of the same role."""
-        leading = self._takes_system
-        for index, message in enumerate(messages):
+        leading = self._takes_system and not (chat.tools and self._loses_system_in_loops)
+        for index, message in enumerate(self._with_guide(chat)):
             role, content = message["role"], message["content"]
             leading = leading and role == "system"
-            if role == "system" and not (self._takes_later_system if index else self._takes_system):
+            if role == "system" and not (self._takes_later_system if index else leading):
                 yield {"role": "system" if leading else "user", "content": content}, True
             elif role == "tool" and not self._knows_tools:
                 yield {"role": "user", "content": f"<tool_response>\n{content}\n</tool_response>"}, True
@@ -115,16 +119,22 @@ class Dialect:
     def _join(self, messages: Iterator[tuple[Message, bool]]) -> list[Message]:
         """Many templates insist that roles alternate."""
         groups: list[list[Message]] = []
-        role, joining = None, False
+        role, is_open = None, False  # whether the last group takes another message of its role
         for message, joins in messages:
-            stranded = role == "tool" and message["role"] == "user" and not self._takes_user_after_result
-            if stranded or (message["role"] == role and (joins or joining)):
+            # As a user's turn, a system message would have some templates drop the loop's reasoning.
+            stays = (
+                role == "tool" and message["role"] == "user" and (joins or not self._takes_user_after_result)
+            )
+            if stays or (message["role"] == role and (joins or is_open)):
                 groups[-1].append(message)
             else:
                 groups.append([message])
                 role = message["role"]
-            joining = joins
-        return [{**group[0], "content": "\n\n".join(each["content"] for each in group)} for group in groups]
+            is_open = (joins or not self._takes_repeats) and role != "tool" and "tool_calls" not in message
+        return [
+            {**group[-1], **group[0], "content": "\n\n".join(each["content"] for each in group)}
+            for group in groups
+        ]
 
     def _id(self, given: str) -> str:
         if self.calls.short_ids and not re.fullmatch(r"[A-Za-z0-9]{9}", given):

@@ -5,18 +5,28 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from llguidance import LLMatcher, LLTokenizer
-
 from trunkline.errors import RequestError
 from trunkline.text.calls import CallFormat, PythonFormat, XmlFormat, types_of
+from trunkline.text.rehearsal import rehearse, rehearse_apart
 from trunkline.text.reply import END_THINK, THINK, Syntax
 
 MAX_GRAMMAR_CHARS = 2**18
 # No choice of white space: a small model cannot lose itself in it, and templates write the same.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _LENIENT = {"lenient": True, "coerce_one_of": True}
-_REHEARSED_BYTES = 8
 _ANYTHING = r"(?s:.*)"
+_MODEST_CHARS = 2**14
+# With these, a short schema can stand for a huge grammar, or leave no choice for megabytes of text.
+_MULTIPLIES = re.compile(r'"(\$ref|\w+Of|pattern\w*|minItems|minProperties)": |"additionalProperties": \{')
+# Where there is no choice, llguidance holds a model to the tokenizer's own tokens, which the next turn will
+# hit. But it tokenizes all of that text again at every step, and without a limit.
+_NO_FORCING = '%llguidance {"no_forcing": true}\n'
+
+
+def find_problem(grammar: str) -> str:
+    """Empty if a grammar without marker tokens can be enforced."""
+    problem = rehearse_apart(grammar) if grammar.startswith(_NO_FORCING) else rehearse(grammar)
+    return re.sub(r"^at \d+\(\d+\): ", "", problem)[:250]
 
 
 class GrammarWriter:
@@ -29,16 +39,14 @@ class GrammarWriter:
         self._chars = 0
 
     def finish(self, answer: str) -> str:
-        """The checked grammar of a reply that may reason freely, and then gives `answer`."""
+        """The grammar of a reply that may reason freely, and then gives `answer`."""
         if self._syntax.thinking != "no":
             thought = rf"{self._text_through(END_THINK)} /\n{{1,2}}/?"
             begun = self._syntax.thinking == "begun"
             answer = f"{thought} ({answer})" if begun else f"({self._literal(THINK)} {thought})? ({answer})"
-        grammar = LLMatcher.grammar_from_lark("\n".join([f"start: {answer}", *self._rules]))
-        if problem := LLMatcher.validate_grammar(grammar) or self._rehearse(grammar):
-            cause = re.sub(r"^at \d+\(\d+\): ", "", problem.partition("\n")[0])[:250]
-            raise RequestError(f"{self._field} has a schema that cannot be enforced: {cause}", self._field)
-        return grammar
+        grammar = "\n".join([f"start: {answer}", *self._rules])
+        is_modest = len(grammar) <= _MODEST_CHARS and not _MULTIPLIES.search(grammar)
+        return grammar if is_modest else _NO_FORCING + grammar
 
     def json(self, schema: Any, *, strict: bool = True) -> str:
         """Unless `strict`, keywords that cannot be enforced are passed over."""
@@ -71,18 +79,6 @@ class GrammarWriter:
             return rf"{self._literal(opening)} {rest} | /\s{{0,8}}[^{{\s]{_ANYTHING}/"
         opened = self._literal(opening.removeprefix(calls.opener))
         return f"{self._text_through(calls.opener)} {opened} {rest} | /{_ANYTHING}/"
-
-    def _rehearse(self, grammar: str) -> str:
-        """Some schemas are valid, and still fail on a reply's first bytes: one with no finite value, say."""
-        if self._syntax.marker_tokens:  # a vocabulary of bytes lacks them
-            return ""
-        matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0)
-        for _ in range(_REHEARSED_BYTES):
-            allowed = matcher.compute_logit_bias()
-            if matcher.is_stopped() or matcher.is_accepting():
-                break
-            matcher.consume_token(allowed.index(max(allowed)))
-        return matcher.get_error()
 
     def _arguments(self, calls: CallFormat, name: str, strict: bool) -> str:
         schema = self._syntax.schemas[name]

@@ -10,14 +10,14 @@ const wait = (totals) => totals("first_token_ms") / totals("requests") / 1000;
 const totalsOf = (periods) => (name) => sum(periods, (period) => period[name]);
 const roundPercent = (share) => `${Math.floor(1000 * share) / 10}%`;
 
-export function drawCharts({ periods, period_seconds, capacity, has_disk }) {
+export function drawCharts({ periods, period_seconds, capacity, stores }) {
   const seconds = period_seconds * Math.floor((periods[0]?.age ?? 0) / period_seconds / COLUMNS + 1);
   const columns = Array.from({ length: COLUMNS }, (_, index) =>
     totalsOf(periods.filter(({ age }) => Math.floor(age / seconds) === COLUMNS - 1 - index)),
   );
   const all = totalsOf(periods);
   const span = `last ${duration(seconds * COLUMNS)}`;
-  const tiers = [...SOURCES.filter((name) => ({ host: capacity.host, disk: has_disk })[name] ?? true), "computed"];
+  const tiers = [...SOURCES.filter((name) => ({ host: capacity.host, ...stores })[name] ?? true), "computed"];
   const legend = tiers.map((className) => element("li", {}, element("i", { className }), className.replace("_", " ")));
 
   function draw(id, { value, format, note, stack, top, axis = [span, "now"] }) {

@@ -5,7 +5,7 @@ export const sum = (items, value) => items.reduce((total, item) => total + value
 export const percent = (share) => `${100 * share}%`;
 export const whole = new Intl.NumberFormat("en").format;
 export const short = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 }).format;
-export const SOURCES = ["device", "in_flight", "host", "disk"];
+export const SOURCES = ["device", "in_flight", "host", "disk", "shared"];
 
 export function element(tag, { style, ...properties }, ...children) {
   const made = Object.assign(document.createElement(tag), properties);

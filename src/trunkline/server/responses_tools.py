@@ -1,0 +1,88 @@
+"""The tools of OpenAI's Responses route. A model sees each as a function, with its namespace in its name."""
+
+import contextlib
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from trunkline.frontend.fields import STRING, Kind, list_of, record, variant
+from trunkline.frontend.tools import FUNCTION_FIELDS, MAX_TOOLS, TOOL_NAME
+from trunkline.text.calls import Call, dump
+
+# A custom tool takes free text, which templates have no way to write but as an argument.
+_FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+
+
+class Function(NamedTuple):
+    definition: Mapping[str, Any]  # as the chat route takes it
+    source: str
+    namespace: str | None
+    is_custom: bool
+
+
+_TYPED = record({"type": STRING}, ["type"])
+_CALLABLE = variant(
+    "type",
+    {
+        "function": record({"type": STRING, **FUNCTION_FIELDS}, ["name"]),
+        "custom": record(
+            {
+                "type": STRING,
+                "name": TOOL_NAME,
+                "description": STRING,
+                "format": record({"definition": STRING}),
+            },
+            ["name"],
+        ),
+    },
+    default="function",
+)
+_NAMESPACE = record({"name": TOOL_NAME, "tools": list_of(_CALLABLE, 0, MAX_TOOLS)}, ["name", "tools"])
+
+
+def _check_tool(value: Any, name: str) -> list[Function]:
+    """The functions that one entry of `tools` holds: none if OpenAI defines it."""
+    kind = _TYPED.check(value, name)["type"]
+    if kind == "namespace":
+        group = _NAMESPACE.check(value, name)
+        return [_as_function({**tool, "namespace": group["name"]}, name) for tool in group["tools"]]
+    return [_as_function(_CALLABLE.check(value, name), name)] if kind in ("function", "custom") else []
+
+
+TOOLS = list_of(Kind(_check_tool, _CALLABLE.schema), 0, MAX_TOOLS)
+
+
+def _as_function(tool: Mapping[str, Any], source: str) -> Function:
+    definition = {key: tool[key] for key in FUNCTION_FIELDS if key in tool} | {"name": full_name(tool)}
+    if is_custom := tool.get("type") == "custom":
+        grammar = tool.get("format", {}).get("definition")
+        guide = f"\n\nThe input follows this grammar:\n{grammar}" if grammar else ""
+        definition |= {"description": tool.get("description", "") + guide, "parameters": _FREE_TEXT}
+    return Function(definition, source, tool.get("namespace"), is_custom)
+
+
+def full_name(named: Mapping[str, str]) -> str:
+    return ".".join(named[key] for key in ("namespace", "name") if named.get(key))
+
+
+def read_call(item: Mapping[str, str]) -> Call:
+    arguments = dump({"input": item["input"]}) if "input" in item else item.get("arguments") or "{}"
+    return Call(item["call_id"], full_name(item), arguments)
+
+
+def write_call(call: Call, function: Function | None) -> dict[str, str]:
+    """A model may name a function that there is not."""
+    item = {"call_id": call.id, "name": call.name}
+    if function and function.namespace:
+        item |= {"namespace": function.namespace, "name": call.name.removeprefix(f"{function.namespace}.")}
+    if function and function.is_custom:
+        return {**item, "type": "custom_tool_call", "input": _free_text(call.arguments)}
+    return {**item, "type": "function_call", "arguments": call.arguments}
+
+
+def _free_text(arguments: str) -> str:
+    """What a model wrote in another shape goes to the tool as it is, which will say what is wrong."""
+    with contextlib.suppress(ValueError, KeyError, RecursionError):
+        if isinstance(text := json.loads(arguments, strict=False)["input"], str):
+            return text
+    return arguments
