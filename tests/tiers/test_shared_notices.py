@@ -124,6 +124,16 @@ def test_an_unpin_and_a_flush_pass_a_full_store(replica, store):
     assert not store.holds(DOCUMENT[:8])
 
 
+@pytest.mark.parametrize("command", ["hset", "scan"])
+def test_a_flush_that_the_store_refuses_is_reported_and_done_later(replica, store, command):
+    one = replica()
+    one.ask(DOCUMENT)
+    store.client.execute_command("ACL", "SETUSER", "default", f"-{command}")
+    assert one.flush() == Failed(ANY, "not_erased", ANY)
+    store.client.execute_command("ACL", "SETUSER", "default", f"+{command}")
+    wait_until(lambda: one.tier.board.epoch("") and not store.payloads())
+
+
 def test_a_flush_removes_the_pins_of_a_model_that_has_gone(replica, store):
     old = replica(dtype="bfloat16")
     old.pin("manual", DOCUMENT)

@@ -79,7 +79,8 @@ class SharedTier:
         ended: list[tuple[StorageJob, int]] = [(ticket.job, ticket.filled) for ticket in tickets]
         for job, submitted_at in list(self._erases.items()):
             is_owed = not job.relayed and self.board.owes_flush(job.tenant)
-            if not is_owed or now > max(submitted_at, self.board.progress_at) + PATIENCE_SECONDS:
+            is_late = now > max(submitted_at, self.board.progress_at) + PATIENCE_SECONDS
+            if not is_owed or is_late or self.board.refused_at > submitted_at:
                 del self._erases[job]
                 ended.append((job, ERASE_REFUSED if is_owed else 0))
         return ended

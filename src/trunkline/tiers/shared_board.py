@@ -48,6 +48,7 @@ class Board:
         """`record` is a file for the flushes that the disk tier has been through."""
         self.changed = threading.Event()
         self.progress_at = 0.0  # when the store last took a step towards a flush
+        self.refused_at = 0.0  # or, though it answers, refused one
         self._link = link
         self._store = store
         self._lock = threading.Lock()  # never held across the network
@@ -119,6 +120,9 @@ class Board:
                 owed, flushes = state.owed, stamps[state.flushes]
                 state.pins.exchange(stamps[state.pins.notices])
                 self._exchange_flushes(tenant, owed, flushes.get(b"flush", 0), flushes.get(b"swept", 0))
+        except Exception:
+            self.refused_at = time.monotonic()
+            raise
         finally:
             self._has_news = True
         self._link.up = True
@@ -154,6 +158,8 @@ class Board:
             with self._lock:
                 state.owed -= owed
                 state.unswept_since = None
+        else:
+            self.refused_at = time.monotonic()
 
     def _note_progress(self) -> None:
         self.progress_at = time.monotonic()
