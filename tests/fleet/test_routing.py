@@ -1,3 +1,4 @@
+import json
 import random
 import socket
 import string
@@ -8,11 +9,13 @@ from pathlib import Path
 import anthropic
 import openai
 import pytest
+from typer.testing import CliRunner
 
 from tests.fleet.rig import MODEL, Fleet, listening, served_by
 from tests.server.actor import ARGUMENTS, LINE, save_actor
 from tests.server.support import cached, read_events, wait_until
 from tests.text.families import TOOLS
+from trunkline.cli import bench
 from trunkline.fleet import ROUTER_FLAGS
 
 VERBATIM = {"x-smg-routing-tokens": "4711"}
@@ -145,3 +148,11 @@ def test_the_official_clients_call_tools_through_the_router(fleet):
             reply = stream.get_final_message()
         assert [block.name for block in reply.content if block.type == "tool_use"] == names
         assert reply.usage.cache_creation_input_tokens > 400
+
+
+def test_the_multi_turn_benchmark_runs_through_the_router(fleet):
+    sizes = "--clients 4 --rounds 3 --turn-tokens 40 --vocab-size 200 --rate 0 --seed 1"
+    arguments = f"multiturn --url {fleet.url} --api-key key-a --model {MODEL} {sizes} --json".split()
+    report = json.loads(CliRunner().invoke(bench.app, arguments, catch_exceptions=False).stdout)
+    figures = report["servers"][0]["figures"]
+    assert figures["hit_rate"]["median"] >= figures["ideal_hit_rate"]["median"] > 0.4

@@ -31,7 +31,7 @@ def stalled(server):
 
 
 def test_every_route_needs_a_key_but_the_public_ones(keyed):
-    public = {"/health", "/metrics", "/v1/models", "/v1/models/{model}", "/server_info"}
+    public = {"/health", "/ready", "/metrics", "/v1/models", "/v1/models/{model}", "/server_info"}
     wait_until(lambda: keyed.http.get("/health").status_code == 200)
     for path, methods in keyed.http.get("/openapi.json").json()["paths"].items():
         for method in methods:

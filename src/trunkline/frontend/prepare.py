@@ -140,10 +140,9 @@ class Preparer:
 
     def tokenize(
         self, prompt: Prompt, options: Options, field: str, limit: int
-    ) -> tuple[Tokens, list[PinRequest]]:
-        """A prompt's tokens, and the pins that its marks ask for. Refuses text far over `limit` tokens."""
-        encoded = self._encode(Request(prompt, replace(options, cache_prompt=False), "", field), limit)
-        return encoded.tokens, list(encoded.pins)
+    ) -> Tokens:
+        """Refuses text far over `limit` tokens."""
+        return self._encode(Request(prompt, replace(options, cache_prompt=False), "", field), limit).tokens
 
     def check_vocabulary(self, tokens: Sequence[int], field: str) -> None:
         if not tokens:

@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from trunkline.server.errors import answer_error
 
 # What a server with keys shows to anybody.
-_PUBLIC = re.compile(r"/(|static/.*|health|metrics|server_info|openapi\.json|v1/models(/.*)?)")
+_PUBLIC = re.compile(r"/(|static/.*|health|ready|metrics|server_info|openapi\.json|v1/models(/.*)?)")
 _BROWSER = re.compile(r"AppleWebKit/|Gecko/")
 _WEB_ORIGINS = ("http://", "https://", "file://", "null")  # extensions and desktop apps have other schemes
 # No stranger can point one of these at this machine: a name without a dot, or one of a private zone.

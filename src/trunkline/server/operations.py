@@ -59,7 +59,7 @@ async def tokenize(call: Authorized) -> Response:
     def answer(body: Any) -> bytes:
         fields = _TOKENIZE.check(body, "")
         prompt, field = read_prompt_or_messages(fields), "prompt" if "prompt" in fields else "messages"
-        tokens, _ = frontend.preparer.tokenize(
+        tokens = frontend.preparer.tokenize(
             prompt, Options.pick(fields), field, max(context, _TOKENIZE_LIMIT)
         )
         return to_json({"count": len(tokens), "max_model_len": context, "tokens": tokens.tolist()})

@@ -76,7 +76,8 @@ class _Writer(StreamWriter):
         self._texts[position] += output.text
         self._tokens[position] += output.tokens
         cache = generation.cache
-        details = {"device": cache.device + cache.in_flight, "host": cache.host, "storage": cache.disk}
+        stored = cache.disk + cache.shared
+        details = {"device": cache.device + cache.in_flight, "host": cache.host, "storage": stored}
         return {
             "text": self._texts[position],
             "output_ids": self._tokens[position],
