@@ -41,7 +41,7 @@ def running(llm):
 
 
 def test_arguments_mirror_every_flag_that_is_not_about_http():
-    http = {"host", "port", "served_model_name", "api_key", "max_queue"}
+    http = {"host", "drain_seconds", "port", "served_model_name", "api_key", "max_queue"}
     assert set(inspect.signature(LLM).parameters) == {field.name for field in fields(Settings)} - http
 
 

@@ -1,5 +1,7 @@
 """Every family gives transformers' answer, however its state was come by."""
 
+from array import array
+
 import pytest
 import torch
 
@@ -8,7 +10,7 @@ from tests.speculation.conftest import FEW_TOKENS
 from tests.speculation.heads import PlainHead
 from tests.tiny import FAMILIES, STATEFUL_FAMILIES, WINDOW, Oracle, save_tiny
 from trunkline.cache.tree import slots_of
-from trunkline.records import Namespace
+from trunkline.records import Namespace, PinRequest
 
 DOCUMENT = random_tokens(600, 0)  # more than one chunk
 
@@ -109,3 +111,17 @@ def test_a_checkpoint_holds_nothing_of_an_earlier_request(tmp_path):
         assert [node.start for node in checkpoints] == [3, 6, 9]
         found.append(rig.runner.pools[0][:, slots_of(checkpoints)])
     assert torch.equal(*found)
+
+
+def test_a_named_pins_checkpoints_outlast_a_flood_of_the_disk(tmp_path):
+    folder = save_tiny("lfm2", tmp_path / "model")
+    options = {"disk_cache": tmp_path / "cache", "disk_cache_size": 2 * 2**20}
+    rig = Rig(folder, **options)
+    rig.ask(DOCUMENT[:200], 0, pins=(PinRequest(200, None, "manual"),))
+    for seed in range(1, 9):
+        rig.ask(random_tokens(400, seed), 1)
+    assert rig.engine._storage.stored_length(Namespace(), array("i", random_tokens(400, 1))) == 0
+    rig.engine.close()
+    rig = Rig(folder, **options)
+    assert (rig.stats.prefill_tokens, rig.ask(question(0, 200)).cache.device) == (1, 200)
+    rig.engine.close()

@@ -59,7 +59,14 @@ def test_a_prefix_is_reused_to_the_token_and_metrics_agree(server):
     reply = server.complete([*prefix, 5, 5])
     assert cached(reply) == 180
     assert reply["cache"].pop("miss")["at_token"] == 180
-    assert reply["cache"] == {"device": 180, "in_flight": 0, "host": 0, "disk": 0, "shared": 0, "pinned_tokens": 0}
+    assert reply["cache"] == {
+        "device": 180,
+        "in_flight": 0,
+        "host": 0,
+        "disk": 0,
+        "shared": 0,
+        "pinned_tokens": 0,
+    }
     assert [now - then for now, then in zip(counters(), before, strict=True)] == [364, 184, 2, 180]
 
 

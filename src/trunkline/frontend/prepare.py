@@ -138,9 +138,7 @@ class Preparer:
     def count(self, request: Request, limit: int) -> int:
         return len(self._encode(request, limit).tokens)
 
-    def tokenize(
-        self, prompt: Prompt, options: Options, field: str, limit: int
-    ) -> Tokens:
+    def tokenize(self, prompt: Prompt, options: Options, field: str, limit: int) -> Tokens:
         """Refuses text far over `limit` tokens."""
         return self._encode(Request(prompt, replace(options, cache_prompt=False), "", field), limit).tokens
 

@@ -58,6 +58,7 @@ class Router:
         self.journals: defaultdict[str, Journal] = defaultdict(Journal)
         self.waiting_by_tenant: Counter[str] = Counter()
         self.stats = Stats()
+        self.on_flushed: list[Callable[[str], None]] = []  # told of a tenant that another replica flushed
         self.last_report_time = time.monotonic()
         self.closed_because: str | None = None
 
@@ -89,12 +90,14 @@ class Router:
         return self._ask(command)
 
     def dispatch(self, report: Report) -> None:
+        for tenant in [event.tenant for event in report.events if isinstance(event, Flushed)]:
+            for forget in (self._tokenizer.forget, *self.on_flushed):  # unlocked, since they may call back
+                forget(tenant)
         with self._lock:
             self.stats = report.stats
             self.last_report_time = time.monotonic()
             for event in report.events:
                 if isinstance(event, Flushed):
-                    self._tokenizer.forget(event.tenant)
                     self._erase_journal(event.tenant)
                 elif generation := self._generations.get(event.request_id):
                     self._apply(generation, event)

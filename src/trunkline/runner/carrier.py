@@ -18,6 +18,11 @@ from trunkline.records import Slots
 from trunkline.runner.layout import Layout
 
 
+def packing_order(state: State, slot: int) -> list[Tensor]:
+    """A state's parts as a checkpoint holds them. Wider types lead, to keep all aligned."""
+    return sorted(state.views(slot), key=lambda view: -view.itemsize)
+
+
 class Carrier:
     def __init__(
         self,
@@ -99,9 +104,9 @@ class Carrier:
             view.copy_(packed)
 
     def _packed(self, slot: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each part of a state, with its place among the bytes. Wider types lead, to keep all aligned."""
+        """Each part of a state, with its place among the bytes."""
         rest = self._bytes
-        for view in sorted(self._state.views(slot), key=lambda view: -view.itemsize):
+        for view in packing_order(self._state, slot):
             yield view, rest[: view.nbytes].view(view.dtype).view(view.shape)
             rest = rest[view.nbytes :]
 

@@ -125,6 +125,8 @@ class Transfers:
         hold.advance(end - job.shared, loaded=True)
         hold.advance(end, shared=True)
         hold.set_fetch(Fetch.WANTED if job.claim and job.claim.waiting else Fetch.SETTLED)
+        if hold.tip.is_checkpoint and end == hold.length and path in self._cache.paths:
+            self._cache.checkpoints.hold(path, hold.tip)  # or it could be evicted before it is used
         self._cache.release(hold)
         if job.claim:
             self.claims.answered(job.claim, path)

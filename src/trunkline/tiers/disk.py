@@ -42,7 +42,7 @@ class DiskTier:
         self.paced = True
         self._rows = rows
         self._log = FaultLog(logging.getLogger(__name__), "disk cache")
-        self._store = DiskStore(folder, max_bytes, fingerprint, rows, self._log)
+        self._store = DiskStore(folder, max_bytes, fingerprint, rows, self._log, checkpoint_tokens)
         self._store.open()
         self._loader = Loader(self._store, rows, self._log)
         self._pins = self._store.named_pins()
@@ -123,7 +123,7 @@ class DiskTier:
         matched = path[-1].end if path else 0
         if not (matched and self._checkpoint_tokens):
             return matched, matched
-        return self._store.deepest_checkpoint(namespace, tokens[:matched], self._checkpoint_tokens), matched
+        return self._store.deepest_checkpoint(namespace, tokens[:matched]), matched
 
     def _start_load(self, job: Load) -> None:
         if self._erasing[job.namespace.tenant]:

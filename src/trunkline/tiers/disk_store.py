@@ -26,7 +26,16 @@ _LOCK_PATIENCE_SECONDS = 2.0  # a killed server takes a moment to let go
 class DiskStore:
     """Blocking. Any thread may call `match` and `read`; only one calls the rest."""
 
-    def __init__(self, folder: Path, max_bytes: int, fingerprint: bytes, rows: Rows, log: FaultLog) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        max_bytes: int,
+        fingerprint: bytes,
+        rows: Rows,
+        log: FaultLog,
+        checkpoint_tokens: int,
+    ) -> None:
+        self._checkpoint_tokens = checkpoint_tokens
         self.catalog = Catalog()
         self._folder = Folder(folder)
         self._index = Index(self._folder.path)
@@ -62,8 +71,9 @@ class DiskStore:
             return []
         return self.catalog.match(cut(self._fingerprint, namespace, tokens))
 
-    def deepest_checkpoint(self, namespace: Namespace, tokens: Tokens, size: int) -> int:
+    def deepest_checkpoint(self, namespace: Namespace, tokens: Tokens) -> int:
         """Its position within `tokens`, or 0. Eviction may have left only the first part of one."""
+        size = self._checkpoint_tokens
         for segment in reversed(list(cut(self._fingerprint, namespace, with_checkpoint(tokens, 1)))):
             for position in self.catalog.checkpoints_in(segment):
                 path = self.match(namespace, with_checkpoint(tokens[:position], size))
@@ -170,7 +180,13 @@ class DiskStore:
 
     def _apply_pins(self) -> None:
         pins = self._stored_pins[self._fingerprint] = self.named_pins()
-        paths = (cut(self._fingerprint, pin.namespace, pin.tokens) for pin in pins)
+        # A pin with checkpoints is restored from the one before its last token, and used from its end.
+        size = self._checkpoint_tokens
+        paths = (
+            cut(self._fingerprint, pin.namespace, with_checkpoint(tokens, size))
+            for pin in pins
+            for tokens in ([pin.tokens, pin.tokens[:-1]] if size else [pin.tokens])
+        )
         self.catalog.set_pinned(segment for path in paths for segment in path)
         pinned_ids = sum(len(pin.tokens) for pins in self._stored_pins.values() for pin in pins)
         self._limit_bytes = self._max_bytes - 2 * 4 * pinned_ids  # in the index, and again in its log

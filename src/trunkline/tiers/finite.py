@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from trunkline.runner.carrier import packing_order
 from trunkline.runner.runner import Runner
 
 # With every bit of the exponent set, a value is infinite or NaN.
@@ -18,8 +19,7 @@ class FiniteCheck:
     def __init__(self, runner: Runner) -> None:
         state = runner.model.state
         self._row_groups = len(runner.model.row_groups)  # later pools have no say in an answer
-        views = sorted(state.views(0), key=lambda view: -view.itemsize) if state else []
-        self._parts = [(view.dtype, view.nbytes) for view in views]  # in the order that `Carrier` packs them
+        self._parts = [(view.dtype, view.nbytes) for view in packing_order(state, 0)] if state else []
 
     def rows(self, state: list[Tensor]) -> bool:
         return all(_is_finite(_bytes(pool), pool.dtype) for pool in state[: self._row_groups])
