@@ -74,6 +74,9 @@ class FakeRunner:
             self.work()
         return outputs
 
+    def settle(self):
+        pass
+
     def work(self):
         if self._queue:
             outputs = self._queue.popleft()
@@ -136,6 +139,9 @@ class FakeDrafter:
         pass
 
     def after_step(self, spans, trace):
+        pass
+
+    def settle(self):
         pass
 
     def grow(self, drafts):

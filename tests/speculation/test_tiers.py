@@ -105,6 +105,7 @@ def test_these_checks_notice_a_row_under_the_wrong_key(folder, drafters, plain_h
     def one_slot_early(self, spans, trace):
         (span,), rows = spans, rig.runner.pools[2]
         after_step(self, spans, trace)
+        self.settle()
         first = max(1, span.start)
         rows[:, span.slots[first - 1 : -1].tolist()] = rows[:, span.slots[first:].tolist()]
 
@@ -134,3 +135,24 @@ def test_another_head_does_not_read_this_ones_rows_from_disk(folder, drafters, o
         found.append(rig.ask(PROMPT[:50]).cache.disk)
         rig.engine.close()
     assert found == [0, 0, 49]
+
+
+@pytest.mark.parametrize("disk", [False, True])
+def test_rows_of_undrafted_output_are_right_after_a_hang_up(
+    folder, drafters, plain_head, tmp_path, monkeypatch, disk
+):
+    options = drafters["chain"] | {"disk_cache": tmp_path if disk else None}
+    rig = Rig(folder, **options)
+    monkeypatch.setattr(FixedSize, "draft", lambda *_: None)
+    first = rig.submit(PROMPT[:50], 100)
+    while len(first.output) < 25:
+        rig.step()
+    rig.hang_up(first)
+    rig.finish()
+    if disk:
+        rig.engine.close()
+        rig = Rig(folder, **options)
+    sequel = rig.ask(first.prompt + first.output, 1)
+    assert sequel.cache.cached_tokens == 74
+    assert_rows_are_right(rig, sequel, plain_head)
+    rig.engine.close()

@@ -146,6 +146,7 @@ class Engine:
         self._storage.hurry()  # what that gives up on is saved below
         self._step_while(lambda: self.busy or self._copier.finished() < self._copies_submitted)
         self.named_pins.store_if_changed()
+        self._runner.settle()
         self._storage.close(self.scheduler.cache.stored())
 
     def _commit(self) -> None:
@@ -181,6 +182,8 @@ class Engine:
     def _start_transfers(self) -> None:
         transfers = self.scheduler.transfers
         copies, jobs = transfers.take()
+        if copies or jobs:
+            self._runner.settle()
         for copy in copies:
             self._copier.submit(copy)
         self._copies_submitted += len(copies)

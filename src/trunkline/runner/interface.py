@@ -17,3 +17,6 @@ class Launcher(Protocol):
     lookahead: int  # steps that may be launched while an earlier one runs
 
     def launch(self, spans: Sequence[Span]) -> Pending: ...
+
+    def settle(self) -> None:
+        """Completes the rows of steps that have ended, before a tier reads or overwrites their slots."""

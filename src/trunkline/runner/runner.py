@@ -142,6 +142,9 @@ class Runner:
                 row += len(span.score_targets)
         return outputs
 
+    def settle(self) -> None:
+        """A step leaves nothing for later."""
+
     def _advance(self, spans: Sequence[Span], layout: Layout) -> Activations:
         if self._carrier is None:
             return self._forward(layout)

@@ -10,10 +10,10 @@ from trunkline.plan import Draw, Span, StateUse
 from trunkline.records import Sampling
 from trunkline.runner.runner import Runner
 
-_ROW_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256, 512)
+_ROW_COUNTS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 32, 64, 128, 256, 512)
 _CONTEXT_TOKENS = 4096
-_ROUNDS = 3
-_ROUND_SECONDS = 1.0  # a large model gets fewer rounds
+_ROUNDS = 6
+_MOST_SECONDS = 5.0  # a large model gets fewer rounds
 _GREEDY = Draw(Sampling(1, temperature=0), 0.0)
 
 
@@ -43,23 +43,26 @@ def made_up_span(runner: Runner, start: int, rows: int, draws: int = 1) -> Span:
 
 
 def measure(runner: Runner) -> StepCosts:
-    seconds: dict[int, float] = {}
-    for rows in _ROW_COUNTS:
+    """Goes through the sizes several times, so that a passing load on the machine distorts none of them."""
+    began, seconds = time.perf_counter(), {1: min(_time(runner, 0, 1) for _ in range(2))}
+    for rows in _ROW_COUNTS[1:]:
         seconds[rows] = _time(runner, 0, rows)
-        if rows >= 16 and seconds[rows] > 4 * seconds[1]:  # bound by arithmetic, so linear from here on
+        if rows >= 16 and seconds[rows] > 3 * seconds[1]:  # bound by arithmetic, so linear from here on
             break
-    per_key = max(0, _time(runner, _CONTEXT_TOKENS, 8) - seconds[8]) / (8 * _CONTEXT_TOKENS)
-    return StepCosts(seconds, per_key)
+    with_keys = _time(runner, _CONTEXT_TOKENS, 8)
+    for _ in range(_ROUNDS - 1):
+        if time.perf_counter() - began < _MOST_SECONDS:
+            seconds = {rows: min(least, _time(runner, 0, rows)) for rows, least in seconds.items()}
+            with_keys = min(with_keys, _time(runner, _CONTEXT_TOKENS, 8))
+    return StepCosts(seconds, max(0, with_keys - seconds[8]) / (8 * _CONTEXT_TOKENS))
 
 
 def _time(runner: Runner, start: int, rows: int) -> float:
-    start = max(0, min(start, runner.model.config.max_positions - rows))
-    span = made_up_span(runner, start, rows, draws=rows)
-    times: list[float] = []
-    while len(times) < _ROUNDS and sum(times) < _ROUND_SECONDS:
-        began = time.perf_counter()
-        outputs = runner.launch([span])
-        while not outputs.ready():
-            pass
-        times.append(time.perf_counter() - began)
-    return min(times)
+    span = made_up_span(
+        runner, max(0, min(start, runner.model.config.max_positions - rows)), rows, draws=rows
+    )
+    began = time.perf_counter()
+    outputs = runner.launch([span])
+    while not outputs.ready():
+        pass
+    return time.perf_counter() - began

@@ -12,15 +12,18 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from trunkline.models.interface import RowGroup
 from trunkline.plan import Span
 from trunkline.records import Slots
-from trunkline.runner.layout import lay_out
+from trunkline.runner.layout import Layout, lay_out
 from trunkline.runner.runner import Runner, Trace
 from trunkline.speculation.head import Head
 from trunkline.speculation.interface import Draft, Guess
+
+_MOST_OWED_STEPS = 16
 
 
 class _Memo(NamedTuple):
@@ -44,34 +47,43 @@ class Eagle:
         self._head = head
         self._runner = runner
         self._branches = min(branches, len(head.vocabulary))
+        self._owed: list[tuple[Sequence[Span], Trace]] = []  # steps whose rows are not written yet
 
     def bind(self, pools: Sequence[Tensor]) -> None:
         (self._features,), rows = pools
         self._head.keys, self._head.values = rows.chunk(2)
 
     def before_step(self, spans: Sequence[Span]) -> None:
-        """Its rows come from the step's features."""
+        """A sequence that has left may have freed slots that rows are still owed to."""
+        if self._owed and _owners(spans) != _owners(self._owed[-1][0]):
+            self.settle()
 
     def after_step(self, spans: Sequence[Span], trace: Trace) -> None:
+        """Undrafted output is gathered over some steps, since one row costs nearly as much as many."""
+        self._owed.append((spans, trace))
+        can_wait = self._runner.on_host and all(span.room for span in spans)
+        if not can_wait or len(self._owed) == _MOST_OWED_STEPS:
+            self.settle()
+
+    def settle(self) -> None:
         """Every new row is written from the model's true features, over what drafting left there."""
-        layout, features = trace.layout, trace.activations.features
-        before = np.empty(layout.rows, np.int32)
-        for span, first_row in zip(spans, layout.first_rows, strict=True):
-            rows = before[first_row : first_row + len(span.tokens)]
-            rows[:1], rows[1:] = span.slots[max(0, span.start - 1)], span.slots[span.start : span.end - 1]
-        written = np.flatnonzero(layout.inputs[2] >= 0)
-        if features is None or not len(written):
+        owed, self._owed = self._owed, []
+        parts = [trace.activations.features for _, trace in owed if trace.activations.features is not None]
+        if not parts:
             return
-        table = np.vstack([layout.inputs, before])[:, written]
-        table[1] -= 1
-        inputs = self._runner.upload(np.ascontiguousarray(table))
-        if len(written) < layout.rows:
-            features = features[self._runner.upload(written)]
-        fused = self._head.fuse(features)
+        features = torch.cat(parts) if len(parts) > 1 else parts[0]
+        table = np.hstack([_pairs(spans, trace.layout) for spans, trace in owed])
+        written = np.flatnonzero(table[2] >= 0)
+        if not len(written):
+            return
+        if len(written) < len(features):
+            table, features = np.ascontiguousarray(table[:, written]), features[self._runner.upload(written)]
+        inputs, fused = self._runner.upload(table), self._head.fuse(features)
         self._features[inputs[2]] = fused.to(self._features.dtype)
         self._head.store(self._features[inputs[3]].to(fused.dtype), inputs[:3])
 
     def grow(self, drafts: Sequence[Draft]) -> None:
+        self.settle()
         parents = [(draft, guess) for draft in drafts for guess in draft.frontier]
         spans = [self._span(draft, guess) for draft, guess in parents]
         layout, runner = lay_out(spans), self._runner
@@ -111,3 +123,18 @@ class Eagle:
 
     def _state_before(self, draft: Draft, guess: Guess) -> Tensor:
         return guess.memo.state if guess.memo else self._features[draft.span.slots.item(-2)]
+
+
+def _pairs(spans: Sequence[Span], layout: Layout) -> NDArray[np.int32]:
+    """For each of a step's rows: its token, the head's position, its write slot and the slot before."""
+    table = np.empty((4, layout.rows), np.int32)
+    table[:3] = layout.inputs
+    table[1] -= 1
+    for span, first_row in zip(spans, layout.first_rows, strict=True):
+        before = table[3, first_row : first_row + len(span.tokens)]
+        before[:1], before[1:] = span.slots[max(0, span.start - 1)], span.slots[span.start : span.end - 1]
+    return table
+
+
+def _owners(spans: Sequence[Span]) -> list[tuple[int, int] | None]:
+    return [span.draws[0].owner if span.room else None for span in spans]

@@ -64,3 +64,6 @@ class Drafter(Protocol):
 
     def after_step(self, spans: Sequence[Span], trace: Trace) -> None:
         """Called with every step as run, drafts included."""
+
+    def settle(self) -> None:
+        """Writes whatever it has put off."""

@@ -29,6 +29,8 @@ class Lookup:
 
     def after_step(self, spans: Sequence[Span], trace: Trace) -> None: ...
 
+    def settle(self) -> None: ...
+
     def grow(self, drafts: Sequence[Draft]) -> None:
         for draft in drafts:
             guess, draft.frontier = draft.root, []

@@ -11,8 +11,10 @@ from trunkline.speculation.interface import Draft, Drafter, Guess
 _BANDS = 20  # of confidence, each with its own record
 _MEMORY = 0.99  # what is left of a band's record after one more trial
 _PRIOR_TRIALS = 4  # that a drafter's own confidence counts for
-_PROBE_SHARE = 0.008  # of the time, spent while not drafting on seeing whether that is still right
-_LEAST_GAIN = 0.02  # of a step's tokens: drafting has costs that are not measured
+_PROBE_SHARE = 0.004  # of the time, spent while not drafting on seeing whether that is still right
+# Guesses have costs that are not measured, such as their bookkeeping and their own rows in the drafter.
+_LEAST_GAIN = 0.04  # of a step's tokens
+_COST_MARGIN = 1.25
 
 
 class Sizer(Protocol):
@@ -145,7 +147,10 @@ class _Step:
 
     def gain(self, tokens: float, guesses: int, keys: int, other_seconds: float = 0.0) -> float:
         """`tokens`, less those that would come in the time that they cost."""
-        return tokens - (self._extra_seconds(guesses, keys) + other_seconds) * self._tokens_a_second
+        return (
+            tokens
+            - _COST_MARGIN * (self._extra_seconds(guesses, keys) + other_seconds) * self._tokens_a_second
+        )
 
     def relative_time(self) -> float:
         extra_seconds = self.drafting_seconds + self._extra_seconds(len(self.chosen), self.keys)

@@ -50,6 +50,9 @@ class SmallModel:
     def after_step(self, spans: Sequence[Span], trace: Trace) -> None:
         """A guess is verified in the slot where it was drafted, so its rows are in place."""
 
+    def settle(self) -> None:
+        """What it has put off is marked as missing."""
+
     def grow(self, drafts: Sequence[Draft]) -> None:
         spans = [self._next_span(draft) for draft in drafts]
         current = [draft for draft, span in zip(drafts, spans, strict=True) if span.draws]

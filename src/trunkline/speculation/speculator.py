@@ -29,6 +29,9 @@ class Speculator:
         self.drafter = drafter
         self.sizer = sizer
 
+    def settle(self) -> None:
+        self.drafter.settle()
+
     def launch(self, spans: Sequence[Span]) -> "Verifying":
         drafts = [Draft(span, span.room) if span.room else None for span in spans]
         self.drafter.before_step(spans)
