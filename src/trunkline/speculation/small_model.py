@@ -8,7 +8,7 @@ from torch import Tensor
 
 from trunkline.models.interface import Batch, Model, RowGroup
 from trunkline.plan import Draw, Span
-from trunkline.records import Sampling
+from trunkline.records import Sampling, Slots
 from trunkline.runner.layout import lay_out
 from trunkline.runner.runner import Runner, Trace
 from trunkline.speculation.interface import Draft
@@ -38,13 +38,10 @@ class SmallModel:
         self._model.bind(pools[1:])
 
     def before_step(self, spans: Sequence[Span]) -> None:
-        new = [span.slots[span.write_from :] for span in spans]
-        new += [np.array(span.room.slots, np.int32) for span in spans if span.room]
-        slots = self._runner.upload(np.concatenate(new))
-        for pool in self._pools:  # rows too, or what the slots last held would be saved with these tokens
-            pool[:, slots] = 0
+        self._clear(np.concatenate([span.slots[span.write_from :] for span in spans]))
         for span in spans:
-            if len(span.tokens) > 1:  # a prompt; one by one, since each may continue the one before
+            # A prompt too long to make up in one step. One by one, since each may continue the one before.
+            if len(span.tokens) > 1 and span.end > _MOST_MADE_UP:
                 self._run([self._missing(span, len(span.tokens) + _MOST_MADE_UP)])
 
     def after_step(self, spans: Sequence[Span], trace: Trace) -> None:
@@ -54,6 +51,8 @@ class SmallModel:
         """What it has put off is marked as missing."""
 
     def grow(self, drafts: Sequence[Draft]) -> None:
+        if rooms := [draft.room.slots for draft in drafts if not draft.guesses]:
+            self._clear(np.concatenate(rooms, dtype=np.int32))
         spans = [self._next_span(draft) for draft in drafts]
         current = [draft for draft, span in zip(drafts, spans, strict=True) if span.draws]
         hidden = self._run(spans)
@@ -68,6 +67,12 @@ class SmallModel:
             current, parents, tokens.tolist(), confidences.tolist(), strict=True
         ):
             draft.frontier = [draft.add(parent, token, sure)]
+
+    def _clear(self, slots: Slots) -> None:
+        """The rows too, or what the slots last held would be saved with their new tokens."""
+        uploaded = self._runner.upload(slots)
+        for pool in self._pools:
+            pool[:, uploaded] = 0
 
     def _next_span(self, draft: Draft) -> Span:
         guess, own = draft.frontier[0], draft.span
