@@ -199,6 +199,7 @@ class FakeStorage:
         self.pins = list(pins)
         self.compute_rate = 0.0
         self.checkpoint_tokens = 0
+        self._closing = False
         self.has_peers = False
         self.claims = []  # granted
         self.seen = Counter()
@@ -235,6 +236,7 @@ class FakeStorage:
         self.pins = pins
 
     def close(self, last):
+        self._closing = True  # it is then given all that is cached, also what no draw has checked
         self._queue += last
         while self._queue:
             self._do(self._queue.popleft())
@@ -269,7 +271,7 @@ class FakeStorage:
         if isinstance(job, Save):
             rows = [*self._copier.device_pool[job.device_slots], *self._copier.pool[job.host_slots]]
             assert rows == rows_of(job.tokens), "wrong or unfinished rows were saved"
-            assert not job.claim.closed if job.claim else -1 not in rows
+            assert not job.claim.closed if job.claim else self._closing or -1 not in rows
             self.seen["early saves"] += bool(job.claim)
             fails |= -1 in rows
             self.rows.update(() if fails else zip(keys, rows, strict=True))

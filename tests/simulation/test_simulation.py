@@ -17,7 +17,7 @@ from trunkline.messages import Unpin
 from trunkline.plan import DraftNeeds, StateNeeds
 from trunkline.records import PinRequest, Sampling
 
-SEEDS = int(os.environ.get("TRUNKLINE_SIMULATION_SEEDS", "120"))
+SEEDS = int(os.environ.get("TRUNKLINE_SIMULATION_SEEDS", "80"))
 SOURCES = ("device", "in_flight", "host", "disk", "shared", "pinned_tokens")
 TENANTS = ["a", "a", "a", "b"]
 

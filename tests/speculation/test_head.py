@@ -75,3 +75,8 @@ def test_a_draft_model_with_another_vocabulary_is_refused(folder, tmp_path):
     save_tiny("llama", tmp_path, vocab_size=400, num_hidden_layers=1)
     with pytest.raises(StartupError, match=r"400 tokens.* has 320"):
         Rig(folder, speculate="draft", draft_model=str(tmp_path))
+
+
+def test_a_head_is_not_taken_for_a_draft_model(folder, drafters):
+    with pytest.raises(StartupError, match="use --speculate eagle3"):
+        Rig(folder, **drafters["chain"] | {"speculate": "draft"})

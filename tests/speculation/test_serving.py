@@ -58,6 +58,8 @@ def test_a_stop_string_cuts_a_draft_short(server):
         reply = server.http.post("/v1/completions", json=body | {"stop": stop}).json()
         assert reply["choices"][0]["text"] == whole[: whole.index(stop)]
         assert reply["usage"]["completion_tokens"] == whole.index(stop) + 3
+        steps, length = reply["speculation"].values()
+        assert 1 + steps * (length or 0) == pytest.approx(reply["usage"]["completion_tokens"])
 
 
 def test_the_benchmark_reports_acceptance(server):

@@ -138,9 +138,10 @@ class Router:
             choice = generation.choices[event.choice]
             if choice.finish_reason is not None:  # sent before the engine heard of a stop string
                 return
+            before = choice.token_count
             choice.add(event)
-            if event.verified:
-                generation.speculation += Speculation(1, len(event.tokens))
+            if event.verified:  # a stop string may have cut its tokens short
+                generation.speculation += Speculation(1, choice.token_count - before)
             if choice.finish_reason is not None:
                 self._end_choice(generation, event)
         elif isinstance(event, Prefilled):

@@ -34,10 +34,15 @@ class HeadConfig:
     norm_before_residual: bool
 
 
+def is_head(folder: Path) -> bool:
+    raw = read_json(folder / "config.json")
+    return "eagle3" in f"{raw.get('architectures')} {raw.get('speculators_model_type')}".lower()
+
+
 def read_head_config(folder: Path, model: ModelConfig) -> HeadConfig:
     path = folder / "config.json"
     raw = read_json(path)
-    if "eagle3" not in f"{raw.get('architectures')} {raw.get('speculators_model_type')}".lower():
+    if not is_head(folder):
         raise StartupError(f"{path} is not an EAGLE-3 head's; for a whole model, use --speculate draft")
     try:
         return _parse(path, raw, model)

@@ -12,7 +12,7 @@ from trunkline.settings import Settings
 from trunkline.speculation import costs
 from trunkline.speculation.eagle import Eagle
 from trunkline.speculation.head import Head, read_vocabulary
-from trunkline.speculation.head_config import read_head_config
+from trunkline.speculation.head_config import is_head, read_head_config
 from trunkline.speculation.interface import Drafter
 from trunkline.speculation.lookup import RECALLED_TOKENS, Lookup
 from trunkline.speculation.sizing import FastestSize, FixedSize
@@ -85,6 +85,8 @@ def _load_eagle(settings: Settings, runner: Runner, folder: Path) -> Eagle:
 
 
 def _load_small_model(settings: Settings, runner: Runner, folder: Path, small: Path) -> SmallModel:
+    if is_head(small):
+        raise StartupError(f"{settings.draft_model} is an EAGLE-3 head: use --speculate eagle3")
     config, size = read_model_config(small), runner.model.config.vocab_size
     ours, theirs = _token_ids(folder), _token_ids(small)
     # Models of one family pad one tokenizer's vocabulary to different sizes.

@@ -15,6 +15,7 @@ _PROBE_SHARE = 0.004  # of the time, spent while not drafting on seeing whether 
 # Guesses have costs that are not measured, such as their bookkeeping and their own rows in the drafter.
 _LEAST_GAIN = 0.04  # of a step's tokens
 _COST_MARGIN = 1.25
+_BATCH_COST_MARGIN = 1.7  # a guess then helps one reply and delays them all
 
 
 class Sizer(Protocol):
@@ -138,7 +139,8 @@ class _Step:
         # Prompts in the step would take their time anyway, so it is left out.
         own_matmuls = self._plain_matmuls * len(drafts) / self._rows
         self.plain_seconds = own_matmuls + sum(draft.span.end for draft in drafts) * costs.seconds_per_key
-        self._tokens_a_second = speed_up * len(drafts) / self.plain_seconds
+        margin = _COST_MARGIN if len(drafts) == 1 else _BATCH_COST_MARGIN
+        self._tokens_a_second = margin * speed_up * len(drafts) / self.plain_seconds
         self.least_gain = _LEAST_GAIN * len(drafts)
         self.drafting_seconds = 0.0
         self.chosen: set[Guess] = set()
@@ -147,10 +149,7 @@ class _Step:
 
     def gain(self, tokens: float, guesses: int, keys: int, other_seconds: float = 0.0) -> float:
         """`tokens`, less those that would come in the time that they cost."""
-        return (
-            tokens
-            - _COST_MARGIN * (self._extra_seconds(guesses, keys) + other_seconds) * self._tokens_a_second
-        )
+        return tokens - (self._extra_seconds(guesses, keys) + other_seconds) * self._tokens_a_second
 
     def relative_time(self) -> float:
         extra_seconds = self.drafting_seconds + self._extra_seconds(len(self.chosen), self.keys)

@@ -19,6 +19,12 @@ def load_carry(carries, index):
 
 
 @triton.jit
+def if_slot(slot, mask):
+    """`mask & (slot >= 0)`, which newer interpreters give the wrong type when `slot` is a scalar."""
+    return tl.where(mask, slot, -1) >= 0
+
+
+@triton.jit
 def _inputs(
     x,
     tails,
@@ -39,7 +45,7 @@ def _inputs(
     else:
         found = tl.load(x + row.to(tl.int64) * CHANNELS, fresh, 0.0).to(tl.float32)
     kept = tails + source * SLOT_STRIDE + (row - first + TAIL) * CHANNELS
-    return found + tl.load(kept, inside & (row < first) & (source >= 0), 0.0)
+    return found + tl.load(kept, if_slot(source, inside & (row < first)), 0.0)
 
 
 @triton.jit(do_not_specialize_on_alignment=["carries", "tiles"])
@@ -88,5 +94,5 @@ def convolve(
                 x, tails, end - TAIL + age, in_tail, first, before, SLOT_STRIDE, TAIL, CHANNELS, GATED
             )
             tl.debug_barrier()  # the target may be the source, and is the next carry's
-            tl.store(tails + target * SLOT_STRIDE + age * CHANNELS, tail, in_tail & (target >= 0))
+            tl.store(tails + target * SLOT_STRIDE + age * CHANNELS, tail, if_slot(target, in_tail))
             tl.debug_barrier()

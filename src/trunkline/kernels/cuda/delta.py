@@ -19,7 +19,7 @@ import triton
 import triton.language as tl
 
 from trunkline.kernels.cuda.chaining import follow_previous
-from trunkline.kernels.cuda.convolution import load_carry
+from trunkline.kernels.cuda.convolution import if_slot, load_carry
 
 
 class Shape(NamedTuple):
@@ -103,15 +103,15 @@ def step(
     key, column = tl.arange(0, S.block_key), tl.arange(0, S.block_value)
     pointers, in_state = _state_of(states, head, column, S)
     source = load_carry(carries, tl.load(chain))[2]
-    state = tl.load(pointers + source * S.slot_stride, in_state & (source >= 0), 0.0)
+    state = tl.load(pointers + source * S.slot_stride, if_slot(source, in_state), 0.0)
     tl.debug_barrier()  # a target may be the source
     for index in range(tl.load(chain), tl.load(chain + 1) + 1):
         first, end, _, target = load_carry(carries, index)
         for offset in range(end - first):
             row = first + offset
-            q = _load_head(qkv, row, row < end, head, key, 0, S)
-            k = _load_head(qkv, row, row < end, head, key, 1, S)
-            v = _load_head(qkv, row, row < end, head, column, 2, S)
+            q = _load_head(qkv, row, key >= 0, head, key, 0, S)
+            k = _load_head(qkv, row, key >= 0, head, key, 1, S)
+            v = _load_head(qkv, row, column >= 0, head, column, 2, S)
             beta, log_decay = _load_gates(gates, decay_rate, decay_bias, row, row < end, head, S)
             q *= _inverse_length(q) * S.key_dim**-0.5
             k *= _inverse_length(k)
@@ -121,7 +121,7 @@ def step(
             _store_normalized(
                 out, tl.sum(q[:, None] * state, 0), z, norm, eps, at, column < S.value_dim, column, S
             )
-        tl.store(pointers + target * S.slot_stride, state, in_state & (target >= 0))
+        tl.store(pointers + target * S.slot_stride, state, if_slot(target, in_state))
 
 
 @triton.jit
@@ -201,7 +201,7 @@ def scan(
     column = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
     pointers, in_state = _state_of(states, head, column, S)
     source, chunk = load_carry(carries, tl.load(chain))[2], tl.load(chain + 2)
-    state = tl.load(pointers + source * S.slot_stride, in_state & (source >= 0), 0.0)
+    state = tl.load(pointers + source * S.slot_stride, if_slot(source, in_state), 0.0)
     tl.debug_barrier()  # a target may be the source
     for index in range(tl.load(chain), tl.load(chain + 1) + 1):
         first, end, _, target = load_carry(carries, index)
@@ -221,7 +221,7 @@ def scan(
             state *= tl.load(factors + 4 * CHUNK - 1)
             state += tl.dot(tl.trans(k), updates, input_precision=PRECISION)
             chunk += 1
-        tl.store(pointers + target * S.slot_stride, state, in_state & (target >= 0))
+        tl.store(pointers + target * S.slot_stride, state, if_slot(target, in_state))
 
 
 @triton.jit(do_not_specialize_on_alignment=["chunks"])
