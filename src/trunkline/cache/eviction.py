@@ -40,7 +40,7 @@ class Lru:
         self._ticks = count(1)
 
     def ranking(self, capacity: int) -> Ranking:
-        return _OldestFirst()
+        return LowestFirst(lambda node: node.last_used)
 
     def requested(self, namespace: Namespace, tokens: Tokens, prefix_length: int | None) -> None:
         """Only the order of release matters."""
@@ -54,19 +54,29 @@ class Lru:
         """Nothing is remembered outside the nodes."""
 
 
-class _OldestFirst:
-    """A heap, since a parent joins when its last child goes, however long ago it was used."""
+class LowestFirst:
+    """Ranks by `key` as it is when a node joins.
 
-    def __init__(self) -> None:
+    A heap, since a parent joins when its last child goes, however long ago it was used.
+    """
+
+    def __init__(self, key: Callable[[Node], int]) -> None:
+        self._key = key
         # Stale entries linger in the heap, so they must not keep an erased node's tokens alive.
         self._heap: list[tuple[int, int]] = []
         self._entries: dict[Node, tuple[int, int]] = {}
         self._nodes: dict[tuple[int, int], Node] = {}
         self._serials = count()
 
+    def __contains__(self, node: Node) -> bool:
+        return node in self._entries
+
+    def key_of(self, node: Node) -> int:
+        return self._entries[node][0]
+
     def add(self, node: Node) -> None:
         if node not in self._entries:
-            entry = self._entries[node] = (node.last_used, next(self._serials))
+            entry = self._entries[node] = (self._key(node), next(self._serials))
             self._nodes[entry] = node
             heapq.heappush(self._heap, entry)
 

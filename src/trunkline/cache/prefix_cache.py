@@ -95,9 +95,8 @@ class PrefixCache:
         for node in held:
             self.placement.change(node, holders=1)
         self.placement.bring_in(nodes + held, self.pins.ends())
-        path = Path(
-            tip, bill, slots_of(nodes), self.placement.fence(slots_of(nodes + held)), checkpoints=held
-        )
+        slots = slots_of(nodes + held)
+        path = Path(tip, bill, slots[: tip.end], self.placement.fence(slots), checkpoints=held)
         self.paths.add(path)
         if self.checkpoint_tokens:
             start, branch = checkpoint.start if checkpoint else 0, min(match.length, len(tokens) - 1)
