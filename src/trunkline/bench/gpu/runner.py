@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from trunkline.bench.gpu_card import link_rate, median_seconds
-from trunkline.bench.gpu_table import DECODE_PROMPT_TOKENS, DOCUMENT_TOKENS, PROMPT_TOKENS, USERS, Figures
+from trunkline.bench.gpu.card import link_rate, median_seconds
+from trunkline.bench.gpu.table import DECODE_PROMPT_TOKENS, DOCUMENT_TOKENS, PROMPT_TOKENS, USERS, Figures
 from trunkline.plan import Draw, HostCopy, Span, awaited_token
 from trunkline.records import Sampling, Slots
 from trunkline.runner.loading import load_runner

@@ -1,16 +1,13 @@
-"""Runs every check and benchmark that needs a GPU, and writes the table: `python -m trunkline.bench.gpu`."""
+"""Runs the sections, each in a process of its own, and writes the table."""
 
 import json
 import multiprocessing
 import os
 import pkgutil
-import re
-import subprocess
 import sys
 import time
 import traceback
-from collections import Counter
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
+from concurrent.futures import ProcessPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -21,8 +18,7 @@ import torch
 import typer
 
 from trunkline.bench.client import BenchError
-from trunkline.bench.gpu_table import LLAMA_8B, Figures, markdown
-from trunkline.runner.machine import available_cores
+from trunkline.bench.gpu.table import LLAMA_8B, Figures, markdown
 
 
 class Section(NamedTuple):
@@ -31,40 +27,12 @@ class Section(NamedTuple):
 
 
 SECTIONS = {
-    "checks": Section("trunkline.bench.gpu:run_checks", 400),
-    "card": Section("trunkline.bench.gpu_card:measure", 70),
-    "runner": Section("trunkline.bench.gpu_runner:measure", 70),
-    "requests": Section("trunkline.bench.gpu_serving:measure_requests", 100),
-    "multiturn": Section("trunkline.bench.gpu_serving:measure_multiturn", 200),
+    "checks": Section("trunkline.bench.gpu.checks:run", 400),
+    "card": Section("trunkline.bench.gpu.card:measure", 70),
+    "runner": Section("trunkline.bench.gpu.runner:measure", 70),
+    "requests": Section("trunkline.bench.gpu.serving:measure_requests", 100),
+    "multiturn": Section("trunkline.bench.gpu.serving:measure_multiturn", 200),
 }
-
-
-def run_checks(_model: Path) -> Figures:
-    """Dealt out to several processes, since most of the tests' time goes to compiling."""
-    collected = _pytest(["--collect-only", "tests/gpu"])
-    tests = [line for line in collected.stdout.splitlines() if "::" in line]
-    if collected.returncode or not tests:
-        raise BenchError("cannot collect tests/gpu: run from the root of a checkout, with pytest installed")
-    count = min(available_cores(), 12, len(tests))
-    with ThreadPoolExecutor(count) as threads:
-        shares = (["--tb=short", "--timeout=120", *tests[first::count]] for first in range(count))
-        runs = list(threads.map(_pytest, shares))
-    if any(run.returncode for run in runs):
-        raise BenchError("some tests fail: see the output")
-    outcomes = Counter[str]()
-    for run in runs:
-        outcomes.update(
-            {kind: int(count) for count, kind in re.findall(r"(\d+) (passed|skipped)", run.stdout)}
-        )
-    return {"checks": f"{outcomes['passed']} pass, {outcomes['skipped']} skipped"}
-
-
-def _pytest(arguments: list[str]) -> subprocess.CompletedProcess[str]:
-    command, one_thread = [sys.executable, "-m", "pytest", "-q", *arguments], {"OMP_NUM_THREADS": "1"}
-    run = subprocess.run(command, stdout=subprocess.PIPE, text=True, env=os.environ | one_thread)
-    if run.returncode or "--collect-only" not in arguments:
-        print(run.stdout, flush=True)
-    return run
 
 
 def _run_apart(section: Section, model: Path) -> Figures:

@@ -8,7 +8,7 @@ import httpx
 import torch
 
 from trunkline.bench.cold import Cold
-from trunkline.bench.gpu_table import (
+from trunkline.bench.gpu.table import (
     DECODE_PROMPT_TOKENS,
     DOCUMENT_TOKENS,
     LLAMA_8B,

@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from trunkline.bench.gpu_table import DECODE_PROMPT_TOKENS, PROMPT_TOKENS, Figures
+from trunkline.bench.gpu.table import DECODE_PROMPT_TOKENS, PROMPT_TOKENS, Figures
 
 
 def median_seconds(work: Callable[[], object], repeats: int = 7) -> float:
