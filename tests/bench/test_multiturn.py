@@ -5,9 +5,9 @@ import pytest
 
 from tests.bench.mock_server import VOCAB_SIZE, ScriptedServer, answer
 from trunkline.bench import multiturn
-from trunkline.bench.client import BenchError
 from trunkline.bench.multiturn import Multiturn
 from trunkline.bench.prompts import PromptSource
+from trunkline.errors import TrunklineError
 
 SMALL = "multiturn --clients 6 --rounds 3 --turn-tokens 10 --rate 0"
 
@@ -89,12 +89,12 @@ def test_the_plot_names_each_server(start_mock, bench, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("a.png", "install matplotlib"), ("a.txt", "ends in"), ("no/a.png", "not exist")]
+    ("name", "message"), [("a.png", "install matplotlib"), ("a.txt", "ending in"), ("no/a.png", "not exist")]
 )
 def test_a_plot_that_cannot_be_made_is_refused_first(start_mock, bench, tmp_path, monkeypatch, name, message):
     mock = start_mock()
     if name == "a.png":
         monkeypatch.setitem(sys.modules, "matplotlib", None)
-    with pytest.raises(BenchError, match=message):
+    with pytest.raises(TrunklineError, match=message):
         bench(f"{SMALL} --plot {tmp_path / name}", mock.url)
     assert mock.requests == []

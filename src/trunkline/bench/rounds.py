@@ -1,18 +1,15 @@
 """The multi-turn workload's figures by round, as a table and as a plot."""
 
 import statistics
-from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
 from rich.table import Table
 
-from trunkline.bench.client import BenchError
 from trunkline.bench.comparison import Comparison, Measured
+from trunkline.bench.images import save_image
 from trunkline.bench.multiturn import MultiturnResult
 from trunkline.bench.report import format_number, make_table
-
-_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 class _Round(NamedTuple):
@@ -45,20 +42,10 @@ def rounds_table(comparison: Comparison[MultiturnResult]) -> Table:
     return table
 
 
-def check_plot(path: Path) -> None:
-    """For before the run, which may take many minutes."""
-    if find_spec("matplotlib") is None:
-        raise BenchError("--plot needs matplotlib: pip install matplotlib")
-    if path.suffix.lower() not in _PLOT_SUFFIXES:
-        raise BenchError(f"--plot takes a file name that ends in one of {', '.join(_PLOT_SUFFIXES)}")
-    if not path.parent.is_dir():
-        raise BenchError(f"--plot: the folder {path.parent} does not exist")
-
-
 def plot_rounds(comparison: Comparison[MultiturnResult], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(10, 4), layout="constrained")
+    figure = Figure(figsize=(10, 4), dpi=150, layout="constrained")
     hits, waits = figure.subplots(1, 2, sharex=True)
     ideal = _ideal_hit_rates(comparison)
     numbers = range(1, len(ideal) + 1)
@@ -73,7 +60,4 @@ def plot_rounds(comparison: Comparison[MultiturnResult], path: Path) -> None:
     waits.update_datalim([(1, 0)])
     waits.autoscale_view()
     waits.set(xlabel="Round", ylabel="Mean time to first token, s", ylim=(0, None))
-    try:
-        figure.savefig(path, dpi=150)
-    except OSError as error:
-        raise BenchError(f"cannot write the plot: {error}") from None
+    save_image(figure, path)

@@ -139,11 +139,12 @@ def multiturn(
     """Hit rate and time to first token over many long conversations."""
     import rich
 
+    from trunkline.bench.images import check_image
     from trunkline.bench.multiturn import Multiturn
-    from trunkline.bench.rounds import check_plot, plot_rounds, rounds_table
+    from trunkline.bench.rounds import plot_rounds, rounds_table
 
     if plot:
-        check_plot(plot)
+        check_image(plot)
     workload = Multiturn(clients, rounds, turn_tokens, output_tokens, in_flight, rate, shuffle, barrier)
     comparison = _measure(context, workload, _connect(context))
     if not as_json:
