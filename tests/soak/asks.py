@@ -1,0 +1,93 @@
+"""What clients ask for: conversations about a slowly changing set of documents."""
+
+import random
+import string
+from dataclasses import dataclass, field
+
+from tests.soak.models import FEW_LETTERS
+from tests.soak.tally import PROTOCOLS
+
+STEADY, FLUSHED = TENANTS = ("steady", "flushed")  # each is its own key too
+SCHEMA = {
+    "type": "object",
+    "properties": {"ok": {"type": "boolean"}, "size": {"enum": [1, 22, 333]}},
+    "required": ["ok", "size"],
+    "additionalProperties": False,
+}
+_DOCUMENTS = 24  # in use at a time: with their salts and tenants, many times what memory holds
+_MOST_TURNS = 3
+
+
+@dataclass
+class Ask:
+    tenant: str
+    messages: list
+    prompt: list
+    protocol: str = "completions"
+    streamed: bool = False
+    max_tokens: int = 8
+    letters: str = string.ascii_lowercase  # a reply is biased to these, so that its text gives its tokens
+    n: int = 1
+    logprobs: int | None = 0  # alternatives; without scores a reply is greedy
+    echo: bool = False
+    form: str | None = None  # "schema" or "tool"
+    seed: int = 0
+    fields: dict = field(default_factory=dict)  # those that every protocol takes, such as cache_salt
+
+
+def words(dice, length):
+    return "".join(dice.choices(string.ascii_lowercase + " ", k=length)).strip() + "."
+
+
+def document(seed, number):
+    dice = random.Random(f"document {seed} {number}")
+    return {"role": "system", "content": words(dice, dice.randrange(30, 480))}
+
+
+def lone_ask(model, tenant, dice, system, length=20, **options):
+    messages = [system, {"role": "user", "content": words(dice, length)}]
+    return Ask(tenant, messages, model.render(messages), **options)
+
+
+class Conversation:
+    """`newest` numbers the latest document. Recent ones are the most asked about."""
+
+    def __init__(self, model, dice, seed, newest):
+        self._model, self._dice = model, dice
+        self._tenant = dice.choice(TENANTS)
+        self._salt = {"cache_salt": "pepper"} if dice.random() < 0.15 else {}
+        self._messages = [document(seed, newest - int(_DOCUMENTS * dice.random() ** 3))]
+        self.turns = dice.randint(1, _MOST_TURNS)
+
+    def ask(self):
+        dice = self._dice
+        messages = [*self._messages, {"role": "user", "content": words(dice, dice.randrange(4, 60))}]
+        ask = Ask(
+            self._tenant, messages, self._model.render(messages), logprobs=None, fields=dict(self._salt)
+        )
+        ask.protocol = dice.choice([*PROTOCOLS, "chat", "completions"])
+        ask.streamed = dice.random() < 0.5
+        ask.max_tokens = dice.choice([1, 4, 8, 12, 24, 64])
+        ask.letters = dice.choice([FEW_LETTERS, ask.letters])
+        ask.seed = dice.getrandbits(32)
+        if dice.random() < 0.15:
+            ask.fields |= {
+                "prefix_length": dice.randrange(1, len(ask.prompt)),
+                "prefix_ttl": dice.randint(1, 9),
+            }
+        elif dice.random() < 0.05:
+            ask.fields["cache_prompt"] = False
+        if dice.random() < 0.1:
+            ask.fields["priority"] = dice.choice([-1, 1])
+        if ask.protocol in ("chat", "completions"):
+            ask.logprobs = dice.choice([None, 0, 0, 3])
+            ask.n = dice.choice([1, 1, 1, 3])
+            ask.echo = ask.protocol == "completions" and ask.logprobs == 3
+        if ask.protocol == "chat" and dice.random() < 0.3:
+            ask.form, ask.logprobs, ask.max_tokens = dice.choice(["schema", "tool"]), 0, 200
+        return ask
+
+    def hear(self, ask, reply):
+        if not ask.form:
+            text = reply.choices[0].text[-ask.max_tokens :]
+            self._messages = [*ask.messages, {"role": "assistant", "content": text}]

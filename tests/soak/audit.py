@@ -1,0 +1,93 @@
+"""What must be true once the clients have left."""
+
+import re
+import sqlite3
+from collections import Counter
+from contextlib import closing
+from statistics import median
+
+from tests.soak.asks import TENANTS
+from tests.soak.node import wait_for
+
+_SETTLING_SECONDS = 60
+_POOLED_HANDLES = 12  # pools of threads and connections fill lazily
+_SHORTEST_JUDGED_LIFE = 240  # in samples
+_MOST_GROWTH_MIB = 4
+_OTHER_FILES = {"index.sqlite", "shared-flushes.txt"}
+
+
+def _wait_for_zero(life, *names):
+    def held():
+        return {name: value for name in names if (value := life.server.metric(name))}
+
+    wait_for(lambda: not held(), lambda: f"it still holds {held()}", _SETTLING_SECONDS)
+
+
+def holds_no_request(life, figures):
+    """Though some clients are still connected, with their replies unread."""
+    _wait_for_zero(life, "requests_running", "requests_waiting", "cache_locked_tokens")
+
+
+def has_flat_memory(life, figures):
+    """The first third of the last life is warm-up. The other two are compared by their medians."""
+    growth = {}
+    for name, samples in life.memory.items():
+        third = max(1, len(samples) // 3)
+        first, middle, last = (median(samples[at : at + third] or samples) for at in (0, third, 2 * third))
+        is_judged = len(samples) >= _SHORTEST_JUDGED_LIFE
+        figures[f"{name} MiB"] = f"{first:.1f} > {middle:.1f} > {last:.1f}" + " (not judged)" * (
+            not is_judged
+        )
+        if is_judged and last - middle > _MOST_GROWTH_MIB:
+            growth[name] = round(last - middle, 1)
+    assert not growth, f"memory grew after warm-up, by {growth} MiB"
+
+
+def leaks_no_handle(life, figures):
+    def extra():
+        return {" ".join(key): count - life.handles_at_birth[key] for key, count in life.handles().items()}
+
+    wait_for(
+        lambda: max(extra().values()) <= _POOLED_HANDLES, lambda: f"it gained {extra()}", _SETTLING_SECONDS
+    )
+    figures["most handles gained"] = max(extra().values())
+
+
+def can_be_emptied(life, figures):
+    for tenant in TENANTS:
+        life.server.http.delete("/v1/prefixes", headers={"x-api-key": tenant}).raise_for_status()
+        life.server.post("/flush_cache", key=tenant)
+    _wait_for_zero(life, "cache_pinned_tokens", "cache_locked_tokens")
+    used = [life.server.metric("cache_used_tokens", tier=tier) for tier in ("device", "host")]
+    assert not any(used), f"{used} tokens outlived the removal of every pin and a flush"
+
+
+def stops_cleanly(life, figures):
+    life.end(life.server.process.terminate, 0)
+
+
+def leaves_no_stray_file(node):
+    (folder,) = node.disk.iterdir()
+    with closing(sqlite3.connect(folder / "index.sqlite")) as index:
+        listed = {f"{key.hex()}.safetensors" for (key,) in index.execute("SELECT key FROM segments")}
+    names = {path.name for path in folder.iterdir()} - _OTHER_FILES
+    assert names == listed, f"the disk and its index differ by {names ^ listed}"
+    stray = [path.name for path in node.scratch.rglob("*") if path.is_file()]
+    assert not stray, f"temporary files remain: {stray}"
+
+
+def holds_no_lease(store):
+    """A lease is the key that its holder renews. Any other key must at least expire."""
+
+    def leases():
+        return [key for key in store.client.keys("*:lease:*") if re.search(rb":\w{32}:\w{32}$", key)]
+
+    wait_for(lambda: not leases(), lambda: f"leases are still held: {leases()}", _SETTLING_SECONDS)
+    lasting = [key for key in store.client.scan_iter() if store.client.ttl(key) == -1]
+    assert not lasting, f"keys that never expire: {lasting}"
+
+
+def warnings_of(node):
+    """Each kind of logged line, with its count. They are shown, not judged: a busy machine causes some."""
+    lines = (line for life in node.lives for line in life.server.log().splitlines())
+    return Counter(repr(re.sub(r"\d+", "N", line)[:120]) for line in lines)

@@ -1,0 +1,139 @@
+"""The 64 clients. Each is a thread with its own dice, and one in three behaves badly."""
+
+import random
+import threading
+import time
+from contextlib import closing, suppress
+from dataclasses import replace
+from http.client import HTTPException
+
+from tests.soak.asks import FLUSHED, TENANTS, Conversation, document, lone_ask
+from tests.soak.caller import Caller, cached_tokens
+from tests.soak.protocols import RefusedError
+
+CLIENTS = 64
+_BEAT_SECONDS = 2.0  # clients wake together, as a new document comes out
+_COALESCED_TOKENS = 32  # in one chunk, which a server sends only after a full socket has held it back
+
+
+class Crowd:
+    def __init__(self, nodes, tally, seed, seconds):
+        self.nodes, self.tally, self.seed = nodes, tally, seed
+        self.longest_stall = max(5.0, min(60.0, seconds / 10))
+        self.seconds_between_flushes = min(90.0, seconds / 4)
+        self.leaving = threading.Event()
+        self.lingering = []  # connections that are still open, and unread, once their clients have left
+        self._began = time.monotonic()
+        self._threads = [threading.Thread(target=Client(self, n).run, daemon=True) for n in range(CLIENTS)]
+        for thread in self._threads:
+            thread.start()
+
+    def beat(self):
+        return int((time.monotonic() - self._began) / _BEAT_SECONDS)
+
+    def wait_for_beat(self):
+        self.leaving.wait(-(time.monotonic() - self._began) % _BEAT_SECONDS)
+
+    def leave(self):
+        self.leaving.set()
+        for thread in self._threads:
+            thread.join()
+
+
+class Client:
+    def __init__(self, crowd, number):
+        self._crowd, self._name = crowd, f"client {number}"
+        self._dice = random.Random(f"client {crowd.seed} {number}")
+        if number % 3 == 0:
+            self._acts = [self._hang_up if number % 2 else self._stall]
+        elif number in (1, 2):
+            self._acts = [self._flush]
+        else:
+            self._acts = [self._converse] * 6 + [self._pin, self._explain, self._use_a_new_salt]
+
+    def run(self):
+        crowd = self._crowd
+        while not crowd.leaving.is_set():
+            dice = random.Random(self._dice.random())  # so that an act cut short does not change the next
+            if life := dice.choice(crowd.nodes).life:
+                with crowd.tally.noting_faults(f"{life.name}, {self._name}"):
+                    self._act(dice.choice(self._acts), life, dice)
+            crowd.wait_for_beat()
+
+    def _act(self, act, life, dice):
+        try:
+            with closing(Caller(life, self._crowd.tally)) as caller:
+                act(caller, dice)
+        except TimeoutError:
+            raise AssertionError(f"a hang in {act.__name__}") from None
+        except (ConnectionError, HTTPException, RefusedError):
+            if not life.killed:
+                raise
+            caller.count("restarts", "requests cut off")
+
+    def _conversation(self, caller, dice):
+        return Conversation(caller.model, dice, self._crowd.seed, self._crowd.beat())
+
+    def _document(self, dice):
+        return document(self._crowd.seed, self._crowd.beat() - dice.randrange(4))
+
+    def _converse(self, caller, dice):
+        conversation = self._conversation(caller, dice)
+        for _ in range(conversation.turns):
+            ask = conversation.ask()
+            conversation.hear(ask, caller.ask(ask))
+
+    def _hang_up(self, caller, dice):
+        ask = self._conversation(caller, dice).ask()
+        caller.begin(replace(ask, max_tokens=100))
+        with suppress(TimeoutError):
+            return caller.receive(seconds=10 ** dice.uniform(-3, 0.3))
+        caller.count("clients", "hung up")
+
+    def _stall(self, caller, dice):
+        """Reads nothing of a reply of 200 kB or more. Some come back for it, and it must then be whole."""
+        crowd, seed = self._crowd, dice.getrandbits(32)
+        options = {"streamed": True, "echo": True, "logprobs": 20, "max_tokens": 40, "seed": seed}
+        ask = lone_ask(caller.model, dice.choice(TENANTS), dice, self._document(dice), 200, **options)
+        stalled = Caller(caller.life, crowd.tally)
+        crowd.lingering.append(stalled)
+        stalled.narrow()
+        stalled.begin(ask)
+        if crowd.leaving.wait(dice.uniform(0.5, 1) * crowd.longest_stall):
+            return caller.count("clients", "never read")
+        crowd.lingering.remove(stalled)
+        with closing(stalled):
+            if dice.random() < 0.5:
+                return caller.count("clients", "never read")
+            caller.count(
+                "clients", "filled the socket", stalled.finish(ask).longest_chunk >= _COALESCED_TOKENS
+            )
+
+    def _pin(self, caller, dice):
+        tenant, name = dice.choice(TENANTS), f"pin-{dice.randrange(2)}"
+        body = {"name": name, "messages": [self._document(dice)], "ttl": dice.choice([None, 20])}
+        if caller.call(tenant, "/v1/prefixes", body, statuses=(200, 409)):
+            caller.count("calls", "pin")
+            caller.ask(lone_ask(caller.model, tenant, dice, body["messages"][0], seed=dice.getrandbits(32)))
+        if dice.random() < 0.7 and caller.call(tenant, f"/v1/prefixes/{name}", None, "DELETE", (200, 404)):
+            caller.count("calls", "unpin")
+
+    def _explain(self, caller, dice):
+        ask = self._conversation(caller, dice).ask()
+        answer = caller.call(ask.tenant, "/v1/cache/explain", {"messages": ask.messages})
+        assert answer["cached_tokens"] <= answer["prompt_tokens"] == len(ask.prompt), f"explained as {answer}"
+        caller.count("calls", "explain")
+
+    def _use_a_new_salt(self, caller, dice, tenant=None):
+        options = {"fields": {"cache_salt": str(dice.random())}, "seed": dice.getrandbits(32)}
+        ask = lone_ask(caller.model, tenant or dice.choice(TENANTS), dice, self._document(dice), **options)
+        assert not cached_tokens(caller.ask(ask).cache), "a new salt found cached tokens"
+        return ask
+
+    def _flush(self, caller, dice):
+        ask = self._use_a_new_salt(caller, dice, FLUSHED)
+        caller.call(FLUSHED, "/flush_cache")
+        cache = caller.ask(ask).cache
+        assert not cached_tokens(cache), f"tokens outlived a flush: {cache}"
+        caller.count("calls", "flush")
+        self._crowd.leaving.wait(self._crowd.seconds_between_flushes)

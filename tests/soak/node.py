@@ -1,0 +1,153 @@
+"""One server through its lives: it is started, killed, and must come back with its state."""
+
+import threading
+import time
+from collections import deque
+from contextlib import closing, suppress
+from dataclasses import replace
+
+import httpx
+import psutil
+
+from tests.server.support import Server
+from tests.soak.asks import STEADY, TENANTS
+from tests.soak.caller import Caller
+from tests.soak.tally import HANG_SECONDS
+
+VICTIMS = ("server", "front", "engine")
+_FLAGS = ["--cache-tokens", 2048, "--host-cache-ratio", 1, "--pin-budget", 0.5]
+_KEEPSAKE = {"name": "keepsake", "prompt": list(range(10, 50))}
+_ANSWERS_BEFORE_A_KILL = 30
+
+
+def wait_for(condition, what, seconds=HANG_SECONDS):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, f"after {seconds} s, {what() if callable(what) else what}"
+        time.sleep(0.1)
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+class Life:
+    def __init__(self, name, model, server):
+        self.name, self.model, self.server = name, model, server
+        url = httpx.URL(server.url)
+        self.address = url.host, url.port
+        self.processes = {"front": psutil.Process(server.process.pid), "engine": server.engine}
+        self.handles_at_birth = self.handles()
+        self.born_at = time.monotonic()
+        self.killed = False
+        self.answered = deque(maxlen=100)
+        self.memory = {name: [] for name in self.processes}  # resident MiB, about once a second
+        self.counters = {}
+
+    def handles(self):
+        return {
+            (name, kind): count
+            for name, process in self.processes.items()
+            for kind, count in (("descriptors", process.num_fds()), ("threads", process.num_threads()))
+        }
+
+    def sample(self):
+        health = self.server.http.get("/health")
+        assert health.status_code == 200, f"/health gave {health.text}"
+        for name, process in self.processes.items():
+            self.memory[name].append(process.memory_info().rss / 2**20)
+
+    def read_counters(self):
+        names = ("preemptions", "speculation_tokens", "speculation_steps")
+        preemptions, tokens, steps = (int(self.server.metric(f"{name}_total")) for name in names)
+        return {"preemptions": preemptions, "accepted guesses": tokens - steps}
+
+    def end(self, end_it, status):
+        """Nothing may outlive it, and it may have logged no traceback."""
+        family = [self.processes["front"], *self.processes["front"].children(recursive=True)]
+        self.killed = True
+        end_it()
+        wait_for(lambda: not any(map(is_alive, family)), "a process of an ended server is still there")
+        self.server.process.communicate()
+        self.server.http.close()
+        assert self.server.process.returncode == status, f"it exited with {self.server.process.returncode}"
+        assert "Traceback" not in self.server.log(), self.server.log()
+
+
+class Node:
+    """`kills` are pairs of a moment and a victim. `life` is None while clients should stay away."""
+
+    def __init__(self, name, model, folder, store, tally, kills):
+        self.name, self.model, self.life, self.lives = name, model, None, []
+        self.disk, self.scratch = folder / f"{name}-disk", folder / f"{name}-tmp"
+        self.scratch.mkdir()
+        self._tally, self._kills = tally, deque(kills)
+        self._flags = [*_FLAGS, *model.flags, "--disk-cache", self.disk, "--shared-cache", store.url]
+        self._flags += [f"--api-key={tenant}:{tenant}" for tenant in TENANTS]
+        self._retiring = threading.Event()
+        self.thread = threading.Thread(target=self._run, daemon=True)
+        self.thread.start()
+
+    def last_life_seconds(self):
+        return time.monotonic() - life.born_at if (life := self.life) and not self._kills else 0
+
+    def retire(self):
+        """Stops watching the server, and leaves it running."""
+        self._retiring.set()
+        self.thread.join(HANG_SECONDS)
+
+    def destroy(self):
+        self.retire()
+        for life in self.lives:
+            life.killed = True
+            for process in filter(is_alive, life.processes.values()):
+                process.kill()
+
+    def _run(self):
+        with self._tally.noting_faults(self.name):
+            self._start()
+            while not self._retiring.wait(1):
+                self._watch(life := self.life)
+                is_due = self._kills and time.monotonic() >= self._kills[0][0]
+                if is_due and len(life.answered) >= _ANSWERS_BEFORE_A_KILL:
+                    self.life = None
+                    self._kill(life, self._kills.popleft()[1])
+                    self._start()
+
+    def _start(self):
+        server = Server(self.model.folder, *self._flags, env={"TMPDIR": str(self.scratch)})
+        self.lives.append(life := Life(f"{self.name}, life {len(self.lives) + 1}", self.model, server))
+        with closing(Caller(life, self._tally)) as caller, self._tally.noting_faults(life.name):
+            if len(self.lives) == 1:
+                caller.call(STEADY, "/v1/prefixes", _KEEPSAKE)
+            else:
+                self._check_return(caller, list(self.lives[-2].answered))
+        self.life = life
+
+    def _watch(self, life):
+        life.sample()
+        counters = life.read_counters()
+        for name, value in counters.items():
+            self._tally.count(self.model.name, "engine", name, value - life.counters.get(name, 0))
+        life.counters = counters
+
+    def _kill(self, life, victim):
+        doomed = [process for name, process in life.processes.items() if victim in (name, "server")]
+        life.end(lambda: [process.kill() for process in doomed], 1 if victim == "engine" else -9)
+        self._tally.count(self.model.name, "restarts", f"{victim} killed")
+
+    def _check_return(self, caller, answered):
+        """The named pin is held, and the prompt of which the disk has most is answered rightly from there."""
+
+        def explain(body):
+            return caller.call(STEADY, "/v1/cache/explain", body)["cache"]
+
+        pinned = explain(_KEEPSAKE)["pinned_tokens"]
+        assert pinned == len(_KEEPSAKE["prompt"]), f"{pinned} tokens of a named pin came back"
+        asks = [ask for ask in answered if ask.tenant == STEADY and not (ask.fields or ask.form or ask.echo)]
+        ask = max(asks, key=lambda ask: explain({"prompt": ask.prompt})["disk"])
+        cache = caller.ask(replace(ask, protocol="completions", logprobs=0), judge=True).cache
+        assert cache["disk"], f"none of {len(asks)} prompts came back from the disk"
+        caller.count("restarts", "tokens back from disk", cache["disk"])
