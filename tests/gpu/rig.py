@@ -3,6 +3,9 @@
 import os
 import random
 from array import array
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,7 +18,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import interpreter
 
-from trunkline.kernels.cuda import dense
+from trunkline.kernels.cuda import dense, tuning
 from trunkline.kernels.cuda.backend import CudaKernels
 from trunkline.kernels.cuda.tuning import Card
 from trunkline.models.config import read_config
@@ -51,6 +54,9 @@ def _mend_interpreter():
 
 if INTERPRETED:
     _mend_interpreter()
+    # Outside its debug mode, it would work out these checks and then ignore them.
+    _builder = interpreter.interpreter_builder
+    _builder.options = replace(_builder.options, sanitize_overflow=False)
 
 
 def cuda_kernels(dtype, int8=False):
@@ -61,9 +67,22 @@ def cuda_kernels(dtype, int8=False):
     return kernels
 
 
-def compile_only(monkeypatch, capability):
-    """Makes each launch compile for that kind of card and stop there. Returns the binaries by their hash."""
-    binaries = {}
+def widen_interpreted_tiles(monkeypatch):
+    """For whole models. The interpreter's time goes with the number of programs, and a lone row has most."""
+    tuned = tuning.matmul_tile
+
+    def wider(*arguments):
+        tile = tuned(*arguments)
+        return tile and tile._replace(outputs=max(tile.outputs, 128))
+
+    if INTERPRETED:
+        monkeypatch.setattr(tuning, "matmul_tile", wider)
+
+
+@contextmanager
+def compile_only(capability):
+    """Launches compile for that kind of card and stop there. Gives a dict that ends with binaries by hash."""
+    launched, binaries = [], {}
     driver = SimpleNamespace(
         get_current_device=lambda: f"sm_{capability}",
         get_current_stream=lambda device: 0,
@@ -72,16 +91,20 @@ def compile_only(monkeypatch, capability):
     run = triton.JITFunction.run
 
     def compile_kernel(self, *args, grid, warmup, **options):
-        binary = run(self, *args, grid=grid, warmup=True, **options)
-        binaries[binary.hash] = binary
+        launched.append(run(self, *args, grid=grid, warmup=True, **options))
 
     def attend_densely(queries, keys, values, scale):
         return queries.contiguous(), torch.empty(queries.shape[1], len(queries))
 
-    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
-    monkeypatch.setattr(triton.JITFunction, "run", compile_kernel)
-    monkeypatch.setattr(dense, "attend", attend_densely)
-    return binaries
+    with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(2) as threads:
+        patch.setattr(triton.runtime.driver, "_active", driver)
+        patch.setattr(triton.JITFunction, "run", compile_kernel)
+        patch.setattr(dense, "attend", attend_densely)
+        with triton.AsyncCompileMode(threads):
+            yield binaries
+    for kernel in launched:
+        binary = kernel.result() if isinstance(kernel, triton.FutureKernel) else kernel
+        binaries[binary.hash] = binary
 
 
 def noise(kernels, *shape):

@@ -7,7 +7,15 @@ import numpy as np
 import pytest
 import torch
 
-from tests.gpu.rig import DTYPES, HAS_CARD, cuda_kernels, load_model, needs_triton, span
+from tests.gpu.rig import (
+    DTYPES,
+    HAS_CARD,
+    cuda_kernels,
+    load_model,
+    needs_triton,
+    span,
+    widen_interpreted_tiles,
+)
 from tests.tiny import FAMILIES, VOCAB_SIZE, WINDOW, Oracle, save_tiny
 from trunkline.plan import StateUse
 from trunkline.runner.runner import Runner
@@ -26,7 +34,8 @@ MEAN_ERROR = {torch.float32: 5e-5, torch.float16: 8e-3, torch.bfloat16: 6e-2}
 
 @pytest.mark.parametrize("dtype", DTYPES if HAS_CARD else [torch.float16], ids=str)
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_prompt_past_the_window_then_a_token(family, dtype, tmp_path):
+def test_a_prompt_past_the_window_then_a_token(family, dtype, tmp_path, monkeypatch):
+    widen_interpreted_tiles(monkeypatch)
     folder, kernels = save_tiny(family, tmp_path, **SMALL | OVERRIDES.get(family, {})), cuda_kernels(dtype)
     runner = Runner(load_model(folder, kernels), kernels)
     runner.upload = kernels.upload

@@ -8,7 +8,16 @@ import pytest
 import torch
 import triton
 
-from tests.gpu.rig import HAS_CARD, cuda_kernels, load_model, needs_card, needs_triton, span, varied_steps
+from tests.gpu.rig import (
+    HAS_CARD,
+    cuda_kernels,
+    load_model,
+    needs_card,
+    needs_triton,
+    span,
+    varied_steps,
+    widen_interpreted_tiles,
+)
 from tests.tiny import VOCAB_SIZE, Oracle, save_tiny_llama
 from trunkline.plan import Draw, awaited_token
 from trunkline.records import Sampling
@@ -27,6 +36,11 @@ def folder(tmp_path_factory):
     # cuDNN takes this head size. The interpreter's time goes with the number of heads.
     heads = {} if HAS_CARD else {"num_attention_heads": 2, "num_key_value_heads": 1}
     return save_tiny_llama(tmp_path_factory.mktemp("model"), head_dim=64, **heads)
+
+
+@pytest.fixture(autouse=True)
+def _quicker(monkeypatch):
+    widen_interpreted_tiles(monkeypatch)
 
 
 def open_runner(folder, dtype):

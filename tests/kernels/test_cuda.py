@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -31,42 +32,47 @@ H100 = Card("H100", 132, hopper=True)
 H100_SHARED_BYTES = 227 * 1024
 
 
-@pytest.mark.parametrize("modules", ["kernels runner", "int8 recurrent experts families"])
-def test_kernels_and_tiny_models_under_the_interpreter(modules):
+def interpret(modules):
     # In a process of its own, since Triton chooses the interpreter when it is imported.
-    run = subprocess.run(
+    return subprocess.run(
         [sys.executable, "-m", "pytest", "-q", *(f"tests/gpu/test_{name}.py" for name in modules.split())],
         cwd=Path(__file__).parents[2],
-        env=os.environ | {"TRITON_INTERPRET": "1"},
+        env=os.environ | {"TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"},
         capture_output=True,
         text=True,
     )
-    assert run.returncode == 0, run.stdout + run.stderr
-    assert " passed" in run.stdout
 
 
-def test_warming_up_compiles_every_kernel_for_sm_90_and_leaves_nothing_to_compile(monkeypatch, tmp_path):
-    compiled = compile_only(monkeypatch, 90)
+def test_kernels_and_tiny_models_under_the_interpreter():
+    halves = ["kernels recurrent", "runner int8 experts families"]
+    with ThreadPoolExecutor(len(halves)) as threads:
+        for run in threads.map(interpret, halves):
+            assert run.returncode == 0, run.stdout + run.stderr
+            assert " passed" in run.stdout
+
+
+def test_warming_up_compiles_every_kernel_for_sm_90_and_leaves_nothing_to_compile(tmp_path):
     kernels = CudaKernels(torch.bfloat16, torch.device("cpu"), H100)
     kernels.sample = lambda *inputs: CudaKernels.sample(kernels, *inputs).zero_()  # no kernel really ran
     shape = {"head_dim": 128, "num_attention_heads": 4, "num_key_value_heads": 1, "num_hidden_layers": 1}
     runner = Runner(load_model(save_tiny_llama(tmp_path, hidden_size=64, **shape), kernels), kernels)
     runner.allocate(64)
-    for spans in (*warming.small_steps(), next(warming.long_prefills())):
-        runner.launch(spans)
-    warmed = set(compiled)
+    with compile_only(90) as warmed:
+        for spans in (*warming.small_steps(), next(warming.long_prefills())):
+            runner.launch(spans)
     modules = attention, elementwise, matmul, sampling
     for_other_models = {"widen", "grouped_matmul"}
-    assert {binary.name for binary in compiled.values()} | for_other_models == {
+    assert {binary.name for binary in warmed.values()} | for_other_models == {
         name
         for module in modules
         for name, kernel in vars(module).items()
         if isinstance(kernel, triton.JITFunction) and (kernel.__doc__ or "").startswith("Grid")
     }
-    assert max(binary.metadata.shared for binary in compiled.values()) <= H100_SHARED_BYTES
-    for spans in varied_steps(25):
-        runner.launch(spans)
-    assert set(compiled) == warmed
+    assert max(binary.metadata.shared for binary in warmed.values()) <= H100_SHARED_BYTES
+    with compile_only(90) as used:
+        for spans in varied_steps(25):
+            runner.launch(spans)
+    assert set() < set(used) <= set(warmed)
 
 
 @pytest.mark.parametrize("users", [1, 4, 5, 32, 256])

@@ -1,5 +1,7 @@
 """What the interpreter cannot show: that the kernels compile at real models' sizes, and fit their cards."""
 
+from contextlib import contextmanager
+
 import numpy as np
 import pytest
 import torch
@@ -15,21 +17,17 @@ from trunkline.kernels.interface import Carry, DeltaWeights, HeadNorms, Heads, R
 
 # Ampere's kernels must also fit sm_86 and sm_89, which have the least.
 SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
+pytestmark = pytest.mark.parametrize("capability", SHARED_BYTES, ids="sm_{}".format)
 
 
-@pytest.fixture(params=SHARED_BYTES, ids="sm_{}".format)
-def target(request, monkeypatch):
-    """The kernels, and the binaries that their launches have compiled."""
-    binaries = compile_only(monkeypatch, request.param)
-    yield (
-        CudaKernels(torch.bfloat16, torch.device("cpu"), Card("made up", 132, request.param == 90)),
-        binaries,
-    )
-    assert max(binary.metadata.shared for binary in binaries.values()) <= SHARED_BYTES[request.param]
-
-
-def names(binaries):
-    return sorted(binary.name for binary in binaries.values())
+@contextmanager
+def compiling(capability):
+    """The kernels, and a list that ends with the names of the binaries that their launches compiled."""
+    card, names = Card("made up", 132, hopper=capability == 90), []
+    with compile_only(capability) as binaries:
+        yield CudaKernels(torch.bfloat16, torch.device("cpu"), card), names
+    names += sorted(binary.name for binary in binaries.values())
+    assert max(binary.metadata.shared for binary in binaries.values()) <= SHARED_BYTES[capability]
 
 
 def blank(*shape):
@@ -40,44 +38,46 @@ def int8_matrix(outputs, inputs):
     return Matrix(torch.empty(outputs, inputs, dtype=torch.int8), torch.empty(outputs))
 
 
-def test_int8_matmuls(target):
-    kernels, binaries = target
-    for rows in (1, 2, 16, 64, 65, 200):
-        kernels.linear(blank(rows, 1024), int8_matrix(4096, 1024))
-    kernels.gated_linear(blank(9, 1024), int8_matrix(28672, 1024), gelu=True)
-    kernels.embed(int8_matrix(99, 1024), torch.zeros(3, dtype=torch.int32))
-    assert names(binaries) == [*["few_row_matmul"] * 3, "one_row_matmul", "widen"]
+def test_int8_matmuls(capability):
+    with compiling(capability) as (kernels, names):
+        for rows in (1, 2, 16, 64, 65, 200):
+            kernels.linear(blank(rows, 1024), int8_matrix(4096, 1024))
+        kernels.gated_linear(blank(9, 1024), int8_matrix(28672, 1024), gelu=True)
+        kernels.embed(int8_matrix(99, 1024), torch.zeros(3, dtype=torch.int32))
+    assert names == [*["few_row_matmul"] * 3, "one_row_matmul", "widen"]
 
 
-def test_windows_on_wide_heads_with_norms_and_partial_rotation(target):
-    kernels, binaries = target
-    keys, slots = blank(2, 9, 256), np.zeros(5000, np.int32)
-    norms, write_slots = HeadNorms(*torch.empty(2, 256), 1e-6), torch.zeros(41, dtype=torch.int32)
-    queries = kernels.rotate_and_store(
-        blank(41, 12 * 256), torch.empty(41, 64), write_slots, keys, keys, norms
-    )
-    reads = [Read(0, 1, slots, True, 1024), Read(1, 40, slots, True, 1024)]
-    kernels.attend(queries, keys, keys, kernels.plan_attention(reads, 41, Heads(8, 2, 256)), 0.1)
-    assert names(binaries) == ["attend", "attend", "merge", "rotate_and_store"]
-
-
-def test_carried_state_in_steps_of_any_size(target):
-    kernels, binaries = target
-    weights = DeltaWeights(*torch.empty(2, 32), torch.empty(128), 1e-6)
-    for lengths in ([1], [1, 40], [16, 3, 1, 100]):
-        carries = [Carry(sum(lengths[:at]), rows, 5, at, at) for at, rows in enumerate(lengths)]
-        plan, rows = kernels.plan_carries(carries), sum(lengths)
-        kernels.convolve(blank(rows, 3 * 1024), torch.empty(3, 1024), torch.empty(4, 2, 1024), plan, True)
-        qkv = kernels.convolve(blank(rows, 8192), torch.empty(4, 8192), torch.empty(4, 3, 8192), plan, False)
-        kernels.delta_rule(
-            qkv, blank(rows, 64), blank(rows, 4096), weights, torch.empty(4, 32, 128, 128), plan
+def test_windows_on_wide_heads_with_norms_and_partial_rotation(capability):
+    with compiling(capability) as (kernels, names):
+        keys, slots = blank(2, 9, 256), np.zeros(5000, np.int32)
+        norms, write_slots = HeadNorms(*torch.empty(2, 256), 1e-6), torch.zeros(41, dtype=torch.int32)
+        queries = kernels.rotate_and_store(
+            blank(41, 12 * 256), torch.empty(41, 64), write_slots, keys, keys, norms
         )
-    assert names(binaries) == ["convolve", "convolve", "finish", "prepare", "scan", "step"]
+        reads = [Read(0, 1, slots, True, 1024), Read(1, 40, slots, True, 1024)]
+        kernels.attend(queries, keys, keys, kernels.plan_attention(reads, 41, Heads(8, 2, 256)), 0.1)
+    assert names == ["attend", "attend", "merge", "rotate_and_store"]
 
 
-def test_experts_in_steps_of_any_size(target):
-    kernels, binaries = target
-    experts = Experts(int8_matrix(128 * 2 * 768, 2048), Matrix(blank(128 * 2048, 768)))
-    for rows in (1, 4, 5, 16, 64, 65, 2048):
-        kernels.mix_experts(blank(rows, 2048), blank(rows, 128), experts, 8, True)
-    assert names(binaries) == ["choose", "combine", "group", "group", *["grouped_matmul"] * 6]
+def test_carried_state_in_steps_of_any_size(capability):
+    with compiling(capability) as (kernels, names):
+        weights = DeltaWeights(*torch.empty(2, 32), torch.empty(128), 1e-6)
+        for lengths in ([1], [1, 40], [16, 3, 1, 100]):
+            carries = [Carry(sum(lengths[:at]), rows, 5, at, at) for at, rows in enumerate(lengths)]
+            plan, rows = kernels.plan_carries(carries), sum(lengths)
+            kernels.convolve(blank(rows, 3 * 1024), torch.empty(3, 1024), torch.empty(4, 2, 1024), plan, True)
+            qkv = kernels.convolve(
+                blank(rows, 8192), torch.empty(4, 8192), torch.empty(4, 3, 8192), plan, False
+            )
+            kernels.delta_rule(
+                qkv, blank(rows, 64), blank(rows, 4096), weights, torch.empty(4, 32, 128, 128), plan
+            )
+    assert names == ["convolve", "convolve", "finish", "prepare", "scan", "step"]
+
+
+def test_experts_in_steps_of_any_size(capability):
+    with compiling(capability) as (kernels, names):
+        experts = Experts(int8_matrix(128 * 2 * 768, 2048), Matrix(blank(128 * 2048, 768)))
+        for rows in (1, 4, 5, 16, 64, 65, 2048):
+            kernels.mix_experts(blank(rows, 2048), blank(rows, 128), experts, 8, True)
+    assert names == ["choose", "combine", "group", "group", *["grouped_matmul"] * 6]
