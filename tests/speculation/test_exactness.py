@@ -41,9 +41,8 @@ def options(request, drafters):
     "sizing", [{}, {"draft_steps": None, "draft_tokens": None}], ids=["fixed", "automatic"]
 )
 def test_a_batch_gets_the_same_tokens_and_scores(folder, plain, oracle, options, sizing, monkeypatch):
-    monkeypatch.setattr(
-        costs, "measure", lambda _: costs.StepCosts({1: 1.0, 512: 1.1}, 0.0)
-    )  # rows are cheap
+    cheap_rows = costs.StepCosts({1: 1.0, 512: 1.1}, 0.0)
+    monkeypatch.setattr(costs, "measure", lambda _: cheap_rows)
     replies = ask_all(Rig(folder, **options | sizing))
     for reply, expected in zip(replies, ask_all(plain), strict=True):
         assert reply.outputs == expected.outputs
@@ -87,10 +86,8 @@ def test_sampled_tokens_follow_the_models_distribution(folder, oracle, drafters)
             for logits in [oracle.logprobs([*prompt, *start])[-1, FEW_TOKENS]]
             for token, share in zip(FEW_TOKENS, (logits / temperature).softmax(0).tolist(), strict=True)
         }
-    rig, how = (
-        Rig(folder, **drafters["tree"]),
-        {"logit_bias": dict.fromkeys(FEW_TOKENS, 80.0), "logprobs": None},
-    )
+    rig = Rig(folder, **drafters["tree"])
+    how = {"logit_bias": dict.fromkeys(FEW_TOKENS, 80.0), "logprobs": None}
     replies = [rig.ask(prompt, length, choices=60, temperature=temperature, seed=n, **how) for n in range(50)]
     counts = Counter(tuple(output) for reply in replies for output in reply.outputs)
     expected = {output: chance * counts.total() for output, chance in chances.items()}

@@ -62,6 +62,8 @@ def test_logits_at_every_depth_of_every_draft(folder, oracle, tmp_path, monkeypa
         ({"num_hidden_layers": 2}, "num_hidden_layers 2"),
         ({"norm_before_fc": True}, "norm_before_fc"),
         ({"draft_vocab_size": 9}, "d2t"),
+        ({"draft_vocab_size": "few"}, "unusable"),
+        ({"num_key_value_heads": 5}, "unusable"),
         ({"hidden_size": None}, "unusable"),
         ({"architectures": ["LlamaForCausalLM"]}, "--speculate draft"),
     ],

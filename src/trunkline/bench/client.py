@@ -68,9 +68,9 @@ class Server:
 
     def __init__(self, url: str, api_key: str | None = None, model: str | None = None) -> None:
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+        authorization = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._http = httpx.Client(
-            headers={"Content-Type": "application/json"}
-            | ({"Authorization": f"Bearer {api_key}"} if api_key else {}),
+            headers={"Content-Type": "application/json", **authorization},
             timeout=_TIMEOUT,
             # An idle connection would hold one of a threaded server's few workers.
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),

@@ -49,9 +49,8 @@ def train_eagle(
     from trunkline.training.run import Job, train
 
     with _progress(minutes * 60) as show:
-        outcome = train(
-            Job(settings, out, minutes * 60, prompts, data_bytes, started, _pause_on_signal(), show)
-        )
+        job = Job(settings, out, minutes * 60, prompts, data_bytes, started, _pause_on_signal(), show)
+        outcome = train(job)
     if outcome is None:
         typer.echo("Paused. Run the same command to continue.", err=True)
         raise typer.Exit(130)
@@ -99,9 +98,8 @@ def _progress(seconds: float) -> Iterator[Callable[[float, str], None]]:
     from rich.progress import Progress
 
     console, logged = Console(stderr=True), -_LOG_SECONDS * 1.0
-    with Progress(
-        console=console, refresh_per_second=1, transient=True, disable=not console.is_terminal
-    ) as bar:
+    bar = Progress(console=console, refresh_per_second=1, transient=True, disable=not console.is_terminal)
+    with bar:
         task = bar.add_task("Loading", total=seconds)
 
         def show(spent: float, activity: str) -> None:

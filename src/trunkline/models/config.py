@@ -62,14 +62,17 @@ def read_config(folder: Path, families: list[str]) -> ModelConfig:
         family = options["model_type"] if options["model_type"] in families else GENERIC
         if family not in families:
             raise StartupError(f"{path} has model_type {raw['model_type']!r}, not {' or '.join(families)}")
-        for option, neutral in (_NEUTRAL | ({} if family == GENERIC else _NEUTRAL_IF_WIRED)).items():
-            if options.get(option) not in (None, neutral):
-                raise StartupError(
-                    f"{path} has {option} {options[option]!r}, which Trunkline does not support"
-                )
+        refuse_options(path, options, _NEUTRAL | ({} if family == GENERIC else _NEUTRAL_IF_WIRED))
         return _parse(family, options, raw, read_json(generation) if generation.is_file() else {})
     except (AttributeError, KeyError, TypeError, ValueError, ZeroDivisionError) as error:
         raise StartupError(f"{path} has a missing or unusable value: {error}") from None
+
+
+def refuse_options(path: Path, options: dict[str, Any], neutral: dict[str, Any]) -> None:
+    """Each option in `neutral` must be absent, or have the value given there."""
+    for name, only in neutral.items():
+        if options.get(name) not in (None, only):
+            raise StartupError(f"{path} has {name} {options[name]!r}, which Trunkline does not support")
 
 
 def _text_options(raw: dict[str, Any], path: Path) -> dict[str, Any]:
@@ -103,10 +106,8 @@ def _parse(
     if family == GENERIC:  # which learns its heads by running the model
         heads, inner = Heads(0, 0, 0), 0
     else:
-        heads, inner = _heads(options), int(options["intermediate_size"])
-    # transformers 5 keeps in rope_parameters what earlier versions spread over two keys.
-    rope = {"rope_theta": options.get("rope_theta", 10000.0)}
-    rope |= options.get("rope_parameters") or options.get("rope_scaling") or {}
+        heads, inner = read_heads(options), int(options["intermediate_size"])
+    rope = read_rope(options)
     max_positions = max(int(options.get("max_position_embeddings") or 2048), _yarn_positions(rope))
     layers, window = int(options["num_hidden_layers"]), options.get("sliding_window")
     if not 0 < (window or 0) < max_positions:
@@ -132,7 +133,7 @@ def _parse(
     )
 
 
-def _heads(options: dict[str, Any]) -> Heads:
+def read_heads(options: dict[str, Any]) -> Heads:
     query_heads = int(options["num_attention_heads"])
     heads = Heads(
         query_heads,
@@ -142,6 +143,12 @@ def _heads(options: dict[str, Any]) -> Heads:
     if heads.query % heads.key_value or heads.dim % 2:
         raise ValueError(heads)
     return heads
+
+
+def read_rope(options: dict[str, Any]) -> dict[str, Any]:
+    """transformers 5 keeps in rope_parameters what earlier versions spread over two keys."""
+    scaling = options.get("rope_parameters") or options.get("rope_scaling") or {}
+    return {"rope_theta": options.get("rope_theta", 10000.0), **scaling}
 
 
 def _yarn_positions(rope: dict[str, Any]) -> int:

@@ -14,12 +14,11 @@ def gemma3(load: Loader) -> Decoder:
     blocks = []
     # A window too wide to hide anything makes a layer FULL, but the layer keeps its declared type's angles.
     for (name, kind), declared in zip(named_layers(load), config.options["layer_types"], strict=True):
-        norms = head_norms(load, f"{name}.self_attn.q_norm", f"{name}.self_attn.k_norm", offset=1)
+        attention, rope = f"{name}.self_attn", ropes[declared]
+        norms = head_norms(load, f"{attention}.q_norm", f"{attention}.k_norm", offset=1)
         block = Block(
             RmsNorm(load, f"{name}.input_layernorm", offset=1),
-            Attention(
-                load, f"{name}.self_attn", ropes[declared], sliding=kind == SLIDING, norms=norms, scale=scale
-            ),
+            Attention(load, attention, rope, sliding=kind == SLIDING, norms=norms, scale=scale),
             RmsNorm(load, f"{name}.pre_feedforward_layernorm", offset=1),
             GatedMlp(load, f"{name}.mlp", gelu=True),
             mixer_output_norm=RmsNorm(load, f"{name}.post_attention_layernorm", offset=1),

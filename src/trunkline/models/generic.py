@@ -115,9 +115,8 @@ class Generic:
 
 
 def _refuse(config: ModelConfig, reason: str) -> NoReturn:
-    raise StartupError(
-        f"Trunkline cannot run model_type {config.options['model_type']!r}: it {reason}"
-    ) from None
+    kind = config.options["model_type"]
+    raise StartupError(f"Trunkline cannot run model_type {kind!r}: it {reason}") from None
 
 
 def _check_options(config: ModelConfig) -> None:
@@ -190,8 +189,7 @@ def _adopt_weights(model: nn.Module, kernels: Kernels[Any, Any], dtype: torch.dt
     for name in [name for name, module in model.named_modules() if type(module) in (nn.Linear, Conv1D)]:
         module: Any = model.get_submodule(name)
         weight = module.weight.T if isinstance(module, Conv1D) else module.weight
-        model.set_submodule(
-            name, _Packed(kernels, weight, module.bias, exact=name.endswith((".gate", ".router")))
-        )
+        is_router = name.endswith((".gate", ".router"))
+        model.set_submodule(name, _Packed(kernels, weight, module.bias, exact=is_router))
     for parameter in model.to(kernels.device).parameters():  # not buffers: RoPE's angles must stay float32
         parameter.data = parameter.data.to(dtype)

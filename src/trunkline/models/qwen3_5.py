@@ -11,9 +11,8 @@ from trunkline.models.rope import Rope
 def qwen3_5(load: Loader) -> Decoder:
     config, options = load.config, load.config.options
     # Its RoPE has three axes for images. In text they all hold the position, which is plain RoPE.
-    rope = Rope(
-        config.rope, int(config.heads.dim * config.rope["partial_rotary_factor"]), load.kernels.device
-    )
+    turned = int(config.heads.dim * config.rope["partial_rotary_factor"])
+    rope = Rope(config.rope, turned, load.kernels.device)
     keys = options["linear_num_key_heads"], options["linear_key_head_dim"]
     values = options["linear_num_value_heads"], options["linear_value_head_dim"]
 

@@ -47,10 +47,8 @@ def _yarn_ramp(options: dict[str, Any], dim: int) -> Tensor:
         radians = options["original_max_position_embeddings"] / (2 * math.pi * turns)
         return dim / 2 * math.log(radians, options["rope_theta"])
 
-    first, last = (
-        pair_that_makes(options.get("beta_fast") or 32),
-        pair_that_makes(options.get("beta_slow") or 1),
-    )
+    first = pair_that_makes(options.get("beta_fast") or 32)
+    last = pair_that_makes(options.get("beta_slow") or 1)
     if options.get("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, dim - 1)

@@ -41,9 +41,7 @@ class Rings:
     def allocate(self, slots: int, step_rows: int) -> None:
         self._scratch = slots * self._window
         self._pool = self._kernels.empty_pool(self._planes, self._scratch + step_rows, self._heads.dim)
-        self._scratch_slots = self._upload(
-            np.arange(self._scratch, self._scratch + step_rows, dtype=np.int32)
-        )
+        self._scratch_slots = self._upload(np.arange(step_rows, dtype=np.int32) + self._scratch)
         share_out(self._pool, self._layers)
 
     def view(self, slot: int) -> Tensor:
@@ -101,10 +99,10 @@ class RecurrencePlan:
     inputs: dict[Recurrent, list[Tensor]] = field(default_factory=dict)
 
     def remember(self, layer: Recurrent, inputs: list[Tensor]) -> None:
-        if self.offsets:
-            self.inputs[layer] = (
-                inputs if self.rows is None else [x.index_select(0, self.rows) for x in inputs]
-            )
+        if self.rows is not None:
+            self.inputs[layer] = [x.index_select(0, self.rows) for x in inputs]
+        elif self.offsets:
+            self.inputs[layer] = inputs
 
 
 class Recurrences:
@@ -132,12 +130,9 @@ class Recurrences:
             if carry.target == NOWHERE:
                 offsets[carry.first_row] = len(rows)
                 rows += range(carry.first_row, carry.first_row + carry.rows)
-        some = 0 < len(offsets) < len(carries)
-        chosen = (
-            torch.tensor(rows, dtype=torch.int32).to(self._kernels.device, non_blocking=True)
-            if some
-            else None
-        )
+        chosen = None
+        if 0 < len(offsets) < len(carries):
+            chosen = torch.tensor(rows, dtype=torch.int32).to(self._kernels.device, non_blocking=True)
         self._last = RecurrencePlan(self._kernels.plan_carries(carries), offsets, chosen)
         return self._last
 

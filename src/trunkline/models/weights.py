@@ -21,7 +21,7 @@ class Weights(Protocol):
 
 class SafetensorsWeights:
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self.folder = folder
         self._places: dict[str, tuple[Path, str]] = {}
         for path in _weight_files(folder):
             try:
@@ -35,13 +35,18 @@ class SafetensorsWeights:
     def __contains__(self, name: str) -> bool:
         return name in self._places
 
-    def get(self, name: str, *shape: int) -> Tensor:
+    def stored(self, name: str) -> Tensor:
+        """Of whatever shape and type."""
         if name not in self:
-            raise StartupError(f"the weights in {self._folder} lack {name}")
+            raise StartupError(f"the weights in {self.folder} lack {name}")
         path, key = self._places[name]
         # Mapped anew for each tensor: one lasting map would keep a second copy of the model resident.
         with safe_open(path, "pt") as file:
             tensor: Tensor = file.get_tensor(key)
+        return tensor
+
+    def get(self, name: str, *shape: int) -> Tensor:
+        tensor = self.stored(name)
         if tensor.shape != shape:
             raise StartupError(f"{name} has shape {tuple(tensor.shape)}, but config.json implies {shape}")
         if tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16):
@@ -49,7 +54,7 @@ class SafetensorsWeights:
         return tensor
 
     def everything(self) -> dict[str, Tensor]:
-        files = {path: load_file(path) for path in _weight_files(self._folder)}
+        files = {path: load_file(path) for path in _weight_files(self.folder)}
         return {name: files[path][key] for name, (path, key) in self._places.items()}
 
 

@@ -12,10 +12,22 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from trunkline.kernels.interface import Kernels
-from trunkline.models.interface import NOWHERE, Carry, State
-from trunkline.plan import MAX_SNAPSHOTS, Span
+from trunkline.models.interface import NOWHERE, Carry, Model, RowGroup, State
+from trunkline.plan import MAX_SNAPSHOTS, Span, StateNeeds
 from trunkline.records import Slots
 from trunkline.runner.layout import Layout
+
+_CHECKPOINT_INTERVALS = (256, 512, 1024, 2048, 4096)
+_MOST_CHECKPOINT_TOKENS = 8192
+_FILLER_DIM = 256
+
+
+def filler_rows(model: Model, dtype: torch.dtype) -> tuple[RowGroup, ...]:
+    """Widens the slots of a model that keeps few rows or none, or a checkpoint would take millions."""
+    state_elements = model.state.slot_bytes // dtype.itemsize if model.state else 0
+    row_elements = sum(planes * dim for planes, dim in model.row_groups)
+    missing = state_elements // _MOST_CHECKPOINT_TOKENS - row_elements
+    return (RowGroup(-(-missing // _FILLER_DIM), _FILLER_DIM),) if missing > 0 else ()
 
 
 def packing_order(state: State, slot: int) -> list[Tensor]:
@@ -38,10 +50,12 @@ class Carrier:
         self._pools = pools
         self._kernels = kernels
         self._upload = upload
-        self._token_bytes = sum(pool[:, 0].nbytes for pool in pools)
-        self.checkpoint_tokens = -(-state.slot_bytes // self._token_bytes)
-        size = self.checkpoint_tokens * self._token_bytes
-        self._bytes = torch.zeros(size, dtype=torch.uint8, device=kernels.device)
+        token_bytes = sum(pool[:, 0].nbytes for pool in pools)
+        tokens = -(-state.slot_bytes // token_bytes)
+        # Regular checkpoints then take about as much memory as the rows between them.
+        interval = next((n for n in _CHECKPOINT_INTERVALS if n >= tokens), _CHECKPOINT_INTERVALS[-1])
+        self.needs = StateNeeds(working_slots, tokens, interval)
+        self._bytes = torch.zeros(tokens * token_bytes, dtype=torch.uint8, device=kernels.device)
         self._due: list[tuple[int, Slots]] = []  # state slots to store once the step has run
 
     def before_step(self, spans: Sequence[Span]) -> None:
@@ -66,20 +80,18 @@ class Carrier:
         for span, first_row in zip(spans, layout.first_rows, strict=True):
             use, start = span.state, span.start
             assert use is not None
-            source = use.slot
+            source, shift = use.slot, first_row - span.start  # from a position to its row
             for position, slots in use.checkpoints:
                 if position == span.end > start:
                     self._due.append((use.slot, slots))
                 elif position > start:
                     self._clear(snapshot := next(snapshots))
-                    carries.append(
-                        Carry(first_row + start - span.start, position - start, start, source, snapshot)
-                    )
+                    carries.append(Carry(start + shift, position - start, start, source, snapshot))
                     self._due.append((snapshot, slots))
                     start, source = position, snapshot
             if span.tokens:
                 target = NOWHERE if use.tentative else use.slot
-                carries.append(Carry(first_row + start - span.start, span.end - start, start, source, target))
+                carries.append(Carry(start + shift, span.end - start, start, source, target))
         return self._state.plan(sorted(carries))
 
     def after_step(self) -> None:
@@ -112,8 +124,7 @@ class Carrier:
 
     def _rows(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Each pool, with its share of the bytes."""
-        shares = torch.split(
-            self._bytes, [self.checkpoint_tokens * pool[:, 0].nbytes for pool in self._pools]
-        )
+        tokens = self.needs.checkpoint_tokens
+        shares = torch.split(self._bytes, [tokens * pool[:, 0].nbytes for pool in self._pools])
         for pool, share in zip(self._pools, shares, strict=True):
-            yield pool, share.view(pool.dtype).view(self.checkpoint_tokens, pool.shape[0], pool.shape[2])
+            yield pool, share.view(pool.dtype).view(tokens, pool.shape[0], pool.shape[2])

@@ -1,6 +1,6 @@
 """Runs planned steps. This class is complete for a device that computes as it is called."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,19 +9,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from trunkline.kernels.interface import Kernels
+from trunkline.kernels.interface import Heads, Kernels
 from trunkline.models.interface import Activations, Batch, Model, RowGroup
 from trunkline.plan import MAX_RUNNING, MAX_SNAPSHOTS, Span, StateNeeds, StepBudget, StepResult
-from trunkline.runner.carrier import Carrier
+from trunkline.runner.carrier import Carrier, filler_rows
 from trunkline.runner.layout import Layout, lay_out
 from trunkline.runner.machine import available_memory_bytes
 from trunkline.runner.sampling import Sampler, Scores, score
 
 # Bounds the memory that a prompt's logits take.
 _SCORED_ROWS_AT_ONCE = 64
-_CHECKPOINT_INTERVALS = (256, 512, 1024, 2048, 4096)
-_MOST_CHECKPOINT_TOKENS = 8192
-_FILLER_DIM = 256
 
 
 class Trace(NamedTuple):
@@ -69,11 +66,12 @@ class Runner:
         self.model = model
         self.kernels = kernels
         self.pools: list[Tensor] = []
-        self._fillers = self._filler()
+        self._fillers = filler_rows(model, kernels.dtype)
         self.row_groups = (*model.row_groups, *self._fillers)
         self.taps: tuple[int, ...] = ()  # see Batch; set before `allocate`
         self.drafted_rows = 0  # the most that a step has beyond those planned
         self.state_slots = 1  # set before `allocate`
+        self.watcher: Callable[[Sequence[Span], Trace], None] | None = None  # is shown every step
         self._carrier: Carrier | None = None
         if model.state:
             self.lookahead = 0  # a state cannot be taken back from a token that turns out to end the reply
@@ -85,19 +83,11 @@ class Runner:
 
     @property
     def state_needs(self) -> StateNeeds | None:
-        if self._carrier is None:
-            return None
-        # Regular checkpoints then take about as much memory as the rows between them.
-        tokens, intervals = self._carrier.checkpoint_tokens, _CHECKPOINT_INTERVALS
-        return StateNeeds(
-            self.state_slots, tokens, next((n for n in intervals if n >= tokens), intervals[-1])
-        )
+        return self._carrier.needs if self._carrier else None
 
-    def make_room_for_drafts(
-        self, row_groups: tuple[RowGroup, ...], taps: tuple[int, ...], rows: int
-    ) -> None:
+    def make_room_for_drafts(self, groups: tuple[RowGroup, ...], taps: tuple[int, ...], rows: int) -> None:
         """Before `allocate`. The drafter's pools are the last."""
-        self.row_groups += row_groups
+        self.row_groups += groups
         self.taps, self.drafted_rows = taps, rows
 
     def spare_bytes(self) -> int:
@@ -110,14 +100,15 @@ class Runner:
 
     def allocate(self, slots: int) -> None:
         """Makes the pools, and does whatever would otherwise slow the first request."""
+        # The state comes first: one from a trial run must be gone before the pools take all that is left.
+        if state := self.model.state:
+            step_rows = self.budget.alone + MAX_RUNNING + self.drafted_rows
+            state.allocate(self.state_slots + MAX_SNAPSHOTS, step_rows)
         self.pools = [self.kernels.empty_pool(planes, slots, dim) for planes, dim in self.row_groups]
         for pool in self.pools:
             pool[:, 0] = 0
         self.model.bind(self.pools[: len(self.model.row_groups)])
-        if state := self.model.state:
-            state.allocate(
-                self.state_slots + MAX_SNAPSHOTS, self.budget.alone + MAX_RUNNING + self.drafted_rows
-            )
+        if state:
             self._carrier = Carrier(state, self.state_slots, self.pools, self.kernels, self.upload)
 
     def own_host_tier(self, slots: int) -> Any:
@@ -126,6 +117,12 @@ class Runner:
 
     def upload(self, values: NDArray[Any]) -> Tensor:
         return torch.from_numpy(values)
+
+    def batch(self, layout: Layout, heads: Heads) -> Batch:
+        """A step on the device, for any model with these heads."""
+        tokens, positions, write_slots = self.upload(layout.inputs)
+        attention = self.kernels.plan_attention(layout.reads, layout.rows, heads)
+        return Batch(tokens, positions, write_slots, attention, self._output_rows(layout))
 
     def launch(self, spans: Sequence[Span]) -> Outputs:
         layout = lay_out(spans)
@@ -140,6 +137,8 @@ class Runner:
             if span.score_targets:
                 outputs.span_scores[index] = self._score(hidden[row : row + len(span.score_targets)], span)
                 row += len(span.score_targets)
+        if self.watcher:
+            self.watcher(spans, outputs.trace)
         return outputs
 
     def settle(self) -> None:
@@ -158,31 +157,20 @@ class Runner:
         return activations
 
     def _forward(self, layout: Layout, state: Any = None) -> Activations:
-        tokens, positions, write_slots = self.upload(layout.inputs)
+        batch = self.batch(layout, self.model.config.heads)
+        batch.taps, batch.state = self.taps, state
         if self.lookahead:
-            tokens = self.sampler.resolve(tokens)
-        attention = self.kernels.plan_attention(layout.reads, layout.rows, self.model.config.heads)
-        wants_all = layout.output_rows == list(range(layout.rows))
-        output_rows = None if wants_all else self.upload(np.array(layout.output_rows, np.int32))
-        return self.model.forward(
-            Batch(tokens, positions, write_slots, attention, output_rows, self.taps, state)
-        )
+            batch.tokens = self.sampler.resolve(batch.tokens)
+        return self.model.forward(batch)
 
-    def _filler(self) -> tuple[RowGroup, ...]:
-        """Widens the slots of a model that keeps few rows or none, or a checkpoint would take millions."""
-        least = self.model.state.slot_bytes // self.kernels.dtype.itemsize if self.model.state else 0
-        missing = least // _MOST_CHECKPOINT_TOKENS - sum(
-            planes * dim for planes, dim in self.model.row_groups
-        )
-        return (RowGroup(-(-missing // _FILLER_DIM), _FILLER_DIM),) if missing > 0 else ()
+    def _output_rows(self, layout: Layout) -> Tensor | None:
+        wants_all = layout.output_rows == list(range(layout.rows))
+        return None if wants_all else self.upload(np.array(layout.output_rows, np.int32))
 
     def _score(self, hidden: Tensor, span: Span) -> list[Scores]:
         targets = self.upload(np.array(span.score_targets, np.int32))
+        parts = (slice(at, at + _SCORED_ROWS_AT_ONCE) for at in range(0, len(hidden), _SCORED_ROWS_AT_ONCE))
         return [
-            score(self.model.logits(rows).log_softmax(dim=1), tokens, span.score_top)
-            for rows, tokens in zip(
-                torch.split(hidden, _SCORED_ROWS_AT_ONCE),
-                torch.split(targets, _SCORED_ROWS_AT_ONCE),
-                strict=True,
-            )
+            score(self.model.logits(hidden[part]).log_softmax(dim=1), targets[part], span.score_top)
+            for part in parts
         ]

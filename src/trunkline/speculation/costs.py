@@ -1,20 +1,18 @@
 """How long this model's steps take on this machine, measured once at start-up."""
 
 import time
-from array import array
 from bisect import bisect_left
 
 import numpy as np
 
-from trunkline.plan import Draw, Span, StateUse
-from trunkline.records import Sampling
+from trunkline.plan import Span, StateUse
+from trunkline.runner.made_up import GREEDY, made_up_span
 from trunkline.runner.runner import Runner
 
 _ROW_COUNTS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 32, 64, 128, 256, 512)
 _CONTEXT_TOKENS = 4096
 _ROUNDS = 6
 _MOST_SECONDS = 5.0  # a large model gets fewer rounds
-_GREEDY = Draw(Sampling(1, temperature=0), 0.0)
 
 
 class StepCosts:
@@ -32,12 +30,8 @@ class StepCosts:
         return self._seconds[above] - share * (self._seconds[above] - self._seconds[above - 1])
 
 
-def made_up_span(runner: Runner, start: int, rows: int, draws: int = 1) -> Span:
-    """Only for while the cache is empty: it reads and writes slot 0."""
-    tokens = array("i", [0] * (start + rows))
-    span = Span(
-        np.zeros(len(tokens), np.int32), start, tokens[start:], start, [_GREEDY] * draws, context=tokens
-    )
+def trial_span(runner: Runner, start: int, rows: int, draws: int = 1) -> Span:
+    span = made_up_span(start, rows, [GREEDY] * draws)
     span.state = StateUse(0) if runner.model.state else None
     return span
 
@@ -58,9 +52,8 @@ def measure(runner: Runner) -> StepCosts:
 
 
 def _time(runner: Runner, start: int, rows: int) -> float:
-    span = made_up_span(
-        runner, max(0, min(start, runner.model.config.max_positions - rows)), rows, draws=rows
-    )
+    start = max(0, min(start, runner.model.config.max_positions - rows))
+    span = trial_span(runner, start, rows, draws=rows)
     began = time.perf_counter()
     outputs = runner.launch([span])
     while not outputs.ready():

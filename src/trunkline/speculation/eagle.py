@@ -93,9 +93,10 @@ class Eagle:
         states = torch.stack([self._state_before(*parents[index]) for index in by_row])
         states, logits = self._head.step(states.to(self._head.activations), inputs, attention)
         probabilities = logits.softmax(dim=1).nan_to_num_()
-        confidences, tokens = (
-            probabilities.topk(self._branches) if self._branches > 1 else probabilities.max(1, True)
-        )
+        if self._branches > 1:
+            confidences, tokens = probabilities.topk(self._branches)
+        else:  # quicker than topk(1)
+            confidences, tokens = probabilities.max(dim=1, keepdim=True)
         for draft in drafts:
             draft.frontier = []
         for index, state, *top in zip(by_row, states, tokens.tolist(), confidences.tolist(), strict=True):
@@ -116,10 +117,8 @@ class Eagle:
         if guess is draft.root:
             return Span(own.slots[1:], own.start - 1, own.tokens, own.write_from - 1)
         slot = draft.room.slots[(guess.depth - 1) * self._branches + draft.frontier.index(guess)]
-        position = len(guess.memo.slots)
-        return Span(
-            np.append(guess.memo.slots, np.int32(slot)), position, array("i", [guess.token]), position
-        )
+        slots, position = np.append(guess.memo.slots, np.int32(slot)), len(guess.memo.slots)
+        return Span(slots, position, array("i", [guess.token]), position)
 
     def _state_before(self, draft: Draft, guess: Guess) -> Tensor:
         return guess.memo.state if guess.memo else self._features[draft.span.slots.item(-2)]

@@ -1,16 +1,15 @@
 """The network of an EAGLE-3 head: one decoder layer over a token and the state before it."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from trunkline.errors import StartupError
 from trunkline.models.interface import Model
 from trunkline.models.layers import GatedMlp, Linear, Loader, RmsNorm
 from trunkline.models.rope import Rope
+from trunkline.models.weights import SafetensorsWeights
 from trunkline.speculation.head_config import HeadConfig
 
 
@@ -20,11 +19,8 @@ class Head:
 
     def __init__(self, config: HeadConfig, load: Loader, model: Model, vocabulary: list[int]) -> None:
         name, width, heads = config.layer_name, config.layer.hidden_size, config.layer.heads
-        query_width, kv_width, bias = (
-            heads.query * heads.dim,
-            heads.key_value * heads.dim,
-            config.layer.attention_bias,
-        )
+        query_width, kv_width = heads.query * heads.dim, heads.key_value * heads.dim
+        attention, bias = f"{name}.self_attn", config.layer.attention_bias
         self.config = config
         self.vocabulary = vocabulary  # the model's id for each of the head's logits
         self.fuse = Linear(load, {"fc": width}, len(config.taps) * model.config.hidden_size)
@@ -32,11 +28,10 @@ class Head:
         self._rope = Rope(config.layer.rope, heads.dim, kernels.device)
         self._token_norm = RmsNorm(load, f"{name}.input_layernorm")
         self._state_norm = RmsNorm(load, f"{name}.hidden_norm")
-        projections = {"q_proj": query_width, "k_proj": kv_width, "v_proj": kv_width}
-        self._qkv = Linear(
-            load, {f"{name}.self_attn.{n}": w for n, w in projections.items()}, 2 * width, bias=bias
-        )
-        self._output = Linear(load, {f"{name}.self_attn.o_proj": width}, query_width, bias=bias)
+        widths = {"q_proj": query_width, "k_proj": kv_width, "v_proj": kv_width}
+        projections = {f"{attention}.{part}": outputs for part, outputs in widths.items()}
+        self._qkv = Linear(load, projections, 2 * width, bias=bias)
+        self._output = Linear(load, {f"{attention}.o_proj": width}, query_width, bias=bias)
         self._mlp_norm = RmsNorm(load, f"{name}.post_attention_layernorm")
         self._mlp = GatedMlp(load, f"{name}.mlp")
         self._norm = RmsNorm(load, "norm")
@@ -66,20 +61,14 @@ class Head:
         return residual, self._score(normed)
 
 
-def read_vocabulary(folder: Path, config: HeadConfig) -> list[int]:
+def read_vocabulary(weights: SafetensorsWeights, config: HeadConfig) -> list[int]:
     """`d2t` holds how far each of a reduced vocabulary's ids lies below the model's."""
-    size, whole = config.draft_vocab_size or config.layer.vocab_size, config.layer.vocab_size
+    size, whole = config.scored_tokens, config.layer.vocab_size
     if size == whole:
         return list(range(size))
-    for path in sorted(folder.glob("*.safetensors")):
-        with safe_open(path, "pt") as file:
-            if "d2t" in file.keys():  # noqa: SIM118 - it is no dict
-                ids = [
-                    index + offset
-                    for index, offset in enumerate(file.get_tensor("d2t").long().flatten().tolist())
-                ]
-                if len(ids) == size and min(ids) >= 0 and max(ids) < whole:
-                    return ids
-    raise StartupError(
-        f"the head in {folder} lacks a d2t that maps its {size} tokens into the model's {whole}"
-    )
+    offsets = weights.stored("d2t").long().flatten().tolist() if "d2t" in weights else []
+    ids = [index + offset for index, offset in enumerate(offsets)]
+    if len(ids) != size or min(ids) < 0 or max(ids) >= whole:
+        lack = f"a d2t that maps its {size} tokens into the model's {whole}"
+        raise StartupError(f"the head in {weights.folder} lacks {lack}")
+    return ids

@@ -6,8 +6,7 @@ from typing import Any
 
 from trunkline.errors import StartupError
 from trunkline.hub import read_json
-from trunkline.kernels.interface import Heads
-from trunkline.models.config import ModelConfig
+from trunkline.models.config import ModelConfig, read_heads, read_rope, refuse_options
 
 _FEATURE_LAYERS = "eagle_aux_hidden_state_layer_ids"
 # Options that make another network of it, each with the value that this one has.
@@ -33,16 +32,19 @@ class HeadConfig:
     draft_vocab_size: int | None  # None if it scores the model's whole vocabulary
     norm_before_residual: bool
 
+    @property
+    def scored_tokens(self) -> int:
+        return self.draft_vocab_size or self.layer.vocab_size
 
-def is_head(folder: Path) -> bool:
-    raw = read_json(folder / "config.json")
+
+def is_head(raw: dict[str, Any]) -> bool:
     return "eagle3" in f"{raw.get('architectures')} {raw.get('speculators_model_type')}".lower()
 
 
 def read_head_config(folder: Path, model: ModelConfig) -> HeadConfig:
     path = folder / "config.json"
     raw = read_json(path)
-    if not is_head(folder):
+    if not is_head(raw):
         raise StartupError(f"{path} is not an EAGLE-3 head's; for a whole model, use --speculate draft")
     try:
         return _parse(path, raw, model)
@@ -57,9 +59,7 @@ def _parse(path: Path, raw: dict[str, Any], model: ModelConfig) -> HeadConfig:
     else:
         options = raw | (raw.get("eagle_config") or {})
         taps = tuple(layer + 1 for layer in options.get(_FEATURE_LAYERS) or ())  # it names layers' outputs
-    for name, only in _ONLY.items():
-        if options.get(name) not in (None, only):
-            raise StartupError(f"{path} has {name} {options[name]!r}, which Trunkline does not support")
+    refuse_options(path, options, _ONLY)
     taps = taps or (2, model.layers // 2, model.layers - 3)
     layer = _layer(options)
     width = int(options.get("target_hidden_size") or layer.hidden_size)
@@ -74,27 +74,22 @@ def _parse(path: Path, raw: dict[str, Any], model: ModelConfig) -> HeadConfig:
         layer=layer,
         layer_name="layers.0" if speculators else "midlayer",
         taps=taps,
-        draft_vocab_size=options.get("draft_vocab_size"),
+        draft_vocab_size=int(options.get("draft_vocab_size") or 0) or None,
         norm_before_residual=bool(options.get("norm_before_residual", speculators)),  # as vLLM assumes
     )
 
 
 def _layer(raw: dict[str, Any]) -> ModelConfig:
-    query_heads = int(raw["num_attention_heads"])
-    dim = int(raw.get("head_dim") or raw["hidden_size"] // query_heads)
     return ModelConfig(
         family="llama",
         vocab_size=int(raw["vocab_size"]),
         hidden_size=int(raw["hidden_size"]),
         intermediate_size=int(raw["intermediate_size"]),
         layers=1,
-        heads=Heads(query_heads, int(raw.get("num_key_value_heads") or query_heads), dim),
+        heads=read_heads(raw),
         max_positions=0,
         norm_eps=float(raw.get("rms_norm_eps", 1e-6)),
-        rope={
-            "rope_theta": raw.get("rope_theta", 10000.0),
-            **(raw.get("rope_parameters") or raw.get("rope_scaling") or {}),
-        },
+        rope=read_rope(raw),
         tied_embeddings=False,
         attention_bias=bool(raw.get("attention_bias")),
         dtype="bfloat16",

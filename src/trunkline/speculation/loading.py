@@ -5,6 +5,7 @@ from pathlib import Path
 from trunkline.errors import StartupError
 from trunkline.hub import locate_model, read_json
 from trunkline.models.layers import Loader
+from trunkline.models.weights import SafetensorsWeights
 from trunkline.plan import MAX_DRAFTED, DraftNeeds, DraftRoom
 from trunkline.runner.loading import allocate_cache, load_model, open_weights, read_model_config
 from trunkline.runner.runner import Runner
@@ -30,10 +31,8 @@ def draft_folder(settings: Settings) -> Path | None:
 
 def draft_needs(settings: Settings) -> DraftNeeds:
     depth, guesses = _draft_size(settings)
-    slots = max(
-        guesses, (depth - 1) * (settings.draft_topk or 1)
-    )  # a tree is grown wider than it is verified
-    return DraftNeeds(depth, slots, RECALLED_TOKENS if settings.speculate == "lookup" else 0)
+    grown = (depth - 1) * (settings.draft_topk or 1)  # a tree is grown wider than it is verified
+    return DraftNeeds(depth, max(guesses, grown), RECALLED_TOKENS if settings.speculate == "lookup" else 0)
 
 
 def load_speculator(settings: Settings, runner: Runner, folder: Path, drafts_from: Path | None) -> Speculator:
@@ -47,19 +46,17 @@ def load_speculator(settings: Settings, runner: Runner, folder: Path, drafts_fro
     allocate_cache(settings, runner)
     drafter.bind(runner.pools[len(runner.pools) - len(drafter.row_groups) :])
     _, guesses = _draft_size(settings)
-    _warm_up(Speculator(runner, drafter, FixedSize(guesses)), draft_needs(settings))
-    fixed = settings.draft_steps or settings.draft_tokens
-    return Speculator(
-        runner, drafter, FixedSize(guesses) if fixed else FastestSize(guesses, costs.measure(runner))
-    )
+    fixed = Speculator(runner, drafter, FixedSize(guesses))
+    _warm_up(fixed, draft_needs(settings))
+    if settings.draft_steps or settings.draft_tokens:
+        return fixed
+    return Speculator(runner, drafter, FastestSize(guesses, costs.measure(runner)))
 
 
 def _warm_up(speculator: Speculator, needs: DraftNeeds) -> None:
     """Has the drafter's kernels compiled and loaded before any request waits for them."""
-    prompt, decoding = (
-        costs.made_up_span(speculator.runner, 0, 20),
-        costs.made_up_span(speculator.runner, 20, 1),
-    )
+    prompt = costs.trial_span(speculator.runner, 0, 20)
+    decoding = costs.trial_span(speculator.runner, prompt.end, 1)
     decoding.room = DraftRoom([0] * needs.slots, [0.0] * needs.depth)
     for span in (prompt, decoding):
         speculator.launch([span])
@@ -76,16 +73,17 @@ def _draft_size(settings: Settings) -> tuple[int, int]:
 
 def _load_eagle(settings: Settings, runner: Runner, folder: Path) -> Eagle:
     config = read_head_config(folder, runner.model.config)
-    load = Loader(config.layer, open_weights(settings, folder, runner.kernels), runner.kernels)
-    if settings.load_format == "dummy":
-        vocabulary = list(range(config.draft_vocab_size or config.layer.vocab_size))
+    weights = open_weights(settings, folder, runner.kernels)
+    if isinstance(weights, SafetensorsWeights):
+        vocabulary = read_vocabulary(weights, config)
     else:
-        vocabulary = read_vocabulary(folder, config)
-    return Eagle(Head(config, load, runner.model, vocabulary), runner, settings.draft_topk or 1)
+        vocabulary = list(range(config.scored_tokens))
+    head = Head(config, Loader(config.layer, weights, runner.kernels), runner.model, vocabulary)
+    return Eagle(head, runner, settings.draft_topk or 1)
 
 
 def _load_small_model(settings: Settings, runner: Runner, folder: Path, small: Path) -> SmallModel:
-    if is_head(small):
+    if is_head(read_json(small / "config.json")):
         raise StartupError(f"{settings.draft_model} is an EAGLE-3 head: use --speculate eagle3")
     config, size = read_model_config(small), runner.model.config.vocab_size
     ours, theirs = _token_ids(folder), _token_ids(small)

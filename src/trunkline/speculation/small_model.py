@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from trunkline.models.interface import Batch, Model, RowGroup
+from trunkline.models.interface import Model, RowGroup
 from trunkline.plan import Draw, Span
 from trunkline.records import Sampling, Slots
 from trunkline.runner.layout import lay_out
@@ -63,10 +63,9 @@ class SmallModel:
             return
         logits = self._model.logits(hidden)[:, : self._runner.model.config.vocab_size]
         confidences, tokens = logits.softmax(dim=1).nan_to_num_().max(dim=1)
-        for draft, parent, token, sure in zip(
-            current, parents, tokens.tolist(), confidences.tolist(), strict=True
-        ):
-            draft.frontier = [draft.add(parent, token, sure)]
+        guesses = zip(current, parents, tokens.tolist(), confidences.tolist(), strict=True)
+        for draft, parent, token, confidence in guesses:
+            draft.frontier = [draft.add(parent, token, confidence)]
 
     def _clear(self, slots: Slots) -> None:
         """The rows too, or what the slots last held would be saved with their new tokens."""
@@ -95,9 +94,6 @@ class SmallModel:
         layout, runner = lay_out(spans), self._runner
         last_token = self._model.config.vocab_size - 1  # vocabularies may be padded to different sizes
         np.minimum(layout.inputs[0], last_token, out=layout.inputs[0])
-        tokens, positions, write_slots = runner.upload(layout.inputs)
-        attention = runner.kernels.plan_attention(layout.reads, layout.rows, self._model.config.heads)
-        output_rows = runner.upload(np.array(layout.output_rows, np.int32))
-        hidden = self._model.forward(Batch(tokens, positions, write_slots, attention, output_rows)).hidden
+        hidden = self._model.forward(runner.batch(layout, self._model.config.heads)).hidden
         self._has_rows[runner.upload(layout.written_slots)] = 1
         return hidden

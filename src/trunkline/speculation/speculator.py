@@ -20,6 +20,27 @@ class _Placed(NamedTuple):
     chains: list[list[Guess]]  # one for each of its spans; none if nothing is verified
 
 
+def _place(spans: Sequence[Span], drafts: Sequence[Draft | None]) -> tuple[list[Span], list[_Placed]]:
+    """The step as it is to run: each span with guesses to verify gives way to one for each chain."""
+    to_run: list[Span] = []
+    placed, draws, spare_rows = [], 0, MAX_DRAFTED
+    for span, draft in zip(spans, drafts, strict=True):
+        chains = verify.chains(draft) if draft else []
+        if span.state:  # a tree's chains then repeat their common rows, and may be too many
+            chains = [chain for chain in chains if (spare_rows := spare_rows - len(chain)) >= 0]
+        placed.append(_Placed(len(to_run), range(draws, draws + len(span.draws)), draft, chains))
+        if draft and chains:
+            for chain in chains:
+                to_run.append(verify.chain_span(draft, chain, draws))
+                draws += len(to_run[-1].draws)
+            continue
+        if draft:
+            draft.root.draw = draws
+        to_run.append(span)
+        draws += len(span.draws)
+    return to_run, placed
+
+
 class Speculator:
     lookahead = 0  # a draft starts from the token that the step before it drew
 
@@ -38,22 +59,7 @@ class Speculator:
         if any(drafts):
             other_rows = sum(len(span.tokens) for span in spans if not span.room)
             self.sizer.draft(self.drafter, [draft for draft in drafts if draft], other_rows)
-        to_run: list[Span] = []
-        placed, draws, spare_rows = [], 0, MAX_DRAFTED
-        for span, draft in zip(spans, drafts, strict=True):
-            chains = verify.chains(draft) if draft else []
-            if span.state:  # a tree's chains then repeat their common rows, and may be too many
-                chains = [chain for chain in chains if (spare_rows := spare_rows - len(chain)) >= 0]
-            placed.append(_Placed(len(to_run), range(draws, draws + len(span.draws)), draft, chains))
-            if draft and chains:
-                for chain in chains:
-                    to_run.append(verify.chain_span(draft, chain, draws))
-                    draws += len(to_run[-1].draws)
-                continue
-            if draft:
-                draft.root.draw = draws
-            to_run.append(span)
-            draws += len(span.draws)
+        to_run, placed = _place(spans, drafts)
         outputs = self.runner.launch(to_run)
         self.drafter.after_step(to_run, outputs.trace)
         outputs.await_later_work()

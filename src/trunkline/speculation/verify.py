@@ -44,9 +44,8 @@ def walk(draft: Draft, result: StepResult) -> list[Guess]:
     """The root, and the guesses that were drawn in turn."""
     reached, stop_tokens = [draft.root], draft.span.draws[0].sampling.stop_tokens
     while (token := drawn_after(reached[-1], result)) not in stop_tokens:
-        if (
-            right := next((guess for guess in _verified(reached[-1]) if guess.token == token), None)
-        ) is None or right.draw is None:
+        right = next((guess for guess in _verified(reached[-1]) if guess.token == token), None)
+        if right is None or right.draw is None:
             break
         reached.append(right)
     return reached

@@ -20,6 +20,7 @@ from trunkline.hub import read_json
 from trunkline.training.teacher import Sample
 
 FORMAT = 1
+_ELSEWHERE = "give another --out"
 
 
 @dataclass
@@ -126,21 +127,19 @@ def _claim(path: Path, new: Ledger) -> Folder:
     stored = path / "training" / "ledger.json"
     if not stored.is_file():
         if any(path.iterdir()):
-            raise StartupError(f"{path} is not empty, and holds no run to continue: give another --out")
+            raise StartupError(f"{path} is not empty, and holds no run to continue: {_ELSEWHERE}")
         stored.parent.mkdir()
         folder = Folder(path, new)
         folder.save_ledger()
         return folder
     content = read_json(stored)
     if content.get("format") != FORMAT or content.keys() != asdict(new).keys():
-        raise StartupError(
-            f"{stored} is not in format {FORMAT}, which this version reads: give another --out"
-        )
+        raise StartupError(f"{stored} is not in format {FORMAT}, which this version reads: {_ELSEWHERE}")
     ledger = Ledger(**content)
     if not ledger.generated_tokens:  # nothing depends on them yet
         ledger = new
     if ledger.model != new.model:
-        raise StartupError(f"{path} holds a head for another model: give another --out")
+        raise StartupError(f"{path} holds a head for another model: {_ELSEWHERE}")
     if ledger.prompts != new.prompts:
         raise StartupError(f"{path} was started with other --prompts: give the same, or another --out")
     return Folder(path, ledger)

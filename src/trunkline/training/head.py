@@ -109,9 +109,8 @@ class Head:
 
     def _keys_and_values(self, inputs: Tensor, positions: Tensor) -> Tensor:
         keys, values = self._key_value(inputs).chunk(2, dim=1)
-        return torch.cat(
-            [self._rotate(keys, positions), values.view(len(values), -1, self._heads.dim)], dim=1
-        )
+        values = values.view(len(values), -1, self._heads.dim)
+        return torch.cat([self._rotate(keys, positions), values], dim=1)
 
     def _rotate(self, x: Tensor, positions: Tensor) -> Tensor:
         cos, sin = self._rope.rotation(positions)[:, None].chunk(2, dim=2)

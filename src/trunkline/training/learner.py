@@ -39,10 +39,9 @@ class Learner:
         self.shape = shape_for(teacher.model.config)
         vocabulary = choose_vocabulary(samples, teacher)
         if saved:
-            basis, self.weights, self._momenta = (
-                _part(saved, name, teacher.device) for name in ("basis", "weights", "momenta")
-            )
-            self.basis = Basis(**basis)
+            self.basis = Basis(**_part(saved, "basis", teacher.device))
+            self.weights = _part(saved, "weights", teacher.device)
+            self._momenta = _part(saved, "momenta", teacher.device)
         else:
             self.basis = fit_basis(samples, vocabulary, teacher)
             self.weights = random_weights(self.shape, teacher.device)

@@ -201,16 +201,14 @@ class _Run:
         if not ledger.trained_tokens:
             raise StartupError(_TOO_SHORT)
         self._show("Measuring on held-out prompts")
-        self._folder.save_head(
-            head_config(learner, config, self._teacher.taps), head_tensors(learner, config)
-        )
+        shape = head_config(learner, config, self._teacher.taps)
+        self._folder.save_head(shape, head_tensors(learner, config))
         report = summarize(learner.right_tokens(self._held_out), STEPS)
         ledger.finished = True
         self._save_ledger()
         minutes = (ledger.earlier_seconds + ledger.seconds) / 60
-        return Outcome(
-            minutes, ledger.generated_tokens, ledger.trained_tokens, len(learner.vocabulary), report
-        )
+        vocab_size = len(learner.vocabulary)
+        return Outcome(minutes, ledger.generated_tokens, ledger.trained_tokens, vocab_size, report)
 
     def _lap(self) -> float:
         start, self._lap_start = self._lap_start, self._spent

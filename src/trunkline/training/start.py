@@ -67,9 +67,8 @@ def plant_copying(
         return normalize(teacher.embed(tokens)) @ basis.embeddings.T
 
     fitted = samples[:_FITTED_SAMPLES]
-    features = (
-        torch.cat([sample.features[-len(sample.hidden) :] for sample in fitted]).to(code) @ basis.features.T
-    )
+    features = torch.cat([sample.features[-len(sample.hidden) :] for sample in fitted])
+    features = features.to(code) @ basis.features.T
     codes = whitened(torch.cat([sample.tokens[-len(sample.hidden) - 1 : -1] for sample in fitted])) @ code.T
     moments = features.T @ features
     moments.diagonal().add_(0.02 * len(features) + 100)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from random import Random
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,12 +15,11 @@ from torch import Tensor
 from trunkline.engine.assembly import assemble
 from trunkline.engine.engine import POLL_SECONDS
 from trunkline.errors import EngineError
-from trunkline.kernels.interface import Kernels
 from trunkline.messages import Abort, Failed, Generated, Submit
-from trunkline.models.interface import Model
 from trunkline.plan import Span
 from trunkline.records import Sampling
 from trunkline.runner.loading import open_runner
+from trunkline.runner.runner import Trace
 from trunkline.settings import Settings
 from trunkline.training.prompts import Conversation, Turn
 
@@ -67,13 +66,13 @@ def feature_layers(layers: int) -> tuple[int, ...]:
 
 class Teacher:
     def __init__(self, settings: Settings, folder: Path) -> None:
-        runner: Any = open_runner(settings, folder)
-        self.model: Model = runner.model
-        self.kernels: Kernels[Any, Any] = runner.kernels
-        self.device: torch.device = self.kernels.device
+        runner = open_runner(settings, folder)
+        self.model = runner.model
+        self.kernels = runner.kernels
+        self.device = self.kernels.device
         self.taps = runner.taps = feature_layers(self.model.config.layers)
         self._engine, self.info = assemble(replace(settings, cache_tokens=_CACHE_TOKENS), folder, runner)
-        self._launch, runner.launch = runner.launch, self._launch_and_record
+        runner.watcher = self._record
         # Features are kept by slot, as keys and values are, because a cached prefix is not run again.
         self._features = torch.empty(_CACHE_TOKENS, 3 * self.model.config.hidden_size, dtype=STORED)
         self._requests: dict[int, _Request] = {}
@@ -140,21 +139,21 @@ class Teacher:
                     ended.append(self._requests.pop(event.request_id))
         return ended
 
-    def _launch_and_record(self, spans: Sequence[Span]) -> Any:
-        outputs = self._launch(spans)
-        layout, activations = outputs.trace
+    def _record(self, spans: Sequence[Span], trace: Trace) -> None:
+        layout, activations = trace
+        if not layout.rows:  # a step may only copy a checkpoint
+            return
+        assert activations.features is not None
         slots = np.empty(layout.rows, np.int64)
         for span, first in zip(spans, layout.first_rows, strict=True):
             slots[first : first + len(span.tokens)] = span.slots[span.start : span.end]
-        self._features[slots] = activations.features[: layout.rows].to("cpu", STORED)
+        self._features[slots] = activations.features.to("cpu", STORED)
         draws = [(span, draw) for span in spans for draw in span.draws]
         hidden = activations.hidden[: len(draws)].to("cpu", STORED)
         for (span, draw), state in zip(draws, hidden, strict=True):
             request = self._requests.get(draw.owner[0])
             if request and request.turn.recorded:
-                request.features[request.rows : span.end] = self._features[
-                    span.slots[request.rows : span.end]
-                ]
+                new = slice(request.rows, span.end)
+                request.features[new] = self._features[span.slots[new]]
                 request.hidden[span.end - len(request.turn.prompt)] = state
                 request.rows = span.end
-        return outputs

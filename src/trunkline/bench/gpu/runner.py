@@ -10,15 +10,15 @@ import numpy as np
 
 from trunkline.bench.gpu.card import link_rate, median_seconds
 from trunkline.bench.gpu.table import DECODE_PROMPT_TOKENS, DOCUMENT_TOKENS, PROMPT_TOKENS, USERS, Figures
-from trunkline.plan import Draw, HostCopy, Span, awaited_token
-from trunkline.records import Sampling, Slots
+from trunkline.plan import HostCopy, Span, awaited_token
+from trunkline.records import Slots
 from trunkline.runner.loading import load_runner
+from trunkline.runner.made_up import GREEDY
 from trunkline.runner.runner import Outputs, Runner
 from trunkline.settings import Settings
 from trunkline.tiers.host import open_host_tier
 from trunkline.tiers.interface import HostCopier
 
-_GREEDY = Draw(Sampling(1, temperature=0), 0.0)
 _OWN_TOKENS = 64  # of each user, after the document
 _RESTORED_TOKENS = 16384
 
@@ -50,7 +50,7 @@ def measure(folder: Path) -> Figures:
 
 def prefill_seconds(runner: Runner, start: int, rows: int) -> float:
     tokens = np.random.default_rng(0).integers(runner.model.config.vocab_size, size=rows).tolist()
-    span = Span(np.arange(start + rows, dtype=np.int32), start, array("i", tokens), start, [_GREEDY])
+    span = Span(np.arange(start + rows, dtype=np.int32), start, array("i", tokens), start, [GREEDY])
     return median_seconds(lambda: runner.launch([span]))
 
 
@@ -59,7 +59,7 @@ def decode_seconds(runner: Runner, tables: Sequence[Slots], steps: int) -> float
 
     def spans(tokens: Sequence[int]) -> list[Span]:
         return [
-            Span(slots, len(slots) - 1, array("i", [token]), len(slots) - 1, [_GREEDY])
+            Span(slots, len(slots) - 1, array("i", [token]), len(slots) - 1, [GREEDY])
             for slots, token in zip(tables, tokens, strict=True)
         ]
 

@@ -115,9 +115,8 @@ class CudaKernels:
         return qkv.view(len(qkv), all_heads, dim)[:, : heads.query]
 
     def tile_shapes(self, heads: Heads) -> list[TileShape]:
-        return [
-            tile.shape(self._card, heads) for tile in tuning.attention_tiles(self._card, heads, self.dtype)
-        ]
+        tiles = tuning.attention_tiles(self._card, heads, self.dtype)
+        return [tile.shape(self._card, heads) for tile in tiles]
 
     def uses_cudnn(self, heads: Heads) -> bool:
         return self._card.hopper and self.dtype.itemsize == 2 and heads.dim in dense.HEAD_DIMS

@@ -10,12 +10,8 @@ from trunkline.kernels.cuda.chaining import follow_previous
 @triton.jit
 def load_carry(carries, index):
     entry = carries + 4 * index
-    return (
-        tl.load(entry),
-        tl.load(entry + 1),
-        tl.load(entry + 2).to(tl.int64),
-        tl.load(entry + 3).to(tl.int64),
-    )
+    source, target = tl.load(entry + 2).to(tl.int64), tl.load(entry + 3).to(tl.int64)
+    return tl.load(entry), tl.load(entry + 1), source, target
 
 
 @triton.jit

@@ -40,9 +40,8 @@ def _load_head(qkv, row, present, head, element, PART: tl.constexpr, S: tl.const
     if PART == 2:
         found = tl.load(qkv + head * S.value_dim, present & (element < S.value_dim), 0.0)
     else:
-        found = tl.load(
-            qkv + head // (S.heads // S.key_heads) * S.key_dim, present & (element < S.key_dim), 0.0
-        )
+        key_head = head // (S.heads // S.key_heads)
+        found = tl.load(qkv + key_head * S.key_dim, present & (element < S.key_dim), 0.0)
     return found.to(tl.float32)
 
 
@@ -59,9 +58,8 @@ def _load_gates(gates, decay_rate, decay_bias, row, present, head, S: tl.constex
     a = tl.load(gates + S.heads, present, 0.0).to(tl.float32) + tl.load(decay_bias + head)
     small = tl.exp(-tl.abs(a))
     # 1 + small would round away most of a slow decay.
-    softplus = tl.maximum(a, 0.0) + tl.where(
-        small < 1e-2, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small)
-    )
+    series = small * (1 - small * (0.5 - small / 3))
+    softplus = tl.maximum(a, 0.0) + tl.where(small < 1e-2, series, tl.log(1 + small))
     return tl.where(present, beta, 0.0), tl.where(present, -tl.load(decay_rate + head) * softplus, 0.0)
 
 
@@ -118,9 +116,8 @@ def step(
             state *= tl.exp(log_decay)
             state += k[:, None] * (beta * (v - tl.sum(k[:, None] * state, 0)))[None, :]
             at = (row.to(tl.int64) * S.heads + head) * S.value_dim + column
-            _store_normalized(
-                out, tl.sum(q[:, None] * state, 0), z, norm, eps, at, column < S.value_dim, column, S
-            )
+            mixed = tl.sum(q[:, None] * state, 0)
+            _store_normalized(out, mixed, z, norm, eps, at, column < S.value_dim, column, S)
         tl.store(pointers + target * S.slot_stride, state, if_slot(target, in_state))
 
 

@@ -149,7 +149,6 @@ def grouped_matmul(
         pair, present = tl.load(order + tl.minimum(start + lane, end - 1)), start + lane < end
     pair = pair.to(tl.int64)
     weight_rows = expert * (OUTPUTS if GATE is None else 2 * OUTPUTS) + _weight_rows(OUTPUTS, GATE, BLOCK_OUT)
-    sums = _products(
-        weight + weight_rows[:, None] * INPUTS, x + pair // PAIRS_A_ROW * INPUTS, INPUTS, BLOCK_IN
-    )
+    weights, inputs = weight + weight_rows[:, None] * INPUTS, x + pair // PAIRS_A_ROW * INPUTS
+    sums = _products(weights, inputs, INPUTS, BLOCK_IN)
     _store_outputs(out, sums, scales, weight_rows, pair, present, OUTPUTS, GATE)

@@ -71,7 +71,6 @@ def combine(
     mixed = tl.zeros((BLOCK,), tl.float32)
     for rank in tl.static_range(TOP_K):
         pair = row * TOP_K + rank
-        mixed += tl.load(results + pair * WIDTH + column, column < WIDTH, 0.0).to(tl.float32) * tl.load(
-            shares + pair
-        )
+        result = tl.load(results + pair * WIDTH + column, column < WIDTH, 0.0).to(tl.float32)
+        mixed += result * tl.load(shares + pair)
     tl.store(out + row * WIDTH + column, mixed, column < WIDTH)

@@ -150,9 +150,8 @@ class CudaHostTier:
             self._kernels.scatter_rows(pool, uploaded, buffer)
 
     def _chunks(self, tokens: int) -> Iterator[slice]:
-        return (
-            slice(at, min(at + self._chunk_tokens, tokens)) for at in range(0, tokens, self._chunk_tokens)
-        )
+        for start in range(0, tokens, self._chunk_tokens):
+            yield slice(start, min(start + self._chunk_tokens, tokens))
 
     def _lane(self) -> _Lane:
         # Urgent, or its short kernels would queue behind the whole of a matmul.

@@ -8,13 +8,15 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from trunkline.records import Slots
+from trunkline.runner.runs import runs
+
+logger = logging.getLogger(__name__)
 
 # The driver holds a lock that launches need while it registers a piece, so pieces are small.
 _PIECE_BYTES = 128 * 2**20
@@ -50,11 +52,9 @@ class PinnedPools:
 
     def stretches(self, slots: Slots) -> Iterator[tuple[slice, list[Tensor]]]:
         """The parts of `slots` that are contiguous in memory, each with its rows in every pool."""
-        breaks = (slots[1:] != slots[:-1] + 1) | (slots[1:] % self._piece_slots == 0)
-        edges = [0, *(breaks.nonzero()[0] + 1).tolist(), len(slots)] if len(slots) else []
-        for start, end in pairwise(edges):
-            index, first = divmod(slots.item(start), self._piece_slots)
-            yield slice(start, end), [rows[first : first + end - start] for rows in self._pieces[index]]
+        for offset, slot, count in runs(slots, self._piece_slots):
+            index, first = divmod(slot, self._piece_slots)
+            yield slice(offset, offset + count), [rows[first : first + count] for rows in self._pieces[index]]
 
     def _pin_all(self) -> None:
         # Not a daemon, under which Python's exit would tear down the driver: it ends between pieces.
@@ -67,9 +67,7 @@ class PinnedPools:
             try:
                 self._pieces[index] = [_pinned((slots, *shape), self._dtype) for shape in self._row_shapes]
             except (OSError, RuntimeError) as error:
-                logging.getLogger(__name__).error(
-                    "cannot pin host memory; lower --host-cache-ratio: %s", error
-                )
+                logger.error("cannot pin host memory; lower --host-cache-ratio: %s", error)
                 self._failure = error  # for the engine's thread, which would otherwise wait for ever
                 return
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -115,9 +114,8 @@ class CudaRunner(Runner):
         replayed = self._graphs.replay(layout, self.sampler.resolve) if self._graphs else None
         if replayed is None:
             return super()._forward(layout, state)
-        if layout.output_rows == list(range(layout.rows)):
-            return replayed
-        return replayed._replace(hidden=replayed.hidden[self.upload(np.array(layout.output_rows, np.int32))])
+        rows = self._output_rows(layout)
+        return replayed if rows is None else replayed._replace(hidden=replayed.hidden[rows])
 
 
 def _download(tensor: Tensor) -> Tensor:

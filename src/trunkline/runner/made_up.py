@@ -1,0 +1,15 @@
+"""Spans for warming up and timing. They read and write slot 0, so they are only for an empty cache."""
+
+from array import array
+
+import numpy as np
+
+from trunkline.plan import Draw, Span
+from trunkline.records import Sampling
+
+GREEDY = Draw(Sampling(1, temperature=0), 0.0)
+
+
+def made_up_span(start: int, rows: int, draws: list[Draw]) -> Span:
+    tokens = array("i", [0] * (start + rows))
+    return Span(np.zeros(len(tokens), np.int32), start, tokens[start:], start, draws, context=tokens)
