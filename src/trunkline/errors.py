@@ -17,5 +17,17 @@ class RequestError(TrunklineError, ValueError):
         self.field = field
 
 
+class ContextError(RequestError):
+    """A prompt that leaves no room in the context."""
+
+
+class PinBudgetError(RequestError):
+    """A named pin that the budget cannot hold."""
+
+
 class EngineError(TrunklineError):
     """The engine failed a request, or its process has ended."""
+
+
+class NotFiniteError(EngineError):
+    """The model's output for one request was not a number. The engine goes on."""

@@ -9,24 +9,22 @@ from dataclasses import dataclass, field
 from typing import Any, Self, TypeAlias, overload
 
 from trunkline.errors import EngineError
+from trunkline.frontend.conversation import CHAT_FIELDS, read_conversation
 from trunkline.frontend.fields import record
 from trunkline.frontend.flags import make_settings
 from trunkline.frontend.generation import FinishReason, Generation
 from trunkline.frontend.prepare import Job, new_request_id
-from trunkline.frontend.read_ahead import ReadAhead
 from trunkline.frontend.request import (
-    CHAT_FIELDS,
     OPTION_FIELDS,
     PIN_NAME,
     PROMPT,
     Options,
     Request,
     is_prompt_list,
-    read_conversation,
     read_prefix,
 )
 from trunkline.frontend.startup import Frontend, start_frontend
-from trunkline.messages import Event, Flush, ListPins, Stop, Unpin
+from trunkline.messages import Done, Event, Flush, ListPins, Pins, Stop, Unpin
 from trunkline.records import CacheUsage, Score, Speculation
 from trunkline.text.reply import as_message
 
@@ -102,7 +100,6 @@ class LLM:
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name != "self"}
         self._frontend = start_frontend(make_settings(**arguments))
-        self._read_ahead = ReadAhead(self._frontend.preparer, self._frontend.router)
         # Neither the thread nor the finalizer refers to self, so a forgotten LLM still stops its engine.
         reader = threading.Thread(target=_read_reports, args=[self._frontend], name="trunkline", daemon=True)
         reader.start()
@@ -168,23 +165,21 @@ class LLM:
 
     def unpin(self, name: str) -> bool:
         """Whether there was a pin of that name. Its tokens stay cached until they are evicted or flushed."""
-        return bool(
-            self._frontend.router.ask(Unpin(new_request_id(), "", PIN_NAME.check(name, "name"))).result()
-        )
+        command = Unpin(new_request_id(), "", PIN_NAME.check(name, "name"))
+        return bool(self._frontend.router.ask(command, Pins).result().pins)
 
     def unpin_all(self) -> None:
         """Removes every pin, those of `prefix_length` and `cache_control` too."""
-        self._frontend.router.ask(Unpin(new_request_id(), "", None)).result()
+        self._frontend.router.ask(Unpin(new_request_id(), "", None), Pins).result()
 
     def pins(self) -> dict[str, int]:
         """Each named pin's length in tokens."""
-        pins = self._frontend.router.ask(ListPins(new_request_id(), "")).result()
+        pins = self._frontend.router.ask(ListPins(new_request_id(), ""), Pins).result().pins
         return {pin.name: len(pin.tokens) for pin in pins}
 
     def flush(self) -> None:
         """Erases all unpinned state, from every tier."""
-        self._read_ahead.forget("")
-        self._frontend.router.ask(Flush(new_request_id(), "")).result()
+        self._frontend.router.ask(Flush(new_request_id(), ""), Done).result()
 
     def close(self) -> None:
         """Writes the disk tier, if there is one, and stops the engine. Open calls raise `EngineError`."""
@@ -201,10 +196,10 @@ class LLM:
         return [_make_reply(generation) for generation in self._run(jobs)]
 
     def _run(self, jobs: list[Job]) -> list[Generation]:
-        with self._read_ahead.paused():
+        with self._frontend.read_ahead.paused():
             generations = self._wait_for(jobs)
             for generation in generations:
-                self._read_ahead.offer(generation)
+                self._frontend.read_ahead.offer(generation)
         return generations
 
     def _wait_for(self, jobs: list[Job]) -> list[Generation]:
@@ -236,7 +231,7 @@ def _make_reply(generation: Generation) -> Reply:
     scored = generation.request.options.logprobs is not None
     choices = []
     for choice in generation.choices:
-        text, tokens, scores, _, reason = choice.take()
+        _, tokens, scores, _, reason = choice.take()
         assert reason is not None
         message = as_message(choice.parts)
         calls = [
@@ -245,7 +240,7 @@ def _make_reply(generation: Generation) -> Reply:
         ]
         choices.append(
             Completion(
-                text=text,
+                text=message["content"],
                 token_ids=tokens,
                 finish_reason=reason,
                 logprobs=scores if scored else None,

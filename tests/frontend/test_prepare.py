@@ -5,9 +5,10 @@ import pytest
 
 from tests.text.vocabulary import BOS, EOS, TEMPLATE, save_byte_tokenizer
 from trunkline.errors import RequestError
+from trunkline.frontend.conversation import CHAT_FIELDS, read_conversation
 from trunkline.frontend.fields import record
 from trunkline.frontend.prepare import Preparer
-from trunkline.frontend.request import CHAT_FIELDS, Options, Request, read_conversation, read_prefix
+from trunkline.frontend.request import Options, Request, read_prefix
 from trunkline.messages import EngineInfo
 from trunkline.records import common_length
 from trunkline.text.template import load_template

@@ -8,8 +8,9 @@ from trunkline.errors import EngineError
 from trunkline.frontend.prepare import Job
 from trunkline.frontend.request import Options, Request
 from trunkline.frontend.router import Router
-from trunkline.messages import Abort, Failed, Flush, Generated, Progress, Report, Stats, Submit
+from trunkline.messages import Abort, Done, Failed, Flush, Generated, Progress, Report, Stats, Submit
 from trunkline.records import Sampling
+from trunkline.text.reply import Part
 from trunkline.text.tokenizer import IdTokenizer
 
 
@@ -29,11 +30,11 @@ def test_a_stop_string_aborts_only_its_choice_and_later_tokens_are_not_counted()
     events = [Generated(0, 1, [5, 6, 7, 8], None, None), Generated(0, 1, [9], None, None)]
     router.dispatch(Report(events, Stats()))
     assert sent[1:] == [Abort(0, 1)]
-    assert generation.choices[1].take() == ("5 ", [5, 6, 7], [], [0, 2, 4], "stop")
+    assert generation.choices[1].take() == ([Part("text", "5 ")], [5, 6, 7], [], [0, 2, 4], "stop")
     assert not generation.ended
 
     router.dispatch(Report([Generated(0, 0, [6], None, "length")], Stats()))
-    assert generation.choices[0].take().text == "6 "
+    assert generation.choices[0].take().parts == [Part("text", "6 ")]
     assert (generation.ended, generation.output_tokens) == (True, 4)
 
 
@@ -57,7 +58,7 @@ def test_a_request_leaves_the_queue_once_however_it_goes():
 
 def test_closing_fails_what_is_open_and_what_comes_later():
     router = Router(lambda command: None, IdTokenizer())
-    generation, answer = router.submit(make_job(0), ignore), router.ask(Flush(1, "team"))
+    generation, answer = router.submit(make_job(0), ignore), router.ask(Flush(1, "team"), Done)
     router.close("gone")
     assert str(generation.error) == str(answer.exception()) == "gone"
     with pytest.raises(EngineError, match="gone"):

@@ -52,7 +52,7 @@ class Constraints:
             sampling = replace(sampling, logit_bias=bias)
         if use.mode == "required":
             schema = None
-        elif schema is None and not (use.mode == "auto" and use.strict):
+        elif schema is None and not (use.mode == "auto" and (use.strict or use.narrowed)):
             return sampling
         self._tokenizer.encode("", add_special_tokens=False)  # refuses if there is no vocabulary
         field = "tools" if schema is None else request.format_field

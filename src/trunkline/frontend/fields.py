@@ -12,11 +12,12 @@ from trunkline.errors import RequestError
 
 INT32_MAX = 2**31 - 1
 _SECONDS_BY_UNIT = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_DURATION = r"^\s*([0-9]{1,9}(?:\.[0-9]+)?) ?([smhdSMHD])\s*$"
 
 
 class Kind(NamedTuple):
     check: Callable[[Any, str], Any]  # (value, the field's name) to the clean value; raises RequestError
-    schema: dict[str, Any] | None  # None keeps the field out of the spec
+    schema: dict[str, Any] | None  # None if every value is refused
 
 
 def refuse(name: str, expected: str, value: Any) -> NoReturn:
@@ -117,8 +118,14 @@ def record(fields: Mapping[str, Kind], required: Collection[str] = ()) -> Kind:
                 raise RequestError(f"{scope}{key} is required", scope + key)
         return checked
 
-    properties = {key: kind.schema for key, kind in fields.items() if kind.schema is not None}
+    properties = {
+        key: kind.schema if key in required else _or_null(kind.schema) for key, kind in fields.items()
+    }
     return Kind(check, {"type": "object", "properties": properties, "required": list(required)})
+
+
+def _or_null(schema: dict[str, Any] | None) -> dict[str, Any]:
+    return {"anyOf": [*schema.get("anyOf", [schema]), {"type": "null"}]} if schema else {"type": "null"}
 
 
 def variant(key: str, kinds: Mapping[str, Kind], default: str | None = None) -> Kind:
@@ -128,7 +135,19 @@ def variant(key: str, kinds: Mapping[str, Kind], default: str | None = None) -> 
     def check(value: Any, name: str) -> Any:
         return kinds[tag.check(value, name).get(key, default)].check(value, name)
 
-    return Kind(check, {"anyOf": [kind.schema for kind in kinds.values() if kind.schema is not None]})
+    def describe(name: str, schema: dict[str, Any]) -> dict[str, Any]:
+        own = record({key: one_of(name)}, [] if name == default else [key]).schema
+        assert own is not None
+        properties = {**schema.get("properties", {}), **own["properties"]}
+        return {
+            **schema,
+            "properties": properties,
+            "required": sorted({*schema.get("required", ()), *own["required"]}),
+        }
+
+    return Kind(
+        check, {"anyOf": [describe(name, kind.schema) for name, kind in kinds.items() if kind.schema]}
+    )
 
 
 def converted(kind: Kind, convert: Callable[[Any], Any]) -> Kind:
@@ -142,7 +161,7 @@ def unsupported(*harmless: Any) -> Kind:
         if value not in harmless:
             raise RequestError(f"{name} is not supported, and ignoring it would change the answer", name)
 
-    return Kind(check, None)
+    return Kind(check, {"enum": list(harmless), "description": "Not supported."} if harmless else None)
 
 
 def _check_boolean(value: Any, name: str) -> bool:
@@ -170,14 +189,14 @@ def _check_token_ids(value: Any, name: str) -> "array[int]":
 
 
 def _check_duration(value: str, name: str) -> float:
-    match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([smhd])", value.strip().lower())
+    match = re.search(_DURATION, value)
     if match is None:
         refuse(name, "seconds, or a duration such as '5m' or '1h'", value)
-    return float(match[1]) * _SECONDS_BY_UNIT[match[2]]
+    return float(match[1]) * _SECONDS_BY_UNIT[match[2].lower()]
 
 
 SECONDS = number(0, INT32_MAX)
-DURATION = string_or(Kind(_check_duration, {"type": "string", "examples": ["5m", "1h"]}), SECONDS)
+DURATION = string_or(Kind(_check_duration, {"type": "string", "pattern": _DURATION}), SECONDS)
 BOOLEAN = Kind(_check_boolean, {"type": "boolean"})
 OBJECT = Kind(_check_object, {"type": "object"})
 STRING = string()

@@ -4,6 +4,7 @@ Output collects here, and readers take what is new. So a reader that falls behin
 and costs no more memory than its finished reply.
 """
 
+import time
 from array import array
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -12,7 +13,7 @@ from trunkline.errors import TrunklineError
 from trunkline.frontend.prepare import Job
 from trunkline.messages import Event, Generated
 from trunkline.records import CacheUsage, Score, Speculation
-from trunkline.text.reply import Part, ReplyParser, ends_in_json, merge, text_of
+from trunkline.text.reply import Part, ReplyParser, ends_in_json, merge
 from trunkline.text.stream import Detokenizer, StopScanner
 from trunkline.text.tokenizer import Tokenizer
 
@@ -22,9 +23,9 @@ Listener: TypeAlias = Callable[["Generation", Event | None], None]
 
 
 class Output(NamedTuple):
-    """A stretch of one choice. `text` can lag behind `tokens`, until the choice ends."""
+    """A stretch of one choice. `parts` can lag behind `tokens`, until the choice ends."""
 
-    text: str  # without reasoning and calls
+    parts: list[Part]
     tokens: list[int]
     scores: list[Score]  # empty unless asked for
     offsets: list[int]  # where each token starts in the choice's whole text
@@ -76,15 +77,10 @@ class Choice:
 
     def take(self) -> Output:
         """What has been added since the last call."""
-        text, tokens = text_of(self.new_parts, "text"), self.all_tokens[self._taken_tokens :].tolist()
-        output = Output(text, tokens, self._scores, self._offsets, self.finish_reason)
+        parts, tokens = merge(self.parts[self._taken_parts :]), self.all_tokens[self._taken_tokens :].tolist()
+        output = Output(parts, tokens, self._scores, self._offsets, self.finish_reason)
         self._clear()
         return output
-
-    @property
-    def new_parts(self) -> list[Part]:
-        """Those that the next `take` covers."""
-        return merge(self.parts[self._taken_parts :])
 
     def _write(self, text: str) -> None:
         self._decoded_chars += len(text)
@@ -111,6 +107,7 @@ class Generation:
         self.listener = listener
         self.choices = [Choice(tokenizer, job) for _ in range(job.submit.choices)]
         self.open_choices = len(self.choices)
+        self.submitted_at: float | None = time.monotonic()  # None keeps it out of the journal
         self.waiting = True  # in the engine's queue
         self.cache = CacheUsage()
         self.miss: dict[str, Any] | None = None

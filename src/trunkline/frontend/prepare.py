@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trunkline.errors import RequestError
+from trunkline.errors import ContextError, RequestError
 from trunkline.frontend.constraints import Constraints
 from trunkline.frontend.conversation import Conversation
 from trunkline.frontend.fields import INT32_MAX
@@ -31,10 +31,6 @@ _request_ids = itertools.count()
 
 def new_request_id() -> int:
     return next(_request_ids)
-
-
-class ContextError(RequestError):
-    """A prompt that leaves no room in the context."""
 
 
 class End(NamedTuple):

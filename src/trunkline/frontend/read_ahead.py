@@ -27,7 +27,7 @@ class ReadAhead:
         self._working = False
         self._job: Job | None = None
         self._job_over = threading.Event()
-        router.on_flushed.append(self.forget)
+        router.on_flush.append(self.forget)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:

@@ -8,9 +8,7 @@ from typing import Annotated, Any, Self, TypeAlias, get_type_hints
 import numpy as np
 
 from trunkline.errors import RequestError
-from trunkline.frontend.conversation import CHAT_FIELDS as CHAT_FIELDS
-from trunkline.frontend.conversation import Conversation as Conversation
-from trunkline.frontend.conversation import read_conversation as read_conversation
+from trunkline.frontend.conversation import CHAT_FIELDS, Conversation, read_conversation
 from trunkline.frontend.fields import (
     BOOLEAN,
     DURATION,
@@ -34,6 +32,9 @@ from trunkline.messages import MAX_CHOICES
 from trunkline.records import Tokens
 
 MAX_PROMPTS = 2048
+_MAX_CHOICES_IN_ALL = 4096
+_MAX_BIASES = 2**19  # twice the largest vocabulary
+_MAX_LISTED_IN_ALL = 2**21  # biases or stop tokens, of which the engine holds a copy for each choice
 
 _BIAS = number(-100, 100)
 _STOP = string(0, 1024)
@@ -41,15 +42,20 @@ _STOPS = string_or(converted(_STOP, lambda stop: [stop]), list_of(_STOP, 0, 256)
 
 
 def _check_logit_bias(value: Any, name: str) -> dict[int, float]:
+    if len(OBJECT.check(value, name)) > _MAX_BIASES:
+        raise RequestError(f"{name} has {len(value)} entries, past the limit of {_MAX_BIASES}", name)
     biases = {}
-    for token, bias in OBJECT.check(value, name).items():
+    for token, bias in value.items():
         if not re.fullmatch(r"[0-9]{1,9}", str(token)):
             refuse(name, "keyed by token ids", token)
         biases[int(token)] = _BIAS.check(bias, f"{name}.{token}")
     return biases
 
 
-_LOGIT_BIAS = Kind(_check_logit_bias, {"type": "object", "additionalProperties": _BIAS.schema})
+_LOGIT_BIAS = Kind(
+    _check_logit_bias,
+    {"type": "object", "propertyNames": {"pattern": "^[0-9]{1,9}$"}, "additionalProperties": _BIAS.schema},
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,6 +116,20 @@ class Request:
     tenant: str = ""
     prompt_field: str = "prompt"  # what the caller calls the prompt, for errors
     format_field: str = "response_format"
+
+
+def check_batch(requests: Sequence[Request]) -> None:
+    """Of requests with the same options: a short body must not multiply into more than memory holds."""
+    options, field = requests[0].options, requests[0].prompt_field
+    if not all(request.prompt for request in requests):
+        raise RequestError(f"{field} is empty", field)
+    choices = len(requests) * options.n
+    if choices > _MAX_CHOICES_IN_ALL:
+        raise RequestError(f"n times the number of prompts must be at most {_MAX_CHOICES_IN_ALL}", "n")
+    for name, listed in (("logit_bias", options.logit_bias), ("stop_token_ids", options.stop_token_ids)):
+        if len(listed) * choices > _MAX_LISTED_IN_ALL:
+            message = f"{name} has {len(listed)} entries for each of {choices} choices"
+            raise RequestError(f"{message}, past the limit of {_MAX_LISTED_IN_ALL} in all", name)
 
 
 @dataclass(frozen=True)

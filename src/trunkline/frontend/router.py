@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from trunkline.errors import EngineError, RequestError, TrunklineError
+from trunkline.errors import EngineError, NotFiniteError, PinBudgetError, TrunklineError
 from trunkline.frontend.generation import Generation, Listener
 from trunkline.frontend.journal import Journal
 from trunkline.frontend.misses import describe_miss
@@ -15,7 +15,6 @@ from trunkline.frontend.prepare import Job
 from trunkline.messages import (
     Abort,
     Command,
-    Done,
     Event,
     Explain,
     Failed,
@@ -24,25 +23,16 @@ from trunkline.messages import (
     Generated,
     ListPins,
     Locate,
-    Pins,
     Prefilled,
     Report,
     Stats,
     Survey,
     Unpin,
 )
-from trunkline.records import NamedPin, Speculation
+from trunkline.records import Speculation
 from trunkline.text.tokenizer import Tokenizer
 
 _Answer = TypeVar("_Answer", bound=Event)
-
-
-class PinBudgetError(RequestError):
-    """A named pin that the budget cannot hold."""
-
-
-class NotFiniteError(EngineError):
-    """The model's output for one request was not a number. The engine goes on."""
 
 
 class Router:
@@ -54,11 +44,10 @@ class Router:
         self._lock = threading.Lock()
         self._generations: dict[int, Generation] = {}
         self._questions: dict[int, Future[Any]] = {}
-        self._submit_times: dict[int, float] = {}
         self.journals: defaultdict[str, Journal] = defaultdict(Journal)
         self.waiting_by_tenant: Counter[str] = Counter()
         self.stats = Stats()
-        self.on_flushed: list[Callable[[str], None]] = []  # told of a tenant that another replica flushed
+        self.on_flush = [tokenizer.forget]  # each erases what it holds of a tenant's text
         self.last_report_time = time.monotonic()
         self.closed_because: str | None = None
 
@@ -67,7 +56,6 @@ class Router:
         with self._lock:
             self._check_open()
             self._generations[generation.id] = generation
-            self._submit_times[generation.id] = time.monotonic()
             self.waiting_by_tenant[job.request.tenant] += 1
             self._send(job.submit)
         return generation
@@ -79,27 +67,31 @@ class Router:
                 self._forget(generation)
                 self._send(Abort(generation.id))
 
-    def ask(self, command: Flush | Unpin | ListPins) -> Future[list[NamedPin]]:
-        """The answer holds the pins that the engine listed; none for a flush."""
+    def ask(
+        self, command: Flush | Unpin | ListPins | Explain | Survey | Locate, kind: type[_Answer]
+    ) -> Future[_Answer]:
+        """The engine's answer, which is an event of that `kind`, or else an `EngineError`."""
         if isinstance(command, Flush):
-            self._tokenizer.forget(command.tenant)
-        return self._ask(command)
-
-    def inquire(self, command: Explain | Survey | Locate, answer: type[_Answer]) -> Future[_Answer]:
-        """The answer is the engine's own event."""
-        return self._ask(command)
+            self._forget_text(command.tenant)
+        answer: Future[_Answer] = Future()
+        answer.set_running_or_notify_cancel()  # a command that has been sent cannot be cancelled
+        with self._lock:
+            self._check_open()
+            self._questions[command.request_id] = answer
+            self._send(command)
+        return answer
 
     def dispatch(self, report: Report) -> None:
-        for tenant in [event.tenant for event in report.events if isinstance(event, Flushed)]:
-            for forget in (self._tokenizer.forget, *self.on_flushed):  # unlocked, since they may call back
-                forget(tenant)
+        for event in report.events:
+            if isinstance(event, Flushed):  # on another replica
+                self._forget_text(event.tenant)
         with self._lock:
             self.stats = report.stats
             self.last_report_time = time.monotonic()
             for event in report.events:
                 if isinstance(event, Flushed):
-                    self._erase_journal(event.tenant)
-                elif generation := self._generations.get(event.request_id):
+                    continue
+                if generation := self._generations.get(event.request_id):
                     self._apply(generation, event)
                 elif answer := self._questions.pop(event.request_id, None):
                     _settle(answer, event)
@@ -113,23 +105,15 @@ class Router:
             while self._questions:
                 self._questions.popitem()[1].set_exception(EngineError(reason))
 
-    def _ask(self, command: Flush | Unpin | ListPins | Explain | Survey | Locate) -> Future[Any]:
-        answer: Future[Any] = Future()
-        answer.set_running_or_notify_cancel()  # a command that has been sent cannot be cancelled
+    def _forget_text(self, tenant: str) -> None:
+        """The journal's sums stay, and open requests will bring it no text."""
+        for forget in self.on_flush:  # unlocked, since they may call back
+            forget(tenant)
         with self._lock:
-            self._check_open()
-            self._questions[command.request_id] = answer
-            if isinstance(command, Flush):
-                self._erase_journal(command.tenant)
-            self._send(command)
-        return answer
-
-    def _erase_journal(self, tenant: str) -> None:
-        """The sums stay. Text goes, and open requests will bring none."""
-        self.journals[tenant].recent.clear()
-        for generation in self._generations.values():
-            if generation.request.tenant == tenant:
-                self._submit_times.pop(generation.id, None)
+            self.journals[tenant].recent.clear()
+            for generation in self._generations.values():
+                if generation.request.tenant == tenant:
+                    generation.submitted_at = None
 
     def _apply(self, generation: Generation, event: Event) -> None:
         if generation.waiting:
@@ -157,8 +141,8 @@ class Router:
         generation.cache, generation.prompt_scores = event.cache, event.prompt_scores
         generation.miss = describe_miss(event.miss, job, self._tokenizer)
         # Pins and reading ahead ask for no token, and are nobody's wait.
-        if job.submit.sampling.max_tokens and (submitted_at := self._submit_times.get(generation.id)):
-            self.journals[job.request.tenant].add(generation, submitted_at)
+        if job.submit.sampling.max_tokens and generation.submitted_at is not None:
+            self.journals[job.request.tenant].add(generation, generation.submitted_at)
 
     def _end_choice(self, generation: Generation, event: Generated) -> None:
         if event.finish_reason is None:
@@ -174,7 +158,6 @@ class Router:
 
     def _forget(self, generation: Generation) -> None:
         del self._generations[generation.id]
-        self._submit_times.pop(generation.id, None)
         if generation.waiting:
             self._leave_queue(generation)
 
@@ -188,12 +171,7 @@ class Router:
 
 
 def _settle(answer: Future[Any], event: Event) -> None:
-    match event:
-        case Failed():
-            answer.set_exception(EngineError(event.message))
-        case Pins():
-            answer.set_result(event.pins)
-        case Done():
-            answer.set_result([])
-        case _:
-            answer.set_result(event)
+    if isinstance(event, Failed):
+        answer.set_exception(EngineError(event.message))
+    else:
+        answer.set_result(event)

@@ -10,6 +10,7 @@ from trunkline.engine.client import EngineClient
 from trunkline.errors import EngineError, StartupError
 from trunkline.frontend.fields import OBJECT
 from trunkline.frontend.prepare import Preparer
+from trunkline.frontend.read_ahead import ReadAhead
 from trunkline.frontend.request import Prefix, read_prefix
 from trunkline.frontend.router import Router
 from trunkline.hub import locate_model
@@ -29,6 +30,7 @@ class Frontend:
     tokenizer: Tokenizer
     preparer: Preparer
     router: Router
+    read_ahead: ReadAhead
 
 
 def start_frontend(settings: Settings) -> Frontend:
@@ -40,8 +42,8 @@ def start_frontend(settings: Settings) -> Frontend:
         tokenizer = load_tokenizer(folder, required=not dummy)
         template = load_template(folder, settings.chat_template)
         info = engine.wait_until_ready()
-        preparer = Preparer(tokenizer, template, info)
-        frontend = Frontend(settings, engine, info, tokenizer, preparer, Router(engine.send, tokenizer))
+        preparer, router = Preparer(tokenizer, template, info), Router(engine.send, tokenizer)
+        frontend = Frontend(settings, engine, info, tokenizer, preparer, router, ReadAhead(preparer, router))
         for path, prefix in prefixes.items():
             with _blaming(path):
                 for tenant in settings.tenants():

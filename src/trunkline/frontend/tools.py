@@ -1,5 +1,6 @@
 """Tools, calls and response formats: the fields that name them."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -33,15 +34,28 @@ def _check_parameters(value: Any, name: str) -> Any:
     return value
 
 
-PARAMETERS = Kind(_check_parameters, OBJECT.schema)
+PARAMETERS = Kind(_check_parameters, _PARAMETER_FIELDS.schema)
 FUNCTION_FIELDS = {"name": TOOL_NAME, "description": STRING, "parameters": PARAMETERS, "strict": BOOLEAN}
 
-_NAMED = record({"name": TOOL_NAME}, ["name"])
+
+def allowed_tools(named: Kind) -> Kind:
+    """`named` checks one tool's mention into {"name": ...}."""
+    return record(
+        {"mode": one_of("auto", "required"), "tools": list_of(named, 0, MAX_TOOLS)}, ["mode", "tools"]
+    )
+
+
+def _inside(key: str, kind: Kind) -> Kind:
+    return converted(record({key: kind}, [key]), lambda holder: holder[key])
+
+
+_NAMED = _inside("function", record({"name": TOOL_NAME}, ["name"]))
 TOOL_CHOICE = string_or(
     one_of("none", "auto", "required"),
-    converted(
-        record({"type": one_of("function"), "function": _NAMED}, ["function"]),
-        lambda choice: choice["function"],
+    variant(
+        "type",
+        {"function": _NAMED, "allowed_tools": _inside("allowed_tools", allowed_tools(_NAMED))},
+        default="function",
     ),
 )
 CALL = converted(
@@ -67,10 +81,8 @@ def response_format(json_schema: Kind) -> Kind:
     return variant("type", kinds, default="text")
 
 
-HOLDS_SCHEMA = converted(record({"schema": OBJECT}, ["schema"]), lambda holder: holder["schema"])
-RESPONSE_FORMAT = response_format(
-    converted(record({"json_schema": HOLDS_SCHEMA}, ["json_schema"]), lambda holder: holder["json_schema"])
-)
+HOLDS_SCHEMA = _inside("schema", OBJECT)
+RESPONSE_FORMAT = response_format(_inside("json_schema", HOLDS_SCHEMA))
 
 
 @dataclass(frozen=True)
@@ -79,20 +91,29 @@ class ToolUse:
     names: Sequence[str] = ()  # those that may be called
     strict: frozenset[str] = frozenset()  # those whose arguments must fit even when the call is not forced
     parallel: bool = True
+    narrowed: bool = False  # the prompt shows other tools too, so even a free call needs a grammar
 
 
 def read_tool_use(checked: Mapping[str, Any]) -> ToolUse:
-    tools, choice = checked.get("tools", []), checked.get("tool_choice", "auto")
-    names: dict[str, None] = {}
-    for tool in tools:
-        if (name := tool["function"]["name"]) in names:
+    functions = [tool["function"] for tool in checked.get("tools", [])]
+    if len(functions) > MAX_TOOLS:  # in several lists, each within the limit
+        raise RequestError(f"tools has {len(functions)} functions, past the limit of {MAX_TOOLS}", "tools")
+    names = [function["name"] for function in functions]
+    for name, count in Counter(names).items():
+        if count > 1:
             raise RequestError(f"tools has two named {name!r}", "tools")
-        names[name] = None
-    strict = frozenset(tool["function"]["name"] for tool in tools if tool["function"].get("strict"))
-    if isinstance(choice, Mapping):
-        if choice["name"] not in names:
-            raise RequestError(f"tool_choice names {choice['name']!r}, which is not in tools", "tool_choice")
-        return ToolUse("required", [choice["name"]], strict, parallel=False)
-    if choice == "required" and not tools:
-        raise RequestError("tool_choice requires a call, but there are no tools", "tool_choice")
-    return ToolUse(choice if tools else "none", list(names), strict, checked.get("parallel_tool_calls", True))
+    mode, parallel = checked.get("tool_choice", "auto"), checked.get("parallel_tool_calls", True)
+    allowed = set(names)
+    if isinstance(choice := mode, Mapping):
+        mode, parallel = (choice["mode"], parallel) if "mode" in choice else ("required", False)
+        allowed = {each["name"] for each in choice.get("tools", [choice])}
+        if unknown := allowed.difference(names):
+            raise RequestError(f"tool_choice names {min(unknown)!r}, which is not in tools", "tool_choice")
+    if not allowed:
+        if mode == "required":
+            raise RequestError("tool_choice requires a call, but there are no tools", "tool_choice")
+        return ToolUse("none", names)
+    strict = frozenset(function["name"] for function in functions if function.get("strict"))
+    return ToolUse(
+        mode, [name for name in names if name in allowed], strict, parallel, len(allowed) < len(names)
+    )

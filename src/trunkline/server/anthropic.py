@@ -29,8 +29,11 @@ from trunkline.frontend.fields import (
 from trunkline.frontend.prepare import Job
 from trunkline.frontend.request import OPTION_FIELDS, SHARED_OPTION_FIELDS, Options, Request
 from trunkline.frontend.tools import HOLDS_SCHEMA, MAX_TOOLS, PARAMETERS, TOOL_NAME
+from trunkline.server import shapes
 from trunkline.server.anthropic_replies import MessageWriter
-from trunkline.server.service import Authorized, takes
+from trunkline.server.exchange import reply
+from trunkline.server.service import Authorized
+from trunkline.server.spec import operation
 from trunkline.text.calls import Call, dump
 
 router = APIRouter(tags=["Anthropic"])
@@ -110,18 +113,19 @@ _BODY = record(
 )
 
 
-@router.post("/v1/messages", openapi_extra=takes(_BODY))
+@router.post("/v1/messages", openapi_extra=operation(shapes.MESSAGE, _BODY, runs=True))
 async def create_message(call: Authorized) -> Response:
     """Answers a chat."""
 
-    def read(body: Any) -> tuple[Job, dict[str, Any]]:
+    def read(body: Any) -> tuple[Job, bool]:
         fields = _BODY.check(body, "")
-        return call.service.frontend.preparer.prepare(_read_request(fields, call.tenant)), fields
+        return call.prepare(_read_request(fields, call.tenant)), fields.get("stream", False)
 
-    return MessageWriter(call.service.model_name).reply(call, *await call.translate(read))
+    job, stream = await call.translate(read)
+    return reply(call, [job], MessageWriter(call.service.model_name), stream=stream)
 
 
-@router.post("/v1/messages/count_tokens", openapi_extra=takes(_BODY))
+@router.post("/v1/messages/count_tokens", openapi_extra=operation({"input_tokens": int}, _BODY))
 async def count_tokens(call: Authorized) -> dict[str, int]:
     """The length of the prompt that this body makes, even past the context."""
     frontend = call.service.frontend

@@ -11,6 +11,7 @@ from trunkline.server.cross_site import CrossSiteGuard
 from trunkline.server.drain import Drain, DrainGate
 from trunkline.server.errors import answer_error
 from trunkline.server.service import Service
+from trunkline.server.spec import finish_spec
 
 
 def create_app(frontend: Frontend) -> FastAPI:
@@ -25,4 +26,5 @@ def create_app(frontend: Frontend) -> FastAPI:
     app.add_middleware(DrainGate, drain=app.state.drain)
     if not frontend.settings.api_key:  # a key is proof enough, since no browser adds one by itself
         app.add_middleware(CrossSiteGuard, host=frontend.settings.host)
+    finish_spec(app, has_keys=bool(frontend.settings.api_key))
     return app

@@ -20,9 +20,10 @@ from trunkline.frontend.prepare import new_request_id
 from trunkline.frontend.request import PIN_NAME, Prefix
 from trunkline.messages import EXCERPT_TOKENS, Locate, Located, Survey, Surveyed
 from trunkline.records import Tokens
-from trunkline.server.exchange import WholeReply, to_json
+from trunkline.server.exchange import WholeReply
 from trunkline.server.service import Authorized
 from trunkline.server.usage import cache_object
+from trunkline.server.writer import to_json
 from trunkline.text.tokenizer import Tokenizer
 
 router = APIRouter(include_in_schema=False)
@@ -56,7 +57,7 @@ async def static_file(name: str) -> Response:
 async def tree(call: Authorized) -> Response:
     frontend = call.service.frontend
     survey = Survey(new_request_id(), call.tenant)
-    outline = (await asyncio.wrap_future(frontend.router.inquire(survey, Surveyed))).outline
+    outline = (await asyncio.wrap_future(frontend.router.ask(survey, Surveyed))).outline
 
     def write() -> bytes:
         blocks = [
@@ -104,7 +105,7 @@ async def pin_block(call: Authorized) -> Response:
     frontend = call.service.frontend
     fields = await call.translate(lambda body: _PIN.check(body, ""))
     locate = Locate(new_request_id(), call.tenant, fields["block"])
-    found = (await asyncio.wrap_future(frontend.router.inquire(locate, Located))).prefix
+    found = (await asyncio.wrap_future(frontend.router.ask(locate, Located))).prefix
     if found is None:
         raise HTTPException(404, "that part of the tree has changed: choose it again")
     namespace, tokens = found

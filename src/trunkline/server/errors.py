@@ -6,9 +6,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from trunkline.errors import RequestError
-from trunkline.frontend.prepare import ContextError
-from trunkline.frontend.router import NotFiniteError, PinBudgetError
+from trunkline.errors import ContextError, NotFiniteError, PinBudgetError, RequestError
 
 _CODE_BY_STATUS = {
     401: "invalid_api_key",

@@ -1,7 +1,6 @@
 """Runs one HTTP request's jobs and sends their answer, streamed or whole. Protocols supply only the words."""
 
 import asyncio
-import json
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -14,8 +13,8 @@ from trunkline.errors import TrunklineError
 from trunkline.frontend.generation import Generation
 from trunkline.frontend.prepare import Job
 from trunkline.messages import Event, Generated, Prefilled, Progress
-from trunkline.server.errors import error_body
 from trunkline.server.service import Call
+from trunkline.server.writer import Writer, to_json
 
 KEEP_ALIVE_SECONDS = 5.0
 _STREAM_HEADERS = [
@@ -23,38 +22,10 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds chunks back
 ]
-# ASCII only: some clients split a stream at every Unicode line break.
-_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
-def to_json(body: Any) -> bytes:
-    return _encode(body).encode()
-
-
-def sse(body: Any) -> bytes:
-    return b"data: %b\n\n" % to_json(body)
-
-
-class StreamWriter(ABC):
-    """A protocol's streamed reply. `position` is a prompt's place in the request."""
-
-    keep_alive = b": keep-alive\n\n"
-
-    def opening(self) -> bytes:
-        return b""
-
-    def progress(self, position: int, progress: Progress) -> bytes:
-        return b""
-
-    @abstractmethod
-    def output(self, generations: Sequence[Generation], position: int, choice: int, *, last: bool) -> bytes:
-        """What is new in one choice. `last` marks the whole reply's final output."""
-
-    def ending(self, generations: Sequence[Generation]) -> bytes:
-        return b"data: [DONE]\n\n"
-
-    def failure(self, error: TrunklineError) -> bytes:
-        return sse(error_body(error)) + b"data: [DONE]\n\n"
+def reply(call: Call, jobs: Sequence[Job], writer: Writer, *, stream: bool) -> Response:
+    return StreamedReply(call, jobs, writer) if stream else WholeReply(call, jobs, writer.whole)
 
 
 class _Exchange(Response, ABC):
@@ -73,23 +44,23 @@ class _Exchange(Response, ABC):
         self._last_token_times: dict[tuple[int, int], float] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        read_ahead = self._call.service.read_ahead
+        read_ahead = self._call.service.frontend.read_ahead
         with read_ahead.paused():
             await self._run(scope, receive, send)
             if self._open_generations == 0 and self._error is None:
                 read_ahead.offer(self._generations[-1])
 
     async def _run(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._call.service.check_queue(self._call.tenant, len(self._jobs))
+        self._call.service.check_queue(self._call.tenant, len(self._jobs))  # it may have filled meanwhile
+        router = self._call.service.frontend.router
         watcher = asyncio.create_task(self._watch(receive))
         try:
-            router = self._call.service.frontend.router
             self._generations = [router.submit(job, self._listen) for job in self._jobs]
             await self._respond(scope, receive, send)
         finally:
             watcher.cancel()
             for job in self._jobs:
-                self._call.service.frontend.router.abort(job)
+                router.abort(job)
 
     @abstractmethod
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None: ...
@@ -136,14 +107,19 @@ class WholeReply(_Exchange):
         if self._error is not None:
             raise self._error
         if not self._hung_up:
-            body = to_json(self._write(self._generations))
+            # A million log-probabilities take seconds to put into words.
+            scored = self._jobs[0].submit.sampling.logprobs is not None
+            body = await asyncio.to_thread(self._body) if scored else self._body()
             await Response(body, media_type="application/json")(scope, receive, send)
+
+    def _body(self) -> bytes:
+        return to_json(self._write(self._generations))
 
 
 class StreamedReply(_Exchange):
     """Notes only which choices have news, so a slow client gets longer chunks and nothing queues up."""
 
-    def __init__(self, call: Call, jobs: Sequence[Job], writer: StreamWriter) -> None:
+    def __init__(self, call: Call, jobs: Sequence[Job], writer: Writer) -> None:
         super().__init__(call, jobs)
         self._writer = writer
         self._positions = {job.submit.request_id: position for position, job in enumerate(jobs)}

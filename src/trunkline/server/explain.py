@@ -5,23 +5,23 @@ from typing import Any
 
 from fastapi import APIRouter
 
-from trunkline.frontend.fields import OBJECT
 from trunkline.frontend.misses import describe_miss
 from trunkline.messages import Explain, Explained
-from trunkline.server import openai
-from trunkline.server.service import Authorized, takes
+from trunkline.server import openai, shapes
+from trunkline.server.service import Authorized
+from trunkline.server.spec import operation
 from trunkline.server.usage import cache_object
 
 router = APIRouter(tags=["Cache"])
 
 
-@router.post("/v1/cache/explain", openapi_extra=takes(OBJECT))
+@router.post("/v1/cache/explain", openapi_extra=operation(shapes.EXPLANATION, openai.ANY_BODY))
 async def explain(call: Authorized) -> dict[str, Any]:
     """What a chat or completion request would find cached now, and why no more. Changes nothing."""
     frontend = call.service.frontend
     preparer = frontend.preparer
     job = await call.translate(lambda body: preparer.prepare(openai.read_any_request(body, call.tenant)))
-    answer = await asyncio.wrap_future(frontend.router.inquire(Explain(job.submit), Explained))
+    answer = await asyncio.wrap_future(frontend.router.ask(Explain(job.submit), Explained))
     return {
         "prompt_tokens": len(job.submit.prompt),
         "cached_tokens": answer.cache.cached_tokens,

@@ -1,34 +1,31 @@
 """OpenAI's routes, and the fields that they read."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from fastapi import APIRouter, Response
 
 from trunkline.errors import RequestError
+from trunkline.frontend.conversation import CHAT_FIELDS, read_conversation
 from trunkline.frontend.fields import (
     BOOLEAN,
     DURATION,
     INT32_MAX,
     OBJECT,
     STRING,
+    Kind,
     converted,
     one_of,
     record,
     unsupported,
 )
 from trunkline.frontend.prepare import Job
-from trunkline.frontend.request import (
-    CHAT_FIELDS,
-    OPTION_FIELDS,
-    PROMPTS,
-    Options,
-    Request,
-    read_conversation,
-)
-from trunkline.server.exchange import StreamedReply, WholeReply
-from trunkline.server.openai_replies import ChatWriter, CompletionWriter, OpenAIWriter
-from trunkline.server.service import Authorized, Call, Public, Service, takes
+from trunkline.frontend.request import OPTION_FIELDS, PROMPTS, Options, Request
+from trunkline.server import shapes
+from trunkline.server.exchange import reply
+from trunkline.server.openai_replies import ChatWriter, CompletionWriter
+from trunkline.server.service import Authorized, Public, Service
+from trunkline.server.spec import operation
 
 router = APIRouter(tags=["OpenAI"])
 
@@ -60,7 +57,7 @@ _COMMON_FIELDS = {
     "model": STRING,
     **RETENTION_FIELDS,
     **OPTION_FIELDS,
-    "best_of": OPTION_FIELDS["n"]._replace(schema=None),
+    "best_of": OPTION_FIELDS["n"],
     "stream": BOOLEAN,
     "stream_options": record({"include_usage": BOOLEAN}),
     "return_progress": BOOLEAN,
@@ -80,48 +77,43 @@ _CHAT = record(
     },
     required=["messages"],
 )
-_MAX_CHOICES_IN_ALL = 4096
+ANY_BODY = Kind(OBJECT.check, {"anyOf": [_CHAT.schema, _COMPLETION.schema]})
+_MAX_ECHOED_TOKENS = 2**24
 _MAX_ECHOED_SCORES = 2**20  # each takes some hundreds of bytes on its way out
 
 
-@router.post("/v1/completions", openapi_extra=takes(_COMPLETION))
+@router.post("/v1/completions", openapi_extra=operation(shapes.COMPLETION, _COMPLETION, runs=True))
 async def create_completion(call: Authorized) -> Response:
     """Continues one prompt or several, each given as text or as token ids."""
 
     def read(body: Any) -> tuple[dict[str, Any], list[Job]]:
         fields, options = _read_completion(body)
-        prepare = call.service.frontend.preparer.prepare
-        jobs = [prepare(Request(prompt, options, call.tenant)) for prompt in fields["prompt"]]
-        if options.prompt_logprobs is not None:
-            scores = sum(len(job.submit.prompt) for job in jobs) * options.n * (options.prompt_logprobs + 1)
-            if scores > _MAX_ECHOED_SCORES:
-                message = (
-                    f"echo would return {scores} log-probabilities, past the limit of {_MAX_ECHOED_SCORES}"
-                )
-                raise RequestError(message + ": lower n or logprobs, or send fewer prompts", "echo")
-        return fields, jobs
+        jobs = call.prepare_each([Request(prompt, options, call.tenant) for prompt in fields["prompt"]])
+        return fields, list(_within_echo_limit(jobs, options) if fields.get("echo") else jobs)
 
-    return _reply(call, CompletionWriter, *await call.translate(read))
+    fields, jobs = await call.translate(read)
+    return reply(call, jobs, CompletionWriter(call.service, fields), stream=fields.get("stream", False))
 
 
-@router.post("/v1/chat/completions", openapi_extra=takes(_CHAT))
+@router.post("/v1/chat/completions", openapi_extra=operation(shapes.CHAT_COMPLETION, _CHAT, runs=True))
 async def create_chat_completion(call: Authorized) -> Response:
     """Answers a chat."""
 
-    def read(body: Any) -> tuple[dict[str, Any], list[Job]]:
+    def read(body: Any) -> tuple[dict[str, Any], Job]:
         fields, request = _read_chat(body, call.tenant)
-        return fields, [call.service.frontend.preparer.prepare(request)]
+        return fields, call.prepare(request)
 
-    return _reply(call, ChatWriter, *await call.translate(read))
+    fields, job = await call.translate(read)
+    return reply(call, [job], ChatWriter(call.service, fields), stream=fields.get("stream", False))
 
 
-@router.get("/v1/models")
+@router.get("/v1/models", openapi_extra=operation({"object": "list", "data": [shapes.MODEL]}))
 async def list_models(service: Public) -> dict[str, Any]:
     """The one model that this server holds."""
     return {"object": "list", "data": [_describe_model(service)]}
 
 
-@router.get("/v1/models/{model:path}")
+@router.get("/v1/models/{model:path}", openapi_extra=operation(shapes.MODEL))
 async def retrieve_model(model: str, service: Public) -> dict[str, Any]:
     """The same model, by whatever name: a request may name any."""
     return _describe_model(service)
@@ -157,10 +149,7 @@ def _read_completion(body: Any) -> tuple[dict[str, Any], Options]:
     fields = {"max_tokens": 16} | _COMPLETION.check(body, "")
     if fields.get("echo"):
         fields["prompt_logprobs"] = fields.get("logprobs")
-    options = _read_options(fields)
-    if len(fields["prompt"]) * options.n > _MAX_CHOICES_IN_ALL:
-        raise RequestError(f"n times the number of prompts must be at most {_MAX_CHOICES_IN_ALL}", "n")
-    return fields, options
+    return fields, _read_options(fields)
 
 
 def _read_chat(body: Any, tenant: str) -> tuple[dict[str, Any], Request]:
@@ -179,6 +168,14 @@ def _read_options(fields: Mapping[str, Any]) -> Options:
     return options
 
 
-def _reply(call: Call, kind: type[OpenAIWriter], fields: Mapping[str, Any], jobs: list[Job]) -> Response:
-    writer = kind(call.service, fields)
-    return StreamedReply(call, jobs, writer) if fields.get("stream") else WholeReply(call, jobs, writer.whole)
+def _within_echo_limit(jobs: Iterator[Job], options: Options) -> Iterator[Job]:
+    """Refuses as soon as the limit is passed, so that the other prompts are not tokenized."""
+    each, limit, what = options.n, _MAX_ECHOED_TOKENS, "tokens"
+    if options.prompt_logprobs is not None:
+        each, limit, what = options.n * (options.prompt_logprobs + 1), _MAX_ECHOED_SCORES, "log-probabilities"
+    count = 0
+    for job in jobs:
+        if (count := count + each * len(job.submit.prompt)) > limit:
+            message = f"echo would return at least {count} {what}, past the limit of {limit}"
+            raise RequestError(message + ": lower n or logprobs, or send fewer prompts", "echo")
+        yield job

@@ -7,12 +7,12 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-from trunkline.frontend.generation import Choice, Generation, Output
+from trunkline.frontend.generation import Generation, Output
 from trunkline.messages import Progress
 from trunkline.records import Score
-from trunkline.server.exchange import StreamWriter, sse
 from trunkline.server.service import Service
 from trunkline.server.usage import beside_usage
+from trunkline.server.writer import Writer, sse, to_json
 from trunkline.text.reply import Part, text_of
 from trunkline.text.stream import Detokenizer
 
@@ -23,7 +23,7 @@ def _finite(logprob: float) -> float:
     return logprob if logprob > _LOWEST_LOGPROB else _LOWEST_LOGPROB
 
 
-class OpenAIWriter(StreamWriter):
+class OpenAIWriter(Writer):
     _ID_PREFIX: ClassVar[str]
     _WHOLE_OBJECT: ClassVar[str]
     _CHUNK_OBJECT: ClassVar[str]
@@ -36,6 +36,8 @@ class OpenAIWriter(StreamWriter):
         self._scored = fields.get("logprobs") is not None
         self._usage_chunk = self._streamed and fields.get("stream_options", {}).get("include_usage", False)
         self._begun: set[int] = set()
+        self._plain_chunks: dict[int, list[bytes]] = {}  # by choice: the bytes on either side of the text
+        self._is_plain = not (self._scored or fields.get("return_token_ids"))
         self._call_ids: defaultdict[int, list[str]] = defaultdict(list)  # by choice
         self._head = {
             "id": f"{self._ID_PREFIX}-{secrets.token_hex(12)}",
@@ -47,7 +49,7 @@ class OpenAIWriter(StreamWriter):
 
     def whole(self, generations: Sequence[Generation]) -> dict[str, Any]:
         choices = [
-            self._choice(generation, position * self._n + number, choice)
+            self._choice(generation, position * self._n + number, choice.take())
             for position, generation in enumerate(generations)
             for number, choice in enumerate(generation.choices)
         ]
@@ -62,8 +64,13 @@ class OpenAIWriter(StreamWriter):
         return sse({**self._head, "choices": [choice], "prompt_progress": counts})
 
     def output(self, generations: Sequence[Generation], position: int, choice: int, *, last: bool) -> bytes:
-        generation = generations[position]
-        body = self._choice(generation, position * self._n + choice, generation.choices[choice])
+        generation, index = generations[position], position * self._n + choice
+        output = generation.choices[choice].take()
+        if self._is_plain and index in self._begun and output.finish_reason is None:
+            match output.parts:
+                case [Part("text", text)]:  # nearly every chunk, and only its text differs from the last
+                    return to_json(text).join(self._plain_chunk(generation, index))
+        body = self._choice(generation, index, output)
         totals = _totals(generations) if last and not self._usage_chunk else {}
         return sse({**self._head, "choices": [body], **totals})
 
@@ -71,8 +78,14 @@ class OpenAIWriter(StreamWriter):
         usage = sse({**self._head, "choices": [], **_totals(generations)}) if self._usage_chunk else b""
         return usage + super().ending(generations)
 
-    def _choice(self, generation: Generation, index: int, choice: Choice) -> dict[str, Any]:
-        beside_text, output = self._beside_text(index, choice.new_parts), choice.take()
+    def _plain_chunk(self, generation: Generation, index: int) -> list[bytes]:
+        if index not in self._plain_chunks:
+            blank = secrets.token_hex(8)
+            body = self._choice(generation, index, Output([Part("text", blank)], [], [], [], None))
+            self._plain_chunks[index] = sse({**self._head, "choices": [body]}).split(to_json(blank))
+        return self._plain_chunks[index]
+
+    def _choice(self, generation: Generation, index: int, output: Output) -> dict[str, Any]:
         first = index not in self._begun
         self._begun.add(index)
         body: dict[str, Any] = {
@@ -80,7 +93,7 @@ class OpenAIWriter(StreamWriter):
             **self._content(generation, output, first),
             "finish_reason": output.finish_reason,
         }
-        if beside_text:
+        if beside_text := self._beside_text(index, output.parts):
             body["delta" if self._streamed else "message"] |= beside_text
         if self._fields.get("return_token_ids"):
             body["token_ids"] = output.tokens
@@ -125,7 +138,8 @@ class ChatWriter(OpenAIWriter):
     _CHUNK_OBJECT = "chat.completion.chunk"
 
     def _content(self, generation: Generation, output: Output, first: bool) -> dict[str, Any]:
-        message = {"role": "assistant", "content": output.text} if first else {"content": output.text}
+        text = text_of(output.parts, "text")
+        message = {"role": "assistant", "content": text} if first else {"content": text}
         logprobs = None
         if self._scored:
             entries = [
@@ -155,7 +169,7 @@ class CompletionWriter(OpenAIWriter):
         self._echoes: dict[int, tuple[str, list[int]]] = {}
 
     def _content(self, generation: Generation, output: Output, first: bool) -> dict[str, Any]:
-        text, tokens, offsets = output.text, output.tokens, output.offsets
+        text, tokens, offsets = text_of(output.parts, "text"), output.tokens, output.offsets
         scores: Sequence[Score | None] = output.scores
         if self._fields.get("echo"):
             prompt_text, prompt_offsets = self._echo(generation)

@@ -4,13 +4,16 @@ import time
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
+from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from trunkline.errors import EngineError, RequestError
+from trunkline.frontend.conversation import CHAT_FIELDS
 from trunkline.frontend.fields import TOKEN_IDS, record
-from trunkline.frontend.request import CHAT_FIELDS, OPTION_FIELDS, PROMPT, Options, read_prompt_or_messages
-from trunkline.server.exchange import to_json
-from trunkline.server.service import Authorized, Public, takes
+from trunkline.frontend.request import OPTION_FIELDS, PROMPT, Options, read_prompt_or_messages
+from trunkline.server.service import Authorized, Public
+from trunkline.server.spec import operation
+from trunkline.server.writer import to_json
 
 router = APIRouter(tags=["Operations"])
 
@@ -20,10 +23,11 @@ _TOKENIZE_LIMIT = 2**18  # tokens; the context instead, if that is longer
 _TOKENIZE = record(
     {"prompt": PROMPT, **CHAT_FIELDS, "add_special_tokens": OPTION_FIELDS["add_special_tokens"]}
 )
+_TOKENIZED = {"count": int, "max_model_len": int, "tokens": [int]}
 _DETOKENIZE = record({"tokens": TOKEN_IDS}, required=["tokens"])
 
 
-@router.get("/health")
+@router.get("/health", openapi_extra=operation({"status": "ok"}))
 @router.head("/health", include_in_schema=False)
 async def health(service: Public) -> dict[str, str]:
     """200 while the engine's steps advance, and 503 otherwise."""
@@ -35,7 +39,7 @@ async def health(service: Public) -> dict[str, str]:
     return {"status": "ok"}
 
 
-@router.get("/ready")
+@router.get("/ready", openapi_extra=operation({"status": "ok"}))
 @router.head("/ready", include_in_schema=False)
 async def ready(service: Public, http: Request) -> dict[str, str]:
     """200 while the server is healthy and takes new work, and 503 otherwise."""
@@ -44,13 +48,13 @@ async def ready(service: Public, http: Request) -> dict[str, str]:
     return await health(service)
 
 
-@router.get("/metrics")
+@router.get("/metrics", response_class=PlainTextResponse)
 async def metrics(service: Public) -> Response:
     """Prometheus's text format."""
     return Response(service.metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
 
-@router.post("/tokenize", openapi_extra=takes(_TOKENIZE))
+@router.post("/tokenize", openapi_extra=operation(_TOKENIZED, _TOKENIZE))
 async def tokenize(call: Authorized) -> Response:
     """The tokens that a completion's `prompt` or a chat's `messages` would become."""
     frontend = call.service.frontend
@@ -67,7 +71,7 @@ async def tokenize(call: Authorized) -> Response:
     return Response(await call.translate(answer), media_type="application/json")
 
 
-@router.post("/detokenize", openapi_extra=takes(_DETOKENIZE))
+@router.post("/detokenize", openapi_extra=operation({"prompt": str}, _DETOKENIZE))
 async def detokenize(call: Authorized) -> Response:
     """The text of `tokens`, special ones included."""
     frontend = call.service.frontend

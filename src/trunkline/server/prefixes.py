@@ -9,15 +9,18 @@ from fastapi import APIRouter, HTTPException, Response
 from trunkline.frontend.generation import Generation
 from trunkline.frontend.prepare import new_request_id
 from trunkline.frontend.request import PREFIX, read_prefix
-from trunkline.messages import ListPins, Unpin
-from trunkline.records import NamedPin
+from trunkline.messages import ListPins, Pins, Unpin
+from trunkline.server import shapes
 from trunkline.server.exchange import WholeReply
-from trunkline.server.service import Authorized, takes
+from trunkline.server.service import Authorized, Call
+from trunkline.server.spec import operation
 
 router = APIRouter(tags=["Pins"])
 
 
-@router.post("/v1/prefixes", openapi_extra=takes(PREFIX))
+@router.post(
+    "/v1/prefixes", openapi_extra=operation({"name": str, "tokens": int}, PREFIX, runs=True, errors=[409])
+)
 async def pin_prefix(call: Authorized) -> Response:
     """Computes a prompt, or a chat's first messages, and keeps it. Replaces any pin of the same name."""
     preparer = call.service.frontend.preparer
@@ -30,33 +33,29 @@ async def pin_prefix(call: Authorized) -> Response:
     return WholeReply(call, [job], write)
 
 
-@router.get("/v1/prefixes")
+@router.get("/v1/prefixes", openapi_extra=operation(shapes.PINS))
 async def list_prefixes(call: Authorized) -> dict[str, Any]:
     """The caller's named pins."""
-    pins = await asyncio.wrap_future(
-        call.service.frontend.router.ask(ListPins(new_request_id(), call.tenant))
-    )
-    return {"object": "list", "data": [_describe(pin) for pin in pins]}
+    pins = await _ask(call, ListPins(new_request_id(), call.tenant))
+    return {"object": "list", "data": pins}
 
 
-@router.delete("/v1/prefixes")
+@router.delete("/v1/prefixes", openapi_extra=operation({**shapes.PINS, "deleted": bool}))
 async def unpin_all(call: Authorized) -> dict[str, Any]:
     """Removes all of the caller's pins, those without names too, and lists the named ones."""
-    pins = await asyncio.wrap_future(
-        call.service.frontend.router.ask(Unpin(new_request_id(), call.tenant, None))
-    )
-    return {"object": "list", "data": [_describe(pin) for pin in pins], "deleted": True}
+    pins = await _ask(call, Unpin(new_request_id(), call.tenant, None))
+    return {"object": "list", "data": pins, "deleted": True}
 
 
-@router.delete("/v1/prefixes/{name:path}")
+@router.delete("/v1/prefixes/{name:path}", openapi_extra=operation(shapes.DELETED_PIN, errors=[404]))
 async def unpin_prefix(name: str, call: Authorized) -> dict[str, Any]:
     """Removes a pin. Its tokens stay cached until they are evicted or flushed."""
-    command = Unpin(new_request_id(), call.tenant, name)
-    pins = await asyncio.wrap_future(call.service.frontend.router.ask(command))
+    pins = await _ask(call, Unpin(new_request_id(), call.tenant, name))
     if not pins:
         raise HTTPException(404, f"there is no pin named {name!r}")
-    return {**_describe(pins[0]), "deleted": True}
+    return {**pins[0], "deleted": True}
 
 
-def _describe(pin: NamedPin) -> dict[str, Any]:
-    return {"name": pin.name, "tokens": len(pin.tokens), "ttl": pin.ttl}
+async def _ask(call: Call, command: ListPins | Unpin) -> list[dict[str, Any]]:
+    answer = await asyncio.wrap_future(call.service.frontend.router.ask(command, Pins))
+    return [{"name": pin.name, "tokens": len(pin.tokens), "ttl": pin.ttl} for pin in answer.pins]

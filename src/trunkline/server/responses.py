@@ -29,10 +29,13 @@ from trunkline.frontend.fields import (
 from trunkline.frontend.prepare import Job
 from trunkline.frontend.request import OPTION_FIELDS, SHARED_OPTION_FIELDS, Options, Request
 from trunkline.frontend.tools import HOLDS_SCHEMA, response_format
+from trunkline.server import shapes
+from trunkline.server.exchange import reply
 from trunkline.server.openai import RETENTION_FIELDS, read_retention
 from trunkline.server.responses_replies import ResponseWriter
-from trunkline.server.responses_tools import TOOLS, Function, full_name, read_call
-from trunkline.server.service import Authorized, takes
+from trunkline.server.responses_tools import TOOL_CHOICE, TOOLS, Function, read_call
+from trunkline.server.service import Authorized
+from trunkline.server.spec import operation
 
 router = APIRouter(tags=["OpenAI"])
 
@@ -82,10 +85,7 @@ _BODY = record(
         ),
         "instructions": STRING,
         "tools": TOOLS,
-        "tool_choice": string_or(
-            one_of("none", "auto", "required"),
-            record({"type": one_of("function", "custom"), "namespace": STRING, "name": STRING}, ["name"]),
-        ),
+        "tool_choice": TOOL_CHOICE,
         "parallel_tool_calls": BOOLEAN,
         "reasoning": record({"effort": STRING}),
         "text": record({"format": response_format(HOLDS_SCHEMA)}),
@@ -102,16 +102,16 @@ _BODY = record(
 )
 
 
-@router.post("/v1/responses", openapi_extra=takes(_BODY))
+@router.post("/v1/responses", openapi_extra=operation(shapes.RESPONSE, _BODY, runs=True))
 async def create_response(call: Authorized) -> Response:
     """Answers a conversation that is sent whole."""
 
-    def read(body: Any) -> tuple[ResponseWriter, Job, dict[str, Any]]:
+    def read(body: Any) -> tuple[ResponseWriter, Job, bool]:
         fields = _BODY.check(body, "")
         groups = fields.get("tools", [])
         echoed = {
             **{name: body.get(name) for name in _ECHOED},
-            **{name: fields.get(name, default) for name, default in _ECHOED_DEFAULTS.items()},
+            **{name: body[name] if name in fields else default for name, default in _ECHOED_DEFAULTS.items()},
             "tools": [body["tools"][index] for index, group in enumerate(groups) if group],
         }
         functions = [
@@ -120,21 +120,19 @@ async def create_response(call: Authorized) -> Response:
             for group in holder.get("tools", ())
             for function in group
         ]
-        job = call.service.frontend.preparer.prepare(_read_request(fields, functions, call.tenant))
-        return ResponseWriter(call.service.model_name, echoed, functions), job, fields
+        job = call.prepare(_read_request(fields, functions, call.tenant))
+        return ResponseWriter(call.service.model_name, echoed, functions), job, fields.get("stream", False)
 
-    writer, job, fields = await call.translate(read)
-    return writer.reply(call, job, fields)
+    writer, job, stream = await call.translate(read)
+    return reply(call, [job], writer, stream=stream)
 
 
 def _read_request(fields: Mapping[str, Any], functions: Sequence[Function], tenant: str) -> Request:
-    choice = fields.get("tool_choice", "auto")
     conversation = read_conversation(
         {
             **fields,
             "messages": _translate_input(fields),
             "tools": [{"function": each.definition, "source": each.source} for each in functions],
-            "tool_choice": choice if isinstance(choice, str) else {"name": full_name(choice)},
             "reasoning_effort": fields.get("reasoning", {}).get("effort"),
             "separate_reasoning": True,
         }

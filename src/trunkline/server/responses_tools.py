@@ -5,8 +5,8 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from trunkline.frontend.fields import STRING, Kind, list_of, record, variant
-from trunkline.frontend.tools import FUNCTION_FIELDS, MAX_TOOLS, TOOL_NAME
+from trunkline.frontend.fields import STRING, Kind, converted, list_of, one_of, record, string_or, variant
+from trunkline.frontend.tools import FUNCTION_FIELDS, MAX_TOOLS, TOOL_NAME, allowed_tools
 from trunkline.text.calls import Call, dump
 
 # A custom tool takes free text, which templates have no way to write but as an argument.
@@ -49,11 +49,20 @@ def _check_tool(value: Any, name: str) -> list[Function]:
     return [_as_function(_CALLABLE.check(value, name), name)] if kind in ("function", "custom") else []
 
 
-TOOLS = list_of(Kind(_check_tool, _CALLABLE.schema), 0, MAX_TOOLS)
+TOOLS = list_of(Kind(_check_tool, {"anyOf": [_CALLABLE.schema, _TYPED.schema]}), 0, MAX_TOOLS)
+_NAMED = converted(
+    record({"namespace": STRING, "name": STRING}, ["name"]), lambda it: {"name": _full_name(it)}
+)
+TOOL_CHOICE = string_or(
+    one_of("none", "auto", "required"),
+    variant(
+        "type", {"function": _NAMED, "custom": _NAMED, "allowed_tools": allowed_tools(_NAMED)}, "function"
+    ),
+)
 
 
 def _as_function(tool: Mapping[str, Any], source: str) -> Function:
-    definition = {key: tool[key] for key in FUNCTION_FIELDS if key in tool} | {"name": full_name(tool)}
+    definition = {key: tool[key] for key in FUNCTION_FIELDS if key in tool} | {"name": _full_name(tool)}
     if is_custom := tool.get("type") == "custom":
         grammar = tool.get("format", {}).get("definition")
         guide = f"\n\nThe input follows this grammar:\n{grammar}" if grammar else ""
@@ -61,13 +70,13 @@ def _as_function(tool: Mapping[str, Any], source: str) -> Function:
     return Function(definition, source, tool.get("namespace"), is_custom)
 
 
-def full_name(named: Mapping[str, str]) -> str:
+def _full_name(named: Mapping[str, str]) -> str:
     return ".".join(named[key] for key in ("namespace", "name") if named.get(key))
 
 
 def read_call(item: Mapping[str, str]) -> Call:
     arguments = dump({"input": item["input"]}) if "input" in item else item.get("arguments") or "{}"
-    return Call(item["call_id"], full_name(item), arguments)
+    return Call(item["call_id"], _full_name(item), arguments)
 
 
 def write_call(call: Call, function: Function | None) -> dict[str, str]:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import os
+import resource
 import signal
 import socket
 import sys
@@ -16,6 +17,7 @@ import uvicorn
 from trunkline.errors import EngineError, StartupError
 from trunkline.frontend.startup import Frontend, start_frontend
 from trunkline.server.app import create_app
+from trunkline.server.connection import SILENT_SECONDS, Connection
 from trunkline.server.drain import Drain
 from trunkline.settings import Settings
 
@@ -26,6 +28,8 @@ def serve(settings: Settings) -> None:
     """Returns after SIGINT, or SIGTERM and a drain. Raises `EngineError` if the engine's process dies."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
+    with contextlib.suppress(ValueError, OSError):  # the usual 1,024 open files are fewer than a full queue
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with contextlib.suppress(KeyboardInterrupt), _reserve_port(settings) as listener:
         frontend = start_frontend(settings)
         try:
@@ -78,12 +82,12 @@ class _Server(uvicorn.Server):
         config = uvicorn.Config(
             app,
             loop="uvloop",
-            http="httptools",
+            http=Connection,
             ws="none",
             lifespan="off",
             log_level="warning",
             access_log=False,
-            timeout_keep_alive=75,  # longer than clients keep idle connections, so that they close first
+            timeout_keep_alive=SILENT_SECONDS,
         )
         super().__init__(config)
         self._frontend = frontend

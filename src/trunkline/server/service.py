@@ -1,29 +1,21 @@
 """What the routes share, and how a route learns who is calling and with what."""
 
-import asyncio
-import codecs
 import hashlib
-import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, TypeAlias, TypeVar
 
-import pydantic_core
-from fastapi import Depends, HTTPException, Request
+from fastapi import Depends, HTTPException
 from fastapi.security import APIKeyHeader, HTTPAuthorizationCredentials, HTTPBearer
-from starlette.requests import ClientDisconnect
+from starlette.requests import Request as HTTPRequest
 
 from trunkline.errors import RequestError
-from trunkline.frontend.fields import Kind
-from trunkline.frontend.read_ahead import ReadAhead
+from trunkline.frontend.prepare import Job
+from trunkline.frontend.request import Request, check_batch
 from trunkline.frontend.startup import Frontend
+from trunkline.server.body import BodyReader
 from trunkline.server.metrics import Metrics
-
-MAX_BODY_BYTES = 32 * 2**20
-_MAX_CONTAINERS = 2**20  # parsed, a body of empty lists takes twenty times its size
-_INLINE_BODY_BYTES = 2048  # tokenized in about a millisecond
-_MAY_HOLD_SCHEMA = re.compile(rb'schema"|parameters"|\\u00[67]')  # a short one can be slow to check
 
 _T = TypeVar("_T")
 
@@ -38,7 +30,7 @@ class Service:
         settings = frontend.settings
         self.frontend = frontend
         self.metrics = Metrics(frontend)
-        self.read_ahead = ReadAhead(frontend.preparer, frontend.router)
+        self.bodies = BodyReader()
         self.model_name = settings.served_model_name or settings.model
         self.started_at = int(time.time())
         self._tenants = {_digest(key, "utf-8"): tenant for key, tenant in settings.tenant_by_key().items()}
@@ -67,48 +59,31 @@ class Call:
 
     service: Service
     tenant: str
-    http: Request
+    http: HTTPRequest
     arrival_time: float = field(default_factory=time.monotonic)
 
     async def translate(self, read: Callable[[Any], _T]) -> _T:
-        """Gives the JSON body to `read`: on another thread, if it could hold up streams."""
-        body = await self._read_body()
-        if len(body) <= _INLINE_BODY_BYTES and not _MAY_HOLD_SCHEMA.search(body):
-            return read(_parse(body))
-        return await asyncio.to_thread(lambda: read(_parse(body)))
+        """What `read` makes of the JSON body. It may run on another thread."""
+        return await self.service.bodies.read(self.http, self.tenant, read)
 
-    async def _read_body(self) -> bytearray:
-        too_large = HTTPException(413, f"the body is over the limit of {MAX_BODY_BYTES >> 20} MiB")
-        if int(self.http.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-            raise too_large
-        body = bytearray()
-        try:
-            async for chunk in self.http.stream():
-                body += chunk
-                if len(body) > MAX_BODY_BYTES:
-                    raise too_large
-        except ClientDisconnect:
-            raise RequestError("the body was cut short") from None
-        return body
+    def prepare(self, request: Request) -> Job:
+        (job,) = self.prepare_each([request])
+        return job
+
+    def prepare_each(self, requests: Sequence[Request]) -> Iterator[Job]:
+        """What can be refused without tokenizing is refused first."""
+        self.service.check_queue(self.tenant, len(requests))
+        check_batch(requests)
+        return map(self.service.frontend.preparer.prepare, requests)
 
 
-def _parse(body: bytearray) -> Any:
-    if body.count(b"[") + body.count(b"{") > _MAX_CONTAINERS:
-        raise RequestError(f"the body has more than {_MAX_CONTAINERS} opening brackets")
-    try:
-        # Unlike the standard parser, this one refuses lone surrogates, and nesting that would overflow later.
-        return pydantic_core.from_json(body.removeprefix(codecs.BOM_UTF8))
-    except ValueError as error:
-        raise RequestError(f"the body is not valid JSON: {error}") from None
-
-
-async def _get_service(http: Request) -> Service:
+async def _get_service(http: HTTPRequest) -> Service:
     service: Service = http.app.state.service
     return service
 
 
 async def _authorize(
-    http: Request,
+    http: HTTPRequest,
     bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))],
     key: Annotated[str | None, Depends(APIKeyHeader(name="x-api-key", auto_error=False))],
 ) -> Call:
@@ -119,8 +94,3 @@ async def _authorize(
 # A route takes one of these two, and so states whether it needs a key.
 Authorized: TypeAlias = Annotated[Call, Depends(_authorize)]
 Public: TypeAlias = Annotated[Service, Depends(_get_service)]
-
-
-def takes(body: Kind) -> dict[str, Any]:
-    """A route's `openapi_extra`. Routes read their own bodies, to bound the size and keep the loop free."""
-    return {"requestBody": {"required": True, "content": {"application/json": {"schema": body.schema}}}}

@@ -13,10 +13,14 @@ from trunkline.frontend.fields import BOOLEAN, record, unsupported
 from trunkline.frontend.generation import Generation
 from trunkline.frontend.prepare import Job, new_request_id
 from trunkline.frontend.request import OPTION_FIELDS, PROMPTS, Options, Request, is_prompt_list
-from trunkline.messages import Flush
-from trunkline.server.exchange import StreamedReply, StreamWriter, WholeReply, sse
-from trunkline.server.service import Authorized, Public, takes
+from trunkline.messages import Done, Flush
+from trunkline.server import shapes
+from trunkline.server.exchange import reply
+from trunkline.server.service import Authorized, Public
+from trunkline.server.spec import operation
 from trunkline.server.usage import beside_usage
+from trunkline.server.writer import Writer, sse
+from trunkline.text.reply import text_of
 
 router = APIRouter(tags=["SGLang"])
 
@@ -53,7 +57,7 @@ _GENERATE = record(
 )
 
 
-class _Writer(StreamWriter):
+class _Writer(Writer):
     """Each chunk holds all of a prompt's output so far."""
 
     keep_alive = b"\n"  # SGLang's clients parse every other line as JSON, comments too
@@ -73,7 +77,7 @@ class _Writer(StreamWriter):
 
     def _body(self, generation: Generation, position: int) -> dict[str, Any]:
         output = generation.choices[0].take()
-        self._texts[position] += output.text
+        self._texts[position] += text_of(output.parts, "text")
         self._tokens[position] += output.tokens
         cache = generation.cache
         stored = cache.disk + cache.shared
@@ -94,7 +98,9 @@ class _Writer(StreamWriter):
         }
 
 
-@router.post("/generate", openapi_extra=takes(_GENERATE))
+@router.post(
+    "/generate", openapi_extra=operation((shapes.GENERATED, [shapes.GENERATED]), _GENERATE, runs=True)
+)
 async def generate(call: Authorized) -> Response:
     """Continues `text` or `input_ids`, one prompt or a list."""
 
@@ -106,24 +112,21 @@ async def generate(call: Authorized) -> Response:
         given = fields.get("sampling_params", {})
         sampling = {ours: given[theirs] for theirs, ours in _OUR_NAMES.items() if theirs in given}
         options = Options.pick({"max_tokens": 128, **fields, **sampling})
-        prepare = call.service.frontend.preparer.prepare
-        jobs = [prepare(Request(prompt, options, call.tenant, name)) for prompt in fields[name]]
-        return jobs, is_prompt_list(body[name]), fields.get("stream", False)
+        jobs = call.prepare_each([Request(prompt, options, call.tenant, name) for prompt in fields[name]])
+        return list(jobs), is_prompt_list(body[name]), fields.get("stream", False)
 
-    jobs, is_batch, streamed = await call.translate(read)
-    writer = _Writer(len(jobs), is_batch=is_batch)
-    return StreamedReply(call, jobs, writer) if streamed else WholeReply(call, jobs, writer.whole)
+    jobs, is_batch, stream = await call.translate(read)
+    return reply(call, jobs, _Writer(len(jobs), is_batch=is_batch), stream=stream)
 
 
-@router.post("/flush_cache")
+@router.post("/flush_cache", openapi_extra=operation({"flushed": bool}))
 async def flush_cache(call: Authorized) -> dict[str, bool]:
     """Erases the caller's unpinned state from every tier."""
-    call.service.read_ahead.forget(call.tenant)
-    await asyncio.wrap_future(call.service.frontend.router.ask(Flush(new_request_id(), call.tenant)))
+    await asyncio.wrap_future(call.service.frontend.router.ask(Flush(new_request_id(), call.tenant), Done))
     return {"flushed": True}
 
 
-@router.get("/server_info")
+@router.get("/server_info", openapi_extra=operation(shapes.SERVER_INFO))
 async def server_info(service: Public) -> dict[str, Any]:
     """The model, and the sizes that the engine chose."""
     settings, info = service.frontend.settings, service.frontend.info

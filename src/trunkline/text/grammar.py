@@ -52,10 +52,16 @@ class GrammarWriter:
         """Unless `strict`, keywords that cannot be enforced are passed over."""
         style = _JSON_STYLE if strict else _JSON_STYLE | _LENIENT
         given = schema if isinstance(schema, Mapping) else {}
+        # Piece by piece: `json.dumps` would write all of a huge schema, while no other thread runs.
+        text, room = "%json ", MAX_GRAMMAR_CHARS - self._chars
         try:
-            return self._rule("%json " + json.dumps({**given, "x-guidance": style}))
+            for piece in json.JSONEncoder().iterencode({**given, "x-guidance": style}):
+                text += piece
+                if len(text) > room:
+                    break
         except (TypeError, ValueError, RecursionError) as error:
             raise RequestError(f"{self._field} has a schema that is not JSON: {error}", self._field) from None
+        return self._rule(text)
 
     def calls(self, names: Collection[str], strict: Collection[str], *, optional: bool = False) -> str:
         """Calls of the named tools. If `optional`, any text may come before them or instead."""

@@ -39,7 +39,9 @@ class Syntax:
     marker_tokens: Mapping[str, int] = field(default_factory=dict)  # the markers that are single tokens
 
 
-def merge(parts: Iterable[Part]) -> list[Part]:
+def merge(parts: list[Part]) -> list[Part]:
+    if len(parts) < 2:  # as for most streamed chunks
+        return parts
     runs = groupby(parts, lambda part: (part.kind, part.name, part.id))
     return [Part(kind, "".join(part.text for part in run), name, id) for (kind, name, id), run in runs]
 

@@ -1,0 +1,55 @@
+"""Limits on a connection, which uvicorn lacks: the size of its headers, and how long it may stall."""
+
+import asyncio
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+SILENT_SECONDS = 75  # longer than clients keep idle connections, so that they close first
+UNREAD_SECONDS = 600
+MAX_HEAD_BYTES = 2**16
+
+
+class Connection(HttpToolsProtocol):
+    """uvicorn times a client's silence only between requests. This times it before and inside them too."""
+
+    _head_bytes = 0
+    _unread_timer: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._time_silence()
+
+    def data_received(self, data: bytes) -> None:
+        self._head_bytes += len(data)
+        super().data_received(data)
+        if self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"The request's headers are over the limit of {MAX_HEAD_BYTES >> 10} KiB.")
+        elif not self.pipeline and (not self.cycle or self.cycle.more_body or self.cycle.response_complete):
+            self._time_silence()
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = 0
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        super().on_body(body)
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._unread_timer = self.loop.call_later(UNREAD_SECONDS, self.transport.abort)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._stop_unread_timer()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._stop_unread_timer()
+
+    def _time_silence(self) -> None:
+        self.timeout_keep_alive_task = self.loop.call_later(SILENT_SECONDS, self.timeout_keep_alive_handler)
+
+    def _stop_unread_timer(self) -> None:
+        if self._unread_timer is not None:
+            self._unread_timer.cancel()
