@@ -5,7 +5,7 @@ Silence therefore means that steps are not advancing.
 """
 
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from trunkline.records import (
     CacheUsage,
@@ -19,6 +19,7 @@ from trunkline.records import (
 )
 
 MAX_CHOICES = 128
+MAX_PIN_NAMES = 256  # for each tenant. Overlapping pins cost no budget, but a name is stored with its tokens.
 EXCERPT_TOKENS = 48  # of a text that is quoted to people
 
 
@@ -95,8 +96,8 @@ class Survey:
 
 
 @dataclass(frozen=True, slots=True)
-class Locate:
-    """Answered by `Located`: the prefix that ends with a block of the tenant's latest survey."""
+class Peek:
+    """Answered by `Peeked`: the prefix that ends with a block of the tenant's latest survey."""
 
     request_id: int
     tenant: str
@@ -108,7 +109,7 @@ class Stop:
     """Drop open requests, write what the disk tier lacks, and exit."""
 
 
-Command: TypeAlias = Submit | Abort | Flush | Unpin | ListPins | Explain | Survey | Locate | Stop
+Command: TypeAlias = Submit | Abort | Flush | Unpin | ListPins | Explain | Survey | Peek | Stop
 
 
 @dataclass(frozen=True, slots=True)
@@ -140,8 +141,7 @@ class Prefilled:
     miss: Miss | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Generated:
+class Generated(NamedTuple):
     """More tokens of one choice. A stop token is included, as the last."""
 
     request_id: int
@@ -159,6 +159,25 @@ class Failed:
     request_id: int
     cause: Literal["pin_budget", "not_finite", "not_erased"]
     message: str
+
+    @classmethod
+    def over_pin_budget(cls, request_id: int, tokens: int, used: int, budget: int, names: int) -> "Failed":
+        message = (
+            f"a pin of {tokens} tokens does not fit: {used} of the pin budget's {budget} tokens are in use, "
+            f"by named pins ({names} of at most {MAX_PIN_NAMES}) "
+            "or by those of prefix_length and cache_control"
+        )
+        return cls(request_id, "pin_budget", message)
+
+    @classmethod
+    def not_finite(cls, request_id: int) -> "Failed":
+        advice = "--dtype bfloat16 or float32 has more range than float16"
+        return cls(request_id, "not_finite", f"the model's logits were not finite; {advice}")
+
+    @classmethod
+    def not_erased(cls, request_id: int) -> "Failed":
+        cause = "the disk refused to delete its files or the shared store is not erased yet"
+        return cls(request_id, "not_erased", f"memory is flushed, but {cause}; see the server's log")
 
 
 @dataclass(frozen=True, slots=True)
@@ -218,14 +237,14 @@ class Surveyed:
 
 
 @dataclass(frozen=True, slots=True)
-class Located:
+class Peeked:
     request_id: int
     prefix: tuple[Namespace, Tokens] | None
 
 
-Event: TypeAlias = (
-    Progress | Prefilled | Generated | Failed | Done | Flushed | Pins | Explained | Surveyed | Located
-)
+Locate, Located = Peek, Peeked
+Answer: TypeAlias = Done | Pins | Explained | Surveyed | Peeked
+Event: TypeAlias = Progress | Prefilled | Generated | Failed | Flushed | Answer
 
 
 @dataclass(frozen=True, slots=True)
@@ -247,6 +266,15 @@ class Stats:
 class Report:
     events: list[Event]
     stats: Stats
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A step's tokens are sent as plain tuples, which pickle several times faster than any record."""
+        events = [event[:] if type(event) is Generated else event for event in self.events]
+        return _unpack, (events, self.stats)
+
+
+def _unpack(events: list[Any], stats: Stats) -> Report:
+    return Report([Generated(*event) if type(event) is tuple else event for event in events], stats)
 
 
 @dataclass(frozen=True, slots=True)

@@ -25,7 +25,7 @@ class StepBudget(NamedTuple):
     shared: int  # when some request is waiting for this step's token
 
 
-class DraftNeeds(NamedTuple):
+class SpareNeeds(NamedTuple):
     """What each decoding sequence should be given for its draft."""
 
     depth: int
@@ -34,7 +34,7 @@ class DraftNeeds(NamedTuple):
 
 
 @dataclass(slots=True)
-class DraftRoom:
+class SpareRoom:
     """Leave to guess what follows a one-token span, and to verify the guess in the same step."""
 
     slots: list[int]  # private, and the runner's to write
@@ -84,7 +84,7 @@ class Span:
     score_targets: Tokens | None = None  # score these tokens as what follows the span's leading positions
     score_top: int = 0
     context: Tokens | None = None  # the sequence's tokens, at least to the span's end; valid during launch
-    room: DraftRoom | None = None
+    room: SpareRoom | None = None
     state: StateUse | None = None  # with this, a span may have no tokens and only take a checkpoint
 
     @property

@@ -47,13 +47,16 @@ class Sampling:
     prompt_logprobs: int | None = None  # the same for prompt tokens
     grammar: str | None = None  # in llguidance's format: the output must follow it
 
-    @property
-    def penalized(self) -> bool:
-        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+    penalized: bool = field(init=False)
+    needs_history: bool = field(init=False)
+    needs_last_token: bool = field(init=False)  # on the host, so a draw cannot be planned a step ahead
 
-    @property
-    def needs_history(self) -> bool:
-        return self.penalized or self.grammar is not None
+    def __post_init__(self) -> None:
+        """These are read for every token, which makes a property too slow."""
+        penalized = bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+        object.__setattr__(self, "penalized", penalized)
+        object.__setattr__(self, "needs_history", penalized or self.grammar is not None)
+        object.__setattr__(self, "needs_last_token", self.grammar is not None)
 
 
 class Score(NamedTuple):

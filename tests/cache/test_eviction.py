@@ -74,7 +74,7 @@ def test_without_any_reuse_the_order_is_lru():
     for policy in (Adaptive, Lru):
         cache = open_cache(policy(), 5000)
         play(cache, prompts)
-        kept.append([cache.cached_length(Namespace(), prompt) for prompt in prompts])
+        kept.append([cache.tree.match(Namespace(), prompt).length for prompt in prompts])
     assert kept[0] == kept[1]
 
 

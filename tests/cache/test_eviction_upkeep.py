@@ -8,7 +8,7 @@ import pytest
 
 from tests.cache.workloads import Writer, chats, open_cache, play
 from tests.simulation.world import World
-from trunkline.cache import history
+from trunkline.cache import recent
 from trunkline.cache.adaptive import Adaptive
 from trunkline.cache.eviction import Lru
 from trunkline.cache.tree import Node
@@ -36,7 +36,7 @@ def test_a_flush_leaves_none_of_the_tenants_tokens_anywhere(policy):
     for seed, tenant in enumerate("abab"):
         play(cache, chats(seed, 30), tenant=tenant)
     assert {node.namespace.tenant for node in reachable_nodes(cache)} == {"a", "b"}
-    cache.forget(lambda namespace: namespace.tenant == "b")
+    cache.forget("b")
     assert {node.namespace.tenant for node in reachable_nodes(cache)} == {"a"}
 
 
@@ -44,7 +44,7 @@ def test_a_request_that_keeps_nothing_leaves_no_history():
     policy = Adaptive()
     world = World(policy=lambda: policy)
     world.ask([1, 2, 3], 4, use_cache=False)
-    assert (policy.history.tokens, policy.history.tree.roots) == (0, {})
+    assert (policy.history.recent.tokens, policy.history.recent.tree.roots) == (0, {})
 
 
 def test_a_flush_during_a_request_leaves_no_history():
@@ -52,18 +52,18 @@ def test_a_flush_during_a_request_leaves_no_history():
     world = World(policy=lambda: policy)
     world.submit([1, 2, 3], 9)
     world.step(3)
-    assert policy.history.tokens
+    assert policy.history.recent.tokens
     world.flush()
     world.settle()
-    assert (policy.history.tokens, policy.history.tree.roots) == (0, {})
+    assert (policy.history.recent.tokens, policy.history.recent.tree.roots) == (0, {})
 
 
 @pytest.mark.parametrize("length", [2, 200])
 def test_the_history_is_bounded_in_tokens_and_in_nodes(monkeypatch, length):
-    monkeypatch.setattr(history, "MAX_NODES", 100)
+    monkeypatch.setattr(recent, "MAX_NODES", 100)
     policy, writer = Adaptive(), Writer(0)
     play(open_cache(policy, 500), [writer.text(length) for _ in range(600)])
-    nodes = nodes_of(policy.history.tree)
+    nodes = nodes_of(policy.history.recent.tree)
     assert len(nodes) == min(100, 16 * 500 // length)
     assert len(policy.lifetimes._watches) <= 128
 
@@ -76,7 +76,7 @@ def test_forks_and_resumed_sequences_are_not_taken_for_reuse():
     world.settle()
     assert world.stats.preemptions
     assert policy.lifetimes.now == 3
-    assert {node.stretch.uses for node in nodes_of(policy.history.tree)} == {1}
+    assert {node.stretch.uses for node in nodes_of(policy.history.recent.tree)} == {1}
 
 
 def test_a_conversation_is_recognised_after_it_was_evicted():

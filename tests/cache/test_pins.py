@@ -1,8 +1,7 @@
 from itertools import count
 
 from tests.simulation.world import World
-from trunkline.cache.pins import MAX_NAMES
-from trunkline.messages import Unpin
+from trunkline.messages import MAX_PIN_NAMES, Unpin
 from trunkline.records import CacheUsage, PinRequest
 
 DOCUMENT = list(range(100, 160))
@@ -106,6 +105,6 @@ def test_a_flush_erases_a_pin_that_expired_while_the_engine_was_idle():
 
 def test_names_are_limited_in_number():
     world = World(device=20, pin_tokens=10)
-    names = [*map(str, range(MAX_NAMES + 1)), "0"]
+    names = [*map(str, range(MAX_PIN_NAMES + 1)), "0"]
     failures = [world.ask([1, 2], 0, pins=(PinRequest(2, None, name),)).failure for name in names]
-    assert failures == [None] * MAX_NAMES + ["pin_budget", None]
+    assert failures == [None] * MAX_PIN_NAMES + ["pin_budget", None]

@@ -57,7 +57,7 @@ class Rig:
 
     @property
     def stats(self):
-        return self.engine.scheduler.stats()
+        return self.engine.stats()
 
     def submit(
         self,

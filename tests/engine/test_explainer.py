@@ -4,7 +4,7 @@ from random import Random
 import pytest
 
 from tests.simulation.world import World
-from trunkline.cache import explanation
+from trunkline.cache import recent
 from trunkline.cache.explanation import Trail
 from trunkline.cache.policies import POLICIES
 from trunkline.messages import Explain, Prefilled, Submit
@@ -95,7 +95,7 @@ def test_a_prompt_that_was_never_computed_or_never_kept_leaves_no_trail():
     world = Explaining()
     world.hang_up(world.submit(run(100, 50)))
     assert world.miss(world.ask(run(100, 50), 5, use_cache=False)) is None
-    assert world.engine.explainer.trail.tokens == 0
+    assert world.engine.scheduler.misses.trail.tokens == 0
     running = world.submit(run(100, 50), 20)
     world.step(5)
     world.flush()
@@ -151,7 +151,7 @@ def test_explaining_foretells_a_request_and_changes_nothing(policy, storage):
 
 
 def test_the_trail_keeps_the_newest_within_its_bounds(monkeypatch):
-    monkeypatch.setattr(explanation, "MAX_NODES", 20)
+    monkeypatch.setattr(recent, "MAX_NODES", 20)
     random, trail = Random(0), Trail(200)
     for _ in range(500):
         tokens = array("i", [random.randrange(3) for _ in range(random.choice([3, 3, 60]))])

@@ -6,7 +6,7 @@ from tests.simulation.world import World
 from trunkline.cache.outline import MAX_BLOCKS, draw
 from trunkline.cache.tree import Tree
 from trunkline.engine import surveyor
-from trunkline.messages import Locate, Survey
+from trunkline.messages import Peek, Survey
 from trunkline.records import CHECKPOINT, Namespace, PinRequest
 
 
@@ -23,7 +23,7 @@ def survey(world, tenant=""):
 
 
 def locate(world, tenant, block):
-    world.engine.handle(Locate(-1, tenant, block.id))
+    world.engine.handle(Peek(-1, tenant, block.id))
     (answer,) = world.engine.report().events
     return answer.prefix
 

@@ -7,7 +7,7 @@ import pytest
 from tests.simulation.world import World
 from trunkline.cache.adaptive import Adaptive
 from trunkline.cache.eviction import Lru
-from trunkline.plan import DraftNeeds, StateNeeds
+from trunkline.plan import SpareNeeds, StateNeeds
 from trunkline.records import PinRequest
 
 SIZE, INTERVAL = 10, 64
@@ -82,7 +82,7 @@ def chat(world, turns, seed=0):
     return tokens[:-5], tuple(boundaries)
 
 
-@pytest.mark.parametrize("drafts", [None, DraftNeeds(3, 3)])
+@pytest.mark.parametrize("drafts", [None, SpareNeeds(3, 3)])
 def test_a_chat_is_recomputed_only_from_the_message_that_changed(drafts):
     world = make_world(drafts=drafts)
     tokens, boundaries = chat(world, 20)
@@ -93,7 +93,7 @@ def test_a_chat_is_recomputed_only_from_the_message_that_changed(drafts):
 
 
 def test_a_long_reply_leaves_checkpoints_at_intervals_and_at_its_end():
-    world = make_world(drafts=DraftNeeds(4, 7))
+    world = make_world(drafts=SpareNeeds(4, 7))
     world.ask(DOCUMENT[:10], 200)
     assert checkpoints(world) == [9, 64, 128, 192, 209]
 
@@ -154,7 +154,7 @@ def test_pins_that_an_agent_has_left_behind_expire():
 
 def test_the_hit_rate_of_many_chats_in_a_small_cache_is_the_same_with_drafts():
     rates = []
-    for drafts in (None, DraftNeeds(2, 2)):
+    for drafts in (None, SpareNeeds(2, 2)):
         world, random = World(device=3000, host=1000, page_size=16, drafts=drafts), Random(0)
         chats, calls = [[] for _ in range(12)], []
         for _ in range(8):

@@ -11,7 +11,8 @@ _DEPTH = {Tier.DEVICE: 0, Tier.HOST: 1, Tier.NOWHERE: 2}
 def audit(cache):
     placement = cache.placement
     nodes = [node for root in cache.tree.roots.values() for node in root.subtree()[1:]]
-    on = {tier: [node for node in nodes if node.tier is tier] for tier in Tier}
+    erased = [node for top in placement.erased for node in top.subtree()]
+    on = {tier: [node for node in nodes + erased if node.tier is tier] for tier in Tier}
 
     spare = [slot for path in cache.paths for slot in path.spare]
     spare += [slot for path in cache.paths for slots in path.reserved for slot in slots]
@@ -28,17 +29,18 @@ def audit(cache):
         _audit_node(node, holders[node], pins[node])
         assert not node.is_checkpoint or (node.size, node.children) == (cache.checkpoint_tokens, {})
     for path in cache.paths:
+        assert path.length == path.tip.end
         assert path.table[: path.length].tolist() == slots_of(path.tip.lineage()).tolist()
 
-    assert placement.tokens[Tier.DEVICE] == _size(on[Tier.DEVICE])
-    assert placement.tokens[Tier.HOST] == _size(on[Tier.HOST]) <= placement.host_capacity
+    assert placement.device_tokens == _size(on[Tier.DEVICE])
+    assert placement.host_tokens == _size(on[Tier.HOST]) <= placement.host_capacity
     assert placement.held_tokens == _size(holders)
     assert placement.idle_pinned_tokens == _size(n for n in on[Tier.DEVICE] if n.pins and not n.holders)
     for tenant in {node.namespace.tenant for node in nodes} | set(cache.pins.charged):
         pinned = _size(node for node in pins if node.namespace.tenant == tenant)
         assert cache.pins.charged[tenant] == pinned <= cache.pins.budget
     if isinstance(cache._policy, Adaptive):
-        _audit_history(cache._policy.history, cache._policy.lifetimes)
+        _audit_history(cache._policy.history.recent, cache._policy.lifetimes)
 
 
 def _audit_history(history, lifetimes):
@@ -58,6 +60,8 @@ def _audit_node(node, holders, pins):
     assert node.start == parent.end
     assert parent.children[node.tokens[0]] is node
     assert node.device_children == sum(child.tier is Tier.DEVICE for child in node.children.values())
+    below = node.device_children if node.tier is Tier.DEVICE else node.children
+    assert (node.rank is None) == bool(holders or pins or below), "exactly the free leaves are ranked"
     if parent.parent:
         assert _DEPTH[node.tier] >= _DEPTH[parent.tier]
         assert parent.written == parent.size or not node.written

@@ -14,7 +14,7 @@ from tests.simulation.world import World
 from trunkline.cache.adaptive import Adaptive
 from trunkline.cache.eviction import Lru
 from trunkline.messages import Unpin
-from trunkline.plan import DraftNeeds, StateNeeds
+from trunkline.plan import SpareNeeds, StateNeeds
 from trunkline.records import PinRequest, Sampling
 
 SEEDS = int(os.environ.get("TRUNKLINE_SIMULATION_SEEDS", "80"))
@@ -36,7 +36,7 @@ def random_world(random, policy):
         speed=random.choice([0.1, 0.5, 1.0]),
         failure_rate=random.choice([0, 0.3]),
         policy=policy,
-        drafts=random.choice([None, None, DraftNeeds(1, 1), DraftNeeds(4, 7)]),
+        drafts=random.choice([None, None, SpareNeeds(1, 1), SpareNeeds(4, 7)]),
         states=random.choice([None, None, StateNeeds(3, 9, 8), StateNeeds(20, 2, 16)]),
     )
 

@@ -21,7 +21,7 @@ from trunkline.cache.placement import host_pool_slots
 from trunkline.cache.prefix_cache import PrefixCache
 from trunkline.engine.engine import Engine
 from trunkline.messages import Abort, Failed, Flush, Generated, Prefilled, Progress, Submit
-from trunkline.plan import StepBudget
+from trunkline.plan import Draw, StepBudget
 from trunkline.records import Namespace, Sampling
 from trunkline.scheduler.scheduler import Scheduler
 from trunkline.scheduler.sequence import Request
@@ -48,7 +48,8 @@ def answer_without_cache(submit, choice):
     request, tokens, output = Request(submit, 0), list(submit.prompt), []
     while len(output) < submit.sampling.max_tokens and not submit.sampling.stop_tokens & set(output[-1:]):
         history = tokens + output if submit.sampling.penalized else None
-        output.append(choose(rows_of(tokens + output), request.draw(choice, len(output), history)))
+        draw = Draw(submit.sampling, request.uniform(choice, len(output)), history)
+        output.append(choose(rows_of(tokens + output), draw))
     return output
 
 
@@ -93,7 +94,7 @@ class World:
             StepBudget(*budget),
             has_storage=bool(storage),
             tenants=2,
-            drafts=drafts,
+            spares=drafts,
             states=states,
         )
         launcher = self.runner
@@ -106,7 +107,7 @@ class World:
 
     @property
     def stats(self):
-        return self.engine.scheduler.stats()
+        return self.engine.stats()
 
     def submit(self, prompt, max_tokens=1, *, sampling=None, tenant="", salt="", **options):
         sampling = sampling or Sampling(max_tokens, temperature=0)

@@ -19,6 +19,11 @@ def on_the_way(node: Node, by: int) -> Iterator[Node]:
     return (checkpoint for checkpoint in found if checkpoint and _exists(checkpoint))
 
 
+def has_checkpoint(node: Node, position: int) -> bool:
+    found = next(on_the_way(node, position), None)
+    return found is not None and found.start == position
+
+
 def _exists(checkpoint: Node | None) -> bool:
     return checkpoint is not None and checkpoint.tier is not Tier.NOWHERE
 

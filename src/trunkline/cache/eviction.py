@@ -1,10 +1,9 @@
 """An eviction policy only ranks. The cache decides when to evict, and does it."""
 
-import heapq
-from collections.abc import Callable
 from itertools import count
 from typing import Protocol
 
+from trunkline.cache.ordering import SortedList
 from trunkline.cache.tree import Node, Tree
 from trunkline.records import Namespace, Tokens
 
@@ -31,8 +30,8 @@ class Policy(Protocol):
     def used(self, tree: Tree, tip: Node) -> None:
         """A request is letting go of the way to `tip`, whose nodes the policy may split."""
 
-    def forget(self, doomed: Callable[[Namespace], bool]) -> None:
-        """Erases whatever the policy remembers of those namespaces' tokens."""
+    def forget(self, tenant: str, salt: str | None) -> None:
+        """Erases whatever the policy remembers of a tenant's tokens, or only of those with that salt."""
 
 
 class Lru:
@@ -40,7 +39,7 @@ class Lru:
         self._ticks = count(1)
 
     def ranking(self, capacity: int) -> Ranking:
-        return LowestFirst(lambda node: node.last_used)
+        return _OldestFirst()
 
     def requested(self, namespace: Namespace, tokens: Tokens, prefix_length: int | None) -> None:
         """Only the order of release matters."""
@@ -50,43 +49,26 @@ class Lru:
         for node in tip.upwards():
             node.last_used = tick
 
-    def forget(self, doomed: Callable[[Namespace], bool]) -> None:
+    def forget(self, tenant: str, salt: str | None) -> None:
         """Nothing is remembered outside the nodes."""
 
 
-class LowestFirst:
-    """Ranks by `key` as it is when a node joins.
+class _OldestFirst:
+    """Sorted, since a parent joins when its last child goes, however long ago it was used."""
 
-    A heap, since a parent joins when its last child goes, however long ago it was used.
-    """
-
-    def __init__(self, key: Callable[[Node], int]) -> None:
-        self._key = key
-        # Stale entries linger in the heap, so they must not keep an erased node's tokens alive.
-        self._heap: list[tuple[int, int]] = []
-        self._entries: dict[Node, tuple[int, int]] = {}
-        self._nodes: dict[tuple[int, int], Node] = {}
+    def __init__(self) -> None:
+        self._queue = SortedList()
         self._serials = count()
 
-    def __contains__(self, node: Node) -> bool:
-        return node in self._entries
-
-    def key_of(self, node: Node) -> int:
-        return self._entries[node][0]
-
     def add(self, node: Node) -> None:
-        if node not in self._entries:
-            entry = self._entries[node] = (self._key(node), next(self._serials))
-            self._nodes[entry] = node
-            heapq.heappush(self._heap, entry)
+        if node.rank is None:
+            node.rank = (node.last_used, next(self._serials), node)
+            self._queue.add(node.rank)
 
     def discard(self, node: Node) -> None:
-        if entry := self._entries.pop(node, None):
-            del self._nodes[entry]
-            if len(self._heap) > 2 * len(self._nodes) + 16:
-                self._heap = sorted(self._nodes)
+        if node.rank is not None:
+            self._queue.remove(node.rank)
+            node.rank = None
 
     def victim(self) -> Node | None:
-        while self._heap and self._heap[0] not in self._nodes:
-            heapq.heappop(self._heap)
-        return self._nodes[self._heap[0]] if self._heap else None
+        return self._queue[0][2] if self._queue else None

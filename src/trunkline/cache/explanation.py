@@ -1,53 +1,31 @@
 """Why a prompt was not reused further. Everything here looks at one namespace and leaves the cache alone."""
 
 from array import array
-from collections import OrderedDict
-from collections.abc import Callable
 from typing import NamedTuple
 
-from trunkline.cache.tree import Match, Node, Tier, Tree
+from trunkline.cache.recent import RecentTree
+from trunkline.cache.tree import Match, Tier, Tree
 from trunkline.messages import EXCERPT_TOKENS, Miss
 from trunkline.records import CHECKPOINT, Namespace, Tokens
 
-MAX_NODES = 2**16
 _NEGLIGIBLE_TOKENS = 16  # about what unrelated chats share through their template
 
 
-class Trail:
+class Trail(RecentTree):
     """The ids of what has been computed lately, cached or not. It tells `evicted` from `new`."""
 
-    def __init__(self, max_tokens: int) -> None:
-        self.tree = Tree()
-        self.tokens = 0
-        self._max_tokens = max_tokens
-        self._oldest_first: OrderedDict[Node, None] = OrderedDict()  # children before their parents
-
     def add(self, namespace: Namespace, tokens: Tokens) -> None:
-        nodes, length = self.tree.match(namespace, tokens)
-        tip = self.tree.boundary(nodes[-1], length) if nodes else self.tree.root(namespace)
-        if rest := tokens[length:]:
-            self.tokens += len(rest)
+        tip = self.seen(namespace, tokens)
+        if rest := tokens[tip.end :]:
             if tip.parent and not tip.children:
-                tip.tokens += rest
+                self.lengthen(tip, rest)
             else:
-                tip = self.tree.add_child(tip, rest)
+                tip = self.add_child(tip, rest)
         for node in tip.upwards():
             assert node.parent is not None
             # The newest branch goes last, which makes it the one that an explanation quotes.
             node.parent.children[node.tokens[0]] = node.parent.children.pop(node.tokens[0])
-            self._oldest_first[node] = None
-            self._oldest_first.move_to_end(node)
-        while self.tokens > self._max_tokens or len(self._oldest_first) > MAX_NODES:
-            self._remove(next(iter(self._oldest_first)))
-
-    def forget(self, doomed: Callable[[Namespace], bool]) -> None:
-        for node in [node for node in self._oldest_first if doomed(node.namespace)]:
-            self._remove(node)
-
-    def _remove(self, leaf: Node) -> None:
-        self.tokens -= leaf.size
-        del self._oldest_first[leaf]
-        self.tree.remove(leaf)
+        self.touch(tip)
 
 
 class Sighting(NamedTuple):
@@ -81,9 +59,8 @@ def judge(
     reach = min(max(computed, present) if checkpoints else computed, len(prompt) - 1)  # the last token runs
     lost = reach - reused
     if lost > 0 and not (instead and lost < min(_NEGLIGIBLE_TOKENS, len(prompt) - known)):
-        return Miss(
-            "no_checkpoint" if checkpoints and present >= reach else "evicted", reused, known, instead
-        )
+        has_rows = checkpoints and present >= reach
+        return Miss("no_checkpoint" if has_rows else "evicted", reused, known, instead)
     return Miss("diverged", known, known, instead) if instead else None
 
 

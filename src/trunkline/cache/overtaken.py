@@ -1,6 +1,7 @@
 """Keeps checkpoints that later ones have overtaken from crowding out everything else."""
 
-from trunkline.cache.eviction import LowestFirst, Ranking
+from trunkline.cache.eviction import Ranking
+from trunkline.cache.ordering import LowestFirst
 from trunkline.cache.tree import Node
 
 _SHARE = 4  # they may fill one part in this many of a tier
@@ -16,8 +17,8 @@ class OvertakenFirst:
         self._others = others
         self._most_tokens = capacity // _SHARE
         self._tokens = 0
-        self._floor = 0
-        self._overtaken = LowestFirst(lambda node: self._floor + node.saves)
+        self._floor = 0.0
+        self._overtaken = LowestFirst[Node](lambda node: self._floor + node.saves)
 
     def add(self, node: Node) -> None:
         self._others.add(node)
@@ -28,13 +29,12 @@ class OvertakenFirst:
     def discard(self, node: Node) -> None:
         self._others.discard(node)
         if node in self._overtaken:
-            self._overtaken.discard(node)
+            self._overtaken.remove(node)
             self._tokens -= node.size
 
     def victim(self) -> Node | None:
-        if self._tokens <= self._most_tokens:
+        if self._tokens <= self._most_tokens or not (lowest := self._overtaken.lowest()):
             return self._others.victim()
-        victim = self._overtaken.victim()
-        assert victim is not None
-        self._floor = max(self._floor, self._overtaken.key_of(victim))
+        worth, victim = lowest
+        self._floor = max(self._floor, worth)
         return victim

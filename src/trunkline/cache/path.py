@@ -7,12 +7,15 @@ import numpy as np
 from trunkline.cache.tree import Bill, Fetch, Node
 from trunkline.records import Slots
 
+_SETTLED = Fetch.SETTLED  # an enum's member is slow to look up, and this one is wanted for every token
+
 
 @dataclass(slots=True, eq=False)
 class Path:
     """Everyone who holds a node sees the same frontier, so whoever runs next continues the work."""
 
     tip: Node
+    length: int  # the tip's end
     bill: Bill
     table: Slots  # a slot for each position, and room to grow
     fence: int  # host copies that must be finished before the slots are used
@@ -21,15 +24,11 @@ class Path:
     checkpoints: list[Node] = field(default_factory=list)  # that it holds, besides the way to its tip
     reserved: list[Slots] = field(default_factory=list)  # private slots for checkpoints still to be taken
 
-    @property
-    def length(self) -> int:
-        return self.tip.end
-
     def unwritten(self) -> list[Node]:
         """The nodes that still lack rows, from the frontier down."""
         nodes = []
         node = self.tip
-        while node.parent is not None and node.written < node.size:
+        while node.written < len(node.tokens) and node.parent:
             nodes.append(node)
             node = node.parent
         return nodes[::-1]
@@ -38,7 +37,7 @@ class Path:
         """How many leading tokens are written, and whether storage has been asked for what follows."""
         if nodes := self.unwritten():
             return nodes[0].start + nodes[0].written, nodes[0].fetch
-        return self.length, Fetch.SETTLED
+        return self.length, _SETTLED
 
     def advance(self, end: int, *, loaded: bool = False, shared: bool = False) -> None:
         """Moves the frontier to `end`, and charges each token to the request that brought it."""
@@ -47,7 +46,7 @@ class Path:
                 break
             count = min(node.size, end - node.start) - node.written
             node.written += count
-            node.fetch = Fetch.SETTLED
+            node.fetch = _SETTLED
             bill = node.bill if node.bill and node.bill.open else self.bill
             if node.is_checkpoint:
                 break
@@ -57,6 +56,14 @@ class Path:
                 bill.disk += count
             else:
                 bill.computed += count
+
+    def advance_by_last_token(self) -> bool:
+        """Moves the frontier to the end, if only the last token lacks rows and nobody else holds it."""
+        tip = self.tip
+        if 0 < tip.written == len(tip.tokens) - 1 and tip.holders == 1 and tip.fetch is _SETTLED:
+            tip.written += 1
+            return True
+        return False
 
     def set_fetch(self, fetch: Fetch) -> None:
         for node in self.unwritten():

@@ -6,12 +6,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import takewhile
 
+from trunkline.cache.ordering import LowestFirst
 from trunkline.cache.placement import Placement
 from trunkline.cache.tree import Node, Tier, Tree
+from trunkline.messages import MAX_PIN_NAMES
 from trunkline.records import NamedPin, Namespace, PinRequest, Tokens, with_checkpoint
-
-# For each tenant. Overlapping pins cost no budget, but each name is stored with its tokens.
-MAX_NAMES = 256
 
 
 @dataclass(slots=True, eq=False)
@@ -51,7 +50,8 @@ class PinBook:
         self._clock = clock
         self._by_end: dict[Node, dict[str | None, _Pin]] = {}
         self._by_name: dict[tuple[str, str], _Pin] = {}
-        self._next_expiry = math.inf
+        # A use does not move a pin here, so the first may turn out to have longer to live.
+        self._expiries = LowestFirst[_Pin](lambda pin: pin.last_used + pin.ttl)
 
     def room(self, namespace: Namespace, tokens: Tokens, name: str | None) -> int:
         """How many leading `tokens` a new pin could hold, in place of any pin with its name."""
@@ -60,7 +60,7 @@ class PinBook:
         left = self.budget - self.charged[namespace.tenant]
         if name is not None and (old := self._by_name.get((namespace.tenant, name))):
             left += sum(node.size - shared.get(node, 0) for node in old.end.upwards() if node.pins == 1)
-        elif name is not None and self.names(namespace.tenant) >= MAX_NAMES:
+        elif name is not None and self.names(namespace.tenant) >= MAX_PIN_NAMES:
             return 0
         room = sum(shared.values()) + left
         if self._checkpoint_tokens and room < len(tokens) + self._checkpoint_tokens:
@@ -92,7 +92,10 @@ class PinBook:
 
     def remove(self, tenant: str, name: str | None) -> list[NamedPin]:
         """Removes one pin, or without a name all of the tenant's. Returns those that had names."""
-        pins = [pin for pin in self._all() if pin.end.namespace.tenant == tenant and name in (None, pin.name)]
+        if name is None:
+            pins = [pin for pin in self._all() if pin.end.namespace.tenant == tenant]
+        else:
+            pins = [self._by_name[tenant, name]] if self.has(tenant, name) else []
         removed = [pin.named() for pin in pins if pin.name is not None]
         for pin in pins:
             self._remove(pin)
@@ -111,14 +114,13 @@ class PinBook:
                     pin.last_used = self._clock()
 
     def expire(self) -> None:
-        if (now := self._clock()) < self._next_expiry:
-            return
-        self._next_expiry = math.inf
-        for pin in list(self._all()):
-            if (expiry := pin.last_used + pin.ttl) <= now:
+        while (first := self._expiries.lowest()) and first[0] <= (now := self._clock()):
+            pin = first[1]
+            if pin.last_used + pin.ttl <= now:
                 self._remove(pin)
             else:
-                self._next_expiry = min(self._next_expiry, expiry)
+                self._expiries.remove(pin)
+                self._expiries.add(pin)
 
     def has(self, tenant: str, name: str) -> bool:
         return (tenant, name) in self._by_name
@@ -147,7 +149,7 @@ class PinBook:
         if pin.name is not None:
             self._by_name[tenant, pin.name] = pin
             self.revision += 1
-        self._next_expiry = min(self._next_expiry, pin.last_used + pin.ttl)
+        self._expiries.add(pin)
         for node in pin.end.upwards():
             if not node.pins:
                 self.charged[tenant] += node.size
@@ -155,6 +157,7 @@ class PinBook:
 
     def _remove(self, pin: _Pin) -> None:
         tenant = pin.end.namespace.tenant
+        self._expiries.remove(pin)
         del self._by_end[pin.end][pin.name]
         if not self._by_end[pin.end]:
             del self._by_end[pin.end]

@@ -8,7 +8,6 @@ done its device slots are fenced: whoever owns them next waits for it, and nobod
 """
 
 from array import array
-from collections import Counter
 from collections.abc import Callable, Iterable
 
 import numpy as np
@@ -18,6 +17,8 @@ from trunkline.cache.eviction import Ranking
 from trunkline.cache.tree import Node, Tier, Tree, slots_of
 from trunkline.plan import HostCopy
 from trunkline.records import Slots
+
+_SWEEP_NODES = 512  # freed at a time, so that erasing a large tree holds up no step for long
 
 
 def host_pool_slots(host_tokens: int) -> int:
@@ -37,10 +38,12 @@ class Placement:
         self.device = SlotAllocator(device_tokens, page_size)
         self.host = SlotAllocator(host_pool_slots(host_tokens), page_size)
         self.host_capacity = host_tokens
-        self.tokens: Counter[Tier] = Counter()
+        self.device_tokens = 0
+        self.host_tokens = 0
         self.held_tokens = 0  # on the device
         self.idle_pinned_tokens = 0  # on the device, pinned and not held
         self.copies: list[HostCopy] = []  # for the engine to take
+        self.erased: list[Node] = []  # subtrees that are out of the tree, and have yet to give up their slots
         self._copies_made = 0
         self._fences = np.zeros(device_tokens if host_tokens else 0, np.int64)
         # Moving a little more than was asked for saves a copy, and a wait, for each page of output.
@@ -52,13 +55,17 @@ class Placement:
     def available(self, *, with_pins: bool) -> int:
         """Device slots that are free or could be freed."""
         kept = self.held_tokens + (0 if with_pins else self.idle_pinned_tokens)
-        return self.device.free + self.tokens[Tier.DEVICE] - kept
+        return self.device.free + self.device_tokens - kept
 
     def fence(self, slots: Slots) -> int:
         """How many host copies must be finished before these device slots are used."""
         return int(self._fences[slots].max(initial=0)) if self.host_capacity else 0
 
     def change(self, node: Node, *, holders: int = 0, pins: int = 0) -> None:
+        if node.holders and node.holders + holders:  # held before and after, so counted and ranked alike
+            node.holders += holders
+            node.pins += pins
+            return
         self._count(node, -1)
         node.holders += holders
         node.pins += pins
@@ -83,7 +90,7 @@ class Placement:
         """Lengthens a held node on the device."""
         node.tokens.append(token)
         node.slots.append(slot)
-        self.tokens[Tier.DEVICE] += 1
+        self.device_tokens += 1
         self.held_tokens += 1
 
     def assign(self, node: Node, slots: "array[int]") -> None:
@@ -102,8 +109,38 @@ class Placement:
         assert top.parent is not None
         self._rerank(top.parent)
 
+    def erase(self, tops: list[Node]) -> None:
+        """Takes subtrees that nobody holds or pins out of the tree at once. `sweep` frees their slots."""
+        for top in tops:
+            assert top.parent is not None
+            top.parent.device_children -= top.tier is Tier.DEVICE
+            self._tree.remove(top)
+        self.erased += tops
+        self.sweep()
+
+    def sweep(self) -> bool:
+        """Frees some of the nodes that were erased, and says whether there were any."""
+        if not self.erased:
+            return False
+        swept: dict[Tier, list[Node]] = {Tier.DEVICE: [], Tier.HOST: []}
+        for _ in range(_SWEEP_NODES):
+            if not self.erased:
+                break
+            node = self.erased.pop()
+            self.erased += node.children.values()
+            node.children.clear()
+            self._rankings[node.tier].discard(node)
+            self._count(node, -1)
+            swept[node.tier].append(node)
+            node.parent = None
+        self.device.release(slots_of(swept[Tier.DEVICE]))
+        self.host.release(slots_of(swept[Tier.HOST]))
+        return True
+
     def _make_room(self, count: int, pinned_ends: Iterable[Node], restored: list[Node]) -> None:
         """Frees `count` device slots and fills some with `restored`. Pins go last, in the order given."""
+        while count > self.device.free and self.sweep():
+            pass
         missing = count - self.device.free
         while missing > 0 and (victim := self._rankings[Tier.DEVICE].victim()):
             missing -= self._evict(victim, max(missing, self._least_move))
@@ -129,7 +166,9 @@ class Placement:
         return node.size
 
     def _trim_host(self, most: int) -> None:
-        while (excess := self.tokens[Tier.HOST] - most) > 0:
+        while (excess := self.host_tokens - most) > 0:
+            if self.sweep():
+                continue
             # With only pins left on the host, the newcomers are the ones that go.
             victim = self._rankings[Tier.HOST].victim() or next(iter(self._leaving))
             self._cut(victim, excess)
@@ -189,14 +228,15 @@ class Placement:
         self._rerank(node.parent)
 
     def _count(self, node: Node, sign: int) -> None:
-        if node.tier is Tier.NOWHERE:
-            return
-        size = sign * node.size
-        self.tokens[node.tier] += size
-        if node.tier is Tier.DEVICE and node.holders:
-            self.held_tokens += size
-        elif node.tier is Tier.DEVICE and node.pins:
-            self.idle_pinned_tokens += size
+        size = sign * len(node.tokens)
+        if node.tier is Tier.DEVICE:
+            self.device_tokens += size
+            if node.holders:
+                self.held_tokens += size
+            elif node.pins:
+                self.idle_pinned_tokens += size
+        elif node.tier is Tier.HOST:
+            self.host_tokens += size
 
     def _rerank(self, node: Node) -> None:
         if node.tier is Tier.NOWHERE:

@@ -1,7 +1,7 @@
 """The cache's contract.
 
-`cached_length`, `resumable_length` and `stored` change nothing. `acquire` and `share` open a path; `reserve`
-and `extend` lengthen it; `release` closes it; `forget` erases. See also `pins` and `checkpoints`.
+`resumable_length` and `stored` change nothing. `acquire` and `share` open a path; `reserve` and `extend`
+lengthen it; `release` closes it; `forget` erases. See also `pins` and `checkpoints`.
 """
 
 from array import array
@@ -41,15 +41,13 @@ class PrefixCache:
         self.checkpoints = Checkpoints(self.tree, self.placement, self.pins, checkpoint_tokens)
         self.paths: set[Path] = set()
 
-    def cached_length(self, namespace: Namespace, tokens: Tokens) -> int:
-        match = self.tree.match(namespace, tokens)
-        return sum(match.overlap(node) for node in match.nodes if node.tier is not Tier.NOWHERE)
-
     def resumable_length(self, namespace: Namespace, tokens: Tokens) -> int:
         """The deepest position before the last token at which a request could start, from memory."""
+        match, last = self.tree.match(namespace, tokens), len(tokens) - 1
         if not self.checkpoint_tokens:
-            return min(self.cached_length(namespace, tokens), len(tokens) - 1)
-        checkpoint = _deepest_checkpoint(self.tree.match(namespace, tokens), len(tokens) - 1)
+            present = [node for node in match.nodes if node.tier is not Tier.NOWHERE]
+            return min(last, sum(map(match.overlap, present)))
+        checkpoint = _deepest_checkpoint(match, last)
         return checkpoint.start if checkpoint else 0
 
     def acquire(
@@ -78,7 +76,7 @@ class PrefixCache:
             checkpoint = None  # a request that fits alone has to run
         if not resumed:
             self._policy.requested(namespace, tokens, prefix_length)
-        tip = self.tree.boundary(match.nodes[-1], match.length) if match.nodes else self.tree.root(namespace)
+        tip = self.tree.end_of(namespace, match)
         if match.length < len(tokens):
             tip = self.tree.add_child(tip, tokens[match.length :])
         nodes = tip.lineage()
@@ -96,7 +94,7 @@ class PrefixCache:
             self.placement.change(node, holders=1)
         self.placement.bring_in(nodes + held, self.pins.ends())
         slots = slots_of(nodes + held)
-        path = Path(tip, bill, slots[: tip.end], self.placement.fence(slots), checkpoints=held)
+        path = Path(tip, tip.end, bill, slots[: tip.end], self.placement.fence(slots), checkpoints=held)
         self.paths.add(path)
         if self.checkpoint_tokens:
             start, branch = checkpoint.start if checkpoint else 0, min(match.length, len(tokens) - 1)
@@ -109,7 +107,7 @@ class PrefixCache:
         for node in nodes:
             self.placement.change(node, holders=1)
         fence = max(path.fence, self.placement.fence(slots_of(nodes[-1:])))
-        twin = Path(nodes[-1], path.bill, slots_of(nodes), fence, keep=path.keep)
+        twin = Path(nodes[-1], nodes[-1].end, path.bill, slots_of(nodes), fence, keep=path.keep)
         self.paths.add(twin)
         return twin
 
@@ -123,6 +121,15 @@ class PrefixCache:
         self._add_spare(path, max(1, min(most, self.page_size, available // len(self.paths))))
         return True
 
+    def reserve_pages(self, paths: list[Path]) -> None:
+        """Gives each of these paths a page of spare slots by one eviction, if there is plenty of room."""
+        size = self.page_size
+        if paths and self.placement.available(with_pins=False) >= size * (len(self.paths) + len(paths)):
+            pages = self.placement.allocate(size * len(paths), ()).reshape(-1, size)
+            for path, page, spare in zip(paths, pages, pages[:, ::-1].tolist(), strict=True):
+                path.spare[:0] = spare
+                path.fence = max(path.fence, self.placement.fence(page))
+
     def reserve_ahead(self, path: Path, wanted: int) -> None:
         """Brings the path's spare slots up to `wanted`, as far as leaves the other paths as much."""
         if (missing := wanted - len(path.spare)) > 0:
@@ -135,12 +142,13 @@ class PrefixCache:
         If the device has that token there already, the path adopts its slot instead.
         """
         tip, position = path.tip, path.length
-        written &= tip.written == tip.size  # rows count only once all before them do
-        if tip.holders == 1 and not tip.children and not tip.pins and not tip.marked:
-            self.placement.append(tip, token, path.spare.pop())
+        path.length += 1
+        written = written and tip.written == len(tip.tokens)  # rows count only once all before them do
+        if tip.holders == 1 and not (tip.children or tip.pins or tip.marked):
+            slot = path.spare.pop()
+            self.placement.append(tip, token, slot)
             tip.written += written
-            path.set_slot(position, tip.slots[-1])
-            return
+            return path.set_slot(position, slot)
         child = tip.children.get(token) or self.tree.add_child(tip, array("i", [token]))
         path.tip = child = self.tree.boundary(child, position + 1)
         self.placement.change(child, holders=1)
@@ -181,19 +189,17 @@ class PrefixCache:
                     self.tree.boundary(node, node.start + node.written)
                 return self.placement.drop(node)
 
-    def forget(self, doomed: Callable[[Namespace], bool]) -> None:
-        """Erases those namespaces' unpinned state. What is in use goes when it is released."""
-        self._policy.forget(doomed)
+    def forget(self, tenant: str, salt: str | None = None) -> None:
+        """Erases a tenant's unpinned state, or only that with one salt. What is in use goes on release."""
+        self._policy.forget(tenant, salt)
         for path in self.paths:
-            if doomed(path.tip.namespace):
+            if path.tip.namespace.tenant == tenant and salt in (None, path.tip.namespace.salt):
                 path.keep = False
-        kept = [root for namespace, root in self.tree.roots.items() if doomed(namespace)]
+        kept, doomed = self.tree.roots_of(tenant, salt), list[Node]()
         for node in kept:
-            for child in list(node.children.values()):
-                if child.holders or child.pins:
-                    kept.append(child)
-                else:
-                    self.placement.drop(child)
+            for child in node.children.values():
+                (kept if child.holders or child.pins else doomed).append(child)
+        self.placement.erase(doomed)
 
     def stored(self) -> Iterator[Save]:
         """Every longest prefix that has rows, least recently used first. No path may be open."""

@@ -3,8 +3,8 @@
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from enum import Enum, auto
-from typing import NamedTuple
+from enum import Enum, IntEnum, auto
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from trunkline.cache.lifetimes import Kind
 from trunkline.records import CHECKPOINT, Namespace, Slots, Tokens, common_length
 
 
-class Tier(Enum):
+class Tier(IntEnum):
     """Where a node's rows are. Going down a path, this never moves back up the list."""
 
     DEVICE = auto()
@@ -48,6 +48,7 @@ class Stretch:
     uses: int  # requests that used it, or the turns that led up to it
     size: int = 0  # tokens, in the history
     row: int | None = None  # in `Lifetimes`, once a request has let go of it
+    leaves: list["Node"] = field(default_factory=list)  # those of its nodes that could be evicted now
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -68,6 +69,7 @@ class Node:
     holders: int = 0  # paths through this node
     pins: int = 0  # pins through this node
     last_used: int = 0
+    rank: Any = None  # its entry in a ranking. A table of them would stall a step whenever it was resized.
     stretch: Stretch | None = None
     marked: bool = False  # whoever computes its last token is to take a checkpoint there
     saves: int = 0  # for a checkpoint that later ones have overtaken: the tokens back to the one before
@@ -97,7 +99,7 @@ class Node:
             node = node.parent
 
     def lineage(self) -> list["Node"]:
-        return list(self.upwards())[::-1]
+        return [*self.upwards()][::-1]
 
     def subtree(self) -> list["Node"]:
         """Parents come before their children."""
@@ -142,13 +144,25 @@ class Tree:
             self.roots[namespace] = Node(None, namespace, 0, array("i"))
         return self.roots[namespace]
 
+    def roots_of(self, tenant: str, salt: str | None = None) -> list[Node]:
+        """All of a tenant's, or only the one with that salt."""
+        if salt is None:
+            return [root for namespace, root in self.roots.items() if namespace.tenant == tenant]
+        return [root] if (root := self.roots.get(Namespace(tenant, salt))) else []
+
+    def end_of(self, namespace: Namespace, match: Match) -> Node:
+        """The node at which a match ends, split off or made a root if need be."""
+        return self.boundary(match.nodes[-1], match.length) if match.nodes else self.root(namespace)
+
     def add_child(self, parent: Node, tokens: Tokens) -> Node:
         child = parent.children[tokens[0]] = Node(parent, parent.namespace, parent.end, tokens)
         return child
 
     def boundary(self, tip: Node, position: int) -> Node:
         """The node that ends at `position` on the way to `tip`, split off if need be."""
-        node = next(node for node in tip.upwards() if node.start < position)
+        node = tip
+        while node.parent and node.start >= position:
+            node = node.parent
         return node if node.end == position else self._split(node, position - node.start)
 
     def merge_with_parent(self, node: Node) -> None:
@@ -163,12 +177,13 @@ class Tree:
         head.slots += node.slots
         node.tokens, node.slots = head.tokens, head.slots
 
-    def remove(self, leaf: Node) -> None:
-        parent = leaf.parent
+    def remove(self, top: Node) -> None:
+        """Cuts a node off, with whatever hangs from it."""
+        parent = top.parent
         assert parent is not None
-        del parent.children[leaf.tokens[0]]
+        del parent.children[top.tokens[0]]
         if parent.parent is None and not parent.children:
-            del self.roots[leaf.namespace]
+            del self.roots[top.namespace]
 
     def _split(self, node: Node, size: int) -> Node:
         assert node.parent is not None

@@ -70,7 +70,7 @@ def assemble(settings: Settings, folder: Path, runner: Runner | None = None) -> 
         runner.budget,
         has_storage=storage is not None,
         tenants=len(settings.tenants()),
-        drafts=draft_needs(settings) if speculator else None,
+        spares=draft_needs(settings) if speculator else None,
         states=states,
     )
     engine = Engine(scheduler, speculator or runner, host, storage, peers)

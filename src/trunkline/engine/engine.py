@@ -5,8 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-from trunkline import plan
-from trunkline.engine.explainer import Explainer
+from trunkline.engine.forecast import forecast
 from trunkline.engine.named_pins import NamedPins
 from trunkline.engine.relay import Relay
 from trunkline.engine.surveyor import Surveyor
@@ -16,14 +15,18 @@ from trunkline.messages import (
     Explain,
     Flush,
     Flushed,
+    Generated,
     ListPins,
-    Locate,
+    Peek,
     Pins,
     Report,
+    Stats,
     Submit,
     Survey,
     Unpin,
 )
+from trunkline.plan import Locate, StorageJob
+from trunkline.records import Speculation
 from trunkline.runner.interface import Launcher, Pending
 from trunkline.scheduler.scheduler import Scheduler
 from trunkline.tiers.interface import HostCopier, Peers, Storage
@@ -51,15 +54,15 @@ class Engine:
         self.scheduler = scheduler
         self.named_pins = NamedPins(scheduler.cache.pins, storage, peers)
         self.relay: Relay | None = None  # set once the stored pins are back, so that a flush spares them
-        self.explainer = Explainer(scheduler.cache, storage)
         self.surveyor = Surveyor(scheduler)
         self._runner = runner
         self._copier = copier
         self._storage = storage
         self._launched: deque[_Launched] = deque()
-        self._explaining: dict[plan.StorageJob, Submit] = {}  # by the look-up that each waits for
+        self._explaining: dict[StorageJob, Submit] = {}  # by the look-up that each waits for
         self._copies_submitted = 0
         self._last_commit = 0.0
+        self._speculation = Speculation()
 
     @property
     def serving(self) -> bool:
@@ -67,7 +70,13 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return self.serving or self.scheduler.transfers.busy or bool(self._explaining)
+        unfinished = self._explaining or self.scheduler.cache.placement.erased
+        return self.serving or self.scheduler.transfers.busy or bool(unfinished)
+
+    @property
+    def between_steps(self) -> bool:
+        """Whether no step is running, or only the one that a runner that looks ahead always has."""
+        return len(self._launched) <= self._runner.lookahead
 
     def handle(self, command: Command) -> None:
         self._hear_peers()
@@ -84,14 +93,11 @@ class Engine:
         scheduler.cache.pins.expire()
         match command:
             case Submit():
-                self.explainer.submit(command)
                 scheduler.submit(command)
             case Abort():
-                self.explainer.abort(command)
                 scheduler.abort(command)
             case Flush():
                 self._drain()  # so that requests that have ended hold nothing
-                self.explainer.flush(command.tenant)
                 self.surveyor.flush(command.tenant)
                 scheduler.flush(command)
                 if command.relayed:
@@ -101,21 +107,21 @@ class Engine:
             case ListPins(request_id, tenant):
                 scheduler.events.append(Pins(request_id, self.named_pins.of(tenant)))
             case Explain(submit) if self.relay and self._storage and submit.use_cache:
-                look_up = plan.Locate(submit.namespace, submit.prompt[:-1])
+                look_up = Locate(submit.namespace, submit.prompt[:-1])
                 self._explaining[look_up] = submit
                 self._storage.submit(look_up)
             case Explain(submit):
-                scheduler.events.append(self.explainer.foresee(submit))
+                scheduler.events.append(forecast(scheduler, self._storage, submit))
             case Survey():
                 self.surveyor.ask(command)
-            case Locate():
-                scheduler.events.append(self.surveyor.locate(command))
+            case Peek():
+                scheduler.events.append(self.surveyor.peek(command))
 
     def step(self) -> bool:
         """Does whatever can be done now, and says whether there was anything."""
         self._hear_peers()
-        advanced = self._collect_transfers()
-        if len(self._launched) <= self._runner.lookahead and (step := self.scheduler.plan()):
+        advanced = self._collect_transfers() | self.scheduler.cache.placement.sweep()
+        if self.between_steps and (step := self.scheduler.plan()):
             self._start_transfers()
             started = time.perf_counter()
             self._launched.append(_Launched(self._runner.launch(step.spans), step.prompt_tokens, started))
@@ -129,7 +135,21 @@ class Engine:
 
     def report(self) -> Report:
         events, self.scheduler.events = self.scheduler.events, []
-        return Report([self.explainer.annotate(event) for event in events], self.scheduler.stats())
+        return Report(events, self.stats())
+
+    def stats(self) -> Stats:
+        scheduler, cache, running = self.scheduler, self.scheduler.cache, self.scheduler.count_running()
+        return Stats(
+            prefill_tokens=scheduler.prefill_tokens,
+            preemptions=scheduler.preemptions,
+            speculation=self._speculation,
+            running=running,
+            waiting=len(scheduler.requests) - running,
+            locked_tokens=cache.placement.held_tokens,
+            device_tokens=cache.placement.device_tokens,
+            host_tokens=cache.placement.host_tokens,
+            pinned_tokens=cache.pins.charged.total(),
+        )
 
     def run_until_idle(self) -> Report:
         self._step_while(lambda: self.busy)
@@ -150,8 +170,13 @@ class Engine:
         self._storage.close(self.scheduler.cache.stored())
 
     def _commit(self) -> None:
-        outputs, prompt_tokens, started = self._launched.popleft()
-        self.scheduler.commit(outputs.result())
+        pending, prompt_tokens, started = self._launched.popleft()
+        result, earlier = pending.result(), len(self.scheduler.events)
+        self.scheduler.commit(result)
+        if result.accepted:
+            outputs = [event for event in self.scheduler.events[earlier:] if isinstance(event, Generated)]
+            lengths = [len(output.tokens) for output in outputs if output.verified]
+            self._speculation += Speculation(len(lengths), sum(lengths))
         now = time.perf_counter()
         if self._storage and prompt_tokens >= _RATE_SAMPLE_TOKENS:
             rate = prompt_tokens / (now - max(started, self._last_commit))
@@ -175,8 +200,8 @@ class Engine:
         theirs = [(job, outcome) for job, outcome in jobs if job not in self._explaining]
         self.scheduler.events += transfers.settle(self._copier.finished(), theirs)
         for job, _ in jobs:
-            if isinstance(job, plan.Locate) and (submit := self._explaining.pop(job, None)):
-                self.scheduler.events.append(self.explainer.foresee(submit, job.checkpoint))
+            if isinstance(job, Locate) and (submit := self._explaining.pop(job, None)):
+                self.scheduler.events.append(forecast(self.scheduler, self._storage, submit, job.checkpoint))
         return bool(jobs)
 
     def _start_transfers(self) -> None:

@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from trunkline.cache.outline import Drawing, draw
 from trunkline.cache.tree import Node
-from trunkline.messages import Locate, Located, Survey, Surveyed
+from trunkline.messages import Peek, Peeked, Survey, Surveyed
 from trunkline.scheduler.scheduler import Scheduler
 
 _SHARE = 0.05  # of the time since the last slice
@@ -25,9 +25,9 @@ class Surveyor:
     def ask(self, survey: Survey) -> None:
         self._askers[survey.tenant].append(survey.request_id)
 
-    def locate(self, locate: Locate) -> Located:
-        node = self._ends.get(locate.tenant, {}).get(locate.block)
-        return Located(locate.request_id, (node.namespace, node.prefix()) if node else None)
+    def peek(self, peek: Peek) -> Peeked:
+        node = self._ends.get(peek.tenant, {}).get(peek.block)
+        return Peeked(peek.request_id, (node.namespace, node.prefix()) if node else None)
 
     def flush(self, tenant: str) -> None:
         self._ends.pop(tenant, None)
@@ -48,9 +48,8 @@ class Surveyor:
                 next(self._drawing)
         except StopIteration as finished:
             outline, self._ends[tenant] = finished.value
-            self._scheduler.events += [
-                Surveyed(request_id, outline) for request_id in self._askers.pop(tenant)
-            ]
+            askers = self._askers.pop(tenant)
+            self._scheduler.events += [Surveyed(request_id, outline) for request_id in askers]
             self._drawing = None
         self._paused_at = time.perf_counter()
         return True
@@ -58,8 +57,4 @@ class Surveyor:
     def _roots(self, tenant: str) -> list[Node]:
         requests = self._scheduler.requests.values()
         unkept = {request.namespace for request in requests if not request.submit.use_cache}
-        return [
-            root
-            for namespace, root in self._scheduler.cache.tree.roots.items()
-            if namespace.tenant == tenant and namespace not in unkept
-        ]
+        return [root for root in self._scheduler.cache.tree.roots_of(tenant) if root.namespace not in unkept]

@@ -1,6 +1,5 @@
 """The engine's process. `EngineClient` starts it, with one end of a private socket pair."""
 
-import gc
 import logging
 import os
 import select
@@ -9,6 +8,7 @@ import time
 from multiprocessing.connection import Connection
 
 from trunkline.engine.assembly import assemble
+from trunkline.engine.collector import Collector
 from trunkline.engine.engine import POLL_SECONDS, Engine
 from trunkline.errors import StartupError
 from trunkline.messages import Stats, Stop
@@ -17,9 +17,8 @@ _HEARTBEAT_SECONDS = 1.0
 _BACKGROUND_POLL_SECONDS = 0.005
 
 
-def serve(engine: Engine, connection: Connection) -> None:
+def serve(engine: Engine, connection: Connection, collector: Collector) -> None:
     """Returns when told to stop."""
-    gc.freeze()  # a full collection over all that torch imported would stall a step
     reported, reported_at, wait = Stats(), 0.0, 0.0
     while True:
         while select.select([connection], [], [], wait)[0]:
@@ -35,6 +34,8 @@ def serve(engine: Engine, connection: Connection) -> None:
         if report.events or report.stats != reported or heartbeat:
             connection.send(report)
             reported, reported_at = report.stats, now
+        if engine.between_steps:
+            collector.collect()
 
 
 def _pause(engine: Engine) -> float:
@@ -48,8 +49,9 @@ def main(connection: Connection) -> None:
         engine, info = assemble(*connection.recv())
     except StartupError as error:
         return connection.send(error)
+    collector = Collector()
     connection.send(info)
-    serve(engine, connection)
+    serve(engine, connection, collector)
     engine.close()
     os._exit(0)  # unpinning a large host tier piece by piece would only delay the exit
 

@@ -2,100 +2,108 @@
 
 from bisect import insort
 from collections import Counter
+from itertools import chain
 
 from trunkline.cache.path import Path
 from trunkline.cache.prefix_cache import PrefixCache
 from trunkline.cache.tree import Bill
-from trunkline.plan import MAX_RUNNING
 from trunkline.scheduler.sequence import Sequence
 from trunkline.scheduler.states import States
 from trunkline.scheduler.transfers import Transfers
-from trunkline.scheduler.turns import Turns
+from trunkline.scheduler.turns import Turns, age_of
 
 
 class Admission:
     """Preemption is letting go of a path, and resuming is a look-up."""
 
-    def __init__(self, cache: PrefixCache, transfers: Transfers, states: States | None, tenants: int) -> None:
-        self._states = states
+    def __init__(self, cache: PrefixCache, transfers: Transfers, states: States, tenants: int) -> None:
         self.running: list[Sequence] = []  # oldest first
-        self.waiting: dict[Sequence, None] = {}
         self.preemptions = 0
         self._cache = cache
         self._transfers = transfers
+        self._states = states
         # Only memory pressure preempts, so one tenant's long replies must not take every place.
-        places = states.slots if states else MAX_RUNNING
-        self._places_for_a_tenant = places if tenants == 1 else max(1, places * 3 // 4)
-        self._turns = Turns()
-        self._order: list[Sequence] | None = None  # kept while the head of the queue waits for memory
+        self._places_for_a_tenant = states.places if tenants == 1 else max(1, states.places * 3 // 4)
+        self._places: Counter[str] = Counter()
+        self._full_tenants: set[str] = set()
+        self._preempted: list[Sequence] = []  # oldest first, and ahead of all that have yet to run
+        self._waiting = Turns()
+        self._refused: tuple[Sequence, int] | None = None  # the last that did not fit, and the room then
 
     def enqueue(self, sequence: Sequence) -> None:
         cached = self._cache.resumable_length(sequence.request.namespace, sequence.tokens)
-        sequence.backlog = len(sequence.tokens) - cached
-        self.waiting[sequence] = None
-        self._order = None
+        sequence.backlog, sequence.queued = len(sequence.tokens) - cached, True
+        if sequence.preempted:
+            insort(self._preempted, sequence, key=age_of)
+        else:
+            self._waiting.add(sequence)
 
     def withdraw(self, sequence: Sequence) -> Path | None:
         """Returns the path that it held, for the caller to release."""
         path, sequence.path = sequence.path, None
         if path:
             self.running.remove(sequence)
-        elif sequence in self.waiting:
-            del self.waiting[sequence]
-            self._order = None
+            self._places[tenant := sequence.request.namespace.tenant] -= 1
+            self._full_tenants.discard(tenant)
+        elif sequence.queued:
+            self._dequeue(sequence)
         return path
 
     def admit(self) -> list[Sequence]:
         """Admits in order until one does not fit. To pass that one by could starve it."""
-        if self._order is None:
-            resumed = sorted((s for s in self.waiting if s.preempted), key=lambda s: s.age_rank)
-            self._order = resumed + self._turns.order(s for s in self.waiting if not s.preempted)
-        if not self._order or self._is_full():
-            return []
         admitted = {}
-        places = Counter(sequence.request.namespace.tenant for sequence in self.running)
-        for sequence in self._order:
-            tenant = sequence.request.namespace.tenant
-            if places[tenant] == self._places_for_a_tenant or self._is_full():
+        for sequence in chain(self._preempted, self._waiting.order(self._full_tenants)):
+            if not self._states.has_place(len(self.running)):
+                break
+            if (tenant := sequence.request.namespace.tenant) in self._full_tenants:
                 continue
-            if not self._start(sequence):
+            if not (path := self._start(sequence)):
                 self._transfers.short_of_slots = True
                 break
-            places[tenant] += 1
-            admitted[sequence] = sequence.backlog
-        if admitted:
-            self._turns.record(self._order, admitted)
-            self._order = None
+            admitted[sequence] = path.length - path.frontier()[0]
+            self._places[tenant] += 1
+            if self._places[tenant] == self._places_for_a_tenant:
+                self._full_tenants.add(tenant)
+        self._waiting.record(admitted)
+        for sequence in admitted:
+            self._dequeue(sequence)
         return list(admitted)
 
     def grow(self, *, may_preempt: bool) -> list[Sequence]:
         """Finds a slot for each running sequence's next token, and returns those that got none."""
-        starved = []
+        cache, page, starved = self._cache, self._cache.page_size, []
+        dry = [(sequence, path) for sequence in self.running if (path := sequence.path) and not path.spare]
+        cache.reserve_pages([path for s, path in dry if s.request.prefilled and s.draws_left >= page])
         for sequence in self.running:  # preemption shortens the list from its far end
             path = sequence.path
             assert path is not None
             unplaced = path.length < len(sequence.tokens)
             if not (unplaced or (sequence.draws_in_flight and sequence.draws_left)):
                 continue
-            while sequence.path and not self._cache.reserve(path, sequence.draws_left):
+            while not path.spare and sequence.path and not cache.reserve(path, sequence.draws_left):
                 self._transfers.short_of_slots = True
                 if not may_preempt or len(self.running) == 1 or self._transfers.saving:
                     starved.append(sequence)
                     break
                 self._preempt(self.running[-1])
             if unplaced and sequence.path and path.spare:
-                self._cache.extend(path, sequence.tokens[-1], written=False)
+                cache.extend(path, sequence.tokens[-1], written=False)
         return starved
 
-    def _is_full(self) -> bool:
-        return self._states.full if self._states else len(self.running) == MAX_RUNNING
+    def _dequeue(self, sequence: Sequence) -> None:
+        sequence.queued, self._refused = False, None
+        (self._preempted if sequence.preempted else self._waiting).remove(sequence)
 
-    def _start(self, sequence: Sequence) -> bool:
-        request = sequence.request
+    def _start(self, sequence: Sequence) -> Path | None:
         # Leaves a slot for everyone's next token, or the newcomer would be preempted at once.
         headroom = len(self.running) + 1 if self.running else 0
+        room = self._cache.placement.available(with_pins=False) - headroom
+        refused, self._refused = self._refused, (sequence, room)
+        if refused and refused[0] is sequence and room <= refused[1] and self._cache.paths:
+            return None  # to try again would read its whole prompt at every step
+        request = sequence.request
         found = (request.bill.device, request.bill.host)
-        resume_by, marks = self._states.wishes(sequence) if self._states else (0, [])
+        resume_by, marks = self._states.wishes(sequence)
         path = self._cache.acquire(
             request.namespace,
             sequence.tokens,
@@ -107,25 +115,19 @@ class Admission:
             marks=marks,
         )
         if path is None:
-            return False
+            return None
         if request.started:  # finding its own work again is no hit
             request.bill.device, request.bill.host = found
         sequence.path, path.keep = path, not request.flushed
-        sequence.backlog = path.length - path.frontier()[0]
-        if self._states:  # rows are then worth loading only as far as a checkpoint
-            self._states.open(sequence, path, resume_by)
-        else:
-            self._transfers.want(sequence, path)
-        del self.waiting[sequence]
-        insort(self.running, sequence, key=lambda s: s.age_rank)
-        return True
+        self._states.open(sequence, path, resume_by)
+        insort(self.running, sequence, key=age_of)
+        return path
 
     def _preempt(self, sequence: Sequence) -> None:
         path = self.withdraw(sequence)
         assert path is not None
         self._cache.release(path)
-        if self._states:
-            self._states.close(sequence)
+        self._states.close(sequence)
         sequence.preempted = True
         self.enqueue(sequence)
         self.preemptions += 1

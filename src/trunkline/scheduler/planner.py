@@ -4,11 +4,10 @@ from array import array
 from dataclasses import dataclass, field
 
 from trunkline.cache.path import Path
-from trunkline.cache.tree import Fetch
 from trunkline.messages import Progress
-from trunkline.plan import MAX_RUNNING, Span, StepBudget, awaited_token
-from trunkline.scheduler.drafts import DraftRooms
+from trunkline.plan import MAX_RUNNING, Claim, Draw, Span, StepBudget, awaited_token
 from trunkline.scheduler.sequence import Sequence
+from trunkline.scheduler.spares import Spares
 from trunkline.scheduler.states import States
 from trunkline.scheduler.transfers import Transfers
 from trunkline.scheduler.turns import Turns
@@ -21,56 +20,70 @@ class Step:
     draws: int = 0
     prompt_tokens: int = 0
     progress: list[Progress] = field(default_factory=list)  # true once the step is done
-    closed: list[tuple[Sequence, Path]] = field(
-        default_factory=list
-    )  # had ended, but for a span in this step
+    frontiers: list[tuple[Claim, int]] = field(default_factory=list)  # likewise
+    closed: list[tuple[Sequence, Path]] = field(default_factory=list)  # had ended, but for a span here
     # Paths of sequences that ended while this step ran, each with how many tokens are worth saving.
     retired: list[tuple[Path, int]] = field(default_factory=list)
 
 
 class Planner:
     def __init__(
-        self, transfers: Transfers, budget: StepBudget, drafts: DraftRooms | None, states: States | None
+        self, transfers: Transfers, budget: StepBudget, spares: Spares | None, states: States
     ) -> None:
         self._transfers = transfers
         self._budget = budget
-        self._drafts = drafts
+        self._spares = spares
         self._states = states
-        self._turns = Turns()
+        self._lagging = Turns()  # filled anew for each step
 
     def plan(self, sequences: list[Sequence]) -> Step:
         step = Step()
-        for sequence, held, span in self._states.begin_step() if self._states else ():
+        for sequence, held, span in self._states.begin_step():
             _add(step, sequence, span, 0)
             step.closed.append((sequence, held))
-        lagging = []
         for sequence in sequences:
             path = sequence.path
             assert path is not None
-            if self._drafts:
-                self._drafts.reserve(sequence, path)
-            if not sequence.draws_left or (written := self._transfers.runnable_from(path)) is None:
+            if self._spares:
+                self._spares.reserve(sequence, path)
+            if not sequence.draws_left or path.fence > self._transfers.copies_finished:
                 continue
-            sequence.backlog = path.length - _resume_point(sequence, path, written)
-            if self._states:  # it may have more to replay than its rows say
-                sequence.backlog = max(sequence.backlog, path.length - self._states.position(sequence))
             if sequence.draws_in_flight:
-                # A grammar has to see each token before the next is drawn.
-                if written == path.length and sequence.request.sampling.grammar is None:
-                    _run_ahead(step, sequence, path)
-            elif sequence.request.prefilled and sequence.backlog == 1:
-                self._catch_up(step, sequence, path, 1)
-            else:
-                lagging.append(sequence)
-        if lagging:
-            self._share_budget(step, lagging)
+                _run_ahead(step, sequence, path)
+            elif not (sequence.request.prefilled and self._run_last_token(step, sequence, path)):
+                self._line_up(step, sequence, path)
+        if self._lagging:
+            self._share_budget(step)
         return step
 
-    def _share_budget(self, step: Step, lagging: list[Sequence]) -> None:
-        order = self._turns.order(lagging)
+    def _run_last_token(self, step: Step, sequence: Sequence, path: Path) -> bool:
+        """`_catch_up` for nearly every output token: the path is the sequence's own, and lacks only that."""
+        end, tokens = path.length, sequence.tokens
+        start = end - 1
+        if not (self._states.is_at(sequence, start) and path.advance_by_last_token()):
+            return False
+        span = Span(path.table[:end], start, tokens[start:end], start, [])
+        span.context, span.state = tokens, self._states.move_on(sequence)
+        _add(step, sequence, span, 1)
+        if self._spares:
+            span.room = self._spares.room(sequence, path, self._states.interval)
+        return True
+
+    def _line_up(self, step: Step, sequence: Sequence, path: Path) -> None:
+        """One token behind, a sequence runs now. Further behind, it waits for a share of the budget."""
+        if (written := self._transfers.runnable_from(path)) is None:
+            return
+        start = self._states.reached(sequence, _resume_point(sequence, path, written))
+        sequence.backlog = path.length - start
+        if sequence.request.prefilled and sequence.backlog == 1:
+            self._catch_up(step, sequence, path, 1)
+        else:
+            self._lagging.add(sequence)
+
+    def _share_budget(self, step: Step) -> None:
         served: dict[Sequence, int] = {}
         used = 0
-        for sequence in order:
+        for sequence in self._lagging.order():
             # A step that someone's token is waiting on stays short.
             left = (self._budget.shared if step.draws else self._budget.alone) - used
             if left <= 0 or step.draws + _draw_count(sequence) > MAX_RUNNING:
@@ -79,19 +92,16 @@ class Planner:
             if tokens := self._catch_up(step, sequence, sequence.path, left):
                 served[sequence] = tokens
                 used += tokens
-        self._turns.record(order, served)
+        self._lagging.record(served)
+        self._lagging.clear()
 
     def _catch_up(self, step: Step, sequence: Sequence, path: Path, most: int) -> int:
         """Adds a span of up to `most` known tokens, and returns its length."""
         request = sequence.request
-        written, fetch = path.frontier()  # an earlier span of this step may have moved it
-        start, state = _resume_point(sequence, path, written), None
-        if self._states:
-            if fetch is not Fetch.SETTLED or not (found := self._states.advance(sequence, start, most)):
-                return 0
-            start, end, state = found
-        else:
-            end = sequence.span_end(start, most)
+        written, _ = path.frontier()  # an earlier span of this step may have moved it
+        if not (found := self._states.advance(sequence, _resume_point(sequence, path, written), most)):
+            return 0
+        start, end, state = found
         span = Span(path.table[:end], start, sequence.tokens[start:end], min(written, end))
         span.context, span.state = sequence.tokens, state
         if (top := request.sampling.prompt_logprobs) is not None and start == request.scored_until:
@@ -101,8 +111,8 @@ class Planner:
         path.bill.computed += span.write_from - start
         step.prompt_tokens += max(0, min(end, request.prompt_length) - start)
         _add(step, sequence, span, _draw_count(sequence) if end == path.length else 0)
-        if self._drafts and request.prefilled and start == path.length - 1:
-            span.room = self._drafts.room(sequence, path, self._states.interval if self._states else None)
+        if self._spares and request.prefilled and start == path.length - 1:
+            span.room = self._spares.room(sequence, path, self._states.interval)
         return end - start
 
 
@@ -120,10 +130,12 @@ def _resume_point(sequence: Sequence, path: Path, written: int) -> int:
 
 def _run_ahead(step: Step, sequence: Sequence, path: Path) -> None:
     """Adds a span for the token that the running step will draw. It goes in a private slot until then."""
-    start = path.length
+    start, tip = path.length, path.tip
+    if tip.written < len(tip.tokens) or sequence.request.sampling.needs_last_token:
+        return
     path.set_slot(start, path.spare[-1])
     token = array("i", [awaited_token(sequence.draw_index)])
-    _add(step, sequence, Span(path.table[: start + 1], start, token, start), 1)
+    _add(step, sequence, Span(path.table[: start + 1], start, token, start, []), 1)
 
 
 def _add(step: Step, sequence: Sequence, span: Span, draws: int) -> None:
@@ -131,10 +143,15 @@ def _add(step: Step, sequence: Sequence, span: Span, draws: int) -> None:
     step.owners.append(sequence)
     if not draws:
         return
-    request = sequence.request
-    history = sequence.tokens[: span.start] + span.tokens if request.sampling.needs_history else None
-    produced = span.end - request.prompt_length
-    span.draws = [request.draw(sequence.choice + offset, produced, history) for offset in range(draws)]
+    request, choice = sequence.request, sequence.choice
+    sampling, prompt_length = request.sampling, request.prompt_length
+    history = sequence.tokens[: span.start] + span.tokens if sampling.needs_history else None
+    produced = span.start + len(span.tokens) - prompt_length
+    sequence.draws_left -= 1
     sequence.draws_in_flight += 1
     sequence.draw_index = step.draws
     step.draws += draws
+    while len(span.draws) < draws:
+        uniform = request.uniform(choice, produced) if sampling.temperature else 0.0
+        span.draws.append(Draw(sampling, uniform, history, prompt_length, (request.id, choice)))
+        choice += 1

@@ -2,21 +2,23 @@
 
 import secrets
 import struct
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from xxhash import xxh3_64_intdigest
 
+from trunkline.cache.explanation import Sighting
 from trunkline.cache.path import Path
 from trunkline.cache.tree import Bill
 from trunkline.messages import Submit
-from trunkline.plan import Draw
-from trunkline.records import CacheUsage, Namespace, Score, Tokens
+from trunkline.records import CacheUsage, Namespace, PinRequest, Score, Tokens
+
+_pack = struct.Struct("<qq").pack
 
 
 class Request:
     """Choice 0 computes the prompt and draws every choice's first token. The others then look it up."""
 
-    def __init__(self, submit: Submit, arrival: int) -> None:
+    def __init__(self, submit: Submit, arrival: int, *, checkpoints: bool = False) -> None:
         self.id = submit.request_id
         self.submit = submit
         self.sampling = submit.sampling
@@ -26,7 +28,9 @@ class Request:
         if not submit.use_cache:
             self.namespace = Namespace(submit.namespace.tenant, secrets.token_hex())
         self.seed = secrets.randbits(64) if self.sampling.seed is None else self.sampling.seed % 2**64
+        self.pins = pins_of(submit, checkpoints=checkpoints)
         self.bill = Bill()
+        self.sighting: Sighting | None = None  # unless it is to leave no trail
         self.started = False
         self.flushed = False  # while it ran, so that nothing of it is kept
         self.prefilled = False
@@ -37,12 +41,7 @@ class Request:
 
     def uniform(self, choice: int, produced: int) -> float:
         # A function of the position alone, so that batching, preemption and drafts cannot change it.
-        return (xxh3_64_intdigest(struct.pack("<qq", choice, produced), self.seed) >> 11) / 2**53
-
-    def draw(self, choice: int, produced: int, history: Tokens | None) -> Draw:
-        return Draw(
-            self.sampling, self.uniform(choice, produced), history, self.prompt_length, (self.id, choice)
-        )
+        return (xxh3_64_intdigest(_pack(choice, produced), self.seed) >> 11) * 2.0**-53
 
     def cache_usage(self, pinned_tokens: int) -> CacheUsage:
         """Whatever had to be run again comes off the slowest sources first."""
@@ -54,16 +53,27 @@ class Request:
         return CacheUsage(device, cached - device - host - disk - shared, host, disk, pinned_tokens, shared)
 
 
+def pins_of(submit: Submit, *, checkpoints: bool) -> tuple[PinRequest, ...]:
+    """A checkpoint has no logits, so one at a prompt's very end cannot serve that prompt again."""
+    if not submit.use_cache:
+        return ()
+    last = len(submit.prompt) - 1
+    whole = [pin for pin in submit.pins if checkpoints and pin.name is None and pin.length > last > 0]
+    return (*submit.pins, *(replace(pin, length=last) for pin in whole))
+
+
 @dataclass(slots=True, eq=False, repr=False)
 class Sequence:
     request: Request
     choice: int
     tokens: Tokens  # prompt and output so far
     path: Path | None = None  # while it runs
+    draws_left: int = field(init=False)  # that are not planned yet
     draws_in_flight: int = 0
     draw_index: int = 0  # of its newest draw, within that step
     backlog: int = 0  # tokens left to compute, when last looked at
     passed_over: int = 0
+    queued: bool = False
     preempted: bool = False
     ended: bool = False
     released: bool = False  # a step after it has ended, if it leaves a checkpoint
@@ -71,15 +81,12 @@ class Sequence:
 
     def __post_init__(self) -> None:
         self.age_rank = (self.request.arrival, self.choice)
+        # Even a request for no tokens draws one, which shows that its state is finite.
+        self.draws_left = max(1, self.request.sampling.max_tokens) - (self.choice > 0)
 
     @property
     def produced(self) -> int:
         return len(self.tokens) - self.request.prompt_length
-
-    @property
-    def draws_left(self) -> int:
-        """Even a request for no tokens draws one, which shows that its state is finite."""
-        return max(1, self.request.sampling.max_tokens) - self.produced - self.draws_in_flight
 
     def span_end(self, start: int, most: int) -> int:
         end, request = min(len(self.tokens), start + most), self.request

@@ -12,10 +12,6 @@ from trunkline.scheduler.claims import Claims
 from trunkline.scheduler.sequence import Sequence
 
 _SAVED_CHECKPOINTS = 8  # at the end of each request; the others wait for shutdown
-_NOT_ERASED = (
-    "memory is flushed, but the disk refused to delete its files or the shared store is not erased yet; "
-    "see the server's log"
-)
 
 
 class Transfers:
@@ -50,7 +46,8 @@ class Transfers:
     def want(self, sequence: Sequence, path: Path) -> None:
         """Has storage asked for the rows that a new path brought, once the frontier reaches them."""
         # The last token runs anyway, so alone it is not worth asking for.
-        worthwhile = self.has_storage and sequence.request.submit.use_cache and sequence.backlog > 1
+        lacking = path.length - path.frontier()[0]
+        worthwhile = self.has_storage and sequence.request.submit.use_cache and lacking > 1
         for node in path.unwritten():
             if node.holders == 1:
                 node.fetch = Fetch.WANTED if worthwhile else Fetch.SETTLED
@@ -75,9 +72,7 @@ class Transfers:
         self._cache.checkpoints.let_go(path, but_at={held.start for held in path.checkpoints} - {position})
 
     def runnable_from(self, path: Path) -> int | None:
-        """The path's frontier, or None while it waits for a copy."""
-        if path.fence > self.copies_finished:
-            return None
+        """The path's frontier, or None while it waits for storage."""
         written, fetch = path.frontier()
         if fetch is Fetch.WANTED:
             self._load(self._cache.share(path), path, Claim())
@@ -114,7 +109,7 @@ class Transfers:
             elif isinstance(job, Locate):
                 self._located(job)
             elif filled == ERASE_REFUSED:
-                flushes.append(Failed(self._erases.pop(job), "not_erased", _NOT_ERASED))
+                flushes.append(Failed.not_erased(self._erases.pop(job)))
             else:
                 flushes.append(Done(self._erases.pop(job)))
         self.claims.review()
@@ -155,9 +150,8 @@ class Transfers:
         if hold.fence > self.copies_finished:
             self._cache.release(hold)
             return False
-        save = Save(
-            hold.tip.namespace, hold.tip.prefix()[:length], hold.table[:length], hold.table[:0], claim
-        )
+        tokens, slots = hold.tip.prefix()[:length], hold.table[:length]
+        save = Save(hold.tip.namespace, tokens, slots, slots[:0], claim)
         self._saves[save] = hold
         self._new_jobs.append(save)
         return True

@@ -1,30 +1,30 @@
-"""What the runner needs from the scheduler to guess tokens ahead."""
+"""Spare slots, in which a runner may try tokens beyond the one that it was asked for."""
 
 from array import array
 from collections import OrderedDict
 
 from trunkline.cache.path import Path
 from trunkline.cache.prefix_cache import PrefixCache
-from trunkline.plan import DraftNeeds, DraftRoom
+from trunkline.plan import SpareNeeds, SpareRoom
 from trunkline.records import Namespace, Tokens
 from trunkline.scheduler.sequence import Sequence
 
 _RECALLED_NAMESPACES = 256
 
 
-class DraftRooms:
-    def __init__(self, cache: PrefixCache, needs: DraftNeeds) -> None:
+class Spares:
+    def __init__(self, cache: PrefixCache, needs: SpareNeeds) -> None:
         self._cache = cache
         self._needs = needs
         self._outputs: OrderedDict[Namespace, Tokens] = OrderedDict()  # least recently added to first
 
     def reserve(self, sequence: Sequence, path: Path) -> None:
-        """Takes what can be had without preempting anyone. A draft shrinks to fit."""
+        """Takes what can be had without preempting anyone. The runner makes do with that."""
         if sequence.request.prefilled and sequence.draws_left > 1:
             self._cache.reserve_ahead(path, self._needs.slots)
 
-    def room(self, sequence: Sequence, path: Path, interval: int | None) -> DraftRoom | None:
-        """Nothing is drafted past the request's `max_tokens`, or past the next regular checkpoint."""
+    def room(self, sequence: Sequence, path: Path, interval: int | None) -> SpareRoom | None:
+        """It never reaches past the request's `max_tokens`, or past the next regular checkpoint."""
         request, first = sequence.request, sequence.produced + 1
         slots = path.spare[: -self._needs.slots - 1 : -1]
         depth = min(self._needs.depth, len(slots), request.sampling.max_tokens - first)
@@ -35,7 +35,7 @@ class DraftRooms:
         uniforms = [0.0] * depth
         if request.sampling.temperature:
             uniforms = [request.uniform(sequence.choice, first + ahead) for ahead in range(depth)]
-        return DraftRoom(slots, uniforms, self._outputs.get(request.namespace))
+        return SpareRoom(slots, uniforms, self._outputs.get(request.namespace))
 
     def remember(self, sequence: Sequence) -> None:
         request, most = sequence.request, self._needs.recalled_tokens

@@ -1,0 +1,50 @@
+"""A tree of token ids alone, which remembers what was asked for after the cache has let it go."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+
+from trunkline.cache.tree import Node, Tree
+from trunkline.records import Namespace, Tokens
+
+MAX_NODES = 2**16
+
+
+class RecentTree:
+    """Past `max_tokens` or `MAX_NODES`, the branches that were touched longest ago go."""
+
+    def __init__(self, max_tokens: int, on_remove: Callable[[Node], None] = lambda leaf: None) -> None:
+        self.max_tokens = max_tokens
+        self.tokens = 0
+        self.tree = Tree()
+        self._on_remove = on_remove
+        self._oldest_first: OrderedDict[Node, None] = OrderedDict()  # children before their parents
+
+    def seen(self, namespace: Namespace, tokens: Tokens) -> Node:
+        """The node at which the longest known prefix ends. `touch` must follow."""
+        return self.tree.end_of(namespace, self.tree.match(namespace, tokens))
+
+    def add_child(self, parent: Node, tokens: Tokens) -> Node:
+        self.tokens += len(tokens)
+        return self.tree.add_child(parent, tokens)
+
+    def lengthen(self, leaf: Node, tokens: Tokens) -> None:
+        self.tokens += len(tokens)
+        leaf.tokens += tokens
+
+    def touch(self, tip: Node) -> None:
+        for node in tip.upwards():
+            self._oldest_first[node] = None
+            self._oldest_first.move_to_end(node)
+        while self.tokens > self.max_tokens or len(self._oldest_first) > MAX_NODES:
+            self._remove(next(iter(self._oldest_first)))
+
+    def forget(self, tenant: str, salt: str | None = None) -> None:
+        for root in self.tree.roots_of(tenant, salt):
+            for node in root.subtree()[:0:-1]:
+                self._remove(node)
+
+    def _remove(self, leaf: Node) -> None:
+        self._on_remove(leaf)
+        self.tokens -= leaf.size
+        del self._oldest_first[leaf]
+        self.tree.remove(leaf)

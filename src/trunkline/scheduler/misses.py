@@ -1,0 +1,36 @@
+"""Gives each request the reason why it did not reuse more."""
+
+from trunkline.cache.explanation import Sighting, Trail, judge, look
+from trunkline.cache.prefix_cache import PrefixCache
+from trunkline.messages import Miss, Submit
+from trunkline.scheduler.sequence import Request, Sequence
+
+_TRAIL_RATIO = 16  # tokens remembered for each token of capacity
+_TRAIL_TOKENS = (2**20, 2**26)  # the least and the most
+
+
+class Misses:
+    def __init__(self, cache: PrefixCache) -> None:
+        least, most = _TRAIL_TOKENS
+        capacity = cache.placement.device.capacity + cache.placement.host_capacity
+        self.trail = Trail(max(least, min(_TRAIL_RATIO * capacity, most)))
+        self._cache = cache
+
+    def look(self, submit: Submit) -> Sighting:
+        return look(self._cache.tree, self.trail, submit.namespace, submit.prompt)
+
+    def judge(self, submit: Submit, sighting: Sighting, reused: int) -> Miss | None:
+        if submit.sampling.prompt_logprobs is not None:  # it runs cached tokens again, at its own wish
+            reused = max(reused, sighting.present)
+        tree, checkpoints = self._cache.tree, self._cache.checkpoint_tokens > 0
+        return judge(tree, submit.namespace, submit.prompt, sighting, reused, checkpoints=checkpoints)
+
+    def prefilled(self, request: Request, reused: int) -> Miss | None:
+        if request.sighting is None:
+            return None
+        self.trail.add(request.namespace, request.submit.prompt)
+        return self.judge(request.submit, request.sighting, reused)
+
+    def ended(self, sequence: Sequence) -> None:
+        if sequence.request.sighting and sequence.produced > 1:
+            self.trail.add(sequence.request.namespace, sequence.tokens[:-1])  # the last drawn never runs
