@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trunkline.plan import DraftRoom, Span
+from trunkline.plan import Span, SpareRoom
 from trunkline.speculation.interface import Draft
 from trunkline.speculation.lookup import Lookup
 
@@ -14,7 +14,7 @@ def guesses(context, earlier=(), most=4):
     span = Span(
         np.zeros(len(tokens), np.int32), len(tokens) - 1, tokens[-1:], len(tokens) - 1, context=tokens
     )
-    draft = Draft(span, DraftRoom(list(range(most)), [0.0] * most, array("i", earlier)))
+    draft = Draft(span, SpareRoom(list(range(most)), [0.0] * most, array("i", earlier)))
     Lookup().grow([draft])
     tokens.append(0)  # fails if a view of it was kept
     return [guess.token for guess in draft.guesses]

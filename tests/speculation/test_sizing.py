@@ -5,7 +5,7 @@ from array import array
 import numpy as np
 import pytest
 
-from trunkline.plan import DraftRoom, Draw, Span
+from trunkline.plan import Draw, Span, SpareRoom
 from trunkline.records import Sampling
 from trunkline.speculation import sizing
 from trunkline.speculation.costs import StepCosts
@@ -44,7 +44,7 @@ def run(sizer, drafter, steps, drawn, batch=1, other_rows=0):
     verified = []
     for _ in range(steps):
         span = Span(np.zeros(2, np.int32), 1, array("i", [0]), 1, [Draw(Sampling(9, temperature=0), 0.0)])
-        drafts = [Draft(span, DraftRoom(list(range(8)), [0.0] * 8)) for _ in range(batch)]
+        drafts = [Draft(span, SpareRoom(list(range(8)), [0.0] * 8)) for _ in range(batch)]
         sizer.draft(drafter, drafts, other_rows)
         verified.append(sum(guess.slot is not None for draft in drafts for guess in draft.guesses))
         for draft in drafts:

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from trunkline.models.interface import RowGroup
-from trunkline.plan import DraftRoom, Span
+from trunkline.plan import Span, SpareRoom
 from trunkline.runner.runner import Trace
 
 
@@ -34,7 +34,7 @@ class Guess:
 class Draft:
     """A tree of guesses. Its root is the span's own token, which is certain."""
 
-    def __init__(self, span: Span, room: DraftRoom) -> None:
+    def __init__(self, span: Span, room: SpareRoom) -> None:
         self.span = span
         self.room = room
         self.root = Guess(span.tokens[0], None)

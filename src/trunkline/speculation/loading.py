@@ -6,7 +6,7 @@ from trunkline.errors import StartupError
 from trunkline.hub import locate_model, read_json
 from trunkline.models.layers import Loader
 from trunkline.models.weights import SafetensorsWeights
-from trunkline.plan import MAX_DRAFTED, DraftNeeds, DraftRoom
+from trunkline.plan import MAX_DRAFTED, SpareNeeds, SpareRoom
 from trunkline.runner.loading import allocate_cache, load_model, open_weights, read_model_config
 from trunkline.runner.runner import Runner
 from trunkline.settings import Settings
@@ -29,10 +29,10 @@ def draft_folder(settings: Settings) -> Path | None:
     return locate_model(settings.draft_model, weights=weights) if settings.draft_model else None
 
 
-def draft_needs(settings: Settings) -> DraftNeeds:
+def draft_needs(settings: Settings) -> SpareNeeds:
     depth, guesses = _draft_size(settings)
     grown = (depth - 1) * (settings.draft_topk or 1)  # a tree is grown wider than it is verified
-    return DraftNeeds(depth, max(guesses, grown), RECALLED_TOKENS if settings.speculate == "lookup" else 0)
+    return SpareNeeds(depth, max(guesses, grown), RECALLED_TOKENS if settings.speculate == "lookup" else 0)
 
 
 def load_speculator(settings: Settings, runner: Runner, folder: Path, drafts_from: Path | None) -> Speculator:
@@ -53,11 +53,11 @@ def load_speculator(settings: Settings, runner: Runner, folder: Path, drafts_fro
     return Speculator(runner, drafter, FastestSize(guesses, costs.measure(runner)))
 
 
-def _warm_up(speculator: Speculator, needs: DraftNeeds) -> None:
+def _warm_up(speculator: Speculator, needs: SpareNeeds) -> None:
     """Has the drafter's kernels compiled and loaded before any request waits for them."""
     prompt = costs.trial_span(speculator.runner, 0, 20)
     decoding = costs.trial_span(speculator.runner, prompt.end, 1)
-    decoding.room = DraftRoom([0] * needs.slots, [0.0] * needs.depth)
+    decoding.room = SpareRoom([0] * needs.slots, [0.0] * needs.depth)
     for span in (prompt, decoding):
         speculator.launch([span])
 
