@@ -8,11 +8,15 @@ import tempfile
 import httpx
 import psutil
 
+from tests.server.support import Server
+
 MODEL = "tiny"
 KEYS = ["--api-key", "a:key-a", "--api-key", "b:key-b"]
 
 
-class Fleet:
+class Fleet(Server):
+    """It is started in its own way, and stopped as a server is."""
+
     def __init__(self, model, *flags):
         command = [sys.executable, "-m", "trunkline", "fleet", model, "--port", 0, "--device", "cpu"]
         command += ["--served-model-name", MODEL, "--cache-tokens", 16384, *KEYS, *flags]
@@ -25,22 +29,6 @@ class Fleet:
         self.url, *self.replicas = re.findall(r"http://\S+", ready_line)
         self.children = psutil.Process(self.process.pid).children(recursive=True)
         self.http = httpx.Client(headers={"Authorization": "Bearer key-a"}, timeout=120, trust_env=False)
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *exception):
-        self.http.close()
-        self.process.terminate()
-        try:
-            self.process.communicate(timeout=60)
-        finally:
-            self.process.kill()
-        assert "Traceback" not in self.log(), self.log()
-
-    def log(self):
-        self._log.seek(0)
-        return self._log.read()
 
     def send(self, path, *, at=None, key="key-a", headers=None, **body):
         """To the router, or to the replica `at`."""

@@ -137,7 +137,6 @@ def test_named_pins_survive_a_restart_and_are_replaced_whole(rig):
     ]
     for remembered in [pins, pins[1:], []]:
         rig.tier.remember_pins(remembered)
-        assert rig.tier.named_pins() == remembered
         rig.restart()
         assert rig.tier.named_pins() == remembered
 

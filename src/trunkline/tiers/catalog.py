@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from trunkline.records import CHECKPOINT
-from trunkline.tiers.segments import Segment
+from trunkline.tiers.segments import ID_BYTES, Segment
 
 _BLOCK_BYTES = 4096
 _CHECKPOINT_ID = array("i", [CHECKPOINT]).tobytes()
@@ -104,7 +104,7 @@ class Catalog:
             if len(siblings) == 1 and _CHECKPOINT_ID not in _ids(siblings[0]):
                 return []
             for length in reversed(range(segment.length)):
-                opening = segment.ids[: length * len(_CHECKPOINT_ID)] + _CHECKPOINT_ID
+                opening = segment.ids[: length * ID_BYTES] + _CHECKPOINT_ID
                 place = bisect.bisect_left(siblings, opening, key=_ids)
                 if place < len(siblings) and _ids(siblings[place]).startswith(opening):
                     found.append(segment.start + length)

@@ -5,9 +5,8 @@ import math
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,11 +15,10 @@ from trunkline.records import NamedPin, Namespace, Tokens
 from trunkline.tiers.disk_loader import Loader
 from trunkline.tiers.disk_store import DiskStore
 from trunkline.tiers.fault_log import FaultLog
-from trunkline.tiers.interface import Rows
+from trunkline.tiers.interface import HURRY_SECONDS, Rows
 
 # The share of one core that paced saves take. Stalling one compute thread soon stalls them all.
 DUTY_CYCLE = 0.05
-HURRY_SECONDS = 0.25
 _PIN_PATIENCE_SECONDS = 0.25  # a stalled disk must not stall the engine for longer
 _LONGEST_REST_SECONDS = 1.0  # or the save after a large erase would pay for it
 
@@ -37,15 +35,12 @@ class DiskTier:
     def __init__(
         self, folder: Path, max_bytes: int, fingerprint: bytes, rows: Rows, checkpoint_tokens: int = 0
     ) -> None:
-        self._checkpoint_tokens = checkpoint_tokens
         self.compute_rate = 0.0
         self.paced = True
-        self._rows = rows
         self._log = FaultLog(logging.getLogger(__name__), "disk cache")
         self._store = DiskStore(folder, max_bytes, fingerprint, rows, self._log, checkpoint_tokens)
         self._store.open()
         self._loader = Loader(self._store, rows, self._log)
-        self._pins = self._store.named_pins()
         self._ended: deque[tuple[StorageJob, int]] = deque()
         self._charged_cpu_seconds = 0.0
 
@@ -88,11 +83,11 @@ class DiskTier:
             self._changed.notify()
 
     def named_pins(self) -> list[NamedPin]:
-        return list(self._pins)
+        return self._store.named_pins()
 
     def remember_pins(self, pins: list[NamedPin]) -> None:
         with self._changed:
-            self._pins = self._unwritten_pins = list(pins)
+            self._unwritten_pins = list(pins)
             self._changed.notify()
             self._changed.wait_for(lambda: self._unwritten_pins is None, _PIN_PATIENCE_SECONDS)
 
@@ -105,25 +100,13 @@ class DiskTier:
         self._writer.join()
         self._loading.shutdown()
         for job in last:
-            with self._surviving("cannot save"):
-                self._save(job, _Write(job))
-        with self._surviving("cannot write the index"):
+            with self._log.surviving("cannot save"):
+                self._store.save(job, lambda: True)
+        with self._log.surviving("cannot write the index"):
             self._store.close()
 
-    @contextmanager
-    def _surviving(self, what: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # the engine holds slots until a job ends, whatever went wrong
-            self._log.report(what, error)
-
     def _locate(self, namespace: Namespace, tokens: Tokens) -> tuple[int, int]:
-        """Where a request could start, and how far the stored rows match."""
-        path = [] if self._erasing[namespace.tenant] else self._store.match(namespace, tokens)
-        matched = path[-1].end if path else 0
-        if not (matched and self._checkpoint_tokens):
-            return matched, matched
-        return self._store.deepest_checkpoint(namespace, tokens[:matched]), matched
+        return (0, 0) if self._erasing[namespace.tenant] else self._store.locate(namespace, tokens)
 
     def _start_load(self, job: Load) -> None:
         if self._erasing[job.namespace.tenant]:
@@ -149,11 +132,11 @@ class DiskTier:
     def _run(self, write: _Write) -> None:
         job, outcome = write.job, 0
         if isinstance(job, Save):
-            with self._surviving("cannot save"):
-                self._save(job, write)
+            with self._log.surviving("cannot save"):
+                self._store.save(job, lambda: self._rest(write))
         else:
             outcome = ERASE_REFUSED
-            with self._surviving("cannot erase yet, so the tenant's files remain but are not used"):
+            with self._log.surviving("cannot erase yet, so the tenant's files remain but are not used"):
                 self._store.erase(job)
                 outcome = 0
         with self._changed:
@@ -168,32 +151,12 @@ class DiskTier:
     def _write_pins(self) -> None:
         if (pins := self._unwritten_pins) is None:
             return
-        with self._surviving("cannot record the named pins"):
+        with self._log.surviving("cannot record the named pins"):
             self._store.remember_pins(pins)
         with self._changed:
             if self._unwritten_pins is pins:
                 self._unwritten_pins = None
             self._changed.notify()
-
-    def _save(self, job: Save, write: _Write) -> None:
-        if self._store.needs_repair(job.namespace, job.tokens):
-            if not self._rest(write):
-                return
-            self._store.repair()
-        on_device = len(job.device_slots)
-        last_written = None
-        for segment in self._store.lacks(job.namespace, job.tokens):
-            if not self._rest(write):
-                break
-            start, end = segment.start, segment.start + segment.length
-            host_slots = job.host_slots[max(start - on_device, 0) : max(end - on_device, 0)]
-            state = self._rows.read(job.device_slots[start:end], host_slots)
-            if not self._store.put(job.namespace.tenant, segment, state):
-                break
-            last_written = segment
-        if last_written is not None:
-            self._store.catalog.touch(last_written.key)
-            self._store.commit()
 
     def _rest(self, write: _Write) -> bool:
         """Waits until the writer is within its duty cycle. False if the save is to be given up.

@@ -1,6 +1,5 @@
 """The catalog and the named pins as SQLite keeps them between runs."""
 
-import hashlib
 import json
 import os
 import sqlite3
@@ -28,10 +27,6 @@ CREATE TABLE pins (fingerprint, description, ids, checksum);
 """
 _PUT_SEGMENT = "INSERT OR REPLACE INTO segments VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
 _PUT_PIN = "INSERT INTO pins VALUES (?, ?, ?, ?)"
-
-
-def owner_of(tenant: str) -> bytes:
-    return hashlib.sha256(json.dumps(tenant).encode()).digest()
 
 
 @dataclass(slots=True)

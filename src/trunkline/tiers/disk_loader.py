@@ -36,7 +36,7 @@ class Loader:
     def load(self, job: Load) -> int:
         """Returns the tokens filled."""
         position = job.start
-        try:
+        with self._log.surviving("cannot load"):
             # The writer may replace a partial segment with a longer one under us, so look a second time.
             for _ in range(2):
                 for match in self._path(job, position):
@@ -45,8 +45,6 @@ class Loader:
                     position = match.end
                 else:
                     break
-        except Exception as error:  # the engine holds slots until a job ends, whatever went wrong
-            self._log.report("cannot load", error)
         return position - job.start
 
     def _path(self, job: Load, position: int) -> list[Match]:

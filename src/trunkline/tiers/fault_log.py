@@ -3,6 +3,8 @@
 import logging
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _QUIET_SECONDS = 60.0
 
@@ -19,3 +21,10 @@ class FaultLog:
         if now - self._last_logged.get(kind, -math.inf) >= _QUIET_SECONDS:
             self._last_logged[kind] = now
             self._logger.warning("%s: %s: %s", self._tier, what, cause)
+
+    @contextmanager
+    def surviving(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # the engine holds slots until a job ends, whatever went wrong
+            self.report(what, error)

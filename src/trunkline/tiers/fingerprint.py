@@ -1,5 +1,6 @@
 """Identifies a model by what its state depends on, never by its name."""
 
+import hashlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,8 +9,6 @@ import xxhash
 
 from trunkline.errors import StartupError
 from trunkline.hub import read_json
-
-_BLOCK_BYTES = 2**20
 
 
 def fingerprint(folder: Path, settings_that_matter: Mapping[str, str]) -> bytes:
@@ -23,11 +22,8 @@ def fingerprint(folder: Path, settings_that_matter: Mapping[str, str]) -> bytes:
 
 
 def _hash_file(path: Path) -> str:
-    digest = xxhash.xxh3_128()
     try:
         with path.open("rb") as file:
-            while block := file.read(_BLOCK_BYTES):
-                digest.update(block)
+            return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
     except OSError as error:
         raise StartupError(f"cannot read {path}: {error}") from None
-    return digest.hexdigest()

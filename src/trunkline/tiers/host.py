@@ -2,7 +2,6 @@
 
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -10,6 +9,7 @@ from torch import Tensor
 from trunkline.plan import HostCopy
 from trunkline.records import Slots
 from trunkline.runner.runner import Runner
+from trunkline.runner.runs import runs
 
 
 class HostTier:
@@ -53,12 +53,6 @@ class HostTier:
         for offset, host_slot, count in runs(copy.host_slots):
             for pool, host_pool in zip(self._pools, self._host_pools, strict=True):
                 move(pool, device_slots[offset : offset + count], host_pool[host_slot : host_slot + count])
-
-
-def runs(slots: Slots) -> list[tuple[int, int, int]]:
-    """The stretches of consecutive slots, each as (offset in `slots`, first slot, count)."""
-    edges = [0, *((slots[1:] != slots[:-1] + 1).nonzero()[0] + 1).tolist(), len(slots)]
-    return [(start, slots.item(start), end - start) for start, end in pairwise(edges)]
 
 
 def open_host_tier(runner: Runner, slots: int) -> HostTier:

@@ -8,6 +8,8 @@ from torch import Tensor
 from trunkline.plan import HostCopy, Notice, PinNotice, Save, StorageJob
 from trunkline.records import NamedPin, Namespace, Slots, Tokens
 
+HURRY_SECONDS = 0.25
+
 
 class Rows(Protocol):
     """Blocking access to tokens' state, from any thread.
@@ -50,10 +52,10 @@ class Storage(Protocol):
         """The deepest position before the last token at which a load could let a request start."""
 
     def hurry(self) -> None:
-        """A request is waiting for slots that saves hold: end those saves soon, written or not."""
+        """A request is waiting for slots that saves hold: end them in `HURRY_SECONDS`, written or not."""
 
     def named_pins(self) -> list[NamedPin]:
-        """As last remembered, by this process or an earlier one."""
+        """Those that an earlier process left. Asked for before any `remember_pins`."""
 
     def remember_pins(self, pins: list[NamedPin]) -> None:
         """Replaces the stored list, and waits a moment for that. Their state is the last to be evicted."""

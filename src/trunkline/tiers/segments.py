@@ -19,7 +19,7 @@ from trunkline.records import Namespace, Tokens, common_length
 
 FORMAT_VERSION = 1  # of keys, payloads and the index together
 SEGMENT_TOKENS = 128
-_ID_BYTES = 4
+ID_BYTES = 4
 _DTYPE_NAMES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 
 
@@ -39,13 +39,22 @@ class Segment(NamedTuple):
 
     @property
     def length(self) -> int:
-        return len(self.ids) // _ID_BYTES
+        return len(self.ids) // ID_BYTES
+
+    @property
+    def end(self) -> int:
+        return self.start + self.length
 
     def head(self, length: int) -> "Segment":
-        return Segment.under(self.parent, self.start, self.ids[: length * _ID_BYTES])
+        return Segment.under(self.parent, self.start, self.ids[: length * ID_BYTES])
 
     def common_length(self, sibling: "Segment") -> int:
         return common_length(self.ids, sibling.ids)
+
+
+def owner_of(tenant: str) -> bytes:
+    """Stands for the tenant in a store, so that a flush can find its segments."""
+    return hashlib.sha256(json.dumps(tenant).encode()).digest()
 
 
 def cut(fingerprint: bytes, namespace: Namespace, tokens: Tokens) -> Iterator[Segment]:

@@ -8,9 +8,8 @@ from contextlib import suppress
 from functools import partial
 
 from trunkline.plan import ERASE_REFUSED, Erase, Save, StorageJob
-from trunkline.tiers.disk import HURRY_SECONDS
 from trunkline.tiers.finite import FiniteCheck
-from trunkline.tiers.interface import Rows
+from trunkline.tiers.interface import HURRY_SECONDS, Rows
 from trunkline.tiers.shared_board import Board
 from trunkline.tiers.shared_jobs import AbandonedError, Jobs, Lane, Ticket
 from trunkline.tiers.shared_leases import Leases

@@ -98,7 +98,7 @@ class Jobs:
             return
         if job.claim:
             end = path[-1][1] if path else job.start
-            missing = [segment for segment in wanted if segment.start + segment.length > end]
+            missing = [segment for segment in wanted if segment.end > end]
             answer = self.leases.contest(job.claim, tenant, missing)
             with ticket.held():
                 job.claim.waiting, job.claim.end = answer
@@ -158,9 +158,9 @@ class Jobs:
         elif job.claim:  # the rest of its last segment is on the way
             segments = [segment for segment in segments if segment.length == SEGMENT_TOKENS]
         # A checkpoint goes first: a peer stops waiting when it sees the rows.
-        for segment in sorted(segments, key=lambda segment: segment.start + segment.length <= row_tokens):
+        for segment in sorted(segments, key=lambda segment: segment.end <= row_tokens):
             with ticket.held():
-                slots = job.device_slots[segment.start : segment.start + segment.length]
+                slots = job.device_slots[segment.start : segment.end]
                 pools = self.rows.read(slots, job.host_slots)
             if not self.finite.rows([pool[: max(0, row_tokens - segment.start)] for pool in pools]):
                 return False

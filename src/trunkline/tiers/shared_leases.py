@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from trunkline.plan import Claim
 from trunkline.tiers.segments import SEGMENT_TOKENS, Segment
-from trunkline.tiers.shared_link import Link, key_of
+from trunkline.tiers.shared_link import Link, key_of, set_bits
 from trunkline.tiers.shared_store import payload_key
 
 _LEASE_MILLISECONDS = 1000
@@ -84,11 +84,11 @@ class Leases:
         if outcome != _GRANTED:
             return outcome == _WAIT, 0
         self._held[claim] = _Lease(tenant, prefix + ours, whole, time.monotonic())
-        return False, whole[-1].start + SEGMENT_TOKENS
+        return False, whole[-1].end
 
     def published(self, claim: Claim, end: int) -> None:
         if (lease := self._held.get(claim)) and not lease.is_abandoned:
-            done = [segment for segment in lease.segments if segment.start + segment.length <= end]
+            done = [segment for segment in lease.segments if segment.end <= end]
             lease.segments, lease.advanced_at = lease.segments[len(done) :], time.monotonic()
             self._link.run(("UNLINK", _name_key(lease.tenant, segment)) for segment in done)
             self._renew(claim, lease)
@@ -121,5 +121,4 @@ class Leases:
                 ("GETRANGE", f"{lease.key}:wishes", 0, segments // 8),
             ]
         )
-        wished = (n for n in range(8 * len(bitmap)) if bitmap[n // 8] & (0x80 >> n % 8))
-        claim.wishes = [n * SEGMENT_TOKENS for n in wished][-_MOST_WISHES:]
+        claim.wishes = [number * SEGMENT_TOKENS for number in set_bits(bitmap)[-_MOST_WISHES:]]

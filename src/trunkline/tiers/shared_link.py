@@ -10,8 +10,8 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from trunkline.errors import StartupError
-from trunkline.tiers.disk_index import owner_of
 from trunkline.tiers.fault_log import FaultLog
+from trunkline.tiers.segments import owner_of
 
 Command: TypeAlias = tuple[str | bytes | int, ...]
 
@@ -21,6 +21,11 @@ _SOCKET_SECONDS = 2.0  # only background threads wait this long
 
 def key_of(kind: str, tenant: str, name: str = "") -> str:
     return f"trunkline:{_LAYOUT_VERSION}:{kind}:{owner_of(tenant).hex()[:32]}:{name}"
+
+
+def set_bits(bitmap: bytes) -> list[int]:
+    """The offsets that SETBIT has set, in order."""
+    return [offset for offset in range(8 * len(bitmap)) if bitmap[offset // 8] & (0x80 >> offset % 8)]
 
 
 class Link:
@@ -58,9 +63,10 @@ class Link:
 
     @contextmanager
     def surviving(self, what: str) -> Iterator[None]:
+        """As `FaultLog.surviving`, but it notes a lost connection and logs only the error's type."""
         try:
             yield
-        except Exception as error:  # the engine holds slots until a job ends, whatever went wrong
+        except Exception as error:
             if isinstance(error, redis.ConnectionError | redis.TimeoutError):
                 self.up = False
             self.log.report(what, type(error).__name__)  # a message may quote a command, even AUTH

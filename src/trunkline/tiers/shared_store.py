@@ -13,18 +13,25 @@ from torch import Tensor
 
 from trunkline.records import CHECKPOINT, Namespace, Tokens, with_checkpoint
 from trunkline.tiers.interface import Rows
-from trunkline.tiers.segments import SEGMENT_TOKENS, DamagedPayloadError, Segment, cut, decode, encode
-from trunkline.tiers.shared_link import Command, Link, key_of
+from trunkline.tiers.segments import (
+    ID_BYTES,
+    SEGMENT_TOKENS,
+    DamagedPayloadError,
+    Segment,
+    cut,
+    decode,
+    encode,
+)
+from trunkline.tiers.shared_link import Command, Link, key_of, set_bits
 
 _TTL_SECONDS = 24 * 3600  # after a segment's last use
 _MOST_CHILDREN = 4096  # listed; the others are still found whole
 _MOST_HEADER_BYTES = 2**14
 _STALE_HINTS = 4  # dropped by one look-up, before it gives up
-_ID_BYTES = array("i").itemsize
 _NEIGHBOURS = f"""
 local found = redis.call('ZRANGEBYLEX', KEYS[1], '[' .. ARGV[1], '+', 'LIMIT', 0, 1)
 found[#found + 1] = redis.call('ZREVRANGEBYLEX', KEYS[1], '(' .. ARGV[1], '-', 'LIMIT', 0, 1)[1]
-for i, ids in ipairs(found) do found[i] = ids:sub(1, {SEGMENT_TOKENS * _ID_BYTES}) end
+for i, ids in ipairs(found) do found[i] = ids:sub(1, {SEGMENT_TOKENS * ID_BYTES}) end
 return found
 """
 
@@ -65,7 +72,7 @@ class SharedStore:
     def match(self, tenant: str, wanted: list[Segment]) -> list[tuple[Segment, int]]:
         """The stored segments that cover the most of `wanted`, each with the position where it parts."""
         whole = [*self._present(tenant, wanted), False].index(False)
-        path = [(segment, segment.start + segment.length) for segment in wanted[:whole]]
+        path = [(segment, segment.end) for segment in wanted[:whole]]
         if whole < len(wanted) and (closest := self._closest(tenant, wanted[whole])):
             path.append((closest, closest.start + closest.common_length(wanted[whole])))
         return path
@@ -77,8 +84,8 @@ class SharedStore:
         bitmaps = self._link.run(("GETRANGE", _offsets_key(tenant, s), 0, last_byte) for s in segments)
         openings = []
         for segment, bitmap in zip(segments, bitmaps, strict=True):
-            for offset in range(min(segment.length, 8 * len(bitmap))):
-                if bitmap[offset // 8] & (0x80 >> offset % 8) and (at := segment.start + offset) > start:
+            for offset in set_bits(bitmap):
+                if start < (at := segment.start + offset) < segment.end:
                     ids = with_checkpoint(tokens[segment.start : at], min(size, SEGMENT_TOKENS - offset))
                     openings.append((at, Segment.under(segment.parent, segment.start, ids.tobytes())))
         present = self._present(tenant, [opening for _, opening in openings])
@@ -120,8 +127,8 @@ class SharedStore:
 
     def remove(self, tenant: str, segments: Iterable[Segment]) -> None:
         for segment in segments:
-            _, children, _ = keys = _keys(tenant, segment)
-            self._link.run([("UNLINK", keys[0]), ("ZREM", children, segment.ids)])
+            payload, children, _ = _keys(tenant, segment)
+            self._link.run([("UNLINK", payload), ("ZREM", children, segment.ids)])
 
     def erase(self, tenant: str, keep: list[tuple[Namespace, Tokens]], progress: Callable[[], None]) -> None:
         """Leaves no token but those of `keep`, in a payload or in a list."""
@@ -159,7 +166,7 @@ class SharedStore:
         for _ in range(_STALE_HINTS):
             listed = self._link.call("EVAL", _NEIGHBOURS, 1, _children_key(tenant, wanted), wanted.ids)
             siblings = [
-                Segment.under(wanted.parent, wanted.start, ids) for ids in listed if not len(ids) % _ID_BYTES
+                Segment.under(wanted.parent, wanted.start, ids) for ids in listed if not len(ids) % ID_BYTES
             ]
             closest = max(siblings, key=wanted.common_length, default=None)
             if closest is None or not closest.common_length(wanted):
