@@ -11,7 +11,7 @@ from tests.soak.node import wait_for
 
 _SETTLING_SECONDS = 60
 _POOLED_HANDLES = 12  # pools of threads and connections fill lazily
-_SHORTEST_JUDGED_LIFE = 240  # in samples
+_SHORTEST_JUDGED_SECONDS = 300
 _MOST_GROWTH_MIB = 4
 _OTHER_FILES = {"index.sqlite", "shared-flushes.txt"}
 
@@ -30,11 +30,10 @@ def holds_no_request(life, figures):
 
 def has_flat_memory(life, figures):
     """The first third of the last life is warm-up. The other two are compared by their medians."""
-    growth = {}
+    growth, is_judged = {}, life.watched_seconds >= _SHORTEST_JUDGED_SECONDS
     for name, samples in life.memory.items():
         third = max(1, len(samples) // 3)
         first, middle, last = (median(samples[at : at + third] or samples) for at in (0, third, 2 * third))
-        is_judged = len(samples) >= _SHORTEST_JUDGED_LIFE
         figures[f"{name} MiB"] = f"{first:.1f} > {middle:.1f} > {last:.1f}" + " (not judged)" * (
             not is_judged
         )
@@ -88,6 +87,6 @@ def holds_no_lease(store):
 
 
 def warnings_of(node):
-    """Each kind of logged line, with its count. They are shown, not judged: a busy machine causes some."""
+    """Each kind of warning, with its count. They are shown, not judged: a busy machine causes some."""
     lines = (line for life in node.lives for line in life.server.log().splitlines())
-    return Counter(repr(re.sub(r"\d+", "N", line)[:120]) for line in lines)
+    return Counter(repr(": ".join(line.split(": ")[1:3])) for line in lines if line.startswith("WARNING"))

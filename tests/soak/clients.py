@@ -20,7 +20,7 @@ class Crowd:
     def __init__(self, nodes, tally, seed, seconds):
         self.nodes, self.tally, self.seed = nodes, tally, seed
         self.longest_stall = max(5.0, min(60.0, seconds / 10))
-        self.seconds_between_flushes = min(90.0, seconds / 4)
+        self.rest_seconds = min(90.0, seconds / 4)  # after a flush, which would otherwise leave no hits
         self.leaving = threading.Event()
         self.lingering = []  # connections that are still open, and unread, once their clients have left
         self._began = time.monotonic()
@@ -48,6 +48,8 @@ class Client:
             self._acts = [self._hang_up if number % 2 else self._stall]
         elif number in (1, 2):
             self._acts = [self._flush]
+        elif number in (4, 5):
+            self._acts = [self._squeeze]
         else:
             self._acts = [self._converse] * 6 + [self._pin, self._explain, self._use_a_new_salt]
 
@@ -82,6 +84,12 @@ class Client:
         for _ in range(conversation.turns):
             ask = conversation.ask()
             conversation.hear(ask, caller.ask(ask))
+
+    def _squeeze(self, caller, dice):
+        """Its choices outgrow the device tier, so that somebody is preempted."""
+        options = {"n": 16, "max_tokens": 80, "seed": dice.getrandbits(32)}
+        caller.ask(lone_ask(caller.model, dice.choice(TENANTS), dice, self._document(dice), 400, **options))
+        self._crowd.leaving.wait(self._crowd.rest_seconds / 4)
 
     def _hang_up(self, caller, dice):
         ask = self._conversation(caller, dice).ask()
@@ -136,4 +144,4 @@ class Client:
         cache = caller.ask(ask).cache
         assert not cached_tokens(cache), f"tokens outlived a flush: {cache}"
         caller.count("calls", "flush")
-        self._crowd.leaving.wait(self._crowd.seconds_between_flushes)
+        self._crowd.leaving.wait(self._crowd.rest_seconds)

@@ -40,7 +40,7 @@ class Life:
         self.address = url.host, url.port
         self.processes = {"front": psutil.Process(server.process.pid), "engine": server.engine}
         self.handles_at_birth = self.handles()
-        self.born_at = time.monotonic()
+        self._born_at, self.watched_seconds = time.monotonic(), 0.0
         self.killed = False
         self.answered = deque(maxlen=100)
         self.memory = {name: [] for name in self.processes}  # resident MiB, about once a second
@@ -58,6 +58,7 @@ class Life:
         assert health.status_code == 200, f"/health gave {health.text}"
         for name, process in self.processes.items():
             self.memory[name].append(process.memory_info().rss / 2**20)
+        self.watched_seconds = time.monotonic() - self._born_at
 
     def read_counters(self):
         names = ("preemptions", "speculation_tokens", "speculation_steps")
@@ -91,7 +92,7 @@ class Node:
         self.thread.start()
 
     def last_life_seconds(self):
-        return time.monotonic() - life.born_at if (life := self.life) and not self._kills else 0
+        return life.watched_seconds if (life := self.life) and not self._kills else 0
 
     def retire(self):
         """Stops watching the server, and leaves it running."""
