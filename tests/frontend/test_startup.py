@@ -10,6 +10,7 @@ from trunkline.settings import Settings
     [
         ("rules.txt", b"one\ntwo"),
         ("rules.md", b"\xef\xbb\xbfone\r\ntwo\r\n"),
+        ("rules.TXT", b"one\r\ntwo\r\n\r\n \r\n"),
         ("rules.JSON", b'\xef\xbb\xbf{"messages":\r\n[{"role": "system", "content": "one\\ntwo"}]}\r\n'),
     ],
 )
@@ -29,6 +30,20 @@ def test_a_bad_pin_file_is_named(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(StartupError, match=name):
         read_pin_file(tmp_path / name)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be"])
+def test_a_pin_file_from_powershell_is_told_to_be_utf_8(tmp_path, encoding):
+    (tmp_path / "rules.txt").write_text("one\r\ntwo", encoding)
+    with pytest.raises(StartupError, match="save it as UTF-8"):
+        read_pin_file(tmp_path / "rules.txt")
+
+
+def test_a_huge_pin_file_is_refused_by_its_size(tmp_path):
+    with (tmp_path / "weights.bin").open("wb") as file:
+        file.truncate(32 * 2**20 + 1)
+    with pytest.raises(StartupError, match="over the limit of 32 MiB"):
+        read_pin_file(tmp_path / "weights.bin")
 
 
 def test_two_pin_files_cannot_replace_each_other(tmp_path):

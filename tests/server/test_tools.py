@@ -61,6 +61,24 @@ def test_one_call_ends_the_reply_unless_calls_may_be_parallel(actor):
     assert calls_of(ask(actor, False, [ASK], tools=TOOLS, parallel_tool_calls=False)) == SPOKEN[:1]
 
 
+@pytest.mark.parametrize("mode", ["auto", "required"])
+def test_allowed_tools_narrows_the_calls_and_keeps_the_prompt(actor, mode):
+    first = actor.chat([ASK], tools=TOOLS, max_tokens=40)["choices"][0]["message"]
+    assert [call["function"]["name"] for call in first["tool_calls"]] == ["get-weather", "note"]
+    allowed = {"mode": mode, "tools": [{"type": "function", "function": {"name": "note"}}]}
+    choice = {"type": "allowed_tools", "allowed_tools": allowed}
+    reply = actor.chat([ASK], tools=TOOLS, tool_choice=choice, max_tokens=80)
+    assert {call["function"]["name"] for call in reply["choices"][0]["message"]["tool_calls"]} == {"note"}
+    assert cached(reply) == reply["usage"]["prompt_tokens"] - 1
+
+    choice = {"type": "allowed_tools", "mode": mode, "tools": [{"type": "function", "name": "note"}]}
+    tools = [{"type": "function", **tool["function"]} for tool in TOOLS]
+    body = {"input": "Weather?", "tools": tools, "max_output_tokens": 80, "temperature": 0}
+    response = actor.post("/v1/responses", tool_choice=choice, **body)
+    assert {item["name"] for item in response["output"] if "name" in item} == {"note"}
+    assert response["tool_choice"] == choice
+
+
 def test_tool_choice_none_makes_no_call_and_keeps_the_prompt(actor):
     first = ask(actor, False, [ASK], tools=TOOLS)
     second = ask(actor, False, [ASK], tools=TOOLS, tool_choice="none", max_tokens=30, temperature=0)

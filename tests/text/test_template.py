@@ -34,3 +34,18 @@ def test_a_missing_or_failing_template_fails_only_the_request(tmp_path, source, 
     save_byte_tokenizer(tmp_path, template=source)
     with pytest.raises(RequestError, match=cause):
         load_template(tmp_path, None).render(HELLO)
+
+
+@pytest.mark.parametrize("ending", ["", "\r\n", "\r\n\r\n\r\n", "\n  \n"])
+def test_a_template_file_renders_the_same_from_any_editor(tmp_path, ending):
+    source = "{% for m in messages %}\r\n{{ m.content }}\r\n{% endfor %}" + ending
+    (tmp_path / "mine.jinja").write_bytes(source.encode("utf-8-sig"))
+    template = load_template(tmp_path, tmp_path / "mine.jinja")
+    assert template.render(Chat([{"role": "user", "content": "hi"}])) == "hi\n"
+
+
+@pytest.mark.parametrize(("content", "cause"), [(b"\r\n", "empty"), ("{{ 1 }}".encode("utf-16-le"), "UTF-8")])
+def test_a_template_file_that_is_no_template_is_refused(tmp_path, content, cause):
+    (tmp_path / "mine.jinja").write_bytes(content)
+    with pytest.raises(StartupError, match=cause):
+        load_template(tmp_path, tmp_path / "mine.jinja")

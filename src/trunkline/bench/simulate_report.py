@@ -8,9 +8,9 @@ from rich import box
 from rich.bar import Bar
 from rich.table import Column, Table
 
+from trunkline.bench.images import save_image
 from trunkline.bench.simulate import Outcome
 from trunkline.bench.simulate_trace import Prompt
-from trunkline.errors import StartupError
 
 
 def as_json(prompts: list[Prompt], eviction: str, outcomes: list[Outcome]) -> dict[str, Any]:
@@ -35,18 +35,6 @@ def as_table(outcomes: list[Outcome]) -> Table:
     return table
 
 
-def check_plot(file: Path) -> None:
-    """Refuses, before a long run, a plot that could not be made after it."""
-    try:
-        from matplotlib.backend_bases import FigureCanvasBase
-    except ImportError:
-        raise StartupError("--plot needs matplotlib: pip install matplotlib") from None
-    if file.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
-        raise StartupError(f"--plot takes an image's name, ending in .png, .svg or .pdf, not {file}")
-    if not file.parent.is_dir():
-        raise StartupError(f"--plot: the folder {file.parent} does not exist")
-
-
 def plot(outcomes: list[Outcome], title: str, file: Path) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter
@@ -65,7 +53,4 @@ def plot(outcomes: list[Outcome], title: str, file: Path) -> None:
     axes.margins(x=0.1)
     axes.minorticks_off()
     axes.grid(alpha=0.3)
-    try:
-        figure.savefig(file)
-    except OSError as error:
-        raise StartupError(f"cannot write {file}: {error.strerror}") from None
+    save_image(figure, file)

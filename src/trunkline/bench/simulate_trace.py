@@ -28,7 +28,7 @@ def read_trace(path: Path, block_size: int) -> list[Prompt]:
     numbers: dict[object, int] = {}
     prompts = []
     try:
-        with path.open(encoding="utf-8-sig", errors="replace") as lines:
+        with path.open(encoding="utf-8-sig", errors="surrogateescape") as lines:
             for line_number, line in enumerate(lines, 1):
                 if not line.strip():
                     continue
@@ -52,6 +52,8 @@ def _whole_if_possible(text: str) -> float:
 
 
 def _parse(line: str, block_size: int) -> tuple[int, list[object]]:
+    if "\0" in line:  # as UTF-16 has, which is what PowerShell's > writes
+        raise ValueError("not UTF-8 text (it has NUL bytes): save it as UTF-8")
     try:
         request = json.loads(line, parse_float=_whole_if_possible)
     except json.JSONDecodeError as error:

@@ -33,6 +33,7 @@ def simulate(
     from rich.console import Console
 
     from trunkline.bench import simulate_report as report
+    from trunkline.bench.images import check_image
     from trunkline.bench.simulate import parse_tokens
     from trunkline.bench.simulate_trace import read_trace
 
@@ -40,7 +41,7 @@ def simulate(
         raise StartupError(f"--eviction must be one of {', '.join(CHOICES['eviction'])}, not {eviction!r}")
     sizes = sorted({parse_tokens(text) for text in cache_tokens})
     if plot:
-        report.check_plot(plot)
+        check_image(plot)
     prompts = read_trace(trace, block_size)
     outcomes = [_replay_with_progress(prompts, size, eviction) for size in sizes]
     title = f"{trace.name}: {len(prompts):,} requests, {eviction} eviction"

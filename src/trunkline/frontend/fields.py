@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, NoReturn
 from trunkline.errors import RequestError
 
 INT32_MAX = 2**31 - 1
-_SECONDS_BY_UNIT = {"s": 1, "m": 60, "h": 3600, "d": 86400}
-_DURATION = r"^\s*([0-9]{1,9}(?:\.[0-9]+)?) ?([smhdSMHD])\s*$"
+_SECONDS_BY_UNIT = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_DURATION = r"^\s*([0-9]{1,9}(?:\.[0-9]+)?) ?([smhdSMHD]?)\s*$"
 
 
 class Kind(NamedTuple):

@@ -22,7 +22,7 @@ from trunkline.messages import (
     Flushed,
     Generated,
     ListPins,
-    Locate,
+    Peek,
     Prefilled,
     Report,
     Stats,
@@ -68,7 +68,7 @@ class Router:
                 self._send(Abort(generation.id))
 
     def ask(
-        self, command: Flush | Unpin | ListPins | Explain | Survey | Locate, kind: type[_Answer]
+        self, command: Flush | Unpin | ListPins | Explain | Survey | Peek, kind: type[_Answer]
     ) -> Future[_Answer]:
         """The engine's answer, which is an event of that `kind`, or else an `EngineError`."""
         if isinstance(command, Flush):

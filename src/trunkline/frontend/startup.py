@@ -16,7 +16,7 @@ from trunkline.frontend.router import Router
 from trunkline.hub import locate_model
 from trunkline.messages import EngineInfo
 from trunkline.settings import Settings
-from trunkline.text.template import load_template, read_text
+from trunkline.text.template import MAX_FILE_BYTES, load_template, read_text
 from trunkline.text.tokenizer import Tokenizer, load_tokenizer
 
 
@@ -55,15 +55,15 @@ def start_frontend(settings: Settings) -> Frontend:
 
 
 def read_pin_file(path: Path) -> Prefix:
-    text = read_text(path)
+    text = read_text(path, MAX_FILE_BYTES)
     with _blaming(path):
         if path.suffix.lower() == ".json":
             return read_prefix({"name": path.stem, **OBJECT.check(json.loads(text), "")})
         if not text.strip():
             raise ValueError("the file is empty")
-        return read_prefix(
-            {"name": path.stem, "messages": [{"role": "system", "content": text.rstrip("\n")}]}
-        )
+        end = len(text.rstrip())
+        content = text[:end] + text[end:].partition("\n")[0]  # without the blank lines at its end
+        return read_prefix({"name": path.stem, "messages": [{"role": "system", "content": content}]})
 
 
 def _read_pin_files(paths: tuple[Path, ...]) -> dict[Path, Prefix]:

@@ -18,7 +18,7 @@ from trunkline.frontend.generation import Generation
 from trunkline.frontend.journal import KEPT_SECONDS, PERIOD_SECONDS
 from trunkline.frontend.prepare import new_request_id
 from trunkline.frontend.request import PIN_NAME, Prefix
-from trunkline.messages import EXCERPT_TOKENS, Locate, Located, Survey, Surveyed
+from trunkline.messages import EXCERPT_TOKENS, Peek, Peeked, Survey, Surveyed
 from trunkline.records import Tokens
 from trunkline.server.exchange import WholeReply
 from trunkline.server.service import Authorized
@@ -104,8 +104,8 @@ async def activity(call: Authorized) -> Response:
 async def pin_block(call: Authorized) -> Response:
     frontend = call.service.frontend
     fields = await call.translate(lambda body: _PIN.check(body, ""))
-    locate = Locate(new_request_id(), call.tenant, fields["block"])
-    found = (await asyncio.wrap_future(frontend.router.ask(locate, Located))).prefix
+    locate = Peek(new_request_id(), call.tenant, fields["block"])
+    found = (await asyncio.wrap_future(frontend.router.ask(locate, Peeked))).prefix
     if found is None:
         raise HTTPException(404, "that part of the tree has changed: choose it again")
     namespace, tokens = found

@@ -1,6 +1,7 @@
 """Renders chats with a model's template, and finds where their messages end."""
 
 import contextlib
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -15,6 +16,7 @@ from trunkline.text.layout import Layout, common_characters
 from trunkline.text.reply import END_THINK, THINK, Thinking
 from trunkline.text.tokenizer import read_tokenizer_config
 
+MAX_FILE_BYTES = 32 * 2**20  # a template or a pin
 _RESERVED_VARIABLES = frozenset(
     {"messages", "tools", "documents", "conversations", "chat_template", "return_assistant_tokens_mask"}
     | {"add_generation_prompt", "continue_final_message"}
@@ -126,17 +128,35 @@ def _render_all(source: str, conversations: list[Any], variables: Mapping[str, A
     return list(rendered[0])
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, max_bytes: float = math.inf) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise StartupError(f"cannot read {path} as UTF-8 text: {error}") from None
+        if path.stat().st_size > max_bytes:
+            raise StartupError(f"{path} is over the limit of {max_bytes / 2**20:g} MiB")
+        text = path.read_text(encoding="utf-8-sig")
+        if "\0" in text:  # UTF-16 without a byte-order mark passes for UTF-8
+            raise UnicodeError("it has NUL bytes")
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeError as error:
+        raise StartupError(f"{path} is not UTF-8 text ({error}): save it as UTF-8") from None
+    return text
+
+
+def _read_override(path: Path) -> str:
+    """Blank lines after a template's last tag are an editor's, and would end every prompt."""
+    source = read_text(path, MAX_FILE_BYTES)
+    if not source.strip():
+        raise StartupError(f"--chat-template {path} is empty")
+    return source.rstrip() if source.rstrip().endswith(("%}", "}}", "#}")) else source
 
 
 def load_template(folder: Path, override: Path | None) -> ChatTemplate:
     config = read_tokenizer_config(folder)
-    path = override or folder / "chat_template.jinja"
-    source = read_text(path) if override or path.is_file() else config.get("chat_template")
+    source, own = config.get("chat_template"), folder / "chat_template.jinja"
+    if override:
+        source = _read_override(override)
+    elif own.is_file():
+        source = read_text(own)
     if isinstance(source, list):
         source = {entry["name"]: entry["template"] for entry in source}.get("default")
     if source is not None:

@@ -1,0 +1,109 @@
+"""/openapi.json is true: bodies drawn from it get only the statuses and the shapes that it promises."""
+
+import random
+
+import pytest
+
+from tests.text.families import TOOLS
+
+USER = [{"role": "user", "content": "hi"}]
+CHAT = {"messages": USER, "max_tokens": 20}
+VALID = {
+    "/v1/completions": {"prompt": "hi", "max_tokens": 2, "logprobs": 1, "echo": True},
+    "/v1/chat/completions": {**CHAT, "tools": TOOLS, "logprobs": True, "top_logprobs": 1},
+    "/v1/responses": {
+        "input": "hi",
+        "max_output_tokens": 20,
+        "tools": [{"type": "function", "name": "note"}],
+    },
+    "/v1/messages": {
+        **CHAT,
+        "tools": [{"name": "note", "input_schema": {}}],
+        "thinking": {"type": "enabled"},
+    },
+    "/v1/messages/count_tokens": CHAT,
+    "/generate": {"text": "hi", "sampling_params": {"max_new_tokens": 2}},
+    "/v1/prefixes": {"name": "drawn", "prompt": "hi"},
+    "/v1/cache/explain": CHAT,
+    "/tokenize": {"prompt": "hi"},
+    "/detokenize": {"tokens": [5]},
+}
+LENGTHS = {"max_tokens", "max_completion_tokens", "max_output_tokens", "sampling_params", "n"}  # stay short
+TYPES = {
+    **{"null": [type(None)], "boolean": [bool], "integer": [int], "number": [int, float]},
+    **{"string": [str], "array": [list], "object": [dict]},
+}
+
+
+def fits(value, schema):
+    """Stricter than JSON Schema: a reply may have no key that the spec leaves out."""
+    if "anyOf" in schema:
+        return any(fits(value, each) for each in schema["anyOf"])
+    if "const" in schema:
+        return value == schema["const"]
+    if type(value) not in TYPES[schema["type"]]:
+        return False
+    if "properties" in schema:
+        known = schema["properties"]
+        return {*schema["required"]} <= {*value} <= {*known} and all(fits(value[k], known[k]) for k in value)
+    return "items" not in schema or all(fits(item, schema["items"]) for item in value)
+
+
+def draw(schema, rng):
+    if "anyOf" in schema:
+        return draw(rng.choice(schema["anyOf"]), rng)
+    if "enum" in schema:
+        return rng.choice(schema["enum"])
+    match schema["type"]:
+        case "object":
+            fields, required = schema.get("properties", {}), schema.get("required", ())
+            return {
+                key: draw(kind, rng) for key, kind in fields.items() if key in required or rng.random() < 0.3
+            }
+        case "array":
+            return [draw(schema["items"], rng) for _ in range(schema.get("minItems", 0) + rng.randrange(2))]
+        case "integer" | "number":
+            return rng.choice([schema["minimum"], 1, schema.get("maximum", 7)])
+        case "string":
+            return rng.choice(["5m", "note", "é\0"])
+    return rng.choice([True, False]) if schema["type"] == "boolean" else None
+
+
+@pytest.fixture(scope="module")
+def paths(shared_actor):
+    return shared_actor.http.get("/openapi.json").json()["paths"]
+
+
+def assert_promised(response, operation):
+    assert response.status_code < 500, response.text
+    kind = response.headers["content-type"].partition(";")[0]
+    schema = operation["responses"][str(response.status_code)]["content"][kind]["schema"]
+    assert fits(response.json() if kind == "application/json" else response.text, schema), response.text
+
+
+def test_every_route_with_a_body_has_a_sample(paths):
+    assert {path for path in paths if "requestBody" in paths[path].get("post", ())} == VALID.keys()
+
+
+@pytest.mark.parametrize("path", VALID)
+def test_bodies_drawn_from_the_spec_get_the_replies_that_it_describes(actor, paths, path):
+    operation, rng = paths[path]["post"], random.Random(path)
+    schema = operation["requestBody"]["content"]["application/json"]["schema"]
+    fields = schema.get("anyOf", [schema])[0]["properties"]
+    names, statuses = sorted(fields.keys() - LENGTHS), []
+    for changed in [[], *(rng.choices(names, k=2) for _ in range(25))]:
+        response = actor.http.post(path, json=VALID[path] | {key: draw(fields[key], rng) for key in changed})
+        assert_promised(response, operation)
+        statuses.append(response.status_code)
+    assert statuses[0] == 200
+    assert statuses.count(200) > 5
+    assert_promised(actor.http.post(path, content="[]"), operation)
+
+
+def test_routes_without_a_body_get_the_replies_that_the_spec_describes(actor, paths):
+    for path, operations in paths.items():
+        for method, operation in operations.items():
+            if "requestBody" not in operation:
+                actor.post("/v1/prefixes", name="{name}", prompt="hi", ttl=60)
+                assert_promised(actor.http.request(method, path), operation)
+    assert_promised(actor.http.delete("/v1/prefixes/none"), paths["/v1/prefixes/{name}"]["delete"])
