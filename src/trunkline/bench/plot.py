@@ -94,8 +94,8 @@ def draw(pairs: Sequence[Pair], names: Sequence[str], path: Path) -> None:
         axes.set(xticks=[], xlim=(0, right), ylim=(len(pairs) - 0.5, -0.5), frame_on=False)
         axes.tick_params(length=0, pad=10)
         axes.set_title("Longer is faster", loc="right", fontsize=11, color=_FAINT_INK, pad=10)
-        place = {"loc": "lower left", "bbox_to_anchor": (0, 1), "borderaxespad": 0.3, "borderpad": 0}
-        axes.legend(axes.containers, names, ncols=2, frameon=False, handlelength=1, **place)
+        style: dict[str, Any] = {"frameon": False, "handlelength": 1, "borderaxespad": 0.3, "borderpad": 0}
+        axes.legend(axes.containers, names, loc="lower left", bbox_to_anchor=(0, 1), ncols=2, **style)
         save_image(figure, path)
 
 

@@ -58,9 +58,8 @@ class Speculation:
         texts, replies = cycle(WORK[work]), []
         tokens, seconds = 0, 0.0
         for _ in range(-(-len(WORK[work]) // users)):
-            asked = [
-                in_background(partial(server.chat, text, self.output_tokens)) for text in islice(texts, users)
-            ]
+            chats = [partial(server.chat, text, self.output_tokens) for text in islice(texts, users)]
+            asked = list(map(in_background, chats))
             batch = [future.result() for future in asked]
             began = batch[0].first_token_at if users == 1 else min(reply.sent_at for reply in batch)
             tokens += sum(reply.output_tokens for reply in batch) - (users == 1)
@@ -71,6 +70,5 @@ class Speculation:
 
 def _acceptance_length(replies: Sequence[Reply]) -> float | None:
     steps = sum(reply.verifying_steps for reply in replies)
-    return (
-        sum(reply.verifying_steps * reply.acceptance_length for reply in replies) / steps if steps else None
-    )
+    tokens = sum(reply.verifying_steps * reply.acceptance_length for reply in replies)
+    return tokens / steps if steps else None
