@@ -96,6 +96,7 @@ def test_a_bom_crlf_and_blank_lines_change_nothing(run):
     [
         (b'{"input_length": 5', "not JSON"),
         (b"\xff\xfe", "not JSON"),
+        (line([1]).encode("utf-16"), "save it as UTF-8"),
         (b"[1]", "not a JSON object"),
         (b'{"input_length": 5}', "hash_ids is missing"),
         (line([1], -1).encode(), "input_length must be an integer"),

@@ -70,6 +70,7 @@ CHAT_FAULTS = [
         for schema in BAD_SCHEMAS
     ),
     ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
+    ({"chat_template_kwargs": dict.fromkeys(range(1025))}, "chat_template_kwargs"),
     ({"top_logprobs": 2}, "top_logprobs"),
 ]
 
@@ -149,11 +150,12 @@ def test_a_body_over_the_limit_is_refused_whether_or_not_it_says_its_size(server
         assert (response.status_code, response.json()["error"]["code"]) == (413, "request_too_large")
 
 
+def test_a_body_of_too_many_keys_is_refused_but_quoted_ones_do_not_count(server):
+    keys = '"k": 1, ' * 2**20
+    response = server.http.post("/tokenize", content=f'{{{keys}"prompt": "hi"}}')
+    assert response.json()["error"]["message"] == "the body has more than 1048576 keys"
+    server.post("/tokenize", prompt="hi", ignored=keys)
+
+
 def test_an_unknown_route_gets_an_error_in_the_usual_shape(server):
     assert server.post("/v1/nothing", status=404)["error"]["code"] == "not_found"
-
-
-def test_an_echo_too_large_to_hold_is_refused(server):
-    body = {"prompt": [5] * 1000, "echo": True, "logprobs": 20, "n": 128}
-    reply = server.http.post("/v1/completions", json=body)
-    assert (reply.status_code, reply.json()["error"]["param"]) == (400, "echo")

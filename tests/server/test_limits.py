@@ -21,8 +21,11 @@ IDS = list(range(320))
         ({"prompt": [UNFIT] * 1025}, "never fit a queue of 1024"),
         ({"prompt": [UNFIT, ""]}, "prompt is empty"),
         ({"prompt": [UNFIT] * 33, "n": 128}, "at most 4096"),
-        ({"prompt": [UNFIT] * 1000, "stop_token_ids": IDS * 7}, "2240 entries for each of 1000 choices"),
-        ({"prompt": [UNFIT] * 8, "n": 128, "logit_bias": dict.fromkeys(range(2049), 1)}, "2049 entries for"),
+        ({"prompt": [UNFIT] * 1000, "stop_token_ids": IDS * 7}, "2240 entries, which"),
+        (
+            {"prompt": [UNFIT] * 8, "n": 128, "logit_bias": dict.fromkeys(range(2049), 1)},
+            "2049 entries, which",
+        ),
         ({"prompt": UNFIT, "logit_bias": dict.fromkeys(range(2**19 + 1), "bad")}, "limit of 524288"),
         ({"prompt": [[5] * 2000, UNFIT], "n": 128, "echo": True, "logprobs": 4}, "limit of 1048576"),
     ],

@@ -78,7 +78,12 @@ def assert_promised(response, operation):
     assert response.status_code < 500, response.text
     kind = response.headers["content-type"].partition(";")[0]
     schema = operation["responses"][str(response.status_code)]["content"][kind]["schema"]
-    assert fits(response.json() if kind == "application/json" else response.text, schema), response.text
+    if kind == "text/event-stream":
+        blocks = [block.splitlines() for block in response.text.strip().split("\n\n")]
+        values = [dict(line.split(": ", 1) for line in lines) for lines in blocks if lines[0][0] != ":"]
+    else:
+        values = [response.json() if kind == "application/json" else response.text]
+    assert all(fits(value, schema) for value in values), response.text
 
 
 def test_every_route_with_a_body_has_a_sample(paths):
@@ -91,11 +96,12 @@ def test_bodies_drawn_from_the_spec_get_the_replies_that_it_describes(actor, pat
     schema = operation["requestBody"]["content"]["application/json"]["schema"]
     fields = schema.get("anyOf", [schema])[0]["properties"]
     names, statuses = sorted(fields.keys() - LENGTHS), []
-    for changed in [[], *(rng.choices(names, k=2) for _ in range(25))]:
-        response = actor.http.post(path, json=VALID[path] | {key: draw(fields[key], rng) for key in changed})
+    drawn = [{key: draw(fields[key], rng) for key in rng.choices(names, k=2)} for _ in range(25)]
+    for changes in [{}, {"stream": True}, *drawn]:
+        response = actor.http.post(path, json=VALID[path] | changes)
         assert_promised(response, operation)
         statuses.append(response.status_code)
-    assert statuses[0] == 200
+    assert statuses[:2] == [200, 200]
     assert statuses.count(200) > 5
     assert_promised(actor.http.post(path, content="[]"), operation)
 
@@ -107,3 +113,9 @@ def test_routes_without_a_body_get_the_replies_that_the_spec_describes(actor, pa
                 actor.post("/v1/prefixes", name="{name}", prompt="hi", ttl=60)
                 assert_promised(actor.http.request(method, path), operation)
     assert_promised(actor.http.delete("/v1/prefixes/none"), paths["/v1/prefixes/{name}"]["delete"])
+
+
+def test_a_wrong_method_is_told_all_of_the_right_ones(actor, paths):
+    for path, operations in paths.items():
+        allowed = actor.http.put(path).headers["allow"].lower().split(", ")
+        assert set(allowed) - {"head"} == operations.keys()

@@ -107,7 +107,6 @@ def test_the_next_turn_tokenizes_only_its_news_wherever_the_cut_was(tokenizer, t
     tokenizer.encode_with_cuts(first, [99], namespace=ANN)
     tokenized.clear()
     assert tokenizer.count_if_far_over(first + "more", 100_000, namespace=ANN) is None
-    assert tokenizer.count_if_far_over(first + "more", 1000, namespace=ANN) > 1000
     assert tokenizer.encode_with_cuts(first + "more", [103], namespace=ANN)[1] == [101]
     tokenizer.encode_with_cuts(first + "more", [], namespace=ANN)
     assert tokenized == ["</s>more"]

@@ -4,6 +4,7 @@ from transformers import PreTrainedTokenizerFast
 from tests.text.vocabulary import save_byte_tokenizer
 from trunkline.errors import RequestError, StartupError
 from trunkline.hub import locate_model
+from trunkline.records import Namespace
 from trunkline.text.stream import Detokenizer
 from trunkline.text.template import Chat, load_template
 from trunkline.text.tokenizer import load_tokenizer
@@ -50,3 +51,14 @@ def test_a_damaged_tokenizer_is_named(tmp_path):
     (tmp_path / "tokenizer.json").write_text("{")
     with pytest.raises(StartupError, match=r"tokenizer\.json"):
         load_tokenizer(tmp_path, required=True)
+
+
+def test_a_huge_text_is_counted_first_unless_it_is_remembered(tmp_path, monkeypatch):
+    monkeypatch.setattr("trunkline.text.tokenizer._SLICE_CHARS", 500)
+    monkeypatch.setattr("trunkline.text.tokenizer._SAFE_BYTES", 1000)
+    save_byte_tokenizer(tmp_path)
+    tokenizer, text, ann = load_tokenizer(tmp_path, required=True), "é" * 900 + "</s>", Namespace("ann")
+    assert 800 < tokenizer.count_if_far_over(text, 800, namespace=ann) < 1801
+    tokenizer.encode(text, add_special_tokens=False, namespace=ann)
+    assert tokenizer.count_if_far_over(text + "more", 800, namespace=ann) is None
+    assert tokenizer.count_if_far_over(text, 800, namespace=Namespace("bob")) > 800

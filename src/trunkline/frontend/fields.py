@@ -94,6 +94,15 @@ def list_of(kind: Kind, shortest: int, longest: int) -> Kind:
     return Kind(check, {"type": "array", "items": kind.schema, "minItems": shortest, "maxItems": longest})
 
 
+def object_of(most_keys: int) -> Kind:
+    def check(value: Any, name: str) -> Any:
+        if len(_check_object(value, name)) > most_keys:
+            raise RequestError(f"{name} has {len(value)} entries, past the limit of {most_keys}", name)
+        return value
+
+    return Kind(check, {"type": "object", "maxProperties": most_keys})
+
+
 def string_or(text: Kind, other: Kind) -> Kind:
     def check(value: Any, name: str) -> Any:
         return (text if isinstance(value, str) else other).check(value, name)
@@ -126,6 +135,19 @@ def record(fields: Mapping[str, Kind], required: Collection[str] = ()) -> Kind:
 
 def _or_null(schema: dict[str, Any] | None) -> dict[str, Any]:
     return {"anyOf": [*schema.get("anyOf", [schema]), {"type": "null"}]} if schema else {"type": "null"}
+
+
+def with_either(first: str, second: str, kind: Kind) -> Kind:
+    """A record that must have exactly one of two fields."""
+
+    def check(value: Any, name: str) -> Any:
+        checked = kind.check(value, name)
+        if (first in checked) == (second in checked):
+            raise RequestError(f"give either {first} or {second}", first)
+        return checked
+
+    given = [{"required": [key], "properties": {key: {"not": {"type": "null"}}}} for key in (first, second)]
+    return Kind(check, {**(kind.schema or {}), "oneOf": given})
 
 
 def variant(key: str, kinds: Mapping[str, Kind], default: str | None = None) -> Kind:
@@ -161,7 +183,11 @@ def unsupported(*harmless: Any) -> Kind:
         if value not in harmless:
             raise RequestError(f"{name} is not supported, and ignoring it would change the answer", name)
 
-    return Kind(check, {"enum": list(harmless), "description": "Not supported."} if harmless else None)
+    # Python takes true and false for 1 and 0, and JSON does not.
+    values = [each for each in harmless if each not in (0, 1)] + [
+        each for each in (0, 1, False, True) if each in harmless
+    ]
+    return Kind(check, {"enum": values, "description": "Not supported."} if values else None)
 
 
 def _check_boolean(value: Any, name: str) -> bool:

@@ -13,7 +13,6 @@ from trunkline.frontend.fields import (
     BOOLEAN,
     DURATION,
     INT32_MAX,
-    OBJECT,
     SECONDS,
     STRING,
     TOKEN_IDS,
@@ -22,10 +21,12 @@ from trunkline.frontend.fields import (
     integer,
     list_of,
     number,
+    object_of,
     record,
     refuse,
     string,
     string_or,
+    with_either,
 )
 from trunkline.frontend.tools import RESPONSE_FORMAT
 from trunkline.messages import MAX_CHOICES
@@ -33,19 +34,17 @@ from trunkline.records import Tokens
 
 MAX_PROMPTS = 2048
 _MAX_CHOICES_IN_ALL = 4096
-_MAX_BIASES = 2**19  # twice the largest vocabulary
 _MAX_LISTED_IN_ALL = 2**21  # biases or stop tokens, of which the engine holds a copy for each choice
 
 _BIAS = number(-100, 100)
+_BIASES = object_of(2**19)  # twice the largest vocabulary
 _STOP = string(0, 1024)
 _STOPS = string_or(converted(_STOP, lambda stop: [stop]), list_of(_STOP, 0, 256))
 
 
 def _check_logit_bias(value: Any, name: str) -> dict[int, float]:
-    if len(OBJECT.check(value, name)) > _MAX_BIASES:
-        raise RequestError(f"{name} has {len(value)} entries, past the limit of {_MAX_BIASES}", name)
     biases = {}
-    for token, bias in value.items():
+    for token, bias in _BIASES.check(value, name).items():
         if not re.fullmatch(r"[0-9]{1,9}", str(token)):
             refuse(name, "keyed by token ids", token)
         biases[int(token)] = _BIAS.check(bias, f"{name}.{token}")
@@ -54,7 +53,11 @@ def _check_logit_bias(value: Any, name: str) -> dict[int, float]:
 
 _LOGIT_BIAS = Kind(
     _check_logit_bias,
-    {"type": "object", "propertyNames": {"pattern": "^[0-9]{1,9}$"}, "additionalProperties": _BIAS.schema},
+    {
+        **(_BIASES.schema or {}),
+        "propertyNames": {"pattern": "^[0-9]{1,9}$"},
+        "additionalProperties": _BIAS.schema,
+    },
 )
 
 
@@ -128,8 +131,8 @@ def check_batch(requests: Sequence[Request]) -> None:
         raise RequestError(f"n times the number of prompts must be at most {_MAX_CHOICES_IN_ALL}", "n")
     for name, listed in (("logit_bias", options.logit_bias), ("stop_token_ids", options.stop_token_ids)):
         if len(listed) * choices > _MAX_LISTED_IN_ALL:
-            message = f"{name} has {len(listed)} entries for each of {choices} choices"
-            raise RequestError(f"{message}, past the limit of {_MAX_LISTED_IN_ALL} in all", name)
+            message = f"{name} has {len(listed)} entries, which times n and the number of prompts"
+            raise RequestError(f"{message} must be at most {_MAX_LISTED_IN_ALL}", name)
 
 
 @dataclass(frozen=True)
@@ -158,21 +161,23 @@ def _check_prompts(value: Any, name: str) -> Any:
 PROMPTS = Kind(_check_prompts, {"anyOf": [STRING.schema, TOKEN_IDS.schema, _PROMPT_LIST.schema]})
 
 PIN_NAME = string(1, 256)
-PREFIX = record(
-    {
-        "name": PIN_NAME,
-        "prompt": PROMPT,
-        "ttl": DURATION,
-        "cache_salt": OPTION_FIELDS["cache_salt"],
-        **{name: CHAT_FIELDS[name] for name in ("messages", "chat_template_kwargs", "tools")},
-    },
-    required=["name"],
+PREFIX = with_either(
+    "prompt",
+    "messages",
+    record(
+        {
+            "name": PIN_NAME,
+            "prompt": PROMPT,
+            "ttl": DURATION,
+            "cache_salt": OPTION_FIELDS["cache_salt"],
+            **{name: CHAT_FIELDS[name] for name in ("messages", "chat_template_kwargs", "tools")},
+        },
+        required=["name"],
+    ),
 )
 
 
 def read_prompt_or_messages(checked: Mapping[str, Any]) -> Prompt:
-    if ("prompt" in checked) == ("messages" in checked):
-        raise RequestError("give either prompt or messages", "prompt")
     prompt: Prompt = checked["prompt"] if "prompt" in checked else read_conversation(checked)
     return prompt
 

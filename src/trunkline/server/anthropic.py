@@ -8,6 +8,7 @@ from fastapi import APIRouter, Response
 
 from trunkline.frontend.conversation import (
     CACHE_CONTROL,
+    CHAT_FIELDS,
     MAX_MESSAGES,
     MEDIA_PART,
     TEXT_PART,
@@ -105,7 +106,7 @@ _BODY = record(
         "max_tokens": OPTION_FIELDS["max_tokens"],
         "stop_sequences": OPTION_FIELDS["stop"],
         "stream": BOOLEAN,
-        "chat_template_kwargs": OBJECT,
+        "chat_template_kwargs": CHAT_FIELDS["chat_template_kwargs"],
         **SHARED_OPTION_FIELDS,
         "mcp_servers": unsupported([]),
     },

@@ -5,9 +5,11 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
+from starlette.routing import Match
 
 from trunkline.errors import ContextError, NotFiniteError, PinBudgetError, RequestError
 
+_METHODS = ("GET", "HEAD", "POST", "DELETE")
 _CODE_BY_STATUS = {
     401: "invalid_api_key",
     404: "not_found",
@@ -53,5 +55,12 @@ def anthropic_error_body(error: Exception) -> dict[str, Any]:
 
 async def answer_error(request: Request, error: Exception) -> Response:
     headers = error.headers if isinstance(error, HTTPException) else None
+    if status_of(error) == 405:  # Starlette would name only the methods of the path's first route
+        headers = {"Allow": ", ".join(method for method in _METHODS if _is_routed(request, method))}
     shape = anthropic_error_body if request.scope["path"].startswith("/v1/messages") else error_body
     return JSONResponse(shape(error), status_of(error), headers)
+
+
+def _is_routed(request: Request, method: str) -> bool:
+    scope = {**request.scope, "method": method}
+    return any(route.matches(scope)[0] is Match.FULL for route in request.app.routes)

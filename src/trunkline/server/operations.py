@@ -9,7 +9,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from trunkline.errors import EngineError, RequestError
 from trunkline.frontend.conversation import CHAT_FIELDS
-from trunkline.frontend.fields import TOKEN_IDS, record
+from trunkline.frontend.fields import TOKEN_IDS, record, with_either
 from trunkline.frontend.request import OPTION_FIELDS, PROMPT, Options, read_prompt_or_messages
 from trunkline.server.service import Authorized, Public
 from trunkline.server.spec import operation
@@ -20,8 +20,10 @@ router = APIRouter(tags=["Operations"])
 STALL_SECONDS = 60.0  # one step of a large model on a small CPU can take tens of seconds
 _TOKENIZE_LIMIT = 2**18  # tokens; the context instead, if that is longer
 
-_TOKENIZE = record(
-    {"prompt": PROMPT, **CHAT_FIELDS, "add_special_tokens": OPTION_FIELDS["add_special_tokens"]}
+_TOKENIZE = with_either(
+    "prompt",
+    "messages",
+    record({"prompt": PROMPT, **CHAT_FIELDS, "add_special_tokens": OPTION_FIELDS["add_special_tokens"]}),
 )
 _TOKENIZED = {"count": int, "max_model_len": int, "tokens": [int]}
 _DETOKENIZE = record({"tokens": TOKEN_IDS}, required=["tokens"])

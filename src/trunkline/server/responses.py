@@ -8,6 +8,7 @@ from fastapi import APIRouter, Response
 from trunkline.errors import RequestError
 from trunkline.frontend.conversation import (
     CACHE_CONTROL,
+    CHAT_FIELDS,
     MAX_MESSAGES,
     MEDIA_PART,
     content_of,
@@ -92,7 +93,7 @@ _BODY = record(
         "max_output_tokens": OPTION_FIELDS["max_tokens"],
         "metadata": OBJECT,
         "stream": BOOLEAN,
-        "chat_template_kwargs": OBJECT,
+        "chat_template_kwargs": CHAT_FIELDS["chat_template_kwargs"],
         **RETENTION_FIELDS,
         **SHARED_OPTION_FIELDS,
         "background": unsupported(False),

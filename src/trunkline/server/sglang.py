@@ -8,8 +8,7 @@ from typing import Any
 from fastapi import APIRouter, Response
 
 from trunkline import __version__
-from trunkline.errors import RequestError
-from trunkline.frontend.fields import BOOLEAN, record, unsupported
+from trunkline.frontend.fields import BOOLEAN, record, unsupported, with_either
 from trunkline.frontend.generation import Generation
 from trunkline.frontend.prepare import Job, new_request_id
 from trunkline.frontend.request import OPTION_FIELDS, PROMPTS, Options, Request, is_prompt_list
@@ -43,17 +42,21 @@ _SAMPLING = record(
         "n": unsupported(1),
     }
 )
-_GENERATE = record(
-    {
-        "text": PROMPTS,
-        "input_ids": PROMPTS,
-        "sampling_params": _SAMPLING,
-        "stream": BOOLEAN,
-        **{name: OPTION_FIELDS[name] for name in _CACHE_OPTIONS},
-        **dict.fromkeys(["image_data", "audio_data", "video_data", "input_embeds"], unsupported([])),
-        **dict.fromkeys(["lora_path", "custom_logit_processor", "session_params"], unsupported("")),
-        "return_logprob": unsupported(False),
-    }
+_GENERATE = with_either(
+    "text",
+    "input_ids",
+    record(
+        {
+            "text": PROMPTS,
+            "input_ids": PROMPTS,
+            "sampling_params": _SAMPLING,
+            "stream": BOOLEAN,
+            **{name: OPTION_FIELDS[name] for name in _CACHE_OPTIONS},
+            **dict.fromkeys(["image_data", "audio_data", "video_data", "input_embeds"], unsupported([])),
+            **dict.fromkeys(["lora_path", "custom_logit_processor", "session_params"], unsupported("")),
+            "return_logprob": unsupported(False),
+        }
+    ),
 )
 
 
@@ -106,8 +109,6 @@ async def generate(call: Authorized) -> Response:
 
     def read(body: Any) -> tuple[list[Job], bool, bool]:
         fields = _GENERATE.check(body, "")
-        if ("text" in fields) == ("input_ids" in fields):
-            raise RequestError("give either text or input_ids", "text")
         name = "text" if "text" in fields else "input_ids"
         given = fields.get("sampling_params", {})
         sampling = {ours: given[theirs] for theirs, ours in _OUR_NAMES.items() if theirs in given}

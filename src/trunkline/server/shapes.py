@@ -10,6 +10,7 @@ from trunkline.records import CACHE_SOURCES
 
 Shape: TypeAlias = Any
 
+EVENT = {"event?": str, "data": str}  # of a stream
 ERROR = {"error": {"message": str, "type": str, "param": (str, None), "code": (str, None)}}
 ANTHROPIC_ERROR = {"type": "error", "error": {"type": str, "message": str}}
 

@@ -9,7 +9,14 @@ from fastapi import FastAPI
 from trunkline.frontend.fields import Kind
 from trunkline.server import shapes
 
-_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", dict: "object", None: "null"}
+_TYPES: dict[Any, str] = {
+    str: "string",
+    int: "integer",
+    float: "number",
+    bool: "boolean",
+    dict: "object",
+    None: "null",
+}
 
 
 def operation(
@@ -21,7 +28,7 @@ def operation(
     """
     content = _json(_schema(reply))
     if body and body.schema and "stream" in body.schema.get("properties", ()):
-        content["text/event-stream"] = {"schema": {"type": "string"}}
+        content["text/event-stream"] = {"schema": _schema(shapes.EVENT)}
     statuses = [*errors, *[400, 413, 429] * bool(body), *[500] * runs, 503]
     request = {"requestBody": {"required": True, "content": _json(body.schema)}} if body else {}
     return {**request, "responses": {"200": {"content": content}, **{str(status): {} for status in statuses}}}

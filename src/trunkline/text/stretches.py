@@ -72,6 +72,11 @@ class Stretches:
             tokens += encoded.tokens
         return tokens, [lengths.get(cut, len(tokens)) for cut in cuts]
 
+    def not_remembered(self, namespace: Namespace, text: str) -> str:
+        """The parts of `text` that `encode` would have to tokenize."""
+        new = (each for each in self._split(text) if not self._recall((namespace, each.text)))
+        return "".join(text[each.start : each.end] for each in new)
+
     def forget(self, tenant: str) -> None:
         with self._lock:
             for key in [key for key in self._oldest_first if key[0].tenant == tenant]:

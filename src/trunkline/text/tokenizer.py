@@ -20,7 +20,8 @@ from trunkline.records import Namespace, Tokens
 from trunkline.text.stretches import Stretches
 
 _SLICE_CHARS = 2**17
-_PLAUSIBLE_CHARS_PER_TOKEN = 8
+_PLAUSIBLE_BYTES_PER_TOKEN = 8
+_SAFE_BYTES = 2**20  # to tokenize whole, even if each is a token
 _TOKENS_PER_CUT = 64  # more than cutting a text in two can add to its count
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 
@@ -60,8 +61,10 @@ class Tokenizer(ABC):
 
         Tokenizing takes hundreds of bytes for each character, so a text that cannot fit is not tried whole.
         """
-        if namespace is not None and len(text) <= _PLAUSIBLE_CHARS_PER_TOKEN * limit:
-            return None  # it may well be remembered, and then counting would be most of the work
+        if namespace is not None and len(text) > _SLICE_CHARS:
+            text = self._not_remembered(text, namespace)
+            if len(text.encode()) <= min(_PLAUSIBLE_BYTES_PER_TOKEN * limit, _SAFE_BYTES):
+                return None  # it may well fit, and then counting would double the work
         count = 0
         for end in range(_SLICE_CHARS, len(text), _SLICE_CHARS):
             piece = text[end - _SLICE_CHARS : end]
@@ -72,6 +75,9 @@ class Tokenizer(ABC):
 
     def forget(self, tenant: str) -> None:  # noqa: B027
         """Erases what is remembered of a tenant's texts."""
+
+    def _not_remembered(self, text: str, namespace: Namespace) -> str:
+        return text
 
 
 class FileTokenizer(Tokenizer):
@@ -121,6 +127,9 @@ class FileTokenizer(Tokenizer):
         if known is None:
             known = self._bytes[token] = self._find_bytes(token)
         return known
+
+    def _not_remembered(self, text: str, namespace: Namespace) -> str:
+        return self._stretches.not_remembered(namespace, text) if self._stretches.bounds else text
 
     def _add_special_tokens(self, tokens: Tokens) -> Tokens:
         """Puts `tokens` in the place of a text that is one token long."""
