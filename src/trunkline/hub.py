@@ -1,11 +1,13 @@
-"""Finds a model's files, in a folder or on the Hugging Face hub."""
+"""Finds a model's files, in a folder or on the Hugging Face hub, and reads text and JSON files."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
 from trunkline.errors import StartupError
 
+MAX_FILE_BYTES = 32 * 2**20  # of a template or a pin
 # Nothing that can hold code or a pickle is ever fetched.
 _TEXT_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 _WEIGHT_FILES = ["model*.safetensors"]
@@ -33,6 +35,20 @@ def _download(model: str, patterns: list[str]) -> Path:
     except Exception as error:  # the hub's client raises its own errors and its HTTP library's
         cause = str(error).strip().partition("\n")[0]
         raise StartupError(f"{model} is not a folder, nor a model that the hub could give: {cause}") from None
+
+
+def read_text(path: Path, max_bytes: float = math.inf) -> str:
+    try:
+        if path.stat().st_size > max_bytes:
+            raise StartupError(f"{path} is over the limit of {max_bytes / 2**20:g} MiB")
+        text = path.read_text(encoding="utf-8-sig")
+        if "\0" in text:  # UTF-16 without a byte-order mark passes for UTF-8
+            raise UnicodeError("it has NUL bytes")
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeError as error:
+        raise StartupError(f"{path} is not UTF-8 text ({error}): save it as UTF-8") from None
+    return text
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -52,7 +52,7 @@ class ReadAhead:
                 self._pending.append(generation)
 
     def forget(self, tenant: str) -> None:
-        """Before a flush, which a later reading would undo."""
+        """At a flush, which a later reading would undo."""
         with self._lock:
             for generation in [each for each in self._pending if each.request.tenant == tenant]:
                 self._pending.remove(generation)

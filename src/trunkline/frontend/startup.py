@@ -13,10 +13,10 @@ from trunkline.frontend.prepare import Preparer
 from trunkline.frontend.read_ahead import ReadAhead
 from trunkline.frontend.request import Prefix, read_prefix
 from trunkline.frontend.router import Router
-from trunkline.hub import locate_model
+from trunkline.hub import MAX_FILE_BYTES, locate_model, read_text
 from trunkline.messages import EngineInfo
 from trunkline.settings import Settings
-from trunkline.text.template import MAX_FILE_BYTES, load_template, read_text
+from trunkline.text.template import load_template
 from trunkline.text.tokenizer import Tokenizer, load_tokenizer
 
 

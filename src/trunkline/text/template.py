@@ -1,7 +1,6 @@
 """Renders chats with a model's template, and finds where their messages end."""
 
 import contextlib
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trunkline.errors import RequestError, StartupError
+from trunkline.hub import MAX_FILE_BYTES, read_text
 from trunkline.text.calls import Call
 from trunkline.text.chat import Chat, Message, Place
 from trunkline.text.dialect import Dialect
@@ -16,7 +16,6 @@ from trunkline.text.layout import Layout, common_characters
 from trunkline.text.reply import END_THINK, THINK, Thinking
 from trunkline.text.tokenizer import read_tokenizer_config
 
-MAX_FILE_BYTES = 32 * 2**20  # a template or a pin
 _RESERVED_VARIABLES = frozenset(
     {"messages", "tools", "documents", "conversations", "chat_template", "return_assistant_tokens_mask"}
     | {"add_generation_prompt", "continue_final_message"}
@@ -126,20 +125,6 @@ def _render_all(source: str, conversations: list[Any], variables: Mapping[str, A
 
     rendered: Any = render_jinja_template(conversations, chat_template=source, **variables)
     return list(rendered[0])
-
-
-def read_text(path: Path, max_bytes: float = math.inf) -> str:
-    try:
-        if path.stat().st_size > max_bytes:
-            raise StartupError(f"{path} is over the limit of {max_bytes / 2**20:g} MiB")
-        text = path.read_text(encoding="utf-8-sig")
-        if "\0" in text:  # UTF-16 without a byte-order mark passes for UTF-8
-            raise UnicodeError("it has NUL bytes")
-    except OSError as error:
-        raise StartupError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeError as error:
-        raise StartupError(f"{path} is not UTF-8 text ({error}): save it as UTF-8") from None
-    return text
 
 
 def _read_override(path: Path) -> str:
