@@ -58,16 +58,15 @@ class Client:
         while not crowd.leaving.is_set():
             dice = random.Random(self._dice.random())  # so that an act cut short does not change the next
             if life := dice.choice(crowd.nodes).life:
-                with crowd.tally.noting_faults(f"{life.name}, {self._name}"):
-                    self._act(dice.choice(self._acts), life, dice)
+                act = dice.choice(self._acts)
+                with crowd.tally.noting_faults(f"{life.name}, {self._name}, {act.__name__}"):
+                    self._act(act, life, dice)
             crowd.wait_for_beat()
 
     def _act(self, act, life, dice):
         try:
             with closing(Caller(life, self._crowd.tally)) as caller:
                 act(caller, dice)
-        except TimeoutError:
-            raise AssertionError(f"a hang in {act.__name__}") from None
         except (ConnectionError, HTTPException, RefusedError):
             if not life.killed:
                 raise

@@ -57,6 +57,8 @@ class Tally:
     def noting_faults(self, where):
         try:
             yield
+        except TimeoutError:
+            self.fault(where, "a hang: no whole reply in time")
         except Exception as error:
             is_explained = isinstance(error, AssertionError) and error.args
             self.fault(where, error if is_explained else traceback.format_exc())
