@@ -4,8 +4,10 @@ Commands go down. Reports come up: one after each step, and one a second while t
 Silence therefore means that steps are not advancing.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, TypeAlias
+from functools import cached_property
+from typing import Literal, NamedTuple, TypeAlias
 
 from trunkline.records import (
     CacheUsage,
@@ -141,7 +143,8 @@ class Prefilled:
     miss: Miss | None = None
 
 
-class Generated(NamedTuple):
+@dataclass(slots=True)
+class Generated:
     """More tokens of one choice. A stop token is included, as the last."""
 
     request_id: int
@@ -242,7 +245,6 @@ class Peeked:
     prefix: tuple[Namespace, Tokens] | None
 
 
-Locate, Located = Peek, Peeked
 Answer: TypeAlias = Done | Pins | Explained | Surveyed | Peeked
 Event: TypeAlias = Progress | Prefilled | Generated | Failed | Flushed | Answer
 
@@ -262,19 +264,29 @@ class Stats:
     pinned_tokens: int = 0
 
 
-@dataclass(frozen=True, slots=True)
+class Drawn(NamedTuple):
+    """In columns, a step's `Generated` that each have one token and nothing else: far cheaper to send."""
+
+    request_ids: list[int]
+    choices: list[int]
+    tokens: list[int]
+
+
+@dataclass(frozen=True)
 class Report:
-    events: list[Event]
+    packed: Sequence[Event | Drawn]
     stats: Stats
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A step's tokens are sent as plain tuples, which pickle several times faster than any record."""
-        events = [event[:] if type(event) is Generated else event for event in self.events]
-        return _unpack, (events, self.stats)
-
-
-def _unpack(events: list[Any], stats: Stats) -> Report:
-    return Report([Generated(*event) if type(event) is tuple else event for event in events], stats)
+    @cached_property
+    def events(self) -> list[Event]:
+        events: list[Event] = []
+        for event in self.packed:
+            if isinstance(event, Drawn):
+                rows = zip(*event, strict=True)
+                events += [Generated(request, choice, [token], None, None) for request, choice, token in rows]
+            else:
+                events.append(event)
+        return events
 
 
 @dataclass(frozen=True, slots=True)

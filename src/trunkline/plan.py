@@ -74,7 +74,11 @@ class Draw:
 
 @dataclass(slots=True)
 class Span:
-    """Run `tokens` at positions start, start + 1, ..., each attending to all before it."""
+    """Run `tokens` at positions start, start + 1, ..., each attending to all before it.
+
+    Unless the runner is given spare slots, the next step's plan may overwrite a span and its draws. So
+    after the launch, only the number of draws and their `sampling` may be read.
+    """
 
     slots: Slots  # for positions 0 to end
     start: int

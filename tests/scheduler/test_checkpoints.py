@@ -176,3 +176,12 @@ def test_progress_counts_what_has_to_be_replayed():
         (128, 160),
         (128, 191),
     ]
+
+
+def test_a_prompt_that_is_exactly_its_pin_hits_after_a_flood():
+    world, prompt = World(device=200, pin_tokens=100, states=StateNeeds(3, 4, 64)), [1, 2] * 15
+    world.ask(prompt, pins=(PinRequest(30),))
+    for first in range(3, 9):
+        world.ask([first] * 60)
+    again = world.ask(prompt, pins=(PinRequest(30),)).cache
+    assert (again.cached_tokens, again.pinned_tokens) == (29, 30)

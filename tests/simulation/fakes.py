@@ -43,6 +43,12 @@ def fake_score(rows, token):
     return Score(float(hash((tuple(rows), token)) % 1000), [])
 
 
+def _copy(span):
+    """A real runner too has read all this by the time that `launch` returns."""
+    draws = [replace(draw) for draw in span.draws]
+    return replace(span, slots=span.slots.copy(), tokens=span.tokens[:], draws=draws)
+
+
 class FakeRunner:
     def __init__(self, random, slots, lookahead, slow=False):
         self.lookahead = lookahead
@@ -68,7 +74,7 @@ class FakeRunner:
 
     def launch(self, spans):
         self.steps.append([(span.start, span.end) for span in spans])
-        outputs = FakeOutputs(self, [replace(span, slots=span.slots.copy()) for span in spans])
+        outputs = FakeOutputs(self, [_copy(span) for span in spans])
         self._queue.append(outputs)
         if not self.slow or self.random.random() < 0.3:
             self.work()

@@ -46,6 +46,7 @@ class Call:
 
 def answer_without_cache(submit, choice):
     request, tokens, output = Request(submit, 0), list(submit.prompt), []
+    request.sequences.clear()  # a cycle, which would be taken for one that the scheduler left
     while len(output) < submit.sampling.max_tokens and not submit.sampling.stop_tokens & set(output[-1:]):
         history = tokens + output if submit.sampling.penalized else None
         draw = Draw(submit.sampling, request.uniform(choice, len(output)), history)
@@ -101,6 +102,7 @@ class World:
         if drafts:
             launcher = Speculator(self.runner, FakeDrafter(random, self.runner.pool), FixedSize(drafts.slots))
         self.engine = Engine(scheduler, launcher, self.copier, self.storage)
+        self.steps = 0
         self.calls = {}
         self.replies = []
         self._ids = count()
@@ -132,6 +134,7 @@ class World:
     def step(self, times=1):
         for _ in range(times):
             self.engine.step()
+            self.steps += 1
             audit(self.cache)
             for event in self.engine.report().events:
                 self._receive(event)

@@ -46,12 +46,12 @@ class SlotAllocator:
             self._return_pages(slots)
             return
         page_of_slot = slots // self._page_size
-        starts = np.flatnonzero(np.diff(page_of_slot, prepend=-1))
-        counts = np.diff(starts, append=len(slots))
-        whole = counts == self._page_size
+        edges = np.concatenate([[0], np.flatnonzero(page_of_slot[1:] != page_of_slot[:-1]) + 1, [len(slots)]])
+        starts, ends = edges[:-1], edges[1:]
+        whole = ends - starts == self._page_size
         for index in np.flatnonzero(~whole).tolist():
             page = page_of_slot.item(starts[index])
-            scraps = self._scraps.pop(page, []) + slots[starts[index] :][: counts[index]].tolist()
+            scraps = self._scraps.pop(page, []) + slots[starts[index] : ends[index]].tolist()
             if len(scraps) == self._page_size:
                 whole[index] = True
             else:

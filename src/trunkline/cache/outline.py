@@ -84,7 +84,9 @@ def draw(roots: list[Node]) -> Drawing:
     total = int(weights[np.frombuffer(chains.parents, np.int32) < 0].sum())
     ranks = weights.copy()  # a parent outranks its children, so the best blocks hang together
     ranks[chains.favoured] += total
+    yield
     best = np.argpartition(-ranks, min(MAX_BLOCKS, len(ranks)) - 1)[:MAX_BLOCKS]
+    yield
     blocks: dict[int, Block] = {}
     for index in sorted(best.tolist()):
         if (parent := chains.parents[index]) < 0 or parent in blocks:

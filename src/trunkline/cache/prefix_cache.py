@@ -121,14 +121,17 @@ class PrefixCache:
         self._add_spare(path, max(1, min(most, self.page_size, available // len(self.paths))))
         return True
 
-    def reserve_pages(self, paths: list[Path]) -> None:
-        """Gives each of these paths a page of spare slots by one eviction, if there is plenty of room."""
+    def top_up(self, paths: list[Path]) -> None:
+        """If there is plenty of room, gives a page to each path that is low, by one eviction for all."""
         size = self.page_size
-        if paths and self.placement.available(with_pins=False) >= size * (len(self.paths) + len(paths)):
-            pages = self.placement.allocate(size * len(paths), ()).reshape(-1, size)
-            for path, page, spare in zip(paths, pages, pages[:, ::-1].tolist(), strict=True):
-                path.spare[:0] = spare
-                path.fence = max(path.fence, self.placement.fence(page))
+        enough = 1 if self.placement.host_capacity else size  # or it waits early for a page to be copied
+        low = [path for path in paths if len(path.spare) < enough]
+        if low and self.placement.available(with_pins=False) >= 4 * size * len(self.paths):
+            slots = self.placement.allocate(size * len(low), ())
+            fence = self.placement.fence(slots)
+            for path, page in zip(low, slots.reshape(-1, size)[:, ::-1].tolist(), strict=True):
+                path.spare[:0] = page
+                path.fence = max(path.fence, fence)
 
     def reserve_ahead(self, path: Path, wanted: int) -> None:
         """Brings the path's spare slots up to `wanted`, as far as leaves the other paths as much."""

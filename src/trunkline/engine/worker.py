@@ -31,7 +31,7 @@ def serve(engine: Engine, connection: Connection, collector: Collector) -> None:
         report, now = engine.report(), time.monotonic()
         # An engine that has requests and makes no headway falls silent, which is how health is judged.
         heartbeat = (advanced or not engine.serving) and now - reported_at >= _HEARTBEAT_SECONDS / 2
-        if report.events or report.stats != reported or heartbeat:
+        if report.packed or report.stats != reported or heartbeat:
             connection.send(report)
             reported, reported_at = report.stats, now
         if engine.between_steps:

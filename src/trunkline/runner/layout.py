@@ -32,7 +32,7 @@ class Layout:
 
 def lay_out(spans: Sequence[Span]) -> Layout:
     order, stretches = find_sharing(spans)
-    row_starts = [0, *accumulate(len(spans[index].tokens) for index in order)]
+    row_starts = [0, *accumulate([len(spans[index].tokens) for index in order])]
     reads = []
     shared_tokens = [0] * len(order)
     for first, count, start, end in stretches:
@@ -44,15 +44,19 @@ def lay_out(spans: Sequence[Span]) -> Layout:
     first_rows = [0] * len(spans)
     for index, first_row, shared in zip(order, row_starts, shared_tokens, strict=False):
         span = spans[index]
-        first_rows[index] = first_row
-        if span.tokens:
-            reads.append(Read(first_row, len(span.tokens), span.slots[shared:], causal=True))
+        first_rows[index], rows = first_row, len(span.tokens)
+        if rows:
+            reads.append(Read(first_row, rows, span.slots[shared:], True))
         tokens += span.tokens
-        positions.extend(range(span.start, span.end))
-        write_slots.extend([-1] * (span.write_from - span.start) + span.slots[span.write_from :].tolist())
+        if rows == 1:  # as nearly all are, and much quicker
+            positions.append(span.start)
+            write_slots.append(span.slots.item(-1) if span.write_from == span.start else -1)
+        else:
+            positions.extend(range(span.start, span.end))
+            write_slots.extend([-1] * (span.write_from - span.start) + span.slots[span.write_from :].tolist())
 
     placed = list(zip(spans, first_rows, strict=True))
     drawn = [row + len(span.tokens) - 1 - draw.back for span, row in placed for draw in span.draws]
-    scored = [row + at for span, row in placed for at in range(len(span.score_targets or ()))]
+    scored = [row + at for span, row in placed if span.score_targets for at in range(len(span.score_targets))]
     inputs = np.frombuffer(tokens + positions + write_slots, np.int32).reshape(3, len(tokens))
     return Layout(inputs, reads, drawn + scored, first_rows)

@@ -32,7 +32,8 @@ def find_sharing(spans: Sequence[Span]) -> Sharing:
     sharing = Sharing([], [])
     short = [index for index, span in enumerate(spans) if 0 < len(span.tokens) <= MAX_SHARING_ROWS]
     _arrange(spans, short, 0, MAX_SHARED_READS, sharing)
-    sharing.order.extend(sorted(set(range(len(spans))).difference(short)))
+    if len(short) < len(spans):
+        sharing.order.extend(sorted(set(range(len(spans))).difference(short)))
     return sharing
 
 
@@ -72,9 +73,10 @@ def _groups_sharing(spans: Sequence[Span], members: list[int], length: int) -> l
 
 def _common_length(spans: list[Span]) -> int:
     first = spans[0].slots
-    length = min(span.start for span in spans)
-    for span in spans[1:]:
-        other = span.slots
-        if other.item(length - 1) != first.item(length - 1):
+    length = min([span.start for span in spans])
+    last_slot = first.item(length - 1)
+    for span in spans:
+        if (other := span.slots).item(length - 1) != last_slot:
             length = bisect_left(range(length), True, key=lambda at: other.item(at) != first.item(at))
+            last_slot = first.item(length - 1)
     return length

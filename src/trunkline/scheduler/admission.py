@@ -71,24 +71,36 @@ class Admission:
 
     def grow(self, *, may_preempt: bool) -> list[Sequence]:
         """Finds a slot for each running sequence's next token, and returns those that got none."""
-        cache, page, starved = self._cache, self._cache.page_size, []
-        dry = [(sequence, path) for sequence in self.running if (path := sequence.path) and not path.spare]
-        cache.reserve_pages([path for s, path in dry if s.request.prefilled and s.draws_left >= page])
+        starved, topped_up = [], False
         for sequence in self.running:  # preemption shortens the list from its far end
             path = sequence.path
             assert path is not None
             unplaced = path.length < len(sequence.tokens)
             if not (unplaced or (sequence.draws_in_flight and sequence.draws_left)):
                 continue
-            while not path.spare and sequence.path and not cache.reserve(path, sequence.draws_left):
-                self._transfers.short_of_slots = True
-                if not may_preempt or len(self.running) == 1 or self._transfers.saving:
-                    starved.append(sequence)
-                    break
-                self._preempt(self.running[-1])
-            if unplaced and sequence.path and path.spare:
-                cache.extend(path, sequence.tokens[-1], written=False)
+            if not (path.spare or topped_up):
+                topped_up = True
+                self._top_up()
+            if path.spare or self._find_slot(sequence, path, may_preempt):
+                if unplaced:
+                    self._cache.extend(path, sequence.tokens[-1], written=False)
+            elif sequence.path:
+                starved.append(sequence)
         return starved
+
+    def _top_up(self) -> None:
+        page = self._cache.page_size
+        decoding = [s.path for s in self.running if s.path and s.request.prefilled and s.draws_left >= page]
+        self._cache.top_up(decoding)
+
+    def _find_slot(self, sequence: Sequence, path: Path, may_preempt: bool) -> bool:
+        """False if there is none, or if the sequence itself has been preempted."""
+        while sequence.path and not self._cache.reserve(path, sequence.draws_left):
+            self._transfers.short_of_slots = True
+            if not may_preempt or len(self.running) == 1 or self._transfers.saving:
+                return False
+            self._preempt(self.running[-1])
+        return sequence.path is not None
 
     def _dequeue(self, sequence: Sequence) -> None:
         sequence.queued, self._refused = False, None

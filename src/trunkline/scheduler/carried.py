@@ -23,6 +23,7 @@ class _Working:
     path: Path
     pin_ends: list[int]
     query: Locate | None  # storage's answer, until it has been acted on
+    plain_use: StateUse  # with nothing to fetch or to store
     position: int = 0  # of the state in the slot, counting what is launched
 
 
@@ -68,7 +69,8 @@ class CarriedStates(States):
         found = path.checkpoints[0].start if path.checkpoints else 0
         query = self._transfers.locate(sequence, resume_by) if found < resume_by else None
         pin_ends = [] if sequence.request.prefilled else self._pin_ends(sequence)
-        self._working[sequence] = _Working(self._free_slots.pop(), path, pin_ends, query)
+        slot = self._free_slots.pop()
+        self._working[sequence] = _Working(slot, path, pin_ends, query, StateUse(slot))
 
     def close(self, sequence: Sequence) -> None:
         if working := self._working.pop(sequence, None):
@@ -117,20 +119,22 @@ class CarriedStates(States):
         self._unready.add(working)
         return start, end, use
 
-    def is_at(self, sequence: Sequence, position: int) -> bool:
+    def advance_by_last_token(self, sequence: Sequence, path: Path, span: Span) -> bool:
         working = self._working[sequence]
-        return working.position == position and working.query is None and position % self._interval > 0
-
-    def move_on(self, sequence: Sequence) -> StateUse:
-        working = self._working[sequence]
+        in_place = working.position == path.length - 1 and working.query is None
+        # The token lies inside a node, where only a regular checkpoint can be due.
+        if not (in_place and working.position % self._interval and path.advance_by_last_token()):
+            return False
+        span.state = working.plain_use
         working.position += 1
         self._unready.add(working)
-        return StateUse(working.slot)
+        return True
 
     def ran(self, sequences: Iterable[Sequence], accepted: dict[int, list[Accepted]]) -> None:
         for index, sequence in enumerate(sequences):
             if working := self._working.get(sequence):
-                working.position += len(accepted.get(index, ()))
+                if index in accepted:
+                    working.position += len(accepted[index])
                 if working.pin_ends and sequence.request.prefilled:
                     working.pin_ends = []
                 if working.path.checkpoints or working.path.reserved:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from trunkline.cache.path import Path
 from trunkline.messages import Progress
 from trunkline.plan import MAX_RUNNING, Claim, Draw, Span, StepBudget, awaited_token
+from trunkline.records import Slots
 from trunkline.scheduler.sequence import Sequence
 from trunkline.scheduler.spares import Spares
 from trunkline.scheduler.states import States
@@ -17,6 +18,7 @@ from trunkline.scheduler.turns import Turns
 class Step:
     spans: list[Span] = field(default_factory=list)
     owners: list[Sequence] = field(default_factory=list)  # of each span
+    first_draws: list[int] = field(default_factory=list)  # of each span; -1 if it has none
     draws: int = 0
     prompt_tokens: int = 0
     progress: list[Progress] = field(default_factory=list)  # true once the step is done
@@ -24,6 +26,16 @@ class Step:
     closed: list[tuple[Sequence, Path]] = field(default_factory=list)  # had ended, but for a span here
     # Paths of sequences that ended while this step ran, each with how many tokens are worth saving.
     retired: list[tuple[Path, int]] = field(default_factory=list)
+
+    def add(self, sequence: Sequence, span: Span, draws: int) -> None:
+        self.spans.append(span)
+        self.owners.append(sequence)
+        self.first_draws.append(self.draws if draws else -1)
+        if draws:
+            sequence.draws_left -= 1
+            sequence.draws_in_flight += 1
+            sequence.draw_index = self.draws
+            self.draws += draws
 
 
 class Planner:
@@ -38,36 +50,26 @@ class Planner:
 
     def plan(self, sequences: list[Sequence]) -> Step:
         step = Step()
-        for sequence, held, span in self._states.begin_step():
-            _add(step, sequence, span, 0)
+        for sequence, held, last_span in self._states.begin_step():
+            step.add(sequence, last_span, 0)
             step.closed.append((sequence, held))
+        states, spares, copies_finished = self._states, self._spares, self._transfers.copies_finished
         for sequence in sequences:
             path = sequence.path
             assert path is not None
-            if self._spares:
-                self._spares.reserve(sequence, path)
-            if not sequence.draws_left or path.fence > self._transfers.copies_finished:
+            if spares:
+                spares.reserve(sequence, path)
+            if not sequence.draws_left or path.fence > copies_finished:
                 continue
             if sequence.draws_in_flight:
                 _run_ahead(step, sequence, path)
-            elif not (sequence.request.prefilled and self._run_last_token(step, sequence, path)):
+            elif (span := sequence.span) and states.advance_by_last_token(sequence, path, span):
+                _add_again(step, sequence, span, path.table, path.length - 1, sequence.tokens[-1])
+            else:
                 self._line_up(step, sequence, path)
         if self._lagging:
             self._share_budget(step)
         return step
-
-    def _run_last_token(self, step: Step, sequence: Sequence, path: Path) -> bool:
-        """`_catch_up` for nearly every output token: the path is the sequence's own, and lacks only that."""
-        end, tokens = path.length, sequence.tokens
-        start = end - 1
-        if not (self._states.is_at(sequence, start) and path.advance_by_last_token()):
-            return False
-        span = Span(path.table[:end], start, tokens[start:end], start, [])
-        span.context, span.state = tokens, self._states.move_on(sequence)
-        _add(step, sequence, span, 1)
-        if self._spares:
-            span.room = self._spares.room(sequence, path, self._states.interval)
-        return True
 
     def _line_up(self, step: Step, sequence: Sequence, path: Path) -> None:
         """One token behind, a sequence runs now. Further behind, it waits for a share of the budget."""
@@ -111,8 +113,11 @@ class Planner:
         path.bill.computed += span.write_from - start
         step.prompt_tokens += max(0, min(end, request.prompt_length) - start)
         _add(step, sequence, span, _draw_count(sequence) if end == path.length else 0)
-        if self._spares and request.prefilled and start == path.length - 1:
-            span.room = self._spares.room(sequence, path, self._states.interval)
+        if request.prefilled and start == path.length - 1:
+            if self._spares:
+                span.room = self._spares.room(sequence, path, self._states.interval)
+            elif not request.sampling.needs_history:
+                sequence.span = span
         return end - start
 
 
@@ -134,24 +139,31 @@ def _run_ahead(step: Step, sequence: Sequence, path: Path) -> None:
     if tip.written < len(tip.tokens) or sequence.request.sampling.needs_last_token:
         return
     path.set_slot(start, path.spare[-1])
-    token = array("i", [awaited_token(sequence.draw_index)])
-    _add(step, sequence, Span(path.table[: start + 1], start, token, start, []), 1)
+    token = awaited_token(sequence.draw_index)
+    if sequence.span:
+        return _add_again(step, sequence, sequence.span, path.table, start, token)
+    span = Span(path.table[: start + 1], start, array("i", [token]), start)
+    _add(step, sequence, span, 1)
+    if not sequence.request.sampling.needs_history:
+        sequence.span = span
 
 
 def _add(step: Step, sequence: Sequence, span: Span, draws: int) -> None:
-    step.spans.append(span)
-    step.owners.append(sequence)
-    if not draws:
-        return
-    request, choice = sequence.request, sequence.choice
-    sampling, prompt_length = request.sampling, request.prompt_length
-    history = sequence.tokens[: span.start] + span.tokens if sampling.needs_history else None
-    produced = span.start + len(span.tokens) - prompt_length
-    sequence.draws_left -= 1
-    sequence.draws_in_flight += 1
-    sequence.draw_index = step.draws
-    step.draws += draws
-    while len(span.draws) < draws:
-        uniform = request.uniform(choice, produced) if sampling.temperature else 0.0
-        span.draws.append(Draw(sampling, uniform, history, prompt_length, (request.id, choice)))
-        choice += 1
+    request = sequence.request
+    needs_history = draws and request.sampling.needs_history
+    history = sequence.tokens[: span.start] + span.tokens if needs_history else None
+    for choice in range(sequence.choice, sequence.choice + draws):
+        uniform, owner = request.uniform(choice, span.end - request.prompt_length), (request.id, choice)
+        span.draws.append(Draw(request.sampling, uniform, history, request.prompt_length, owner))
+    step.add(sequence, span, draws)
+
+
+def _add_again(step: Step, sequence: Sequence, span: Span, table: Slots, position: int, token: int) -> None:
+    """Moves a one-token span on. Nearly every output token goes this way, as a new span costs much more."""
+    request, end = sequence.request, position + 1
+    span.slots = table[:end]
+    span.start = span.write_from = position
+    span.tokens[0] = token
+    if request.sampling.temperature:
+        span.draws[0].uniform = request.uniform(sequence.choice, end - request.prompt_length)
+    step.add(sequence, span, 1)

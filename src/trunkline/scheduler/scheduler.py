@@ -6,7 +6,18 @@ from typing import Literal
 
 from trunkline.cache.path import Path
 from trunkline.cache.prefix_cache import PrefixCache
-from trunkline.messages import Abort, Done, Event, Failed, Flush, Generated, Prefilled, Progress, Submit
+from trunkline.messages import (
+    Abort,
+    Done,
+    Drawn,
+    Event,
+    Failed,
+    Flush,
+    Generated,
+    Prefilled,
+    Progress,
+    Submit,
+)
 from trunkline.plan import NOT_FINITE, Accepted, SpareNeeds, StateNeeds, StepBudget, StepResult
 from trunkline.records import PinRequest, Score
 from trunkline.scheduler.admission import Admission
@@ -35,7 +46,7 @@ class Scheduler:
         self.cache = cache
         self.transfers = Transfers(cache, has_storage=has_storage)
         self.requests: dict[int, Request] = {}
-        self.events: list[Event] = []  # for the engine to take
+        self.events: list[Event | Drawn] = []  # for the engine to take
         self.misses = Misses(cache)
         self.prefill_tokens = 0  # since start-up
         self._states = CarriedStates(cache, self.transfers, states) if states else States(self.transfers)
@@ -115,17 +126,7 @@ class Scheduler:
         for index, found in result.span_scores.items():
             if (prompt_scores := step.owners[index].request.prompt_scores) is not None:
                 prompt_scores += found
-        tokens, scores, accepted, drawn = result.tokens, result.draw_scores, result.accepted, 0
-        for index, span in enumerate(step.spans):
-            sequence, at = step.owners[index], drawn
-            drawn += len(span.draws)
-            if at == drawn or sequence.ended:
-                continue
-            sequence.draws_in_flight -= 1
-            if sequence.request.prefilled:
-                self._append(sequence, tokens[at], scores.get(at), accepted.get(index))
-            else:
-                self._finish_prompt(sequence, tokens[at:drawn], [scores.get(n) for n in range(at, drawn)])
+        self._take_tokens(step, result)
         self.transfers.claims.publish(step.frontiers)
         for sequence, path in step.closed:
             self._release(sequence, path)
@@ -140,6 +141,29 @@ class Scheduler:
         cached = self._states.reached(sequence, found, bill.computed)
         request.reported_tokens = max(self._states.reached(sequence, written), cached)
         return Progress(request.id, request.prompt_length, cached, request.reported_tokens)
+
+    def _take_tokens(self, step: Step, result: StepResult) -> None:
+        tokens, scores, accepted = result.tokens, result.draw_scores, result.accepted
+        plain, place = Drawn([], [], []), len(self.events)
+        for index, sequence in enumerate(step.owners):
+            if (at := step.first_draws[index]) < 0 or sequence.ended:
+                continue
+            request, token = sequence.request, tokens[at]
+            sequence.draws_in_flight -= 1
+            if not request.prefilled:
+                draws = range(at, at + request.submit.choices)
+                self._finish_prompt(sequence, [tokens[n] for n in draws], [scores.get(n) for n in draws])
+            elif token in request.last_tokens or not sequence.draws_left or at in scores or index in accepted:
+                self._append(sequence, token, scores.get(at), accepted.get(index))
+            else:  # `_append`, for a token that has nothing special about it
+                sequence.tokens.append(token)
+                plain.request_ids.append(request.id)
+                plain.choices.append(sequence.choice)
+                plain.tokens.append(token)
+                if sequence.draws_in_flight and sequence.path:
+                    self.cache.extend(sequence.path, token, written=True)
+        if plain.tokens:
+            self.events.insert(place, plain)  # before any failure of their requests
 
     def _finish_prompt(self, sequence: Sequence, tokens: list[int], scores: list[Score | None]) -> None:
         """Each choice has drawn its first token."""

@@ -10,6 +10,7 @@ from trunkline.cache.explanation import Sighting
 from trunkline.cache.path import Path
 from trunkline.cache.tree import Bill
 from trunkline.messages import Submit
+from trunkline.plan import NOT_FINITE, Span
 from trunkline.records import CacheUsage, Namespace, PinRequest, Score, Tokens
 
 _pack = struct.Struct("<qq").pack
@@ -28,6 +29,7 @@ class Request:
         if not submit.use_cache:
             self.namespace = Namespace(submit.namespace.tenant, secrets.token_hex())
         self.seed = secrets.randbits(64) if self.sampling.seed is None else self.sampling.seed % 2**64
+        self.last_tokens = self.sampling.stop_tokens | {NOT_FINITE}
         self.pins = pins_of(submit, checkpoints=checkpoints)
         self.bill = Bill()
         self.sighting: Sighting | None = None  # unless it is to leave no trail
@@ -40,7 +42,7 @@ class Request:
         self.sequences = [Sequence(self, 0, submit.prompt[:])]
 
     def uniform(self, choice: int, produced: int) -> float:
-        # A function of the position alone, so that batching, preemption and drafts cannot change it.
+        # A function of the position alone, so that no way of planning steps can change it.
         return (xxh3_64_intdigest(_pack(choice, produced), self.seed) >> 11) * 2.0**-53
 
     def cache_usage(self, pinned_tokens: int) -> CacheUsage:
@@ -68,6 +70,7 @@ class Sequence:
     choice: int
     tokens: Tokens  # prompt and output so far
     path: Path | None = None  # while it runs
+    span: Span | None = None  # for one output token, and filled in anew for each
     draws_left: int = field(init=False)  # that are not planned yet
     draws_in_flight: int = 0
     draw_index: int = 0  # of its newest draw, within that step

@@ -50,13 +50,9 @@ class States:
         """The start, end and state of a sequence's next span; None if it has to wait a step."""
         return start_by, sequence.span_end(start_by, most), None
 
-    def is_at(self, sequence: Sequence, position: int) -> bool:
-        """Whether it can run the token at `position`, inside a node, with no state to fetch or to store."""
-        return True
-
-    def move_on(self, sequence: Sequence) -> StateUse | None:
-        """`advance`, by the one token that `is_at` allowed."""
-        return None
+    def advance_by_last_token(self, sequence: Sequence, path: Path, span: Span) -> bool:
+        """Moves the frontier, and readies the span's state, if that token is all that there is to do."""
+        return path.advance_by_last_token()
 
     def ran(self, sequences: Iterable[Sequence], accepted: dict[int, list[Accepted]]) -> None:
         """These sequences' spans are done. Some, by index, ran on through spare slots."""

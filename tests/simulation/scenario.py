@@ -1,0 +1,118 @@
+"""Random arrivals, hang-ups, pins and memory pressure, with slow and failing tiers."""
+
+from collections import Counter
+from random import Random
+
+from tests.simulation.fakes import POISON, VOCABULARY
+from tests.simulation.world import World
+from trunkline.cache.adaptive import Adaptive
+from trunkline.cache.eviction import Lru
+from trunkline.messages import Unpin
+from trunkline.plan import SpareNeeds, StateNeeds
+from trunkline.records import PinRequest, Sampling
+
+POLICIES = (Lru, Adaptive)
+SOURCES = ("device", "in_flight", "host", "disk", "shared", "pinned_tokens")
+TENANTS = ["a", "a", "a", "b"]
+
+
+def random_world(random, policy):
+    device = random.choice([24, 61, 128, 300])
+    return World(
+        random.random(),
+        device=device,
+        host=random.choice([0, 0, 5, device, 3 * device]),
+        page_size=random.choice([1, 4, 16, 128]),
+        pin_tokens=random.choice([device // 4, device // 2]),
+        budget=random.choice([(7, 3), (32, 8), (512, 128)]),
+        lookahead=random.choice([0, 1]),
+        storage=random.choice([None, True]),
+        speed=random.choice([0.1, 0.5, 1.0]),
+        failure_rate=random.choice([0, 0.3]),
+        policy=policy,
+        drafts=random.choice([None, None, SpareNeeds(1, 1), SpareNeeds(4, 7)]),
+        states=random.choice([None, None, StateNeeds(3, 9, 8), StateNeeds(20, 2, 16)]),
+    )
+
+
+def random_prompt(random, world, limit):
+    """Often part of an earlier conversation, output included, even one that is still running."""
+    prompt = []
+    if world.calls and random.random() < 0.8:
+        earlier = random.choice(list(world.calls.values())[-12:])
+        prompt = [*earlier.submit.prompt, *earlier.outputs[0]]
+        prompt = prompt[: random.choice([len(prompt), len(earlier.submit.prompt), random.randrange(60)])]
+    prompt = [token for token in prompt if token != POISON]
+    prompt += [random.randrange(VOCABULARY) for _ in range(random.choice([0, 0, 1, 3, 12, 40]))]
+    if random.random() < 0.02:
+        prompt.insert(random.randint(0, len(prompt)), POISON)
+    return prompt[:limit] or [0]
+
+
+def submit_at_random(random, world):
+    capacity = world.cache.placement.device.capacity
+    prompt = random_prompt(random, world, min(capacity - 1, 100))
+    sampling = Sampling(
+        max_tokens=min(random.choice([0, 1, 2, 9, 30]), capacity - len(prompt)),
+        temperature=random.choice([0, 0, 1]),
+        seed=random.randrange(3),
+        presence_penalty=random.choice([0, 0, 0, 1]),
+        stop_tokens=frozenset(random.choice([[], [], [0]])),
+        prompt_logprobs=random.choice([None] * 7 + [0]),
+    )
+    pin = PinRequest(random.randrange(60), random.choice([5, 50, None]), random.choice([None, "x", "y"]))
+    world.submit(
+        prompt,
+        sampling=sampling,
+        tenant=random.choice(TENANTS),
+        choices=random.choice([1, 1, 1, 3]),
+        use_cache=random.random() > 0.1,
+        priority=random.choice([0, 0, -1, 1]),
+        pins=(pin,) if random.random() < 0.2 else (),
+    )
+
+
+def simulate(seed):
+    """Runs one seed's world to its end, and returns counts of what happened."""
+    try:
+        return _simulate(seed)
+    except Exception as error:
+        error.add_note(f"seed {seed}")
+        raise
+
+
+def _simulate(seed):
+    random, seen = Random(seed), Counter()
+    world = random_world(random, POLICIES[seed % 2])
+    if world.storage:
+        world.storage.has_peers = seed % 3 > 0
+    load = random.choice([0.04, 0.15, 0.4])
+    for _ in range(200):
+        world.now += random.random()
+        if random.random() < load:
+            submit_at_random(random, world)
+        open_calls = [call for call in world.calls.values() if not call.done]
+        if open_calls and random.random() < load / 4:
+            call = random.choice(open_calls)
+            seen["hang-ups"] += 1
+            world.hang_up(call, random.choice([None, 0]) if call.cache else None)
+        if random.random() < 0.01:
+            world.engine.handle(Unpin(-1, random.choice(TENANTS), "x"))
+        if random.random() < 0.005:
+            seen["flushes"] += 1
+            world.flush(random.choice(TENANTS))
+        world.step()
+    world.settle()
+    world.engine.close()
+    if world.storage:
+        assert all(claim.closed for claim in world.storage.claims)
+        seen += world.storage.seen
+    seen["steps"], seen["requests"] = world.steps, len(world.calls)
+    seen["steps that ran the model"] = len(world.runner.steps)
+    seen["preemptions"] += world.stats.preemptions
+    seen["accepted"] += world.stats.speculation.tokens - world.stats.speculation.steps
+    for call in world.calls.values():
+        seen[call.failure or "answered or hung up"] += 1
+        for source in SOURCES:
+            seen[source + " state" * bool(world.cache.checkpoint_tokens)] += getattr(call.cache, source, 0)
+    return seen
