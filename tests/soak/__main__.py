@@ -19,7 +19,14 @@ parser.add_argument("--replicas", type=int, default=2, help="servers of each of 
 parser.add_argument("--json", action="store_true")
 options = parser.parse_args()
 
-signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped
+
+def stop(*_):
+    """Unwinds once, which stops the servers. `timeout` signals twice."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
+signal.signal(signal.SIGTERM, stop)
 torch.set_num_threads(1)
 logging.set_verbosity_error()
 logging.disable_progress_bar()

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from tests.soak.models import FEW_LETTERS
 from tests.soak.tally import PROTOCOLS
 
-STEADY, FLUSHED = TENANTS = ("steady", "flushed")  # each is its own key too
+# They are their own keys too. The first is not flushed until the kills are over.
+STEADY, FLUSHED = TENANTS = ("steady", "flushed")
 SCHEMA = {
     "type": "object",
     "properties": {"ok": {"type": "boolean"}, "size": {"enum": [1, 22, 333]}},

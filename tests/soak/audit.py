@@ -12,7 +12,7 @@ from tests.soak.node import wait_for
 _SETTLING_SECONDS = 60
 _POOLED_HANDLES = 12  # pools of threads and connections fill lazily
 _SHORTEST_JUDGED_SECONDS = 300
-_MOST_GROWTH_MIB = 4
+_MOST_GROWTH_MIB = 6  # a few large replies at once raise the allocator's high-water mark by some MiB
 _OTHER_FILES = {"index.sqlite", "shared-flushes.txt"}
 
 

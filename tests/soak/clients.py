@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from http.client import HTTPException
 
-from tests.soak.asks import FLUSHED, TENANTS, Conversation, document, lone_ask
+from tests.soak.asks import FLUSHED, STEADY, TENANTS, Conversation, document, lone_ask
 from tests.soak.caller import Caller, cached_tokens
 from tests.soak.protocols import RefusedError
 
@@ -20,7 +20,7 @@ class Crowd:
     def __init__(self, nodes, tally, seed, seconds):
         self.nodes, self.tally, self.seed = nodes, tally, seed
         self.longest_stall = max(5.0, min(60.0, seconds / 10))
-        self.rest_seconds = min(90.0, seconds / 4)  # after a flush, which would otherwise leave no hits
+        self.rest_seconds = min(60.0, seconds / 4)  # after a flush, which would otherwise leave no hits
         self.leaving = threading.Event()
         self.lingering = []  # connections that are still open, and unread, once their clients have left
         self._began = time.monotonic()
@@ -143,4 +143,7 @@ class Client:
         cache = caller.ask(ask).cache
         assert not cached_tokens(cache), f"tokens outlived a flush: {cache}"
         caller.count("calls", "flush")
+        # The memories of a tenant's texts are bounded, but would take hours to fill and so to level off.
+        if all(node.last_life_seconds() > self._crowd.rest_seconds for node in self._crowd.nodes):
+            caller.call(STEADY, "/flush_cache")
         self._crowd.leaving.wait(self._crowd.rest_seconds)

@@ -11,7 +11,7 @@ from tests.tiny import Oracle, save_tiny
 FEW_LETTERS = "abc"  # all that the EAGLE head knows, so that its random guesses are often right
 TOLERANCE = 1e-3
 _FAMILIES = {"dense": "llama", "hybrid": "qwen3_5"}
-_DISK_BYTES = {"dense": "20MiB", "hybrid": "10MiB"}  # a few times the device and host tiers
+_DISK_BYTES = {"dense": "16MiB", "hybrid": "4MiB"}  # about 7,000 tokens, so that the store has more
 
 
 class Model:

@@ -140,7 +140,7 @@ class Node:
         self._tally.count(self.model.name, "restarts", f"{victim} killed")
 
     def _check_return(self, caller, answered):
-        """The named pin is held, and the prompt of which the disk has most is answered rightly from there."""
+        """The named pin is held, and what the disk and the store hold most of is answered rightly."""
 
         def explain(body):
             return caller.call(STEADY, "/v1/cache/explain", body)["cache"]
@@ -148,7 +148,12 @@ class Node:
         pinned = explain(_KEEPSAKE)["pinned_tokens"]
         assert pinned == len(_KEEPSAKE["prompt"]), f"{pinned} tokens of a named pin came back"
         asks = [ask for ask in answered if ask.tenant == STEADY and not (ask.fields or ask.form or ask.echo)]
-        ask = max(asks, key=lambda ask: explain({"prompt": ask.prompt})["disk"])
-        cache = caller.ask(replace(ask, protocol="completions", logprobs=0), judge=True).cache
-        assert cache["disk"], f"none of {len(asks)} prompts came back from the disk"
-        caller.count("restarts", "tokens back from disk", cache["disk"])
+
+        def ask_again(source):
+            ask = max(asks, key=lambda ask: explain({"prompt": ask.prompt})[source])
+            return caller.ask(replace(ask, protocol="completions", logprobs=0), judge=True).cache[source]
+
+        tokens = ask_again("disk")
+        assert tokens, f"none of {len(asks)} prompts came back from the disk"
+        caller.count("restarts", "tokens back from disk", tokens)
+        ask_again("shared")
