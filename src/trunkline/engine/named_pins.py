@@ -53,11 +53,8 @@ class NamedPins:
             self._peers.announce(PinNotice(*key, pin))
 
     def store_if_changed(self) -> None:
-        self._lapses_at = {key: at for key, at in self._lapses_at.items() if key in self.dormant}
-        for key, lapses_at in self._lapses_at.items():
-            if lapses_at < time.monotonic():
-                del self.dormant[key]
-                self._stored_revision = None
+        if self._lapses_at:
+            self._drop_lapsed()
         if not self._storage or self._stored_revision == self._book.revision:
             return
         self._stored_revision = self._book.revision
@@ -68,6 +65,13 @@ class NamedPins:
             if self._peers and self._known.get(key) != pin:
                 self._peers.announce(PinNotice(*key, pin))
         self._known = pins
+
+    def _drop_lapsed(self) -> None:
+        self._lapses_at = {key: at for key, at in self._lapses_at.items() if key in self.dormant}
+        for key, lapses_at in self._lapses_at.items():
+            if lapses_at < time.monotonic():
+                del self.dormant[key]
+                self._stored_revision = None
 
     def _drop(self, tenant: str, name: str | None) -> list[NamedPin]:
         dormant = [key for key in self.dormant if key[0] == tenant and name in (None, key[1])]
