@@ -13,6 +13,7 @@ from tests.soak.protocols import RefusedError
 
 CLIENTS = 64
 _BEAT_SECONDS = 2.0  # clients wake together, as a new document comes out
+_LONGEST_REST_SECONDS = 60.0
 _COALESCED_TOKENS = 32  # in one chunk, which a server sends only after a full socket has held it back
 
 
@@ -20,7 +21,7 @@ class Crowd:
     def __init__(self, nodes, tally, seed, seconds):
         self.nodes, self.tally, self.seed = nodes, tally, seed
         self.longest_stall = max(5.0, min(60.0, seconds / 10))
-        self.rest_seconds = min(60.0, seconds / 4)  # after a flush, which would otherwise leave no hits
+        self.rest_seconds = min(_LONGEST_REST_SECONDS, seconds / 2)  # or flushes would leave no hits
         self.leaving = threading.Event()
         self.lingering = []  # connections that are still open, and unread, once their clients have left
         self._began = time.monotonic()
@@ -144,6 +145,10 @@ class Client:
         assert not cached_tokens(cache), f"tokens outlived a flush: {cache}"
         caller.count("calls", "flush")
         # The memories of a tenant's texts are bounded, but would take hours to fill and so to level off.
-        if all(node.last_life_seconds() > self._crowd.rest_seconds for node in self._crowd.nodes):
+        # A short run, whose memory is not judged, needs the hits instead.
+        crowd = self._crowd
+        if crowd.rest_seconds == _LONGEST_REST_SECONDS and all(
+            node.last_life_seconds() for node in crowd.nodes
+        ):
             caller.call(STEADY, "/flush_cache")
-        self._crowd.leaving.wait(self._crowd.rest_seconds)
+        crowd.leaving.wait(crowd.rest_seconds)
