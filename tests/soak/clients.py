@@ -6,6 +6,7 @@ import time
 from contextlib import closing, suppress
 from dataclasses import replace
 from http.client import HTTPException
+from itertools import cycle, islice
 
 from tests.soak.asks import FLUSHED, STEADY, TENANTS, Conversation, document, lone_ask
 from tests.soak.caller import Caller, cached_tokens
@@ -44,6 +45,7 @@ class Crowd:
 class Client:
     def __init__(self, crowd, number):
         self._crowd, self._name = crowd, f"client {number}"
+        self._nodes = islice(cycle(crowd.nodes), number, None)
         self._dice = random.Random(f"client {crowd.seed} {number}")
         if number % 3 == 0:
             self._acts = [self._hang_up if number % 2 else self._stall]
@@ -58,7 +60,7 @@ class Client:
         crowd = self._crowd
         while not crowd.leaving.is_set():
             dice = random.Random(self._dice.random())  # so that an act cut short does not change the next
-            if life := dice.choice(crowd.nodes).life:
+            if life := next(self._nodes).life:
                 act = dice.choice(self._acts)
                 with crowd.tally.noting_faults(f"{life.name}, {self._name}, {act.__name__}"):
                     self._act(act, life, dice)
@@ -147,8 +149,7 @@ class Client:
         # The memories of a tenant's texts are bounded, but would take hours to fill and so to level off.
         # A short run, whose memory is not judged, needs the hits instead.
         crowd = self._crowd
-        if crowd.rest_seconds == _LONGEST_REST_SECONDS and all(
-            node.last_life_seconds() for node in crowd.nodes
-        ):
+        kills_are_over = all(node.last_life_seconds() for node in crowd.nodes)
+        if kills_are_over and crowd.rest_seconds == _LONGEST_REST_SECONDS:
             caller.call(STEADY, "/flush_cache")
         crowd.leaving.wait(crowd.rest_seconds)

@@ -24,6 +24,6 @@ def fingerprint(folder: Path, settings_that_matter: Mapping[str, str]) -> bytes:
 def _hash_file(path: Path) -> str:
     try:
         with path.open("rb") as file:
-            return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+            return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
     except OSError as error:
         raise StartupError(f"cannot read {path}: {error}") from None
