@@ -8,6 +8,13 @@ namespace trunkline {
 
 enum class Dtype { float32, bfloat16, float16 };
 
+// Equal stretches of memory, end to end, that are read side by side.
+struct Streams {
+  const char* start;
+  size_t bytes;  // of each
+  int count;
+};
+
 // A weight in panels: two vectors of outputs wide, and all of the inputs deep.
 struct Matrix {
   Dtype dtype;    // sets the arithmetic, and unless `int8` the storage too
@@ -16,6 +23,7 @@ struct Matrix {
   int inputs;
   bool gated;     // a panel's first vector holds gates, and its second what they multiply
   char* memory;   // zeroed, and aligned to a cache line
+  Streams next;   // the weight that is probably multiplied after this one, if any
 };
 
 // Consecutive rows of a matmul's output that share a weight.
@@ -127,6 +135,7 @@ struct Filters {
 struct Variant {
   const char* name;
   size_t (*packed_bytes)(const Matrix&);
+  Streams (*streams)(const Matrix&);
   void (*pack)(const Matrix&, const void* source, Dtype source_dtype, int half);
   void (*embed)(const Matrix&, const int32_t* tokens, int rows, float* output);
   void (*linear)(const Matmul&);
@@ -139,6 +148,8 @@ struct Variant {
   void (*convolve)(const Convolution&, const Recurrence&);
   void (*delta_rule)(const DeltaRule&, const Recurrence&);
   int32_t (*sample)(const float* logits, int vocabulary, const Filters&);
+  double (*multiply_in_cache)(int repeats);
+  void (*read_memory)(const char* memory, size_t bytes);
 };
 
 extern const Variant portable, avx2, avx512_bf16;

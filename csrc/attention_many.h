@@ -74,9 +74,10 @@ template <class T, int Dim> class ManyQueries {
     for (int v = 0; v < 2; ++v)
       lanes_[panel * 2 + v] = {Floats{}, splat(kHiddenScore), Floats{}, Ints{}, Ints{}, Bits{}};
     for (int query = panel * kPanelWidth; query < min(view_.queries, (panel + 1) * kPanelWidth); ++query) {
+      view_.prefetch_head(view_.query(query + kLanes));
       Stored* column = queries_ + panel * panel_size() + query % kPanelWidth;
       Lanes& lanes = lanes_[query / kLanes];
-      const Encoding encoding = encode_column<Dot>(view_.query(query), view_.dim(), column);
+      const Encoding encoding = encode_column<Dot>(view_.query(query), view_.dim(), kLargestElement, column);
       lanes.scale[query % kLanes] = encoding.scale * view_.score_scale;
       lanes.excess[query % kLanes] = encoding.excess;
       lanes.passed[query % kLanes] = view_.passed(query);
@@ -206,6 +207,7 @@ template <class T, int Dim> class ManyQueries {
   }
 
   NOINLINE void finish(int query) const {
+    view_.prefetch_head(view_.place_of_result(query + kLanes));
     const Lanes& lanes = lanes_[query / kLanes];
     const float sum = lanes.sum[query % kLanes], inverse = sum == 0 ? 0 : 1 / sum;
     const float* column =

@@ -41,14 +41,20 @@ template <class T, int Dim> struct TaskView {
   }
   INLINE void prefetch(int index) const { prefetch_slot(task.slots[min(index, task.keys - 1)]); }
 
+  INLINE void prefetch_head(const float* head) const {
+    for (int at = 0; at < dim(); at += 64 / sizeof(float)) __builtin_prefetch(head + at);
+  }
+
+  bool final() const { return task.first_part < 0; }
+  size_t result_index(int query) const {
+    return size_t((final() ? task.first_row : task.first_part) + query / group) * job.heads.query + head(query);
+  }
+  float* place_of_result(int query) const { return (final() ? job.output : job.parts) + result_index(query) * dim(); }
+
   // Records a query's softmax denominator, `sum` times 2^`most`, and says where its result goes.
   float* result(int query, float most, float sum) const {
-    const bool final = task.first_part < 0;
-    const size_t at =
-        size_t((final ? task.first_row : task.first_part) + query / group) * job.heads.query + head(query);
-    if (final) return job.output + at * dim();
-    job.part_weights[at] = most + __builtin_log2f(sum);
-    return job.parts + at * dim();
+    if (!final()) job.part_weights[result_index(query)] = most + __builtin_log2f(sum);
+    return place_of_result(query);
   }
 };
 

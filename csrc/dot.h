@@ -144,7 +144,9 @@ template <> struct Arithmetic<Bfloat16> {
 
 // Just under the square root of 2^31, with room for rounding in rows of up to 400,000 elements.
 constexpr float kScaledLength = 46000;
-constexpr float kLargestElement = 16383;  // so that two of them can be added
+constexpr float kLargestElement = 16383;  // so that Winograd's identity can add two
+// In a matmul, Strassen's algorithm has added two already. A multiple of the largest byte.
+constexpr float kLargestInMatmul = 64 * INT8_MAX;
 constexpr float kTinyScale = 1e-30f;
 
 template <class Dot> constexpr int vectors_for(int elements) { return ceil_div(elements, kLanes * Dot::kDepth); }
@@ -170,8 +172,8 @@ struct Encoding {
   uint32_t excess;
 };
 
-// The finest scale at which a row is no longer than `length`, and has no element past kLargestElement.
-template <class T> INLINE float safe_scale(const T* row, int count, float length) {
+// The finest scale at which a row is no longer than `length`, and has no element past `limit`.
+template <class T> INLINE float safe_scale(const T* row, int count, float length, float limit) {
   Floats squares[2] = {}, largest{};
   for (int at = 0; at < count; at += 2 * kLanes) {
     const Floats a = load(row + at, count - at), b = load(row + at + kLanes, count - at - kLanes);
@@ -180,11 +182,11 @@ template <class T> INLINE float safe_scale(const T* row, int count, float length
     largest = max(largest, max(magnitude(a), magnitude(b)));
   }
   const float given = __builtin_sqrtf(lane_sum(squares[0] + squares[1]));
-  return max(lane_max(largest) * (1 / kLargestElement), given * (1 / length)) + kTinyScale;
+  return max(lane_max(largest) * (1 / limit), given * (1 / length)) + kTinyScale;
 }
 
-template <class Dot, class T, class Put> INLINE Encoding encode_row(const T* row, int count, Put put) {
-  const float scale = Dot::kScaled ? safe_scale(row, count, kScaledLength) : 1;
+template <class Dot, class T, class Put> INLINE Encoding encode_row(const T* row, int count, float limit, Put put) {
+  const float scale = Dot::kScaled ? safe_scale(row, count, kScaledLength, limit) : 1;
   return {scale, encode_scaled<Dot>(row, count, 1 / scale, put)};
 }
 
@@ -194,16 +196,17 @@ template <class Dot, class T, class Put> INLINE Encoding encode_row(const T* row
 constexpr int kPanelWidth = 2 * kLanes;
 
 // A panel's units may be dealt in turn to several streams, which lie `gap` elements apart.
-template <int Streams> struct Dealt {
+template <int Count> struct Dealt {
   size_t gap = 0;
   INLINE size_t offset(int vector, int lane) const {
-    return lane % Streams * gap + (size_t(vector) * kLanes + lane) / Streams * kPanelWidth;
+    return lane % Count * gap + (size_t(vector) * kLanes + lane) / Count * kPanelWidth;
   }
 };
 
-template <class Dot, class T, int Streams = 1>
-INLINE Encoding encode_column(const T* row, int count, typename Dot::Stored* column, Dealt<Streams> dealt = {}) {
-  return encode_row<Dot>(row, count, [&](int vector, Bits units) {
+template <class Dot, class T, int Count = 1>
+INLINE Encoding encode_column(const T* row, int count, float limit, typename Dot::Stored* column,
+                              Dealt<Count> dealt = {}) {
+  return encode_row<Dot>(row, count, limit, [&](int vector, Bits units) {
     typename Dot::Stored stored[kLanes];
     Dot::store_units(stored, units);
     UNROLL for (int lane = 0; lane < kLanes; ++lane) column[dealt.offset(vector, lane)] = stored[lane];
@@ -246,8 +249,8 @@ template <class Dot, int Rows, int Vectors> struct Sums {
   }
 
   // A tile times a panel. `each_unit` is called with 0 to kLanes - 1 in turn, for prefetching.
-  template <class Stored, int Streams, class EachUnit, class Load>
-  INLINE void multiply(const Bits* tile, const Stored* panel, int vectors, Dealt<Streams> dealt, EachUnit each_unit,
+  template <class Stored, int Count, class EachUnit, class Load>
+  INLINE void multiply(const Bits* tile, const Stored* panel, int vectors, Dealt<Count> dealt, EachUnit each_unit,
                        Load load_vector) {
     NO_UNROLL for (const Bits* end = tile + vectors * Dot::kRows; tile < end; tile += Dot::kRows) {
       UNROLL for (int unit = 0; unit < kLanes; unit += Dot::kStep) {

@@ -1,7 +1,7 @@
 // Matmul on packed weights, for any number of rows, which may be grouped by expert.
 #pragma once
 
-#include "panels.h"
+#include "strassen.h"
 
 namespace trunkline {
 namespace {
@@ -61,8 +61,8 @@ template <class Dot, class Format> class Product {
 
   void compute() const {
     parallel_for(tile_count_, [&](int index) { encode_tile(index); });
-    parallel_for(block_count_ * shape_.count,
-                 [&](int task) { multiply_panel(blocks_[task / shape_.count], task % shape_.count); });
+    const auto multiply = [&](int task) { multiply_panel(blocks_[task / shape_.count], task % shape_.count); };
+    parallel_for(block_count_ * shape_.count, multiply, block_count_ == 1 ? shape_.matrix.next : Streams{});
   }
 
  private:
@@ -85,18 +85,12 @@ template <class Dot, class Format> class Product {
   }
 
   Bits* tile(int index) const { return encoded_ + size_t(index) * shape_.vectors * kTileRows; }
-  int first_output(int panel) const { return panel * (shape_.matrix.gated ? kLanes : kPanelWidth); }
-  float* output_at(int row, int panel) const {
-    return job_.output + size_t(row) * shape_.matrix.outputs + first_output(panel);
-  }
 
   void encode_tile(int index) const {
-    const int inputs = shape_.matrix.inputs;
     for (int row = first_rows_[index]; row < first_rows_[index + 1]; ++row) {
       Bits* const place = tile(index) + row - first_rows_[index];
-      const float* const input = job_.input + size_t(job_.sources ? job_.sources[row] : row) * inputs;
-      encodings_[row] =
-          encode_row<Dot>(input, inputs, [=](int vector, Bits units) { place[vector * kTileRows] = units; });
+      const auto put = [=](int vector, Bits units) { place[vector * kTileRows] = units; };
+      encodings_[row] = encode_input<Dot>(job_, row, put);
     }
   }
 
@@ -106,7 +100,9 @@ template <class Dot, class Format> class Product {
     __builtin_prefetch(weights.excesses(panel));
     if constexpr (Weights::kInt8) {
       if (block.end_tile - block.first_tile > kMostWideningTiles) {
-        return multiply_tiles(block, weights, panel, widened(weights[panel]));
+        using Wide = typename Dot::Stored;
+        Wide* const copy = reinterpret_cast<Wide*>(scratch(weights.copy_size() * sizeof(Wide)));
+        return multiply_tiles(block, weights, panel, weights.widened(panel, copy));
       }
     }
     multiply_tiles(block, weights, panel, weights[panel]);
@@ -117,12 +113,12 @@ template <class Dot, class Format> class Product {
   INLINE void multiply_tiles(Block block, const Weights& weights, int panel, const Operand& operand) const {
     constexpr int kStoredBytes = sizeof(typename Weights::Stored);
     const int tiles = block.end_tile - block.first_tile;
-    const size_t panel_bytes = weights.panel_size * kStoredBytes;
+    const size_t panel_bytes = weights.panel_bytes();
     Ahead ahead{reinterpret_cast<const char*>(weights.units(panel)) + (tiles > 1 ? panel_bytes : kPrefetchBytes),
                 weights.dealt.gap * kStoredBytes, size_t(ceil_div(kPanelWidth * kStoredBytes, tiles))};
     for (int index = block.first_tile; index < block.end_tile; ++index, ahead.line += panel_bytes / tiles) {
       const int first = first_rows_[index], count = first_rows_[index + 1] - first;
-      for (int row = first; row < first + count; ++row) __builtin_prefetch(output_at(row, panel), 1);
+      for (int row = first; row < first + count; ++row) __builtin_prefetch(weights.output(job_, row, panel), 1);
       Sum sums[kTileRows][2];
       with_count<kTileRows>(
           count, [&](auto rows) { multiply_tile<Dot, decltype(rows)::value>(tile(index), operand, ahead, sums); });
@@ -131,22 +127,14 @@ template <class Dot, class Format> class Product {
   }
 
   INLINE void store_tile(const Weights& weights, int panel, int first, int count, const Sum (*sums)[2]) const {
-    const Matrix matrix = weights.matrix;
-    const int left = matrix.outputs - first_output(panel);
     const float* const scales = weights.scales(panel);
     const uint32_t* const excesses = weights.excesses(panel);
     const Encoding* const rows = encodings_ + first;
-    const auto product = [=](int row, int v) {
+    weights.emit(job_, panel, first, count, [=](int row, int v) {
       if constexpr (!Dot::kScaled && !Weights::kInt8) return Dot::total(sums[row][v]);
       const Sum exact = Sum(Bits(sums[row][v]) - read<Bits>(excesses + v * kLanes) - rows[row].excess);
       return Dot::total(exact) * (load(scales + v * kLanes) * rows[row].scale);
-    };
-    float* output = output_at(first, panel);
-    for (int row = 0; row < count; ++row, output += matrix.outputs) {
-      const Floats a = product(row, 0), b = product(row, 1);
-      store(output, matrix.gated ? (job_.gelu ? gelu(a) : silu(a)) * b : a, left);
-      if (!matrix.gated) store(output + kLanes, b, left - kLanes);
-    }
+    });
   }
 
   const Matmul& job_;
@@ -158,8 +146,16 @@ template <class Dot, class Format> class Product {
   Block* blocks_;
 };
 
+template <class Dot, class Format> void multiply(const Matmul& job, const Panels<Dot, Format>& shape) {
+  // It needs exact arithmetic, and has been measured to pay with AVX2 only.
+  if constexpr (Dot::kScaled && kLanes == 8) {
+    if (StrassenProduct<Dot, Format>::suits(job, shape)) return StrassenProduct(job, shape).compute();
+  }
+  Product(job, shape).compute();
+}
+
 void linear(const Matmul& job) {
-  with_panels(*job.groups[0].matrix, [&](const auto& shape) { Product(job, shape).compute(); });
+  with_panels(*job.groups[0].matrix, [&](const auto& shape) { multiply(job, shape); });
 }
 
 }  // namespace

@@ -58,7 +58,7 @@ void bind_records(nb::module_& module) {
   nb::class_<Heads>(module, "Heads").def(nb::init<int, int, int>());
   nb::class_<Matrix>(module, "Matrix")
       .def("__init__", [](Matrix* self, Dtype dtype, bool int8, int outputs, int inputs, bool gated) {
-        new (self) Matrix{dtype, int8, outputs, inputs, gated, nullptr};
+        new (self) Matrix{dtype, int8, outputs, inputs, gated, nullptr, {}};
       })
       .def("place", [](Matrix& self, Address memory) { self.memory = at<char>(memory); });
   nb::class_<Experts>(module, "Experts").def(nb::init<std::vector<Matrix>, std::vector<Matrix>>());
@@ -73,6 +73,7 @@ const nb::call_guard<nb::gil_scoped_release> unlocked;
 void bind_matmuls(nb::class_<Variant>& variant) {
   variant
       .def("packed_bytes", [](const Variant& self, const Matrix& matrix) { return self.packed_bytes(matrix); })
+      .def("link", [](const Variant& self, Matrix& matrix, const Matrix& next) { matrix.next = self.streams(next); })
       .def(
           "pack",
           [](const Variant& self, const Matrix& matrix, Address source, Dtype dtype, int half) {
@@ -167,6 +168,9 @@ NB_MODULE(_native, module) {
   bind_matmuls(variant);
   bind_recurrences(variant);
   bind_others(variant);
+  variant.def("multiply_in_cache", [](const Variant& self, int repeats) { return self.multiply_in_cache(repeats); });
+  variant.def("read_memory",
+              [](const Variant& self, Address memory, size_t bytes) { self.read_memory(at<char>(memory), bytes); });
   module.def("runnable_variants", runnable_variants, nb::rv_policy::reference);
   module.def("set_threads", set_threads);
   module.def("move_rows", move_rows, unlocked);

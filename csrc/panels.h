@@ -20,6 +20,33 @@ template <class Format> struct Panel {
   const uint8_t* multipliers;  // [group, kPanelWidth], if it is 8-bit
 };
 
+// Calls `body` with each group of an 8-bit panel: its first vector, its vectors, and a way to load its units.
+template <class Dot, class Body> INLINE void for_each_group(const Panel<Int8<Dot>>& panel, Body body) {
+  using Format = Int8<Dot>;
+  const uint8_t* multipliers = panel.multipliers;
+  for (int first = 0; first < panel.vectors; first += Format::kGroupVectors, multipliers += kPanelWidth) {
+    __builtin_prefetch(multipliers + 256);
+    const Bits spread[2] = {Format::spread(multipliers), Format::spread(multipliers + kLanes)};
+    body(first, min(Format::kGroupVectors, panel.vectors - first),
+         [&](const typename Format::Stored* units, int v) { return Format::widen(units + v * kLanes, spread[v]); });
+  }
+}
+
+template <class Dot> NOINLINE void widen_panel(const Panel<Int8<Dot>> narrow, const Panel<Dot> wide) {
+  const Dealt<kStreams> dealt = wide.dealt;
+  for_each_group(narrow, [&](int first, int vectors, auto load_units) {
+    for (int vector = first; vector < first + vectors; ++vector) {
+      const auto* const from = narrow.units + narrow.dealt.offset(vector, 0);
+      auto* const to = wide.units + dealt.offset(vector, 0);
+      UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+        UNROLL for (int v = 0; v < 2; ++v) {
+          Dot::store_units(to + dealt.offset(0, lane) + v * kLanes, load_units(from + narrow.dealt.offset(0, lane), v));
+        }
+      }
+    }
+  });
+}
+
 // Format is Dot, or Int8<Dot>.
 template <class Dot, class Format = Dot> struct Panels {
   using Stored = typename Format::Stored;
@@ -46,6 +73,44 @@ template <class Dot, class Format = Dot> struct Panels {
   }
   Panel<Format> operator[](int panel) const { return {units(panel), dealt, vectors, multipliers(panel)}; }
 
+  size_t panel_bytes() const { return panel_size * sizeof(Stored); }  // in each stream
+  INLINE void prefetch(int panel, int line) const {
+    UNROLL for (int stream = 0; stream < kStreams; ++stream) {
+      __builtin_prefetch(reinterpret_cast<const char*>(units(panel) + stream * dealt.gap) + 64 * line, 0, 2);
+    }
+  }
+
+  // A panel that will be multiplied many times. If it is 8-bit, that is a copy, of `copy_size` units.
+  size_t copy_size() const { return kInt8 ? kStreams * streams_of(panel_size).gap : 0; }
+  Panel<Dot> widened(int panel, typename Dot::Stored* copy) const {
+    if constexpr (kInt8) {
+      const Panel<Dot> wide{copy, streams_of(panel_size), vectors, nullptr};
+      widen_panel((*this)[panel], wide);
+      return wide;
+    } else {
+      return (*this)[panel];
+    }
+  }
+
+  int first_output(int panel) const { return panel * (matrix.gated ? kLanes : kPanelWidth); }
+  float* output(const Matmul& job, int row, int panel) const {
+    return job.output + size_t(row) * matrix.outputs + first_output(panel);
+  }
+
+  // Writes a panel's results for `rows` rows. `product(row, v)` counts them from `first_row`.
+  template <class Product>
+  INLINE void emit(const Matmul& job, int panel, int first_row, int rows, Product product) const {
+    const Matrix shape = matrix;  // a copy, which the stores cannot touch
+    const int left = shape.outputs - first_output(panel);
+    const bool is_gelu = job.gelu;
+    float* to = output(job, first_row, panel);
+    for (int row = 0; row < rows; ++row, to += shape.outputs) {
+      const Floats a = product(row, 0), b = product(row, 1);
+      store(to, shape.gated ? (is_gelu ? gelu(a) : silu(a)) * b : a, left);
+      if (!shape.gated) store(to + kLanes, b, left - kLanes);
+    }
+  }
+
   // `half` is 0, or 1 for the second weight of a gated matrix. The padding must be zero already.
   template <class T> void pack(const T* source, int half) const {
     parallel_for(ceil_div(matrix.outputs, kPanelWidth), [&](int task) {
@@ -58,7 +123,7 @@ template <class Dot, class Format = Dot> struct Panels {
         if constexpr (kInt8) {
           encoding = Format::encode_column(weights, matrix.inputs, to, dealt, multipliers(panel) + column);
         } else {
-          encoding = encode_column<Dot>(weights, matrix.inputs, to, dealt);
+          encoding = encode_column<Dot>(weights, matrix.inputs, kLargestInMatmul, to, dealt);
         }
         scales(panel)[column] = encoding.scale;
         excesses(panel)[column] = encoding.excess;
@@ -87,35 +152,10 @@ template <class Dot, class Format = Dot> struct Panels {
   }
 };
 
-// Calls `body` with each group of an 8-bit panel: its first vector, its vectors, and a way to load its units.
-template <class Dot, class Body> INLINE void for_each_group(const Panel<Int8<Dot>>& panel, Body body) {
-  using Format = Int8<Dot>;
-  const uint8_t* multipliers = panel.multipliers;
-  for (int first = 0; first < panel.vectors; first += Format::kGroupVectors, multipliers += kPanelWidth) {
-    __builtin_prefetch(multipliers + 256);
-    const Bits spread[2] = {Format::spread(multipliers), Format::spread(multipliers + kLanes)};
-    body(first, min(Format::kGroupVectors, panel.vectors - first),
-         [&](const typename Format::Stored* units, int v) { return Format::widen(units + v * kLanes, spread[v]); });
-  }
-}
-
-// A copy in the task's scratch, for a panel that will be multiplied many times.
-template <class Dot> NOINLINE Panel<Dot> widened(const Panel<Int8<Dot>> narrow) {
-  using Stored = typename Dot::Stored;
-  const Dealt<kStreams> dealt = streams_of(size_t(narrow.vectors) * kLanes * kPanelWidth / kStreams);
-  Stored* const units = reinterpret_cast<Stored*>(scratch(kStreams * dealt.gap * sizeof(Stored)));
-  for_each_group(narrow, [&](int first, int vectors, auto load_units) {
-    for (int vector = first; vector < first + vectors; ++vector) {
-      const auto* const from = narrow.units + narrow.dealt.offset(vector, 0);
-      Stored* const to = units + dealt.offset(vector, 0);
-      UNROLL for (int lane = 0; lane < kLanes; ++lane) {
-        UNROLL for (int v = 0; v < 2; ++v) {
-          Dot::store_units(to + dealt.offset(0, lane) + v * kLanes, load_units(from + narrow.dealt.offset(0, lane), v));
-        }
-      }
-    }
-  });
-  return {units, dealt, narrow.vectors, nullptr};
+template <class Dot, class Put> INLINE Encoding encode_input(const Matmul& job, int row, Put put) {
+  const int inputs = job.groups[0].matrix->inputs;
+  const float* const input = job.input + size_t(job.sources ? job.sources[row] : row) * inputs;
+  return encode_row<Dot>(input, inputs, kLargestInMatmul, put);
 }
 
 template <class Body> INLINE auto with_panels(const Matrix& matrix, Body body) {
@@ -128,6 +168,12 @@ template <class Body> INLINE auto with_panels(const Matrix& matrix, Body body) {
 
 size_t packed_bytes(const Matrix& matrix) {
   return with_panels(matrix, [](const auto& panels) { return panels.bytes(); });
+}
+
+Streams streams(const Matrix& matrix) {
+  return with_panels(matrix, [&](const auto& panels) {
+    return Streams{matrix.memory, panels.dealt.gap * sizeof(*panels.units(0)), kStreams};
+  });
 }
 
 void pack(const Matrix& matrix, const void* source, Dtype source_dtype, int half) {

@@ -1,5 +1,6 @@
 #include "threads.h"
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
@@ -14,6 +15,7 @@ namespace {
 
 // Longer than the gap between two steps, so that workers sleep only when the engine does.
 constexpr auto kSpinTime = std::chrono::milliseconds(2);
+constexpr size_t kReadAheadBytes = 384 << 10;  // which a core's L2 cache can keep
 
 // Spins until `done`, offering the core to other processes as it goes. False if `time` passes first.
 template <class Done, class Duration>
@@ -45,7 +47,8 @@ class ThreadPool {
 
   int size() const { return static_cast<int>(shares_.size()); }
 
-  void run(int count, void (*task)(const void*, int), const void* context) {
+  void run(int count, void (*task)(const void*, int), const void* context, Streams next) {
+    next_ = next;
     task_ = task;
     context_ = context;
     for (int64_t index = 0; index < size(); ++index) {
@@ -83,6 +86,16 @@ class ThreadPool {
     }
   }
 
+  // Decoding is bound by memory, which would otherwise idle while Python runs between two kernels.
+  template <class Done> void read_ahead(Streams next, int self, Done done) const {
+    if (!next.count) return;
+    const char* const share = next.start + next.bytes / size() * self;
+    const size_t bytes = std::min(next.bytes / size(), kReadAheadBytes / next.count);
+    for (size_t at = 0; at < bytes && !done(); at += 64) {
+      for (int stream = 0; stream < next.count; ++stream) __builtin_prefetch(share + stream * next.bytes + at, 0, 2);
+    }
+  }
+
   void serve(int self) {
     uint64_t seen = 0;
     const auto announced = [&] { return generation_ != seen; };
@@ -97,8 +110,13 @@ class ThreadPool {
       if (stopping_) return;
       // Entering before looking means that `run` either waits for this worker or has shut it out.
       ++inside_;
-      if (open_) work(self);
+      Streams next{};
+      if (open_) {
+        next = next_;
+        work(self);
+      }
       --inside_;
+      read_ahead(next, self, announced);
     }
   }
 
@@ -106,6 +124,7 @@ class ThreadPool {
   std::vector<std::thread> workers_;
   void (*task_)(const void*, int) = nullptr;
   const void* context_ = nullptr;
+  Streams next_{};
   std::atomic<uint64_t> generation_{0};
   std::atomic<bool> open_{false}, stopping_{false};
   std::atomic<int> inside_{0}, sleepers_{0};
@@ -126,8 +145,8 @@ void set_threads(int count) {
 
 int thread_count() { return pool->size(); }
 
-void run_tasks(int count, void (*task)(const void*, int), const void* context) {
-  if (count > 1 && pool->size() > 1) return pool->run(count, task, context);
+void run_tasks(int count, void (*task)(const void*, int), const void* context, Streams next) {
+  if (count > 1 && pool->size() > 1) return pool->run(count, task, context, next);
   for (int index = 0; index < count; ++index) task(context, index);
 }
 

@@ -5,18 +5,20 @@
 // lets it prefetch across tasks, and steals only when that is done.
 #pragma once
 
-#include <cstddef>
+#include "api.h"
 
 namespace trunkline {
 
 void set_threads(int count);
 int thread_count();
 
-void run_tasks(int count, void (*task)(const void* context, int index), const void* context);
+void run_tasks(int count, void (*task)(const void* context, int index), const void* context, Streams next);
 
+// Until the next loop begins, each worker prefetches the start of its share of `next`.
 template <class Task>
-static void parallel_for(int count, const Task& task) {
-  run_tasks(count, [](const void* context, int index) { (*static_cast<const Task*>(context))(index); }, &task);
+static void parallel_for(int count, const Task& task, Streams next = {}) {
+  const auto call = [](const void* context, int index) { (*static_cast<const Task*>(context))(index); };
+  run_tasks(count, call, &task, next);
 }
 
 // A thread that prepares a loop also runs its tasks, so the two cannot share working memory.

@@ -2,6 +2,7 @@
 #include "attention_few.h"
 #include "attention_many.h"
 #include "matmul.h"
+#include "peaks.h"
 #include "recurrent.h"
 #include "rowwise.h"
 #include "sample.h"
@@ -33,8 +34,8 @@ void attend(const Attention& job, const AttentionTask& task) {
 #define NAME_OF(name) QUOTE(name)
 
 const Variant VARIANT = {
-    NAME_OF(VARIANT), packed_bytes, pack, embed, linear, rms_norm, rotate_and_store, attend, merge, gate, convolve,
-    delta_rule, sample,
+    NAME_OF(VARIANT), packed_bytes, streams, pack, embed, linear, rms_norm, rotate_and_store, attend, merge, gate,
+    convolve, delta_rule, sample, multiply_in_cache, read_memory,
 };
 
 }  // namespace trunkline

@@ -251,3 +251,23 @@ def test_rows_move_between_layouts(kernels, reference):
     kernels.scatter_rows(filled, slots, ours)
     reference.scatter_rows(expected, slots, ours)
     assert torch.equal(filled, expected)
+
+
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize(("outputs", "inputs"), [(64, 64), (59, 90), (96, 2048)])
+def test_a_row_gets_the_same_bits_among_many_as_alone(variant, int8, outputs, inputs):
+    """Many rows may take Strassen's way, which adds rows of different requests together."""
+    torch.manual_seed(0)
+    kernels = CpuKernels(torch.bfloat16, 3, variant, int8=int8)
+    gate, up = torch.randn(2, outputs, inputs)
+    x = torch.randn(301, inputs)
+    for rows in (x[:16], gate[:32], up[:32]):  # the largest elements allowed, where they will be added
+        rows[:, [3, 11, inputs // 2 + 3, inputs // 2 + 11]] = 1000 * torch.randn(len(rows), 4).sign()
+    x[20] = torch.tensor(0x7FC07F7F, dtype=torch.int32).view(torch.float32)  # NaN, with bits that overflow
+    x[33, 5] = torch.inf
+    whole = [row for row in range(len(x)) if row not in (20, 33)]
+    for weight in (kernels.pack(gate), kernels.pack_gated(gate, up)):
+        together, alone = kernels.linear(x, weight), [kernels.linear(row[None], weight) for row in x]
+        assert torch.equal(together[whole], torch.cat(alone)[whole])
+        assert not together[[20, 33]].isfinite().any()

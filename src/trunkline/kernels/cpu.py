@@ -55,6 +55,7 @@ class CpuKernels:
         self._variant = VARIANTS[variant or next(iter(VARIANTS))]
         self.name = f"cpu ({self._variant.name}, {threads} thread{'s' * (threads > 1)})"
         self._arena = torch.empty(0, dtype=torch.uint8)
+        self._last_packed: Any = None
         _native.set_threads(threads)
 
     def empty_pool(self, planes: int, slots: int, dim: int) -> Tensor:
@@ -193,6 +194,10 @@ class CpuKernels:
         for half, weight in enumerate(halves):
             source = weight.cpu().contiguous()
             self._variant.pack(native, source.data_ptr(), _DTYPES[source.dtype], half)
+        # A model loads its weights in the order of their use, and a wrong guess only wastes a prefetch.
+        if self._last_packed:
+            self._variant.link(self._last_packed, native)
+        self._last_packed = native
         return Matrix(native, outputs, inputs, memory)
 
     def _zeros(self, size: int) -> Tensor:
