@@ -9,8 +9,8 @@ namespace {
 
 // Enough queries to pay for repacking the keys, and few enough that their state stays in the L2 cache.
 int tile_queries(Heads heads) { return heads.dim > 128 ? 192 : 384; }
-// Each piece of a tile has to pack its queries and merge its results, so tall tiles are cut less finely.
-int tasks_per_thread(const AttentionTask& tile) { return tile.rows > 16 ? 4 : 12; }
+// Few, since each piece of a tile starts with nothing prefetched, packs its queries and merges its results.
+constexpr int kTasksPerThread = 3;
 constexpr int kLeastKeys = 192;
 constexpr int kMergeRowsPerTask = 8;
 
@@ -53,9 +53,9 @@ std::vector<AttentionTask> AttentionPlan::split(const std::vector<AttentionTask>
   if (thread_count() == 1) return tiles;
   int64_t total = 0;
   for (const auto& tile : tiles) total += cost(tile) * heads_.key_value;
+  const int64_t target = total / (thread_count() * kTasksPerThread) + 1;
   std::vector<AttentionTask> pieces;
   for (const auto& tile : tiles) {
-    const int64_t target = total / (thread_count() * tasks_per_thread(tile)) + 1;
     const int count = std::min<int64_t>(cost(tile) / target + 1, tile.keys / kLeastKeys + 1);
     const int size = ((tile.keys + count - 1) / count + 47) / 48 * 48;
     for (int first = 0; first < tile.keys; first += size) {

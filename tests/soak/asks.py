@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from tests.soak.models import FEW_LETTERS
 from tests.soak.tally import PROTOCOLS
 
-# They are their own keys too. The first is not flushed until the kills are over.
+# They are their own keys too. The first is never flushed, so that no leak is cleared away.
 STEADY, FLUSHED = TENANTS = ("steady", "flushed")
 SCHEMA = {
     "type": "object",

@@ -34,9 +34,8 @@ def has_flat_memory(life, figures):
     for name, samples in life.memory.items():
         third = max(1, len(samples) // 3)
         first, middle, last = (median(samples[at : at + third] or samples) for at in (0, third, 2 * third))
-        figures[f"{name} MiB"] = f"{first:.1f} > {middle:.1f} > {last:.1f}" + " (not judged)" * (
-            not is_judged
-        )
+        caveat = "" if is_judged else " (not judged)"
+        figures[f"{name} MiB"] = f"{first:.1f} > {middle:.1f} > {last:.1f}{caveat}"
         if is_judged and last - middle > _MOST_GROWTH_MIB:
             growth[name] = round(last - middle, 1)
     assert not growth, f"memory grew after warm-up, by {growth} MiB"

@@ -8,7 +8,7 @@ from dataclasses import replace
 from http.client import HTTPException
 from itertools import cycle, islice
 
-from tests.soak.asks import FLUSHED, STEADY, TENANTS, Conversation, document, lone_ask
+from tests.soak.asks import FLUSHED, TENANTS, Conversation, document, lone_ask
 from tests.soak.caller import Caller, cached_tokens
 from tests.soak.protocols import RefusedError
 
@@ -146,10 +146,4 @@ class Client:
         cache = caller.ask(ask).cache
         assert not cached_tokens(cache), f"tokens outlived a flush: {cache}"
         caller.count("calls", "flush")
-        # The memories of a tenant's texts are bounded, but would take hours to fill and so to level off.
-        # A short run, whose memory is not judged, needs the hits instead.
-        crowd = self._crowd
-        kills_are_over = all(node.last_life_seconds() for node in crowd.nodes)
-        if kills_are_over and crowd.rest_seconds == _LONGEST_REST_SECONDS:
-            caller.call(STEADY, "/flush_cache")
-        crowd.leaving.wait(crowd.rest_seconds)
+        self._crowd.leaving.wait(self._crowd.rest_seconds)

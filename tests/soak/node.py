@@ -5,6 +5,7 @@ import time
 from collections import deque
 from contextlib import closing, suppress
 from dataclasses import replace
+from pathlib import Path
 
 import httpx
 import psutil
@@ -118,7 +119,8 @@ class Node:
                     self._start()
 
     def _start(self):
-        server = Server(self.model.folder, *self._flags, env={"TMPDIR": str(self.scratch)})
+        env = {"TMPDIR": str(self.scratch), "PYTHONPATH": str(Path(__file__).with_name("startup"))}
+        server = Server(self.model.folder, *self._flags, env=env)
         self.lives.append(life := Life(f"{self.name}, life {len(self.lives) + 1}", self.model, server))
         with closing(Caller(life, self._tally)) as caller, self._tally.noting_faults(life.name):
             if len(self.lives) == 1:

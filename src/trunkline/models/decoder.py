@@ -76,7 +76,7 @@ class Decoder:
                 tapped[index] = residual.clone()
             update = block.mixer(normed, step, rows)
             residual = residual if rows is None else residual[rows]
-            if len(residual):
+            if rows is None or len(rows):
                 update = _normed(block.mixer_output_norm, update)
                 update = _normed(block.mlp_output_norm, block.mlp(block.mlp_norm(residual, update)))
         if self._carried:

@@ -5,7 +5,7 @@ from statistics import fmean
 
 import psutil
 
-from trunkline.bench.growth_rig import Rig, seconds
+from trunkline.bench.growth.rig import Rig, seconds
 from trunkline.cache.lifetimes import Role, kind_of
 from trunkline.cache.tree import Node, Stretch
 from trunkline.messages import Explain, Flush, Survey

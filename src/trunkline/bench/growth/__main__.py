@@ -10,8 +10,8 @@ from typing import Annotated, NamedTuple
 import typer
 from rich.console import Console
 
-from trunkline.bench import growth_disk, growth_tree
-from trunkline.bench.growth_rig import Rig, seconds
+from trunkline.bench.growth import disk, tree
+from trunkline.bench.growth.rig import Rig, seconds
 from trunkline.bench.report import format_number, make_table
 from trunkline.messages import Abort
 from trunkline.plan import MAX_RUNNING, StateNeeds
@@ -94,12 +94,12 @@ class Case(NamedTuple):
 
 CASES = (
     Case("Prompt tokens", long_prompt, (50_000, 500_000)),
-    Case("Nodes, wide, adaptive", partial(growth_tree.wide, eviction="adaptive"), (100_000, 1_000_000)),
-    Case("Nodes, wide, LRU", partial(growth_tree.wide, eviction="lru"), (100_000, 1_000_000)),
-    Case("Nodes, deep, adaptive", growth_tree.deep, (100_000, 1_000_000)),
+    Case("Nodes, wide, adaptive", partial(tree.wide, eviction="adaptive"), (100_000, 1_000_000)),
+    Case("Nodes, wide, LRU", partial(tree.wide, eviction="lru"), (100_000, 1_000_000)),
+    Case("Nodes, deep, adaptive", tree.deep, (100_000, 1_000_000)),
     Case("Waiting requests", waiting, (100, 1000)),
     Case("Decoding requests", decoding, (26, 256)),
-    Case("Segments on disk", growth_disk.measure, (2000, 20_000)),
+    Case("Segments on disk", disk.measure, (2000, 20_000)),
 )
 
 
