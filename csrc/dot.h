@@ -145,8 +145,7 @@ template <> struct Arithmetic<Bfloat16> {
 // Just under the square root of 2^31, with room for rounding in rows of up to 400,000 elements.
 constexpr float kScaledLength = 46000;
 constexpr float kLargestElement = 16383;  // so that Winograd's identity can add two
-// In a matmul, Strassen's algorithm has added two already. A multiple of the largest byte.
-constexpr float kLargestInMatmul = 64 * INT8_MAX;
+constexpr float kLargestInMatmul = 8191;  // where Strassen's algorithm has added two already
 constexpr float kTinyScale = 1e-30f;
 
 template <class Dot> constexpr int vectors_for(int elements) { return ceil_div(elements, kLanes * Dot::kDepth); }

@@ -34,7 +34,7 @@ template <class Dot> struct Int8 {
   // As `encode_column`. A column's multipliers lie kPanelWidth apart.
   template <class T, int Count>
   static Encoding encode_column(const T* row, int count, Stored* column, Dealt<Count> dealt, uint8_t* multipliers) {
-    const float scale = safe_scale(row, count, kInt8Length, kLargestInMatmul);
+    const float scale = safe_scale(row, count, kInt8Length, kLargestElement);
     Bits excess{};
     float multiplier = 0;
     for (int vector = 0; vector < vectors_for<Dot>(count); ++vector) {
@@ -60,7 +60,7 @@ template <class Dot> struct Int8 {
   template <class T> static INLINE float least_multiplier(const T* group, int count, float scale) {
     Floats largest{};
     for (int at = 0; at < count; at += kLanes) largest = max(largest, magnitude(load(group + at, count - at)));
-    return min(__builtin_floorf(lane_max(largest) / (INT8_MAX * scale)) + 1, kLargestInMatmul / INT8_MAX);
+    return min(__builtin_floorf(lane_max(largest) / (INT8_MAX * scale)) + 1, kLargestElement / INT8_MAX);
   }
 };
 

@@ -100,9 +100,7 @@ template <class Dot, class Format> class Product {
     __builtin_prefetch(weights.excesses(panel));
     if constexpr (Weights::kInt8) {
       if (block.end_tile - block.first_tile > kMostWideningTiles) {
-        using Wide = typename Dot::Stored;
-        Wide* const copy = reinterpret_cast<Wide*>(scratch(weights.copy_size() * sizeof(Wide)));
-        return multiply_tiles(block, weights, panel, weights.widened(panel, copy));
+        return multiply_tiles(block, weights, panel, widened(weights[panel]));
       }
     }
     multiply_tiles(block, weights, panel, weights[panel]);
@@ -147,9 +145,9 @@ template <class Dot, class Format> class Product {
 };
 
 template <class Dot, class Format> void multiply(const Matmul& job, const Panels<Dot, Format>& shape) {
-  // It needs exact arithmetic, and has been measured to pay with AVX2 only.
-  if constexpr (Dot::kScaled && kLanes == 8) {
-    if (StrassenProduct<Dot, Format>::suits(job, shape)) return StrassenProduct(job, shape).compute();
+  // It needs exact arithmetic, and a bit of range that 8-bit weights use for their multipliers.
+  if constexpr (Dot::kScaled && __is_same(Dot, Format)) {
+    if (StrassenProduct<Dot>::suits(job, shape)) return StrassenProduct(job, shape).compute();
   }
   Product(job, shape).compute();
 }

@@ -20,33 +20,6 @@ template <class Format> struct Panel {
   const uint8_t* multipliers;  // [group, kPanelWidth], if it is 8-bit
 };
 
-// Calls `body` with each group of an 8-bit panel: its first vector, its vectors, and a way to load its units.
-template <class Dot, class Body> INLINE void for_each_group(const Panel<Int8<Dot>>& panel, Body body) {
-  using Format = Int8<Dot>;
-  const uint8_t* multipliers = panel.multipliers;
-  for (int first = 0; first < panel.vectors; first += Format::kGroupVectors, multipliers += kPanelWidth) {
-    __builtin_prefetch(multipliers + 256);
-    const Bits spread[2] = {Format::spread(multipliers), Format::spread(multipliers + kLanes)};
-    body(first, min(Format::kGroupVectors, panel.vectors - first),
-         [&](const typename Format::Stored* units, int v) { return Format::widen(units + v * kLanes, spread[v]); });
-  }
-}
-
-template <class Dot> NOINLINE void widen_panel(const Panel<Int8<Dot>> narrow, const Panel<Dot> wide) {
-  const Dealt<kStreams> dealt = wide.dealt;
-  for_each_group(narrow, [&](int first, int vectors, auto load_units) {
-    for (int vector = first; vector < first + vectors; ++vector) {
-      const auto* const from = narrow.units + narrow.dealt.offset(vector, 0);
-      auto* const to = wide.units + dealt.offset(vector, 0);
-      UNROLL for (int lane = 0; lane < kLanes; ++lane) {
-        UNROLL for (int v = 0; v < 2; ++v) {
-          Dot::store_units(to + dealt.offset(0, lane) + v * kLanes, load_units(from + narrow.dealt.offset(0, lane), v));
-        }
-      }
-    }
-  });
-}
-
 // Format is Dot, or Int8<Dot>.
 template <class Dot, class Format = Dot> struct Panels {
   using Stored = typename Format::Stored;
@@ -77,18 +50,6 @@ template <class Dot, class Format = Dot> struct Panels {
   INLINE void prefetch(int panel, int line) const {
     UNROLL for (int stream = 0; stream < kStreams; ++stream) {
       __builtin_prefetch(reinterpret_cast<const char*>(units(panel) + stream * dealt.gap) + 64 * line, 0, 2);
-    }
-  }
-
-  // A panel that will be multiplied many times. If it is 8-bit, that is a copy, of `copy_size` units.
-  size_t copy_size() const { return kInt8 ? kStreams * streams_of(panel_size).gap : 0; }
-  Panel<Dot> widened(int panel, typename Dot::Stored* copy) const {
-    if constexpr (kInt8) {
-      const Panel<Dot> wide{copy, streams_of(panel_size), vectors, nullptr};
-      widen_panel((*this)[panel], wide);
-      return wide;
-    } else {
-      return (*this)[panel];
     }
   }
 
@@ -151,6 +112,37 @@ template <class Dot, class Format = Dot> struct Panels {
     }
   }
 };
+
+// Calls `body` with each group of an 8-bit panel: its first vector, its vectors, and a way to load its units.
+template <class Dot, class Body> INLINE void for_each_group(const Panel<Int8<Dot>>& panel, Body body) {
+  using Format = Int8<Dot>;
+  const uint8_t* multipliers = panel.multipliers;
+  for (int first = 0; first < panel.vectors; first += Format::kGroupVectors, multipliers += kPanelWidth) {
+    __builtin_prefetch(multipliers + 256);
+    const Bits spread[2] = {Format::spread(multipliers), Format::spread(multipliers + kLanes)};
+    body(first, min(Format::kGroupVectors, panel.vectors - first),
+         [&](const typename Format::Stored* units, int v) { return Format::widen(units + v * kLanes, spread[v]); });
+  }
+}
+
+// A copy in the task's scratch, for a panel that will be multiplied many times.
+template <class Dot> NOINLINE Panel<Dot> widened(const Panel<Int8<Dot>> narrow) {
+  using Stored = typename Dot::Stored;
+  const Dealt<kStreams> dealt = streams_of(size_t(narrow.vectors) * kLanes * kPanelWidth / kStreams);
+  Stored* const units = reinterpret_cast<Stored*>(scratch(kStreams * dealt.gap * sizeof(Stored)));
+  for_each_group(narrow, [&](int first, int vectors, auto load_units) {
+    for (int vector = first; vector < first + vectors; ++vector) {
+      const auto* const from = narrow.units + narrow.dealt.offset(vector, 0);
+      Stored* const to = units + dealt.offset(vector, 0);
+      UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+        UNROLL for (int v = 0; v < 2; ++v) {
+          Dot::store_units(to + dealt.offset(0, lane) + v * kLanes, load_units(from + narrow.dealt.offset(0, lane), v));
+        }
+      }
+    }
+  });
+  return {units, dealt, narrow.vectors, nullptr};
+}
 
 template <class Dot, class Put> INLINE Encoding encode_input(const Matmul& job, int row, Put put) {
   const int inputs = job.groups[0].matrix->inputs;

@@ -31,8 +31,8 @@ template <class Terms> INLINE Bits quarter_of_product(int quarter, Terms m) {
   }
 }
 
-template <class Dot, class Format> class StrassenProduct {
-  using Weights = Panels<Dot, Format>;
+template <class Dot> class StrassenProduct {
+  using Weights = Panels<Dot>;
   using Stored = typename Dot::Stored;
   using Term = typename Dot::Sum[Dot::kRows][2];
   static constexpr int kTileRows = Dot::kRows;
@@ -99,14 +99,13 @@ template <class Dot, class Format> class StrassenProduct {
   // One term at a time, so that its factor of the weights stays in the L1 cache.
   void multiply_block(int first_band, int end_band, int panel) const {
     const int bands = end_band - first_band;
-    Stored *factor, *copies[2];
+    Stored* factor;
     Term(*terms)[kTerms];
     lay_out_scratch(Scope::task, [&](Arena& arena) {
       factor = arena.take<Stored>(half_ * kLanes * kPanelWidth);
       terms = arena.take<Term[kTerms]>(bands);
-      for (Stored*& copy : copies) copy = arena.take<Stored>(weights_.copy_size());
     });
-    const Panel<Dot> panels[2] = {weights_.widened(panel, copies[0]), weights_.widened(panel + 1, copies[1])};
+    const Panel<Dot> panels[2] = {weights_[panel], weights_[panel + 1]};
 
     // Each product prefetches its share of the next two panels, so that memory is read at an even pace.
     const int lines = ceil_div(2 * weights_.panel_bytes(), 64), pace = ceil_div(lines, kTerms * bands);

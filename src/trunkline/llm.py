@@ -24,7 +24,7 @@ from trunkline.frontend.request import (
     read_prefix,
 )
 from trunkline.frontend.startup import Frontend, start_frontend
-from trunkline.messages import Done, Event, Flush, ListPins, Pins, Stop, Unpin
+from trunkline.messages import Event, ListPins, Pins, Stop, Unpin
 from trunkline.records import CacheUsage, Score, Speculation
 from trunkline.text.reply import as_message
 
@@ -179,7 +179,7 @@ class LLM:
 
     def flush(self) -> None:
         """Erases all unpinned state, from every tier."""
-        self._frontend.router.ask(Flush(new_request_id(), ""), Done).result()
+        self._frontend.router.flush("").result()
 
     def close(self) -> None:
         """Writes the disk tier, if there is one, and stops the engine. Open calls raise `EngineError`."""

@@ -8,7 +8,7 @@ from trunkline.errors import EngineError
 from trunkline.frontend.prepare import Job
 from trunkline.frontend.request import Options, Request
 from trunkline.frontend.router import Router
-from trunkline.messages import Abort, Done, Failed, Flush, Generated, Progress, Report, Stats, Submit
+from trunkline.messages import Abort, Failed, Generated, Progress, Report, Stats, Submit
 from trunkline.records import Sampling
 from trunkline.text.reply import Part
 from trunkline.text.tokenizer import IdTokenizer
@@ -58,7 +58,7 @@ def test_a_request_leaves_the_queue_once_however_it_goes():
 
 def test_closing_fails_what_is_open_and_what_comes_later():
     router = Router(lambda command: None, IdTokenizer())
-    generation, answer = router.submit(make_job(0), ignore), router.ask(Flush(1, "team"), Done)
+    generation, answer = router.submit(make_job(0), ignore), router.flush("team")
     router.close("gone")
     assert str(generation.error) == str(answer.exception()) == "gone"
     with pytest.raises(EngineError, match="gone"):

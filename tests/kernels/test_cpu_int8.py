@@ -33,8 +33,7 @@ def test_each_group_of_64_is_rounded_at_its_own_scale(kernels, source):
     weight = weight.flatten(1).to(source)
     error = (stored(kernels, weight) - weight).view(37, 5, 64).abs().amax(dim=2)
     half_step = weight.view(37, 5, 64).float().abs().amax(dim=2) / 254
-    # A group's step is rounded up to a whole number of 64ths of its row's largest.
-    assert (error <= 1.01 * (half_step + half_step.amax(dim=1, keepdim=True) / 64)).all()
+    assert (error <= 1.4 * half_step).all()  # a group's scale is a whole multiple of its row's
 
 
 def test_a_weight_takes_little_more_than_a_byte_unless_it_is_exact(kernels):

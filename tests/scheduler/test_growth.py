@@ -10,7 +10,7 @@ from trunkline.cache import placement
 from trunkline.cache.adaptive import Adaptive
 from trunkline.cache.eviction import Lru
 from trunkline.cache.tree import Bill, Node
-from trunkline.messages import Abort
+from trunkline.messages import Abort, Done
 from trunkline.records import Namespace, PinRequest
 from trunkline.scheduler.sequence import Request, Sequence
 
@@ -73,8 +73,11 @@ def test_a_flush_takes_effect_at_once_and_frees_a_large_tree_in_slices(monkeypat
     world.flush()
     assert not world.cache.tree.roots
     assert world.stats.device_tokens + world.stats.host_tokens > 120
+    world.step()
+    assert not world.replies
     assert world.ask([22, 229, *[5] * 58]).cache.cached_tokens == 0  # needs slots that are not swept yet
     assert (world.stats.device_tokens, world.stats.host_tokens) == (60, 0)
+    assert [type(reply) for reply in world.replies] == [Done]
 
 
 def test_the_books_leave_no_cycles_for_the_collector_which_may_have_frozen_them():

@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+from unittest.mock import Mock
 from urllib.parse import urlsplit
 
 import pytest
@@ -96,8 +97,16 @@ async def slow_app(scope, receive, send):
         (b"POST / HTTP/1.1\r\ncontent-length: 9\r\n\r\nhalf", False),
         (b"POST / HTTP/1.1\r\ncontent-length: 5\r\n\r\nwhole", True),
         (b"GET /long HTTP/1.1\r\n\r\n", False),
+        (b"GET / HTTP/1.1\r\n\r\nPOST / HTTP/1.1\r\ncontent-length: 9\r\n\r\nhalf", True),
     ],
-    ids=["nothing", "half a head", "half a body", "waits for the server", "never reads"],
+    ids=[
+        "nothing",
+        "half a head",
+        "half a body",
+        "waits for the server",
+        "never reads",
+        "half of the next",
+    ],
 )
 def test_only_a_client_that_stalls_loses_its_connection(monkeypatch, sent, answered):
     monkeypatch.setattr(connection, "SILENT_SECONDS", 0.02)
@@ -116,3 +125,14 @@ def test_only_a_client_that_stalls_loses_its_connection(monkeypatch, sent, answe
             return received.read()
 
     assert asyncio.run(run()).endswith(b"\r\n0\r\n\r\n") == answered
+
+
+def test_a_client_that_reads_slowly_keeps_its_connection():
+    link = connection.Connection.__new__(connection.Connection)
+    link.flow, link.loop, link.transport = Mock(), Mock(), Mock()
+    link.transport.get_write_buffer_size.side_effect = [900, 800, 800]
+    link.pause_writing()
+    for aborts in (0, 1):
+        _, fire, *arguments = link.loop.call_later.call_args.args
+        fire(*arguments)
+        assert link.transport.abort.call_count == aborts

@@ -36,7 +36,7 @@ def test_a_missing_or_failing_template_fails_only_the_request(tmp_path, source, 
         load_template(tmp_path, None).render(HELLO)
 
 
-@pytest.mark.parametrize("ending", ["", "\r\n", "\r\n\r\n\r\n", "\n  \n"])
+@pytest.mark.parametrize("ending", ["", "\r\n"])
 def test_a_template_file_renders_the_same_from_any_editor(tmp_path, ending):
     source = "{% for m in messages %}\r\n{{ m.content }}\r\n{% endfor %}" + ending
     (tmp_path / "mine.jinja").write_bytes(source.encode("utf-8-sig"))
@@ -49,3 +49,10 @@ def test_a_template_file_that_is_no_template_is_refused(tmp_path, content, cause
     (tmp_path / "mine.jinja").write_bytes(content)
     with pytest.raises(StartupError, match=cause):
         load_template(tmp_path, tmp_path / "mine.jinja")
+
+
+def test_a_templates_last_blank_line_counts_and_is_warned_of(tmp_path, caplog):
+    (tmp_path / "mine.jinja").write_bytes(b"{{ 'assistant' }}\r\n\r\n")
+    template = load_template(tmp_path, tmp_path / "mine.jinja")
+    assert template.render(Chat([{"role": "user", "content": "hi"}])) == "assistant\n"
+    assert "ends with blank lines" in caplog.text

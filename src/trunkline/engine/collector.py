@@ -10,7 +10,7 @@ class Collector:
     """Collects between steps, and freezes what has lived long: no collection looks at that again.
 
     A frozen object is still freed when its last reference goes. So the cache and the scheduler undo their
-    own cycles, and nothing is frozen while a step's are alive.
+    own cycles, and a step makes none.
     """
 
     def __init__(self) -> None:

@@ -12,6 +12,7 @@ from trunkline.engine.surveyor import Surveyor
 from trunkline.messages import (
     Abort,
     Command,
+    Done,
     Explain,
     Flush,
     Flushed,
@@ -135,6 +136,9 @@ class Engine:
 
     def report(self) -> Report:
         events, self.scheduler.events = self.scheduler.events, []
+        if self.scheduler.cache.placement.erased:  # a flush is done only once the counts show it
+            self.scheduler.events += [event for event in events if isinstance(event, Done)]
+            events = [event for event in events if not isinstance(event, Done)]
         return Report(events, self.stats())
 
     def stats(self) -> Stats:

@@ -11,10 +11,11 @@ from trunkline.errors import EngineError, NotFiniteError, PinBudgetError, Trunkl
 from trunkline.frontend.generation import Generation, Listener
 from trunkline.frontend.journal import Journal
 from trunkline.frontend.misses import describe_miss
-from trunkline.frontend.prepare import Job
+from trunkline.frontend.prepare import Job, new_request_id
 from trunkline.messages import (
     Abort,
     Command,
+    Done,
     Event,
     Explain,
     Failed,
@@ -71,8 +72,6 @@ class Router:
         self, command: Flush | Unpin | ListPins | Explain | Survey | Peek, kind: type[_Answer]
     ) -> Future[_Answer]:
         """The engine's answer, which is an event of that `kind`, or else an `EngineError`."""
-        if isinstance(command, Flush):
-            self._forget_text(command.tenant)
         answer: Future[_Answer] = Future()
         answer.set_running_or_notify_cancel()  # a command that has been sent cannot be cancelled
         with self._lock:
@@ -80,6 +79,10 @@ class Router:
             self._questions[command.request_id] = answer
             self._send(command)
         return answer
+
+    def flush(self, tenant: str) -> Future[Done]:
+        self._forget_text(tenant)
+        return self.ask(Flush(new_request_id(), tenant), Done)
 
     def dispatch(self, report: Report) -> None:
         for event in report.events:

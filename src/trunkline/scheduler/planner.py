@@ -116,8 +116,8 @@ class Planner:
         if request.prefilled and start == path.length - 1:
             if self._spares:
                 span.room = self._spares.room(sequence, path, self._states.interval)
-            elif not request.sampling.needs_history:
-                sequence.span = span
+            else:
+                _keep_for_reuse(sequence, span)
         return end - start
 
 
@@ -144,7 +144,11 @@ def _run_ahead(step: Step, sequence: Sequence, path: Path) -> None:
         return _add_again(step, sequence, sequence.span, path.table, start, token)
     span = Span(path.table[: start + 1], start, array("i", [token]), start)
     _add(step, sequence, span, 1)
-    if not sequence.request.sampling.needs_history:
+    _keep_for_reuse(sequence, span)
+
+
+def _keep_for_reuse(sequence: Sequence, span: Span) -> None:
+    if not sequence.request.sampling.needs_history:  # which would have to be copied for each token
         sequence.span = span
 
 

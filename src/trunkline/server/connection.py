@@ -1,6 +1,7 @@
 """Limits on a connection, which uvicorn lacks: the size of its headers, and how long it may stall."""
 
 import asyncio
+import math
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
@@ -35,9 +36,15 @@ class Connection(HttpToolsProtocol):
         self._head_bytes = 0
         super().on_body(body)
 
+    def on_response_complete(self) -> None:
+        starts_the_last = len(self.pipeline) == 1
+        super().on_response_complete()
+        if starts_the_last and self.cycle.more_body:
+            self._time_silence()
+
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._unread_timer = self.loop.call_later(UNREAD_SECONDS, self.transport.abort)
+        self._abort_unless_read()
 
     def resume_writing(self) -> None:
         super().resume_writing()
@@ -46,6 +53,12 @@ class Connection(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self._stop_unread_timer()
+        self._unset_keepalive_if_required()
+
+    def _abort_unless_read(self, unread_before: float = math.inf) -> None:
+        if (unread := self.transport.get_write_buffer_size()) >= unread_before:
+            return self.transport.abort()
+        self._unread_timer = self.loop.call_later(UNREAD_SECONDS, self._abort_unless_read, unread)
 
     def _time_silence(self) -> None:
         self.timeout_keep_alive_task = self.loop.call_later(SILENT_SECONDS, self.timeout_keep_alive_handler)

@@ -10,9 +10,8 @@ from fastapi import APIRouter, Response
 from trunkline import __version__
 from trunkline.frontend.fields import BOOLEAN, record, unsupported, with_either
 from trunkline.frontend.generation import Generation
-from trunkline.frontend.prepare import Job, new_request_id
+from trunkline.frontend.prepare import Job
 from trunkline.frontend.request import OPTION_FIELDS, PROMPTS, Options, Request, is_prompt_list
-from trunkline.messages import Done, Flush
 from trunkline.server import shapes
 from trunkline.server.exchange import reply
 from trunkline.server.service import Authorized, Public
@@ -123,7 +122,7 @@ async def generate(call: Authorized) -> Response:
 @router.post("/flush_cache", openapi_extra=operation({"flushed": bool}))
 async def flush_cache(call: Authorized) -> dict[str, bool]:
     """Erases the caller's unpinned state from every tier."""
-    await asyncio.wrap_future(call.service.frontend.router.ask(Flush(new_request_id(), call.tenant), Done))
+    await asyncio.wrap_future(call.service.frontend.router.flush(call.tenant))
     return {"flushed": True}
 
 

@@ -1,6 +1,7 @@
 """Renders chats with a model's template, and finds where their messages end."""
 
 import contextlib
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -15,6 +16,8 @@ from trunkline.text.dialect import Dialect
 from trunkline.text.layout import Layout, common_characters
 from trunkline.text.reply import END_THINK, THINK, Thinking
 from trunkline.text.tokenizer import read_tokenizer_config
+
+logger = logging.getLogger(__name__)
 
 _RESERVED_VARIABLES = frozenset(
     {"messages", "tools", "documents", "conversations", "chat_template", "return_assistant_tokens_mask"}
@@ -128,11 +131,13 @@ def _render_all(source: str, conversations: list[Any], variables: Mapping[str, A
 
 
 def _read_override(path: Path) -> str:
-    """Blank lines after a template's last tag are an editor's, and would end every prompt."""
     source = read_text(path, MAX_FILE_BYTES)
     if not source.strip():
         raise StartupError(f"--chat-template {path} is empty")
-    return source.rstrip() if source.rstrip().endswith(("%}", "}}", "#}")) else source
+    # They may be an editor's, or the author's way to keep a line end, of which Jinja drops one.
+    if source[len(source.rstrip()) :].count("\n") > 1:
+        logger.warning("--chat-template %s ends with blank lines, which may then end every prompt", path)
+    return source
 
 
 def load_template(folder: Path, override: Path | None) -> ChatTemplate:

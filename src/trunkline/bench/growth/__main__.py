@@ -97,6 +97,7 @@ CASES = (
     Case("Nodes, wide, adaptive", partial(tree.wide, eviction="adaptive"), (100_000, 1_000_000)),
     Case("Nodes, wide, LRU", partial(tree.wide, eviction="lru"), (100_000, 1_000_000)),
     Case("Nodes, deep, adaptive", tree.deep, (100_000, 1_000_000)),
+    Case("Remembered requests", tree.remembered, (6_500, 65_000)),
     Case("Waiting requests", waiting, (100, 1000)),
     Case("Decoding requests", decoding, (26, 256)),
     Case("Segments on disk", disk.measure, (2000, 20_000)),

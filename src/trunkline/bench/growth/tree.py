@@ -7,6 +7,7 @@ import psutil
 
 from trunkline.bench.growth.rig import Rig, seconds
 from trunkline.cache.lifetimes import Role, kind_of
+from trunkline.cache.recent import MAX_NODES
 from trunkline.cache.tree import Node, Stretch
 from trunkline.messages import Explain, Flush, Survey
 from trunkline.records import Namespace, Tokens
@@ -62,6 +63,14 @@ def deep(nodes: int) -> dict[str, float]:
     turn = _serve(rig, [prompt + rig.text(_NODE_TOKENS) for prompt in known], steps)
     figures = {"a turn, which evicts, ms": 1000 * turn, "their longest step, ms": 1000 * max(steps)}
     return figures | _commands(rig, known)
+
+
+def remembered(requests: int) -> dict[str, float]:
+    """A flush erases the two histories of token ids in one step. The larger size fills them."""
+    rig = Rig(MAX_NODES * _NODE_TOKENS)
+    for _ in range(requests):
+        rig.serve(rig.text(_NODE_TOKENS // 2))
+    return {"a flush's first step, ms": 1000 * seconds(rig.engine.handle, Flush(0, ""))}
 
 
 def _commands(rig: Rig, prompts: list[Tokens]) -> dict[str, float]:
