@@ -136,3 +136,8 @@ def test_a_client_that_reads_slowly_keeps_its_connection():
         _, fire, *arguments = link.loop.call_later.call_args.args
         fire(*arguments)
         assert link.transport.abort.call_count == aborts
+
+
+def test_tokenize_names_its_own_limit(server):
+    error = server.post("/tokenize", status=400, prompt="a b " * 200_000)["error"]
+    assert error["message"].endswith("where the limit is 262144")

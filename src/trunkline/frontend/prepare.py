@@ -188,8 +188,11 @@ class Preparer:
         return tokens[: ends[-1].tokens if ends else 0], ends
 
     def _refuse_if_huge(self, text: str, field: str, limit: int, namespace: Namespace | None) -> None:
-        if count := self._tokenizer.count_if_far_over(text, limit, namespace=namespace):
-            raise _too_long(field, f"over {count}", self._info.max_model_len)
+        if not (count := self._tokenizer.count_if_far_over(text, limit, namespace=namespace)):
+            return
+        if limit > self._info.max_model_len:  # a route that only counts has a limit of its own
+            raise ContextError(f"{field} has over {count} tokens, where the limit is {limit}", field)
+        raise _too_long(field, f"over {count}", self._info.max_model_len)
 
     def _stable_tokens(self, chat: Chat) -> Tokens:
         """The tokens of `chat`'s messages with which every longer chat will begin too."""
