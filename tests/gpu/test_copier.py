@@ -8,8 +8,8 @@ import torch
 
 from tests.gpu.rig import DEVICE, cuda_kernels, needs_card
 from trunkline.errors import StartupError
-from trunkline.plan import HostCopy
 from trunkline.runner.cuda import copier, pinned
+from trunkline.tier_jobs import HostCopy
 
 pytestmark = needs_card
 SLOTS = 600

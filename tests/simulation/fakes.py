@@ -10,8 +10,9 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from trunkline.plan import NOT_FINITE, Erase, Load, Locate, Save, StepResult, awaited_token
+from trunkline.plan import NOT_FINITE, StepResult, awaited_token
 from trunkline.records import CHECKPOINT, Score
+from trunkline.tier_jobs import Erase, Load, Locate, Save
 
 VOCABULARY = 3  # small, so that outputs often run into each other and into prompts
 POISON = 99  # a prompt token that makes the logits NaN

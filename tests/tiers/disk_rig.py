@@ -9,8 +9,8 @@ from array import array
 import numpy as np
 import torch
 
-from trunkline.plan import Erase, Load, Save
 from trunkline.records import NamedPin, Namespace
+from trunkline.tier_jobs import Erase, Load, Save
 from trunkline.tiers.disk import DiskTier
 from trunkline.tiers.segments import SEGMENT_TOKENS
 

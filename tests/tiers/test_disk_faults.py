@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from tests.tiers.disk_rig import SEGMENT, Rig, text
-from trunkline.plan import ERASE_REFUSED
+from trunkline.tier_jobs import ERASE_REFUSED
 
 DOCUMENT = text(0, 3 * SEGMENT + 40)
 REPOSITORY = Path(__file__).parents[2]

@@ -15,8 +15,8 @@ import numpy as np
 from trunkline.cache.allocator import SlotAllocator
 from trunkline.cache.eviction import Ranking
 from trunkline.cache.tree import Node, Tier, Tree, slots_of
-from trunkline.plan import HostCopy
 from trunkline.records import Slots
+from trunkline.tier_jobs import HostCopy
 
 _SWEEP_NODES = 512  # freed at a time, so that erasing a large tree holds up no step for long
 

@@ -16,8 +16,8 @@ from trunkline.cache.path import Path
 from trunkline.cache.pins import PinBook
 from trunkline.cache.placement import Placement
 from trunkline.cache.tree import Bill, Match, Node, Tier, Tree, slots_of
-from trunkline.plan import Save
 from trunkline.records import Namespace, Tokens
+from trunkline.tier_jobs import Save
 
 
 class PrefixCache:

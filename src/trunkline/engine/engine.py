@@ -26,10 +26,10 @@ from trunkline.messages import (
     Survey,
     Unpin,
 )
-from trunkline.plan import Locate, StorageJob
 from trunkline.records import Speculation
 from trunkline.runner.interface import Launcher, Pending
 from trunkline.scheduler.scheduler import Scheduler
+from trunkline.tier_jobs import Locate, StorageJob
 from trunkline.tiers.interface import HostCopier, Peers, Storage
 
 POLL_SECONDS = 0.0002

@@ -3,8 +3,8 @@
 import time
 
 from trunkline.cache.pins import PinBook
-from trunkline.plan import PinNotice
 from trunkline.records import NamedPin
+from trunkline.tier_jobs import PinNotice
 from trunkline.tiers.interface import Peers, Storage
 
 

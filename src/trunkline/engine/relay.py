@@ -5,8 +5,8 @@ from itertools import count
 
 from trunkline.engine.named_pins import NamedPins
 from trunkline.messages import Abort, Command, EngineInfo, Flush, Submit
-from trunkline.plan import FlushNotice
 from trunkline.records import NamedPin, PinRequest, Sampling
+from trunkline.tier_jobs import FlushNotice
 from trunkline.tiers.interface import Peers
 
 

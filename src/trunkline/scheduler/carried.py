@@ -11,10 +11,11 @@ from trunkline.cache.checkpoints import has_checkpoint, on_the_way
 from trunkline.cache.path import Path
 from trunkline.cache.prefix_cache import PrefixCache
 from trunkline.cache.tree import Fetch, Node, slots_of
-from trunkline.plan import MAX_SNAPSHOTS, Accepted, Locate, Span, StateNeeds, StateUse
+from trunkline.plan import MAX_SNAPSHOTS, Accepted, Span, StateNeeds, StateUse
 from trunkline.scheduler.sequence import Sequence
 from trunkline.scheduler.states import States
 from trunkline.scheduler.transfers import Transfers
+from trunkline.tier_jobs import Locate
 
 
 @dataclass(slots=True, eq=False)

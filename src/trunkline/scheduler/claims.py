@@ -7,7 +7,7 @@ from trunkline.cache.checkpoints import on_the_way
 from trunkline.cache.path import Path
 from trunkline.cache.prefix_cache import PrefixCache
 from trunkline.cache.tree import Tier
-from trunkline.plan import Claim
+from trunkline.tier_jobs import Claim
 
 
 @dataclass(slots=True)

@@ -5,13 +5,14 @@ from dataclasses import dataclass, field
 
 from trunkline.cache.path import Path
 from trunkline.messages import Progress
-from trunkline.plan import MAX_RUNNING, Claim, Draw, Span, StepBudget, awaited_token
+from trunkline.plan import MAX_RUNNING, Draw, Span, StepBudget, awaited_token
 from trunkline.records import Slots
 from trunkline.scheduler.sequence import Sequence
 from trunkline.scheduler.spares import Spares
 from trunkline.scheduler.states import States
 from trunkline.scheduler.transfers import Transfers
 from trunkline.scheduler.turns import Turns
+from trunkline.tier_jobs import Claim
 
 
 @dataclass(slots=True)

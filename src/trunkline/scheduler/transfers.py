@@ -7,9 +7,9 @@ from trunkline.cache.path import Path
 from trunkline.cache.prefix_cache import PrefixCache
 from trunkline.cache.tree import Fetch, Tier
 from trunkline.messages import Done, Event, Failed, Flush
-from trunkline.plan import ERASE_REFUSED, Claim, Erase, HostCopy, Load, Locate, Save, StorageJob
 from trunkline.scheduler.claims import Claims
 from trunkline.scheduler.sequence import Sequence
+from trunkline.tier_jobs import ERASE_REFUSED, Claim, Erase, HostCopy, Load, Locate, Save, StorageJob
 
 _SAVED_CHECKPOINTS = 8  # at the end of each request; the others wait for shutdown
 

@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from trunkline.plan import ERASE_REFUSED, Erase, Load, Locate, Save, StorageJob
 from trunkline.records import NamedPin, Namespace, Tokens
+from trunkline.tier_jobs import ERASE_REFUSED, Erase, Load, Locate, Save, StorageJob
 from trunkline.tiers.disk_loader import Loader
 from trunkline.tiers.disk_store import DiskStore
 from trunkline.tiers.fault_log import FaultLog

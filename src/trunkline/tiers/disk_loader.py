@@ -2,7 +2,7 @@
 
 import time
 
-from trunkline.plan import Load
+from trunkline.tier_jobs import Load
 from trunkline.tiers.catalog import Match
 from trunkline.tiers.disk_store import DiskStore
 from trunkline.tiers.fault_log import FaultLog

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from torch import Tensor
 
-from trunkline.plan import Erase, Save
 from trunkline.records import NamedPin, Namespace, Tokens, with_checkpoint
+from trunkline.tier_jobs import Erase, Save
 from trunkline.tiers.catalog import Catalog, Entry, Match, footprint
 from trunkline.tiers.disk_folder import Folder
 from trunkline.tiers.disk_index import LOG_BYTES, Index

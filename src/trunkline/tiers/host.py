@@ -6,10 +6,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-from trunkline.plan import HostCopy
 from trunkline.records import Slots
 from trunkline.runner.runner import Runner
 from trunkline.runner.runs import runs
+from trunkline.tier_jobs import HostCopy
 
 
 class HostTier:

@@ -5,8 +5,8 @@ from typing import Protocol
 
 from torch import Tensor
 
-from trunkline.plan import HostCopy, Notice, PinNotice, Save, StorageJob
 from trunkline.records import NamedPin, Namespace, Slots, Tokens
+from trunkline.tier_jobs import HostCopy, Notice, PinNotice, Save, StorageJob
 
 HURRY_SECONDS = 0.25
 

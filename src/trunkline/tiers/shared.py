@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from trunkline.plan import ERASE_REFUSED, Erase, Save, StorageJob
+from trunkline.tier_jobs import ERASE_REFUSED, Erase, Save, StorageJob
 from trunkline.tiers.finite import FiniteCheck
 from trunkline.tiers.interface import HURRY_SECONDS, Rows
 from trunkline.tiers.shared_board import Board

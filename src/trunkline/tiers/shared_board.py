@@ -11,8 +11,8 @@ from collections import deque
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from trunkline.plan import Erase, FlushNotice, Notice, PinNotice
 from trunkline.records import Namespace, Tokens
+from trunkline.tier_jobs import Erase, FlushNotice, Notice, PinNotice
 from trunkline.tiers.disk_folder import private_opener
 from trunkline.tiers.shared_link import Link, key_of
 from trunkline.tiers.shared_notices import Notices, read_stamps, stamp_after

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 
 import redis
 
-from trunkline.plan import Load, Locate, Save
 from trunkline.records import CHECKPOINT
+from trunkline.tier_jobs import Load, Locate, Save
 from trunkline.tiers.finite import FiniteCheck
 from trunkline.tiers.interface import Rows
 from trunkline.tiers.segments import SEGMENT_TOKENS, Segment

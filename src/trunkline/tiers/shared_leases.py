@@ -10,7 +10,7 @@ import secrets
 import time
 from dataclasses import dataclass
 
-from trunkline.plan import Claim
+from trunkline.tier_jobs import Claim
 from trunkline.tiers.segments import SEGMENT_TOKENS, Segment
 from trunkline.tiers.shared_link import Link, key_of, set_bits
 from trunkline.tiers.shared_store import payload_key

@@ -6,8 +6,8 @@ import json
 import threading
 from array import array
 
-from trunkline.plan import PinNotice
 from trunkline.records import NamedPin, Namespace
+from trunkline.tier_jobs import PinNotice
 from trunkline.tiers.shared_notices import Notices, age_seconds, stamp_after
 
 _REMOVAL_SECONDS = 7 * 86400  # how long a removal is passed on

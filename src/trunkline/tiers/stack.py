@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from trunkline.plan import ERASE_REFUSED, Erase, Load, Locate, Save, StorageJob
 from trunkline.records import NamedPin, Namespace, Tokens
+from trunkline.tier_jobs import ERASE_REFUSED, Erase, Load, Locate, Save, StorageJob
 from trunkline.tiers.interface import Storage
 from trunkline.tiers.shared import SharedTier
 

@@ -10,12 +10,13 @@ import numpy as np
 
 from trunkline.bench.gpu.card import link_rate, median_seconds
 from trunkline.bench.gpu.table import DECODE_PROMPT_TOKENS, DOCUMENT_TOKENS, PROMPT_TOKENS, USERS, Figures
-from trunkline.plan import HostCopy, Span, awaited_token
+from trunkline.plan import Span, awaited_token
 from trunkline.records import Slots
 from trunkline.runner.loading import load_runner
 from trunkline.runner.made_up import GREEDY
 from trunkline.runner.runner import Outputs, Runner
 from trunkline.settings import Settings
+from trunkline.tier_jobs import HostCopy
 from trunkline.tiers.host import open_host_tier
 from trunkline.tiers.interface import HostCopier
 

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trunkline.plan import Erase, Load, Locate, Save, StorageJob
 from trunkline.records import Namespace, Slots, Tokens
+from trunkline.tier_jobs import Erase, Load, Locate, Save, StorageJob
 from trunkline.tiers.catalog import footprint
 from trunkline.tiers.disk import DiskTier
 from trunkline.tiers.disk_index import LOG_BYTES

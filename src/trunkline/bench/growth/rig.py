@@ -14,9 +14,10 @@ from trunkline.cache.prefix_cache import PrefixCache
 from trunkline.engine.collector import Collector
 from trunkline.engine.engine import Engine
 from trunkline.messages import Submit
-from trunkline.plan import HostCopy, Span, StateNeeds, StepBudget, StepResult
+from trunkline.plan import Span, StateNeeds, StepBudget, StepResult
 from trunkline.records import Sampling, Tokens
 from trunkline.scheduler.scheduler import Scheduler
+from trunkline.tier_jobs import HostCopy
 
 VOCABULARY = 150_000
 

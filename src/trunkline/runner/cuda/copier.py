@@ -17,10 +17,10 @@ from torch import Tensor
 
 from trunkline.errors import StartupError
 from trunkline.kernels.cuda.backend import CudaKernels
-from trunkline.plan import HostCopy
 from trunkline.records import Slots
 from trunkline.runner.cuda.pinned import PinnedPools
 from trunkline.runner.machine import available_memory_bytes
+from trunkline.tier_jobs import HostCopy
 
 _CHUNK_BYTES = 64 * 2**20
 STAGING_BYTES = 5 * _CHUNK_BYTES  # two lanes each way, and one for storage
