@@ -29,5 +29,9 @@ class EngineError(TrunklineError):
     """The engine failed a request, or its process has ended."""
 
 
-class NotFiniteError(EngineError):
-    """The model's output for one request was not a number. The engine goes on."""
+class GenerationError(EngineError):
+    """One request failed while it ran: its logits were not numbers, say. The engine goes on."""
+
+
+class GrammarError(RequestError):
+    """A request's grammar could not be compiled, or outgrew its limits during the reply."""

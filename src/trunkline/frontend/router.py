@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from trunkline.errors import EngineError, NotFiniteError, PinBudgetError, TrunklineError
+from trunkline.errors import EngineError, GenerationError, GrammarError, PinBudgetError, TrunklineError
 from trunkline.frontend.generation import Generation, Listener
 from trunkline.frontend.journal import Journal
 from trunkline.frontend.misses import describe_miss
@@ -34,6 +34,14 @@ from trunkline.records import Speculation
 from trunkline.text.tokenizer import Tokenizer
 
 _Answer = TypeVar("_Answer", bound=Event)
+_ERROR_BY_CAUSE: dict[str, type[TrunklineError]] = {
+    "pin_budget": PinBudgetError,
+    "grammar": GrammarError,
+    "not_finite": GenerationError,
+    "internal": GenerationError,
+    "not_erased": EngineError,
+    "not_stored": EngineError,
+}
 
 
 class Router:
@@ -134,8 +142,7 @@ class Router:
         elif isinstance(event, Prefilled):
             self._finish_prompt(generation, event)
         elif isinstance(event, Failed):
-            kind = PinBudgetError if event.cause == "pin_budget" else NotFiniteError
-            self._fail(generation, kind(event.message))
+            self._fail(generation, _as_error(event))
             return
         generation.listener(generation, event)
 
@@ -173,8 +180,12 @@ class Router:
             raise EngineError(self.closed_because)
 
 
+def _as_error(failure: Failed) -> TrunklineError:
+    return _ERROR_BY_CAUSE[failure.cause](failure.message)
+
+
 def _settle(answer: Future[Any], event: Event) -> None:
     if isinstance(event, Failed):
-        answer.set_exception(EngineError(event.message))
+        answer.set_exception(_as_error(event))
     else:
         answer.set_result(event)

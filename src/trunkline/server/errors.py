@@ -7,7 +7,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Match
 
-from trunkline.errors import ContextError, NotFiniteError, PinBudgetError, RequestError
+from trunkline.errors import ContextError, GenerationError, PinBudgetError, RequestError
 
 _METHODS = ("GET", "HEAD", "POST", "DELETE")
 _CODE_BY_STATUS = {
@@ -31,7 +31,7 @@ def status_of(error: Exception) -> int:
         return error.status_code
     if isinstance(error, RequestError):
         return 409 if isinstance(error, PinBudgetError) else 400
-    return 500 if isinstance(error, NotFiniteError) else 503
+    return 500 if isinstance(error, GenerationError) else 503
 
 
 def error_body(error: Exception) -> dict[str, Any]:
