@@ -49,6 +49,7 @@ class ModelConfig:
     layer_types: tuple[str, ...] = ()  # as transformers names them
     window: int | None = None  # of SLIDING layers; None if it would hide nothing
     options: dict[str, Any] = field(default_factory=dict)  # all of the text model's, with defaults filled in
+    long_rope_after: int | None = None  # LongRoPE: all of a sequence of more tokens takes the long factors
 
 
 def read_config(folder: Path, families: list[str]) -> ModelConfig:
@@ -130,6 +131,7 @@ def _parse(
         layer_types=tuple(FULL if kind == SLIDING and not window else kind for kind in layer_types),
         window=window,
         options=options,
+        long_rope_after=_long_rope_after(rope, max_positions),
     )
 
 
@@ -156,6 +158,13 @@ def _yarn_positions(rope: dict[str, Any]) -> int:
     if (rope.get("rope_type") or rope.get("type")) != "yarn":
         return 0
     return int(rope["factor"] * rope["original_max_position_embeddings"])
+
+
+def _long_rope_after(rope: dict[str, Any], max_positions: int) -> int | None:
+    if (rope.get("rope_type") or rope.get("type")) != "longrope":
+        return None
+    original = int(rope["original_max_position_embeddings"])
+    return original if original < max_positions else None
 
 
 def _eos_tokens(config: dict[str, Any]) -> frozenset[int]:

@@ -29,6 +29,7 @@ class Batch:
     output_rows: Tensor | None  # the rows whose final state is wanted; None for all
     taps: tuple[int, ...] = ()  # layers whose input, the residual stream, is wanted for every row
     state: Any = None  # from State.plan, if the model has a State
+    long_rope: Tensor | None = None  # bool for each row: is its sequence long for LongRoPE? None if none is
 
 
 class Activations(NamedTuple):
