@@ -1,5 +1,7 @@
 """The errors that Trunkline raises on purpose. Their text is written for the user."""
 
+from typing import Self
+
 
 class TrunklineError(Exception):
     """Base of every error below."""
@@ -18,7 +20,18 @@ class RequestError(TrunklineError, ValueError):
 
 
 class ContextError(RequestError):
-    """A prompt that leaves no room in the context."""
+    """A prompt of `tokens` that leaves no room in a context of `limit`. Each protocol has its words for it."""
+
+    tokens = limit = 0
+    exact = True  # False if `tokens` is a lower bound, since the rest of the text was not tokenized
+
+    @classmethod
+    def of(cls, field: str, tokens: int, limit: int, *, exact: bool = True) -> Self:
+        count = f"{tokens} tokens" if exact else f"over {tokens} tokens"
+        room = f"the maximum context length is {limit}, the reply included"
+        error = cls(f"{field} is too long: {count}, where {room}", field)
+        error.tokens, error.limit, error.exact = tokens, limit, exact
+        return error
 
 
 class PinBudgetError(RequestError):

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Self, TypeAlias, get_type_hints
+from typing import Annotated, Any, NamedTuple, Self, TypeAlias, get_type_hints
 
 import numpy as np
 
@@ -61,9 +61,24 @@ _LOGIT_BIAS = Kind(
 )
 
 
+class SamplingValues(NamedTuple):
+    """The fields for which a model may have defaults of its own, at the values that do nothing."""
+
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """How to answer a prompt. Each field's annotation carries its check."""
+    """How to answer a prompt. Each field's annotation carries its check.
+
+    Those of `SamplingValues` are None if the request left them out.
+    """
 
     max_tokens: Annotated[int | None, integer(0, 2**63 - 1)] = None  # None runs to the end of the context
     n: Annotated[int, integer(1, MAX_CHOICES)] = 1
@@ -95,6 +110,11 @@ class Options:
     def pick(cls, checked: Mapping[str, Any]) -> Self:
         """From fields that `OPTION_FIELDS` has checked, among others."""
         return cls(**{name: checked[name] for name in OPTION_FIELDS if checked.get(name) is not None})
+
+    def sampling(self, defaults: Mapping[str, Any]) -> SamplingValues:
+        """What the request set, and the model's `defaults` for the rest."""
+        given = {name: value for name in SamplingValues._fields if (value := getattr(self, name)) is not None}
+        return SamplingValues(**{**defaults, **given})
 
 
 OPTION_FIELDS: dict[str, Kind] = {
