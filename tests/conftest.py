@@ -1,4 +1,48 @@
+from collections import Counter
+
+import pytest
 import torch
+
+from tests.programs import MISSING, find_program
 
 # The models here are tiny, and torch's threads would fight the kernels' and the servers' for the cores.
 torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def chromium():
+    return find_program("chromium")
+
+
+@pytest.fixture(scope="session")
+def redis_server():
+    return find_program("redis-server")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require-programs", action="store_true", help="fail the tests that lack chromium or redis-server"
+    )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if item.config.getoption("--require-programs") and (program := _missing_program(report)):
+        report.outcome, report.longrepr = "failed", f"{program} {MISSING}"
+    return report
+
+
+def pytest_terminal_summary(terminalreporter):
+    skipped = Counter(filter(None, map(_missing_program, terminalreporter.stats.get("skipped", ()))))
+    for program, count in skipped.items():
+        line = f"NOT RUN: {count} of the tests, because {program} {MISSING}. Install it and run them again."
+        terminalreporter.write_line(line, yellow=True, bold=True)
+
+
+def _missing_program(report):
+    if report.skipped and isinstance(report.longrepr, tuple):
+        _, _, reason = report.longrepr
+        if reason.endswith(MISSING):
+            return reason.removesuffix(MISSING).split()[-1]
+    return None
