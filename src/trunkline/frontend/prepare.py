@@ -5,9 +5,9 @@ Nothing here changes shared state, so any thread may run it.
 
 import itertools
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from trunkline.frontend.constraints import Constraints
 from trunkline.frontend.conversation import Conversation
 from trunkline.frontend.fields import INT32_MAX
 from trunkline.frontend.request import Options, Prefix, Prompt, Request
+from trunkline.frontend.sampling import choose_sampling
 from trunkline.messages import EngineInfo, Submit
 from trunkline.records import Namespace, PinRequest, Sampling, Tokens, common_length
 from trunkline.text.chat import Chat, Message, Place
@@ -24,7 +25,6 @@ from trunkline.text.template import ChatTemplate
 from trunkline.text.tokenizer import Tokenizer
 
 _MAX_MARKS = 8
-_GREEDY_BELOW = 1e-5  # dividing logits by a smaller temperature could overflow
 
 _request_ids = itertools.count()
 
@@ -65,7 +65,14 @@ class _Encoded(NamedTuple):
 
 
 class Preparer:
-    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, info: EngineInfo) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        template: ChatTemplate,
+        info: EngineInfo,
+        sampling_defaults: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._defaults = sampling_defaults or {}
         self._tokenizer = tokenizer
         self._template = template
         self._info = info
@@ -80,7 +87,7 @@ class Preparer:
             raise RequestError(f"{field} is empty", field)
         room = context - len(tokens)
         if room < (0 if options.max_tokens == 0 else 1):
-            raise _too_long(field, str(len(tokens)), context)
+            raise ContextError.of(field, len(tokens), context)
         pins = [*marked, PinRequest(min(options.prefix_length, len(tokens)), options.prefix_ttl)]
         syntax = self._constraints.syntax(request, thinking)
         submit = Submit(
@@ -191,8 +198,8 @@ class Preparer:
         if not (count := self._tokenizer.count_if_far_over(text, limit, namespace=namespace)):
             return
         if limit > self._info.max_model_len:  # a route that only counts has a limit of its own
-            raise ContextError(f"{field} has over {count} tokens, where the limit is {limit}", field)
-        raise _too_long(field, f"over {count}", self._info.max_model_len)
+            raise RequestError(f"{field} has over {count} tokens, where the limit is {limit}", field)
+        raise ContextError.of(field, count, self._info.max_model_len, exact=False)
 
     def _stable_tokens(self, chat: Chat) -> Tokens:
         """The tokens of `chat`'s messages with which every longer chat will begin too."""
@@ -211,23 +218,8 @@ class Preparer:
     def _sampling(self, options: Options, room: int) -> Sampling:
         self.check_vocabulary(list(options.logit_bias), "logit_bias")
         self.check_vocabulary(options.stop_token_ids, "stop_token_ids")
-        size = self._info.vocab_size
-        eos = frozenset() if options.ignore_eos else self._eos_tokens
-        greedy = options.temperature < _GREEDY_BELOW or options.top_p == 0
-        return Sampling(
-            max_tokens=room if options.max_tokens is None else min(options.max_tokens, room),
-            temperature=0.0 if greedy else options.temperature,
-            top_k=options.top_k if 0 < options.top_k < size else 0,
-            top_p=options.top_p or 1.0,
-            min_p=options.min_p,
-            seed=None if options.seed is None else options.seed % 2**64,
-            presence_penalty=options.presence_penalty,
-            frequency_penalty=options.frequency_penalty,
-            repetition_penalty=options.repetition_penalty,
-            logit_bias=options.logit_bias,
-            stop_tokens=eos.union(options.stop_token_ids),
-            logprobs=options.logprobs and min(options.logprobs, size),
-            prompt_logprobs=options.prompt_logprobs and min(options.prompt_logprobs, size),
+        return choose_sampling(
+            options, self._defaults, room=room, vocab_size=self._info.vocab_size, eos_tokens=self._eos_tokens
         )
 
 
@@ -240,8 +232,3 @@ def _common_prefix(sequences: Iterable[Tokens]) -> Tokens:
     for other in others:
         prefix = prefix[: common_length(prefix, other)]
     return prefix
-
-
-def _too_long(field: str, count: str, context: int) -> ContextError:
-    message = f"{field} is too long: {count} tokens, where the maximum context length is {context}"
-    return ContextError(message + ", the reply included", field)

@@ -1,0 +1,69 @@
+"""How a request's tokens are sampled: as it asks, and otherwise as the model's generation_config.json says."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from trunkline.errors import RequestError, StartupError
+from trunkline.frontend.request import OPTION_FIELDS, Options, SamplingValues
+from trunkline.hub import read_json
+from trunkline.records import Sampling
+
+logger = logging.getLogger(__name__)
+
+_GREEDY_BELOW = 1e-5  # dividing logits by a smaller temperature could overflow
+_RANDOM_SEED = -1
+_FIELD_BY_SETTING = {name: name for name in SamplingValues._fields} | {"max_new_tokens": "max_tokens"}
+# Settings for which requests have no field, each with the value at which it does nothing.
+_UNSUPPORTED = {
+    **dict.fromkeys(["num_beams", "typical_p", "guidance_scale"], 1),
+    **dict.fromkeys(["no_repeat_ngram_size", "min_length", "min_new_tokens", "penalty_alpha"], 0),
+    **dict.fromkeys(["epsilon_cutoff", "eta_cutoff", "top_h"], 0),
+    **dict.fromkeys(["suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias"]),
+    "stop_strings": None,
+}
+
+
+def read_sampling_defaults(folder: Path) -> dict[str, Any]:
+    """The model's values for the fields of `Options` that a request leaves out."""
+    path = folder / "generation_config.json"
+    config = read_json(path) if path.is_file() else {}
+    try:
+        defaults = {
+            field: OPTION_FIELDS[field].check(config[setting], setting)
+            for setting, field in _FIELD_BY_SETTING.items()
+            if config.get(setting) is not None
+        }
+    except RequestError as error:
+        raise StartupError(f"{path}: {error}") from None
+    # Only if the file says so: transformers is greedy by default, but clients of an API expect samples.
+    if config.get("do_sample") is False:
+        defaults["temperature"] = 0.0
+    if unused := [name for name, neutral in _UNSUPPORTED.items() if (config.get(name) or neutral) != neutral]:
+        logger.warning("%s sets %s, which Trunkline does not apply", path, ", ".join(unused))
+    return defaults
+
+
+def choose_sampling(
+    options: Options, defaults: Mapping[str, Any], *, room: int, vocab_size: int, eos_tokens: frozenset[int]
+) -> Sampling:
+    """`room` is the number of tokens that the prompt leaves in the context."""
+    chosen = options.sampling({name: defaults[name] for name in SamplingValues._fields if name in defaults})
+    max_tokens = defaults.get("max_tokens", room) if options.max_tokens is None else options.max_tokens
+    greedy = chosen.temperature < _GREEDY_BELOW or chosen.top_p == 0
+    return Sampling(
+        max_tokens=min(max_tokens, room),
+        temperature=0.0 if greedy else chosen.temperature,
+        top_k=chosen.top_k if 0 < chosen.top_k < vocab_size else 0,
+        top_p=chosen.top_p or 1.0,
+        min_p=chosen.min_p,
+        seed=None if options.seed is None or options.seed == _RANDOM_SEED else options.seed % 2**64,
+        presence_penalty=chosen.presence_penalty,
+        frequency_penalty=chosen.frequency_penalty,
+        repetition_penalty=chosen.repetition_penalty,
+        logit_bias=options.logit_bias,
+        stop_tokens=frozenset(options.stop_token_ids).union(() if options.ignore_eos else eos_tokens),
+        logprobs=options.logprobs and min(options.logprobs, vocab_size),
+        prompt_logprobs=options.prompt_logprobs and min(options.prompt_logprobs, vocab_size),
+    )
