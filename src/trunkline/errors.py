@@ -20,7 +20,7 @@ class RequestError(TrunklineError, ValueError):
 
 
 class ContextError(RequestError):
-    """A prompt of `tokens` that leaves no room in a context of `limit`. Each protocol has its words for it."""
+    """A prompt of `tokens` that leaves no room in a context of `limit`. Protocols word it differently."""
 
     tokens = limit = 0
     exact = True  # False if `tokens` is a lower bound, since the rest of the text was not tokenized

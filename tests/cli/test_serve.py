@@ -10,7 +10,7 @@ from typer.main import get_command
 from tests.server.support import Server, cached, fresh_tokens, read_events, save_tiny_chat_model, wait_until
 from tests.tiny import save_tiny_llama
 from trunkline.cli import app
-from trunkline.server.run import _reserve_port
+from trunkline.server.listening import reserve_port
 from trunkline.settings import Settings
 
 ENDLESS = {"prompt": [5], "max_tokens": 2000, "ignore_eos": True, "n": 16, "stream": True}
@@ -51,7 +51,7 @@ def test_a_port_in_use_is_found_before_the_model_is_looked_for(tmp_path, other_s
     with (
         socket.create_server(("127.0.0.1", 0))
         if serving
-        else _reserve_port(Settings(model="", port=0)) as taken
+        else reserve_port(Settings(model="", port=0)) as taken
     ):
         port = taken.getsockname()[1]
         assert f"cannot listen on 127.0.0.1:{port}" in error_of(tmp_path / "nothing", "--port", port)

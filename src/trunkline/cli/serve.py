@@ -9,7 +9,7 @@ from trunkline.frontend.flags import make_settings
 from trunkline.settings import CHOICES, Settings
 
 
-def _flag(name: str, metavar: str | None, text: str, default: str | None = None) -> Any:
+def flag(name: str, metavar: str | None, text: str, default: str | None = None) -> Any:
     text += f" Default: {default}." if default else ""
     return typer.Option(
         "--" + name.replace("_", "-"),
@@ -25,75 +25,75 @@ def serve(
         str,
         typer.Argument(metavar="MODEL", envvar="TRUNKLINE_MODEL", help="A Hugging Face name or a folder."),
     ],
-    host: Annotated[str, _flag("host", "HOST", "The address to listen on.")] = Settings.host,
-    port: Annotated[int, _flag("port", "PORT", "0 takes any free port.")] = Settings.port,
+    host: Annotated[str, flag("host", "HOST", "The address to listen on.")] = Settings.host,
+    port: Annotated[int, flag("port", "PORT", "0 takes any free port.")] = Settings.port,
     served_model_name: Annotated[
-        str | None, _flag("served_model_name", "NAME", "The name in replies.", "MODEL")
+        str | None, flag("served_model_name", "NAME", "The name in replies.", "MODEL")
     ] = None,
     api_key: Annotated[
-        list[str] | None, _flag("api_key", "[TENANT:]KEY", "Repeatable. Tenants share no cache.")
+        list[str] | None, flag("api_key", "[TENANT:]KEY", "Repeatable. Tenants share no cache.")
     ] = None,
     max_queue: Annotated[
-        int, _flag("max_queue", "N", "Waiting requests, for each tenant.")
+        int, flag("max_queue", "N", "Waiting requests, for each tenant.")
     ] = Settings.max_queue,
     drain_seconds: Annotated[
-        float, _flag("drain_seconds", "SECONDS", "How long open requests may go on after SIGTERM.")
+        float, flag("drain_seconds", "SECONDS", "How long open requests may go on after SIGTERM.")
     ] = Settings.drain_seconds,
-    device: Annotated[str, _flag("device", None, "Where the model runs.")] = Settings.device,
-    threads: Annotated[int | None, _flag("threads", "N", "Compute threads.", "the usable cores")] = None,
-    dtype: Annotated[str, _flag("dtype", None, "auto takes what is fast on this hardware.")] = Settings.dtype,
+    device: Annotated[str, flag("device", None, "Where the model runs.")] = Settings.device,
+    threads: Annotated[int | None, flag("threads", "N", "Compute threads.", "the usable cores")] = None,
+    dtype: Annotated[str, flag("dtype", None, "auto takes what is fast on this hardware.")] = Settings.dtype,
     load_format: Annotated[
-        str, _flag("load_format", None, "dummy makes random weights from config.json, for benchmarks.")
+        str, flag("load_format", None, "dummy makes random weights from config.json, for benchmarks.")
     ] = Settings.load_format,
     max_model_len: Annotated[
-        int | None, _flag("max_model_len", "N", "Prompt plus output.", "the model's, or the cache's if less")
+        int | None, flag("max_model_len", "N", "Prompt plus output.", "the model's, or the cache's if less")
     ] = None,
     chat_template: Annotated[
-        Path | None, _flag("chat_template", "FILE", "A Jinja template.", "the model's")
+        Path | None, flag("chat_template", "FILE", "A Jinja template.", "the model's")
     ] = None,
     cache_size: Annotated[
-        str | None, _flag("cache_size", "SIZE", "The device tier, such as 4GiB.", "from free memory")
+        str | None, flag("cache_size", "SIZE", "The device tier, such as 4GiB.", "from free memory")
     ] = None,
-    cache_tokens: Annotated[int | None, _flag("cache_tokens", "N", "The device tier, in tokens.")] = None,
+    cache_tokens: Annotated[int | None, flag("cache_tokens", "N", "The device tier, in tokens.")] = None,
     page_size: Annotated[
-        int | None, _flag("page_size", "N", "Slots allocated together: 1, 2, 4 ... 128. Never limits reuse.")
+        int | None, flag("page_size", "N", "Slots allocated together: 1, 2, 4 ... 128. Never limits reuse.")
     ] = None,
     pin_budget: Annotated[
-        float, _flag("pin_budget", "F", "The share of the device tier that pins may hold.")
+        float, flag("pin_budget", "F", "The share of the device tier that pins may hold.")
     ] = Settings.pin_budget,
     pin: Annotated[
         list[Path] | None,
-        _flag("pin", "FILE", "Repeatable. A system message to pin, or a /v1/prefixes body in a .json file."),
+        flag("pin", "FILE", "Repeatable. A system message to pin, or a /v1/prefixes body in a .json file."),
     ] = None,
     host_cache_ratio: Annotated[
-        float | None, _flag("host_cache_ratio", "R", "Adds a host tier of R times the device tier.", "off")
+        float | None, flag("host_cache_ratio", "R", "Adds a host tier of R times the device tier.", "off")
     ] = None,
     disk_cache: Annotated[
-        Path | None, _flag("disk_cache", "DIR", "Adds a disk tier, which survives restarts.", "off")
+        Path | None, flag("disk_cache", "DIR", "Adds a disk tier, which survives restarts.", "off")
     ] = None,
     disk_cache_size: Annotated[
         str | None,
-        _flag("disk_cache_size", "SIZE", "The disk tier's limit.", f"{Settings.disk_cache_size >> 30}GiB"),
+        flag("disk_cache_size", "SIZE", "The disk tier's limit.", f"{Settings.disk_cache_size >> 30}GiB"),
     ] = None,
     shared_cache: Annotated[
-        str | None, _flag("shared_cache", "redis://...", "Adds a tier that replicas share.", "off")
+        str | None, flag("shared_cache", "redis://...", "Adds a tier that replicas share.", "off")
     ] = None,
-    eviction: Annotated[str, _flag("eviction", None, "What leaves a full cache first.")] = Settings.eviction,
-    quantize: Annotated[str, _flag("quantize", None, "Rounds the weights at load.")] = Settings.quantize,
-    speculate: Annotated[str, _flag("speculate", None, "What drafts tokens ahead.")] = Settings.speculate,
+    eviction: Annotated[str, flag("eviction", None, "What leaves a full cache first.")] = Settings.eviction,
+    quantize: Annotated[str, flag("quantize", None, "Rounds the weights at load.")] = Settings.quantize,
+    speculate: Annotated[str, flag("speculate", None, "What drafts tokens ahead.")] = Settings.speculate,
     draft_model: Annotated[
         str | None,
-        _flag("draft_model", "MODEL", "An EAGLE-3 head, or a small model with the same tokenizer."),
+        flag("draft_model", "MODEL", "An EAGLE-3 head, or a small model with the same tokenizer."),
     ] = None,
     draft_steps: Annotated[
-        int | None, _flag("draft_steps", "N", "Fixes a draft's depth.", "whatever is fastest")
+        int | None, flag("draft_steps", "N", "Fixes a draft's depth.", "whatever is fastest")
     ] = None,
     draft_topk: Annotated[
-        int | None, _flag("draft_topk", "N", "Branches at each step of an EAGLE-3 draft.", "1")
+        int | None, flag("draft_topk", "N", "Branches at each step of an EAGLE-3 draft.", "1")
     ] = None,
     draft_tokens: Annotated[
         int | None,
-        _flag("draft_tokens", "N", "Fixes the tokens verified in a step: the draft and one more."),
+        flag("draft_tokens", "N", "Fixes the tokens verified in a step: the draft and one more."),
     ] = None,
 ) -> None:
     """Serve a model over HTTP. Every flag can also be set as TRUNKLINE_<FLAG> in the environment."""

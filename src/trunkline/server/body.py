@@ -5,7 +5,7 @@ import codecs
 import contextlib
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from typing import Any, TypeVar
 
 import pydantic_core
@@ -32,6 +32,15 @@ class BodyReader:
 
     async def read(self, http: Request, tenant: str, translate: Callable[[Any], _T]) -> _T:
         """Gives the parsed body to `translate`: on another thread, if that could take long."""
+        async with self.receive(http, tenant) as body:
+            if len(body) <= _INLINE_BYTES and not _MAY_HOLD_SCHEMA.search(body):
+                return translate(_parse(body))
+            async with self._turns if len(body) > _LARGE_BYTES else contextlib.nullcontext():
+                return await asyncio.to_thread(lambda: translate(_parse(body)))
+
+    @contextlib.asynccontextmanager
+    async def receive(self, http: Request, tenant: str) -> AsyncIterator[bytearray]:
+        """The body as it came. It counts toward the tenant's limit until the block ends."""
         _check_size(int(http.headers.get("content-length", 0)))
         body = bytearray()
         try:
@@ -42,10 +51,7 @@ class BodyReader:
                 if self._held_bytes[tenant] > MAX_HELD_BYTES:
                     message = f"over {MAX_HELD_BYTES >> 20} MiB of request bodies are waiting to be read"
                     raise HTTPException(429, message, {"Retry-After": "1"})
-            if len(body) <= _INLINE_BYTES and not _MAY_HOLD_SCHEMA.search(body):
-                return translate(_parse(body))
-            async with self._turns if len(body) > _LARGE_BYTES else contextlib.nullcontext():
-                return await asyncio.to_thread(lambda: translate(_parse(body)))
+            yield body
         except ClientDisconnect:
             raise RequestError("the body was cut short") from None
         finally:

@@ -1,6 +1,5 @@
 """What the routes share, and how a route learns who is calling and with what."""
 
-import hashlib
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -15,14 +14,10 @@ from trunkline.frontend.prepare import Job
 from trunkline.frontend.request import Request, check_batch
 from trunkline.frontend.startup import Frontend
 from trunkline.server.body import BodyReader
+from trunkline.server.keys import Keys
 from trunkline.server.metrics import Metrics
 
 _T = TypeVar("_T")
-
-
-def _digest(key: str, encoding: str) -> bytes:
-    # Keys are looked up by their hash, so that the time that a look-up takes says nothing about them.
-    return hashlib.sha256(key.strip().encode(encoding)).digest()
 
 
 class Service:
@@ -33,17 +28,7 @@ class Service:
         self.bodies = BodyReader()
         self.model_name = settings.served_model_name or settings.model
         self.started_at = int(time.time())
-        self._tenants = {_digest(key, "utf-8"): tenant for key, tenant in settings.tenant_by_key().items()}
-
-    def find_tenant(self, *keys: str | None) -> str:
-        if not self._tenants:
-            return ""
-        for key in keys:
-            if key and (tenant := self._tenants.get(_digest(key, "latin-1"))):  # the header's own bytes
-                return tenant
-        problem = "the API key is not valid" if any(keys) else "an API key is required"
-        advice = "send one as 'Authorization: Bearer KEY' or 'x-api-key: KEY'"
-        raise HTTPException(401, f"{problem}: {advice}", {"WWW-Authenticate": "Bearer"})
+        self.keys = Keys(settings)
 
     def check_queue(self, tenant: str, prompts: int) -> None:
         limit = self.frontend.settings.max_queue
@@ -88,7 +73,7 @@ async def _authorize(
     key: Annotated[str | None, Depends(APIKeyHeader(name="x-api-key", auto_error=False))],
 ) -> Call:
     service = await _get_service(http)
-    return Call(service, service.find_tenant(bearer.credentials if bearer else None, key), http)
+    return Call(service, service.keys.find_tenant(bearer.credentials if bearer else None, key), http)
 
 
 # A route takes one of these two, and so states whether it needs a key.
