@@ -2,21 +2,20 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from functools import lru_cache
 from typing import Any
 
 from trunkline.errors import RequestError
 from trunkline.frontend.conversation import Conversation
 from trunkline.frontend.request import Request
 from trunkline.frontend.tools import ToolUse
-from trunkline.records import Sampling
-from trunkline.text.grammar import GrammarWriter, find_problem
+from trunkline.frontend.verdicts import Verdicts
+from trunkline.records import Namespace, Sampling
+from trunkline.text.grammar import GrammarWriter
 from trunkline.text.reply import END_THINK, THINK, Syntax, Thinking
 from trunkline.text.template import ChatTemplate
 from trunkline.text.tokenizer import Tokenizer
 
 _BANNED = -100.0  # as a logit bias
-_KEPT_VERDICTS = 64
 
 
 class Constraints:
@@ -24,11 +23,12 @@ class Constraints:
         self._tokenizer = tokenizer
         self._template = template
         self._eos_tokens = eos_tokens
+        self.verdicts = Verdicts()
 
     def syntax(self, request: Request, thinking: Thinking) -> Syntax:
         prompt, has_schema = request.prompt, request.options.response_format is not None
         if not isinstance(prompt, Conversation):
-            return Syntax(ends_in_json=has_schema)
+            return Syntax()
         use, functions = prompt.tool_use, [tool["function"] for tool in prompt.chat.tools]
         if not (prompt.separate_reasoning or use.mode != "none" or has_schema):
             thinking = "no"
@@ -39,7 +39,6 @@ class Constraints:
             calls=calls,
             schemas={function["name"]: function.get("parameters") or {} for function in functions},
             parallel=use.parallel,
-            ends_in_json=has_schema or use.mode == "required",
             marker_tokens=self._single_tokens(markers),
         )
 
@@ -58,7 +57,8 @@ class Constraints:
         field = "tools" if schema is None else request.format_field
         # It is tried on bytes, which have no markers, and without the reasoning that would come first.
         bare = _write(replace(syntax, thinking="no", marker_tokens={}), use, schema, field)
-        if problem := _verdict(request.tenant, bare):
+        namespace = Namespace(request.tenant, request.options.cache_salt)
+        if problem := self.verdicts.find_problem(bare, namespace if request.options.cache_prompt else None):
             raise RequestError(f"{field} has a schema that cannot be enforced: {problem}", field)
         grammar = _write(syntax, use, schema, field)
         return replace(sampling, grammar=grammar, stop_tokens=sampling.stop_tokens | self._eos_tokens)
@@ -79,9 +79,3 @@ def _write(syntax: Syntax, use: ToolUse, schema: Mapping[str, Any] | None, field
         return writer.finish(writer.calls(use.names, use.strict, optional=use.mode == "auto"))
     calls = f" | {writer.calls(use.names, use.strict)}" if use.mode == "auto" else ""
     return writer.finish(writer.json(schema) + calls)
-
-
-@lru_cache(_KEPT_VERDICTS)
-def _verdict(tenant: str, grammar: str) -> str:
-    """By tenant, or a quick answer would show that another has sent the same schema."""
-    return find_problem(grammar)

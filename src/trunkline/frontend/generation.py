@@ -13,7 +13,7 @@ from trunkline.errors import TrunklineError
 from trunkline.frontend.prepare import Job
 from trunkline.messages import Event, Generated
 from trunkline.records import CacheUsage, Score, Speculation
-from trunkline.text.reply import Part, ReplyParser, ends_in_json, merge
+from trunkline.text.reply import Part, ReplyParser, merge
 from trunkline.text.stream import Detokenizer, StopScanner
 from trunkline.text.tokenizer import Tokenizer
 
@@ -41,7 +41,6 @@ class Choice:
         self._scanner = StopScanner(options.stop, include_stop=options.include_stop_str_in_output)
         self._parser = ReplyParser(job.syntax)
         self._shows_stop_token = options.include_stop_str_in_output
-        self._needs_json = job.syntax.ends_in_json
         self._decoded_chars = 0
         self.parts: list[Part] = []  # the whole reply so far
         self.all_tokens = array("i")
@@ -88,8 +87,6 @@ class Choice:
 
     def _finish(self, reason: FinishReason) -> None:
         self.parts += self._parser.add(self._scanner.flush(), last=True)
-        if self._needs_json and not self._scanner.stopped and not ends_in_json(self.parts):
-            reason = "length"  # the grammar outgrew its limits, and the engine ended the reply
         self.finish_reason = "tool_calls" if reason == "stop" and self._parser.call_count else reason
 
     def _clear(self) -> None:
@@ -107,7 +104,8 @@ class Generation:
         self.listener = listener
         self.choices = [Choice(tokenizer, job) for _ in range(job.submit.choices)]
         self.open_choices = len(self.choices)
-        self.submitted_at: float | None = time.monotonic()  # None keeps it out of the journal
+        self.submitted_at = time.monotonic()
+        self.flush_epoch = 0  # how often its tenant had flushed by then
         self.waiting = True  # in the engine's queue
         self.cache = CacheUsage()
         self.miss: dict[str, Any] | None = None

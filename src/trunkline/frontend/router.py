@@ -1,5 +1,6 @@
 """Sends commands to the engine, and hands each of its events to whoever waits for it."""
 
+import logging
 import threading
 import time
 from collections import Counter, defaultdict
@@ -14,6 +15,7 @@ from trunkline.frontend.misses import describe_miss
 from trunkline.frontend.prepare import Job, new_request_id
 from trunkline.messages import (
     Abort,
+    CatchUp,
     Command,
     Done,
     Event,
@@ -32,6 +34,8 @@ from trunkline.messages import (
 )
 from trunkline.records import Speculation
 from trunkline.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 _Answer = TypeVar("_Answer", bound=Event)
 _ERROR_BY_CAUSE: dict[str, type[TrunklineError]] = {
@@ -55,6 +59,7 @@ class Router:
         self._questions: dict[int, Future[Any]] = {}
         self.journals: defaultdict[str, Journal] = defaultdict(Journal)
         self.waiting_by_tenant: Counter[str] = Counter()
+        self._flushes: Counter[str] = Counter()  # by tenant
         self.stats = Stats()
         self.on_flush = [tokenizer.forget]  # each erases what it holds of a tenant's text
         self.last_report_time = time.monotonic()
@@ -64,10 +69,15 @@ class Router:
         generation = Generation(job, self._tokenizer, listener)
         with self._lock:
             self._check_open()
+            generation.flush_epoch = self._flushes[job.request.tenant]
             self._generations[generation.id] = generation
             self.waiting_by_tenant[job.request.tenant] += 1
             self._send(job.submit)
         return generation
+
+    def was_flushed(self, generation: Generation) -> bool:
+        """Whether its tenant has flushed since it was submitted, so that nothing of it may be kept."""
+        return generation.flush_epoch < self._flushes[generation.request.tenant]
 
     def abort(self, job: Job) -> None:
         """Harmless if the job has ended, or was never submitted."""
@@ -77,7 +87,7 @@ class Router:
                 self._send(Abort(generation.id))
 
     def ask(
-        self, command: Flush | Unpin | ListPins | Explain | Survey | Peek, kind: type[_Answer]
+        self, command: Flush | Unpin | ListPins | Explain | Survey | Peek | CatchUp, kind: type[_Answer]
     ) -> Future[_Answer]:
         """The engine's answer, which is an event of that `kind`, or else an `EngineError`."""
         answer: Future[_Answer] = Future()
@@ -103,7 +113,7 @@ class Router:
                 if isinstance(event, Flushed):
                     continue
                 if generation := self._generations.get(event.request_id):
-                    self._apply(generation, event)
+                    self._apply_or_fail(generation, event)
                 elif answer := self._questions.pop(event.request_id, None):
                     _settle(answer, event)
 
@@ -118,13 +128,21 @@ class Router:
 
     def _forget_text(self, tenant: str) -> None:
         """The journal's sums stay, and open requests will bring it no text."""
+        with self._lock:
+            self._flushes[tenant] += 1
+            self.journals[tenant].recent.clear()
         for forget in self.on_flush:  # unlocked, since they may call back
             forget(tenant)
-        with self._lock:
-            self.journals[tenant].recent.clear()
-            for generation in self._generations.values():
-                if generation.request.tenant == tenant:
-                    generation.submitted_at = None
+
+    def _apply_or_fail(self, generation: Generation, event: Event) -> None:
+        """Whatever goes wrong in reading one reply, the report's other events still reach theirs."""
+        try:
+            self._apply(generation, event)
+        except Exception as error:
+            logger.exception("a reply could not be read")
+            if generation.id in self._generations:
+                self._send(Abort(generation.id))
+                self._fail(generation, GenerationError(f"the reply could not be read: {error!r}"))
 
     def _apply(self, generation: Generation, event: Event) -> None:
         if generation.waiting:
@@ -151,7 +169,7 @@ class Router:
         generation.cache, generation.prompt_scores = event.cache, event.prompt_scores
         generation.miss = describe_miss(event.miss, job, self._tokenizer)
         # Pins and reading ahead ask for no token, and are nobody's wait.
-        if job.submit.sampling.max_tokens and generation.submitted_at is not None:
+        if job.submit.sampling.max_tokens and not self.was_flushed(generation):
             self.journals[job.request.tenant].add(generation, generation.submitted_at)
 
     def _end_choice(self, generation: Generation, event: Generated) -> None:
