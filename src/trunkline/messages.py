@@ -42,6 +42,8 @@ class Submit:
     priority: int = 0  # lower goes first, among one tenant's requests
     pins: tuple[PinRequest, ...] = ()
     boundaries: tuple[int, ...] = ()  # ascending positions at which a later prompt is likely to part
+    batch_size: int = 1  # the prompts that its caller sent together, this one included
+    repeats: int | None = None  # the request whose text this is. A flush since that one erases this one too.
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,11 +109,19 @@ class Peek:
 
 
 @dataclass(frozen=True, slots=True)
+class CatchUp:
+    """Exchange a tenant's flushes and pins with the other replicas now. Answered by `CaughtUp`."""
+
+    request_id: int
+    tenant: str
+
+
+@dataclass(frozen=True, slots=True)
 class Stop:
     """Drop open requests, write what the disk tier lacks, and exit."""
 
 
-Command: TypeAlias = Submit | Abort | Flush | Unpin | ListPins | Explain | Survey | Peek | Stop
+Command: TypeAlias = Submit | Abort | Flush | Unpin | ListPins | Explain | Survey | Peek | CatchUp | Stop
 
 
 @dataclass(frozen=True, slots=True)
@@ -171,6 +181,10 @@ class Failed:
             "or by those of prefix_length and cache_control"
         )
         return cls(request_id, "pin_budget", message)
+
+    @classmethod
+    def of_grammar(cls, request_id: int, error: BaseException) -> "Failed":
+        return cls(request_id, "grammar", f"the reply could not be held to its schema: {str(error)[:250]}")
 
     @classmethod
     def not_finite(cls, request_id: int) -> "Failed":
@@ -245,7 +259,15 @@ class Peeked:
     prefix: tuple[Namespace, Tokens] | None
 
 
-Answer: TypeAlias = Done | Pins | Explained | Surveyed | Peeked
+@dataclass(frozen=True, slots=True)
+class CaughtUp:
+    """What the store had to tell has been carried out here, and what was done here has been told to it."""
+
+    request_id: int
+    exchanged: bool  # false if there is no store, or it is away
+
+
+Answer: TypeAlias = Done | Pins | Explained | Surveyed | Peeked | CaughtUp
 Event: TypeAlias = Progress | Prefilled | Generated | Failed | Flushed | Answer
 
 

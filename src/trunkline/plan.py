@@ -1,7 +1,9 @@
 """What the scheduler asks of the runner, and what it answers."""
 
+from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from trunkline.records import Sampling, Score, Slots, Tokens
 
@@ -66,10 +68,28 @@ class Draw:
 
     sampling: Sampling
     uniform: float  # in [0, 1): all of the draw's randomness
-    history: Tokens | None = None  # prompt and output, given when `sampling.needs_history`
+    history: Tokens | None = None  # prompt and output, given when `sampling.penalized`
     prompt_length: int = 0
     owner: tuple[int, int] = (0, 0)  # request and choice
     back: int = 0  # how many positions before the span's last it is taken from
+    mask: bytes | None = None  # from the grammar: a bit for each token, set if it is allowed
+
+
+class MaskQuery(NamedTuple):
+    """Which tokens does a request's grammar allow after `output`?"""
+
+    request_id: int
+    choice: int
+    sampling: Sampling
+    output: Tokens
+
+
+class Masker(Protocol):
+    def masks(self, queries: Sequence[MaskQuery]) -> list[Future[bytes]]:
+        """Waits only for as long as simple grammars take. A future has an exception if its grammar failed."""
+
+    def forget(self, request_id: int) -> None:
+        """The request has ended."""
 
 
 @dataclass(slots=True)
@@ -90,6 +110,7 @@ class Span:
     context: Tokens | None = None  # the sequence's tokens, at least to the span's end; valid during launch
     room: SpareRoom | None = None
     state: StateUse | None = None  # with this, a span may have no tokens and only take a checkpoint
+    long_rope: bool = False  # see `Namespace.long_rope`
 
     @property
     def end(self) -> int:

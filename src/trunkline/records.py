@@ -19,6 +19,8 @@ Slots: TypeAlias = NDArray[np.int32]
 # In the tree and in storage, a checkpoint is a run of this token, hung where its state was taken.
 CHECKPOINT = -1
 CACHE_SOURCES = ("device", "in_flight", "host", "disk", "shared")  # the fields of `CacheUsage` that add up
+MAX_SALT_CHARS = 1024
+_LONG_ROPE_MARK = "/long-rope".rjust(MAX_SALT_CHARS + 1)  # too long for any caller's salt to end with
 
 
 class Namespace(NamedTuple):
@@ -26,6 +28,14 @@ class Namespace(NamedTuple):
 
     tenant: str = ""
     salt: str = ""
+
+    @property
+    def long_rope(self) -> bool:
+        """Whether its keys are rotated by LongRoPE's long factors, which apply to whole long sequences."""
+        return self.salt.endswith(_LONG_ROPE_MARK)
+
+    def with_long_rope(self) -> "Namespace":
+        return self if self.long_rope else Namespace(self.tenant, self.salt + _LONG_ROPE_MARK)
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,15 +58,11 @@ class Sampling:
     grammar: str | None = None  # in llguidance's format: the output must follow it
 
     penalized: bool = field(init=False)
-    needs_history: bool = field(init=False)
-    needs_last_token: bool = field(init=False)  # on the host, so a draw cannot be planned a step ahead
 
     def __post_init__(self) -> None:
-        """These are read for every token, which makes a property too slow."""
+        """It is read for every token, which makes a property too slow."""
         penalized = bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
         object.__setattr__(self, "penalized", penalized)
-        object.__setattr__(self, "needs_history", penalized or self.grammar is not None)
-        object.__setattr__(self, "needs_last_token", self.grammar is not None)
 
 
 class Score(NamedTuple):

@@ -1,61 +1,91 @@
-"""Which tokens a request's grammar allows next."""
+"""Compiles grammars and computes their masks on threads of its own, so that a slow one delays nobody else."""
 
-from array import array
-from collections import OrderedDict
-from collections.abc import Collection
-from functools import cached_property, lru_cache
+import threading
+import time
+from collections import deque
+from collections.abc import Collection, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
 from pathlib import Path
 
-import numpy as np
-from llguidance import LLMatcher, LLTokenizer
-from numpy.typing import NDArray
+from llguidance import LLTokenizer
 
-from trunkline.plan import MAX_RUNNING, Draw
-from trunkline.records import Tokens, common_length
+from trunkline.errors import GrammarError
+from trunkline.plan import MaskQuery
+from trunkline.runner.matching import Matchers, load_vocabulary
 
-_KEPT_MATCHERS = 2 * MAX_RUNNING
-_KEPT_GRAMMARS = 16
+_QUICK_SECONDS = 0.002  # of a core, for one mask; most take a tenth of this
+_WAIT_SECONDS_A_MASK = 0.00025
+_QUICK_THREADS = 4  # a grammar takes one of these until it has shown that it is slow
+
+
+@dataclass(eq=False)
+class _Guide:
+    """One request's grammar, and the masks that it is yet to give."""
+
+    matchers: Matchers | None = None
+    asked: deque[tuple[MaskQuery, Future[bytes]]] = field(default_factory=deque)
+    working: bool = False
+    slow: bool = False  # as its last mask was
 
 
 class Grammars:
-    """A matcher follows each draw's history, so it needs no word of drafts, preemptions or ends."""
-
     def __init__(self, folder: Path, vocab_size: int, eos_tokens: Collection[int]) -> None:
-        self._path = folder / "tokenizer.json"
         self._vocab_size = vocab_size
-        self._eos_tokens = sorted(eos_tokens)
-        self._compile = lru_cache(_KEPT_GRAMMARS)(self._new_matcher)
-        self._matchers: OrderedDict[tuple[int, int], tuple[LLMatcher, Tokens]] = OrderedDict()
+        self._vocabulary: LLTokenizer | str
+        try:  # at start-up, since it holds the interpreter's lock for a second or two
+            self._vocabulary = load_vocabulary(folder, vocab_size, eos_tokens)
+        except (OSError, ValueError) as error:  # the model still serves requests without a grammar
+            self._vocabulary = f"grammars cannot be used with this model's tokenizer: {error}"
+        self._guides: dict[int, _Guide] = {}
+        self._lock = threading.Lock()
+        self._quick = ThreadPoolExecutor(_QUICK_THREADS, "trunkline-masks")
+        self._slow = ThreadPoolExecutor(1, "trunkline-slow-masks")
 
-    def forbidden(self, draw: Draw) -> NDArray[np.bool_]:
-        """[vocabulary]. After a token that the grammar forbids, or if it fails, a reply can only stop."""
-        matcher = self._follow(draw)
-        mask = np.ones(self._vocab_size, np.bool_)
-        if matcher is not None:
-            mask = np.frombuffer(matcher.compute_logit_bias(), np.uint8)[: self._vocab_size] == 0
-        if matcher is None or matcher.is_stopped() or matcher.is_accepting():
-            mask[[token for token in draw.sampling.stop_tokens if token < self._vocab_size]] = False
-        return mask
+    def masks(self, queries: Sequence[MaskQuery]) -> list[Future[bytes]]:
+        masks, expected = [Future[bytes]() for _ in queries], []
+        with self._lock:
+            for query, mask in zip(queries, masks, strict=True):
+                guide = self._guides.setdefault(query.request_id, _Guide())
+                guide.asked.append((query, mask))
+                if not guide.slow:
+                    expected.append(mask)
+                if not guide.working:
+                    guide.working = True
+                    (self._slow if guide.slow else self._quick).submit(self._work, guide)
+        wait(expected, _QUICK_SECONDS + _WAIT_SECONDS_A_MASK * len(expected))
+        return masks
 
-    def _follow(self, draw: Draw) -> LLMatcher | None:
-        assert draw.history is not None
-        assert draw.sampling.grammar is not None
-        output = draw.history[draw.prompt_length :]
-        matcher, consumed = self._matchers.pop(draw.owner, (None, array("i")))
-        if matcher is None or matcher.is_error():  # an error lasts, and a rejected draft may have caused it
-            matcher, consumed = self._compile(draw.sampling.grammar).deep_copy(), array("i")
-        length = common_length(consumed, output)
-        matcher.rollback(len(consumed) - length)
-        length += matcher.try_consume_tokens(output[length:].tolist())
-        self._matchers[draw.owner] = matcher, output[:length]
-        if len(self._matchers) > _KEPT_MATCHERS:
-            self._matchers.popitem(last=False)
-        return matcher if length == len(output) else None
+    def forget(self, request_id: int) -> None:
+        with self._lock:
+            if guide := self._guides.pop(request_id, None):
+                guide.asked.clear()
 
-    def _new_matcher(self, grammar: str) -> LLMatcher:
-        return LLMatcher(self._tokenizer, grammar, log_level=0)
+    def _work(self, guide: _Guide) -> None:
+        """The slow take turns on one thread, a mask at a time."""
+        while asked := self._next(guide):
+            query, mask = asked
+            if not mask.set_running_or_notify_cancel():
+                continue
+            started = time.thread_time()
+            try:
+                answer = self._mask(guide, query)
+            except BaseException as error:  # a panic in the library is no `Exception`
+                mask.set_exception(error.with_traceback(None))
+                continue
+            guide.slow = time.thread_time() - started > _QUICK_SECONDS
+            mask.set_result(answer)
+            if guide.slow:
+                self._slow.submit(self._work, guide)
+                return
 
-    @cached_property
-    def _tokenizer(self) -> LLTokenizer:
-        source = self._path.read_text(encoding="utf-8-sig")
-        return LLTokenizer(source, n_vocab=self._vocab_size, eos_token=self._eos_tokens or None)
+    def _next(self, guide: _Guide) -> tuple[MaskQuery, Future[bytes]] | None:
+        with self._lock:
+            guide.working = bool(guide.asked)
+            return guide.asked.popleft() if guide.asked else None
+
+    def _mask(self, guide: _Guide, query: MaskQuery) -> bytes:
+        if isinstance(self._vocabulary, str):
+            raise GrammarError(self._vocabulary)
+        guide.matchers = guide.matchers or Matchers(self._vocabulary, self._vocab_size, query.sampling)
+        return guide.matchers.mask_after(query.choice, query.output)

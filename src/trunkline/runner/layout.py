@@ -19,6 +19,7 @@ class Layout:
     reads: list[Read]
     output_rows: list[int]  # one for each draw, in the draws' order; then the rows to score, span by span
     first_rows: list[int]  # of each span
+    long_rope: NDArray[np.bool_] | None = None  # for each row; None if it is false for all
 
     @property
     def rows(self) -> int:
@@ -59,4 +60,7 @@ def lay_out(spans: Sequence[Span]) -> Layout:
     drawn = [row + len(span.tokens) - 1 - draw.back for span, row in placed for draw in span.draws]
     scored = [row + at for span, row in placed if span.score_targets for at in range(len(span.score_targets))]
     inputs = np.frombuffer(tokens + positions + write_slots, np.int32).reshape(3, len(tokens))
-    return Layout(inputs, reads, drawn + scored, first_rows)
+    layout = Layout(inputs, reads, drawn + scored, first_rows)
+    if any(span.long_rope for span in spans):
+        layout.long_rope = np.repeat([spans[index].long_rope for index in order], np.diff(row_starts))
+    return layout

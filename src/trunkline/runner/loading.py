@@ -38,7 +38,7 @@ def open_runner(settings: Settings, folder: Path) -> Runner:
         )
     kernels, runner_class = _back_end(settings, config)
     runner = runner_class(load_model(settings, folder, config, kernels), kernels)
-    runner.sampler.grammars = Grammars(folder, config.vocab_size, config.eos_tokens)
+    runner.masker = Grammars(folder, config.vocab_size, config.eos_tokens)
     return runner
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from trunkline.kernels.interface import Heads, Kernels
 from trunkline.models.interface import Activations, Batch, Model, RowGroup
-from trunkline.plan import MAX_RUNNING, MAX_SNAPSHOTS, Span, StateNeeds, StepBudget, StepResult
+from trunkline.plan import MAX_RUNNING, MAX_SNAPSHOTS, Masker, Span, StateNeeds, StepBudget, StepResult
 from trunkline.runner.carrier import Carrier, filler_rows
 from trunkline.runner.layout import Layout, lay_out
 from trunkline.runner.machine import available_memory_bytes
@@ -72,6 +72,7 @@ class Runner:
         self.drafted_rows = 0  # the most that a step has beyond those planned
         self.state_slots = 1  # set before `allocate`
         self.watcher: Callable[[Sequence[Span], Trace], None] | None = None  # is shown every step
+        self.masker: Masker | None = None
         self._carrier: Carrier | None = None
         if model.state:
             self.lookahead = 0  # a state cannot be taken back from a token that turns out to end the reply
@@ -159,6 +160,8 @@ class Runner:
     def _forward(self, layout: Layout, state: Any = None) -> Activations:
         batch = self.batch(layout, self.model.config.heads)
         batch.taps, batch.state = self.taps, state
+        if layout.long_rope is not None:
+            batch.long_rope = self.upload(layout.long_rope)
         if self.lookahead:
             batch.tokens = self.sampler.resolve(batch.tokens)
         return self.model.forward(batch)

@@ -11,7 +11,6 @@ from torch import Tensor
 from trunkline.kernels.interface import Filters, Kernels
 from trunkline.plan import Draw
 from trunkline.records import Score
-from trunkline.runner.grammar import Grammars
 
 _FLOAT32 = np.finfo(np.float32)
 _JUST_UNDER_ONE = 1 - 2**-24
@@ -41,7 +40,6 @@ class Sampler:
     def __init__(self, kernels: Kernels[Any, Any], upload: Callable[[NDArray[Any]], Tensor]) -> None:
         self._kernels = kernels
         self._upload = upload
-        self.grammars: Grammars | None = None
         self._previous = torch.zeros(1, dtype=torch.int32, device=kernels.device)
 
     def resolve(self, tokens: Tensor) -> Tensor:
@@ -58,8 +56,9 @@ class Sampler:
         for row, draw in enumerate(draws):
             if draw.sampling.logit_bias or draw.sampling.penalized:
                 self._adjust(logits[row], draw)
-            if draw.sampling.grammar is not None and self.grammars is not None:
-                logits[row].masked_fill_(self._upload(self.grammars.forbidden(draw)), -torch.inf)
+            if draw.mask is not None:
+                allowed = np.unpackbits(np.frombuffer(draw.mask, np.uint8), count=logits.shape[1])
+                logits[row].masked_fill_(self._upload(allowed == 0), -torch.inf)
         tokens = self._previous = self._kernels.sample(logits, self._filters(draws))
         return tokens, score(logprobs, tokens[scored_rows], max(tops.values())) if tops else None
 

@@ -61,7 +61,7 @@ class CarriedStates(States):
         if request.submit.choices > 1:
             marks.append(request.prompt_length)
         scored = last if request.prompt_scores is None else request.scored_until
-        nodes, matched = self._cache.tree.match(request.namespace, sequence.tokens)
+        nodes, matched = self._cache.tree.match(sequence.namespace, sequence.tokens)
         lacking = [end for end in pin_ends if end > matched or not has_checkpoint(nodes[-1], end)]
         return min([scored, *lacking, last]), [mark for mark in marks if mark <= request.prompt_length]
 

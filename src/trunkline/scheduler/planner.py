@@ -48,9 +48,13 @@ class Planner:
         self._spares = spares
         self._states = states
         self._lagging = Turns()  # filled anew for each step
+        self._draws_owed = 0  # to a prompt whose choices' first tokens did not fit in the last step
 
     def plan(self, sequences: list[Sequence]) -> Step:
         step = Step()
+        if self._draws_owed:  # the youngest that are decoding sit this step out
+            resting = set([s for s in sequences if s.request.prefilled][MAX_RUNNING - self._draws_owed :])
+            sequences, self._draws_owed = [s for s in sequences if s not in resting], 0
         for sequence, held, last_span in self._states.begin_step():
             step.add(sequence, last_span, 0)
             step.closed.append((sequence, held))
@@ -89,7 +93,10 @@ class Planner:
         for sequence in self._lagging.order():
             # A step that someone's token is waiting on stays short.
             left = (self._budget.shared if step.draws else self._budget.alone) - used
-            if left <= 0 or step.draws + _draw_count(sequence) > MAX_RUNNING:
+            if left <= 0:
+                break
+            if step.draws + _draw_count(sequence) > MAX_RUNNING:
+                self._draws_owed = _draw_count(sequence)
                 break
             assert sequence.path is not None
             if tokens := self._catch_up(step, sequence, sequence.path, left):
@@ -107,6 +114,7 @@ class Planner:
         start, end, state = found
         span = Span(path.table[:end], start, sequence.tokens[start:end], min(written, end))
         span.context, span.state = sequence.tokens, state
+        span.long_rope = path.tip.namespace.long_rope
         if (top := request.sampling.prompt_logprobs) is not None and start == request.scored_until:
             span.score_targets, span.score_top = request.submit.prompt[start + 1 : end + 1], top
             request.scored_until = min(end, request.prompt_length - 1)
@@ -137,29 +145,35 @@ def _resume_point(sequence: Sequence, path: Path, written: int) -> int:
 def _run_ahead(step: Step, sequence: Sequence, path: Path) -> None:
     """Adds a span for the token that the running step will draw. It goes in a private slot until then."""
     start, tip = path.length, path.tip
-    if tip.written < len(tip.tokens) or sequence.request.sampling.needs_last_token:
+    request = sequence.request
+    if tip.written < len(tip.tokens) or request.sampling.grammar is not None:  # its mask needs the token
+        return
+    if start == request.long_rope_after:  # the token belongs in another namespace
         return
     path.set_slot(start, path.spare[-1])
     token = awaited_token(sequence.draw_index)
     if sequence.span:
         return _add_again(step, sequence, sequence.span, path.table, start, token)
-    span = Span(path.table[: start + 1], start, array("i", [token]), start)
+    span = Span(path.table[: start + 1], start, array("i", [token]), start, long_rope=tip.namespace.long_rope)
     _add(step, sequence, span, 1)
     _keep_for_reuse(sequence, span)
 
 
 def _keep_for_reuse(sequence: Sequence, span: Span) -> None:
-    if not sequence.request.sampling.needs_history:  # which would have to be copied for each token
+    sampling = sequence.request.sampling
+    if not sampling.penalized and sampling.grammar is None:  # these need a new history or mask for each token
         sequence.span = span
 
 
 def _add(step: Step, sequence: Sequence, span: Span, draws: int) -> None:
     request = sequence.request
-    needs_history = draws and request.sampling.needs_history
-    history = sequence.tokens[: span.start] + span.tokens if needs_history else None
+    history = sequence.tokens[: span.start] + span.tokens if draws and request.sampling.penalized else None
+    mask = None
+    if draws and sequence.mask:
+        mask, sequence.mask = sequence.mask.result(), None
     for choice in range(sequence.choice, sequence.choice + draws):
         uniform, owner = request.uniform(choice, span.end - request.prompt_length), (request.id, choice)
-        span.draws.append(Draw(request.sampling, uniform, history, request.prompt_length, owner))
+        span.draws.append(Draw(request.sampling, uniform, history, request.prompt_length, owner, mask=mask))
     step.add(sequence, span, draws)
 
 

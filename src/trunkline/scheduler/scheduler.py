@@ -18,13 +18,15 @@ from trunkline.messages import (
     Progress,
     Submit,
 )
-from trunkline.plan import NOT_FINITE, Accepted, SpareNeeds, StateNeeds, StepBudget, StepResult
+from trunkline.plan import NOT_FINITE, Accepted, Masker, SpareNeeds, StateNeeds, StepBudget, StepResult
 from trunkline.records import PinRequest, Score
 from trunkline.scheduler.admission import Admission
 from trunkline.scheduler.carried import CarriedStates
+from trunkline.scheduler.masks import await_masks
 from trunkline.scheduler.misses import Misses
+from trunkline.scheduler.overtaking import Overtaking
 from trunkline.scheduler.planner import Planner, Step
-from trunkline.scheduler.sequence import Request, Sequence
+from trunkline.scheduler.sequence import Request, Sequence, in_its_namespace
 from trunkline.scheduler.spares import Spares
 from trunkline.scheduler.states import States
 from trunkline.scheduler.transfers import Transfers
@@ -42,8 +44,11 @@ class Scheduler:
         tenants: int = 1,
         spares: SpareNeeds | None = None,
         states: StateNeeds | None = None,
+        masker: Masker | None = None,
+        long_rope_after: int | None = None,
     ) -> None:
         self.cache = cache
+        self.long_rope_after = long_rope_after
         self.transfers = Transfers(cache, has_storage=has_storage)
         self.requests: dict[int, Request] = {}
         self.events: list[Event | Drawn] = []  # for the engine to take
@@ -51,10 +56,14 @@ class Scheduler:
         self.prefill_tokens = 0  # since start-up
         self._states = CarriedStates(cache, self.transfers, states) if states else States(self.transfers)
         self._spares = Spares(cache, spares) if spares else None
-        self._admission = Admission(cache, self.transfers, self._states, tenants)
+        self._masker = masker
+        overtaking = Overtaking(cache, budget.shared)
+        self._admission = Admission(cache, self.transfers, self._states, overtaking, tenants)
         self._planner = Planner(self.transfers, budget, self._spares, self._states)
         self._launched: deque[Step] = deque()
         self._arrivals = count()
+        self._highest_id = -1
+        self._highest_id_at_flush: dict[str, int] = {}  # by tenant
 
     @property
     def preemptions(self) -> int:
@@ -65,8 +74,15 @@ class Scheduler:
         return len({sequence.request for sequence in self._admission.running + self._states.closing})
 
     def submit(self, submit: Submit) -> None:
-        request = Request(submit, next(self._arrivals), checkpoints=self.cache.checkpoint_tokens > 0)
-        request.sighting = self.misses.look(submit) if submit.use_cache else None
+        submit, checkpoints = in_its_namespace(submit, self.long_rope_after), self.cache.checkpoint_tokens > 0
+        arrival = next(self._arrivals)
+        request = Request(submit, arrival, checkpoints=checkpoints, long_rope_after=self.long_rope_after)
+        self._highest_id = max(self._highest_id, request.id)
+        flushed_through = self._highest_id_at_flush.get(submit.namespace.tenant, -1)
+        if submit.repeats is not None and submit.repeats <= flushed_through:
+            request.leave_no_trace()
+        elif submit.use_cache:
+            request.sighting = self.misses.look(submit)
         self.requests[request.id] = request
         for pin in submit.pins:  # refused now, rather than after its tokens are computed
             if pin.name is None:
@@ -85,7 +101,8 @@ class Scheduler:
     def flush(self, flush: Flush) -> None:
         for request in self.requests.values():
             if request.namespace.tenant == flush.tenant:
-                request.flushed, request.sighting = request.started, None
+                request.leave_no_trace()
+        self._highest_id_at_flush[flush.tenant] = self._highest_id
         self.cache.forget(flush.tenant)
         self.misses.trail.forget(flush.tenant)
         if self._spares:
@@ -98,15 +115,15 @@ class Scheduler:
     def plan(self) -> Step | None:
         self.cache.pins.expire()
         self.transfers.short_of_slots = False
-        starved = self._admission.grow(may_preempt=not (self._launched or self._states.closing))
-        if starved and self._launched:
-            return None  # a launched step's slots cannot be taken, so let it end first
-        for sequence in [] if starved else self._admission.admit():
-            if not sequence.request.started:
-                sequence.request.started = True
-                self.events.append(self._progress(sequence, sequence.request.bill.device))
+        if (resting := self._share_memory()) is None:
+            return None
         running = self._admission.running
-        step = self._planner.plan([s for s in running if s not in starved] if starved else running)
+        if self._masker:
+            unmasked, failures = await_masks(self._masker, running)
+            resting |= unmasked
+            for failure in failures:
+                self._fail(failure)
+        step = self._planner.plan([s for s in running if s not in resting] if resting else running)
         if not step.spans:
             return None
         for sequence in running:
@@ -133,6 +150,27 @@ class Scheduler:
         self._launched.popleft()
         for path, length in step.retired:
             self.transfers.save_and_release(path, length)
+
+    def _share_memory(self) -> set[Sequence] | None:
+        """Returns the sequences that got no slot, or None if a launched step's slots are wanted."""
+        admission, may_preempt = self._admission, not (self._launched or self._states.closing)
+        for sequence in admission.outgrown() if self.long_rope_after else ():
+            if self._launched:
+                return None
+            admission.preempt(sequence)
+        if starved := admission.grow(may_preempt=may_preempt):
+            return None if self._launched else set(starved)
+        admitted = []
+        if overtaker := admission.find_overtaker():
+            if overtaker.displaces and self._launched:
+                return None
+            if may_preempt or not overtaker.displaces:
+                admitted = admission.overtake(overtaker)
+        for sequence in admitted + admission.admit():
+            if not sequence.request.started:
+                sequence.request.started = True
+                self.events.append(self._progress(sequence, sequence.request.bill.device))
+        return set()
 
     def _progress(self, sequence: Sequence, written: int) -> Progress:
         request, bill = sequence.request, sequence.request.bill
@@ -258,5 +296,8 @@ class Scheduler:
             del self.requests[request.id]
             request.bill.open = False
             request.sequences = []  # or the two would keep each other, and their tokens, alive
+            if self._masker and request.sampling.grammar is not None:
+                self._masker.forget(request.id)
             if not request.submit.use_cache:
-                self.cache.forget(*request.namespace)
+                for namespace in {request.namespace, request.namespace.with_long_rope()}:
+                    self.cache.forget(*namespace)

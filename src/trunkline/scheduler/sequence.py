@@ -2,6 +2,7 @@
 
 import secrets
 import struct
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 
 from xxhash import xxh3_64_intdigest
@@ -19,7 +20,9 @@ _pack = struct.Struct("<qq").pack
 class Request:
     """Choice 0 computes the prompt and draws every choice's first token. The others then look it up."""
 
-    def __init__(self, submit: Submit, arrival: int, *, checkpoints: bool = False) -> None:
+    def __init__(
+        self, submit: Submit, arrival: int, *, checkpoints: bool = False, long_rope_after: int | None = None
+    ) -> None:
         self.id = submit.request_id
         self.submit = submit
         self.sampling = submit.sampling
@@ -27,14 +30,16 @@ class Request:
         self.arrival = arrival
         self.namespace = submit.namespace
         if not submit.use_cache:
-            self.namespace = Namespace(submit.namespace.tenant, secrets.token_hex())
+            private = Namespace(submit.namespace.tenant, secrets.token_hex())
+            self.namespace = private.with_long_rope() if submit.namespace.long_rope else private
+        self.long_rope_after = long_rope_after
         self.seed = secrets.randbits(64) if self.sampling.seed is None else self.sampling.seed % 2**64
         self.last_tokens = self.sampling.stop_tokens | {NOT_FINITE}
         self.pins = pins_of(submit, checkpoints=checkpoints)
         self.bill = Bill()
         self.sighting: Sighting | None = None  # unless it is to leave no trail
         self.started = False
-        self.flushed = False  # while it ran, so that nothing of it is kept
+        self.flushed = False  # while it was open, so that nothing of it is kept
         self.prefilled = False
         self.reported_tokens = 0  # of the prompt, in the last `Progress`
         self.scored_until = 0  # positions planned for prompt log-probabilities
@@ -45,6 +50,16 @@ class Request:
         # A function of the position alone, so that no way of planning steps can change it.
         return (xxh3_64_intdigest(_pack(choice, produced), self.seed) >> 11) * 2.0**-53
 
+    def leave_no_trace(self) -> None:
+        """At a flush. Only a pin that it names outlasts it."""
+        self.sighting = None
+        self.pins = tuple(pin for pin in self.pins if pin.name is not None)
+        self.flushed = self.started or not self.pins
+
+    def outranks(self, other: "Request") -> bool:
+        same_tenant = self.namespace.tenant == other.namespace.tenant
+        return same_tenant and self.submit.priority < other.submit.priority
+
     def cache_usage(self, pinned_tokens: int) -> CacheUsage:
         """Whatever had to be run again comes off the slowest sources first."""
         cached = max(0, self.prompt_length - max(1, self.bill.computed))  # its last token always runs
@@ -53,6 +68,13 @@ class Request:
         disk = min(self.bill.disk, cached - device - host)
         shared = min(self.bill.shared, cached - device - host - disk)
         return CacheUsage(device, cached - device - host - disk - shared, host, disk, pinned_tokens, shared)
+
+
+def in_its_namespace(submit: Submit, long_rope_after: int | None) -> Submit:
+    """State computed with one set of rotary factors must never serve a prompt that needs the other."""
+    if long_rope_after is None or len(submit.prompt) <= long_rope_after:
+        return submit
+    return replace(submit, namespace=submit.namespace.with_long_rope())
 
 
 def pins_of(submit: Submit, *, checkpoints: bool) -> tuple[PinRequest, ...]:
@@ -71,6 +93,7 @@ class Sequence:
     tokens: Tokens  # prompt and output so far
     path: Path | None = None  # while it runs
     span: Span | None = None  # for one output token, and filled in anew for each
+    mask: Future[bytes] | None = None  # for its next draw, once its grammar has been asked
     draws_left: int = field(init=False)  # that are not planned yet
     draws_in_flight: int = 0
     draw_index: int = 0  # of its newest draw, within that step
@@ -90,6 +113,12 @@ class Sequence:
     @property
     def produced(self) -> int:
         return len(self.tokens) - self.request.prompt_length
+
+    @property
+    def namespace(self) -> Namespace:
+        """Its request's, until it grows past the length at which the rotary factors change."""
+        namespace, line = self.request.namespace, self.request.long_rope_after
+        return namespace.with_long_rope() if line is not None and len(self.tokens) > line else namespace
 
     def span_end(self, start: int, most: int) -> int:
         end, request = min(len(self.tokens), start + most), self.request

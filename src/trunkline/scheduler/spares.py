@@ -24,12 +24,14 @@ class Spares:
             self._cache.reserve_ahead(path, self._needs.slots)
 
     def room(self, sequence: Sequence, path: Path, interval: int | None) -> SpareRoom | None:
-        """It never reaches past the request's `max_tokens`, or past the next regular checkpoint."""
+        """It never reaches past the request's `max_tokens`, the next regular checkpoint, or its namespace."""
         request, first = sequence.request, sequence.produced + 1
         slots = path.spare[: -self._needs.slots - 1 : -1]
         depth = min(self._needs.depth, len(slots), request.sampling.max_tokens - first)
         if interval:
             depth = min(depth, -path.length % interval)
+        if request.long_rope_after is not None and not path.tip.namespace.long_rope:
+            depth = min(depth, request.long_rope_after - path.length)
         if depth < 1:
             return None
         uniforms = [0.0] * depth

@@ -42,6 +42,10 @@ class Turns:
         self._lines.clear()
         self._by_age.clear()
 
+    def has_more_urgent(self, sequence: Sequence) -> bool:
+        line = self._lines.get(sequence.request.namespace.tenant)
+        return line is not None and line[0].request.outranks(sequence.request)
+
     def order(self, passed: Container[str] = ()) -> Iterator[Sequence]:
         """Costs only as much as is taken from it. It leaves out tenants from when they are in `passed`."""
         overdue = self._by_age[0] if self._by_age and self._by_age[0].passed_over >= PATIENCE else None

@@ -19,6 +19,7 @@ class Guess:
     chance: float = 1.0  # that the model draws it and all before it, as learned from confidences
     slot: int | None = None  # in the draft's room, once it is to be verified
     draw: int | None = None  # the index in the step of the draw that follows it
+    mask: bytes | None = None  # for that draw
     memo: Any = None  # the drafter's own
     children: list["Guess"] = field(default_factory=list)
     depth: int = field(init=False)

@@ -56,9 +56,11 @@ class Speculator:
     def launch(self, spans: Sequence[Span]) -> "Verifying":
         drafts = [Draft(span, span.room) if span.room else None for span in spans]
         self.drafter.before_step(spans)
-        if any(drafts):
+        if growing := [draft for draft in drafts if draft]:
             other_rows = sum(len(span.tokens) for span in spans if not span.room)
-            self.sizer.draft(self.drafter, [draft for draft in drafts if draft], other_rows)
+            self.sizer.draft(self.drafter, growing, other_rows)
+            if self.runner.masker:
+                verify.add_masks(growing, self.runner.masker)
         to_run, placed = _place(spans, drafts)
         outputs = self.runner.launch(to_run)
         self.drafter.after_step(to_run, outputs.trace)

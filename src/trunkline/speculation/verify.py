@@ -6,13 +6,28 @@ token comes, but never which.
 """
 
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from trunkline.plan import Accepted, Draw, Span, StateUse, StepResult
+from trunkline.plan import Accepted, Draw, Masker, MaskQuery, Span, StateUse, StepResult
 from trunkline.speculation.interface import Draft, Guess
+
+
+def add_masks(drafts: Sequence[Draft], masker: Masker) -> None:
+    """A guess goes unverified if its grammar forbids it, or has no mask for what follows it in time."""
+    guided = [draft for draft in drafts if draft.span.draws[0].mask is not None]
+    guesses = [(draft, guess) for draft in guided for guess in draft.guesses if guess.slot is not None]
+    if not guesses:
+        return
+    for (_, guess), mask in zip(guesses, masker.masks([_query(*pair) for pair in guesses]), strict=True):
+        assert guess.parent is not None
+        follows = not guess.parent.depth or guess.parent.slot is not None
+        if not mask.cancel() and mask.done() and not mask.exception() and follows:
+            guess.mask = mask.result()
+        else:
+            guess.slot = None
 
 
 def chains(draft: Draft) -> list[list[Guess]]:
@@ -37,6 +52,7 @@ def chain_span(draft: Draft, chain: list[Guess], first_draw: int) -> Span:
         write_from=span.write_from if is_first else span.start + new[0].depth,
         draws=[_draw_after(draft, chain, guess.depth) for guess in new],
         state=state,
+        long_rope=span.long_rope,
     )
 
 
@@ -66,8 +82,16 @@ def _verified(parent: Guess) -> Iterator[Guess]:
     return (guess for guess in parent.children if guess.slot is not None)
 
 
+def _query(draft: Draft, guess: Guess) -> MaskQuery:
+    (own,), context = draft.span.draws, draft.span.context
+    assert context is not None
+    drafted = array("i", [ancestor.token for ancestor in guess.lineage()])
+    return MaskQuery(*own.owner, own.sampling, context[own.prompt_length : draft.span.end] + drafted)
+
+
 def _draw_after(draft: Draft, chain: list[Guess], depth: int) -> Draw:
     (own,) = draft.span.draws
     history = own.history and own.history + array("i", [guess.token for guess in chain[1 : depth + 1]])
     uniform = draft.room.uniforms[depth - 1] if depth else own.uniform
-    return Draw(own.sampling, uniform, history, own.prompt_length, own.owner, len(chain) - 1 - depth)
+    mask = chain[depth].mask if depth else own.mask
+    return Draw(own.sampling, uniform, history, own.prompt_length, own.owner, len(chain) - 1 - depth, mask)

@@ -4,11 +4,9 @@ It shrinks the bounded memories of recent requests, so that they fill during war
 """
 
 from trunkline.cache import recent
-from trunkline.runner import grammar
 from trunkline.text import stretches
 
 recent.MAX_NODES //= 64
-grammar._KEPT_MATCHERS //= 16
 stretches.MAX_BYTES //= 256
 _open_stretches = stretches.Stretches.__init__
 

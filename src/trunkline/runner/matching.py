@@ -1,0 +1,71 @@
+"""Which tokens one request's grammar allows next."""
+
+import json
+from array import array
+from collections.abc import Collection
+from pathlib import Path
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from trunkline.errors import GrammarError
+from trunkline.records import Sampling, Tokens, common_length
+
+# Twenty times the library's default, which is sized for a mask that the step has to wait for.
+_LIMITS = LLParserLimits(step_lexer_fuel=4_000_000, step_max_items=1_000_000, verbose_errors=False)
+
+
+def load_vocabulary(folder: Path, vocab_size: int, eos_tokens: Collection[int]) -> LLTokenizer:
+    """A model may pad its tokenizer's vocabulary, or lack the last of its added tokens."""
+    source = (folder / "tokenizer.json").read_text(encoding="utf-8-sig")
+    eos = sorted(eos_tokens) or None
+    added = (token["id"] for token in json.loads(source).get("added_tokens") or ())
+    return LLTokenizer(source, n_vocab=max(vocab_size, max(added, default=0) + 1), eos_token=eos)
+
+
+class Matchers:
+    """A matcher for each of a request's choices. Used by one thread at a time.
+
+    Copies of a matcher share a lexer, and its limits and errors with it. So nothing compiled is ever passed
+    on to another request.
+    """
+
+    def __init__(self, vocabulary: LLTokenizer, vocab_size: int, sampling: Sampling) -> None:
+        assert sampling.grammar is not None
+        self._vocabulary = vocabulary
+        self._vocab_size = vocab_size
+        self._grammar = sampling.grammar
+        self._stop_tokens = [token for token in sampling.stop_tokens if token < vocab_size]
+        self._compiled: LLMatcher | None = None
+        self._by_choice: dict[int, tuple[LLMatcher, Tokens]] = {}  # each with what it has consumed
+
+    def mask_after(self, choice: int, output: Tokens) -> bytes:
+        """A bit for each token, set if it is allowed. Outputs may come in any order, as drafts' do."""
+        used_before = self._compiled is not None
+        matcher, consumed_all = self._follow(choice, output)
+        bits = matcher.compute_bitmask() if consumed_all else b""
+        if matcher.is_error():
+            self._compiled, self._by_choice = None, {}
+            if used_before:  # another choice or a rejected draft may have worn the lexer out
+                return self.mask_after(choice, output)
+            raise GrammarError(matcher.get_error().partition("\n")[0])
+        if not consumed_all:
+            raise GrammarError("the reply has a token that the grammar forbids")
+        allowed = np.unpackbits(np.frombuffer(bits, np.uint8), count=self._vocab_size, bitorder="little")
+        if matcher.is_stopped() or matcher.is_accepting():
+            allowed[self._stop_tokens] = 1
+        if not allowed.any():
+            raise GrammarError("the model has no token that the grammar allows")
+        return np.packbits(allowed).tobytes()
+
+    def _follow(self, choice: int, output: Tokens) -> tuple[LLMatcher, bool]:
+        if self._compiled is None:
+            self._compiled = LLMatcher(self._vocabulary, self._grammar, log_level=0, limits=_LIMITS)
+        matcher, consumed = self._by_choice.get(choice) or (self._compiled.deep_copy(), array("i"))
+        length = common_length(consumed, output)
+        matcher.rollback(len(consumed) - length)
+        # One token to a call, which holds the interpreter's lock.
+        while length < len(output) and matcher.try_consume_tokens([output[length]]):
+            length += 1
+        self._by_choice[choice] = matcher, output[:length]
+        return matcher, length == len(output)

@@ -1,0 +1,26 @@
+"""Keeps a sequence out of the steps until its grammar has said which tokens may come next."""
+
+from trunkline.messages import Failed
+from trunkline.plan import Masker, MaskQuery
+from trunkline.scheduler.sequence import Sequence
+
+
+def await_masks(masker: Masker, running: list[Sequence]) -> tuple[set[Sequence], list[Failed]]:
+    """The sequences that cannot draw yet, and the requests whose grammar has failed."""
+    guided = [s for s in running if s.request.sampling.grammar is not None and not s.draws_in_flight]
+    if unasked := [sequence for sequence in guided if sequence.mask is None]:
+        for sequence, mask in zip(unasked, masker.masks([_query(s) for s in unasked]), strict=True):
+            sequence.mask = mask
+    waiting, failures = set(), {}
+    for sequence in guided:
+        assert sequence.mask is not None
+        if not sequence.mask.done():
+            waiting.add(sequence)
+        elif error := sequence.mask.exception():
+            failures[sequence.request.id] = Failed.of_grammar(sequence.request.id, error)
+    return waiting, list(failures.values())
+
+
+def _query(sequence: Sequence) -> MaskQuery:
+    request = sequence.request
+    return MaskQuery(request.id, sequence.choice, request.sampling, sequence.tokens[request.prompt_length :])

@@ -1,0 +1,53 @@
+"""When a short request may go ahead of long ones, rather than wait for one of them to end.
+
+Nobody starves. Whoever overtakes is several times shorter than a running sequence, so overtaking dies
+out once the long ones have ended, and the oldest running sequence is never the one to give way.
+"""
+
+from collections import Counter
+
+from trunkline.cache.prefix_cache import PrefixCache
+from trunkline.cache.tree import Tier
+from trunkline.scheduler.sequence import Sequence
+
+# A preemption can cost a recomputation, so it has to save a wait that is both far longer and long.
+_TIMES_LONGER = 4
+_STEPS_LONGER = 32
+
+
+class Overtaking:
+    def __init__(self, cache: PrefixCache, prompt_tokens_a_step: int) -> None:
+        self._cache = cache
+        self._prompt_tokens_a_step = prompt_tokens_a_step
+
+    def steps_left(self, sequence: Sequence) -> int:
+        """At most, and counted for every choice and prompt that its caller sent with it."""
+        submit = sequence.request.submit
+        own = sequence.backlog // self._prompt_tokens_a_step + sequence.draws_left
+        return own * submit.choices * submit.batch_size
+
+    def far_longer(self, sequence: Sequence, running: list[Sequence]) -> list[Sequence]:
+        """Those that `sequence` should not wait for: never its own choices, or its tenant's more urgent."""
+        request, least = sequence.request, _TIMES_LONGER * self.steps_left(sequence) + _STEPS_LONGER
+        return [
+            other
+            for other in running
+            if self.steps_left(other) >= least
+            and other.request is not request
+            and not other.request.outranks(request)
+        ]
+
+    def fits_without(self, sequence: Sequence, leaving: list[Sequence], headroom: int) -> bool:
+        """Whether memory would hold `sequence` if the `leaving` were preempted."""
+        cache, paths = self._cache, [other.path for other in leaving if other.path]
+        holds = Counter(node for path in paths for node in path.tip.upwards())
+        freed = sum(node.size for node, count in holds.items() if count == node.holders and not node.pins)
+        freed += sum(len(path.spare) for path in paths)
+        match = cache.tree.match(sequence.namespace, sequence.tokens)
+        kept = sum(
+            match.overlap(node)
+            for node in match.nodes
+            if node.tier is Tier.DEVICE and (node.pins or node.holders > holds[node])
+        )
+        needed = len(sequence.tokens) - kept + cache.checkpoint_tokens + headroom
+        return needed <= cache.placement.available(with_pins=False) + freed
