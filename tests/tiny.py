@@ -1,10 +1,13 @@
 """Tiny random models, and transformers' answers for them."""
 
+import copy
+
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 VOCAB_SIZE = 320
 WINDOW = 16
+LONG_ROPE_AFTER = 48
 
 _COMMON = {
     "vocab_size": VOCAB_SIZE,
@@ -60,11 +63,26 @@ _OPTIONS = {
 }
 FAMILIES = list(_OPTIONS)
 STATEFUL_FAMILIES = ["mistral_window", "gemma3", "lfm2", "qwen3_5"]
+# Not among FAMILIES, since its answers need a word on each sequence's length. Shaped as Phi-4-mini is.
+_OPTIONS["phi3_longrope"] = {
+    "model_type": "phi3",
+    "head_dim": None,
+    "pad_token_id": 0,
+    "sliding_window": 16384,
+    "original_max_position_embeddings": LONG_ROPE_AFTER,
+    "partial_rotary_factor": 0.75,
+    "rope_scaling": {
+        "type": "longrope",
+        "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5],
+        "long_factor": [1.0, 2.0, 4.0, 8.0, 16.0, 32.0],
+    },
+}
 
 
 def tiny_config(family, **overrides):
     """`family` is one of FAMILIES, or any other model_type."""
     options = {"model_type": family} | _COMMON | _OPTIONS.get(family, {}) | overrides
+    options = copy.deepcopy(options)  # transformers fills in the RoPE settings that it is given
     left_out = [name for name in _COMMON if options[name] is None]
     return AutoConfig.for_model(**{name: options[name] for name in options if name not in left_out})
 

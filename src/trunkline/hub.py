@@ -1,16 +1,20 @@
 """Finds a model's files, in a folder or on the Hugging Face hub, and reads text and JSON files."""
 
+import glob
 import json
 import math
-from pathlib import Path
+from collections.abc import Collection
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from trunkline.errors import StartupError
 
 MAX_FILE_BYTES = 32 * 2**20  # of a template or a pin
-# Nothing that can hold code or a pickle is ever fetched.
+WHOLE_WEIGHTS, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
+_PICKLED_WEIGHTS = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+# Nothing that can hold code is ever fetched. Named templates lie in a folder, and `*` matches its slash.
 _TEXT_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
-_WEIGHT_FILES = ["model*.safetensors"]
+_LOG_IN = "run `hf auth login` or set HF_TOKEN"
 
 
 def locate_model(model: str, *, weights: bool = True) -> Path:
@@ -19,22 +23,132 @@ def locate_model(model: str, *, weights: bool = True) -> Path:
     if folder.is_file():
         raise StartupError(f"{model} is a file: name a folder with config.json and safetensors weights")
     if not folder.is_dir():
-        folder = _download(model, _TEXT_FILES + _WEIGHT_FILES * weights)
+        if model.startswith(("/", ".", "~")) or model.count("/") > 1:
+            raise StartupError(f"the model folder {model} does not exist")
+        folder = _download(model, allow_patterns=_TEXT_FILES, ignore_patterns="*/*.json")
+    if (folder / "adapter_config.json").is_file():
+        raise StartupError(
+            f"{model} holds an adapter (adapter_config.json), and Trunkline does not apply adapters. Merge "
+            "it into its model, with PEFT's merge_and_unload, or name a folder without that file."
+        )
     if not (folder / "config.json").is_file():
         raise StartupError(f"{model} has no config.json: Trunkline loads Hugging Face safetensors models")
+    if weights:
+        download_weights(model, folder, missing_weights(model, folder))
     return folder
 
 
-def _download(model: str, patterns: list[str]) -> Path:
+def missing_weights(model: str, folder: Path, *, pickles: bool = False) -> list[str]:
+    """The weight files that `model` has on the hub, that would be loaded, and that its `folder` lacks."""
+    if Path(model).expanduser().is_dir():
+        return []
+    from huggingface_hub import list_repo_files
+
+    here = _file_names(folder)
+    usual = _choose_weights(folder, here, pickles) if here & {WHOLE_WEIGHTS, SHARD_INDEX} else []
+    if usual and all((folder / name).is_file() for name in usual):
+        return []
+    try:
+        listed = list_repo_files(model, revision=folder.name)  # a snapshot is named for its commit
+    except Exception as error:  # the hub's client raises its own errors and its HTTP library's
+        if not usual and _choose_weights(folder, here, pickles):
+            return []
+        raise _hub_error(model, error) from None
+    if not (names := _choose_weights(folder, listed, pickles)):
+        raise _no_weights(model, pickles)
+    if absent := set(names) - set(listed):
+        raise StartupError(f"{model} lacks {min(absent)}, which it names among its weights")
+    return [name for name in names if not (folder / name).is_file()]
+
+
+def download_weights(model: str, folder: Path, names: list[str]) -> None:
+    if names:
+        _download(model, revision=folder.name, allow_patterns=[glob.escape(name) for name in names])
+
+
+def weight_files(folder: Path, *, pickles: bool = False) -> list[Path]:
+    """The files to load. With `pickles`, torch's own format will do where there are no safetensors."""
+    if not (names := _choose_weights(folder, _file_names(folder), pickles)):
+        raise _no_weights(folder, pickles)
+    return [folder / name for name in names]
+
+
+def _choose_weights(folder: Path, names: Collection[str], pickles: bool) -> list[str]:
+    """Which of a model's files, `names`, hold its weights. The order of preference is transformers' own."""
+    config = read_json(folder / "config.json") if "config.json" in names else {}
+    if (named := config.get("transformers_weights")) is not None:
+        if not str(named).endswith((".safetensors", ".safetensors.index.json")) or not _is_inside(named):
+            raise StartupError(f"transformers_weights in {folder / 'config.json'} must name its safetensors")
+        return _with_shards(folder, named)
+    for name in (WHOLE_WEIGHTS, SHARD_INDEX):
+        if name in names:
+            return _with_shards(folder, name)
+    if loose := sorted(name for name in names if name.endswith(".safetensors") and "/" not in name):
+        return [name for name in loose if name.startswith("model")] or loose
+    pickled = [name for name in _PICKLED_WEIGHTS if pickles and name in names]
+    return _with_shards(folder, pickled[0]) if pickled else []
+
+
+def _with_shards(folder: Path, name: str) -> list[str]:
+    """A file of weights stands for itself, and an index for the shards that it names."""
+    if not name.endswith(".index.json"):
+        return [name]
+    shards = read_json(folder / name).get("weight_map")
+    if not (shards and isinstance(shards, dict) and all(isinstance(each, str) for each in shards.values())):
+        raise StartupError(f"{folder / name} has no weight_map from tensors to files")
+    return sorted(set(shards.values()))
+
+
+def _is_inside(name: str) -> bool:
+    path = PurePosixPath(name)
+    return not path.is_absolute() and ".." not in path.parts
+
+
+def _file_names(folder: Path) -> set[str]:
+    return {path.name for path in folder.glob("*") if path.is_file()}
+
+
+def _no_weights(model: str | Path, pickles: bool) -> StartupError:
+    if pickles:
+        return StartupError(f"{model} has no safetensors weights and no pytorch_model.bin")
+    return StartupError(
+        f"{model} has no safetensors weights. A model's pickled (.bin, .pt) and GGUF files are never loaded."
+    )
+
+
+def _download(model: str, **options: Any) -> Path:
     from huggingface_hub import snapshot_download
 
-    if model.startswith(("/", ".", "~")) or model.count("/") > 1:
-        raise StartupError(f"the model folder {model} does not exist")
     try:
-        return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns="*/*"))
+        return Path(snapshot_download(model, **options))
     except Exception as error:  # the hub's client raises its own errors and its HTTP library's
-        cause = str(error).strip().partition("\n")[0]
-        raise StartupError(f"{model} is not a folder, nor a model that the hub could give: {cause}") from None
+        raise _hub_error(model, error) from None
+
+
+def _hub_error(model: str, error: BaseException) -> StartupError:
+    """The hub's own reason, and what to do about it."""
+    from huggingface_hub import constants, errors
+
+    # Once it has looked in its cache in vain, the client reports that, with the real failure as the cause.
+    while isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+        error = error.__cause__
+    reason = " ".join(str(error).split())
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return StartupError(f"{model} is not a folder, nor wholly downloaded: unset HF_HUB_OFFLINE to get it")
+    if not isinstance(error, errors.HfHubHTTPError):
+        return StartupError(f"{model} is not a folder, and cannot be had from {constants.ENDPOINT}: {reason}")
+    status = error.response.status_code
+    answer = f"The hub answered {status}: {(error.server_message or reason).rstrip('.')}."
+    if isinstance(error, errors.GatedRepoError):
+        advice = f"Ask for access at {constants.ENDPOINT}/{model}, then {_LOG_IN} with that account's token."
+        return StartupError(f"{model} is a gated repository. {answer} {advice}")
+    if isinstance(error, errors.RepositoryNotFoundError):
+        advice = f"Check the name. If the repository is private, {_LOG_IN} with a token that may read it."
+    elif status in (401, 403):
+        advice = f"If your token has expired or lacks a permission, {_LOG_IN} with another."
+    else:
+        advice = "Try again later."
+    return StartupError(f"{model} is not a folder, nor a model that the hub will give. {answer} {advice}")
 
 
 def read_text(path: Path, max_bytes: float = math.inf) -> str:

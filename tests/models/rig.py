@@ -47,6 +47,7 @@ class Piece:
     target: int = 0
     lane: int = 0
     replay: bool = False
+    long_rope: bool = False
 
 
 class ModelRig:
@@ -68,12 +69,13 @@ class ModelRig:
         return self.state.views(slot) if self.state else []
 
     def forward(self, *pieces, output_rows=None, taps=()):
-        rows, reads, carries = [], [], []
+        rows, reads, carries, long_rope = [], [], [], []
         for piece in pieces:
             tokens, first_slot = piece.tokens[piece.start : piece.end], piece.lane * LANE
             slots = np.arange(first_slot, first_slot + piece.start + len(tokens), dtype=np.int32)
             reads.append(Read(len(rows), len(tokens), slots, causal=True))
             carries.append(Carry(len(rows), len(tokens), piece.start, piece.source, piece.target))
+            long_rope += [piece.long_rope] * len(tokens)
             for token, position in zip(tokens, count(piece.start)):
                 rows.append((token, position, -1 if piece.replay else first_slot + position))
         batch = Batch(
@@ -82,6 +84,7 @@ class ModelRig:
             None if output_rows is None else torch.tensor(output_rows, dtype=torch.int32),
             taps,
             self.state.plan(carries) if self.state else None,
+            torch.tensor(long_rope) if any(long_rope) else None,
         )
         return self.model.forward(batch)
 

@@ -4,10 +4,12 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from tests.models.rig import ModelRig, Piece, assert_close, edit_config, random_tokens
-from tests.tiny import Oracle, save_tiny, tiny_config
+from tests.tiny import LONG_ROPE_AFTER, Oracle, save_tiny, tiny_config
 from trunkline.errors import StartupError
 from trunkline.hub import locate_model
 from trunkline.models import generic
+from trunkline.models.config import read_config
+from trunkline.models.families import FAMILIES, check_without_weights
 
 SMALL = {"num_hidden_layers": 2, "head_dim": None, "pad_token_id": 0}
 DECODERS = {
@@ -31,6 +33,7 @@ def assert_matches_in_shared_steps(folder, tokens, other):
 @pytest.mark.parametrize("model_type", DECODERS)
 def test_matches_transformers(tmp_path, model_type):
     save_tiny(model_type, tmp_path, **SMALL, **DECODERS[model_type])
+    check_without_weights(read_config(tmp_path, list(FAMILIES)))
     assert_matches_in_shared_steps(tmp_path, random_tokens(40), random_tokens(9, seed=1))
 
 
@@ -42,7 +45,39 @@ def test_a_real_model():
     assert_matches_in_shared_steps(folder, tokens, tokens[12:])
 
 
-LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [2.0] * 8}
+FACTORS = {"short_factor": [1.0 + i / 8 for i in range(8)], "long_factor": [2.0**i for i in range(8)]}
+# With the keys and spellings of the published configs.
+LONG_ROPE_MODELS = {
+    "Phi-4-mini": ({"tie_word_embeddings": True}, {}),
+    "Phi-3.5-mini": (
+        {"partial_rotary_factor": 1.0, "rope_scaling": {"type": "longrope", **FACTORS}},
+        {"rope_parameters": None, "rope_theta": 1e4, "rope_scaling": {"type": "longrope", **FACTORS}},
+    ),
+    "Phi-3-mini-128k": (
+        {"partial_rotary_factor": 1.0, "rope_scaling": {"type": "longrope", **FACTORS}},
+        {"rope_parameters": None, "rope_scaling": {"type": "su", **FACTORS}, "sliding_window": 8192},
+    ),
+}
+
+
+@pytest.mark.parametrize("model", LONG_ROPE_MODELS)
+def test_short_and_long_sequences_share_a_step_each_with_its_own_factors(tmp_path, model):
+    options, spellings = LONG_ROPE_MODELS[model]
+    edit_config(save_tiny("phi3_longrope", tmp_path, num_hidden_layers=2, **options), **spellings)
+    rig, oracle = ModelRig(tmp_path), Oracle(tmp_path)
+    assert (rig.model.config.long_rope_after, rig.model.config.max_positions) == (LONG_ROPE_AFTER, 8192)
+    long = random_tokens(LONG_ROPE_AFTER + 1)
+    short = long[:-1]
+    assert (oracle.logprobs(long)[:-1] - oracle.logprobs(short)).abs().max() > 0.1
+    # A long prompt's first chunk lies wholly before the line.
+    first = rig.logprobs(Piece(long, 0, 20, long_rope=True))
+    second = rig.logprobs(Piece(long, 20, long_rope=True), Piece(short, 0, 30, lane=1))
+    third = rig.logprobs(Piece(short, 30, lane=1))
+    assert_close(torch.cat([first, second[:-30]]), oracle.logprobs(long))
+    assert_close(torch.cat([second[-30:], third]), oracle.logprobs(short))
+
+
+DYNAMIC = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
 LATENT = {"num_key_value_heads": 6, "q_lora_rank": 16, "kv_lora_rank": 16, "first_k_dense_replace": 2}
 
 
@@ -57,7 +92,7 @@ LATENT = {"num_key_value_heads": 6, "q_lora_rank": 16, "kv_lora_rank": 16, "firs
         ("starcoder2", {"sliding_window": 64}, "'starcoder2'.*sliding window"),
         ("qwen3_next", {}, "'qwen3_next'.*linear_attention layers"),
         ("deepseek_v3", LATENT, "'deepseek_v3'.*keys of 192 elements and values of 128"),
-        ("phi3", {"rope_parameters": LONGROPE}, "'phi3'.*longrope"),
+        ("granite", {"rope_parameters": DYNAMIC}, "'granite'.*dynamic"),
         ("bert", {}, "'bert'.*not causal"),
         ("gpt2", {"num_attention_heads": 7}, "'gpt2'.*divisible"),
         ("t5", {}, "'t5', which is not a text decoder"),
@@ -68,6 +103,9 @@ def test_what_would_be_silently_ignored_is_refused_by_name(tmp_path, model_type,
     tiny_config(model_type, **SMALL, **options).save_pretrained(tmp_path)
     with pytest.raises(StartupError, match=message):
         ModelRig(tmp_path, dummy=True)
+    if model_type != "gpt2":  # whose fault only transformers finds
+        with pytest.raises(StartupError, match=message):
+            check_without_weights(read_config(tmp_path, list(FAMILIES)))
 
 
 def test_rows_that_meet_outside_attention_are_noticed(tmp_path, monkeypatch):

@@ -4,9 +4,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from trunkline.errors import StartupError
 from trunkline.hub import read_json
 from trunkline.kernels.interface import Heads
+from trunkline.models.rope import Rope, rope_type
 
 GENERIC = "generic"  # the family of every decoder that has no wiring of its own
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -22,13 +25,23 @@ _NEUTRAL = {
     "is_encoder_decoder": False,
     "alibi": False,
     "attention_chunk_size": None,
+    "configuration_files": None,
 }
-_NEUTRAL_IF_WIRED = {
-    "hidden_act": "silu",
-    "hidden_activation": "gelu_pytorch_tanh",
-    "mlp_bias": False,
-    "conv_bias": False,
+_NEUTRAL_IF_WIRED = {"hidden_act": "silu", "mlp_bias": False, "conv_bias": False, "per_layer_config": None}
+# Published configs hold options that transformers' layers of their family never read. Nor do ours.
+_UNREAD = {
+    "llama": ("sliding_window", "layer_types"),
+    "mistral": ("attention_bias", "mlp_bias", "layer_types"),
+    "ministral": ("attention_bias", "mlp_bias"),
+    "qwen2": ("attention_bias", "mlp_bias"),
+    "qwen3_moe": ("layer_types",),
+    "gemma3_text": ("hidden_act",),
+    "lfm2": ("attention_bias", "hidden_act", "sliding_window"),
 }
+_LAYER_TYPES = {"lfm2": {FULL, "conv"}, "qwen3_5_text": {FULL, "linear_attention"}}
+# How exporters say that weights are quantized: by a key of config.json, or by a file beside it.
+_QUANTIZED_KEYS = ("quantization_config", "compression_config", "quantization")
+_QUANTIZED_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 
 
 @dataclass(frozen=True)
@@ -55,18 +68,61 @@ class ModelConfig:
 def read_config(folder: Path, families: list[str]) -> ModelConfig:
     path = folder / "config.json"
     raw = read_json(path)
-    if raw.get("quantization_config"):
-        raise StartupError(f"{path} describes quantized weights; Trunkline loads 16- and 32-bit floats")
     generation = folder / "generation_config.json"
     try:
+        refuse_quantized(folder, raw)
         options = _text_options(raw, path)
         family = options["model_type"] if options["model_type"] in families else GENERIC
         if family not in families:
             raise StartupError(f"{path} has model_type {raw['model_type']!r}, not {' or '.join(families)}")
-        refuse_options(path, options, _NEUTRAL | ({} if family == GENERIC else _NEUTRAL_IF_WIRED))
-        return _parse(family, options, raw, read_json(generation) if generation.is_file() else {})
+        options |= dict.fromkeys(_UNREAD.get(family, ()))
+        refuse_options(path, options, _NEUTRAL)
+        config = _parse(family, options, raw, read_json(generation) if generation.is_file() else {})
+        if family != GENERIC:
+            _check_wired(path, config)
+        return config
     except (AttributeError, KeyError, TypeError, ValueError, ZeroDivisionError) as error:
         raise StartupError(f"{path} has a missing or unusable value: {error}") from None
+
+
+def check_context(config: ModelConfig, max_model_len: int | None) -> None:
+    if (max_model_len or 0) > config.max_positions:
+        raise StartupError(
+            f"--max-model-len {max_model_len} is past the model's context of {config.max_positions}"
+        )
+
+
+def refuse_quantized(folder: Path, raw: dict[str, Any]) -> None:
+    signs = [key for key in _QUANTIZED_KEYS if raw.get(key) or (raw.get("text_config") or {}).get(key)]
+    signs += [name for name in _QUANTIZED_FILES if (folder / name).is_file()]
+    if signs:
+        raise StartupError(
+            f"{folder} holds quantized weights ({signs[0]}); Trunkline loads 16- and 32-bit floats"
+        )
+
+
+def _check_wired(path: Path, config: ModelConfig) -> None:
+    """All that the wiring cannot run is refused here, where no weight has been downloaded yet."""
+    family, options = config.family, config.options
+    refuse_options(path, options, _NEUTRAL_IF_WIRED)
+    if unknown := set(config.layer_types) - _LAYER_TYPES.get(family, {FULL, SLIDING}):
+        raise StartupError(f"{path} has {min(unknown)} layers, which {family} models lack")
+    if family == "gemma3_text":
+        refuse_options(path, options, {"hidden_activation": "gelu_pytorch_tanh"})
+    for rope in [config.rope[FULL], config.rope[SLIDING]] if family == "gemma3_text" else [config.rope]:
+        Rope(rope, config.heads.dim, torch.device("cpu"))
+    if family == "qwen3_moe":
+        top_k, count = options["num_experts_per_tok"], options["num_experts"]
+        if count and not 0 < top_k <= count:
+            raise StartupError(f"{path} sends each token to {top_k} of {count} experts")
+    if family in ("lfm2", "qwen3_5_text"):
+        taps = options["conv_L_cache" if family == "lfm2" else "linear_conv_kernel_dim"]
+        if not 2 <= taps <= 4:
+            raise StartupError(f"{path} has convolutions of {taps} taps; Trunkline runs 2 to 4")
+    if family == "qwen3_5_text":
+        keys, values = options["linear_num_key_heads"], options["linear_num_value_heads"]
+        if values % keys:
+            raise StartupError(f"{path} has {values} linear value heads for {keys} key heads")
 
 
 def refuse_options(path: Path, options: dict[str, Any], neutral: dict[str, Any]) -> None:
@@ -80,13 +136,17 @@ def _text_options(raw: dict[str, Any], path: Path) -> dict[str, Any]:
     """Published configs lean on transformers' defaults and old spellings, so it reads them."""
     kind: Any = raw.get("model_type")
     if kind == "llama":  # needs neither, and starts seconds sooner without the import
-        return raw | {"sliding_window": None, "layer_types": None}  # transformers ignores them here too
+        return raw | {"rope_parameters": _llama_rope(raw)}
     from transformers import CONFIG_MAPPING
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
     if kind in _TEXT_PARTS:
+        tied = raw.get("tie_word_embeddings", CONFIG_MAPPING[kind].tie_word_embeddings)
         raw = {"model_type": _TEXT_PARTS[kind]} | raw["text_config"]
+        raw |= {"tie_word_embeddings": True} if tied else {}
         kind = raw["model_type"]
+    if kind == "mistral" and raw.get("layer_types"):  # as Ministral 8B was first published
+        kind, raw = "ministral", raw | {"model_type": "ministral"}
     if kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or CONFIG_MAPPING[kind].sub_configs.get("text_config"):
         raise StartupError(
             f"{path} has model_type {kind!r}, which is not a text decoder that transformers knows. "
@@ -101,6 +161,14 @@ def _text_options(raw: dict[str, Any], path: Path) -> dict[str, Any]:
     return config.to_dict() | aliases | {"model_type": kind}
 
 
+def _llama_rope(raw: dict[str, Any]) -> dict[str, Any]:
+    """With the precedence and the defaults that transformers gives every other family's."""
+    rope = dict(raw.get("rope_scaling") or raw.get("rope_parameters") or {})
+    context = raw.get("max_position_embeddings", 2048)
+    original = rope.get("original_max_position_embeddings", context)
+    return rope | {"original_max_position_embeddings": raw.get("original_max_position_embeddings", original)}
+
+
 def _parse(
     family: str, options: dict[str, Any], raw: dict[str, Any], generation: dict[str, Any]
 ) -> ModelConfig:
@@ -108,8 +176,10 @@ def _parse(
         heads, inner = Heads(0, 0, 0), 0
     else:
         heads, inner = read_heads(options), int(options["intermediate_size"])
-    rope = read_rope(options)
-    max_positions = max(int(options.get("max_position_embeddings") or 2048), _yarn_positions(rope))
+    rope, context = read_rope(options), int(options.get("max_position_embeddings") or 2048)
+    if rope_type(rope) == "yarn" and rope["factor"] is None:
+        rope["factor"] = context / rope["original_max_position_embeddings"]
+    max_positions = max(context, _yarn_positions(rope))
     layers, window = int(options["num_hidden_layers"]), options.get("sliding_window")
     if not 0 < (window or 0) < max_positions:
         window = None
@@ -150,18 +220,18 @@ def read_heads(options: dict[str, Any]) -> Heads:
 def read_rope(options: dict[str, Any]) -> dict[str, Any]:
     """transformers 5 keeps in rope_parameters what earlier versions spread over two keys."""
     scaling = options.get("rope_parameters") or options.get("rope_scaling") or {}
-    return {"rope_theta": options.get("rope_theta", 10000.0), **scaling}
+    return {**scaling, "rope_theta": scaling.get("rope_theta") or options.get("rope_theta") or 10000.0}
 
 
 def _yarn_positions(rope: dict[str, Any]) -> int:
     """Qwen's instructions for a longer context add YaRN and leave max_position_embeddings as it was."""
-    if (rope.get("rope_type") or rope.get("type")) != "yarn":
+    if rope_type(rope) != "yarn":
         return 0
     return int(rope["factor"] * rope["original_max_position_embeddings"])
 
 
 def _long_rope_after(rope: dict[str, Any], max_positions: int) -> int | None:
-    if (rope.get("rope_type") or rope.get("type")) != "longrope":
+    if rope_type(rope) != "longrope":
         return None
     original = int(rope["original_max_position_embeddings"])
     return original if original < max_positions else None

@@ -1,5 +1,6 @@
 """Any other full-attention decoder: transformers' own layers, with our attention, cache and matmuls."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -14,6 +15,7 @@ from trunkline.kernels.interface import Heads, Kernels
 from trunkline.models.config import FULL, SLIDING, ModelConfig
 from trunkline.models.interface import Activations, Batch, RowGroup, State
 from trunkline.models.layers import Loader, Projection
+from trunkline.models.rope import rope_type
 from trunkline.models.weights import SafetensorsWeights
 
 # What models pass to their attention that we apply, judge by name, or may ignore.
@@ -37,6 +39,7 @@ class Generic:
             _adopt_weights(self._model, load.kernels, self._dtype)
             decoder = self._model.get_decoder()
             self._decode = decoder.forward
+            self._long_rope = _adopt_long_rope(load.config, decoder)
             self._layers, heads, output = self._probe()
             # From here on, the whole model is only its head, with whatever scaling that has.
             decoder.forward = lambda *_, inputs_embeds, **__: dataclasses.replace(
@@ -56,6 +59,8 @@ class Generic:
 
     def forward(self, batch: Batch) -> Activations:
         planes = iter(self._planes)
+        if self._long_rope:
+            self._long_rope.long_rows = batch.long_rope
 
         def attend(_: nn.Module, *qkv: Tensor, scaling: float | None = None, **__: Any) -> Tensor:
             keys, values = next(planes)
@@ -78,8 +83,7 @@ class Generic:
         return logits.float().contiguous()
 
     def _run(self, tokens: Tensor, positions: Tensor, attend: Callable[..., Tensor], **options: bool) -> Any:
-        inputs = {"input_ids": tokens[None].long(), "position_ids": positions[None].long()}
-        return self._decode(**inputs, use_cache=False, return_dict=True, trunkline_attend=attend, **options)
+        return self._decode(**_inputs(tokens, positions), trunkline_attend=attend, **options)
 
     def _probe(self) -> tuple[int, Heads, Any]:
         """Runs a few rows with an attention that mixes nothing, in two orders, and refuses what it must.
@@ -87,31 +91,90 @@ class Generic:
         If a row's result depends on the order, something else mixes rows or ignores the positions given.
         Returns the number of attention calls, their heads, and a sample of the decoder's output.
         """
-        calls: list[Heads] = []
-
-        def attend(
-            layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, **options: Any
-        ) -> Tensor:
-            _check_attention(self.config, layer, attention_mask, options)
-            if q.shape[3] != v.shape[3] or q.shape[3] % 2:
-                _refuse(self.config, f"has keys of {k.shape[3]} elements and values of {v.shape[3]}")
-            calls.append(Heads(q.shape[1], k.shape[1], q.shape[3]))
-            mixed = q + (k + v).repeat_interleave(q.shape[1] // k.shape[1], dim=1)
-            return mixed.transpose(1, 2).contiguous()
-
-        rows = self._indices(range(3, 11))
-        first, second = (self._run(order, order, attend) for order in (rows, rows.flip(0)))
-        if len(calls) < 2 * self.config.layers:
-            _refuse(self.config, "has layers that do not use transformers' attention interface")
-        if len(set(calls)) > 1:
-            _refuse(self.config, "has layers with different heads")
+        attend, rows = _ProbingAttention(self.config), self._indices(range(3, 11))
+        first = self._run(rows, rows, attend)
+        layers, heads = attend.shape()
+        second = self._run(rows.flip(0), rows.flip(0), attend)
         hidden, reordered = first.last_hidden_state[0].float(), second.last_hidden_state[0].flip(0)
         if (hidden - reordered).norm() > 1e-3 * hidden.norm():
             _refuse(self.config, "has recurrent layers, or positions that cannot be given")
-        return len(calls) // 2, calls[0], first
+        return layers, heads, first
 
     def _indices(self, values: Sequence[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=self._kernels.device)
+
+
+def check_layers(config: ModelConfig) -> None:
+    """As much of the probe as needs no weights: it runs on tensors that have shapes and no values."""
+    _check_options(config)
+    model_class, settings = _model_class(config)
+    attend, rows = _ProbingAttention(config), torch.arange(3, 11, device="meta")
+    # A layer that needs values, such as a router, ends this run. The probe then judges the rest.
+    with contextlib.suppress(AttributeError, LookupError, RuntimeError, TypeError, ValueError):
+        with torch.device("meta"):
+            decoder = model_class(settings).eval().get_decoder()
+        _adopt_long_rope(config, decoder)
+        decoder(**_inputs(rows, rows), trunkline_attend=attend)
+        attend.shape()
+
+
+def _inputs(tokens: Tensor, positions: Tensor) -> dict[str, Any]:
+    rows = {"input_ids": tokens[None].long(), "position_ids": positions[None].long()}
+    return rows | {"use_cache": False, "return_dict": True}
+
+
+class _ProbingAttention:
+    """Mixes no rows, and refuses a call that our attention could not serve."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        self._config = config
+        self._calls: list[Heads] = []
+
+    def __call__(
+        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, **options: Any
+    ) -> Tensor:
+        _check_attention(self._config, layer, attention_mask, options)
+        if q.shape[3] != v.shape[3] or q.shape[3] % 2:
+            _refuse(self._config, f"has keys of {k.shape[3]} elements and values of {v.shape[3]}")
+        self._calls.append(Heads(q.shape[1], k.shape[1], q.shape[3]))
+        mixed = q + (k + v).repeat_interleave(q.shape[1] // k.shape[1], dim=1)
+        return mixed.transpose(1, 2).contiguous()
+
+    def shape(self) -> tuple[int, Heads]:
+        """After one forward pass: the number of attention calls, and their heads."""
+        if len(self._calls) < self._config.layers:
+            _refuse(self._config, "has layers that do not use transformers' attention interface")
+        if len(set(self._calls)) > 1:
+            _refuse(self._config, "has layers with different heads")
+        return len(self._calls), self._calls[0]
+
+
+class _LongRope(nn.Module):
+    """transformers chooses LongRoPE's factors by the last position of a call. This chooses for each row."""
+
+    long_rows: Tensor | None = None
+
+    def __init__(self, rotary: nn.Module, short_positions: int) -> None:
+        super().__init__()
+        self._rotary, self._short_positions = rotary, short_positions
+
+    def forward(self, x: Tensor, position_ids: Tensor) -> tuple[Tensor, ...]:
+        short = self._rotary(x, position_ids.clamp(max=self._short_positions - 1))
+        if self.long_rows is None:
+            return tuple(short)
+        # One more position, past the line, gets the long factors for all the others.
+        long = self._rotary(x, nn.functional.pad(position_ids, (0, 1), value=self._short_positions))
+        is_long = self.long_rows[None, :, None]
+        return tuple(torch.where(is_long, far[:, :-1], near) for far, near in zip(long, short, strict=True))
+
+
+def _adopt_long_rope(config: ModelConfig, decoder: Any) -> _LongRope | None:
+    if config.long_rope_after is None:
+        return None
+    if not hasattr(decoder, "rotary_emb"):
+        _refuse(config, "has longrope scaling in its layers, where it cannot be chosen for each sequence")
+    decoder.rotary_emb = rotary = _LongRope(decoder.rotary_emb, config.long_rope_after)
+    return rotary
 
 
 def _refuse(config: ModelConfig, reason: str) -> NoReturn:
@@ -122,10 +185,12 @@ def _refuse(config: ModelConfig, reason: str) -> NoReturn:
 def _check_options(config: ModelConfig) -> None:
     if other := set(config.layer_types) - {FULL}:
         _refuse(config, "has a sliding window" if other == {SLIDING} else f"has {min(other)} layers")
-    for rope in (config.rope, config.rope.get(FULL) or {}):
-        # These choose their angles by the longest position in a step, so a cached key could be wrong later.
-        if rope.get("rope_type") in ("dynamic", "longrope"):
-            _refuse(config, f"has {rope['rope_type']} RoPE scaling")
+    # These choose their angles by the longest position in a step, so a cached key could be wrong later.
+    if rope_type(config.rope) == "dynamic":
+        _refuse(config, "has dynamic RoPE scaling")
+    for rope in config.rope.values():
+        if isinstance(rope, dict) and rope_type(rope) in ("dynamic", "longrope"):
+            _refuse(config, f"has {rope_type(rope)} RoPE scaling for one type of layer")
 
 
 def _check_attention(config: ModelConfig, layer: nn.Module, mask: Any, options: dict[str, Any]) -> None:
@@ -149,14 +214,19 @@ def _attention(
 transformers.AttentionInterface.register("trunkline", _attention)
 
 
+def _model_class(config: ModelConfig) -> tuple[Any, Any]:
+    """transformers' class, and its own config."""
+    settings = transformers.CONFIG_MAPPING[config.options["model_type"]](**config.options)
+    model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(settings)]
+    if not model_class._supports_attention_backend:
+        _refuse(config, "does not use transformers' attention interface")
+    settings._attn_implementation = "trunkline"
+    return model_class, settings
+
+
 def _load(load: Loader) -> Any:
     """transformers is handed tensors, never the folder, so it can open no pickle and run no code."""
-    options = load.config.options
-    config = transformers.CONFIG_MAPPING[options["model_type"]](**options)
-    model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    if not model_class._supports_attention_backend:
-        _refuse(load.config, "does not use transformers' attention interface")
-    config._attn_implementation = "trunkline"
+    model_class, config = _model_class(load.config)
     if not isinstance(load.weights, SafetensorsWeights):
         with torch.random.fork_rng([]):
             torch.manual_seed(0)

@@ -1,4 +1,4 @@
-"""Llama; Mistral, which may add a sliding window; and Qwen2, which adds biases to q, k and v."""
+"""Llama; Mistral and Ministral, which may add sliding windows; and Qwen2, which adds biases to q, k and v."""
 
 from trunkline.models.attention import Attention
 from trunkline.models.config import SLIDING

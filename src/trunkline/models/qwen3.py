@@ -24,7 +24,7 @@ def qwen3(load: Loader) -> Decoder:
 
 def _mlp(load: Loader, name: str, index: int) -> GatedMlp | Experts:
     options = load.config.options
-    count = options.get("num_experts")
+    count = load.config.family == "qwen3_moe" and options["num_experts"]
     if not count or index in options["mlp_only_layers"] or (index + 1) % options["decoder_sparse_step"]:
         return GatedMlp(load, name)
     inner, top_k = options["moe_intermediate_size"], options["num_experts_per_tok"]

@@ -10,7 +10,6 @@ from trunkline.models.rope import Rope
 
 def qwen3_5(load: Loader) -> Decoder:
     config, options = load.config, load.config.options
-    # Its RoPE has three axes for images. In text they all hold the position, which is plain RoPE.
     turned = int(config.heads.dim * config.rope["partial_rotary_factor"])
     rope = Rope(config.rope, turned, load.kernels.device)
     keys = options["linear_num_key_heads"], options["linear_key_head_dim"]

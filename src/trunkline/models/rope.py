@@ -9,10 +9,16 @@ from torch import Tensor
 from trunkline.errors import StartupError
 
 
+def rope_type(options: dict[str, Any]) -> str:
+    kind = options.get("rope_type") or options.get("type")
+    # M-RoPE has three axes for images. In text they all hold the position, which is plain RoPE.
+    return "default" if kind in (None, "mrope") else str(kind)
+
+
 class Rope:
     def __init__(self, options: dict[str, Any], dim: int, device: torch.device) -> None:
         """`dim` is how many of a head's elements turn."""
-        kind = options.get("rope_type") or options.get("type") or "default"
+        kind = rope_type(options)
         try:
             self._frequencies = _frequencies(kind, options, dim).to(device)
         except KeyError as missing:
@@ -29,6 +35,8 @@ def _frequencies(kind: str, options: dict[str, Any], dim: int) -> Tensor:
     plain: Tensor = 1.0 / options["rope_theta"] ** (torch.arange(0, dim, 2).float() / dim)
     if kind == "default":
         return plain
+    if kind not in ("linear", "llama3", "yarn"):
+        raise StartupError(f"RoPE scaling {kind!r} is not supported; default, linear, llama3 and yarn are")
     slowed = plain / float(options["factor"])
     if kind == "linear":
         return slowed
@@ -37,9 +45,7 @@ def _frequencies(kind: str, options: dict[str, Any], dim: int) -> Tensor:
         turns = plain * options["original_max_position_embeddings"] / (2 * math.pi)
         low, high = options["low_freq_factor"], options["high_freq_factor"]
         return torch.lerp(slowed, plain, ((turns - low) / (high - low)).clamp(0, 1))
-    if kind == "yarn":
-        return torch.lerp(plain, slowed, _yarn_ramp(options, dim))
-    raise StartupError(f"RoPE scaling {kind!r} is not supported; default, linear, llama3 and yarn are")
+    return torch.lerp(plain, slowed, _yarn_ramp(options, dim))
 
 
 def _yarn_ramp(options: dict[str, Any], dim: int) -> Tensor:
