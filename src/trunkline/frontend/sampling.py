@@ -1,4 +1,4 @@
-"""How a request's tokens are sampled: as it asks, and otherwise as the model's generation_config.json says."""
+"""How tokens are sampled: as a request asks, and otherwise as the model's generation_config.json says."""
 
 import logging
 from collections.abc import Mapping
