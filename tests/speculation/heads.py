@@ -1,10 +1,10 @@
-"""Random EAGLE-3 heads in both published layouts, and the head's arithmetic in plain torch."""
+"""Random EAGLE-3 heads as each exporter writes them, and the head's arithmetic in plain torch."""
 
 import json
 
 import torch
 from safetensors.torch import save_file
-from torch.nn.functional import rms_norm, silu
+from torch.nn.functional import linear, rms_norm, silu
 
 from tests.tiny import VOCAB_SIZE
 
@@ -14,12 +14,28 @@ WIDTH, INNER, HEADS, KV_HEADS, DIM, THETA, EPS = 96, 64, 4, 2, 16, 500.0, 1e-5
 class PlainHead:
     """`taps` are inputs of layers. Without a `vocabulary`, it borrows the model's lm_head."""
 
-    def __init__(self, model, *, taps=None, vocabulary=None, norm_before_residual=False, own_embedding=False):
-        self.model, self.vocabulary, self.norm_before_residual = model, vocabulary, norm_before_residual
+    def __init__(
+        self,
+        model,
+        *,
+        taps=None,
+        vocabulary=None,
+        own_embedding=False,
+        head_norms=False,
+        fc_bias=False,
+        window=None,
+        theta=THETA,
+        turned=DIM,
+        dtype=torch.float32,
+        **norms,
+    ):
+        """`norms` are the config's: norm_before_residual, norm_before_fc, fc_norm and norm_output."""
+        self.model, self.vocabulary, self.norms, self.dtype = model, vocabulary, norms, dtype
+        self.window, self.theta, self.turned = window, theta, turned
         layers = model.config.num_hidden_layers
         self.explicit_taps, self.taps = taps, taps or (2, layers // 2, layers - 3)
         shapes = {
-            "fc": (WIDTH, 3 * WIDTH),
+            "fc": (WIDTH, len(self.taps) * WIDTH),
             "LAYER.self_attn.q_proj": (HEADS * DIM, 2 * WIDTH),
             "LAYER.self_attn.k_proj": (KV_HEADS * DIM, 2 * WIDTH),
             "LAYER.self_attn.v_proj": (KV_HEADS * DIM, 2 * WIDTH),
@@ -35,8 +51,32 @@ class PlainHead:
         self.weights["fc"] *= 0.1
         for name in ("LAYER.input_layernorm", "LAYER.hidden_norm", "LAYER.post_attention_layernorm", "norm"):
             self.weights[name] = 1 + 0.2 * torch.randn(WIDTH, generator=random)
+        gains = {"input_norm": len(self.taps) * WIDTH} if norms.get("norm_before_fc") else {}
+        gains |= {f"fc_norm.{i}": WIDTH for i in range(len(self.taps))} if norms.get("fc_norm") else {}
+        gains |= {f"LAYER.self_attn.{x}_norm": DIM for x in "qk"} if head_norms else {}
+        self.weights |= {name: 1 + 0.2 * torch.randn(size, generator=random) for name, size in gains.items()}
+        self.weights = {name: weight.to(dtype).float() for name, weight in self.weights.items()}
+        self.fc_bias = torch.randn(WIDTH, generator=random) if fc_bias else None
 
     def save(self, folder, layout="specforge", **overrides):
+        prefix = "layers.0" if layout in ("speculators", "modelopt") else "midlayer"
+        tensors = {
+            f"{name.replace('LAYER', prefix)}.weight": w.to(self.dtype) for name, w in self.weights.items()
+        }
+        if self.fc_bias is not None:
+            tensors["fc.bias"] = self.fc_bias
+        if self.vocabulary:
+            tensors["d2t"] = torch.tensor(self.vocabulary) - torch.arange(len(self.vocabulary))
+            tensors["t2d"] = torch.isin(torch.arange(VOCAB_SIZE), torch.tensor(self.vocabulary))
+        folder.mkdir(exist_ok=True)
+        (folder / "config.json").write_text(json.dumps(self._config(layout) | overrides))
+        if layout == "authors":
+            torch.save(tensors, folder / "pytorch_model.bin")
+        else:
+            save_file(tensors, folder / "model.safetensors")
+        return folder
+
+    def _config(self, layout):
         layer = {
             "model_type": "llama",
             "vocab_size": VOCAB_SIZE,
@@ -46,33 +86,50 @@ class PlainHead:
             "num_attention_heads": HEADS,
             "num_key_value_heads": KV_HEADS,
             "head_dim": DIM,
-            "rope_theta": THETA,
+            "max_position_embeddings": 32,  # as published ones are, far less than the model's
             "rms_norm_eps": EPS,
         }
-        config = {
-            "draft_vocab_size": self.vocabulary and len(self.vocabulary),
-            "norm_before_residual": self.norm_before_residual,
-        }
-        if layout == "specforge":
-            config |= layer | {"architectures": ["LlamaForCausalLMEagle3"]}
-            if self.explicit_taps:
-                config["eagle_config"] = {"eagle_aux_hidden_state_layer_ids": [tap - 1 for tap in self.taps]}
-        else:
-            config |= {"speculators_model_type": "eagle3", "transformer_layer_config": layer}
-            config["eagle_aux_hidden_state_layer_ids"] = self.explicit_taps
-        prefix = "midlayer" if layout == "specforge" else "layers.0"
-        tensors = {name.replace("LAYER", prefix) + ".weight": weight for name, weight in self.weights.items()}
-        if self.vocabulary:
-            tensors["d2t"] = torch.tensor(self.vocabulary) - torch.arange(len(self.vocabulary))
-        folder.mkdir(exist_ok=True)
-        (folder / "config.json").write_text(json.dumps(config | overrides))
-        save_file(tensors, folder / "model.safetensors")
-        return folder
+        if self.window:
+            layer |= {"sliding_window": self.window, "use_sliding_window": True}
+            layer["layer_types"] = ["sliding_attention"]
+        config = {"draft_vocab_size": self.vocabulary and len(self.vocabulary)} | self.norms
+        if layout == "speculators":
+            rope = {"rope_type": "default", "rope_theta": self.theta}
+            if self.turned != DIM:
+                rope |= {"mrope_section": [1, 1, 2], "partial_rotary_factor": self.turned / DIM}
+            return {
+                "speculators_model_type": "eagle3",
+                "transformer_layer_config": layer | {"rope_parameters": rope},
+                "eagle_aux_hidden_state_layer_ids": self.explicit_taps,
+                "norm_before_residual": False,
+            } | config
+        if layout == "authors":  # which names no RoPE, and means a base of 10,000
+            return config | layer | {"architectures": ["LlamaForCausalLM"], "torch_dtype": "float16"}
+        config |= layer | {"architectures": ["LlamaForCausalLMEagle3"], "rope_theta": self.theta}
+        outputs = {"eagle_aux_hidden_state_layer_ids": [tap - 1 for tap in self.taps]}
+        if layout == "modelopt":
+            options = {"use_aux_hidden_state": True, "use_last_layernorm": True, "next_layer_regular": True}
+            return config | {
+                "draft_vocab_size": config["draft_vocab_size"] or VOCAB_SIZE,
+                "rope_theta": None,
+                "rope_scaling": {"rope_type": "default", "rope_theta": self.theta},
+                "eagle_config": outputs | options | {"parallel_draft_step": None},
+            }
+        return config | ({"eagle_config": outputs} if self.explicit_taps else {})
 
     @torch.inference_mode()
     def features(self, tokens):
-        states = self.model(torch.tensor([tokens]), output_hidden_states=True).hidden_states
-        return torch.cat([states[tap][0] for tap in self.taps], dim=1) @ self.weights["fc"].T
+        states = list(self.model(torch.tensor([tokens]), output_hidden_states=True).hidden_states)
+        if len(states) - 1 in self.taps:  # transformers' last one is normalized; a head reads it before that
+            with self.model.model.norm.register_forward_pre_hook(lambda _, x: states.insert(-1, x[0])):
+                self.model(torch.tensor([tokens]))
+        parts = [states[tap][0] for tap in self.taps]
+        if self.norms.get("fc_norm"):
+            parts = [self._norm(part, f"fc_norm.{index}") for index, part in enumerate(parts)]
+        features = torch.cat(parts, dim=1)
+        if self.norms.get("norm_before_fc"):
+            features = self._norm(features, "input_norm")
+        return linear(features, self.weights["fc"], self.fc_bias)
 
     @torch.inference_mode()
     def rows(self, states, tokens):
@@ -84,9 +141,15 @@ class PlainHead:
         q, k, v = (
             self._linear(both, f"self_attn.{x}_proj").unflatten(1, (-1, DIM)).transpose(0, 1) for x in "qkv"
         )
-        angles = torch.outer(torch.arange(len(tokens)), THETA ** -(torch.arange(0, DIM, 2) / DIM))
-        q, k = (torch.complex(*x.chunk(2, dim=2)) * torch.polar(torch.ones(()), angles) for x in (q, k))
-        return torch.cat([q.real, q.imag], dim=2), torch.cat([k.real, k.imag], dim=2), v
+        if "LAYER.self_attn.q_norm" in self.weights:
+            q, k = self._norm(q, "LAYER.self_attn.q_norm"), self._norm(k, "LAYER.self_attn.k_norm")
+        return self._rotate(q), self._rotate(k), v
+
+    def _rotate(self, x):
+        speeds = self.theta ** -(torch.arange(0, self.turned, 2) / self.turned)
+        turns = torch.polar(torch.ones(()), torch.outer(torch.arange(x.shape[1]), speeds))
+        turned = torch.complex(*x[..., : self.turned].chunk(2, dim=2)) * turns
+        return torch.cat([turned.real, turned.imag, x[..., self.turned :]], dim=2)
 
     @torch.inference_mode()
     def logits(self, tokens, guesses):
@@ -94,19 +157,22 @@ class PlainHead:
         states, read = self.features(tokens[:-1]), tokens[1:]
         for guess in [*guesses, None]:
             q, k, v = self.rows(states, read)
-            k, v = (x.repeat_interleave(HEADS // KV_HEADS, dim=0) for x in (k, v))
+            k, v = (x[:, -(self.window or 0) :].repeat_interleave(HEADS // KV_HEADS, dim=0) for x in (k, v))
             attended = ((q[:, -1:] @ k.mT / DIM**0.5).softmax(dim=2) @ v).flatten()
-            state = self._norm(states[-1], "LAYER.hidden_norm") if self.norm_before_residual else states[-1]
+            state = states[-1]
+            if self.norms.get("norm_before_residual"):
+                state = self._norm(state, "LAYER.hidden_norm")
             state = state + self._linear(attended, "self_attn.o_proj")
             x = self._norm(state, "LAYER.post_attention_layernorm")
             state = state + self._linear(
                 silu(self._linear(x, "mlp.gate_proj")) * self._linear(x, "mlp.up_proj"), "mlp.down_proj"
             )
-            states, read = torch.cat([states, state[None]]), [*read, guess]
+            handed_on = self._norm(state, "norm") if self.norms.get("norm_output") else state
+            states, read = torch.cat([states, handed_on[None]]), [*read, guess]
         return self._norm(state, "norm") @ self.weights.get("lm_head", self.model.lm_head.weight).T
 
     def _linear(self, x, name):
         return x @ self.weights[f"LAYER.{name}"].T
 
     def _norm(self, x, name):
-        return rms_norm(x, (WIDTH,), self.weights[name], EPS)
+        return rms_norm(x, x.shape[-1:], self.weights[name], EPS)

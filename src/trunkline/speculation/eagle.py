@@ -15,6 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from trunkline.kernels.interface import Read
 from trunkline.models.interface import RowGroup
 from trunkline.plan import Span
 from trunkline.records import Slots
@@ -89,7 +90,13 @@ class Eagle:
         layout, runner = lay_out(spans), self._runner
         by_row = np.argsort(layout.first_rows).tolist()
         inputs = runner.upload(layout.inputs)
-        attention = runner.kernels.plan_attention(layout.reads, layout.rows, self._head.config.layer.heads)
+        layer, reads = self._head.config.layer, layout.reads
+        if layer.window and any(len(span.slots) > layer.window for span in spans):
+            # Each row sees its own last slots, so none shares a read.
+            reads = [
+                Read(row, 1, spans[index].slots[-layer.window :], True) for row, index in enumerate(by_row)
+            ]
+        attention = runner.kernels.plan_attention(reads, layout.rows, layer.heads)
         states = torch.stack([self._state_before(*parents[index]) for index in by_row])
         states, logits = self._head.step(states.to(self._head.activations), inputs, attention)
         probabilities = logits.softmax(dim=1).nan_to_num_()

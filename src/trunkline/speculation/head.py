@@ -5,11 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trunkline.errors import StartupError
+from trunkline.models.attention import head_norms
 from trunkline.models.interface import Model
 from trunkline.models.layers import GatedMlp, Linear, Loader, RmsNorm
 from trunkline.models.rope import Rope
-from trunkline.models.weights import SafetensorsWeights
 from trunkline.speculation.head_config import HeadConfig
 
 
@@ -18,19 +17,22 @@ class Head:
     values: Tensor
 
     def __init__(self, config: HeadConfig, load: Loader, model: Model, vocabulary: list[int]) -> None:
-        name, width, heads = config.layer_name, config.layer.hidden_size, config.layer.heads
+        name, width, heads = "midlayer", config.layer.hidden_size, config.layer.heads
         query_width, kv_width = heads.query * heads.dim, heads.key_value * heads.dim
         attention, bias = f"{name}.self_attn", config.layer.attention_bias
         self.config = config
         self.vocabulary = vocabulary  # the model's id for each of the head's logits
-        self.fuse = Linear(load, {"fc": width}, len(config.taps) * model.config.hidden_size)
+        self.fuse = _Fusion(config, load, model.config.hidden_size)
         self._kernels = kernels = load.kernels
-        self._rope = Rope(config.layer.rope, heads.dim, kernels.device)
+        self._rope = Rope(config.layer.rope, config.rotary_dim, kernels.device)
         self._token_norm = RmsNorm(load, f"{name}.input_layernorm")
         self._state_norm = RmsNorm(load, f"{name}.hidden_norm")
         widths = {"q_proj": query_width, "k_proj": kv_width, "v_proj": kv_width}
         projections = {f"{attention}.{part}": outputs for part, outputs in widths.items()}
         self._qkv = Linear(load, projections, 2 * width, bias=bias)
+        # Only the tensors tell a layer like Qwen3's: its name is also on layers that lack these norms.
+        norms = f"{attention}.q_norm", f"{attention}.k_norm"
+        self._head_norms = head_norms(load, *norms) if f"{norms[1]}.weight" in load.weights else None
         self._output = Linear(load, {f"{attention}.o_proj": width}, query_width, bias=bias)
         self._mlp_norm = RmsNorm(load, f"{name}.post_attention_layernorm")
         self._mlp = GatedMlp(load, f"{name}.mlp")
@@ -40,7 +42,8 @@ class Head:
         if "embed_tokens.weight" in load.weights or width != model.config.hidden_size:
             table = Linear(load, {"embed_tokens": config.layer.vocab_size}, width).weight
             self._embed = lambda tokens: kernels.embed(table, tokens)
-        if "lm_head.weight" in load.weights or config.draft_vocab_size or width != model.config.hidden_size:
+        can_borrow = (len(vocabulary), width) == (model.config.vocab_size, model.config.hidden_size)
+        if "lm_head.weight" in load.weights or not can_borrow:
             lm_head = Linear(load, {"lm_head": len(vocabulary)}, width)
             self._score = lambda hidden: lm_head(hidden).float()
 
@@ -50,7 +53,9 @@ class Head:
         normed = self._state_norm(states, None)
         qkv = self._qkv(torch.cat([self._token_norm(self._embed(tokens), None), normed], dim=1))
         rotation = self._rope.rotation(positions)
-        queries = self._kernels.rotate_and_store(qkv, rotation, write_slots, self.keys, self.values)
+        queries = self._kernels.rotate_and_store(
+            qkv, rotation, write_slots, self.keys, self.values, self._head_norms
+        )
         return queries, normed if self.config.norm_before_residual else states
 
     def step(self, states: Tensor, inputs: Tensor, attention: Any) -> tuple[Tensor, Tensor]:
@@ -58,17 +63,27 @@ class Head:
         queries, residual = self.store(states, inputs)
         update = self._output(self._kernels.attend(queries, self.keys, self.values, attention))
         normed = self._norm(residual, self._mlp(self._mlp_norm(residual, update)))
-        return residual, self._score(normed)
+        return normed if self.config.norm_output else residual, self._score(normed)
 
 
-def read_vocabulary(weights: SafetensorsWeights, config: HeadConfig) -> list[int]:
-    """`d2t` holds how far each of a reduced vocabulary's ids lies below the model's."""
-    size, whole = config.scored_tokens, config.layer.vocab_size
-    if size == whole:
-        return list(range(size))
-    offsets = weights.stored("d2t").long().flatten().tolist() if "d2t" in weights else []
-    ids = [index + offset for index, offset in enumerate(offsets)]
-    if len(ids) != size or min(ids) < 0 or max(ids) >= whole:
-        lack = f"a d2t that maps its {size} tokens into the model's {whole}"
-        raise StartupError(f"the head in {weights.folder} lacks {lack}")
-    return ids
+class _Fusion:
+    """Makes one state of the hidden states that the head reads, each `width` wide."""
+
+    def __init__(self, config: HeadConfig, load: Loader, width: int) -> None:
+        count = len(config.taps)
+        self._kernels, self._eps = load.kernels, config.layer.norm_eps
+        self._norms: list[list[Tensor]] = []  # in order; each cuts the features into as many equal parts
+        if config.norm_before_fc:
+            self._norms.append([load.vector("input_norm.weight", count * width)])
+        if config.fc_norm:
+            self._norms.append([load.vector(f"fc_norm.{index}.weight", width) for index in range(count)])
+        self._fc = Linear(
+            load, {"fc": config.layer.hidden_size}, count * width, bias="fc.bias" in load.weights
+        )
+
+    def __call__(self, features: Tensor) -> Tensor:
+        for weights in self._norms:
+            parts = zip(features.chunk(len(weights), dim=1), weights, strict=True)
+            normed = [self._kernels.rms_norm(x.contiguous(), None, weight, self._eps) for x, weight in parts]
+            features = torch.cat(normed, dim=1)
+        return self._fc(features)

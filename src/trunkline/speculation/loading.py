@@ -4,16 +4,18 @@ from pathlib import Path
 
 from trunkline.errors import StartupError
 from trunkline.hub import locate_model, read_json
+from trunkline.models.config import FULL, ModelConfig
 from trunkline.models.layers import Loader
-from trunkline.models.weights import SafetensorsWeights
+from trunkline.models.weights import DummyWeights
 from trunkline.plan import MAX_DRAFTED, SpareNeeds, SpareRoom
-from trunkline.runner.loading import allocate_cache, load_model, open_weights, read_model_config
+from trunkline.runner.loading import allocate_cache, load_model, read_model_config
 from trunkline.runner.runner import Runner
 from trunkline.settings import Settings
 from trunkline.speculation import costs
 from trunkline.speculation.eagle import Eagle
-from trunkline.speculation.head import Head, read_vocabulary
+from trunkline.speculation.head import Head
 from trunkline.speculation.head_config import is_head, read_head_config
+from trunkline.speculation.head_weights import HeadWeights
 from trunkline.speculation.interface import Drafter
 from trunkline.speculation.lookup import RECALLED_TOKENS, Lookup
 from trunkline.speculation.sizing import FastestSize, FixedSize
@@ -25,7 +27,7 @@ _MOST_IN_A_TREE = 31
 
 
 def draft_folder(settings: Settings) -> Path | None:
-    weights = settings.load_format != "dummy"
+    weights = settings.load_format != "dummy" and not Path(settings.draft_model or "").is_dir()
     return locate_model(settings.draft_model, weights=weights) if settings.draft_model else None
 
 
@@ -73,33 +75,43 @@ def _draft_size(settings: Settings) -> tuple[int, int]:
 
 def _load_eagle(settings: Settings, runner: Runner, folder: Path) -> Eagle:
     config = read_head_config(folder, runner.model.config)
-    weights = open_weights(settings, folder, runner.kernels)
-    if isinstance(weights, SafetensorsWeights):
-        vocabulary = read_vocabulary(weights, config)
+    if settings.load_format == "dummy":
+        load = Loader(config.layer, DummyWeights(runner.kernels.device), runner.kernels)
+        head = Head(config, load, runner.model, list(range(config.scored_tokens)))
     else:
-        vocabulary = list(range(config.scored_tokens))
-    head = Head(config, Loader(config.layer, weights, runner.kernels), runner.model, vocabulary)
+        weights = HeadWeights(folder)
+        head = Head(
+            config, Loader(config.layer, weights, runner.kernels), runner.model, weights.vocabulary(config)
+        )
+        weights.refuse_unread()
     return Eagle(head, runner, settings.draft_topk or 1)
 
 
 def _load_small_model(settings: Settings, runner: Runner, folder: Path, small: Path) -> SmallModel:
+    config = read_small_config(settings, runner.model.config, folder, small)
+    return SmallModel(load_model(settings, small, config, runner.kernels), runner)
+
+
+def read_small_config(settings: Settings, model: ModelConfig, folder: Path, small: Path) -> ModelConfig:
+    """The config of the draft model in `small`, if that can draft for the `model` in `folder`."""
+    name = settings.draft_model
     if is_head(read_json(small / "config.json")):
-        raise StartupError(f"{settings.draft_model} is an EAGLE-3 head: use --speculate eagle3")
-    config, size = read_model_config(small), runner.model.config.vocab_size
+        raise StartupError(f"{name} is an EAGLE-3 head: use --speculate eagle3")
+    config, size = read_model_config(small), model.vocab_size
     ours, theirs = _token_ids(folder), _token_ids(small)
     # Models of one family pad one tokenizer's vocabulary to different sizes.
     if ours != theirs if ours and theirs else config.vocab_size != size:
         raise StartupError(
-            f"the draft model {settings.draft_model} has another vocabulary: {config.vocab_size} tokens, "
+            f"the draft model {name} has another vocabulary: {config.vocab_size} tokens, "
             f"where {settings.model} has {size}{', but not the same ones' * (config.vocab_size == size)}"
         )
-    model = load_model(settings, small, config, runner.kernels)
-    if model.state:
+    if set(config.layer_types) != {FULL}:
         raise StartupError(
-            f"the draft model {settings.draft_model} has recurrent or sliding-window layers; "
-            "only the main model may"
+            f"the draft model {name} has recurrent or sliding-window layers; only the main model may"
         )
-    return SmallModel(model, runner)
+    if config.long_rope_after is not None:
+        raise StartupError(f"the draft model {name} has longrope scaling; only the main model may")
+    return config
 
 
 def _token_ids(folder: Path) -> object:

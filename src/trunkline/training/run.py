@@ -12,10 +12,12 @@ from threading import Event
 import torch
 import xxhash
 
+from trunkline.engine.sources import fetch_models
 from trunkline.errors import StartupError
 from trunkline.hub import locate_model
 from trunkline.runner.machine import available_cores
 from trunkline.settings import Settings
+from trunkline.text.tokenizer import load_tokenizer
 from trunkline.tiers.fingerprint import fingerprint
 from trunkline.training.export import head_config, head_tensors
 from trunkline.training.folder import Folder, Ledger, open_folder
@@ -59,7 +61,9 @@ class Outcome:
 def train(job: Job) -> Outcome | None:
     """None if it was paused."""
     prompts = read_prompts(job.prompts) if job.prompts else None
-    model = locate_model(job.settings.model)
+    model = locate_model(job.settings.model, weights=False)
+    load_tokenizer(model, required=True)  # so that a model without one is refused before it is downloaded
+    fetch_models(job.settings, model)
     identity = fingerprint(model, {}).hex(), xxhash.xxh3_128_hexdigest(json.dumps(prompts).encode())
     with open_folder(job.out, *identity) as folder:
         return _Run(job, folder, model, prompts).finish()
