@@ -31,6 +31,7 @@ class Submit:
 
     The sender has checked that the prompt is not empty, that its ids and those in `sampling` are in
     the vocabulary, and that prompt plus `max_tokens` is within `EngineInfo.max_model_len`.
+    At most one of its pins has a name.
     """
 
     request_id: int
@@ -65,11 +66,15 @@ class Flush:
 
 @dataclass(frozen=True, slots=True)
 class Unpin:
-    """Remove a named pin, or without a name all pins. Answered by `Pins`: the named ones removed."""
+    """Remove a named pin, or without a name all pins.
+
+    Answered by `Pins`, the named ones removed, or by `Failed` if that cannot be stored.
+    """
 
     request_id: int
     tenant: str
     name: str | None
+    all_models: bool = False  # also those stored under other fingerprints
 
 
 @dataclass(frozen=True, slots=True)
@@ -190,6 +195,11 @@ class Failed:
     def not_finite(cls, request_id: int) -> "Failed":
         advice = "--dtype bfloat16 or float32 has more range than float16"
         return cls(request_id, "not_finite", f"the model's logits were not finite; {advice}")
+
+    @classmethod
+    def not_stored(cls, request_id: int, cause: str) -> "Failed":
+        message = f"the change to the named pins was not stored, and so not made: {cause}"
+        return cls(request_id, "not_stored", message)
 
     @classmethod
     def not_erased(cls, request_id: int) -> "Failed":
