@@ -1,7 +1,9 @@
 """Where these tests run: on a card, or, for those that need no streams, under TRITON_INTERPRET=1."""
 
+import ast
 import os
 import random
+import threading
 from array import array
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -88,7 +90,12 @@ def compile_only(capability):
         get_current_stream=lambda device: 0,
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
     )
-    run = triton.JITFunction.run
+    run, parse, parsing = triton.JITFunction.run, ast.parse, threading.RLock()
+
+    def parse_in_turn(*args, **options):
+        """Early releases of Python 3.11 share one depth counter among threads that build syntax trees."""
+        with parsing:
+            return parse(*args, **options)
 
     def compile_kernel(self, *args, grid, warmup, **options):
         launched.append(run(self, *args, grid=grid, warmup=True, **options))
@@ -97,6 +104,7 @@ def compile_only(capability):
         return queries.contiguous(), torch.empty(queries.shape[1], len(queries))
 
     with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(2) as threads:
+        patch.setattr(ast, "parse", parse_in_turn)
         patch.setattr(triton.runtime.driver, "_active", driver)
         patch.setattr(triton.JITFunction, "run", compile_kernel)
         patch.setattr(dense, "attend", attend_densely)

@@ -1,5 +1,9 @@
 """What the interpreter cannot show: that the kernels compile at real models' sizes, and fit their cards."""
 
+import ast
+import gc
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import numpy as np
@@ -81,3 +85,18 @@ def test_experts_in_steps_of_any_size(capability):
         for rows in (1, 4, 5, 16, 64, 65, 2048):
             kernels.mix_experts(blank(rows, 2048), blank(rows, 128), experts, 8, True)
     assert names == ["choose", "combine", "group", "group", *["grouped_matmul"] * 6]
+
+
+def test_threads_can_parse_kernels_while_the_collector_lets_others_run(capability):
+    def parse_at(depth):
+        return parse_at(depth - 1) if depth else ast.parse("f(x + 1)\n" * 2000)
+
+    def let_others_run(phase, details):  # as any finalizer may
+        time.sleep(0)
+
+    gc.callbacks.append(let_others_run)
+    try:
+        with compile_only(capability), ThreadPoolExecutor(2) as threads:
+            assert [len(tree.body) for tree in threads.map(parse_at, range(4))] == [2000] * 4
+    finally:
+        gc.callbacks.remove(let_others_run)
