@@ -176,6 +176,12 @@ INLINE float lane_sum(Floats x) { return reduce<float>(x, [](auto a, auto b) { r
 INLINE uint32_t lane_sum(Bits x) { return reduce<uint32_t>(x, [](auto a, auto b) { return a + b; }); }
 INLINE float lane_max(Floats x) { return reduce<float>(x, [](auto a, auto b) { return max(a, b); }); }
 
+INLINE bool all_finite(const float* x, int count) {
+  Floats zeros{};  // or NaN
+  for (int at = 0; at < count; at += kLanes) zeros += load(x + at, count - at) * 0;
+  return lane_sum(zeros) == 0;
+}
+
 // Lane i of the result is the sum of vectors[i].
 INLINE Floats lane_sums(const Floats* vectors) {
 #if defined(__AVX2__)

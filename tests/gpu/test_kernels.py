@@ -119,6 +119,26 @@ def test_attention(kernels, reference, heads, step):
     check_attention(kernels, reference, heads, STEPS[step])
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's NumPy, about NaN
+@pytest.mark.parametrize(("plane", "poison"), [(0, torch.nan), (1, torch.nan), (1, torch.inf)])
+@pytest.mark.parametrize(
+    ("rows", "keys", "window", "broken"), [(3, 5, None, 4), (3, 130, None, 128), (40, 40, 9, 20)]
+)
+def test_a_broken_slot_spoils_only_the_rows_that_see_it(
+    kernels, reference, plane, poison, rows, keys, window, broken
+):
+    heads, reads = Heads(2, 1, 16), [Read(0, rows, np.arange(keys, dtype=np.int32), True, window)]
+    queries, pool = noise(kernels, rows, 2, 16), noise(kernels, 2, 1, keys, 16)
+    pool[plane, 0, broken, 3] = poison
+    found, expected = (
+        each.attend(queries, *pool, each.plan_attention(reads, rows, heads)) for each in (kernels, reference)
+    )
+    whole = expected.isfinite().all(dim=1)
+    assert 0 < whole.sum() < rows
+    assert torch.equal(found.isfinite().all(dim=1), whole)
+    assert_near(found[whole], expected[whole])
+
+
 def test_wide_heads_with_their_own_scale_and_a_gate(kernels, reference):
     check_attention(
         kernels, reference, Heads(4, 1, 256), [(0, 20, 50, True), (20, 1, 140, True)], 0.04, gated=True

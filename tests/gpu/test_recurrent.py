@@ -81,6 +81,16 @@ def test_delta_rule(kernels, step):
     check_delta_rule(kernels, STEPS[step], 2, (4, 12, 40))
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's NumPy, about NaN
+@pytest.mark.parametrize("part", ["query", "key", "value", "strength", "decay"])
+def test_a_broken_row_of_the_delta_rule_spoils_no_earlier_one(kernels, part):
+    def adjust(qkv, gates):
+        places = {"query": qkv[:, 3], "key": qkv[:, 20], "value": qkv[:, 40]}
+        (places | {"strength": gates[:, 0], "decay": gates[:, 1]})[part][12] = torch.nan
+
+    check_delta_rule(kernels, [(40, 5, 0, 0), (2, 5, 1, 1)], 1, (1, 16, 16), adjust)
+
+
 def test_delta_rule_at_full_width(kernels):
     check_delta_rule(kernels, [(1, 5, 0, 0), (40, 5, 1, 1)], 1, (2, 128, 128))
 

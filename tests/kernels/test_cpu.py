@@ -216,6 +216,46 @@ def test_attention_passes_on_a_broken_row(kernels, step, plane):
     assert attend(kernels, heads, reads, queries, pool)[0].isnan().any()
 
 
+@pytest.mark.parametrize("poison", [float("nan"), float("inf")])
+@pytest.mark.parametrize("plane", [0, 1], ids=["key", "value"])
+@pytest.mark.parametrize(
+    ("rows", "keys", "window", "broken"),
+    [
+        (3, 5, None, 4),
+        (2, 385, None, 384),
+        (40, 40, None, 29),
+        (70, 420, None, 390),
+        (2, 9, 8, 0),
+        (60, 60, 9, 20),
+    ],
+)
+def test_a_broken_slot_spoils_only_the_rows_that_see_it(
+    kernels, reference, poison, plane, rows, keys, window, broken
+):
+    heads = Heads(2, 1, 64)
+    (read,), queries, pool = attention_inputs(kernels, heads, [(0, rows, keys, True)])
+    inputs = [read._replace(window=window)], queries.abs(), pool
+    pool[plane, 0, read.slots[broken], 3] = poison
+    actual, expected = attend(kernels, heads, *inputs), attend(reference, heads, *inputs)
+    whole = expected.isfinite().all(dim=1)
+    assert 0 < whole.sum() < rows
+    assert torch.equal(actual.isfinite().all(dim=1), whole)
+    assert_rows_close(kernels, actual[whole], expected[whole])
+
+
+@pytest.mark.parametrize("poison", [float("nan"), float("inf")])
+@pytest.mark.parametrize("users", [2, 30])
+def test_a_broken_query_changes_no_bit_of_those_that_share_its_prefix(kernels, poison, users):
+    heads = Heads(2, 1, 64)
+    shapes = [(0, users, 400, False), *[(row, 1, 3, True) for row in range(users)]]
+    reads, queries, pool = attention_inputs(kernels, heads, shapes)
+    clean = attend(kernels, heads, reads, queries, pool)
+    queries[0], pool[:, :, reads[1].slots] = poison, poison
+    found = attend(kernels, heads, reads, queries, pool)
+    assert torch.equal(found[1:], clean[1:])
+    assert not found[0].isfinite().any()
+
+
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("vocabulary", [3, 1001])
 def test_sampling_draws_the_references_tokens(variant, vocabulary):

@@ -3,6 +3,9 @@
 Activations are [rows, width], in a dtype that the back end chooses. A layer's keys and values are each
 [kv_heads, slots, head_dim], in the model's dtype. Index tensors are int32. Tensors are contiguous
 and inputs are left intact, unless an operation says otherwise.
+
+NaN or infinity reaches only the results that depend on it: never another sequence's rows, and never earlier
+rows of its own, which may be a prefix that other requests share.
 """
 
 from collections.abc import Sequence

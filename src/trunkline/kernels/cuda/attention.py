@@ -16,6 +16,7 @@ _MERGE_WORDS = tl.constexpr(MERGE_WORDS)
 _LOG2_E = tl.constexpr(1.4426950408889634)
 # Finite, so that a row which sees no key of an item gets weights of 0 instead of NaN.
 _LOWEST_SCORE = tl.constexpr(-1e30)
+_CAREFUL_KEYS = tl.constexpr(16)  # the fewest that tl.dot takes, so that a rare path claims few registers
 
 
 @triton.jit
@@ -75,6 +76,41 @@ def _accumulate(
     return mixed, best, total
 
 
+@triton.jit
+def _accumulate_around_broken_values(
+    query,
+    keys,
+    values,
+    slots,
+    end,
+    seen,
+    passed,
+    SCORE_SCALE: tl.constexpr,
+    DIM: tl.constexpr,
+):
+    """As `_accumulate` from the start, but a value that is not finite spoils only the rows that see it."""
+    best = tl.full((query.shape[0],), _LOWEST_SCORE, tl.float32)
+    mixed, total = tl.zeros(query.shape, tl.float32), tl.zeros_like(best)
+    for first in tl.range(0, end, _CAREFUL_KEYS, num_stages=1):
+        index = first + tl.arange(0, _CAREFUL_KEYS)
+        slot = tl.load(slots + index, index < end, 0)
+        key = _load_slots(keys, slot, index < end, DIM, query.shape[1])
+        value = _load_slots(values, slot, index < end, DIM, query.shape[1])
+        finite = tl.abs(value) < float("inf")
+        scores = tl.dot(query, tl.trans(key), input_precision="ieee") * (SCORE_SCALE * _LOG2_E)
+        scores = tl.where(tl.min(finite.to(tl.int32), 1)[None, :] == 1, scores, float("nan"))
+        scores = tl.where(index[None, :] < seen[:, None], scores, float("-inf"))
+        if passed is not None:
+            scores = tl.where(index[None, :] >= passed[:, None], scores, float("-inf"))
+        new_best = tl.maximum(best, tl.max(scores, 1))
+        weights, decay = tl.exp2(scores - new_best[:, None]), tl.exp2(best - new_best)
+        total = total * decay + tl.sum(weights, 1)
+        value = tl.where(finite, value, tl.zeros_like(value))
+        mixed = tl.dot(weights.to(value.dtype), value, mixed * decay[:, None], input_precision="ieee")
+        best = new_best
+    return mixed, best, total
+
+
 @triton.jit(do_not_specialize=["items_at", "pool_slots"], do_not_specialize_on_alignment=["table"])
 def attend(
     queries,
@@ -128,6 +164,12 @@ def attend(
     mixed, best, total = _accumulate(
         state, query, keys, values, slots, unmasked, key_count, seen, passed, SCALE, DIM, BLOCK_KEYS
     )
+    # A hidden key's weight is zero, and zero times NaN is NaN. The row that suffers may be in a prefix that
+    # other requests share. Starting again keeps the check out of the loops above.
+    if tl.max(tl.where(tl.abs(mixed) < float("inf"), 0, rows)) > 1:
+        mixed, best, total = _accumulate_around_broken_values(
+            query, keys, values, slots, key_count, seen, passed, SCALE, DIM
+        )
 
     total = tl.where(total == 0, 1.0, total)
     mixed, log_sum = mixed / total[:, None], best + tl.log2(total)

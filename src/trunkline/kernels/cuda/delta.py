@@ -160,8 +160,16 @@ def prepare(
     present = row < tl.load(chunks + 2 * chunk + 1)
     q = _load_head(qkv, row[:, None], present[:, None], head, key, 0, S)
     k = _load_head(qkv, row[:, None], present[:, None], head, key, 1, S)
-    q_scale, k_scale = _inverse_length(q) * S.key_dim**-0.5, _inverse_length(k)
     beta, log_decay = _load_gates(gates, decay_rate, decay_bias, row, present, head, S)
+    # The zeros of a triangular matrix would carry a row's NaN to the rows before it. So a broken row is left
+    # out here, and marked for `scan` in its factor.
+    whole = (tl.sum(k * k, 1) + beta < float("inf")) & (log_decay <= 0)
+    k, beta, log_decay = (
+        tl.where(whole[:, None], k, 0.0),
+        tl.where(whole, beta, 0.0),
+        tl.where(whole, log_decay, 0.0),
+    )
+    q_scale, k_scale = _inverse_length(q) * S.key_dim**-0.5, _inverse_length(k)
 
     i, j = lane[:, None], lane[None, :]
     # Each is summed afresh: differences of one running sum would lose small decays behind a large one.
@@ -174,7 +182,7 @@ def prepare(
     tl.store(solver, _invert(tl.where(i > j, overlaps, 0.0), CHUNK) * beta[None, :])
     tl.store(mixer, tl.where(i >= j, scores, 0.0))
     tl.store(factors + lane, decay * q_scale)
-    tl.store(factors + CHUNK + lane, decay * k_scale)
+    tl.store(factors + CHUNK + lane, tl.where(whole, decay * k_scale, float("nan")))
     tl.store(factors + 2 * CHUNK + lane, tl.sum(tl.where(i == CHUNK - 1, between, 0.0), 0))
     tl.store(factors + 3 * CHUNK + lane, decay)
 
@@ -209,9 +217,12 @@ def scan(
             v = _load_head(qkv, row, row < end, head, column[None, :], 2, S)
             solver, mixer, factors = _prepared(scratch, chunk, head, CHUNK, S)
             v -= tl.dot(k, state, input_precision=PRECISION) * tl.load(factors + CHUNK + lane)
-            updates = tl.dot(tl.load(solver), v, input_precision=PRECISION)
+            # A broken row spoils those from it on, and no earlier one.
+            whole = lane < tl.min(tl.where(tl.abs(v) < float("inf"), CHUNK, lane), 0, keep_dims=True)
+            updates = tl.dot(tl.load(solver), tl.where(whole, v, 0.0), input_precision=PRECISION)
             result = tl.dot(q, state, input_precision=PRECISION) * tl.load(factors + lane)
             result = tl.dot(tl.load(mixer), updates, result, input_precision=PRECISION)
+            result, updates = tl.where(whole, result, float("nan")), tl.where(whole, updates, float("nan"))
             at = (row.to(tl.int64) * S.heads + head) * S.value_dim + column[None, :]
             tl.store(mixed + at, result, (row < end) & (column[None, :] < S.value_dim))
             updates *= tl.load(factors + 2 * CHUNK + lane)
