@@ -1,5 +1,6 @@
 import asyncio
 import inspect
+import os
 import signal
 import subprocess
 import sys
@@ -8,7 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
 
 import numpy as np
+import psutil
 import pytest
+from safetensors.torch import load_file, save_file
 
 from tests.server.support import fresh_tokens, save_tiny_chat_model, wait_until
 from tests.tiny import Oracle
@@ -141,3 +144,71 @@ print(len(reply.token_ids), "torch" in sys.modules)
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (0, "3 False\n"), result.stderr
+
+
+@pytest.mark.parametrize("bad", [None, "", [10**6], "x" * 3000], ids=["type", "empty", "token", "length"])
+@pytest.mark.parametrize("index", [0, 57])
+def test_a_bad_prompt_in_a_list_is_named(llm, bad, index):
+    with pytest.raises(RequestError, match=rf"^prompts\[{index}\]"):
+        llm.generate(["x"] * index + [bad, "y"])
+
+
+@pytest.mark.parametrize("bad", [None, "refuse me", "x" * 3000], ids=["check", "template", "length"])
+def test_a_bad_chat_in_a_list_is_named(llm, bad):
+    with pytest.raises(RequestError, match=r"^chats\[57\]"):
+        llm.chat([[{"role": "user", "content": content}] for content in ["hi"] * 57 + [bad, "hi"]])
+
+
+def test_a_bad_option_is_blamed_on_no_prompt(llm):
+    with pytest.raises(RequestError, match=r"^logit_bias"):
+        llm.generate(["x", "y"], logit_bias={10**6: 1})
+
+
+def test_a_prompt_that_fails_in_the_engine_is_named(tmp_path):
+    weights = load_file(save_tiny_chat_model(tmp_path) / "model.safetensors")
+    weights["model.embed_tokens.weight"][9] = float("nan")
+    save_file(weights, tmp_path / "model.safetensors")
+    with LLM(tmp_path, **FLAGS) as llm, pytest.raises(EngineError, match=r"^prompts\[57\]: .*not finite"):
+        llm.generate([[5, 6]] * 57 + [[7, 9], [5, 6]], max_tokens=1)
+
+
+def test_many_open_files_a_forked_child_and_a_killed_parent(model):
+    script = f"""
+import os, resource, signal, sys
+from trunkline import LLM, EngineError
+resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+files = [os.open(os.devnull, os.O_RDONLY) for _ in range(1100)]
+llm = LLM({str(model)!r}, **{FLAGS})
+if (child := os.fork()) == 0:
+    for call in (lambda: llm.generate("x"), llm.pins, llm.flush):
+        try:
+            call()
+        except EngineError as error:
+            print(error, flush=True)
+    sys.exit(llm.close())
+os.waitpid(child, 0)
+reply = llm.generate("x", max_tokens=3, ignore_eos=True)
+print(len(reply.token_ids), llm._frontend.engine.process.pid, flush=True)
+if os.fork():
+    os.kill(os.getpid(), signal.SIGKILL)
+sys.stdin.read()
+"""
+    pipes = dict.fromkeys(["stdin", "stdout"], subprocess.PIPE)
+    with subprocess.Popen(
+        [sys.executable, "-c", script], text=True, start_new_session=True, **pipes
+    ) as parent:
+        try:
+            for _ in range(3):
+                assert "forked child" in parent.stdout.readline()
+            tokens, engine = map(int, parent.stdout.readline().split())
+            assert tokens == 3
+            wait_until(lambda: has_ended(engine))
+        finally:
+            os.killpg(parent.pid, signal.SIGKILL)
+
+
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

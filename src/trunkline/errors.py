@@ -4,7 +4,12 @@ from typing import Self
 
 
 class TrunklineError(Exception):
-    """Base of every error below."""
+    """Base of every error below. `item` names the prompt at fault, if it is one of a list."""
+
+    item: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.item}: {super().__str__()}" if self.item else super().__str__()
 
 
 class StartupError(TrunklineError):

@@ -15,12 +15,14 @@ from trunkline.frontend.flags import make_settings
 from trunkline.frontend.generation import FinishReason, Generation
 from trunkline.frontend.prepare import Job, new_request_id
 from trunkline.frontend.request import (
+    ANY_PIN_NAME,
     OPTION_FIELDS,
-    PIN_NAME,
     PROMPT,
     Options,
     Request,
+    error_in,
     is_prompt_list,
+    naming,
     read_prefix,
 )
 from trunkline.frontend.startup import Frontend, start_frontend
@@ -99,11 +101,22 @@ class LLM:
         draft_tokens: int | None = None,
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name != "self"}
-        self._frontend = start_frontend(make_settings(**arguments))
+        self._started = frontend = start_frontend(make_settings(**arguments))
+        self._owner_pid = os.getpid()
         # Neither the thread nor the finalizer refers to self, so a forgotten LLM still stops its engine.
-        reader = threading.Thread(target=_read_reports, args=[self._frontend], name="trunkline", daemon=True)
+        reader = threading.Thread(target=_read_reports, args=[frontend], name="trunkline", daemon=True)
         reader.start()
-        self._stop = weakref.finalize(self, _stop, self._frontend, reader, os.getpid())
+        self._stop = weakref.finalize(self, _stop, frontend, reader, self._owner_pid)
+
+    @property
+    def _frontend(self) -> Frontend:
+        # A fork copies no threads, so nobody would send a child's requests or read their answers.
+        if os.getpid() != self._owner_pid:
+            raise EngineError(
+                f"this LLM belongs to process {self._owner_pid} and cannot be used in a forked child: "
+                "call it from threads, or make an LLM in the child"
+            )
+        return self._started
 
     @overload
     def generate(self, prompts: _Prompt, **options: Any) -> Reply: ...
@@ -120,8 +133,10 @@ class LLM:
             return []
         if not is_prompt_list(prompts):
             return self._answer([Request(PROMPT.check(prompts, "prompt"), checked)])[0]
-        prompts = [PROMPT.check(prompt, f"prompts[{index}]") for index, prompt in enumerate(prompts)]
-        return self._answer([Request(prompt, checked) for prompt in prompts])
+        items = {f"prompts[{index}]": prompt for index, prompt in enumerate(prompts)}
+        return self._answer(
+            [Request(PROMPT.check(prompt, item), checked, item=item) for item, prompt in items.items()]
+        )
 
     @overload
     def chat(self, messages: _Messages, **options: Any) -> Reply: ...
@@ -135,14 +150,14 @@ class LLM:
         """
         chat_options = {name: options.pop(name) for name in CHAT_FIELDS if name in options}
         checked = _read_options(options)
-        several = is_prompt_list(messages)
-        chats = [
-            _CHAT.check({**chat_options, "messages": m}, "") for m in (messages if several else [messages])
-        ]
-        replies = self._answer(
-            [Request(read_conversation(chat), checked, prompt_field="messages") for chat in chats]
+        if not is_prompt_list(messages):
+            return self._answer([_read_chat(messages, chat_options, checked, None)])[0]
+        return self._answer(
+            [
+                _read_chat(chat, chat_options, checked, f"chats[{index}]")
+                for index, chat in enumerate(messages)
+            ]
         )
-        return replies if several else replies[0]
 
     def pin(
         self,
@@ -165,7 +180,7 @@ class LLM:
 
     def unpin(self, name: str) -> bool:
         """Whether there was a pin of that name. Its tokens stay cached until they are evicted or flushed."""
-        command = Unpin(new_request_id(), "", PIN_NAME.check(name, "name"))
+        command = Unpin(new_request_id(), "", ANY_PIN_NAME.check(name, "name"))
         return bool(self._frontend.router.ask(command, Pins).result().pins)
 
     def unpin_all(self) -> None:
@@ -192,7 +207,10 @@ class LLM:
         self.close()
 
     def _answer(self, requests: list[Request]) -> list[Reply]:
-        jobs = [self._frontend.preparer.prepare(request) for request in requests]
+        jobs = []
+        for request in requests:
+            with naming(request.item, request.prompt_field):
+                jobs.append(self._frontend.preparer.prepare(request))
         return [_make_reply(generation) for generation in self._run(jobs)]
 
     def _run(self, jobs: list[Job]) -> list[Generation]:
@@ -213,8 +231,8 @@ class LLM:
         try:
             generations = [router.submit(job, listen) for job in jobs]
             for _ in jobs:
-                if error := ended.get().error:
-                    raise error
+                if (generation := ended.get()).error:
+                    raise error_in(generation.request, generation.error)
             return generations
         finally:  # also on KeyboardInterrupt
             for job in jobs:
@@ -225,6 +243,12 @@ def _read_options(options: dict[str, Any]) -> Options:
     if unknown := options.keys() - OPTION_FIELDS.keys():
         raise TypeError(f"unknown option {min(unknown)!r}; the options are {', '.join(OPTION_FIELDS)}")
     return Options.pick(_OPTIONS.check(options, ""))
+
+
+def _read_chat(messages: Any, chat_options: Mapping[str, Any], options: Options, item: str | None) -> Request:
+    with naming(item, "messages"):
+        conversation = read_conversation(_CHAT.check({**chat_options, "messages": messages}, ""))
+    return Request(conversation, options, prompt_field="messages", item=item)
 
 
 def _make_reply(generation: Generation) -> Reply:

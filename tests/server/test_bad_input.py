@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -100,10 +101,33 @@ def test_a_bad_chat_field_is_named_before_any_stream_starts(server, changes, fie
     assert_refused(send(server, "/v1/chat/completions", changes | {"stream": True}), field)
 
 
-def test_a_prompt_past_the_context_gets_both_numbers(server):
-    message = server.complete([5] * 3000, status=400)["error"]["message"]
-    assert "3000" in message
-    assert "2048" in message
+OPENAI_WORDS = (
+    r"This model's maximum context length is 2048 tokens\. However, your {} resulted in (\d+) tokens"
+)
+TOO_LONG = {
+    "/v1/completions": OPENAI_WORDS.format("prompt"),
+    "/v1/chat/completions": OPENAI_WORDS.format("messages"),
+    "/v1/responses": OPENAI_WORDS.format("input"),
+    "/v1/messages": r"prompt is too long: (\d+) tokens > 2048 maximum",
+    "/generate": r"The input \((\d+) tokens\) is longer than the model's context length \(2048 tokens\)",
+}
+
+
+@pytest.mark.parametrize("path", TOO_LONG)
+@pytest.mark.parametrize("length", [3000, 10**6])
+def test_a_prompt_past_the_context_gets_its_protocols_words(server, path, length):
+    text = "x" * length  # a token each
+    field = {"/v1/completions": "prompt", "/v1/responses": "input", "/generate": "text"}.get(path)
+    body = {field: text} if field else {"messages": [{"role": "user", "content": text}]}
+    message = server.post(path, status=400, stream=True, **body)["error"]["message"]
+    assert 3000 <= int(re.match(TOO_LONG[path], message)[1]) < length + 100
+    assert ("stopped" in message) == (length > 3000)
+
+
+@pytest.mark.parametrize("bad", [None, "", [10**6], "x" * 3000], ids=["type", "empty", "token", "length"])
+@pytest.mark.parametrize(("path", "field"), [("/v1/completions", "prompt"), ("/generate", "text")])
+def test_a_bad_prompt_in_a_list_is_named(server, path, field, bad):
+    assert_refused(send(server, path, {field: ["x"] * 57 + [bad, "y"]}), f"{field}[57]")
 
 
 @pytest.mark.parametrize("path", VALID)

@@ -20,7 +20,7 @@ IDS = list(range(320))
     ("fields", "cause"),
     [
         ({"prompt": [UNFIT] * 1025}, "never fit a queue of 1024"),
-        ({"prompt": [UNFIT, ""]}, "prompt is empty"),
+        ({"prompt": [UNFIT, ""]}, "prompt[1] is empty"),
         ({"prompt": [UNFIT] * 33, "n": 128}, "at most 4096"),
         ({"prompt": [UNFIT] * 1000, "stop_token_ids": IDS * 7}, "2240 entries, which"),
         (

@@ -1,4 +1,8 @@
-from tests.server.support import cached, fresh_tokens, wait_until
+from urllib.parse import quote
+
+import pytest
+
+from tests.server.support import Server, cached, fresh_tokens, wait_until
 
 
 def flood(server):
@@ -63,3 +67,37 @@ def test_deleting_every_pin_reaches_those_without_names(server):
     assert server.http.delete("/v1/prefixes").json()["deleted"]
     server.post("/flush_cache")
     assert cached(server.chat(chat, cache_salt="all")) == 0
+
+
+def pin_names(server):
+    return {pin["name"] for pin in server.http.get("/v1/prefixes").json()["data"]}
+
+
+@pytest.mark.parametrize("name", ["..", ".", "a/../b", "a/."])
+def test_a_name_that_a_url_would_rewrite_is_refused(server, name):
+    assert server.post("/v1/prefixes", status=400, name=name, prompt="hi")["error"]["param"] == "name"
+
+
+@pytest.mark.parametrize(
+    "name", ["a\n", "a\nb", "a/", "/a", "a//b", "a?b#c", "%2e%2e", "...", " ", "\0", "é"]
+)
+def test_any_other_name_removes_its_own_pin_alone(actor, name):
+    for each in ("a", name):
+        actor.post("/v1/prefixes", name=each, prompt="hi")
+    assert actor.http.delete(f"/v1/prefixes/{quote(name)}").json()["name"] == name
+    assert pin_names(actor) == {"a"}
+
+
+def test_a_stored_pin_comes_back_and_can_be_removed_whatever_its_name(chat_model, tmp_path):
+    flags = ["--cache-tokens", 256, "--disk-cache", tmp_path]
+    any_name = (
+        "from trunkline.frontend import request\n"
+        "request._DOT_SEGMENTS.clear()"  # as when such names were taken
+    )
+    with Server(chat_model, *flags, setup=any_name) as server:
+        for name in ("..", "kept"):
+            server.post("/v1/prefixes", name=name, prompt="hi")
+    with Server(chat_model, *flags) as server:
+        assert server.http.delete("/v1/prefixes", params={"name": ""}).status_code == 404
+        assert server.http.delete("/v1/prefixes", params={"name": ".."}).json()["name"] == ".."
+        assert pin_names(server) == {"kept"}

@@ -5,18 +5,20 @@ from typing import Annotated, Any
 
 import typer
 
+from trunkline.cli.environment import PREFIX, refuse_blank_key
 from trunkline.frontend.flags import make_settings
 from trunkline.settings import CHOICES, Settings
 
 
-def flag(name: str, metavar: str | None, text: str, default: str | None = None) -> Any:
+def flag(name: str, metavar: str | None, text: str, default: str | None = None, **options: Any) -> Any:
     text += f" Default: {default}." if default else ""
     return typer.Option(
         "--" + name.replace("_", "-"),
-        envvar="TRUNKLINE_" + name.upper(),
+        envvar=PREFIX + name.upper(),
         show_envvar=False,
         metavar=metavar or "|".join(CHOICES[name]),
         help=text,
+        **options,
     )
 
 
@@ -31,7 +33,8 @@ def serve(
         str | None, flag("served_model_name", "NAME", "The name in replies.", "MODEL")
     ] = None,
     api_key: Annotated[
-        list[str] | None, flag("api_key", "[TENANT:]KEY", "Repeatable. Tenants share no cache.")
+        list[str] | None,
+        flag("api_key", "[TENANT:]KEY", "Repeatable. Tenants share no cache.", callback=refuse_blank_key),
     ] = None,
     max_queue: Annotated[
         int, flag("max_queue", "N", "Waiting requests, for each tenant.")

@@ -5,6 +5,7 @@ This module imports no torch.
 """
 
 import contextlib
+import os
 import queue
 import signal
 import socket
@@ -38,7 +39,7 @@ class EngineClient:
         with far, _signals_blocked():
             # Not multiprocessing.Process, which would import the user's main script again.
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "trunkline.engine.worker", str(far.fileno())],
+                [sys.executable, "-P", "-m", "trunkline.engine.worker", str(far.fileno()), str(os.getpid())],
                 pass_fds=[far.fileno()],
                 stdin=subprocess.DEVNULL,
             )

@@ -4,6 +4,7 @@ import logging
 import os
 import select
 import sys
+import threading
 import time
 from multiprocessing.connection import Connection
 
@@ -15,6 +16,7 @@ from trunkline.messages import Stats, Stop
 
 _HEARTBEAT_SECONDS = 1.0
 _BACKGROUND_POLL_SECONDS = 0.005
+_PARENT_POLL_SECONDS = 0.5
 
 
 def serve(engine: Engine, connection: Connection, collector: Collector) -> None:
@@ -56,10 +58,29 @@ def main(connection: Connection) -> None:
     os._exit(0)  # unpinning a large host tier piece by piece would only delay the exit
 
 
+def _renumber(descriptor: int) -> int:
+    """To the lowest free number: it had the parent's, and `select` takes none above 1,023.
+
+    `poll` takes any, but cannot wait for less than a millisecond.
+    """
+    lowest = os.dup(descriptor)
+    os.close(descriptor)
+    return lowest
+
+
+def _end_with(parent_pid: int) -> None:
+    """The socket does not tell of the parent's death while a child that it forked holds its end open."""
+    while os.getppid() == parent_pid:
+        time.sleep(_PARENT_POLL_SECONDS)
+    os._exit(1)
+
+
 if __name__ == "__main__":
     logging.basicConfig(format="%(levelname)s: %(message)s")
+    descriptor, parent_pid = map(int, sys.argv[1:])
+    threading.Thread(target=_end_with, args=[parent_pid], daemon=True).start()
     try:
-        main(Connection(int(sys.argv[1])))
+        main(Connection(_renumber(descriptor)))
     except (EOFError, ConnectionError):
         # The front end was killed. Its successor needs the memory and the disk tier's lock at once.
         os._exit(1)

@@ -1,13 +1,14 @@
 """The one request that every protocol and `LLM` translate into, and the values that its fields may take."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Annotated, Any, NamedTuple, Self, TypeAlias, get_type_hints
 
 import numpy as np
 
-from trunkline.errors import RequestError
+from trunkline.errors import GenerationError, RequestError, TrunklineError
 from trunkline.frontend.conversation import CHAT_FIELDS, Conversation, read_conversation
 from trunkline.frontend.fields import (
     BOOLEAN,
@@ -82,14 +83,14 @@ class Options:
 
     max_tokens: Annotated[int | None, integer(0, 2**63 - 1)] = None  # None runs to the end of the context
     n: Annotated[int, integer(1, MAX_CHOICES)] = 1
-    temperature: Annotated[float, number(0, 100)] = 1.0
-    top_k: Annotated[int, integer(-1)] = 0
-    top_p: Annotated[float, number(0, 1)] = 1.0
-    min_p: Annotated[float, number(0, 1)] = 0.0
+    temperature: Annotated[float | None, number(0, 100)] = None
+    top_k: Annotated[int | None, integer(-1)] = None
+    top_p: Annotated[float | None, number(0, 1)] = None
+    min_p: Annotated[float | None, number(0, 1)] = None
     seed: Annotated[int | None, integer(-(2**63), 2**64 - 1)] = None
-    presence_penalty: Annotated[float, number(-2, 2)] = 0.0
-    frequency_penalty: Annotated[float, number(-2, 2)] = 0.0
-    repetition_penalty: Annotated[float, number(0.01, 100)] = 1.0
+    presence_penalty: Annotated[float | None, number(-2, 2)] = None
+    frequency_penalty: Annotated[float | None, number(-2, 2)] = None
+    repetition_penalty: Annotated[float | None, number(0.01, 100)] = None
     logit_bias: Annotated[Mapping[int, float], _LOGIT_BIAS] = field(default_factory=dict)
     stop: Annotated[Sequence[str], converted(_STOPS, lambda stops: [stop for stop in stops if stop])] = ()
     stop_token_ids: Annotated[Sequence[int], TOKEN_IDS] = ()
@@ -139,13 +140,44 @@ class Request:
     tenant: str = ""
     prompt_field: str = "prompt"  # what the caller calls the prompt, for errors
     format_field: str = "response_format"
+    item: str | None = None  # what the caller calls it, if it is one of a list
+
+
+@contextmanager
+def naming(item: str | None, prompt_field: str) -> Iterator[None]:
+    """Around work on one prompt of a list. An error in what all of them share is not blamed on it."""
+    try:
+        yield
+    except RequestError as error:
+        if (error.field or prompt_field).startswith(prompt_field):
+            error.item = item
+        raise
+    except Exception as error:
+        if item is not None:
+            error.add_note(f"while reading {item}")
+        raise
+
+
+def error_in(request: Request, error: TrunklineError) -> TrunklineError:
+    """The engine's error for one prompt, with its name. If the engine has stopped, no prompt is at fault."""
+    if isinstance(error, RequestError | GenerationError):
+        error.item = request.item
+    return error
+
+
+def each_prompt(prompts: Sequence[Prompt], options: Options, tenant: str, field: str) -> list[Request]:
+    return [
+        Request(prompt, options, tenant, field, item=f"{field}[{index}]" if len(prompts) > 1 else None)
+        for index, prompt in enumerate(prompts)
+    ]
 
 
 def check_batch(requests: Sequence[Request]) -> None:
     """Of requests with the same options: a short body must not multiply into more than memory holds."""
     options, field = requests[0].options, requests[0].prompt_field
-    if not all(request.prompt for request in requests):
-        raise RequestError(f"{field} is empty", field)
+    for request in requests:
+        if not request.prompt:
+            raise RequestError(f"{request.item or field} is empty", request.item or field)
     choices = len(requests) * options.n
     if choices > _MAX_CHOICES_IN_ALL:
         raise RequestError(f"n times the number of prompts must be at most {_MAX_CHOICES_IN_ALL}", "n")
@@ -171,7 +203,10 @@ _PROMPT_LIST = list_of(PROMPT, 1, MAX_PROMPTS)
 
 def is_prompt_list(value: Any) -> bool:
     """Tells several prompts from one prompt's token ids."""
-    return isinstance(value, list | tuple) and len(value) > 0 and isinstance(value[0], Sequence | np.ndarray)
+    if not isinstance(value, list | tuple):
+        return False
+    # The second too, so that a bad first prompt is named as one.
+    return any(isinstance(item, Sequence | np.ndarray) for item in value[:2])
 
 
 def _check_prompts(value: Any, name: str) -> Any:
@@ -180,7 +215,17 @@ def _check_prompts(value: Any, name: str) -> Any:
 
 PROMPTS = Kind(_check_prompts, {"anyOf": [STRING.schema, TOKEN_IDS.schema, _PROMPT_LIST.schema]})
 
-PIN_NAME = string(1, 256)
+ANY_PIN_NAME = string(1, 256)
+_DOT_SEGMENTS = {".", ".."}
+
+
+def _check_new_pin_name(value: Any, name: str) -> Any:
+    if _DOT_SEGMENTS.intersection(ANY_PIN_NAME.check(value, name).split("/")):
+        refuse(name, "a name that a URL's path can hold, without '.' or '..' as a segment", value)
+    return value
+
+
+PIN_NAME = Kind(_check_new_pin_name, ANY_PIN_NAME.schema)
 PREFIX = with_either(
     "prompt",
     "messages",

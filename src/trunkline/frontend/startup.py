@@ -13,6 +13,7 @@ from trunkline.frontend.prepare import Preparer
 from trunkline.frontend.read_ahead import ReadAhead
 from trunkline.frontend.request import Prefix, read_prefix
 from trunkline.frontend.router import Router
+from trunkline.frontend.sampling import read_sampling_defaults
 from trunkline.hub import MAX_FILE_BYTES, locate_model, read_text
 from trunkline.messages import EngineInfo
 from trunkline.settings import Settings
@@ -41,8 +42,10 @@ def start_frontend(settings: Settings) -> Frontend:
     try:
         tokenizer = load_tokenizer(folder, required=not dummy)
         template = load_template(folder, settings.chat_template)
+        sampling_defaults = read_sampling_defaults(folder)
         info = engine.wait_until_ready()
-        preparer, router = Preparer(tokenizer, template, info), Router(engine.send, tokenizer)
+        preparer = Preparer(tokenizer, template, info, sampling_defaults)
+        router = Router(engine.send, tokenizer)
         frontend = Frontend(settings, engine, info, tokenizer, preparer, router, ReadAhead(preparer, router))
         for path, prefix in prefixes.items():
             with _blaming(path):

@@ -163,7 +163,6 @@ def _read_request(fields: Mapping[str, Any], tenant: str) -> Request:
         "stop": fields.get("stop_sequences"),
         "response_format": fields.get("output_config", {}).get("format", fields.get("output_format")),
     }
-    # Agents shorten their history when an error says "prompt is too long".
     return Request(conversation, Options.pick(options), tenant, "prompt", "output_config.format")
 
 

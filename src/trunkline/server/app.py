@@ -9,7 +9,7 @@ from trunkline.frontend.startup import Frontend
 from trunkline.server import anthropic, dashboard, explain, openai, operations, prefixes, responses, sglang
 from trunkline.server.cross_site import CrossSiteGuard
 from trunkline.server.drain import Drain, DrainGate
-from trunkline.server.errors import answer_error
+from trunkline.server.errors import ErrorBoundary, answer_error
 from trunkline.server.service import Service
 from trunkline.server.spec import finish_spec
 
@@ -23,6 +23,7 @@ def create_app(frontend: Frontend) -> FastAPI:
         app.include_router(module.router)
     app.add_exception_handler(TrunklineError, answer_error)
     app.add_exception_handler(HTTPException, answer_error)
+    app.add_middleware(ErrorBoundary)
     app.add_middleware(DrainGate, drain=app.state.drain)
     if not frontend.settings.api_key:  # a key is proof enough, since no browser adds one by itself
         app.add_middleware(CrossSiteGuard, host=frontend.settings.host)

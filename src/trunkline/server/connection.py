@@ -1,8 +1,9 @@
-"""Limits on a connection, which uvicorn lacks: the size of its headers, and how long it may stall."""
+"""What uvicorn's connections lack: limits on headers and on stalling, and a way to decline an upgrade."""
 
 import asyncio
 import math
 
+import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 SILENT_SECONDS = 75  # longer than clients keep idle connections, so that they close first
@@ -22,7 +23,11 @@ class Connection(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         self._head_bytes += len(data)
-        super().data_received(data)
+        self._unset_keepalive_if_required()
+        try:
+            self._parse(data)
+        except httptools.HttpParserError:
+            return self.send_400_response("The request is not valid HTTP/1.1.")
         if self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
             self.send_400_response(f"The request's headers are over the limit of {MAX_HEAD_BYTES >> 10} KiB.")
         elif not self.pipeline and (not self.cycle or self.cycle.more_body or self.cycle.response_complete):
@@ -30,7 +35,12 @@ class Connection(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         self._head_bytes = 0
-        super().on_headers_complete()
+        if not self.parser.should_upgrade():
+            super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        if not self.parser.should_upgrade():
+            super().on_message_complete()
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
@@ -54,6 +64,23 @@ class Connection(HttpToolsProtocol):
         super().connection_lost(exc)
         self._stop_unread_timer()
         self._unset_keepalive_if_required()
+
+    def _parse(self, data: bytes) -> None:
+        """The parser skips the body of a request that offers an upgrade, as Java's do: it is read again."""
+        while True:
+            try:
+                return self.parser.feed_data(data)
+            except httptools.HttpParserUpgrade as upgrade:
+                data = self._head_without_upgrade() + data[upgrade.args[0] :]
+            self.parser = httptools.HttpRequestParser(self)
+            self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn sets it
+
+    def _head_without_upgrade(self) -> bytes:
+        method, version = self.parser.get_method(), self.parser.get_http_version().encode()
+        if method == b"CONNECT":  # an upgrade whatever its headers say
+            raise httptools.HttpParserError
+        headers = b"".join(b"%b: %b\r\n" % header for header in self.headers if header[0] != b"upgrade")
+        return b"%b %b HTTP/%b\r\n%b\r\n" % (method, self.url, version, headers)
 
     def _abort_unless_read(self, unread_before: float = math.inf) -> None:
         if (unread := self.transport.get_write_buffer_size()) >= unread_before:

@@ -1,13 +1,18 @@
 """Errors as HTTP replies, in the shape of each route's protocol."""
 
+import asyncio
+import logging
 from typing import Any
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Match
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from trunkline.errors import ContextError, GenerationError, PinBudgetError, RequestError
+from trunkline.errors import ContextError, GenerationError, PinBudgetError, RequestError, TrunklineError
+
+_log = logging.getLogger(__name__)
 
 _METHODS = ("GET", "HEAD", "POST", "DELETE")
 _CODE_BY_STATUS = {
@@ -39,9 +44,9 @@ def error_body(error: Exception) -> dict[str, Any]:
     code = "context_length_exceeded" if isinstance(error, ContextError) else _CODE_BY_STATUS.get(status)
     return {
         "error": {
-            "message": error.detail if isinstance(error, HTTPException) else str(error),
+            "message": _openai_too_long(error) if isinstance(error, ContextError) else _message(error),
             "type": "invalid_request_error" if status < 500 else "server_error",
-            "param": error.field if isinstance(error, RequestError) else None,
+            "param": (error.item or error.field) if isinstance(error, RequestError) else None,
             "code": code,
         }
     }
@@ -50,7 +55,73 @@ def error_body(error: Exception) -> dict[str, Any]:
 def anthropic_error_body(error: Exception) -> dict[str, Any]:
     status = status_of(error)
     kind = _ANTHROPIC_TYPE_BY_STATUS.get(status, "invalid_request_error" if status < 500 else "api_error")
-    return {"type": "error", "error": {"type": kind, "message": error_body(error)["error"]["message"]}}
+    message = _anthropic_too_long(error) if isinstance(error, ContextError) else _message(error)
+    return {"type": "error", "error": {"type": kind, "message": message}}
+
+
+def _message(error: Exception) -> str:
+    return error.detail if isinstance(error, HTTPException) else str(error)
+
+
+# Agents shorten their history only when they find these very words, and some read the numbers out of them.
+def _openai_too_long(error: ContextError) -> str:
+    field, tokens, limit = error.field, error.tokens, error.limit
+    if field in ("text", "input_ids"):  # SGLang's route
+        sentences = [
+            f"The input ({tokens} tokens) is longer than the model's context length ({limit} tokens)."
+        ]
+    else:
+        sentences = [
+            f"This model's maximum context length is {limit} tokens.",
+            f"However, your {field} resulted in {tokens} tokens.",
+        ]
+    sentences.append(
+        f"Please shorten {error.item or f'the {field}'}, which with a reply exceeds the context window."
+    )
+    if not error.exact:
+        sentences.append("The count stopped early, so the true one is higher.")
+    return " ".join([*sentences, *getattr(error, "__notes__", ())])
+
+
+def _anthropic_too_long(error: ContextError) -> str:
+    maximum = error.limit if error.tokens > error.limit else error.limit - 1  # a reply needs one token
+    words = f"prompt is too long: {error.tokens} tokens > {maximum} maximum"
+    return words if error.exact else f"{words} (counting stopped there)"
+
+
+def as_answerable(error: BaseException) -> TrunklineError:
+    """Logs an exception that nobody expected, and gives the error that its request gets.
+
+    Not only an `Exception`: a panic in a library that is written in Rust is none.
+    """
+    if isinstance(error, TrunklineError):
+        return error
+    if isinstance(error, asyncio.CancelledError | GeneratorExit | KeyboardInterrupt | SystemExit):
+        raise error
+    _log.error("a request failed", exc_info=error)
+    return GenerationError(f"the server failed on this request: {type(error).__name__}: {str(error)[:200]}")
+
+
+class ErrorBoundary:
+    """Starlette would answer an unexpected exception in plain text, and uvicorn then drop the connection."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started = False
+
+        async def watch(message: Message) -> None:
+            nonlocal started
+            started = True
+            await send(message)
+
+        try:
+            await self._app(scope, receive, watch)
+        except BaseException as error:
+            if started:
+                raise
+            await (await answer_error(Request(scope), as_answerable(error)))(scope, receive, send)
 
 
 async def answer_error(request: Request, error: Exception) -> Response:

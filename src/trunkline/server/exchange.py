@@ -12,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 from trunkline.errors import TrunklineError
 from trunkline.frontend.generation import Generation
 from trunkline.frontend.prepare import Job
+from trunkline.frontend.request import error_in
 from trunkline.messages import Event, Generated, Prefilled, Progress
 from trunkline.server.service import Call
 from trunkline.server.writer import Writer, to_json
@@ -82,7 +83,8 @@ class _Exchange(Response, ABC):
             self._metrics.count_prompt(generation)
         if generation.ended:
             self._open_generations -= 1
-            self._error = self._error or generation.error
+            if self._error is None and generation.error is not None:
+                self._error = error_in(generation.request, generation.error)
             self._wake.set()
 
     def _measure(self, event: Generated) -> None:

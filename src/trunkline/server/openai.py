@@ -20,7 +20,7 @@ from trunkline.frontend.fields import (
     unsupported,
 )
 from trunkline.frontend.prepare import Job
-from trunkline.frontend.request import OPTION_FIELDS, PROMPTS, Options, Request
+from trunkline.frontend.request import OPTION_FIELDS, PROMPTS, Options, Request, each_prompt
 from trunkline.server import shapes
 from trunkline.server.exchange import reply
 from trunkline.server.openai_replies import ChatWriter, CompletionWriter
@@ -88,7 +88,7 @@ async def create_completion(call: Authorized) -> Response:
 
     def read(body: Any) -> tuple[dict[str, Any], list[Job]]:
         fields, options = _read_completion(body)
-        jobs = call.prepare_each([Request(prompt, options, call.tenant) for prompt in fields["prompt"]])
+        jobs = call.prepare_each(each_prompt(fields["prompt"], options, call.tenant, "prompt"))
         return fields, list(_within_echo_limit(jobs, options) if fields.get("echo") else jobs)
 
     fields, jobs = await call.translate(read)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fastapi import APIRouter, HTTPException, Response
+from starlette.convertors import PathConvertor, register_url_convertor
 
 from trunkline.frontend.generation import Generation
 from trunkline.frontend.prepare import new_request_id
@@ -16,6 +17,13 @@ from trunkline.server.service import Authorized, Call
 from trunkline.server.spec import operation
 
 router = APIRouter(tags=["Pins"])
+
+
+class _AnyText(PathConvertor):
+    regex = "(?s:.*)"  # Starlette's stops at a line break, and would take "a\n" for "a"
+
+
+register_url_convertor("text", _AnyText())
 
 
 @router.post(
@@ -40,14 +48,22 @@ async def list_prefixes(call: Authorized) -> dict[str, Any]:
     return {"object": "list", "data": pins}
 
 
-@router.delete("/v1/prefixes", openapi_extra=operation({**shapes.PINS, "deleted": bool}))
-async def unpin_all(call: Authorized) -> dict[str, Any]:
-    """Removes all of the caller's pins, those without names too, and lists the named ones."""
+@router.delete(
+    "/v1/prefixes",
+    openapi_extra=operation(({**shapes.PINS, "deleted": bool}, shapes.DELETED_PIN), errors=[404]),
+)
+async def unpin_all(call: Authorized, name: str | None = None) -> dict[str, Any]:
+    """Removes all of the caller's pins, those without names too, and lists the named ones.
+
+    With `name`, it removes that one alone: a query can hold a name, such as `..`, that a path cannot.
+    """
+    if name is not None:
+        return await unpin_prefix(name, call)
     pins = await _ask(call, Unpin(new_request_id(), call.tenant, None))
     return {"object": "list", "data": pins, "deleted": True}
 
 
-@router.delete("/v1/prefixes/{name:path}", openapi_extra=operation(shapes.DELETED_PIN, errors=[404]))
+@router.delete("/v1/prefixes/{name:text}", openapi_extra=operation(shapes.DELETED_PIN, errors=[404]))
 async def unpin_prefix(name: str, call: Authorized) -> dict[str, Any]:
     """Removes a pin. Its tokens stay cached until they are evicted or flushed."""
     pins = await _ask(call, Unpin(new_request_id(), call.tenant, name))

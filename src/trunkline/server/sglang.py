@@ -11,7 +11,7 @@ from trunkline import __version__
 from trunkline.frontend.fields import BOOLEAN, record, unsupported, with_either
 from trunkline.frontend.generation import Generation
 from trunkline.frontend.prepare import Job
-from trunkline.frontend.request import OPTION_FIELDS, PROMPTS, Options, Request, is_prompt_list
+from trunkline.frontend.request import OPTION_FIELDS, PROMPTS, Options, each_prompt, is_prompt_list
 from trunkline.server import shapes
 from trunkline.server.exchange import reply
 from trunkline.server.service import Authorized, Public
@@ -112,7 +112,7 @@ async def generate(call: Authorized) -> Response:
         given = fields.get("sampling_params", {})
         sampling = {ours: given[theirs] for theirs, ours in _OUR_NAMES.items() if theirs in given}
         options = Options.pick({"max_tokens": 128, **fields, **sampling})
-        jobs = call.prepare_each([Request(prompt, options, call.tenant, name) for prompt in fields[name]])
+        jobs = call.prepare_each(each_prompt(fields[name], options, call.tenant, name))
         return list(jobs), is_prompt_list(body[name]), fields.get("stream", False)
 
     jobs, is_batch, stream = await call.translate(read)
