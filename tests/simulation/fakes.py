@@ -53,6 +53,7 @@ def _copy(span):
 class FakeRunner:
     def __init__(self, random, slots, lookahead, slow=False):
         self.lookahead = lookahead
+        self.masker = None
         self.slow = slow or lookahead  # whether steps end some time after they are launched
         self.on_host = not lookahead
         self.pool = np.full(slots, 7, np.int64)

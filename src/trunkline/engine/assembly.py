@@ -72,6 +72,8 @@ def assemble(settings: Settings, folder: Path, runner: Runner | None = None) -> 
         tenants=len(settings.tenants()),
         spares=draft_needs(settings) if speculator else None,
         states=states,
+        masker=runner.masker,
+        long_rope_after=config.long_rope_after,
     )
     engine = Engine(scheduler, speculator or runner, host, storage, peers)
     _restore_pins(engine, info, settings.tenants())

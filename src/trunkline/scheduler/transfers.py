@@ -58,7 +58,7 @@ class Transfers:
             return None
         path = sequence.path
         assert path is not None
-        job = Locate(sequence.request.namespace, sequence.tokens[:by])
+        job = Locate(sequence.namespace, sequence.tokens[:by])
         self._locate(job, path)
         return job
 
