@@ -4,21 +4,23 @@ Stored state outlives the code that computed it. Where the same files once gave 
 a revision enters the fingerprint. Every other model keeps the fingerprint that it had, and so its state.
 """
 
+from contextlib import suppress
 from pathlib import Path
 
+from trunkline.errors import StartupError
 from trunkline.hub import SHARD_INDEX, WHOLE_WEIGHTS, read_json
 from trunkline.models.config import ModelConfig
+from trunkline.runner.loading import read_model_config
 from trunkline.settings import Settings
 from trunkline.speculation.head_config import LAYER_IDS, read_head_config
 from trunkline.speculation.head_weights import HeadWeights
 
 
-def revisions(
-    settings: Settings, folder: Path, drafts_from: Path | None, model: ModelConfig
-) -> dict[str, str]:
+def revisions(settings: Settings, folder: Path, drafts_from: Path | None) -> dict[str, str]:
     found = {"model": _weights(folder) + _options(folder)}
     if drafts_from and settings.speculate == "eagle3":
-        found["drafter"] = _weights(drafts_from) + _head(drafts_from, model, settings.load_format == "dummy")
+        model, dummy = read_model_config(folder), settings.load_format == "dummy"
+        found["drafter"] = _weights(drafts_from) + _head(drafts_from, model, dummy)
     elif drafts_from:
         found["drafter"] = _weights(drafts_from) + _options(drafts_from)
     return {f"{part} revisions": ", ".join(names) for part, names in found.items() if names}
@@ -29,8 +31,11 @@ def _weights(folder: Path) -> list[str]:
     if "transformers_weights" in read_json(folder / "config.json"):
         return ["named weights"]
     names = sorted(path.name for path in folder.glob("*.safetensors"))
-    if (folder / SHARD_INDEX).is_file():
-        return ["whole weights"] * (WHOLE_WEIGHTS in names)
+    if (index := folder / SHARD_INDEX).is_file():
+        with suppress(StartupError, AttributeError, TypeError):  # with a damaged index, nothing ever ran
+            shards = set(read_json(index).get("weight_map", {}).values())
+            return ["whole weights"] * (WHOLE_WEIGHTS in names and shards != {WHOLE_WEIGHTS})
+        return []
     chosen = (
         [WHOLE_WEIGHTS] if WHOLE_WEIGHTS in names else [name for name in names if name.startswith("model")]
     )
