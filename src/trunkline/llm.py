@@ -178,14 +178,17 @@ class LLM:
         (generation,) = self._run([self._frontend.preparer.prepare_pin(prefix, "")])
         return len(generation.prompt)
 
-    def unpin(self, name: str) -> bool:
-        """Whether there was a pin of that name. Its tokens stay cached until they are evicted or flushed."""
-        command = Unpin(new_request_id(), "", ANY_PIN_NAME.check(name, "name"))
+    def unpin(self, name: str, *, all_models: bool = False) -> bool:
+        """Whether there was a pin of that name. Its tokens stay cached until they are evicted or flushed.
+
+        `all_models` also removes it from what other weights, dtypes or quantizations have stored.
+        """
+        command = Unpin(new_request_id(), "", ANY_PIN_NAME.check(name, "name"), all_models)
         return bool(self._frontend.router.ask(command, Pins).result().pins)
 
-    def unpin_all(self) -> None:
+    def unpin_all(self, *, all_models: bool = False) -> None:
         """Removes every pin, those of `prefix_length` and `cache_control` too."""
-        self._frontend.router.ask(Unpin(new_request_id(), "", None), Pins).result()
+        self._frontend.router.ask(Unpin(new_request_id(), "", None, all_models), Pins).result()
 
     def pins(self) -> dict[str, int]:
         """Each named pin's length in tokens."""
@@ -207,10 +210,7 @@ class LLM:
         self.close()
 
     def _answer(self, requests: list[Request]) -> list[Reply]:
-        jobs = []
-        for request in requests:
-            with naming(request.item, request.prompt_field):
-                jobs.append(self._frontend.preparer.prepare(request))
+        jobs = list(self._frontend.prepare_each(requests))
         return [_make_reply(generation) for generation in self._run(jobs)]
 
     def _run(self, jobs: list[Job]) -> list[Generation]:

@@ -31,7 +31,7 @@ from trunkline.frontend.fields import (
 )
 from trunkline.frontend.tools import RESPONSE_FORMAT
 from trunkline.messages import MAX_CHOICES
-from trunkline.records import Tokens
+from trunkline.records import MAX_SALT_CHARS, Tokens
 
 MAX_PROMPTS = 2048
 _MAX_CHOICES_IN_ALL = 4096
@@ -102,7 +102,7 @@ class Options:
     prompt_logprobs: Annotated[int | None, integer(0, 20)] = None
     response_format: Annotated[Mapping[str, Any] | None, RESPONSE_FORMAT] = None  # checks into a JSON schema
     priority: Annotated[int, integer(-INT32_MAX - 1)] = 0
-    cache_salt: Annotated[str, string(0, 1024)] = ""
+    cache_salt: Annotated[str, string(0, MAX_SALT_CHARS)] = ""
     cache_prompt: Annotated[bool, BOOLEAN] = True
     prefix_length: Annotated[int, integer(0)] = 0
     prefix_ttl: Annotated[float, SECONDS] = 3600.0

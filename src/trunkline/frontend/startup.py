@@ -1,17 +1,17 @@
 """Starts an engine with its tokenizer, and computes the pins that it is to start with."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from trunkline.engine.client import EngineClient
 from trunkline.errors import EngineError, StartupError
 from trunkline.frontend.fields import OBJECT
-from trunkline.frontend.prepare import Preparer
+from trunkline.frontend.prepare import Job, Preparer
 from trunkline.frontend.read_ahead import ReadAhead
-from trunkline.frontend.request import Prefix, read_prefix
+from trunkline.frontend.request import Prefix, Request, naming, read_prefix
 from trunkline.frontend.router import Router
 from trunkline.frontend.sampling import read_sampling_defaults
 from trunkline.hub import MAX_FILE_BYTES, locate_model, read_text
@@ -32,6 +32,15 @@ class Frontend:
     preparer: Preparer
     router: Router
     read_ahead: ReadAhead
+
+    def prepare_each(self, requests: Sequence[Request]) -> Iterator[Job]:
+        """For prompts that a caller sent together."""
+        for request in requests:
+            with naming(request.item, request.prompt_field):
+                job = self.preparer.prepare(request)
+            if len(requests) > 1:
+                job = replace(job, submit=replace(job.submit, batch_size=len(requests)))
+            yield job
 
 
 def start_frontend(settings: Settings) -> Frontend:

@@ -1,5 +1,6 @@
 """Health, readiness, metrics and the tokenizer, by vLLM's and Prometheus's habits."""
 
+import asyncio
 import time
 from typing import Any
 
@@ -10,7 +11,9 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from trunkline.errors import EngineError, RequestError
 from trunkline.frontend.conversation import CHAT_FIELDS
 from trunkline.frontend.fields import TOKEN_IDS, record, with_either
+from trunkline.frontend.prepare import new_request_id
 from trunkline.frontend.request import OPTION_FIELDS, PROMPT, Options, read_prompt_or_messages
+from trunkline.messages import CatchUp, CaughtUp
 from trunkline.server.service import Authorized, Public
 from trunkline.server.spec import operation
 from trunkline.server.writer import to_json
@@ -48,6 +51,14 @@ async def ready(service: Public, http: Request) -> dict[str, str]:
     if refusal := http.app.state.drain.refusal():
         raise refusal
     return await health(service)
+
+
+@router.post("/fleet/catch_up", include_in_schema=False)
+async def catch_up(call: Authorized) -> dict[str, bool]:
+    """For a fleet's router: carries out the pins and flushes that the store has for the caller."""
+    command = CatchUp(new_request_id(), call.tenant)
+    answer = await asyncio.wrap_future(call.service.frontend.router.ask(command, CaughtUp))
+    return {"exchanged": answer.exchanged}
 
 
 @router.get("/metrics", response_class=PlainTextResponse)

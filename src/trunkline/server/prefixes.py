@@ -7,6 +7,7 @@ from typing import Any
 from fastapi import APIRouter, HTTPException, Response
 from starlette.convertors import PathConvertor, register_url_convertor
 
+from trunkline.frontend.fields import one_of
 from trunkline.frontend.generation import Generation
 from trunkline.frontend.prepare import new_request_id
 from trunkline.frontend.request import PREFIX, read_prefix
@@ -50,26 +51,34 @@ async def list_prefixes(call: Authorized) -> dict[str, Any]:
 
 @router.delete(
     "/v1/prefixes",
-    openapi_extra=operation(({**shapes.PINS, "deleted": bool}, shapes.DELETED_PIN), errors=[404]),
+    openapi_extra=operation(({**shapes.PINS, "deleted": bool}, shapes.DELETED_PIN), errors=[400, 404]),
 )
-async def unpin_all(call: Authorized, name: str | None = None) -> dict[str, Any]:
+async def unpin_all(call: Authorized, name: str | None = None, all_models: str = "false") -> dict[str, Any]:
     """Removes all of the caller's pins, those without names too, and lists the named ones.
 
     With `name`, it removes that one alone: a query can hold a name, such as `..`, that a path cannot.
     """
     if name is not None:
-        return await unpin_prefix(name, call)
-    pins = await _ask(call, Unpin(new_request_id(), call.tenant, None))
+        return await unpin_prefix(name, call, all_models)
+    pins = await _ask(call, Unpin(new_request_id(), call.tenant, None, _is_true(all_models)))
     return {"object": "list", "data": pins, "deleted": True}
 
 
-@router.delete("/v1/prefixes/{name:text}", openapi_extra=operation(shapes.DELETED_PIN, errors=[404]))
-async def unpin_prefix(name: str, call: Authorized) -> dict[str, Any]:
-    """Removes a pin. Its tokens stay cached until they are evicted or flushed."""
-    pins = await _ask(call, Unpin(new_request_id(), call.tenant, name))
+@router.delete("/v1/prefixes/{name:text}", openapi_extra=operation(shapes.DELETED_PIN, errors=[400, 404]))
+async def unpin_prefix(name: str, call: Authorized, all_models: str = "false") -> dict[str, Any]:
+    """Removes a pin. Its tokens stay cached until they are evicted or flushed.
+
+    `all_models=true` also removes it from what other weights, dtypes or quantizations have stored.
+    """
+    pins = await _ask(call, Unpin(new_request_id(), call.tenant, name, _is_true(all_models)))
     if not pins:
         raise HTTPException(404, f"there is no pin named {name!r}")
     return {**pins[0], "deleted": True}
+
+
+def _is_true(all_models: str) -> bool:
+    """Not left to FastAPI, whose refusal has another shape."""
+    return bool(one_of("true", "false").check(all_models.lower(), "all_models") == "true")
 
 
 async def _ask(call: Call, command: ListPins | Unpin) -> list[dict[str, Any]]:

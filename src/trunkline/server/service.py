@@ -11,7 +11,7 @@ from starlette.requests import Request as HTTPRequest
 
 from trunkline.errors import RequestError
 from trunkline.frontend.prepare import Job
-from trunkline.frontend.request import Request, check_batch, naming
+from trunkline.frontend.request import Request, check_batch
 from trunkline.frontend.startup import Frontend
 from trunkline.server.body import BodyReader
 from trunkline.server.keys import Keys
@@ -59,11 +59,7 @@ class Call:
         """What can be refused without tokenizing is refused first."""
         self.service.check_queue(self.tenant, len(requests))
         check_batch(requests)
-        return map(self._prepare, requests)
-
-    def _prepare(self, request: Request) -> Job:
-        with naming(request.item, request.prompt_field):
-            return self.service.frontend.preparer.prepare(request)
+        return self.service.frontend.prepare_each(requests)
 
 
 async def _get_service(http: HTTPRequest) -> Service:
