@@ -58,11 +58,15 @@ class Sampling:
     grammar: str | None = None  # in llguidance's format: the output must follow it
 
     penalized: bool = field(init=False)
+    bias_arrays: tuple[NDArray[np.int32], NDArray[np.float32]] | None = field(init=False, compare=False)
 
     def __post_init__(self) -> None:
-        """It is read for every token, which makes a property too slow."""
+        """These are read for every token, which makes a property too slow."""
         penalized = bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
         object.__setattr__(self, "penalized", penalized)
+        bias = self.logit_bias
+        arrays = (np.fromiter(bias, np.int32), np.fromiter(bias.values(), np.float32)) if bias else None
+        object.__setattr__(self, "bias_arrays", arrays)
 
 
 class Score(NamedTuple):

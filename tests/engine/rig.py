@@ -6,6 +6,8 @@ from itertools import count
 from random import Random
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 from tests.tiny import VOCAB_SIZE
 from trunkline.engine.assembly import assemble
@@ -16,6 +18,15 @@ from trunkline.settings import Settings
 
 def random_tokens(length, seed):
     return Random(seed).choices(range(3, VOCAB_SIZE), k=length)
+
+
+def poison_token(folder, token):
+    """Makes a saved model's state NaN from wherever that token stands."""
+    weights = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    weights["model.embed_tokens.weight"][token, 0] = torch.nan
+    (folder / "model.safetensors").unlink()  # whoever has it mapped keeps the sound one
+    save_file(weights, folder / "model.safetensors")
+    return folder
 
 
 @dataclass

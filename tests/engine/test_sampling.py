@@ -2,9 +2,8 @@ from collections import Counter
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
-from tests.engine.rig import Rig, random_tokens
+from tests.engine.rig import Rig, poison_token, random_tokens
 from tests.tiny import save_tiny_llama
 
 
@@ -81,15 +80,28 @@ def test_a_stop_token_ends_the_reply(folder):
     assert (free.finish_reasons, stopped.finish_reasons) == (["length"], ["stop"])
 
 
+@pytest.fixture(scope="module")
+def poisoned(tmp_path_factory):
+    return poison_token(save_tiny_llama(tmp_path_factory.mktemp("poisoned")), 0)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_request_that_yields_nan_fails_alone_and_leaves_nothing(tmp_path, dtype):
-    path = save_tiny_llama(tmp_path) / "model.safetensors"
-    weights = {name: tensor.clone() for name, tensor in load_file(path).items()}
-    weights["model.embed_tokens.weight"][0, 0] = torch.nan
-    save_file(weights, path)
-    rig = Rig(tmp_path, dtype=dtype)
+@pytest.mark.parametrize(("shared", "after"), [(3, 1), (100, 1), (100, 30)])
+def test_a_nan_after_a_shared_prefix_fails_only_its_own_request(poisoned, dtype, shared, after):
+    rig, prefix = Rig(poisoned, dtype=dtype), random_tokens(shared, 0)
+    broken, sound = rig.submit(prefix + [0] + [7] * after), rig.submit(prefix + random_tokens(10, 1))
+    rig.finish()
+    alone = rig.ask(sound.prompt, use_cache=False)
+    assert (broken.failure, sound.failure, sound.cache.in_flight) == ("not_finite", None, shared)
+    assert sound.logprobs() == pytest.approx(alone.logprobs(), abs=1e-3 if dtype == "float32" else 0.1)
+    assert rig.ask(sound.prompt).cache.device == len(sound.prompt) - 1
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_request_that_yields_nan_fails_alone_and_leaves_nothing(poisoned, dtype):
+    rig = Rig(poisoned, dtype=dtype)
     broken, sound = rig.submit([7, 0, *random_tokens(40, 0)]), rig.submit(random_tokens(30, 1))
     rig.finish()
     assert (broken.failure, broken.output) == ("not_finite", [])
-    assert sound.output == Rig(tmp_path, dtype=dtype).ask(sound.prompt).output
+    assert sound.output == Rig(poisoned, dtype=dtype).ask(sound.prompt).output
     assert rig.stats.device_tokens == 30 + 3

@@ -4,7 +4,7 @@ from array import array
 
 import pytest
 
-from trunkline.errors import EngineError
+from trunkline.errors import EngineError, GenerationError
 from trunkline.frontend.prepare import Job
 from trunkline.frontend.request import Options, Request
 from trunkline.frontend.router import Router
@@ -54,6 +54,22 @@ def test_a_request_leaves_the_queue_once_however_it_goes():
         router.abort(job)
     assert router.waiting_by_tenant["team"] == 1
     assert isinstance(generations[2].error, EngineError)
+
+
+def test_a_reply_that_cannot_be_read_fails_alone():
+    class Faulty(IdTokenizer):
+        def token_bytes(self, token):
+            return super().token_bytes(60 // token)
+
+    sent = []
+    router = Router(sent.append, Faulty())
+    broken, sound = (router.submit(make_job(request_id), ignore) for request_id in range(2))
+    events = [Generated(0, 0, [0], None, None), Generated(1, 0, [6], None, "length")]
+    router.dispatch(Report(events, Stats()))
+    assert isinstance(broken.error, GenerationError)
+    assert "ZeroDivisionError" in str(broken.error)
+    assert sent[2:] == [Abort(0)]
+    assert sound.choices[0].take().parts == [Part("text", "10 ")]
 
 
 def test_closing_fails_what_is_open_and_what_comes_later():

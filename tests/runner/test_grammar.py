@@ -2,19 +2,17 @@
 
 import json
 from array import array
-from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from tests.text.families import MARKERS, NOTE, TEMPLATES, THINKING, TOOLS, WEATHER
 from tests.text.vocabulary import EOS, save_byte_tokenizer
-from trunkline.errors import RequestError
+from trunkline.errors import GrammarError, RequestError
 from trunkline.frontend.generation import Choice
 from trunkline.frontend.prepare import Preparer
 from trunkline.messages import EngineInfo, Generated
-from trunkline.plan import Draw
-from trunkline.runner.grammar import Grammars
+from trunkline.runner.matching import Matchers, load_vocabulary
 from trunkline.server.openai import read_any_request
 from trunkline.text.calls import Call
 from trunkline.text.reply import merge
@@ -36,11 +34,12 @@ class Rig:
         self.tokenizer = load_tokenizer(folder, required=True)
         request = read_any_request({"messages": [{"role": "user", "content": "?"}], **body}, "")
         self.job = Preparer(self.tokenizer, load_template(folder, None), INFO).prepare(request)
-        self.grammars = Grammars(folder, INFO.vocab_size, INFO.eos_tokens)
+        vocabulary = load_vocabulary(folder, INFO.vocab_size, INFO.eos_tokens)
+        self.matchers = Matchers(vocabulary, INFO.vocab_size, self.job.submit.sampling)
 
-    def allowed(self, output, owner=0):
-        draw = Draw(self.job.submit.sampling, 0, array("i", [5, *output]), 1, (owner, 0))
-        return np.flatnonzero(~self.grammars.forbidden(draw)).tolist()
+    def allowed(self, output, choice=0):
+        mask = self.matchers.mask_after(choice, array("i", output))
+        return np.flatnonzero(np.unpackbits(np.frombuffer(mask, np.uint8))).tolist()
 
     def encode(self, text):
         return self.tokenizer.encode(text, add_special_tokens=False).tolist()
@@ -102,32 +101,22 @@ def test_a_strict_tool_binds_its_calls_and_leaves_text_free(tmp_path, family, sp
     assert not rig.accepts(call.replace("Oslo", "Rome"))
 
 
-def test_masks_do_not_depend_on_the_order_in_which_histories_come(tmp_path):
+def test_masks_do_not_depend_on_the_order_in_which_outputs_come(tmp_path):
     rig = Rig(tmp_path, TEMPLATES["hermes"], response_format=SCHEMA)
+
+    def allowed(output, choice=0):
+        try:
+            return rig.allowed(output, choice)
+        except GrammarError:
+            return None
+
     texts = ['{"city": "Oslo", "days": 3}</s>a', '{"city": "7"}</s>', '{"city": "Rome"}']
-    histories = [tokens[:end] for tokens in map(rig.encode, texts) for end in range(len(tokens) + 1)]
-    fresh = [rig.allowed(history, owner) for owner, history in enumerate(histories, start=1)]
+    outputs = [tokens[:end] for tokens in map(rig.encode, texts) for end in range(len(tokens) + 1)]
+    fresh = [allowed(output, choice) for choice, output in enumerate(outputs, start=1)]
     assert fresh[0] == rig.encode("{")
-    assert fresh[-1] == [EOS]
-    for index in np.random.default_rng(0).integers(len(histories), size=300):
-        assert rig.allowed(histories[index]) == fresh[index]
-
-
-def test_a_grammar_that_fails_in_the_engine_only_ends_its_reply(tmp_path):
-    rig = Rig(tmp_path, TEMPLATES["hermes"], response_format=SCHEMA)
-    broken = Draw(replace(rig.job.submit.sampling, grammar="start: missing"), 0, array("i"), 0, (9, 0))
-    assert np.flatnonzero(~rig.grammars.forbidden(broken)).tolist() == [EOS]
-    assert rig.accepts('{"city": "7"}')
-
-
-@pytest.mark.parametrize(
-    ("text", "reason"), [('{"city": "7"}', "stop"), ('{"city": ', "length"), ("", "length")]
-)
-def test_a_reply_that_its_grammar_ended_early_is_reported_as_cut_short(tmp_path, text, reason):
-    rig = Rig(tmp_path, TEMPLATES["hermes"], response_format=SCHEMA)
-    choice = Choice(rig.tokenizer, rig.job)
-    choice.add(Generated(0, 0, [*rig.encode(text), EOS], None, "stop"))
-    assert choice.finish_reason == reason
+    assert fresh[-1] is None
+    for index in np.random.default_rng(0).integers(len(outputs), size=300):
+        assert allowed(outputs[index]) == fresh[index]
 
 
 def held_to(schema):

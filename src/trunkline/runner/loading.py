@@ -9,7 +9,7 @@ import torch
 
 from trunkline.errors import StartupError
 from trunkline.kernels.interface import Kernels
-from trunkline.models.config import ModelConfig, read_config
+from trunkline.models.config import ModelConfig, check_context, read_config
 from trunkline.models.families import FAMILIES
 from trunkline.models.interface import Model
 from trunkline.models.layers import Loader
@@ -32,10 +32,7 @@ def load_runner(settings: Settings, folder: Path) -> Runner:
 def open_runner(settings: Settings, folder: Path) -> Runner:
     """With the model loaded, and no cache yet."""
     config = read_model_config(folder)
-    if (settings.max_model_len or 0) > config.max_positions:
-        raise StartupError(
-            f"--max-model-len {settings.max_model_len} is past the model's context of {config.max_positions}"
-        )
+    check_context(config, settings.max_model_len)
     kernels, runner_class = _back_end(settings, config)
     runner = runner_class(load_model(settings, folder, config, kernels), kernels)
     runner.masker = Grammars(folder, config.vocab_size, config.eos_tokens)

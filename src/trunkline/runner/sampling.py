@@ -64,8 +64,8 @@ class Sampler:
 
     def _adjust(self, logits: Tensor, draw: Draw) -> None:
         sampling = draw.sampling
-        if bias := sampling.logit_bias:
-            tokens, amounts = np.fromiter(bias, np.int32), np.fromiter(bias.values(), np.float32)
+        if sampling.bias_arrays:
+            tokens, amounts = sampling.bias_arrays
             logits.index_add_(0, self._upload(tokens), self._upload(amounts))
         if draw.history is None or not sampling.penalized:
             return

@@ -1,5 +1,6 @@
 """Takes requests in, plans steps, and turns their results into events."""
 
+import math
 from collections import deque
 from itertools import count
 from typing import Literal
@@ -207,7 +208,7 @@ class Scheduler:
         """Each choice has drawn its first token."""
         request, path = sequence.request, sequence.path
         assert path is not None
-        if NOT_FINITE in tokens:
+        if NOT_FINITE in tokens or any(math.isnan(score.logprob) for score in request.prompt_scores or ()):
             return self._fail_not_finite(request)
         for pin in request.pins:
             if not self.cache.pins.add(path.tip, pin):
@@ -260,11 +261,21 @@ class Scheduler:
         self._fail(Failed.over_pin_budget(request.id, tokens, used, pins.budget, names))
 
     def _fail_not_finite(self, request: Request) -> None:
+        """Its state is dropped, but for a prefix from which some draw has had finite logits."""
         request.sighting = None
-        for sequence in request.sequences:
-            if sequence.path:
-                sequence.path.keep = False
+        paths = [sequence.path for sequence in request.sequences if sequence.path]
+        hold = self._hold_sound_prefix(request, paths[0])
+        for path in paths:
+            path.keep = False
         self._fail(Failed.not_finite(request.id))
+        if hold:
+            self._launched[-1].retired.append((hold, 0))
+
+    def _hold_sound_prefix(self, request: Request, path: Path) -> Path | None:
+        sound = self.misses.trail.tree.match(path.tip.namespace, request.submit.prompt).length
+        if not sound or (sound == request.prompt_length and not request.prefilled):
+            return None  # a prompt that was finite before has met damaged state
+        return self.cache.share(path, self.cache.tree.boundary(path.tip, sound))
 
     def _fail(self, failure: Failed) -> None:
         self.events.append(failure)
