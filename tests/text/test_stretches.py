@@ -9,6 +9,7 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizer
 from tests.text.vocabulary import save_byte_tokenizer
 from trunkline.records import Namespace
 from trunkline.text import stretches
+from trunkline.text.encoders import RawEncoder
 from trunkline.text.tokenizer import FileTokenizer, load_tokenizer
 
 ANN, BOB = Namespace("ann"), Namespace("bob")
@@ -92,13 +93,13 @@ def tokenizer(tmp_path):
 @pytest.fixture
 def tokenized(monkeypatch):
     """The stretches that reach the library."""
-    texts, tokenize = [], stretches.Stretches._tokenize
+    texts, tokenize = [], RawEncoder.encode
 
     def spy(self, text, **options):
         texts.append(text)
         return tokenize(self, text, **options)
 
-    monkeypatch.setattr(stretches.Stretches, "_tokenize", spy)
+    monkeypatch.setattr(RawEncoder, "encode", spy)
     return texts
 
 

@@ -7,7 +7,7 @@ import itertools
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -25,6 +25,8 @@ from trunkline.text.template import ChatTemplate
 from trunkline.text.tokenizer import Tokenizer
 
 _MAX_MARKS = 8
+# Long tokens, as of white space, let a text cost many seconds and gigabytes before its count is over a limit.
+_MAX_CHARS, _MAX_CHARS_PER_TOKEN = 2**22, 16
 
 _request_ids = itertools.count()
 
@@ -74,10 +76,17 @@ class Preparer:
     ) -> None:
         self._defaults = sampling_defaults or {}
         self._tokenizer = tokenizer
-        self._template = template
+        self._template = template.for_vocabulary(tokenizer.added_tokens)
+        self._chat_tokenizer = tokenizer.for_markup(self._template.markup)
+        self._max_chars = max(_MAX_CHARS, _MAX_CHARS_PER_TOKEN * info.max_model_len)
         self._info = info
         self._eos_tokens = info.eos_tokens | tokenizer.eos_tokens
-        self._constraints = Constraints(tokenizer, template, self._eos_tokens)
+        self._constraints = Constraints(tokenizer, self._template, self._eos_tokens)
+
+    def forget(self, tenant: str) -> None:
+        """Erases what is remembered of a tenant's texts and schemas."""
+        self._tokenizer.forget(tenant)
+        self._constraints.verdicts.forget(tenant)
 
     def prepare(self, request: Request) -> Job:
         options, field = request.options, request.prompt_field
@@ -139,11 +148,12 @@ class Preparer:
         return replace(ahead, submit=replace(ahead.submit, boundaries=self._boundaries(ends)))
 
     def count(self, request: Request, limit: int) -> int:
-        return len(self._encode(request, limit).tokens)
+        return len(self._encode(request, limit, with_places=False).tokens)
 
     def tokenize(self, prompt: Prompt, options: Options, field: str, limit: int) -> Tokens:
         """Refuses text far over `limit` tokens."""
-        return self._encode(Request(prompt, replace(options, cache_prompt=False), "", field), limit).tokens
+        request = Request(prompt, replace(options, cache_prompt=False), "", field)
+        return self._encode(request, limit, with_places=False).tokens
 
     def check_vocabulary(self, tokens: Sequence[int], field: str) -> None:
         if not tokens:
@@ -153,14 +163,17 @@ class Preparer:
             if not 0 <= token < size:
                 raise RequestError(f"{field} has the token id {token}, outside 0 to {size - 1}", field)
 
-    def _encode(self, request: Request, limit: int) -> _Encoded:
+    def _encode(self, request: Request, limit: int, *, with_places: bool = True) -> _Encoded:
         prompt, options, field = request.prompt, request.options, request.prompt_field
         namespace = Namespace(request.tenant, options.cache_salt) if options.cache_prompt else None
         if isinstance(prompt, Conversation):
             marks = prompt.marks[-_MAX_MARKS:]
+            self._refuse_huge_chat(prompt.chat, field, limit)
             text = self._template.render(prompt.chat)
-            self._refuse_if_huge(text, field, limit, namespace)
-            tokens, lengths = self._encode_chat(prompt.chat, text, [mark.place for mark in marks], namespace)
+            self._refuse_huge_text(self._chat_tokenizer, text, field, limit, namespace)
+            inner = [mark.place for mark in marks]
+            places = self._template.locate(prompt.chat, text, inner) if with_places else {}
+            tokens, lengths = self._encode_chat(text, places, namespace)
             pins = [
                 PinRequest(lengths.get(place, 0), options.prefix_ttl if ttl is None else ttl)
                 for place, ttl in marks
@@ -168,7 +181,7 @@ class Preparer:
             thinking = "no" if prompt.chat.continue_final_message else self._template.thinking_after(text)
             encoded = _Encoded(tokens, pins, _ends(lengths), thinking)
         elif isinstance(prompt, str):
-            self._refuse_if_huge(prompt, field, limit, namespace)
+            self._refuse_huge_text(self._tokenizer, prompt, field, limit, namespace)
             adds = options.add_special_tokens and bool(prompt)
             encoded = _Encoded(self._tokenizer.encode(prompt, add_special_tokens=adds, namespace=namespace))
         else:
@@ -177,25 +190,44 @@ class Preparer:
         return encoded
 
     def _encode_chat(
-        self, chat: Chat, text: str, inner: Sequence[Place], namespace: Namespace | None
+        self, text: str, places: Mapping[Place, int], namespace: Namespace | None
     ) -> tuple[Tokens, dict[Place, int]]:
-        places = self._template.locate(chat, text, inner)
-        tokens, lengths = self._tokenizer.encode_with_cuts(text, list(places.values()), namespace=namespace)
+        tokens, lengths = self._chat_tokenizer.encode_with_cuts(
+            text, list(places.values()), namespace=namespace
+        )
         return tokens, dict(zip(places, lengths, strict=True))
 
     def _encode_opening(
         self, chat: Chat, text: str, messages: int, namespace: Namespace | None
     ) -> tuple[Tokens, list[End]]:
         """As far as the end of a chat's first `messages`."""
-        self._refuse_if_huge(text, "messages", self._info.max_model_len, namespace)
-        tokens, lengths = self._encode_chat(chat, text, (), namespace)
+        self._refuse_huge_text(self._chat_tokenizer, text, "messages", self._info.max_model_len, namespace)
+        tokens, lengths = self._encode_chat(text, self._template.locate(chat, text), namespace)
         ends = list(
             itertools.takewhile(lambda end: end.place.is_tool or end.place.number < messages, _ends(lengths))
         )
         return tokens[: ends[-1].tokens if ends else 0], ends
 
-    def _refuse_if_huge(self, text: str, field: str, limit: int, namespace: Namespace | None) -> None:
-        if not (count := self._tokenizer.count_if_far_over(text, limit, namespace=namespace)):
+    def _refuse_huge_chat(self, chat: Chat, field: str, limit: int) -> None:
+        """Before the template has to read it."""
+        if chat.contents.size > self._max_chars:
+            self._refuse_by_size(self._tokenizer, chat.contents.strings, field, limit)
+
+    def _refuse_by_size(self, tokenizer: Tokenizer, texts: Iterable[str], field: str, limit: int) -> NoReturn:
+        """As too long for the context, if its start shows that, since agents then shorten it."""
+        context = self._info.max_model_len
+        if limit == context:
+            start = _first_chars(texts, max(_MAX_CHARS // 4, _MAX_CHARS_PER_TOKEN * context))
+            if count := tokenizer.count_if_over(start, context):
+                raise ContextError.of(field, count, context, exact=False)
+        raise RequestError(f"{field} is too long: the limit is {self._max_chars} characters", field)
+
+    def _refuse_huge_text(
+        self, tokenizer: Tokenizer, text: str, field: str, limit: int, namespace: Namespace | None
+    ) -> None:
+        if len(text) > self._max_chars:
+            self._refuse_by_size(tokenizer, [text], field, limit)
+        if not (count := tokenizer.count_if_far_over(text, limit, namespace=namespace)):
             return
         if limit > self._info.max_model_len:  # a route that only counts has a limit of its own
             raise RequestError(f"{field} has over {count} tokens, where the limit is {limit}", field)
@@ -203,6 +235,7 @@ class Preparer:
 
     def _stable_tokens(self, chat: Chat) -> Tokens:
         """The tokens of `chat`'s messages with which every longer chat will begin too."""
+        self._refuse_huge_chat(chat, "messages", self._info.max_model_len)
         sequels = self._template.render_sequels(chat)
         return _common_prefix(
             self._encode_opening(*sequel, len(chat.messages), None)[0] for sequel in sequels
@@ -225,6 +258,14 @@ class Preparer:
 
 def _ends(lengths: dict[Place, int]) -> list[End]:
     return [End(length, place) for place, length in lengths.items() if place.offset is None]
+
+
+def _first_chars(texts: Iterable[str], chars: int) -> str:
+    pieces = []
+    for text in texts:
+        pieces.append(text[:chars])
+        chars -= len(pieces[-1])
+    return "".join(pieces).encode(errors="replace").decode()  # they have not been checked for surrogates
 
 
 def _common_prefix(sequences: Iterable[Tokens]) -> Tokens:

@@ -14,8 +14,10 @@ Schemas: TypeAlias = Mapping[str, Mapping[str, Any]]  # each tool's parameters, 
 Found: TypeAlias = list[tuple[str, Any]]  # names, with their arguments
 
 _NOT_A_LITERAL = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
-_PYTHON_PIECE = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|[][(){},]""", re.DOTALL)
+# Escapes are passed over outside strings too, or each quote in an unclosed one would be tried as a start.
+_PYTHON_PIECE = re.compile(r""""(?:\\.|[^"\\])*+"|'(?:\\.|[^'\\])*+'|\\['"\\]|[][(){},]""", re.DOTALL)
 _BETWEEN_JSON_CALLS = r'(?:\s*,\s*"id"\s*:\s*"\w*")?[][\s},;]*'
+BRACES_IN_HEAD = 2  # at most, with the one that opens the arguments
 
 
 class Call(NamedTuple):
@@ -32,6 +34,7 @@ def dump(value: Any) -> str:
 def read_arguments(arguments: str) -> dict[str, Any]:
     with contextlib.suppress(ValueError, RecursionError):
         if isinstance(read := json.loads(arguments), dict):
+            dump(read).encode()  # an escape can make a lone surrogate, which would pass for a mark
             return read
     message = f"this model needs a call's arguments to be a JSON object, not {arguments[:100]!r}"
     raise RequestError(message, "messages")
@@ -51,7 +54,7 @@ class CallFormat:
     short_ids: bool = False  # the template insists on nine letters or digits
     # All that comes before a call's arguments, with the name as its group.
     head: re.Pattern[str] | None = re.compile(
-        _BETWEEN_JSON_CALLS + r'\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)'
+        _BETWEEN_JSON_CALLS + r'\{\s*"name"\s*:\s*"([^"\\{]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)'
     )
 
     def write(self, calls: Sequence[Call]) -> str:
@@ -90,11 +93,19 @@ class XmlFormat(CallFormat):
             return []
         properties = schemas.get(function[1], {}).get("properties") or {}
         arguments = {}
-        for key, text in re.findall(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", function[2], re.DOTALL):
+        for key, text in _read_parameters(function[2]):
             types, value = types_of(properties.get(key)), _read_literal(text.strip(), text)
             is_text = "string" in types and not (value is None and "null" in types)
             arguments[key] = text if is_text else value
         return [(function[1], arguments)]
+
+
+def _read_parameters(body: str) -> Iterator[tuple[str, str]]:
+    for parameter in body.split("</parameter>")[:-1]:
+        # The second branch passes over an unclosed tag at once, so that it is not read again from within.
+        tags = re.finditer(r"<parameter=(?:([^>\n]++)>\n?|[^>\n]*)", parameter)
+        if tag := next((tag for tag in tags if tag[1]), None):
+            yield tag[1], parameter[tag.end() :].removesuffix("\n")
 
 
 class PythonFormat(CallFormat):
@@ -199,3 +210,4 @@ LFM = PythonFormat(
     head=None,
 )
 FORMATS = (HERMES, LLAMA, MISTRAL_LIST, MISTRAL, QWEN_XML, LFM)
+CALL_MARKERS = frozenset(marker for calls in FORMATS for marker in calls.markers)

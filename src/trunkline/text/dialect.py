@@ -3,17 +3,22 @@
 Nothing is moved: what a template has no place for becomes text where it stands.
 """
 
+import contextlib
 import hashlib
 import re
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 from trunkline.errors import RequestError
-from trunkline.text.calls import FORMATS, HERMES, LFM, Call, dump, read_arguments
+from trunkline.text.calls import CALL_MARKERS, FORMATS, HERMES, LFM, Call, dump, read_arguments
 from trunkline.text.chat import Chat, Message, Tool
+from trunkline.text.layout import common_characters
+from trunkline.text.markup import Markup
 
+RESULT_MARKERS = ("<tool_response>", "</tool_response>")
 _TOOLS_GUIDE = """You can call these tools:
 {tools}
 
@@ -40,9 +45,11 @@ _TOOL = {
 
 
 class Dialect:
-    def __init__(self, render: Callable[[Chat], str]) -> None:
-        """`render` gives a chat to the template as it is."""
+    def __init__(self, render: Callable[[Chat], str], markup: Markup, *, is_for_tools: bool = False) -> None:
+        """`render` gives a chat to the template as it is. One that `is_for_tools` always gets some."""
         self._render = render
+        self._markup = markup
+        self._usual_tools = [_TOOL] if is_for_tools else []
         self._takes_system = "probe-0" in self._try([_SYSTEM, _USER])
         self._takes_repeats = bool(self._try([_USER, _LATER]))
         self._takes_later_system = bool(
@@ -54,32 +61,84 @@ class Dialect:
         # LFM2's first templates list tools, and leave it to the caller to write earlier calls.
         known = written or (LFM if "Listoftools:" in text else None)
         self._knows_tools = known is not None and "probe-tool" in text and "probe-result" in text
+        self._lists_tools = self._knows_tools or is_for_tools
         self._writes_calls = self._knows_tools and written is not None
         # Mistral's older templates show the system prompt only while the last message is the user's.
         looping = self._try([_SYSTEM, _USER, _CALLING, _RESULT], [_TOOL])
         self._loses_system_in_loops = self._knows_tools and "probe-0" not in looping
         self.calls = known if known and self._knows_tools else HERMES
+        before, between, after, opening, ending = map(markup.mark, (*self.calls.call, *self.calls.around))
+        self._marked_calls = replace(self.calls, call=(before, between, after), around=(opening, ending))
+        self._result_markers = [markup.mark(marker) for marker in RESULT_MARKERS]
         asked, answered = (self._try([_SYSTEM, _USER, *rest]) for rest in ([], [_ANSWER, _LATER]))
         self.rewrites_turns = not answered.startswith(asked)
 
     def render(self, chat: Chat) -> str:
+        """With its control tokens marked."""
         arguments: list[str] = []
         messages = self._join(self._translate(chat, arguments))
-        text = self._render(replace(chat, messages=messages, tools=chat.tools if self._knows_tools else ()))
+        text = self._render(replace(chat, messages=messages, tools=chat.tools if self._lists_tools else ()))
         return _WRITTEN_STAND_IN.sub(lambda found: arguments[int(found[1])], text) if arguments else text
 
-    def _try(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> str:
+    @cached_property
+    def closings(self) -> dict[str, str]:
+        """The markup that follows a message of each role."""
+        asking: Message = {"role": "user", "content": "?"}
+        calling: Message = {"role": "assistant", "content": "", "tool_calls": [Call("1", "f", "{}")]}
+        leads = {"system": [], "user": [], "assistant": [asking], "tool": [asking, calling]}
+        closings = dict.fromkeys(leads, "")
+        for role, lead in leads.items():
+            messages = [*lead, {"role": role, "content": "probe-end", "tool_call_id": "1"}]
+            chats = (Chat(messages, {}, more, tools=self._usual_tools) for more in (False, True))
+            with contextlib.suppress(RequestError):  # some refuse a lone system message
+                ended, going_on = (self.render(chat).partition("probe-end")[2] for chat in chats)
+                closings[role] = self._markup.unmark(ended[: common_characters(ended, going_on)])
+        return closings
+
+    @cached_property
+    def _own_markers(self) -> frozenset[str]:
+        """The control tokens that the model writes within its turn. None of them opens or ends a turn."""
+        thinking = {**_CALLING, "reasoning_content": "probe-reasoning"}
+        ended = partial(self._try, add_generation_prompt=False)
+        asked, called, answered = (
+            ended([_USER, thinking, _RESULT][:length], [_TOOL]) for length in (1, 2, 3)
+        )
+        inside = self._markers_in(called.partition(_USER["content"])[2])[:-1]  # the last may end the turn
+        frames = [
+            ended([_SYSTEM, _USER, _ANSWER, _LATER]) or ended([_USER, _ANSWER, _LATER]),
+            asked.partition(_USER["content"])[2],
+            answered[common_characters(called, answered) :],
+        ]
+        own = set(inside).difference(*map(self._markers_in, frames), RESULT_MARKERS)
+        return self._markup.writable & (own | CALL_MARKERS | self._markup.reasoning | self._markup.idle)
+
+    def _markers_in(self, text: str) -> list[str]:
+        return [found[0] for found in self._markup.find_unmarked(text)]
+
+    def _try(
+        self, messages: Sequence[Message], tools: Sequence[Tool] = (), *, add_generation_prompt: bool = True
+    ) -> str:
+        chat = Chat(messages, {}, add_generation_prompt, tools=tools or self._usual_tools)
         try:
-            return self._render(Chat(messages, tools=tools))
+            return self._markup.unmark(self._render(chat))
         except RequestError:
             return ""
 
+    def _with_own_markers(self, message: Message) -> Message:
+        """A reply that comes back must get the tokens that the model wrote, or it would miss the cache."""
+        marked = dict(message)
+        for key in message.keys() & {"content", "reasoning_content"}:
+            spelled = self._markup.find_unmarked(message[key])
+            own = (found for found in spelled if found[0] in self._own_markers)
+            marked[key] = self._markup.mark_at(message[key], own)
+        return marked
+
     def _with_guide(self, chat: Chat) -> Sequence[Message]:
         """Tools go before the system prompt, which changes more often."""
-        if self._knows_tools or not chat.tools:
+        if self._lists_tools or not chat.tools:
             return chat.messages
         listed = "\n".join(dump(tool["function"]) for tool in chat.tools)
-        guide = _TOOLS_GUIDE.format(tools=listed, example=_EXAMPLE)
+        guide = self._markup.mark(_TOOLS_GUIDE).format(tools=listed, example=self._markup.mark(_EXAMPLE))
         first, *rest = chat.messages
         if first["role"] == "system":
             return [{**first, "content": f"{guide}\n\n{first['content']}"}, *rest]
@@ -88,13 +147,14 @@ class Dialect:
     def _translate(self, chat: Chat, arguments: list[str]) -> Iterator[tuple[Message, bool]]:
         """Each message for the template, and whether it should join a neighbour of the same role."""
         leading = self._takes_system and not (chat.tools and self._loses_system_in_loops)
-        for index, message in enumerate(self._with_guide(chat)):
+        for index, given in enumerate(self._with_guide(chat)):
+            message = self._with_own_markers(given) if given["role"] == "assistant" else given
             role, content = message["role"], message["content"]
             leading = leading and role == "system"
             if role == "system" and not (self._takes_later_system if index else leading):
                 yield {"role": "system" if leading else "user", "content": content}, True
             elif role == "tool" and not self._knows_tools:
-                yield {"role": "user", "content": f"<tool_response>\n{content}\n</tool_response>"}, True
+                yield {"role": "user", "content": f"\n{content}\n".join(self._result_markers)}, True
             elif role == "tool":
                 yield {**message, "tool_call_id": self._id(message["tool_call_id"])}, False
             elif "tool_calls" in message:
@@ -106,7 +166,8 @@ class Dialect:
         rest = {key: value for key, value in message.items() if key != "tool_calls"}
         if not self._writes_calls:
             gap = "\n" if message["content"] and self.calls is HERMES else ""
-            return [{**rest, "content": message["content"] + gap + self.calls.write(message["tool_calls"])}]
+            written = self._marked_calls.write(message["tool_calls"])
+            return [{**rest, "content": message["content"] + gap + written}]
         calls = []
         for call in message["tool_calls"]:
             given: Any = {_STAND_IN: len(arguments)} if self.calls.head else read_arguments(call.arguments)

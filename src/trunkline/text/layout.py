@@ -66,7 +66,7 @@ class Layout:
             return None
         opening = roles.index("user") + 1
         found, expected = self._find_by_tags(Chat(chat.messages[:opening], chat.variables, tools=chat.tools))
-        if not found or expected.split() != self._text[: found[-1][1]].split():
+        if not found or not _same_words(expected, self._text[: found[-1][1]]):
             return None
         cursor = found[-1][1]
         for number in range(opening, len(roles)):
@@ -137,6 +137,11 @@ class Layout:
             if (found := self._text.rfind(tail, start, start + len(piece) + _TAIL_CHARS)) >= 0:
                 return found + len(tail)
         return start + common
+
+
+def _same_words(first: str, second: str) -> bool:
+    start = max(common_characters(first, second) - 1, 0)  # splitting a long text would hold up other threads
+    return first[start:].split() == second[start:].split()
 
 
 def _size(message: Message) -> int:

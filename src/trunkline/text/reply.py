@@ -1,15 +1,13 @@
 """Sorts a reply into reasoning, text and tool calls as it arrives. How it is cut up makes no difference."""
 
-import json
 import re
 import secrets
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from trunkline.text.calls import Call, CallFormat, Schemas, dump
-from trunkline.text.stream import start_of_partial
+from trunkline.text.calls import BRACES_IN_HEAD, Call, CallFormat, Schemas, dump
 
 THINK, END_THINK = "<think>", "</think>"
 
@@ -35,7 +33,6 @@ class Syntax:
     calls: CallFormat | None = None
     schemas: Schemas = field(default_factory=dict)
     parallel: bool = True
-    ends_in_json: bool = False  # a grammar holds the text or the last call's arguments to it
     marker_tokens: Mapping[str, int] = field(default_factory=dict)  # the markers that are single tokens
 
 
@@ -48,14 +45,6 @@ def merge(parts: list[Part]) -> list[Part]:
 
 def text_of(parts: Iterable[Part], kind: Kind) -> str:
     return "".join(part.text for part in parts if part.kind == kind)
-
-
-def ends_in_json(parts: list[Part]) -> bool:
-    try:
-        json.loads(merge(parts)[-1].text, parse_int=str)
-    except (IndexError, ValueError, RecursionError):
-        return False
-    return True
 
 
 def as_message(parts: list[Part]) -> dict[str, Any]:
@@ -119,14 +108,25 @@ class ReplyParser:
             self._parts.append(Part(kind, self._text[:length], *call))
             self._text = self._text[length:]
 
+    def _wait_for(self, is_news: Callable[[str], object]) -> _Steps:
+        """Sets the text aside until a piece comes that matters, or each token would have it read again."""
+        pieces = [self._text]
+        while True:
+            self._text = ""
+            yield
+            pieces.append(self._text)
+            if self._ended or is_news(self._text):
+                break
+        self._text = "".join(pieces)
+
     def _begins_with(self, marker: str) -> Generator[None, None, bool]:
         while len(text := self._text.lstrip()) < len(marker) and marker.startswith(text) and not self._ended:
-            yield
+            yield from self._wait_for(str.strip)
         return text.startswith(marker)
 
     def _skip_space(self) -> _Steps:
-        while not self._text.strip() and not self._ended:
-            yield
+        if not self._text.strip() and not self._ended:
+            yield from self._wait_for(str.strip)
         self._text = self._text.lstrip()
 
     def _pass_until(self, marker: str, kind: Kind) -> Generator[None, None, bool]:
@@ -135,8 +135,8 @@ class ReplyParser:
             if self._ended:
                 self._emit(kind, len(self._text))
                 return False
-            self._emit(kind, len(self._text[: start_of_partial(self._text, marker)].rstrip()))
-            yield
+            self._emit(kind, len(self._text[: _start_of_partial(self._text, marker)].rstrip()))
+            yield from self._wait_for(str.strip if self._text.isspace() else bool)
         self._emit(kind, len(self._text[:start].rstrip()))
         self._text = self._text.lstrip().removeprefix(marker)
         return True
@@ -151,7 +151,7 @@ class ReplyParser:
             elif self._ended or (calls.closer and calls.closer in self._text):
                 break
             else:
-                yield
+                yield from self._wait_in_call(calls)
         body, closer, rest = self._text.partition(calls.closer) if calls.closer else (self._text, "", "")
         streamed = self.call_count > before
         body = calls.leftover(body) if streamed else body
@@ -166,6 +166,21 @@ class ReplyParser:
         self._text = rest
         if self.call_count > before and self._may_go_on:
             yield from self._skip_space()
+
+    def _wait_in_call(self, calls: CallFormat) -> _Steps:
+        """For the closer, or a brace that may end a head."""
+        may_be_head = calls.head is not None and self._text.count("{") < BRACES_IN_HEAD
+        ending = self._text[-len(calls.closer) :] if calls.closer else ""
+
+        def is_news(piece: str) -> bool:
+            nonlocal ending
+            if calls.closer:
+                ending = ending[-len(calls.closer) :] + piece
+                if calls.closer in ending:
+                    return True
+            return may_be_head and "{" in piece
+
+        yield from self._wait_for(is_news)
 
     def _begin_call(self, name: str) -> tuple[str, str]:
         self.call_count += 1
@@ -192,3 +207,11 @@ class ReplyParser:
             if self._ended:
                 return
             yield
+
+
+def _start_of_partial(text: str, marker: str) -> int:
+    """Where the longest ending of `text` that begins `marker` starts; `len(text)` if there is none."""
+    start = text.find(marker[0], max(0, len(text) - len(marker)))
+    while start >= 0 and not marker.startswith(text[start:]):
+        start = text.find(marker[0], start + 1)
+    return len(text) if start < 0 else start

@@ -1,7 +1,9 @@
 """Turns tokens into text as they arrive."""
 
 import codecs
+from bisect import bisect_left
 from collections.abc import Collection, Sequence
+from functools import cached_property
 
 from trunkline.text.tokenizer import Tokenizer
 
@@ -29,7 +31,11 @@ class Detokenizer:
 
 
 class StopScanner:
-    """Holds back text for as long as it may be the start of a stop string."""
+    """Holds back text for as long as it may be the start of a stop string.
+
+    Each character is tried once as a stop's end and ruled out once as a start, however much is held.
+    It is free to make, since one request can have thousands.
+    """
 
     def __init__(self, stops: Sequence[str], *, include_stop: bool = False) -> None:
         self._stops = stops
@@ -46,24 +52,26 @@ class StopScanner:
         if not self._stops:
             return text
         text = self._held + text
-        hits = [(start, start + len(stop)) for stop in self._stops if (start := text.find(stop)) >= 0]
-        if hits:
-            start, end = min(hits)
+        stops = self._sorted_stops
+        if ends := [end for end in range(len(self._held) + 1, len(text) + 1) if text.endswith(stops, 0, end)]:
+            start, end = min(
+                (end - len(stop), end) for end in ends for stop in stops if text.endswith(stop, 0, end)
+            )
             self.found = text[start:end]
             self._held = ""
             return text[: end if self._include_stop else start]
-        safe = min(start_of_partial(text, stop) for stop in self._stops)
+        safe = next(start for start in range(len(text) + 1) if self._begins_a_stop(text[start:]))
         self._held = text[safe:]
         return text[:safe]
+
+    @cached_property
+    def _sorted_stops(self) -> tuple[str, ...]:
+        return tuple(sorted(self._stops))
+
+    def _begins_a_stop(self, text: str) -> bool:
+        index = bisect_left(self._sorted_stops, text)
+        return index < len(self._sorted_stops) and self._sorted_stops[index].startswith(text)
 
     def flush(self) -> str:
         held, self._held = self._held, ""
         return held
-
-
-def start_of_partial(text: str, stop: str) -> int:
-    """Where the longest ending of `text` that begins `stop` starts; `len(text)` if there is none."""
-    start = text.find(stop[0], max(0, len(text) - len(stop)))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return len(text) if start < 0 else start

@@ -4,12 +4,14 @@
 which would cost this process some 300 MiB and several seconds.
 """
 
+import copy
 import re
 from abc import ABC, abstractmethod
 from array import array
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import tokenizers
@@ -17,6 +19,8 @@ import tokenizers
 from trunkline.errors import RequestError, StartupError
 from trunkline.hub import read_json
 from trunkline.records import Namespace, Tokens
+from trunkline.text.encoders import MarkedEncoder, RawEncoder
+from trunkline.text.markup import Markup
 from trunkline.text.stretches import Stretches
 
 _SLICE_CHARS = 2**17
@@ -37,6 +41,7 @@ class Tokenizer(ABC):
 
     special_tokens: frozenset[int] = frozenset()
     eos_tokens: frozenset[int] = frozenset()
+    added_tokens: Mapping[str, bool] = MappingProxyType({})  # each one's spelling, and whether it is special
 
     @abstractmethod
     def encode(
@@ -56,19 +61,29 @@ class Tokenizer(ABC):
     def token_bytes(self, token: int) -> bytes:
         """What a token adds to the text before it. This may be part of a character."""
 
+    def for_markup(self, markup: Markup) -> "Tokenizer":
+        """For rendered chats: only marked spellings become control tokens. `forget` reaches it too."""
+        return self
+
     def count_if_far_over(self, text: str, limit: int, *, namespace: Namespace | None = None) -> int | None:
         """A count above `limit` that a huge text is sure to reach, found without tokenizing all of it.
 
         Tokenizing takes hundreds of bytes for each character, so a text that cannot fit is not tried whole.
         """
-        if namespace is not None and len(text) > _SLICE_CHARS:
+        if len(text) <= _SLICE_CHARS:
+            return None
+        if namespace is not None:
             text = self._not_remembered(text, namespace)
-            if len(text.encode()) <= min(_PLAUSIBLE_BYTES_PER_TOKEN * limit, _SAFE_BYTES):
-                return None  # it may well fit, and then counting would double the work
+        if len(text.encode(errors="surrogatepass")) <= min(_PLAUSIBLE_BYTES_PER_TOKEN * limit, _SAFE_BYTES):
+            return None  # it may well fit, and then counting would double the work
+        return self.count_if_over(text, limit)
+
+    def count_if_over(self, text: str, limit: int) -> int | None:
+        """A lower bound above `limit`, from as few slices of the text as it takes."""
         count = 0
-        for end in range(_SLICE_CHARS, len(text), _SLICE_CHARS):
-            piece = text[end - _SLICE_CHARS : end]
-            count += len(self.encode(piece, add_special_tokens=False)) - _TOKENS_PER_CUT
+        for start in range(0, len(text), _SLICE_CHARS):
+            tokens, _ = self.encode_with_cuts(text[start : start + _SLICE_CHARS], ())
+            count += len(tokens) - _TOKENS_PER_CUT
             if count > limit:
                 return count
         return None
@@ -94,26 +109,31 @@ class FileTokenizer(Tokenizer):
         eos = self._backend.token_to_id(eos_token) if eos_token else None
         self.eos_tokens = frozenset(() if eos is None else (eos,))
         self._is_byte_level = self._spell("Ġ") == " "
-        self._stretches = Stretches(self._backend)
+        self.added_tokens = {entry.content: entry.special for entry in added.values()}
+        self._encoder = RawEncoder(self._backend)
+        self._stretches = Stretches()
+
+    def for_markup(self, markup: Markup) -> Tokenizer:
+        marked = copy.copy(self)
+        marked._encoder = MarkedEncoder(self._backend, markup)
+        return marked
 
     def encode(self, text: str, *, add_special_tokens: bool, namespace: Namespace | None = None) -> Tokens:
-        if namespace is not None and self._stretches.bounds:
-            tokens, _ = self._stretches.encode(namespace, text, ())
-            return self._add_special_tokens(tokens) if add_special_tokens else tokens
+        if not add_special_tokens:
+            return self.encode_with_cuts(text, (), namespace=namespace)[0]
+        if namespace is not None and self._encoder.bounds:
+            return self._add_special_tokens(self._stretches.encode(namespace, self._encoder, text, ())[0])
         # Only the batch calls release the interpreter lock.
-        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=True)
         return array("i", encoding.ids)
 
     def encode_with_cuts(
         self, text: str, cuts: Sequence[int], *, namespace: Namespace | None = None
     ) -> tuple[Tokens, list[int]]:
-        if namespace is not None and self._stretches.bounds:
-            return self._stretches.encode(namespace, text, cuts)
-        if not cuts:
-            return self.encode(text, add_special_tokens=False), []
-        (encoding,) = self._backend.encode_batch([text], add_special_tokens=False)
-        ends = [end for _, end in encoding.offsets]
-        return array("i", encoding.ids), [bisect_right(ends, cut) for cut in cuts]
+        if namespace is not None and self._encoder.bounds:
+            return self._stretches.encode(namespace, self._encoder, text, cuts)
+        tokens, ends = self._encoder.encode(text, with_ends=bool(cuts))
+        return tokens, [bisect_right(ends or (), cut) for cut in cuts]
 
     def forget(self, tenant: str) -> None:
         self._stretches.forget(tenant)
@@ -129,11 +149,11 @@ class FileTokenizer(Tokenizer):
         return known
 
     def _not_remembered(self, text: str, namespace: Namespace) -> str:
-        return self._stretches.not_remembered(namespace, text) if self._stretches.bounds else text
+        return self._stretches.not_remembered(namespace, self._encoder, text)
 
     def _add_special_tokens(self, tokens: Tokens) -> Tokens:
         """Puts `tokens` in the place of a text that is one token long."""
-        sample = self._backend.encode(min(self._stretches.bounds))
+        sample = self._backend.encode(min(self._encoder.bounds))
         place = sample.special_tokens_mask.index(0)
         return array("i", sample.ids[:place]) + tokens + array("i", sample.ids[place + 1 :])
 

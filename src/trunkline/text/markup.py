@@ -1,0 +1,101 @@
+"""Tells the control tokens that a template writes from the same characters in users' text.
+
+A control token's spelling is *marked* wherever it comes from the template: in its source, and in `bos_token`
+and the like. A mark is a lone surrogate in the place of the first character. No valid text holds one, and it
+changes no length. Only marked spellings become control tokens, so users' text needs no escaping, and stays
+text however a template cuts or joins it.
+"""
+
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+
+from trunkline.text.words import Words
+
+_FIRST_SURROGATE = 0xD800
+_ROLES = frozenset({"system", "user", "assistant", "tool"})
+_WORD = re.compile(r"[^\W\d_]+")
+_SIGN = re.compile(r"\W")
+_BRACKETED = re.compile(r"[^\w\s].*[^\W\d_].*[^\w\s]")
+_BARRED = re.compile(r"<[|\uff5c].*[|\uff5c]>")
+_REASONING = re.compile("think|thought|reason", re.IGNORECASE)
+_PLACEHOLDER = re.compile(r"[{%]")
+
+
+class Markup:
+    def __init__(
+        self, added: Mapping[str, bool], literals: Sequence[str] = (), ours: Collection[str] = ()
+    ) -> None:
+        """`added` has a vocabulary's added tokens, and whether each is special.
+
+        `literals` are the strings in a template's source, and `ours` what we write on its behalf.
+        """
+        special = {token for token in added if added[token] and token.strip() and token not in _ROLES}
+        # Of the others, some are markup, as Qwen's <tool_call>, and some are words, as Gemma's <table>.
+        bracketed = set(filter(_BRACKETED.fullmatch, added)) - special
+        candidates = special | bracketed
+        source = "\0".join(literals)
+        written = {found[0] for found in Words(candidates).find(source)}
+        pieces = _Pieces(source, written)
+        self.composable = frozenset(
+            token for token in candidates if pieces.spell(token) and (token in special or pieces.begin(token))
+        )
+        self.reasoning = frozenset(filter(_REASONING.search, candidates))
+        known = written | self.composable | self.reasoning | candidates.intersection(ours)
+        # A model can write these in a reply's text, and they have no part in its chats' structure.
+        self.idle = frozenset(filter(_BARRED.fullmatch, bracketed)) - known
+        self.writable = frozenset(known | self.idle)
+        self.control = frozenset(special | self.writable)
+        openers = sorted({token[0] for token in self.writable})
+        self._marks = {opener: chr(_FIRST_SURROGATE + number) for number, opener in enumerate(openers)}
+        self._control, self._composable = Words(self.control), Words(self.composable)
+        self._writable = Words(self.writable)
+        self._marked = Words([self._marks[token[0]] + token[1:] for token in self.writable])
+
+    def mark(self, text: str) -> str:
+        """For text that is the template's or ours."""
+        return self.mark_at(text, self._writable.find(text))
+
+    def mark_at(self, text: str, spellings: Iterable[re.Match[str]]) -> str:
+        pieces, start = [], 0
+        for spelling in spellings:
+            pieces += [text[start : spelling.start()], self._marks[spelling[0][0]]]
+            start = spelling.start() + 1
+        return "".join([*pieces, text[start:]])
+
+    def unmark(self, text: str) -> str:
+        for opener, mark in self._marks.items():
+            text = text.replace(mark, opener)
+        return text
+
+    def find_marked(self, text: str) -> Iterator[re.Match[str]]:
+        return self._marked.find(text)
+
+    def find_unmarked(self, text: str) -> Iterator[re.Match[str]]:
+        return self._control.find(text)
+
+    def find_composable(self, text: str) -> Iterator[re.Match[str]]:
+        """Unmarked spellings that the template may have put together, as in `'<|' + role + '|>'`."""
+        return self._composable.find(text)
+
+
+class _Pieces:
+    """What a template's source has besides whole control tokens."""
+
+    def __init__(self, source: str, tokens: Collection[str]) -> None:
+        for token in sorted(tokens, key=len, reverse=True):
+            source = source.replace(token, "\0")
+        self._text = _PLACEHOLDER.sub("\0", source) + "\0"
+        self._characters = set(source)
+        self._words = {"", *_ROLES, *_WORD.findall(self._text.lower())}
+
+    def spell(self, token: str) -> bool:
+        if token[0].isalnum() or not self._characters.issuperset(_SIGN.findall(token)):
+            return False
+        return all(map(self._has_word, _WORD.findall(token.lower())))
+
+    def begin(self, token: str) -> bool:
+        """Whether one of them breaks off inside `token`."""
+        return any(token[:length] + "\0" in self._text for length in range(2, len(token)))
+
+    def _has_word(self, word: str) -> bool:
+        return any(word[:cut] in self._words and word[cut:] in self._words for cut in range(len(word)))

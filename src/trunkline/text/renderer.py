@@ -1,0 +1,92 @@
+"""Gives a chat to one template as it is, with the variables that transformers would give it."""
+
+import secrets
+from collections.abc import Mapping
+from typing import Any
+
+from trunkline.errors import RequestError
+from trunkline.text.chat import Chat, Message
+from trunkline.text.markup import Markup
+from trunkline.text.sandbox import LimitError, Program
+
+_RESERVED_VARIABLES = frozenset(
+    {"messages", "tools", "documents", "conversations", "chat_template", "return_assistant_tokens_mask"}
+    | {"add_generation_prompt", "continue_final_message"}
+)
+_END_OF_FINAL = secrets.token_hex(8)
+
+
+class Renderer:
+    def __init__(self, source: str | None, special_tokens: Mapping[str, str], markup: Markup) -> None:
+        self._markup = markup
+        self._special_tokens = {name: markup.mark(token) for name, token in special_tokens.items()}
+        self._program = None if source is None else Program(source, markup.mark)
+        self.literals = self._program.literals if self._program else []
+
+    def render(self, chat: Chat) -> str:
+        """With the control tokens that the template writes marked."""
+        if reserved := _RESERVED_VARIABLES.intersection(chat.variables):
+            raise RequestError(f"chat_template_kwargs cannot set {min(reserved)}", "chat_template_kwargs")
+        return self._mark_composed(chat, self._run(chat))
+
+    def _mark_composed(self, chat: Chat, text: str) -> str:
+        """A token that the template puts together is still there when the chat's strings cannot begin one."""
+        spelled = list(self._markup.find_composable(text))
+        openers = {found[0][0] for found in spelled}
+        if not any(opener in string for opener in openers for string in chat.contents.strings):
+            return self._markup.mark_at(text, spelled)
+
+        def mute(string: str) -> str:
+            for opener in openers:
+                string = string.replace(opener, "_")
+            return string
+
+        muted = self._run(chat.with_strings(mute))
+        composed = list(self._markup.find_composable(muted))
+        if [found[0] for found in composed] == [found[0] for found in spelled]:
+            return self._markup.mark_at(text, spelled)
+        if composed and len(muted) != len(text):
+            problem = "the chat spells a control token that cannot be told from the chat template's own"
+            raise RequestError(problem, "messages")
+        spans = {found.span() for found in composed}
+        return self._markup.mark_at(text, (found for found in spelled if found.span() in spans))
+
+    def _run(self, chat: Chat) -> str:
+        if self._program is None:
+            raise RequestError("this model has no chat template: give one with --chat-template", "messages")
+        variables, size = self._variables(chat), chat.contents.size
+        try:
+            text = self._program.run(variables, size)
+        except LimitError as error:
+            raise RequestError(f"the chat template was stopped: {error}", "messages") from None
+        except Exception as error:  # a template is a program, and can raise anything
+            cause = self._markup.unmark(str(error)[:300]).partition("\n")[0] or type(error).__name__
+            raise RequestError(f"the chat template refused these messages: {cause}", "messages") from None
+        return _cut_after_final(text, chat.messages[-1]) if chat.continue_final_message else text
+
+    def _variables(self, chat: Chat) -> dict[str, Any]:
+        messages = [
+            {"thinking": message["reasoning_content"], **message}
+            if "reasoning_content" in message
+            else message
+            for message in chat.messages
+        ]
+        if chat.continue_final_message:
+            messages[-1] = {**messages[-1], "content": f"{messages[-1]['content']}{_END_OF_FINAL} "}
+        return {
+            **self._special_tokens,
+            **chat.variables,
+            "messages": messages,
+            "tools": list(chat.tools) or None,
+            "documents": None,
+            "add_generation_prompt": chat.add_generation_prompt and not chat.continue_final_message,
+        }
+
+
+def _cut_after_final(text: str, final: Message) -> str:
+    """The space after the tag shows whether the template trims."""
+    before, found, after = text.rpartition(_END_OF_FINAL)
+    if not found or final["content"].strip() not in before:
+        problem = "the chat template does not write the final message as it is, so it cannot be continued"
+        raise RequestError(problem, "continue_final_message")
+    return before if after.startswith(" ") else before.rstrip()
