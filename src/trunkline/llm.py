@@ -267,7 +267,7 @@ def _make_reply(generation: Generation) -> Reply:
                 text=message["content"],
                 token_ids=tokens,
                 finish_reason=reason,
-                logprobs=scores if scored else None,
+                logprobs=list(scores) if scored else None,
                 reasoning=message.get("reasoning_content", ""),
                 tool_calls=calls,
             )
@@ -276,7 +276,7 @@ def _make_reply(generation: Generation) -> Reply:
         **vars(choices[0]),
         choices=choices,
         prompt_token_ids=generation.prompt.tolist(),
-        prompt_logprobs=generation.prompt_scores,
+        prompt_logprobs=None if generation.prompt_scores is None else list(generation.prompt_scores),
         cache=generation.cache,
         speculation=generation.speculation,
         miss=generation.miss,
