@@ -4,13 +4,14 @@ from dataclasses import replace
 import pytest
 
 from tests.text.vocabulary import BOS, EOS, TEMPLATE, save_byte_tokenizer
-from trunkline.errors import RequestError
+from trunkline.errors import ContextError, RequestError
 from trunkline.frontend.conversation import CHAT_FIELDS, read_conversation
 from trunkline.frontend.fields import record
 from trunkline.frontend.prepare import Preparer
 from trunkline.frontend.request import Options, Request, read_prefix
 from trunkline.messages import EngineInfo
 from trunkline.records import common_length
+from trunkline.text.encoders import RawEncoder
 from trunkline.text.template import load_template
 from trunkline.text.tokenizer import load_tokenizer
 
@@ -131,3 +132,40 @@ def test_both_the_models_and_the_tokenizers_end_tokens_stop_unless_ignored(tmp_p
 
     assert stops() == {7, 9, EOS}
     assert stops(ignore_eos=True) == {7}
+
+
+def conversation_of(content, **fields):
+    return read_conversation(record(CHAT_FIELDS).check({"messages": [say("user", content)], **fields}, ""))
+
+
+@pytest.fixture
+def tokenized_chars(monkeypatch):
+    lengths, encode = [], RawEncoder.encode
+
+    def spy(self, text, **options):
+        lengths.append(len(text))
+        return encode(self, text, **options)
+
+    monkeypatch.setattr(RawEncoder, "encode", spy)
+    return lengths
+
+
+@pytest.mark.parametrize("piece", ["x", " ", "\u0301", "<s>"])
+def test_a_huge_text_is_refused_without_being_tokenized(tmp_path, tokenized_chars, piece):
+    preparer, _ = make(tmp_path)
+    text = piece * (5_000_000 // len(piece))
+    for prompt in (text, conversation_of(text), conversation_of("", chat_template_kwargs={text: 1})):
+        with pytest.raises(RequestError, match="the limit is 4194304 characters"):
+            preparer.count(Request(prompt, Options()), 2**20)
+    assert not tokenized_chars
+
+
+@pytest.mark.parametrize("length", [300, 300_000, 5_000_000])
+def test_an_over_long_prompt_is_refused_with_its_figures(tmp_path, tokenized_chars, length):
+    preparer, _ = make(tmp_path)
+    with pytest.raises(ContextError) as refusal:
+        preparer.prepare(Request(conversation_of("x" * length), Options()))
+    whole = length + len("..user\n.\n.assistant\n")
+    assert (refusal.value.limit, refusal.value.exact) == (200, length == 300)
+    assert refusal.value.tokens == whole if refusal.value.exact else 200 < refusal.value.tokens < whole
+    assert sum(tokenized_chars) < 200_000

@@ -87,3 +87,32 @@ def test_json_arguments_are_passed_on_before_the_call_ends():
     (first,) = parser.add('<tool_call>\n{"name": "note", "arguments": {"text": "a')
     (second,) = parser.add("b")
     assert (first.name, first.text, second.text, second.id) == ("note", '{"text": "a', "b", first.id)
+
+
+@pytest.mark.parametrize(
+    ("syntax", "opening", "piece"),
+    [
+        (Syntax(thinking="maybe"), "", "\n"),
+        (Syntax(thinking="begun"), "", " "),
+        (Syntax(thinking="begun"), "a", " "),
+        (Syntax(calls=HERMES), "a", "\n"),
+        (Syntax(calls=HERMES), "<tool_call>", " ,"),
+        (Syntax(calls=HERMES), "<tool_call>", "{"),
+        (Syntax(calls=QWEN_XML), "<tool_call>", "<parameter=a>"),
+        (Syntax(calls=LLAMA), '{"name": "', "a"),
+    ],
+)
+def test_text_that_is_held_back_is_not_read_again_for_each_token(syntax, opening, piece):
+    parser, read = ReplyParser(syntax), 0
+    parser.add(opening)
+    for _ in range(1000):
+        parser.add(piece)
+        read += len(parser._text)
+    assert read < 1000 * 20
+
+
+def test_a_call_is_read_past_any_number_of_unclosed_tags_and_quotes():
+    body = "<parameter=" * 20_000 + "\n<parameter=text>\nhi\n</parameter>" + "<parameter=a>" * 20_000
+    assert QWEN_XML.read(f"<function=note>{body}</function>", SCHEMAS) == [("note", {"text": "hi"})]
+    unclosed = '"' + '\\"' * 50_000
+    assert [name for name, _ in LFM.read(f"[note(text={unclosed}), note(text=1)]", SCHEMAS)] == ["note"] * 2

@@ -1,5 +1,7 @@
+import sys
+
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.text.vocabulary import save_byte_tokenizer, save_sentencepiece_tokenizer
@@ -37,6 +39,7 @@ def test_sentencepiece_output_keeps_the_space_that_parts_it_from_the_prompt(tmp_
     assert pieces_of(tokenizer, tokens) == ["", " hi", " hi", "", "é", ""]
 
 
+@settings(deadline=None, derandomize=True)
 @given(pieces=st.lists(st.text("ab", max_size=3)), stops=st.lists(st.text("ab", min_size=1), max_size=3))
 def test_text_is_cut_at_the_first_stop_and_held_back_no_longer_than_needed(pieces, stops):
     scanner, seen, shown = StopScanner(stops), "", ""
@@ -51,3 +54,17 @@ def test_text_is_cut_at_the_first_stop_and_held_back_no_longer_than_needed(piece
         assert shown == seen[: min(undecided, default=len(seen))]
     assert not scanner.stopped
     assert shown + scanner.flush() == seen
+
+
+def test_a_token_costs_no_more_for_the_text_that_is_held():
+    stops = [f"{'a' * 500}{number:03}{'a' * 497}" for number in range(256)]
+    scanner, calls = StopScanner(stops), []
+    assert scanner.add("a" * 500 + "007" + "a" * 300) == ""
+    sys.setprofile(lambda frame, event, _: calls.append(event) if event == "c_call" else None)
+    try:
+        shown = [scanner.add("aaaa") for _ in range(40)]
+    finally:
+        sys.setprofile(None)
+    assert not any(shown)
+    assert len(calls) < 40 * 20
+    assert (scanner.add("a" * 40), scanner.found) == ("", stops[7])

@@ -1,5 +1,9 @@
-import pytest
+import json
 
+import pytest
+from transformers import PreTrainedTokenizerFast
+
+from tests.text.families import TOOLS
 from tests.text.vocabulary import save_byte_tokenizer
 from trunkline.errors import RequestError, StartupError
 from trunkline.text.template import Chat, load_template
@@ -56,3 +60,47 @@ def test_a_templates_last_blank_line_counts_and_is_warned_of(tmp_path, caplog):
     template = load_template(tmp_path, tmp_path / "mine.jinja")
     assert template.render(Chat([{"role": "user", "content": "hi"}])) == "assistant\n"
     assert "ends with blank lines" in caplog.text
+
+
+NAMED = [{"name": "tool_use", "template": "T{{ tools | tojson }}"}, {"name": "default", "template": "D"}]
+TOOL_FILE = "additional_chat_templates/tool_use.jinja"
+
+
+@pytest.mark.parametrize(
+    ("configured", "files"),
+    [
+        (NAMED, {}),
+        (NAMED, {"chat_template.jinja": "F"}),
+        (NAMED, {"chat_template.jinja": "F", TOOL_FILE: "G{{ tools | length }}"}),
+        ("C", {"additional_chat_templates/default.jinja": "E", "chat_template.jinja": "F"}),
+        ("C", {"chat_template.json": '{"chat_template": "J"}'}),
+    ],
+)
+def test_templates_are_ranked_and_chosen_as_in_transformers(tmp_path, configured, files):
+    save_byte_tokenizer(tmp_path, template=configured)
+    config = json.loads((tmp_path / "tokenizer_config.json").read_text()) | {"bos_token": "<s>"}
+    (tmp_path / "additional_chat_templates").mkdir()
+    for name, content in (files | {"tokenizer_config.json": json.dumps(config)}).items():
+        (tmp_path / name).write_text(content)
+    ours, theirs = load_template(tmp_path, None), PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    for tools in (None, TOOLS):
+        expected = theirs.apply_chat_template(HELLO.messages, tools=tools, tokenize=False)
+        assert ours.render(Chat(HELLO.messages, tools=tools or ())) == expected
+
+
+@pytest.mark.parametrize(("configured", "has_processor"), [(None, False), ("C", True)])
+def test_chat_template_json_is_a_processors_first_choice_and_anyones_last(
+    tmp_path, configured, has_processor
+):
+    save_byte_tokenizer(tmp_path, template=configured)
+    (tmp_path / "chat_template.json").write_text('{"chat_template": "J"}', encoding="utf-8-sig")
+    if has_processor:
+        (tmp_path / "preprocessor_config.json").write_text("{}")
+    assert load_template(tmp_path, None).render(HELLO) == "J"
+
+
+@pytest.mark.parametrize("configured", [7, ["T"], [{"name": "default"}]])
+def test_a_malformed_list_of_templates_is_named(tmp_path, configured):
+    save_byte_tokenizer(tmp_path, template=configured)
+    with pytest.raises(StartupError, match=r"tokenizer_config\.json: chat_template must be"):
+        load_template(tmp_path, None)

@@ -100,9 +100,8 @@ class Dialect:
         """The control tokens that the model writes within its turn. None of them opens or ends a turn."""
         thinking = {**_CALLING, "reasoning_content": "probe-reasoning"}
         ended = partial(self._try, add_generation_prompt=False)
-        asked, called, answered = (
-            ended([_USER, thinking, _RESULT][:length], [_TOOL]) for length in (1, 2, 3)
-        )
+        loop: list[Message] = [_USER, thinking, _RESULT]
+        asked, called, answered = (ended(loop[:length], [_TOOL]) for length in (1, 2, 3))
         inside = self._markers_in(called.partition(_USER["content"])[2])[:-1]  # the last may end the turn
         frames = [
             ended([_SYSTEM, _USER, _ANSWER, _LATER]) or ended([_USER, _ANSWER, _LATER]),

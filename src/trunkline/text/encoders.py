@@ -4,8 +4,8 @@ import re
 import secrets
 from array import array
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import tokenizers
 
@@ -152,5 +152,7 @@ def _encode(backend: tokenizers.Tokenizer, text: str, *, with_ends: bool) -> Enc
     if not with_ends:
         return Encoded(tokens, None)
     is_short = len(tokens) <= _MAX_OFFSETS_AT_ONCE
-    offsets = encoding.offsets if is_short else map(encoding.token_to_chars, range(len(tokens)))
+    offsets: Iterable[Any] = (
+        encoding.offsets if is_short else map(encoding.token_to_chars, range(len(tokens)))
+    )
     return Encoded(tokens, array("i", [end for _, end in offsets]))

@@ -5,10 +5,12 @@ A template is a program, and a request chooses its input: a loop's length, or a 
 
 import json
 import math
+import re
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from datetime import datetime
+from types import BuiltinMethodType
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, nodes, pass_context
@@ -24,6 +26,7 @@ _LENGTH, _LENGTH_PER_SIZE = 2**21, 8
 _REWRITES = 8  # a macro's output is written again by each of its callers
 _MAX_INTEGER_BITS = 2**14
 _SEQUENCES = (str, list, tuple)
+_GIVEN_WIDTH = re.compile(r"%[-#0 +.]?\*|\{\w{0,32}:[^{}]{0,8}\{")  # in a format, as in `%*s` and `{:>{}}`
 
 
 class LimitError(Exception):
@@ -90,9 +93,22 @@ def _check_growth(operation: str, text: str, args: tuple[Any, ...]) -> None:
             growth = len(text) * len(items)
         case "center" | "ljust" | "rjust" | "zfill", (int(width), *_):
             growth = width
+        case "format", _ if _GIVEN_WIDTH.search(text):
+            growth = max((value for value in args if isinstance(value, int)), default=0)
         case "expandtabs", (int(width),):
             growth = width * text.count("\t")
     _budget.get().check_length(growth)
+
+
+def _check_product(operator: str, left: Any, right: Any) -> None:
+    if isinstance(left, int) and isinstance(right, int):
+        bits = math.log2(abs(left) or 1)
+        if (bits * right if operator == "**" else bits + right.bit_length()) > _MAX_INTEGER_BITS:
+            raise LimitError(f"it made a number of over {_MAX_INTEGER_BITS} bits")
+    for repeated, times in ((left, right), (right, left)):
+        if isinstance(repeated, _SEQUENCES) and isinstance(times, int):
+            _budget.get().check_length(len(repeated) * times)
+            _budget.get().write(len(repeated) * max(times, 0))
 
 
 def _replace(text: Any, old: Any, new: Any, count: int | None = None) -> str:
@@ -156,8 +172,8 @@ class _GenerationTag(Extension):
 
 
 class _Environment(ImmutableSandboxedEnvironment):
-    intercepted_binops = frozenset({"*", "**"})
-    concat = staticmethod(_concat)  # type: ignore[assignment]
+    intercepted_binops = frozenset({"*", "**", "%"})
+    concat = staticmethod(_concat)
 
     def __init__(self) -> None:
         extensions = [_GenerationTag, loopcontrols]
@@ -167,11 +183,12 @@ class _Environment(ImmutableSandboxedEnvironment):
         self.globals["raise_exception"] = _raise_exception
         self.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         for value in (*args, *kwargs.values()):
             _checked(value)
-        if args and isinstance(text := getattr(function, "__self__", None), str):
-            _check_growth(function.__name__, text, args)
+        method = getattr(function, "__wrapped__", function)  # the sandbox wraps `str.format`
+        if args and isinstance(method, BuiltinMethodType) and isinstance(method.__self__, str):
+            _check_growth(method.__name__, method.__self__, args)
         return _checked(super().call(context, function, *args, **kwargs))
 
     def call_test(self, *args: Any, **kwargs: Any) -> Any:
@@ -180,14 +197,10 @@ class _Environment(ImmutableSandboxedEnvironment):
         return super().call_test(*args, **kwargs)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        if isinstance(left, int) and isinstance(right, int):
-            bits = math.log2(abs(left) or 1)
-            if (bits * right if operator == "**" else bits + right.bit_length()) > _MAX_INTEGER_BITS:
-                raise LimitError(f"it made a number of over {_MAX_INTEGER_BITS} bits")
-        for repeated, times in ((left, right), (right, left)):
-            if isinstance(repeated, _SEQUENCES) and isinstance(times, int):
-                _budget.get().check_length(len(repeated) * times)
-                _budget.get().write(len(repeated) * max(times, 0))
+        if operator != "%":
+            _check_product(operator, left, right)
+        elif isinstance(left, str) and isinstance(right, tuple):
+            _check_growth("format", left, right)
         return super().call_binop(context, operator, left, right)
 
 
