@@ -154,7 +154,7 @@ class Prefilled:
 
     request_id: int
     cache: CacheUsage
-    prompt_scores: list[Score] | None  # for prompt[1:], if asked for
+    prompt_scores: Sequence[Score] | None  # for prompt[1:], if asked for
     miss: Miss | None = None
 
 

@@ -1,9 +1,9 @@
 """Plain values that every room shares."""
 
 from array import array
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -74,6 +74,47 @@ class Score(NamedTuple):
 
     logprob: float
     top: list[tuple[int, float]]  # (token, log-probability), likeliest first
+
+
+class PackedScores(Sequence[Score]):
+    """A run of scores in flat arrays: as objects, a million take a second to send, and long to free."""
+
+    def __init__(self) -> None:
+        self._logprobs = array("d")
+        self._top_starts = array("q", [0])
+        self._top_tokens = array("i")
+        self._top_logprobs = array("d")
+
+    def append(self, score: Score) -> None:
+        self._logprobs.append(score.logprob)
+        self._top_tokens.extend([token for token, _ in score.top])
+        self._top_logprobs.extend([logprob for _, logprob in score.top])
+        self._top_starts.append(len(self._top_tokens))
+
+    def extend(self, scores: Iterable[Score]) -> None:
+        for score in scores:
+            self.append(score)
+
+    def has_nan(self) -> bool:
+        return bool(np.isnan(self._logprobs).any())
+
+    def __len__(self) -> int:
+        return len(self._logprobs)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and list(self) == list(other)
+
+    @overload
+    def __getitem__(self, index: int) -> Score: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Score]: ...
+    def __getitem__(self, index: int | slice) -> Score | list[Score]:
+        position = range(len(self))[index]
+        if isinstance(position, range):
+            return [self[each] for each in position]
+        top = slice(self._top_starts[position], self._top_starts[position + 1])
+        pairs = zip(self._top_tokens[top], self._top_logprobs[top], strict=True)
+        return Score(self._logprobs[position], list(pairs))
 
 
 @dataclass(frozen=True, slots=True)

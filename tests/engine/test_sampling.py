@@ -89,7 +89,7 @@ def poisoned(tmp_path_factory):
 @pytest.mark.parametrize(("shared", "after"), [(3, 1), (100, 1), (100, 30)])
 def test_a_nan_after_a_shared_prefix_fails_only_its_own_request(poisoned, dtype, shared, after):
     rig, prefix = Rig(poisoned, dtype=dtype), random_tokens(shared, 0)
-    broken, sound = rig.submit(prefix + [0] + [7] * after), rig.submit(prefix + random_tokens(10, 1))
+    broken, sound = rig.submit(prefix + [0] + [7] * after), rig.submit(prefix + random_tokens(40, 1))
     rig.finish()
     alone = rig.ask(sound.prompt, use_cache=False)
     assert (broken.failure, sound.failure, sound.cache.in_flight) == ("not_finite", None, shared)

@@ -8,7 +8,7 @@ from tests.text.vocabulary import EOS, TEMPLATE, save_byte_tokenizer
 from trunkline.frontend.prepare import Preparer
 from trunkline.frontend.read_ahead import ReadAhead
 from trunkline.frontend.router import Router
-from trunkline.messages import Abort, EngineInfo, Generated, Report, Stats
+from trunkline.messages import Abort, EngineInfo, Flushed, Generated, Report, Stats
 from trunkline.server.openai import read_any_request
 from trunkline.text.template import load_template
 from trunkline.text.tokenizer import load_tokenizer
@@ -27,11 +27,12 @@ class Rig:
         self.router = Router(self.commands.put, self.tokenizer)
         self.read_ahead = ReadAhead(self.preparer, self.router)
 
-    def answer(self, text, **body):
+    def answer(self, text, meanwhile=lambda: None, **body):
         request = read_any_request({"messages": [{"role": "user", "content": "?"}], **body}, "ann")
         with self.read_ahead.paused():
             generation = self.router.submit(self.preparer.prepare(request), lambda *_: None)
             self.finish(self.next(), [*self.tokenizer.encode(text, add_special_tokens=False), EOS])
+            meanwhile()
             self.read_ahead.offer(generation)
 
     def next(self):
@@ -69,6 +70,33 @@ def test_a_flush_is_not_undone_by_a_reading(tmp_path):
     rig.read_ahead.forget("ann")
     assert rig.next() == Abort(reading.request_id)
     rig.assert_rests()
+
+
+@pytest.mark.parametrize(("tenant", "is_read"), [("ann", False), ("bob", True)])
+def test_a_reply_that_was_open_at_its_tenants_flush_is_not_read(tmp_path, tenant, is_read):
+    rig = Rig(tmp_path)
+    rig.answer("<think>hm</think>Yes.", lambda: rig.router.dispatch(Report([Flushed(-1, tenant)], Stats())))
+    if is_read:
+        reading = rig.next()
+        assert reading.repeats is not None
+        rig.finish(reading, [])
+    rig.assert_rests()
+
+
+def test_a_flush_while_the_next_turn_is_tokenized_erases_that_text_too(tmp_path, monkeypatch):
+    rig, calls = Rig(tmp_path), []
+    prepare = rig.preparer.prepare_next_turn
+
+    def flush_and_prepare(*arguments):
+        rig.router.dispatch(Report([Flushed(-1, "ann")], Stats()))
+        calls.append("prepared")
+        return prepare(*arguments)
+
+    monkeypatch.setattr(rig.preparer, "prepare_next_turn", flush_and_prepare)
+    monkeypatch.setattr(rig.tokenizer, "forget", calls.append)
+    rig.answer("<think>hm</think>Yes.")
+    rig.assert_rests()
+    assert calls == ["ann", "prepared", "ann"]
 
 
 @pytest.mark.parametrize(

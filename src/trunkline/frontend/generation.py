@@ -6,13 +6,13 @@ and costs no more memory than its finished reply.
 
 import time
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from trunkline.errors import TrunklineError
 from trunkline.frontend.prepare import Job
 from trunkline.messages import Event, Generated
-from trunkline.records import CacheUsage, Score, Speculation
+from trunkline.records import CacheUsage, PackedScores, Score, Speculation
 from trunkline.text.reply import Part, ReplyParser, merge
 from trunkline.text.stream import Detokenizer, StopScanner
 from trunkline.text.tokenizer import Tokenizer
@@ -20,6 +20,7 @@ from trunkline.text.tokenizer import Tokenizer
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
 # Called once an event has been applied, or with None once the generation has failed.
 Listener: TypeAlias = Callable[["Generation", Event | None], None]
+_NO_SCORES = PackedScores()  # never added to: it spares each chunk of a stream four arrays
 
 
 class Output(NamedTuple):
@@ -27,7 +28,7 @@ class Output(NamedTuple):
 
     parts: list[Part]
     tokens: list[int]
-    scores: list[Score]  # empty unless asked for
+    scores: Sequence[Score]  # empty unless asked for
     offsets: list[int]  # where each token starts in the choice's whole text
     finish_reason: FinishReason | None
 
@@ -41,6 +42,7 @@ class Choice:
         self._scanner = StopScanner(options.stop, include_stop=options.include_stop_str_in_output)
         self._parser = ReplyParser(job.syntax)
         self._shows_stop_token = options.include_stop_str_in_output
+        self._scored = options.logprobs is not None
         self._decoded_chars = 0
         self.parts: list[Part] = []  # the whole reply so far
         self.all_tokens = array("i")
@@ -91,7 +93,7 @@ class Choice:
 
     def _clear(self) -> None:
         self._taken_parts, self._taken_tokens = len(self.parts), len(self.all_tokens)
-        self._scores: list[Score] = []
+        self._scores = PackedScores() if self._scored else _NO_SCORES
         self._offsets: list[int] = []
 
 
@@ -110,7 +112,7 @@ class Generation:
         self.cache = CacheUsage()
         self.miss: dict[str, Any] | None = None
         self.speculation = Speculation()
-        self.prompt_scores: list[Score] | None = None
+        self.prompt_scores: Sequence[Score] | None = None
         self.error: TrunklineError | None = None
 
     @property

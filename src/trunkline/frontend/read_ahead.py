@@ -4,6 +4,7 @@ import contextlib
 import threading
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import replace
 
 from trunkline.errors import TrunklineError
 from trunkline.frontend.generation import Generation
@@ -27,7 +28,7 @@ class ReadAhead:
         self._working = False
         self._job: Job | None = None
         self._job_over = threading.Event()
-        router.on_flush.append(self.forget)
+        router.on_flush += [self.forget, preparer.forget]
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -49,7 +50,8 @@ class ReadAhead:
         choice, *others = generation.choices
         if not others and self._preparer.may_rewrite(generation.job, choice.parts):
             with self._lock:
-                self._pending.append(generation)
+                if not self._router.was_flushed(generation):
+                    self._pending.append(generation)
 
     def forget(self, tenant: str) -> None:
         """At a flush, which a later reading would undo."""
@@ -82,9 +84,17 @@ class ReadAhead:
     def _read(self, generation: Generation) -> bool:
         """False if it was interrupted."""
         (choice,) = generation.choices
-        job = self._preparer.prepare_next_turn(generation.job, as_message(choice.parts), choice.all_tokens)
+        try:
+            job = self._preparer.prepare_next_turn(
+                generation.job, as_message(choice.parts), choice.all_tokens
+            )
+        finally:
+            if self._router.was_flushed(generation):  # meanwhile, and its text has been remembered again
+                self._preparer.forget(generation.request.tenant)
         if job is None:
             return True
+        # The engine hears of another replica's flush before this process does.
+        job = replace(job, submit=replace(job.submit, repeats=generation.id))
         with self._lock:
             if self._callers or generation not in self._pending:
                 return False

@@ -61,7 +61,7 @@ class Router:
         self.waiting_by_tenant: Counter[str] = Counter()
         self._flushes: Counter[str] = Counter()  # by tenant
         self.stats = Stats()
-        self.on_flush = [tokenizer.forget]  # each erases what it holds of a tenant's text
+        self.on_flush: list[Callable[[str], None]] = []  # each erases what it holds of a tenant's text
         self.last_report_time = time.monotonic()
         self.closed_because: str | None = None
 

@@ -1,6 +1,5 @@
 """Takes requests in, plans steps, and turns their results into events."""
 
-import math
 from collections import deque
 from itertools import count
 from typing import Literal
@@ -143,7 +142,7 @@ class Scheduler:
         self._states.ran(step.owners, result.accepted)
         for index, found in result.span_scores.items():
             if (prompt_scores := step.owners[index].request.prompt_scores) is not None:
-                prompt_scores += found
+                prompt_scores.extend(found)
         self._take_tokens(step, result)
         self.transfers.claims.publish(step.frontiers)
         for sequence, path in step.closed:
@@ -208,7 +207,7 @@ class Scheduler:
         """Each choice has drawn its first token."""
         request, path = sequence.request, sequence.path
         assert path is not None
-        if NOT_FINITE in tokens or any(math.isnan(score.logprob) for score in request.prompt_scores or ()):
+        if NOT_FINITE in tokens or (request.prompt_scores and request.prompt_scores.has_nan()):
             return self._fail_not_finite(request)
         for pin in request.pins:
             if not self.cache.pins.add(path.tip, pin):

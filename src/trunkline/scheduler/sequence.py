@@ -12,7 +12,7 @@ from trunkline.cache.path import Path
 from trunkline.cache.tree import Bill
 from trunkline.messages import Submit
 from trunkline.plan import NOT_FINITE, Span
-from trunkline.records import CacheUsage, Namespace, PinRequest, Score, Tokens
+from trunkline.records import CacheUsage, Namespace, PackedScores, PinRequest, Tokens
 
 _pack = struct.Struct("<qq").pack
 
@@ -43,7 +43,7 @@ class Request:
         self.prefilled = False
         self.reported_tokens = 0  # of the prompt, in the last `Progress`
         self.scored_until = 0  # positions planned for prompt log-probabilities
-        self.prompt_scores: list[Score] | None = None if self.sampling.prompt_logprobs is None else []
+        self.prompt_scores = None if self.sampling.prompt_logprobs is None else PackedScores()
         self.sequences = [Sequence(self, 0, submit.prompt[:])]
 
     def uniform(self, choice: int, produced: int) -> float:
