@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 from trunkline.errors import RequestError
 
 _SIZE_OF_VALUE = 8  # in characters: a list, a number or an empty string takes work too
+_LISTS, _MAPPINGS = (list, tuple), (dict, Mapping)  # a dict is far quicker to test for
 
 # "role" and "content"; perhaps "name", "reasoning_content", "tool_calls" (of `Call`) and "tool_call_id".
 Message: TypeAlias = Mapping[str, Any]
@@ -33,19 +33,27 @@ class Chat:
     continue_final_message: bool = False
     tools: Sequence[Tool] = ()
 
-    @cached_property
+    @property
     def contents(self) -> Contents:
         """All that the caller gave."""
-        strings: list[str] = []
-        try:
-            values = _gather([self.tools, self.messages, self.variables], strings)
-        except RecursionError:
-            raise RequestError("tools or chat_template_kwargs is nested too deeply", "messages") from None
-        return Contents(strings, sum(map(len, strings)) + _SIZE_OF_VALUE * values)
+        # Not a `cached_property`: before Python 3.12, one lock would make all chats wait for a huge one.
+        known: Contents | None = vars(self).get("_contents")
+        if known is None:
+            known = vars(self)["_contents"] = _contents_of([self.tools, self.messages, self.variables])
+        return known
 
     def with_strings(self, change: Callable[[str], str]) -> "Chat":
         tools, messages, variables = _changed([self.tools, self.messages, self.variables], change)
         return replace(self, tools=tools, messages=messages, variables=variables)
+
+
+def _contents_of(items: Sequence[Any]) -> Contents:
+    strings: list[str] = []
+    try:
+        values = _gather(items, strings)
+    except RecursionError:
+        raise RequestError("tools or chat_template_kwargs is nested too deeply", "messages") from None
+    return Contents(strings, sum(map(len, strings)) + _SIZE_OF_VALUE * values)
 
 
 def _gather(items: Sequence[Any], strings: list[str]) -> int:
@@ -54,9 +62,9 @@ def _gather(items: Sequence[Any], strings: list[str]) -> int:
     for item in items:
         if isinstance(item, str):
             strings.append(item)
-        elif isinstance(item, list | tuple):
+        elif isinstance(item, _LISTS):
             count += _gather(item, strings)
-        elif isinstance(item, dict | Mapping):  # the first is far quicker to test
+        elif isinstance(item, _MAPPINGS):
             count += _gather([*item, *item.values()], strings)
     return count
 
