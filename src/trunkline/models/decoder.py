@@ -6,9 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from trunkline.errors import StartupError
 from trunkline.models.attention import Attention, Step, share_out
-from trunkline.models.config import FULL, SLIDING
 from trunkline.models.interface import Activations, Batch, RowGroup, State
 from trunkline.models.layers import Linear, Loader, RmsNorm
 from trunkline.models.recurrent import Recurrent
@@ -24,10 +22,8 @@ class Block(NamedTuple):
     mlp_output_norm: RmsNorm | None = None
 
 
-def named_layers(load: Loader, kinds: Sequence[str] = (FULL, SLIDING)) -> list[tuple[str, str]]:
-    """Each layer's prefix in the checkpoint, and its type, which must be among `kinds`."""
-    if unknown := set(load.config.layer_types) - set(kinds):
-        raise StartupError(f"config.json has {min(unknown)} layers, which {load.config.family} models lack")
+def named_layers(load: Loader) -> list[tuple[str, str]]:
+    """Each layer's prefix in the checkpoint, and its type."""
     return [(f"model.layers.{index}", kind) for index, kind in enumerate(load.config.layer_types)]
 
 
@@ -68,9 +64,10 @@ class Decoder:
         if self._input_scale:
             residual *= self._input_scale
         update, tapped = None, {}
+        taps_output = len(self._blocks) in batch.taps
         for index, block in enumerate(self._blocks):
             # Once the last layer has stored what they leave behind, nobody needs the other rows.
-            rows = batch.output_rows if block is self._blocks[-1] else None
+            rows = batch.output_rows if block is self._blocks[-1] and not taps_output else None
             normed = block.mixer_norm(residual, update)
             if index in batch.taps:
                 tapped[index] = residual.clone()
@@ -81,6 +78,9 @@ class Decoder:
                 update = _normed(block.mlp_output_norm, block.mlp(block.mlp_norm(residual, update)))
         if self._carried:
             self._carried.finish(batch.state)
+        if taps_output:
+            tapped[len(self._blocks)] = residual = residual + update
+            residual, update = residual if batch.output_rows is None else residual[batch.output_rows], None
         features = torch.cat([tapped[index] for index in batch.taps], dim=1) if batch.taps else None
         return Activations(self._norm(residual, update) if len(residual) else residual, features)
 

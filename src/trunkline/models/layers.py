@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trunkline.errors import StartupError
 from trunkline.kernels.interface import Kernels
 from trunkline.models.config import ModelConfig
 from trunkline.models.weights import Weights
@@ -86,8 +85,6 @@ class Experts:
     """A router, and gated MLPs of which each row uses `top_k`."""
 
     def __init__(self, load: Loader, name: str, *, count: int, inner: int, top_k: int, rescale: bool) -> None:
-        if not 0 < top_k <= count:
-            raise StartupError(f"config.json sends each token to {top_k} of {count} experts")
         hidden = load.config.hidden_size
         self._kernels = load.kernels
         self._router = Linear(load, {f"{name}.gate": count}, hidden, exact=True)

@@ -25,7 +25,7 @@ def lfm2(load: Loader) -> Decoder:
             RmsNorm(load, f"{name}.ffn_norm"),
             GatedMlp(load, f"{name}.feed_forward", parts=("w1", "w3", "w2"), inner=_mlp_width(config)),
         )
-        for name, kind in named_layers(load, (FULL, "conv"))
+        for name, kind in named_layers(load)
     ]
     return Decoder(load, blocks, RmsNorm(load, "model.embedding_norm"))
 

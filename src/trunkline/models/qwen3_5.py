@@ -28,6 +28,6 @@ def qwen3_5(load: Loader) -> Decoder:
             RmsNorm(load, f"{name}.post_attention_layernorm", offset=1),
             GatedMlp(load, f"{name}.mlp"),
         )
-        for name, kind in named_layers(load, (FULL, "linear_attention"))
+        for name, kind in named_layers(load)
     ]
     return Decoder(load, blocks, RmsNorm(load, "model.norm", offset=1))

@@ -5,7 +5,6 @@ from typing import Any
 
 from torch import Tensor
 
-from trunkline.errors import StartupError
 from trunkline.kernels.interface import DeltaWeights
 from trunkline.models.attention import Step
 from trunkline.models.layers import Linear, Loader
@@ -55,8 +54,6 @@ class GatedDelta(Recurrent):
         self, load: Loader, name: str, keys: tuple[int, int], values: tuple[int, int], taps: int
     ) -> None:
         (key_heads, key_dim), (heads, value_dim) = keys, values
-        if heads % key_heads:
-            raise StartupError(f"config.json has {heads} linear value heads for {key_heads} key heads")
         hidden, width = load.config.hidden_size, heads * value_dim
         channels = 2 * key_heads * key_dim + width
         self.shapes = [(taps - 1, channels), (heads, key_dim, value_dim)]
@@ -82,6 +79,4 @@ class GatedDelta(Recurrent):
 
 
 def _convolution_weight(load: Loader, name: str, channels: int, taps: int) -> Tensor:
-    if not 2 <= taps <= 4:
-        raise StartupError(f"config.json has convolutions of {taps} taps; Trunkline runs 2 to 4")
     return load.vector(f"{name}.weight", channels, 1, taps)[:, 0].T.contiguous()
