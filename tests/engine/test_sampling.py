@@ -89,12 +89,13 @@ def poisoned(tmp_path_factory):
 @pytest.mark.parametrize(("shared", "after"), [(3, 1), (100, 1), (100, 30)])
 def test_a_nan_after_a_shared_prefix_fails_only_its_own_request(poisoned, dtype, shared, after):
     rig, prefix = Rig(poisoned, dtype=dtype), random_tokens(shared, 0)
-    broken, sound = rig.submit(prefix + [0] + [7] * after), rig.submit(prefix + random_tokens(40, 1))
+    broken = rig.submit(prefix + [0] + [7] * after)
+    sound = rig.submit(prefix + random_tokens(40, 1), logit_bias={0: -100.0})
     rig.finish()
-    alone = rig.ask(sound.prompt, use_cache=False)
+    alone = rig.ask(sound.prompt, logit_bias={0: -100.0}, use_cache=False)
     assert (broken.failure, sound.failure, sound.cache.in_flight) == ("not_finite", None, shared)
     assert sound.logprobs() == pytest.approx(alone.logprobs(), abs=1e-3 if dtype == "float32" else 0.1)
-    assert rig.ask(sound.prompt).cache.device == len(sound.prompt) - 1
+    assert rig.ask(sound.prompt, 1).cache.device == len(sound.prompt) - 1
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
