@@ -7,6 +7,7 @@ from pydantic import TypeAdapter
 
 from tests.server.actor import ARGUMENTS, LINE, REASONING
 from tests.text.families import NOTE, WEATHER
+from trunkline.server.anthropic import read_messages
 
 ASK = {"role": "user", "content": "Weather?"}
 TOOLS = [{"name": tool["name"], "input_schema": tool["parameters"]} for tool in (WEATHER, NOTE)]
@@ -187,3 +188,20 @@ def test_errors_have_anthropics_shape(server, changes, cause):
     )
     assert (body["type"], body["error"]["type"]) == ("error", "invalid_request_error")
     assert cause in body["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("keep", "kept"), [("all", "abc"), ({"type": "thinking_turns", "value": 2}, "bc"), (None, "c")]
+)
+def test_old_thinking_is_cleared_as_asked(keep, kept):
+    user = {"role": "user", "content": "hi"}
+    turns = [
+        [user, {"role": "assistant", "content": [{"type": "thinking", "thinking": each}]}] for each in "abc"
+    ]
+    edit = {"type": "clear_thinking_20251015", "keep": keep}
+    body = {
+        "messages": [*(message for turn in turns for message in turn), user],
+        "context_management": {"edits": [edit]},
+    }
+    _, (request,) = read_messages(body, "")
+    assert "".join(message.get("reasoning_content", "") for message in request.prompt.chat.messages) == kept

@@ -93,3 +93,37 @@ def test_explaining_computes_and_counts_nothing(server):
 @pytest.mark.parametrize("body", [{}, {"prompt": ["a", "b"]}, {"prompt": [10**6]}, {"messages": []}])
 def test_a_body_that_could_not_run_is_refused(server, body):
     assert server.post("/v1/cache/explain", status=400, **body)["error"]["param"] in ("prompt", "messages")
+
+
+USER = {"role": "user", "content": "hi"}
+USE = {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "note", "input": {}}]}
+RESULT = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "done"}]}
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "headers"),
+    [
+        ("/v1/chat/completions", {"messages": [USER], "tools": [tool("note")], "think": False}, {}),
+        ("/v1/completions", {"prompt": RULES}, {}),
+        ("/v1/messages", {"system": RULES, "messages": [USER]}, {}),
+        ("/v1/messages", {"messages": [USER], "tools": [{"name": "note", "input_schema": {}}]}, {}),
+        ("/v1/messages", {"messages": [USER, USE, RESULT]}, {}),
+        ("/v1/messages", {"messages": [USER]}, {"anthropic-version": "2023-06-01"}),
+        ("/v1/responses", {"instructions": RULES, "input": "hi"}, {}),
+        ("/generate", {"text": RULES, "sampling_params": {"cache_salt": "other"}}, {}),
+        ("/generate", {"input_ids": [5, 6, 7]}, {}),
+    ],
+)
+def test_each_protocols_body_is_explained_and_tokenized_as_its_route_reads_it(actor, path, body, headers):
+    def send(route):
+        return (
+            actor.http.post(route, json={**body, "max_tokens": 1}, headers=headers).raise_for_status().json()
+        )
+
+    assert send("/v1/cache/explain")["cached_tokens"] == 0
+    send(path)
+    answer, tokens = send("/v1/cache/explain"), send("/tokenize")["tokens"]
+    assert answer["cache"] == send(path)["cache"]
+    assert answer["cached_tokens"] + 1 == answer["prompt_tokens"] == len(tokens)
+    salt = body.get("sampling_params", {})
+    assert actor.post("/v1/cache/explain", prompt=tokens, **salt)["cached_tokens"] == len(tokens) - 1

@@ -5,6 +5,7 @@ import random
 import pytest
 
 from tests.text.families import TOOLS
+from trunkline.frontend.request import LENGTH_FIELDS
 
 USER = [{"role": "user", "content": "hi"}]
 CHAT = {"messages": USER, "max_tokens": 20}
@@ -28,7 +29,7 @@ VALID = {
     "/tokenize": {"prompt": "hi"},
     "/detokenize": {"tokens": [5]},
 }
-LENGTHS = {"max_tokens", "max_completion_tokens", "max_output_tokens", "sampling_params", "n"}  # stay short
+LENGTHS = {*LENGTH_FIELDS, "sampling_params", "n"}  # stay short
 TYPES = {
     **{"null": [type(None)], "boolean": [bool], "integer": [int], "number": [int, float]},
     **{"string": [str], "array": [list], "object": [dict]},

@@ -11,6 +11,7 @@ from trunkline.frontend.fields import (
     DURATION,
     STRING,
     Kind,
+    boolean_or,
     converted,
     list_of,
     object_of,
@@ -23,12 +24,14 @@ from trunkline.frontend.tools import CALL, FUNCTION_FIELDS, MAX_TOOLS, TOOL_CHOI
 from trunkline.text.chat import Chat, Message, Place
 
 MAX_MESSAGES = 2**16
+BREAKPOINT_TTL_SECONDS = 1800.0
+_BREAKPOINTS_BY_MODE = {"implicit": 3, "explicit": 4}  # the latest so many count
 # Some agents open their system prompt with this line, and change it in every request.
 _BILLING_LINE = re.compile(r"\s*x-anthropic-billing-header:[^\n]*[\r\n]*", re.IGNORECASE)
 
 
 class CacheMark(NamedTuple):
-    """A `cache_control`: pin the prompt up to this place."""
+    """One of `MARK_FIELDS`: pin the prompt up to this place."""
 
     place: Place
     ttl: float | None  # None takes the request's `prefix_ttl`
@@ -51,10 +54,15 @@ def content_of(part: Kind) -> Kind:
 
 
 CACHE_CONTROL = record({"type": one_of("ephemeral"), "ttl": DURATION})
-TEXT_PART = record({"type": one_of("text"), "text": STRING, "cache_control": CACHE_CONTROL}, ["type", "text"])
+# Anthropic's and OpenAI's ways to mark the end of a prefix that is to be kept.
+MARK_FIELDS = {
+    "cache_control": CACHE_CONTROL,
+    "prompt_cache_breakpoint": record({"mode": one_of("explicit"), "ttl": DURATION}),
+}
+TEXT_PART = record({"type": one_of("text"), "text": STRING, **MARK_FIELDS}, ["type", "text"])
 # In a tool's result. An agent cannot take one back, so a refusal would fail each of its later requests too.
 MEDIA_PART = converted(
-    record({"type": STRING, "cache_control": CACHE_CONTROL}),
+    record({"type": STRING, **MARK_FIELDS}),
     lambda part: {**part, "text": "[An image or a file is left out here: this model reads only text.]"},
 )
 _MESSAGE = record(
@@ -66,8 +74,9 @@ _MESSAGE = record(
         "reasoning": STRING,
         "tool_calls": list_of(CALL, 0, MAX_TOOLS),
         "tool_call_id": STRING,
-        "cache_control": CACHE_CONTROL,
-        **dict.fromkeys(["function_call", "audio", "images"], unsupported([])),
+        **MARK_FIELDS,
+        **dict.fromkeys(["function_call", "audio", "images", "tools"], unsupported([])),
+        **dict.fromkeys(["prefix", "partial"], unsupported(False)),
     },
     required=["role"],
 )
@@ -75,7 +84,7 @@ _TOOL = record(
     {
         "type": one_of("function"),
         "function": record(FUNCTION_FIELDS, ["name"]),
-        "cache_control": CACHE_CONTROL,
+        **MARK_FIELDS,
     },
     required=["function"],
 )
@@ -85,28 +94,48 @@ def _check_tool(value: Any, name: str) -> dict[str, Any]:
     return {**_TOOL.check(value, name), "function": value["function"]}  # with its keys in the client's order
 
 
-CHAT_FIELDS = {
-    "messages": list_of(_MESSAGE, 1, MAX_MESSAGES),
-    "tools": list_of(Kind(_check_tool, _TOOL.schema), 0, MAX_TOOLS),
-    "tool_choice": TOOL_CHOICE,
-    "parallel_tool_calls": BOOLEAN,
+# Each protocol's and server's way to turn reasoning on or off. Every route with a chat takes them all.
+THINKING_FIELDS = {
     "reasoning_effort": STRING,
-    "separate_reasoning": BOOLEAN,
+    "reasoning": record(
+        {
+            "effort": STRING,
+            "enabled": BOOLEAN,
+            "context": one_of("auto", "current_turn", "all_turns"),
+            "mode": unsupported("standard"),
+            "experimental": unsupported({}),
+        }
+    ),
+    "thinking": record({"type": STRING}, ["type"]),
+    "enable_thinking": BOOLEAN,
+    "think": boolean_or(STRING),
+}
+TEMPLATE_FIELDS = {
+    **THINKING_FIELDS,
+    "parallel_tool_calls": BOOLEAN,
     "cache_control": CACHE_CONTROL,
     "chat_template_kwargs": object_of(1024),
     "add_generation_prompt": BOOLEAN,
     "continue_final_message": BOOLEAN,
+}
+CHAT_FIELDS = {
+    "messages": list_of(_MESSAGE, 1, MAX_MESSAGES),
+    "tools": list_of(Kind(_check_tool, _TOOL.schema), 0, MAX_TOOLS),
+    "tool_choice": TOOL_CHOICE,
+    "separate_reasoning": BOOLEAN,
+    **TEMPLATE_FIELDS,
     **dict.fromkeys(["functions", "documents", "chat_template"], unsupported([])),
 }
 
 
 def read_conversation(checked: Mapping[str, Any]) -> Conversation:
     """From fields that `CHAT_FIELDS` has checked. A message or a tool may name its "source"."""
-    marks, sources = [], {}
+    holders: list[tuple[Mapping[str, Any], Place]] = []  # whatever may carry a mark
+    sources = {}
     tools = checked.get("tools", [])
     for number, tool in enumerate(tools):
         sources[Place(number, is_tool=True)] = tool.get("source", f"tools[{number}]")
-        marks += _mark(tool, Place(number, is_tool=True))
+        holders.append((tool, Place(number, is_tool=True)))
     messages: list[Message] = []
     call_ids: set[str] = set()
     for index, message in enumerate(checked["messages"]):
@@ -120,12 +149,17 @@ def read_conversation(checked: Mapping[str, Any]) -> Conversation:
         number, offset = len(messages), 0
         for part in parts:
             offset += len(part["text"])
-            marks += _mark(part, Place(number, offset))
-        marks += _mark(message, Place(number))
+            if not MARK_FIELDS.keys().isdisjoint(part):
+                holders.append((part, Place(number, offset)))
+        holders.append((message, Place(number)))
         sources[Place(number)] = source
         messages.append(_read_message(message, parts))
-    marks += _mark(checked, Place(len(messages) - 1))
-    effort = checked.get("reasoning_effort")
+    holders.append((checked, Place(len(messages) - 1)))
+    marks = _read_marks(holders, checked.get("prompt_cache_options", {}))
+    if checked.get("reasoning", {}).get("context") == "current_turn":
+        asked = max((number for number, each in enumerate(messages) if each["role"] == "user"), default=0)
+        messages[:asked] = map(without_reasoning, messages[:asked])
+    effort = read_effort(checked)
     chat = Chat(
         messages,
         {
@@ -140,8 +174,40 @@ def read_conversation(checked: Mapping[str, Any]) -> Conversation:
     return Conversation(chat, marks, read_tool_use(checked), separate, sources)
 
 
-def _mark(holder: Mapping[str, Any], place: Place) -> list[CacheMark]:
-    return [CacheMark(place, holder["cache_control"].get("ttl"))] if "cache_control" in holder else []
+def read_effort(checked: Mapping[str, Any]) -> str | None:
+    """From fields that `THINKING_FIELDS` has checked. None if they say nothing."""
+    reasoning, thinking = checked.get("reasoning", {}), checked.get("thinking")
+    for given in (
+        checked.get("enable_thinking"),
+        thinking and thinking["type"] != "disabled",
+        checked.get("reasoning_effort"),
+        reasoning.get("effort", reasoning.get("enabled")),
+        checked.get("think"),
+    ):
+        if isinstance(given, bool):
+            return "high" if given else "none"
+        if given:
+            return str(given)
+    return None
+
+
+def without_reasoning(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key != "reasoning_content"}
+
+
+def _read_marks(
+    holders: Sequence[tuple[Mapping[str, Any], Place]], cache_options: Mapping[str, Any]
+) -> list[CacheMark]:
+    marks = []
+    breakpoints_left = _BREAKPOINTS_BY_MODE[cache_options.get("mode", "implicit")]
+    for holder, place in reversed(holders):
+        if "cache_control" in holder:
+            marks.append(CacheMark(place, holder["cache_control"].get("ttl")))
+        if "prompt_cache_breakpoint" in holder and breakpoints_left:
+            breakpoints_left -= 1
+            inherited = cache_options.get("ttl", BREAKPOINT_TTL_SECONDS)
+            marks.append(CacheMark(place, holder["prompt_cache_breakpoint"].get("ttl", inherited)))
+    return marks[::-1]
 
 
 def _check_message(message: Mapping[str, Any], source: str, call_ids: set[str]) -> None:

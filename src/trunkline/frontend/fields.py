@@ -110,6 +110,13 @@ def string_or(text: Kind, other: Kind) -> Kind:
     return Kind(check, {"anyOf": [text.schema, other.schema]})
 
 
+def boolean_or(other: Kind) -> Kind:
+    def check(value: Any, name: str) -> Any:
+        return value if isinstance(value, bool) else other.check(value, name)
+
+    return Kind(check, {"anyOf": [{"type": "boolean"}, other.schema]})
+
+
 def record(fields: Mapping[str, Kind], required: Collection[str] = ()) -> Kind:
     """An object, checked into a dict of the known fields that are present. Null counts as absent."""
 
@@ -176,12 +183,16 @@ def converted(kind: Kind, convert: Callable[[Any], Any]) -> Kind:
     return Kind(lambda value, name: convert(kind.check(value, name)), kind.schema)
 
 
-def unsupported(*harmless: Any) -> Kind:
-    """A field that would change the answer, unless it has one of these values."""
+def refuse_unsupported(name: str) -> NoReturn:
+    raise RequestError(f"{name} is not supported here, and ignoring it would change the answer", name)
+
+
+def unsupported(*harmless: Any, or_if: Callable[[Any], bool] | None = None) -> Kind:
+    """A field that would change the answer, unless it has one of these values or `or_if` holds of it."""
 
     def check(value: Any, name: str) -> None:
-        if value not in harmless:
-            raise RequestError(f"{name} is not supported, and ignoring it would change the answer", name)
+        if value not in harmless and not (or_if and or_if(value)):
+            refuse_unsupported(name)
 
     # Python takes true and false for 1 and 0, and JSON does not.
     values = [each for each in harmless if each not in (0, 1)] + [

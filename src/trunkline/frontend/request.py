@@ -9,7 +9,7 @@ from typing import Annotated, Any, NamedTuple, Self, TypeAlias, get_type_hints
 import numpy as np
 
 from trunkline.errors import GenerationError, RequestError, TrunklineError
-from trunkline.frontend.conversation import CHAT_FIELDS, Conversation, read_conversation
+from trunkline.frontend.conversation import CHAT_FIELDS, THINKING_FIELDS, Conversation, read_conversation
 from trunkline.frontend.fields import (
     BOOLEAN,
     DURATION,
@@ -25,15 +25,18 @@ from trunkline.frontend.fields import (
     object_of,
     record,
     refuse,
+    refuse_unsupported,
     string,
     string_or,
     with_either,
 )
+from trunkline.frontend.refusals import PROMPT_FIELDS
 from trunkline.frontend.tools import RESPONSE_FORMAT
 from trunkline.messages import MAX_CHOICES
 from trunkline.records import MAX_SALT_CHARS, Tokens
 
 MAX_PROMPTS = 2048
+_ENDLESS = 2**63 - 1
 _MAX_CHOICES_IN_ALL = 4096
 _MAX_LISTED_IN_ALL = 2**21  # biases or stop tokens, of which the engine holds a copy for each choice
 
@@ -81,7 +84,7 @@ class Options:
     Those of `SamplingValues` are None if the request left them out.
     """
 
-    max_tokens: Annotated[int | None, integer(0, 2**63 - 1)] = None  # None runs to the end of the context
+    max_tokens: Annotated[int | None, integer(0, _ENDLESS)] = None  # None runs to the end of the context
     n: Annotated[int, integer(1, MAX_CHOICES)] = 1
     temperature: Annotated[float | None, number(0, 100)] = None
     top_k: Annotated[int | None, integer(-1)] = None
@@ -126,9 +129,25 @@ SHARED_OPTION_FIELDS = {
     name: OPTION_FIELDS[name]
     for name in (
         *("temperature", "top_k", "top_p", "min_p", "seed", "repetition_penalty", "logit_bias", "ignore_eos"),
+        *("presence_penalty", "frequency_penalty", "stop", "stop_token_ids"),
+        *("include_stop_str_in_output", "skip_special_tokens"),
         *("priority", "cache_salt", "cache_prompt", "prefix_length", "prefix_ttl"),
     )
 }
+_LENGTH_OR_ENDLESS = converted(integer(-2, _ENDLESS), lambda length: _ENDLESS if length < 0 else length)
+# Every route takes each server's name for `max_tokens`. The first that is given counts.
+LENGTH_FIELDS = {
+    **dict.fromkeys(
+        ["max_completion_tokens", "max_output_tokens", "max_tokens", "max_new_tokens"],
+        OPTION_FIELDS["max_tokens"],
+    ),
+    **dict.fromkeys(["n_predict", "num_predict"], _LENGTH_OR_ENDLESS),
+}
+
+
+def read_length(checked: Mapping[str, Any], default: int | None = None) -> int | None:
+    return next((checked[name] for name in LENGTH_FIELDS if name in checked), default)
+
 
 Prompt: TypeAlias = "str | Tokens | Conversation"
 
@@ -231,7 +250,10 @@ PREFIX = with_either(
     "messages",
     record(
         {
+            **PROMPT_FIELDS,
+            **THINKING_FIELDS,
             "name": PIN_NAME,
+            "add_special_tokens": BOOLEAN,
             "prompt": PROMPT,
             "ttl": DURATION,
             "cache_salt": OPTION_FIELDS["cache_salt"],
@@ -242,14 +264,14 @@ PREFIX = with_either(
 )
 
 
-def read_prompt_or_messages(checked: Mapping[str, Any]) -> Prompt:
-    prompt: Prompt = checked["prompt"] if "prompt" in checked else read_conversation(checked)
-    return prompt
-
-
 def read_prefix(body: Any) -> Prefix:
     checked = PREFIX.check(body, "")
     if checked.get("ttl") == 0:
         raise RequestError("ttl must be above 0; leave it out for a permanent pin", "ttl")
-    prompt = read_prompt_or_messages(checked)
+    is_text = "prompt" in checked
+    if is_text and checked.get("tools"):
+        refuse_unsupported("tools")
+    if checked.get("add_special_tokens", is_text) != is_text:
+        refuse_unsupported("add_special_tokens")
+    prompt = checked["prompt"] if is_text else read_conversation(checked)
     return Prefix(checked["name"], prompt, checked.get("ttl"), checked.get("cache_salt", ""))

@@ -8,12 +8,14 @@ from fastapi import APIRouter, Response
 
 from trunkline.frontend.conversation import (
     CACHE_CONTROL,
-    CHAT_FIELDS,
     MAX_MESSAGES,
     MEDIA_PART,
+    TEMPLATE_FIELDS,
     TEXT_PART,
     content_of,
     read_conversation,
+    read_effort,
+    without_reasoning,
 )
 from trunkline.frontend.fields import (
     BOOLEAN,
@@ -21,14 +23,24 @@ from trunkline.frontend.fields import (
     STRING,
     Kind,
     converted,
+    integer,
     list_of,
     one_of,
     record,
+    string_or,
     unsupported,
     variant,
 )
 from trunkline.frontend.prepare import Job
-from trunkline.frontend.request import OPTION_FIELDS, SHARED_OPTION_FIELDS, Options, Request
+from trunkline.frontend.refusals import request_body
+from trunkline.frontend.request import (
+    LENGTH_FIELDS,
+    OPTION_FIELDS,
+    SHARED_OPTION_FIELDS,
+    Options,
+    Request,
+    read_length,
+)
 from trunkline.frontend.tools import HOLDS_SCHEMA, MAX_TOOLS, PARAMETERS, TOOL_NAME
 from trunkline.server import shapes
 from trunkline.server.anthropic_replies import MessageWriter
@@ -36,6 +48,7 @@ from trunkline.server.exchange import reply
 from trunkline.server.service import Authorized
 from trunkline.server.spec import operation
 from trunkline.text.calls import Call, dump
+from trunkline.text.chat import Message
 
 router = APIRouter(tags=["Anthropic"])
 
@@ -85,6 +98,7 @@ _TOOL = record(
         "name": TOOL_NAME,
         "description": STRING,
         "input_schema": PARAMETERS,
+        "input_examples": list_of(OBJECT, 0, 256),
         "strict": BOOLEAN,
         "cache_control": CACHE_CONTROL,
     },
@@ -92,78 +106,106 @@ _TOOL = record(
 )
 _CHOICE = record({"type": STRING, "name": TOOL_NAME, "disable_parallel_tool_use": BOOLEAN})
 _NAMED_CHOICE = record({"type": STRING, "name": TOOL_NAME}, ["name"])
-_BODY = record(
+_KEPT_TURNS = string_or(
+    converted(one_of("all"), lambda _: None),
+    variant(
+        "type",
+        {
+            "all": converted(OBJECT, lambda _: None),
+            "thinking_turns": converted(record({"value": integer(1)}, ["value"]), lambda it: it["value"]),
+        },
+    ),
+)
+_EDIT = record({"type": one_of("clear_thinking_20251015"), "keep": _KEPT_TURNS}, ["type"])
+MESSAGES_BODY = request_body(
     {
         "model": STRING,
         "messages": list_of(_MESSAGE, 1, MAX_MESSAGES),
         "system": content_of(TEXT_PART),
         "tools": list_of(_TOOL, 0, MAX_TOOLS),
         "tool_choice": variant("type", {**dict.fromkeys(_TOOL_CHOICES, _CHOICE), "tool": _NAMED_CHOICE}),
-        "thinking": record({"type": STRING}, ["type"]),
-        "output_config": record({"format": HOLDS_SCHEMA}),
+        "output_config": record({"format": HOLDS_SCHEMA, "task_budget": unsupported()}),
         "output_format": HOLDS_SCHEMA,
-        "cache_control": CACHE_CONTROL,
-        "max_tokens": OPTION_FIELDS["max_tokens"],
         "stop_sequences": OPTION_FIELDS["stop"],
         "stream": BOOLEAN,
-        "chat_template_kwargs": CHAT_FIELDS["chat_template_kwargs"],
+        "context_management": record({"edits": list_of(_EDIT, 0, 16)}),
+        "thread": record({"type": one_of("create")}),  # nothing is stored, so none can be continued
+        "resumption": record({"type": one_of("disabled")}),
+        **TEMPLATE_FIELDS,
+        **LENGTH_FIELDS,
         **SHARED_OPTION_FIELDS,
-        "mcp_servers": unsupported([]),
     },
     required=["messages"],
 )
 
 
-@router.post("/v1/messages", openapi_extra=operation(shapes.MESSAGE, _BODY, runs=True))
+@router.post("/v1/messages", openapi_extra=operation(shapes.MESSAGE, MESSAGES_BODY, runs=True))
 async def create_message(call: Authorized) -> Response:
     """Answers a chat."""
 
     def read(body: Any) -> tuple[Job, bool]:
-        fields = _BODY.check(body, "")
-        return call.prepare(_read_request(fields, call.tenant)), fields.get("stream", False)
+        fields, (request,) = read_messages(body, call.tenant)
+        return call.prepare(request), fields.get("stream", False)
 
     job, stream = await call.translate(read)
     return reply(call, [job], MessageWriter(call.service.model_name), stream=stream)
 
 
-@router.post("/v1/messages/count_tokens", openapi_extra=operation({"input_tokens": int}, _BODY))
+@router.post("/v1/messages/count_tokens", openapi_extra=operation({"input_tokens": int}, MESSAGES_BODY))
 async def count_tokens(call: Authorized) -> dict[str, int]:
     """The length of the prompt that this body makes, even past the context."""
     frontend = call.service.frontend
 
     def count(body: Any) -> int:
-        request = _read_request(_BODY.check(body, ""), call.tenant)
+        _, (request,) = read_messages(body, call.tenant)
         return frontend.preparer.count(request, max(frontend.info.max_model_len, _COUNT_LIMIT))
 
     return {"input_tokens": await call.translate(count)}
 
 
-def _read_request(fields: Mapping[str, Any], tenant: str) -> Request:
-    messages = []
+def read_messages(body: Any, tenant: str) -> tuple[dict[str, Any], list[Request]]:
+    fields = MESSAGES_BODY.check(body, "")
+    messages: list[Message] = []
     if any(part["text"] for part in fields.get("system", [])):
         messages.append({"role": "system", "content": fields["system"], "source": "system"})
     for index, message in enumerate(fields["messages"]):
         messages += ({**each, "source": f"messages[{index}]"} for each in _translate(message))
     choice, last = fields.get("tool_choice", {"type": "auto"}), messages[-1]
-    thinks = fields.get("thinking", {}).get("type", "disabled") != "disabled"
+    for edit in fields.get("context_management", {}).get("edits", ()):
+        if (turns := edit.get("keep", 1)) is not None:
+            _clear_thinking(messages, turns)
     conversation = read_conversation(
         {
+            "parallel_tool_calls": not choice.get("disable_parallel_tool_use"),
+            "continue_final_message": last["role"] == "assistant" and not last["tool_calls"],
             **fields,
             "messages": messages,
             "tools": [_translate_tool(tool) for tool in fields.get("tools", [])],
             "tool_choice": _TOOL_CHOICES.get(choice["type"], choice),
-            "parallel_tool_calls": not choice.get("disable_parallel_tool_use"),
-            "reasoning_effort": "high" if thinks else "none",
-            "continue_final_message": last["role"] == "assistant" and not last["tool_calls"],
+            "reasoning_effort": read_effort(fields) or "none",
         }
     )
     options = {
         "prefix_ttl": _DEFAULT_TTL_SECONDS,
         **fields,
-        "stop": fields.get("stop_sequences"),
+        "max_tokens": read_length(fields),
+        "stop": fields.get("stop_sequences", fields.get("stop")),
         "response_format": fields.get("output_config", {}).get("format", fields.get("output_format")),
     }
-    return Request(conversation, Options.pick(options), tenant, "prompt", "output_config.format")
+    return fields, [Request(conversation, Options.pick(options), tenant, "prompt", "output_config.format")]
+
+
+def _clear_thinking(messages: list[Message], kept_turns: int) -> None:
+    """A turn is all that the assistant says between two messages of the user's."""
+    turn_has_thought = False
+    for index, message in reversed(list(enumerate(messages))):
+        if message["role"] == "user":
+            kept_turns -= turn_has_thought
+            turn_has_thought = False
+        elif kept_turns <= 0:
+            messages[index] = without_reasoning(message)
+        elif "reasoning_content" in message:
+            turn_has_thought = True
 
 
 def _translate(message: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
@@ -202,4 +244,9 @@ def _translate_answer(blocks: list[Any]) -> dict[str, Any]:
 
 def _translate_tool(tool: Mapping[str, Any]) -> dict[str, Any]:
     names = {"name": "name", "description": "description", "input_schema": "parameters", "strict": "strict"}
-    return {**tool, "function": {ours: tool[theirs] for theirs, ours in names.items() if theirs in tool}}
+    function = {ours: tool[theirs] for theirs, ours in names.items() if theirs in tool}
+    if examples := tool.get("input_examples"):  # templates have no other place for them
+        function["description"] = (
+            f"{tool.get('description', '')}\n\nExample inputs: {dump(examples)}".lstrip()
+        )
+    return {**tool, "function": function}

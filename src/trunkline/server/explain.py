@@ -7,7 +7,8 @@ from fastapi import APIRouter
 
 from trunkline.frontend.misses import describe_miss
 from trunkline.messages import Explain, Explained
-from trunkline.server import openai, shapes
+from trunkline.server import shapes
+from trunkline.server.protocols import ANY_BODY, read_any_request
 from trunkline.server.service import Authorized
 from trunkline.server.spec import operation
 from trunkline.server.usage import cache_object
@@ -15,12 +16,12 @@ from trunkline.server.usage import cache_object
 router = APIRouter(tags=["Cache"])
 
 
-@router.post("/v1/cache/explain", openapi_extra=operation(shapes.EXPLANATION, openai.ANY_BODY))
+@router.post("/v1/cache/explain", openapi_extra=operation(shapes.EXPLANATION, ANY_BODY))
 async def explain(call: Authorized) -> dict[str, Any]:
-    """What a chat or completion request would find cached now, and why no more. Changes nothing."""
+    """What a request of any protocol would find cached now, and why no more. Changes nothing."""
     frontend = call.service.frontend
     preparer = frontend.preparer
-    job = await call.translate(lambda body: preparer.prepare(openai.read_any_request(body, call.tenant)))
+    job = await call.translate(lambda body: preparer.prepare(read_any_request(body, call)))
     answer = await asyncio.wrap_future(frontend.router.ask(Explain(job.submit), Explained))
     return {
         "prompt_tokens": len(job.submit.prompt),

@@ -1,110 +1,90 @@
 """OpenAI's routes, and the fields that they read."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from fastapi import APIRouter, Response
 
 from trunkline.errors import RequestError
-from trunkline.frontend.conversation import CHAT_FIELDS, read_conversation
+from trunkline.frontend.conversation import CHAT_FIELDS, CacheMark, read_conversation
 from trunkline.frontend.fields import (
     BOOLEAN,
-    DURATION,
-    INT32_MAX,
-    OBJECT,
     STRING,
-    Kind,
-    converted,
     one_of,
     record,
     unsupported,
 )
 from trunkline.frontend.prepare import Job
-from trunkline.frontend.request import OPTION_FIELDS, PROMPTS, Options, Request, each_prompt
+from trunkline.frontend.refusals import request_body
+from trunkline.frontend.request import (
+    LENGTH_FIELDS,
+    OPTION_FIELDS,
+    PROMPTS,
+    Options,
+    Request,
+    each_prompt,
+    read_length,
+)
 from trunkline.server import shapes
 from trunkline.server.exchange import reply
 from trunkline.server.openai_replies import ChatWriter, CompletionWriter
+from trunkline.server.prompt_cache import PROMPT_CACHE_FIELDS, with_prompt_cache
 from trunkline.server.service import Authorized, Public, Service
 from trunkline.server.spec import operation
 
 router = APIRouter(tags=["OpenAI"])
 
-# OpenAI's, vLLM's and llama.cpp's fields that we lack, each with the values at which it does nothing.
-_UNSUPPORTED: dict[str, list[Any]] = {
-    "tool_choice": ["none", "auto"],
-    "function_call": ["none", "auto"],
-    "modalities": [["text"]],
-    "n_predict": [-1],
-    **{name: [] for name in ("audio", "web_search_options", "prompt_logprobs", "truncate_prompt_tokens")},
-    **{
-        name: []
-        for name in ("guided_json", "guided_regex", "guided_choice", "guided_grammar", "prompt_embeds")
-    },
-    **{name: ["", [], {}] for name in ("suffix", "grammar", "json_schema", "structured_outputs", "tools")},
-    **{name: [[]] for name in ("bad_words", "allowed_token_ids", "logits_processors")},
-    **{name: [0] for name in ("min_tokens", "use_beam_search", "mirostat", "top_a", "dynatemp_range")},
-    **{name: [0] for name in ("dry_multiplier", "xtc_probability", "no_repeat_ngram_size")},
-    **{name: [1] for name in ("length_penalty", "typical_p", "tfs_z", "repeat_penalty")},
-}
-_RETENTION_SECONDS = {"in_memory": 0, "in-memory": 0, "24h": 86400}
-RETENTION_FIELDS = {
-    # Elsewhere this routes a request to the machine that has its prefix. Here every request finds it anyway.
-    "prompt_cache_key": STRING,
-    "prompt_cache_retention": converted(one_of(*_RETENTION_SECONDS), _RETENTION_SECONDS.get),
-    "prompt_cache_options": record({"ttl": DURATION}),
-}
 _COMMON_FIELDS = {
     "model": STRING,
-    **RETENTION_FIELDS,
-    **OPTION_FIELDS,
+    **PROMPT_CACHE_FIELDS,
+    **{name: kind for name, kind in OPTION_FIELDS.items() if name != "prompt_logprobs"},
+    **LENGTH_FIELDS,
     "best_of": OPTION_FIELDS["n"],
     "stream": BOOLEAN,
     "stream_options": record({"include_usage": BOOLEAN}),
     "return_progress": BOOLEAN,
     "return_token_ids": BOOLEAN,
-    **{name: unsupported(*harmless) for name, harmless in _UNSUPPORTED.items()},
 }
-_COMPLETION = record({"prompt": PROMPTS, "echo": BOOLEAN, **_COMMON_FIELDS}, required=["prompt"])
-_CHAT = record(
+COMPLETION_BODY = request_body({"prompt": PROMPTS, "echo": BOOLEAN, **_COMMON_FIELDS}, required=["prompt"])
+CHAT_BODY = request_body(
     {
         **_COMMON_FIELDS,
         **CHAT_FIELDS,
-        "max_completion_tokens": OPTION_FIELDS["max_tokens"],
         "logprobs": BOOLEAN,
         "top_logprobs": OPTION_FIELDS["logprobs"],
+        "reasoning_format": one_of("none", "auto", "deepseek"),  # llama.cpp's `separate_reasoning`
         "add_special_tokens": unsupported(False),
-        "echo": unsupported(False),
     },
     required=["messages"],
 )
-ANY_BODY = Kind(OBJECT.check, {"anyOf": [_CHAT.schema, _COMPLETION.schema]})
 _MAX_ECHOED_TOKENS = 2**24
 _MAX_ECHOED_SCORES = 2**20  # each takes some hundreds of bytes on its way out
 
 
-@router.post("/v1/completions", openapi_extra=operation(shapes.COMPLETION, _COMPLETION, runs=True))
+@router.post("/v1/completions", openapi_extra=operation(shapes.COMPLETION, COMPLETION_BODY, runs=True))
 async def create_completion(call: Authorized) -> Response:
     """Continues one prompt or several, each given as text or as token ids."""
 
-    def read(body: Any) -> tuple[dict[str, Any], list[Job]]:
-        fields, options = _read_completion(body)
-        jobs = call.prepare_each(each_prompt(fields["prompt"], options, call.tenant, "prompt"))
-        return fields, list(_within_echo_limit(jobs, options) if fields.get("echo") else jobs)
+    def read(body: Any) -> tuple[list[Job], CompletionWriter, bool]:
+        fields, requests = read_completion(body, call.tenant)
+        jobs = call.prepare_each(requests)
+        checked = list(_within_echo_limit(jobs, requests[0].options) if fields.get("echo") else jobs)
+        return checked, CompletionWriter(call.service, fields), fields.get("stream", False)
 
-    fields, jobs = await call.translate(read)
-    return reply(call, jobs, CompletionWriter(call.service, fields), stream=fields.get("stream", False))
+    jobs, writer, stream = await call.translate(read)
+    return reply(call, jobs, writer, stream=stream)
 
 
-@router.post("/v1/chat/completions", openapi_extra=operation(shapes.CHAT_COMPLETION, _CHAT, runs=True))
+@router.post("/v1/chat/completions", openapi_extra=operation(shapes.CHAT_COMPLETION, CHAT_BODY, runs=True))
 async def create_chat_completion(call: Authorized) -> Response:
     """Answers a chat."""
 
-    def read(body: Any) -> tuple[dict[str, Any], Job]:
-        fields, request = _read_chat(body, call.tenant)
-        return fields, call.prepare(request)
+    def read(body: Any) -> tuple[Job, ChatWriter, bool]:
+        fields, (request,) = read_chat(body, call.tenant)
+        return call.prepare(request), ChatWriter(call.service, fields), fields.get("stream", False)
 
-    fields, job = await call.translate(read)
-    return reply(call, [job], ChatWriter(call.service, fields), stream=fields.get("stream", False))
+    job, writer, stream = await call.translate(read)
+    return reply(call, [job], writer, stream=stream)
 
 
 @router.get("/v1/models", openapi_extra=operation({"object": "list", "data": [shapes.MODEL]}))
@@ -129,40 +109,28 @@ def _describe_model(service: Service) -> dict[str, Any]:
     }
 
 
-def read_any_request(body: Any, tenant: str) -> Request:
-    """A chat's body, or that of a completion with one prompt."""
-    if OBJECT.check(body, "").get("messages") is not None:
-        return _read_chat(body, tenant)[1]
-    fields, options = _read_completion(body)
-    if len(fields["prompt"]) > 1:
-        raise RequestError("prompt must be one prompt here, not a list", "prompt")
-    return Request(fields["prompt"][0], options, tenant)
-
-
-def read_retention(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """The options that pin the whole prompt for as long as `RETENTION_FIELDS` ask."""
-    seconds = fields.get("prompt_cache_options", {}).get("ttl", fields.get("prompt_cache_retention"))
-    return {"prefix_length": INT32_MAX, "prefix_ttl": seconds} if seconds else {}
-
-
-def _read_completion(body: Any) -> tuple[dict[str, Any], Options]:
-    fields = {"max_tokens": 16} | _COMPLETION.check(body, "")
+def read_completion(body: Any, tenant: str) -> tuple[dict[str, Any], list[Request]]:
+    fields = COMPLETION_BODY.check(body, "")
+    fields["max_tokens"] = read_length(fields, 16)
     if fields.get("echo"):
         fields["prompt_logprobs"] = fields.get("logprobs")
-    return fields, _read_options(fields)
+    return fields, each_prompt(fields["prompt"], _read_options(fields), tenant, "prompt")
 
 
-def _read_chat(body: Any, tenant: str) -> tuple[dict[str, Any], Request]:
-    fields = _CHAT.check(body, "")
+def read_chat(body: Any, tenant: str) -> tuple[dict[str, Any], list[Request]]:
+    fields = CHAT_BODY.check(body, "")
     if fields.get("top_logprobs") and not fields.get("logprobs"):
         raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
     fields["logprobs"] = fields.get("top_logprobs", 0) if fields.get("logprobs") else None
-    fields["max_tokens"] = fields.get("max_completion_tokens", fields.get("max_tokens"))
-    return fields, Request(read_conversation(fields), _read_options(fields), tenant, "messages")
+    fields["max_tokens"] = read_length(fields)
+    if "reasoning_format" in fields:
+        fields.setdefault("separate_reasoning", fields["reasoning_format"] != "none")
+    conversation = read_conversation(fields)
+    return fields, [Request(conversation, _read_options(fields, conversation.marks), tenant, "messages")]
 
 
-def _read_options(fields: Mapping[str, Any]) -> Options:
-    options = Options.pick({**read_retention(fields), **fields})
+def _read_options(fields: Mapping[str, Any], marks: Sequence[CacheMark] = ()) -> Options:
+    options = Options.pick(with_prompt_cache(fields, marks))
     if fields.get("best_of", options.n) != options.n:
         raise RequestError("best_of is not supported, unless it equals n", "best_of")
     return options

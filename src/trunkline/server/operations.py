@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from array import array
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -9,11 +10,11 @@ from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from trunkline.errors import EngineError, RequestError
-from trunkline.frontend.conversation import CHAT_FIELDS
-from trunkline.frontend.fields import TOKEN_IDS, record, with_either
+from trunkline.frontend.fields import BOOLEAN, TOKEN_IDS, record, unsupported
 from trunkline.frontend.prepare import new_request_id
-from trunkline.frontend.request import OPTION_FIELDS, PROMPT, Options, read_prompt_or_messages
 from trunkline.messages import CatchUp, CaughtUp
+from trunkline.records import Tokens
+from trunkline.server.protocols import ANY_BODY, read_any_request
 from trunkline.server.service import Authorized, Public
 from trunkline.server.spec import operation
 from trunkline.server.writer import to_json
@@ -23,13 +24,12 @@ router = APIRouter(tags=["Operations"])
 STALL_SECONDS = 60.0  # one step of a large model on a small CPU can take tens of seconds
 _TOKENIZE_LIMIT = 2**18  # tokens; the context instead, if that is longer
 
-_TOKENIZE = with_either(
-    "prompt",
-    "messages",
-    record({"prompt": PROMPT, **CHAT_FIELDS, "add_special_tokens": OPTION_FIELDS["add_special_tokens"]}),
+# llama.cpp's, at the values that describe what this route does.
+_TOKENIZER_FLAGS = record(
+    {"add_special": unsupported(True), "parse_special": unsupported(True), "with_pieces": unsupported(False)}
 )
 _TOKENIZED = {"count": int, "max_model_len": int, "tokens": [int]}
-_DETOKENIZE = record({"tokens": TOKEN_IDS}, required=["tokens"])
+_DETOKENIZE = record({"tokens": TOKEN_IDS, "skip_special_tokens": BOOLEAN}, required=["tokens"])
 
 
 @router.get("/health", openapi_extra=operation({"status": "ok"}))
@@ -67,18 +67,19 @@ async def metrics(service: Public) -> Response:
     return Response(service.metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
 
-@router.post("/tokenize", openapi_extra=operation(_TOKENIZED, _TOKENIZE))
+@router.post("/tokenize", openapi_extra=operation(_TOKENIZED, ANY_BODY))
 async def tokenize(call: Authorized) -> Response:
-    """The tokens that a completion's `prompt` or a chat's `messages` would become."""
+    """The tokens that the prompt in a request of any protocol would become."""
     frontend = call.service.frontend
     context = frontend.info.max_model_len
 
     def answer(body: Any) -> bytes:
-        fields = _TOKENIZE.check(body, "")
-        prompt, field = read_prompt_or_messages(fields), "prompt" if "prompt" in fields else "messages"
-        tokens = frontend.preparer.tokenize(
-            prompt, Options.pick(fields), field, max(context, _TOKENIZE_LIMIT)
-        )
+        _TOKENIZER_FLAGS.check(body, "")
+        request = read_any_request(body, call)
+        prompt, field, limit = request.prompt, request.prompt_field, max(context, _TOKENIZE_LIMIT)
+        if isinstance(prompt, array):
+            _check_count(prompt, field, limit)
+        tokens = frontend.preparer.tokenize(prompt, request.options, field, limit)
         return to_json({"count": len(tokens), "max_model_len": context, "tokens": tokens.tolist()})
 
     return Response(await call.translate(answer), media_type="application/json")
@@ -86,15 +87,22 @@ async def tokenize(call: Authorized) -> Response:
 
 @router.post("/detokenize", openapi_extra=operation({"prompt": str}, _DETOKENIZE))
 async def detokenize(call: Authorized) -> Response:
-    """The text of `tokens`, special ones included."""
+    """The text of `tokens`, special ones included unless `skip_special_tokens` is true."""
     frontend = call.service.frontend
     limit = max(frontend.info.max_model_len, _TOKENIZE_LIMIT)
 
     def answer(body: Any) -> bytes:
-        tokens = _DETOKENIZE.check(body, "")["tokens"]
-        if len(tokens) > limit:
-            raise RequestError(f"tokens has {len(tokens)} ids, where the limit is {limit}", "tokens")
+        fields = _DETOKENIZE.check(body, "")
+        tokens = fields["tokens"]
+        _check_count(tokens, "tokens", limit)
         frontend.preparer.check_vocabulary(tokens, "tokens")
+        if fields.get("skip_special_tokens"):
+            tokens = [token for token in tokens if token not in frontend.tokenizer.special_tokens]
         return to_json({"prompt": frontend.tokenizer.decode(tokens)})
 
     return Response(await call.translate(answer), media_type="application/json")
+
+
+def _check_count(tokens: Tokens, field: str, limit: int) -> None:
+    if len(tokens) > limit:
+        raise RequestError(f"{field} has {len(tokens)} ids, where the limit is {limit}", field)

@@ -1,16 +1,16 @@
 """OpenAI's Responses route, without stored state, and the fields that it reads."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from fastapi import APIRouter, Response
 
-from trunkline.errors import RequestError
+from trunkline.errors import ContextError, RequestError
 from trunkline.frontend.conversation import (
-    CACHE_CONTROL,
-    CHAT_FIELDS,
+    MARK_FIELDS,
     MAX_MESSAGES,
     MEDIA_PART,
+    TEMPLATE_FIELDS,
     content_of,
     read_conversation,
 )
@@ -24,15 +24,15 @@ from trunkline.frontend.fields import (
     one_of,
     record,
     string_or,
-    unsupported,
     variant,
 )
 from trunkline.frontend.prepare import Job
-from trunkline.frontend.request import OPTION_FIELDS, SHARED_OPTION_FIELDS, Options, Request
+from trunkline.frontend.refusals import request_body
+from trunkline.frontend.request import LENGTH_FIELDS, SHARED_OPTION_FIELDS, Options, Request, read_length
 from trunkline.frontend.tools import HOLDS_SCHEMA, response_format
 from trunkline.server import shapes
 from trunkline.server.exchange import reply
-from trunkline.server.openai import RETENTION_FIELDS, read_retention
+from trunkline.server.prompt_cache import PROMPT_CACHE_FIELDS, is_prewarm, with_prompt_cache
 from trunkline.server.responses_replies import ResponseWriter
 from trunkline.server.responses_tools import TOOL_CHOICE, TOOLS, Function, read_call
 from trunkline.server.service import Authorized
@@ -50,7 +50,7 @@ def _refuse_state(value: Any, name: str) -> NoReturn:
 
 
 def _texts(*types: str, **others: Kind) -> Kind:
-    text = record({"text": STRING, "cache_control": CACHE_CONTROL}, ["text"])
+    text = record({"text": STRING, **MARK_FIELDS}, ["text"])
     return content_of(variant("type", {**dict.fromkeys(["text", *types], text), **others}, default="text"))
 
 
@@ -76,7 +76,7 @@ _ITEM = variant(
     },
     default="message",
 )
-_BODY = record(
+RESPONSES_BODY = request_body(
     {
         "model": STRING,
         **dict.fromkeys(["previous_response_id", "conversation", "prompt"], Kind(_refuse_state, None)),
@@ -87,64 +87,76 @@ _BODY = record(
         "instructions": STRING,
         "tools": TOOLS,
         "tool_choice": TOOL_CHOICE,
-        "parallel_tool_calls": BOOLEAN,
-        "reasoning": record({"effort": STRING}),
         "text": record({"format": response_format(HOLDS_SCHEMA)}),
-        "max_output_tokens": OPTION_FIELDS["max_tokens"],
+        "truncation": one_of("auto", "disabled"),
         "metadata": OBJECT,
         "stream": BOOLEAN,
-        "chat_template_kwargs": CHAT_FIELDS["chat_template_kwargs"],
-        **RETENTION_FIELDS,
+        **TEMPLATE_FIELDS,
+        **LENGTH_FIELDS,
+        **PROMPT_CACHE_FIELDS,
         **SHARED_OPTION_FIELDS,
-        "background": unsupported(False),
-        "top_logprobs": unsupported(0),
     },
     required=["input"],
 )
 
 
-@router.post("/v1/responses", openapi_extra=operation(shapes.RESPONSE, _BODY, runs=True))
+@router.post("/v1/responses", openapi_extra=operation(shapes.RESPONSE, RESPONSES_BODY, runs=True))
 async def create_response(call: Authorized) -> Response:
     """Answers a conversation that is sent whole."""
 
     def read(body: Any) -> tuple[ResponseWriter, Job, bool]:
-        fields = _BODY.check(body, "")
-        groups = fields.get("tools", [])
-        echoed = {
-            **{name: body.get(name) for name in _ECHOED},
-            **{name: body[name] if name in fields else default for name, default in _ECHOED_DEFAULTS.items()},
-            "tools": [body["tools"][index] for index, group in enumerate(groups) if group],
-        }
-        functions = [
-            function
-            for holder in (fields, *fields["input"])
-            for group in holder.get("tools", ())
-            for function in group
-        ]
-        job = call.prepare(_read_request(fields, functions, call.tenant))
-        return ResponseWriter(call.service.model_name, echoed, functions), job, fields.get("stream", False)
+        fields, (request,) = read_responses(body, call.tenant)
+        try:
+            job = call.prepare(request)
+        except ContextError as error:
+            if fields.get("truncation") == "auto":  # on a prompt that fits it does nothing
+                error.add_note("truncation: 'auto' is not supported, so nothing was dropped.")
+            raise
+        model, echoed = call.service.model_name, _echoed(body, fields)
+        writer = ResponseWriter(model, echoed, _functions(fields), prewarm=is_prewarm(fields))
+        return writer, job, fields.get("stream", False)
 
     writer, job, stream = await call.translate(read)
     return reply(call, [job], writer, stream=stream)
 
 
-def _read_request(fields: Mapping[str, Any], functions: Sequence[Function], tenant: str) -> Request:
+def read_responses(body: Any, tenant: str) -> tuple[dict[str, Any], list[Request]]:
+    fields = RESPONSES_BODY.check(body, "")
     conversation = read_conversation(
         {
             **fields,
             "messages": _translate_input(fields),
-            "tools": [{"function": each.definition, "source": each.source} for each in functions],
-            "reasoning_effort": fields.get("reasoning", {}).get("effort"),
+            "tools": [{"function": each.definition, "source": each.source} for each in _functions(fields)],
             "separate_reasoning": True,
         }
     )
-    options = {
-        **read_retention(fields),
+    given = {
         **fields,
-        "max_tokens": fields.get("max_output_tokens"),
+        "max_tokens": read_length(fields),
         "response_format": fields.get("text", {}).get("format"),
     }
-    return Request(conversation, Options.pick(options), tenant, "input", "text.format")
+    options = Options.pick(with_prompt_cache(given, conversation.marks))
+    return fields, [Request(conversation, options, tenant, "input", "text.format")]
+
+
+def _functions(fields: Mapping[str, Any]) -> list[Function]:
+    holders = (fields, *fields["input"])
+    return [function for holder in holders for group in holder.get("tools", ()) for function in group]
+
+
+def _echoed(body: Mapping[str, Any], fields: Mapping[str, Any]) -> dict[str, Any]:
+    echoed = {
+        **{name: body.get(name) for name in _ECHOED},
+        **{name: body[name] if name in fields else default for name, default in _ECHOED_DEFAULTS.items()},
+        "tools": [body["tools"][index] for index, group in enumerate(fields.get("tools", [])) if group],
+    }
+    if "prompt_cache_options" in fields:
+        given = body["prompt_cache_options"]
+        echoed["prompt_cache_options"] = {
+            "mode": given.get("mode") or "implicit",
+            "ttl": given.get("ttl") or "30m",
+        }
+    return echoed
 
 
 def _translate_input(fields: Mapping[str, Any]) -> list[dict[str, Any]]:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from trunkline.errors import TrunklineError
+from trunkline.errors import RequestError, TrunklineError
 from trunkline.frontend.generation import Generation
 from trunkline.server.blocks import BlockWriter, Events
 from trunkline.server.responses_tools import Function, write_call
@@ -19,9 +19,12 @@ _EVENT_STEMS = {"reasoning": "reasoning_text", "text": "output_text", "call": "f
 
 
 class ResponseWriter(BlockWriter):
-    def __init__(self, model: str, echoed: Mapping[str, Any], functions: Sequence[Function]) -> None:
+    def __init__(
+        self, model: str, echoed: Mapping[str, Any], functions: Sequence[Function], *, prewarm: bool
+    ) -> None:
         """A response repeats the request's `echoed` fields."""
         super().__init__()
+        self._prewarm = prewarm
         self._id = secrets.token_hex(12)
         self._functions = {function.definition["name"]: function for function in functions}
         self._sequence_numbers = itertools.count()
@@ -40,7 +43,7 @@ class ResponseWriter(BlockWriter):
     def whole(self, generations: Sequence[Generation]) -> dict[str, Any]:
         (generation,) = generations
         (choice,) = generation.choices
-        cut = choice.finish_reason == "length"
+        cut = choice.finish_reason == "length" and not self._prewarm
         output = [self._item(block, index, "completed") for index, block in enumerate(merge(choice.parts))]
         if cut and output:
             output[-1]["status"] = "incomplete"
@@ -63,7 +66,8 @@ class ResponseWriter(BlockWriter):
         return self._frame(itertools.chain(closing, self._end(generations[0])))
 
     def failure(self, error: TrunklineError) -> bytes:
-        failed = {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
+        code = "invalid_prompt" if isinstance(error, RequestError) else "server_error"
+        failed = {"status": "failed", "error": {"code": code, "message": str(error)}}
         return self._frame(iter([{"type": "response.failed", "response": self._response | failed}]))
 
     def _frame(self, events: Events) -> bytes:

@@ -8,10 +8,21 @@ from typing import Any
 from fastapi import APIRouter, Response
 
 from trunkline import __version__
-from trunkline.frontend.fields import BOOLEAN, record, unsupported, with_either
+from trunkline.frontend.fields import BOOLEAN, with_either
 from trunkline.frontend.generation import Generation
 from trunkline.frontend.prepare import Job
-from trunkline.frontend.request import OPTION_FIELDS, PROMPTS, Options, each_prompt, is_prompt_list
+from trunkline.frontend.refusals import request_body
+from trunkline.frontend.request import (
+    LENGTH_FIELDS,
+    OPTION_FIELDS,
+    PROMPTS,
+    SHARED_OPTION_FIELDS,
+    Options,
+    Request,
+    each_prompt,
+    is_prompt_list,
+    read_length,
+)
 from trunkline.server import shapes
 from trunkline.server.exchange import reply
 from trunkline.server.service import Authorized, Public
@@ -22,38 +33,24 @@ from trunkline.text.reply import text_of
 
 router = APIRouter(tags=["SGLang"])
 
-_CACHE_OPTIONS = ("priority", "cache_salt", "cache_prompt", "prefix_length", "prefix_ttl")
-_SAME_NAMES = (
-    *("temperature", "top_k", "top_p", "min_p", "seed", "logit_bias", "stop", "stop_token_ids", "ignore_eos"),
-    *("presence_penalty", "frequency_penalty", "repetition_penalty", "skip_special_tokens"),
-)
-_OUR_NAMES = {
-    "max_new_tokens": "max_tokens",
-    "sampling_seed": "seed",
-    "no_stop_trim": "include_stop_str_in_output",
-    **{name: name for name in _SAME_NAMES},
+_OUR_NAMES = {"sampling_seed": "seed", "no_stop_trim": "include_stop_str_in_output"}
+_OPTIONS = {
+    **SHARED_OPTION_FIELDS,
+    **LENGTH_FIELDS,
+    **{theirs: OPTION_FIELDS[ours] for theirs, ours in _OUR_NAMES.items()},
+    "add_special_tokens": OPTION_FIELDS["add_special_tokens"],
 }
-_SAMPLING = record(
-    {
-        **{theirs: OPTION_FIELDS[ours] for theirs, ours in _OUR_NAMES.items()},
-        **dict.fromkeys(["json_schema", "regex", "ebnf", "structural_tag", "stop_regex"], unsupported("")),
-        "min_new_tokens": unsupported(0),
-        "n": unsupported(1),
-    }
-)
-_GENERATE = with_either(
+GENERATE_BODY = with_either(
     "text",
     "input_ids",
-    record(
+    request_body(
         {
             "text": PROMPTS,
             "input_ids": PROMPTS,
-            "sampling_params": _SAMPLING,
+            "sampling_params": request_body(_OPTIONS),
             "stream": BOOLEAN,
-            **{name: OPTION_FIELDS[name] for name in _CACHE_OPTIONS},
-            **dict.fromkeys(["image_data", "audio_data", "video_data", "input_embeds"], unsupported([])),
-            **dict.fromkeys(["lora_path", "custom_logit_processor", "session_params"], unsupported("")),
-            "return_logprob": unsupported(False),
+            "return_token_ids": BOOLEAN,  # they always come
+            **_OPTIONS,
         }
     ),
 )
@@ -101,22 +98,27 @@ class _Writer(Writer):
 
 
 @router.post(
-    "/generate", openapi_extra=operation((shapes.GENERATED, [shapes.GENERATED]), _GENERATE, runs=True)
+    "/generate", openapi_extra=operation((shapes.GENERATED, [shapes.GENERATED]), GENERATE_BODY, runs=True)
 )
 async def generate(call: Authorized) -> Response:
     """Continues `text` or `input_ids`, one prompt or a list."""
 
     def read(body: Any) -> tuple[list[Job], bool, bool]:
-        fields = _GENERATE.check(body, "")
-        name = "text" if "text" in fields else "input_ids"
-        given = fields.get("sampling_params", {})
-        sampling = {ours: given[theirs] for theirs, ours in _OUR_NAMES.items() if theirs in given}
-        options = Options.pick({"max_tokens": 128, **fields, **sampling})
-        jobs = call.prepare_each(each_prompt(fields[name], options, call.tenant, name))
-        return list(jobs), is_prompt_list(body[name]), fields.get("stream", False)
+        fields, requests = read_generate(body, call.tenant)
+        is_batch = is_prompt_list(body[requests[0].prompt_field])
+        return list(call.prepare_each(requests)), is_batch, fields.get("stream", False)
 
     jobs, is_batch, stream = await call.translate(read)
     return reply(call, jobs, _Writer(len(jobs), is_batch=is_batch), stream=stream)
+
+
+def read_generate(body: Any, tenant: str) -> tuple[dict[str, Any], list[Request]]:
+    fields = GENERATE_BODY.check(body, "")
+    sampling = fields.get("sampling_params", {})
+    given = {**fields, **sampling, "max_tokens": read_length(sampling, read_length(fields, 128))}
+    renamed = {ours: given[theirs] for theirs, ours in _OUR_NAMES.items() if theirs in given}
+    name = "text" if "text" in fields else "input_ids"
+    return fields, each_prompt(fields[name], Options.pick(renamed | given), tenant, name)
 
 
 @router.post("/flush_cache", openapi_extra=operation({"flushed": bool}))

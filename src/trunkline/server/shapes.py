@@ -81,6 +81,7 @@ RESPONSE = {
     **{"instructions": (str, None), "tools": [dict], "tool_choice": (str, dict), "parallel_tool_calls": bool},
     **{"max_output_tokens": (int, None), "temperature": (float, None), "top_p": (float, None)},
     **dict.fromkeys(["metadata", "reasoning", "text"], (dict, None)),
+    "prompt_cache_options?": {"mode": ("implicit", "explicit"), "ttl": (str, float)},
 }
 
 MESSAGE = {

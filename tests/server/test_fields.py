@@ -1,0 +1,157 @@
+"""A field that would change the answer is obeyed or refused by name, on every route."""
+
+import pytest
+from anthropic.types.beta.message_create_params import MessageCreateParamsBase as BetaMessageParams
+from openai.types.chat.completion_create_params import CompletionCreateParamsBase as ChatParams
+from openai.types.completion_create_params import CompletionCreateParamsBase as CompletionParams
+from openai.types.responses.response_create_params import ResponseCreateParamsBase as ResponseParams
+
+from tests.server.actor import REASONING
+
+USER = {"role": "user", "content": "hi"}
+CHATS = {
+    "/v1/chat/completions": {"messages": [USER]},
+    "/v1/responses": {"input": "hi"},
+    "/v1/messages": {"messages": [USER]},
+}
+ROUTES = {**CHATS, "/v1/completions": {"prompt": "hi"}, "/generate": {"text": "hi"}}
+ASKING = {
+    "/v1/messages/count_tokens": {"messages": [USER]},
+    "/v1/cache/explain": {"prompt": "hi"},
+    "/tokenize": {"prompt": "hi"},
+}
+# Each with a value that does something, and one that does nothing.
+LACKING = {
+    "lora": ([{"id": 0, "scale": 0.5}], [{"id": 0, "scale": 0.0}]),
+    "top_n_sigma": (1.5, -1.0),
+    "n_probs": (5, 0),
+    "samplers": (["temperature"], []),
+    "t_max_predict_ms": (10, 0),
+    "typical_p": (0.5, 1.0),
+    "min_tokens": (5, 0),
+    "thinking_token_budget": (5, -1),
+    "lora_path": ("adapter", None),
+    "regex": ("a+", ""),
+    "stop_regex": ("a+", []),
+    "options": ({"top_k": 5}, {"num_gpu": 1}),
+    "format": ("json", ""),
+    "moderation": ({"model": "any"}, None),
+    "include": (["message.output_text.logprobs"], ["reasoning.encrypted_content"]),
+}
+# They label, bill or route a request, or tune its speed or a feature that is refused.
+ANSWER_NEUTRAL = {
+    *("user", "metadata", "safety_identifier", "service_tier", "store", "prediction", "stream_options"),
+    *(
+        "access_programs",
+        "background_options",
+        "image",
+        "max_tool_calls",
+        "storage_routing",
+        "betas",
+        "speed",
+    ),
+    *("billing_policy", "diagnostics", "fallback_credit_token", "fallbacks", "inference_geo"),
+    *("server_timeout_minutes", "user_profile_id", "workspace_id"),
+}
+
+
+def output_tokens(reply):
+    counts = reply.get("usage") or reply["meta_info"]
+    return counts.get("completion_tokens", counts.get("output_tokens"))
+
+
+@pytest.mark.parametrize(("path", "body"), (ROUTES | ASKING).items())
+def test_what_we_lack_is_refused_by_name_unless_it_does_nothing(server, path, body):
+    for name, (active, _) in LACKING.items():
+        assert server.post(path, status=400, **body, **{name: active})["error"]["message"].startswith(name)
+    server.post(path, **body, max_tokens=1, **{name: neutral for name, (_, neutral) in LACKING.items()})
+
+
+@pytest.mark.parametrize(
+    ("path", "changes", "named"),
+    [
+        ("/generate", {"sampling_params": {"top_n_sigma": 1}}, "sampling_params.top_n_sigma"),
+        ("/v1/chat/completions", {"system": "Be brief."}, "system"),
+        ("/v1/chat/completions", {"presence_penalty": 1, "repeat_last_n": 64}, "repeat_last_n"),
+        ("/v1/responses", {"n": 2}, "n"),
+        ("/v1/responses", {"response_format": {"type": "json_object"}}, "response_format"),
+        ("/v1/responses", {"input": "x" * 3000, "truncation": "auto"}, "truncation"),
+        ("/v1/messages", {"thread": {"type": "continue"}}, "thread"),
+        ("/v1/messages", {"context_management": {"edits": [{"type": "compact"}]}}, "context_management"),
+        ("/v1/prefixes", {"name": "a", "messages": [USER], "system": "Be brief."}, "system"),
+        ("/v1/prefixes", {"name": "a", "prompt": "hi", "tools": [{"function": {"name": "f"}}]}, "tools"),
+    ],
+)
+def test_a_field_of_another_route_or_of_a_feature_that_we_lack_is_named(server, path, changes, named):
+    assert named in server.post(path, status=400, **ROUTES.get(path, {}) | changes)["error"]["message"]
+
+
+def test_every_field_of_the_sdks_is_accounted_for(server):
+    paths = server.http.get("/openapi.json").json()["paths"]
+    for path, params in zip(
+        ROUTES, (ChatParams, ResponseParams, BetaMessageParams, CompletionParams), strict=False
+    ):
+        known = paths[path]["post"]["requestBody"]["content"]["application/json"]["schema"]["properties"]
+        assert params.__annotations__.keys() - ANSWER_NEUTRAL <= known.keys()
+
+
+@pytest.mark.parametrize(("path", "body"), ROUTES.items())
+def test_any_servers_name_for_a_length_or_a_stop_is_obeyed(server, path, body):
+    forced = {**body, "logit_bias": {"9": 100}}
+    for name in ("max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens", "n_predict"):
+        assert output_tokens(server.post(path, **forced, **{name: 3})) == 3
+    assert output_tokens(server.post(path, **forced, max_tokens=3, stop_token_ids=[9])) == 1
+
+
+@pytest.mark.parametrize(("path", "body"), CHATS.items())
+def test_any_servers_switch_for_reasoning_reaches_the_template(actor, path, body):
+    def length(**fields):
+        usage = actor.post(path, **body, max_tokens=1, cache_prompt=False, **fields)["usage"]
+        return usage.get("prompt_tokens", usage.get("input_tokens"))
+
+    on, off = (length(chat_template_kwargs={"enable_thinking": thinks}) for thinks in (True, False))
+    assert on != off
+    for name, values in {
+        "enable_thinking": (True, False),
+        "think": ("low", False),
+        "thinking": ({"type": "enabled"}, {"type": "disabled"}),
+        "reasoning": ({"effort": "low"}, {"effort": "none"}),
+        "reasoning_effort": ("low", "none"),
+    }.items():
+        assert [length(**{name: value}) for value in values] == [on, off], name
+
+
+def test_reasoning_format_sets_reasoning_apart(actor):
+    message = actor.chat([USER], max_tokens=6, reasoning_format="deepseek")["choices"][0]["message"]
+    assert message["reasoning_content"] == REASONING
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        (
+            "/v1/responses",
+            {
+                **{"store": False, "include": ["reasoning.encrypted_content"], "text": {"verbosity": "low"}},
+                **{"reasoning": {"effort": "medium", "summary": "auto"}, "truncation": "auto", "tools": []},
+            },
+        ),
+        (
+            "/v1/messages",
+            {
+                "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
+                **{"thinking": {"type": "enabled", "budget_tokens": 1024}, "metadata": {"user_id": "u"}},
+                "output_config": {"effort": "high"},
+            },
+        ),
+        (
+            "/v1/chat/completions",
+            {
+                **{"stream_reasoning": True, "no_stop_trim": False, "return_hidden_states": False, "n": 1},
+                **{"repeat_last_n": 64, "mirostat_tau": 5.0, "timings_per_token": True, "keep_alive": "5m"},
+            },
+        ),
+    ],
+)
+def test_what_agents_and_routers_send_unasked_is_taken(server, path, fields):
+    server.post(path, **ROUTES[path], max_tokens=1, **fields)
