@@ -1,9 +1,23 @@
 """What the scheduler asks of the tiers, and what they answer."""
 
+from array import array
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from trunkline.records import NamedPin, Namespace, Slots, Tokens
+
+PinKey: TypeAlias = tuple[str, str]  # the tenant and the name
+
+
+def key_of_pin(pin: NamedPin) -> PinKey:
+    return pin.namespace.tenant, pin.name
+
+
+class Divergence(NamedTuple):
+    """Where a prompt leaves the sequences that storage has."""
+
+    known: int = 0  # leading tokens that are the same as in one of them
+    instead: Tokens = array("i")  # how that one goes on, if it does
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +49,7 @@ class Load:
     slots: Slots
     claim: Claim | None = None
     shared: int = 0  # set by storage: how many, at the end of those filled, came from other engines
+    divergence: Divergence = field(default_factory=Divergence)  # set by storage
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -50,7 +65,10 @@ class Save:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Erase:
-    """Remove what storage holds for a tenant, earlier saves included, but for the `keep` prefixes."""
+    """Remove what storage holds for a tenant, earlier saves included, but for what is pinned.
+
+    That is the `keep` prefixes, and every named pin that storage has, under any fingerprint.
+    """
 
     tenant: str
     keep: list[tuple[Namespace, Tokens]]
@@ -67,9 +85,35 @@ class Locate:
     matched: int = 0  # how many leading tokens storage knows, with or without one
     start: int = 0  # the asker can begin here without help
     claim: Claim | None = None
+    divergence: Divergence = field(default_factory=Divergence)
 
 
-StorageJob: TypeAlias = Load | Save | Erase | Locate
+@dataclass(slots=True, eq=False)
+class ChangePin:
+    """Store a named pin, or remove some, durably or not at all. Storage fills in the answer."""
+
+    tenant: str
+    name: str | None  # None stands for all of the tenant's
+    pin: NamedPin | None = None  # None removes
+    all_models: bool = False  # whether a removal reaches the pins of other fingerprints
+    known_names: list[str] = field(default_factory=list)  # those covered that the asker has
+    refusal: str | None = None  # the cause, if it was not stored
+    replaced: list[NamedPin] = field(default_factory=list)  # what the disk had for this fingerprint
+    removed: list[NamedPin] = field(default_factory=list)  # from any tier, under any fingerprint
+
+    def covers(self, key: PinKey) -> bool:
+        return key[0] == self.tenant and self.name in (None, key[1])
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class RecordPins:
+    """Changes that hold already, as when a pin lapses. The disk writes them as soon as it can."""
+
+    pins: dict[PinKey, NamedPin | None]
+
+
+PinJob: TypeAlias = ChangePin | RecordPins
+StorageJob: TypeAlias = Load | Save | Erase | Locate | PinJob
 ERASE_REFUSED = -1
 
 
@@ -81,6 +125,7 @@ class PinNotice(NamedTuple):
     tenant: str
     name: str
     pin: NamedPin | None  # None removes it
+    lapsed_ttl: float | None = None  # set if nobody removed it, but it was made longer ago than its ttl
 
 
 Notice: TypeAlias = FlushNotice | PinNotice

@@ -6,7 +6,7 @@ from array import array
 
 from tests.cache.workloads import open_cache
 from tests.simulation.world import World
-from trunkline.cache import placement
+from trunkline.cache import erased
 from trunkline.cache.adaptive import Adaptive
 from trunkline.cache.eviction import Lru
 from trunkline.cache.tree import Bill, Node
@@ -66,7 +66,7 @@ def test_a_request_that_keeps_nothing_does_not_visit_every_salt():
 
 
 def test_a_flush_takes_effect_at_once_and_frees_a_large_tree_in_slices(monkeypatch):
-    monkeypatch.setattr(placement, "_SWEEP_NODES", 4)
+    monkeypatch.setattr(erased, "SLICE_NODES", 4)
     world = World(device=100, host=40)
     for index in range(100, 230):
         world.ask([index // 10, index])

@@ -89,7 +89,6 @@ def test_a_flush_still_applies_after_preemption():
 
 def test_only_pins_that_ask_for_it_are_stored():
     world = World(pin_tokens=50, storage=True)
-    world.ask(
-        DOCUMENT, pins=(PinRequest(10, None, "kept"), PinRequest(20, None, "from a flag", stored=False))
-    )
+    world.ask(DOCUMENT, pins=(PinRequest(10, None, "kept"),))
+    world.ask(DOCUMENT, pins=(PinRequest(20, None, "from a flag", stored=False),))
     assert [pin.name for pin in world.storage.pins] == ["kept"]

@@ -1,6 +1,7 @@
 """Recounts everything that the cache keeps a count of."""
 
 from collections import Counter
+from itertools import product
 
 from trunkline.cache.adaptive import Adaptive
 from trunkline.cache.tree import Tier, slots_of
@@ -11,7 +12,7 @@ _DEPTH = {Tier.DEVICE: 0, Tier.HOST: 1, Tier.NOWHERE: 2}
 def audit(cache):
     placement = cache.placement
     nodes = [node for root in cache.tree.roots.values() for node in root.subtree()[1:]]
-    erased = [node for top in placement.erased for node in top.subtree()]
+    erased = _nodes_of(placement.erased)
     on = {tier: [node for node in nodes + erased if node.tier is tier] for tier in Tier}
 
     spare = [slot for path in cache.paths for slot in path.spare]
@@ -38,13 +39,27 @@ def audit(cache):
     assert placement.idle_pinned_tokens == _size(n for n in on[Tier.DEVICE] if n.pins and not n.holders)
     for tenant in {node.namespace.tenant for node in nodes} | set(cache.pins.charged):
         pinned = _size(node for node in pins if node.namespace.tenant == tenant)
-        assert cache.pins.charged[tenant] == pinned <= cache.pins.budget
+        assert cache.pins.charged[tenant] == pinned
+        _audit_budget(cache.pins, tenant)
     if isinstance(cache._policy, Adaptive):
         _audit_history(cache._policy.history.recent, cache._policy.lifetimes)
 
 
+def _audit_budget(book, tenant):
+    """Whichever of the staged pins are confirmed, and whichever withdrawn."""
+    pins = {pin for pin in book._all() if pin.end.namespace.tenant == tenant}
+    rivals = [(pin, book._by_name.get(key)) for key, pin in book.staged.items() if key[0] == tenant]
+    for gone in product(*rivals):
+        assert _size({node for pin in pins - set(gone) for node in pin.end.upwards()}) <= book.budget
+
+
+def _nodes_of(erased):
+    return [node for tops in erased.tops.values() for top in tops for node in top.subtree()]
+
+
 def _audit_history(history, lifetimes):
     nodes = [node for root in history.tree.roots.values() for node in root.subtree()[1:]]
+    nodes += _nodes_of(history.erased)
     assert history.tokens == _size(nodes) <= history.max_tokens
     sizes = Counter()
     for node in nodes:

@@ -12,7 +12,17 @@ import numpy as np
 
 from trunkline.plan import NOT_FINITE, StepResult, awaited_token
 from trunkline.records import CHECKPOINT, Score
-from trunkline.tier_jobs import Erase, Load, Locate, Save
+from trunkline.tier_jobs import (
+    ERASE_REFUSED,
+    ChangePin,
+    Divergence,
+    Erase,
+    Load,
+    Locate,
+    RecordPins,
+    Save,
+    key_of_pin,
+)
 
 VOCABULARY = 3  # small, so that outputs often run into each other and into prompts
 POISON = 99  # a prompt token that makes the logits NaN
@@ -200,11 +210,21 @@ class FakeCopier:
 
 
 class FakeStorage:
-    """`rows` and `pins` can be handed to a later engine, as a disk is."""
+    """`rows` and `pins` can be handed to a later engine, as a disk is.
+
+    While its `fault` is "full" it takes no write. While it is "unreadable", as a locked index or a store that
+    is away would be, it does nothing at all.
+    """
 
     def __init__(self, random, copier, speed, failure_rate, rows=None, pins=()):
         self.rows = {} if rows is None else rows
-        self.pins = list(pins)
+        self.fault = None
+        self.holds_pin_jobs = False
+        self.pins_ever_stored = []
+        self._pins = {key_of_pin(pin): pin for pin in pins}
+        self._has_found_pins = True
+        self._owed = []  # erases and records that a fault has put off
+        self._pin_jobs = deque()
         self.compute_rate = 0.0
         self.checkpoint_tokens = 0
         self._closing = False
@@ -214,11 +234,25 @@ class FakeStorage:
         self._random, self._copier, self._speed, self.failure_rate = random, copier, speed, failure_rate
         self._queue = deque()
 
+    @property
+    def pins(self):
+        return list(self._pins.values())
+
+    @property
+    def is_behind(self):
+        """Whether its pins may differ from the engine's."""
+        return bool(self._pin_jobs or self._owed or self._has_found_pins)
+
     def submit(self, job):
-        self._queue.append(job)
+        (self._pin_jobs if isinstance(job, ChangePin | RecordPins) else self._queue).append(job)
 
     def collect(self):
         ended = []
+        self._catch_up()
+        while self._pin_jobs and not self.holds_pin_jobs and self._random.random() < self._speed:
+            ended.append((job := self._pin_jobs.popleft(), self._do_pins(job)))
+        if self._pin_jobs and any(isinstance(job, Erase) for job in self._queue):  # it never overtakes them
+            return ended
         while self._queue and self._random.random() < self._speed:
             job = self._queue.popleft()
             ended.append((job, self._do(job)))
@@ -237,13 +271,17 @@ class FakeStorage:
     def hurry(self):
         pass
 
-    def named_pins(self):
+    def divergence(self, namespace, tokens):
+        return Divergence()
+
+    def found_pins(self):
+        if self.fault == "unreadable" or self._pin_jobs or self._owed or not self._has_found_pins:
+            return []
+        self._has_found_pins = False
         return self.pins
 
-    def remember_pins(self, pins):
-        self.pins = pins
-
     def close(self, last):
+        self._catch_up()
         self._closing = True  # it is then given all that is cached, also what no draw has checked
         self._queue += last
         while self._queue:
@@ -264,11 +302,38 @@ class FakeStorage:
             job.claim.end = self._random.randint(1, len(job.tokens))
             self.claims.append(job.claim)
 
+    def _catch_up(self):
+        while self._owed and not self.fault:
+            job = self._owed.pop(0)
+            self._do(job) if isinstance(job, Erase) else self._do_pins(job)
+
+    def _do_pins(self, job):
+        if isinstance(job, RecordPins):
+            if self.fault:
+                self._owed.append(job)
+            else:
+                self._pins = {key: pin for key, pin in (self._pins | job.pins).items() if pin}
+        elif self.fault:
+            job.refusal = self.fault
+            self.seen[f"pin changes refused, {self.fault}"] += 1
+        elif job.pin:
+            self._pins[key_of_pin(job.pin)] = job.pin
+            self.pins_ever_stored.append(job.pin)
+        else:
+            job.removed += [self._pins.pop(key) for key in list(self._pins) if job.covers(key)]
+        return 0
+
     def _do(self, job):
         if isinstance(job, Erase):
-            kept = {(space, tuple(tokens[: n + 1])) for space, tokens in job.keep for n in range(len(tokens))}
+            if self.fault:
+                self._owed.append(job)
+                return ERASE_REFUSED
+            keep = [*job.keep, *((pin.namespace, pin.tokens) for pin in self.pins)]
+            kept = {(space, tuple(tokens[: n + 1])) for space, tokens in keep for n in range(len(tokens))}
             for key in [key for key in self.rows if key[0].tenant == job.tenant and key not in kept]:
                 del self.rows[key]
+            return 0
+        if self.fault == "unreadable" and not isinstance(job, Save):
             return 0
         keys = [(job.namespace, tuple(job.tokens[: n + 1])) for n in range(len(job.tokens))]
         if isinstance(job, Locate):
@@ -281,7 +346,7 @@ class FakeStorage:
             assert rows == rows_of(job.tokens), "wrong or unfinished rows were saved"
             assert not job.claim.closed if job.claim else self._closing or -1 not in rows
             self.seen["early saves"] += bool(job.claim)
-            fails |= -1 in rows
+            fails |= -1 in rows or bool(self.fault)
             self.rows.update(() if fails else zip(keys, rows, strict=True))
             return 0
         assert isinstance(job, Load)

@@ -7,7 +7,6 @@ from tests.simulation.fakes import POISON, VOCABULARY
 from tests.simulation.world import World
 from trunkline.cache.adaptive import Adaptive
 from trunkline.cache.eviction import Lru
-from trunkline.messages import Unpin
 from trunkline.plan import SpareNeeds, StateNeeds
 from trunkline.records import PinRequest, Sampling
 
@@ -72,6 +71,13 @@ def submit_at_random(random, world):
     )
 
 
+def assert_pins_agree(world):
+    """So an acknowledged change is in storage, and a refused one is in neither place."""
+    if world.storage and not world.storage.is_behind:
+        for tenant in set(TENANTS):
+            assert world.pins(tenant) == world.stored_pins(tenant)
+
+
 def simulate(seed):
     """Runs one seed's world to its end, and returns counts of what happened."""
     try:
@@ -96,13 +102,19 @@ def _simulate(seed):
             call = random.choice(open_calls)
             seen["hang-ups"] += 1
             world.hang_up(call, random.choice([None, 0]) if call.cache else None)
-        if random.random() < 0.01:
-            world.engine.handle(Unpin(-1, random.choice(TENANTS), "x"))
+        if random.random() < 0.015:
+            world.unpin(random.choice(["x", "x", None]), random.choice(TENANTS))
+        if world.storage and random.random() < (0.05 if world.storage.fault else 0.02):
+            world.storage.fault = None if world.storage.fault else random.choice(["full", "unreadable"])
         if random.random() < 0.005:
             seen["flushes"] += 1
             world.flush(random.choice(TENANTS))
         world.step()
+        assert_pins_agree(world)
+    if world.storage:
+        world.storage.fault = None
     world.settle()
+    assert_pins_agree(world)
     world.engine.close()
     if world.storage:
         assert all(claim.closed for claim in world.storage.claims)

@@ -20,9 +20,9 @@ from trunkline.cache.eviction import Lru
 from trunkline.cache.placement import host_pool_slots
 from trunkline.cache.prefix_cache import PrefixCache
 from trunkline.engine.engine import Engine
-from trunkline.messages import Abort, Failed, Flush, Generated, Prefilled, Progress, Submit
+from trunkline.messages import Abort, Failed, Flush, Generated, Pins, Prefilled, Progress, Submit, Unpin
 from trunkline.plan import Draw, StepBudget
-from trunkline.records import Namespace, Sampling
+from trunkline.records import NamedPin, Namespace, Sampling
 from trunkline.scheduler.scheduler import Scheduler
 from trunkline.scheduler.sequence import Request
 from trunkline.speculation.sizing import FixedSize
@@ -71,6 +71,7 @@ class World:
         policy=Lru,
         drafts=None,
         states=None,
+        storage_fault=None,
     ):
         """`storage` is True for an empty one, or an earlier world's to go on with."""
         random = Random(seed)
@@ -90,6 +91,7 @@ class World:
         self.storage = FakeStorage(random, self.copier, speed, failure_rate, *kept) if storage else None
         if self.storage:
             self.storage.checkpoint_tokens = self.cache.checkpoint_tokens
+            self.storage.fault = storage_fault
         scheduler = Scheduler(
             self.cache,
             StepBudget(*budget),
@@ -105,6 +107,7 @@ class World:
         self.steps = 0
         self.calls = {}
         self.replies = []
+        self._unpins = {}
         self._ids = count()
 
     @property
@@ -131,6 +134,16 @@ class World:
     def flush(self, tenant=""):
         self.engine.handle(Flush(next(self._ids), tenant))
 
+    def unpin(self, name, tenant=""):
+        command = self._unpins[request_id] = Unpin(request_id := next(self._ids), tenant, name)
+        self.engine.handle(command)
+
+    def pins(self, tenant=""):
+        return {pin.name: list(pin.tokens) for pin in self.engine.named_pins.of(tenant)}
+
+    def stored_pins(self, tenant=""):
+        return {pin.name: list(pin.tokens) for pin in self.storage.pins if pin.namespace.tenant == tenant}
+
     def step(self, times=1):
         for _ in range(times):
             self.engine.step()
@@ -149,6 +162,8 @@ class World:
         raise AssertionError("the engine never became idle")
 
     def _receive(self, event):
+        if event.request_id < 0:  # the engine's own
+            return
         call = self.calls.get(event.request_id)
         match event:
             case Progress():
@@ -162,11 +177,23 @@ class World:
                 if event.finish_reason:
                     assert call.outputs[event.choice] == answer_without_cache(call.submit, event.choice)
                     call.finished.add(event.choice)
-            case Failed():
-                assert event.cause == "pin_budget" or POISON in call.submit.prompt
+                    self._check_pin_is_stored(call.submit)
+            case Failed() if call:
+                assert event.cause in ("pin_budget", "not_stored") or POISON in call.submit.prompt
                 call.failure = event.cause
+            case Pins() if self.storage and (unpin := self._unpins.get(event.request_id)):
+                assert not [name for name in self.stored_pins(unpin.tenant) if unpin.name in (None, name)]
+                self.replies.append(event)
             case _:
                 self.replies.append(event)
+
+    def _check_pin_is_stored(self, submit):
+        for pin in submit.pins if self.storage and submit.use_cache else ():
+            if pin.name is not None and pin.stored and pin.length:
+                wanted = NamedPin(submit.namespace, pin.name, submit.prompt[: pin.length], pin.ttl)
+                assert wanted in self.storage.pins_ever_stored, (
+                    "success was answered for a pin that is not stored"
+                )
 
     def _check_prefill(self, call, event):
         prompt = call.submit.prompt

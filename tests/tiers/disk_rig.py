@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from trunkline.records import NamedPin, Namespace
-from trunkline.tier_jobs import Erase, Load, Save
+from trunkline.tier_jobs import ChangePin, Erase, Load, Save
 from trunkline.tiers.disk import DiskTier
 from trunkline.tiers.segments import SEGMENT_TOKENS
 
@@ -29,13 +29,17 @@ def text(seed, length):
 def true_state(namespace, tokens):
     value, values = zlib.crc32(repr(namespace).encode()), []
     for token in tokens:
-        value = zlib.crc32(token.to_bytes(4, "little"), value)
+        value = zlib.crc32(token.to_bytes(4, "little", signed=True), value)
         values.append(value)
     state = []
     for shape, dtype in SHAPES:
         rows = np.outer(np.array(values, np.int64), np.arange(1, np.prod(shape) + 1)) % 251
         state.append(torch.tensor(rows).view(len(tokens), *shape).to(dtype))
     return state
+
+
+def pinning(pin):
+    return ChangePin(pin.namespace.tenant, pin.name, pin)
 
 
 def until(condition):
@@ -134,8 +138,15 @@ class Rig:
 
     def pin(self, *prefixes, namespace=HOME):
         pins = [NamedPin(namespace, f"pin {n}", array("i", ids), None) for n, ids in enumerate(prefixes)]
-        self.tier.remember_pins(pins)
+        for change in [ChangePin(namespace.tenant, None), *map(pinning, pins)]:
+            assert self.change(change) is None
         return pins
+
+    def change(self, job):
+        """Why it was refused, or None."""
+        self.tier.submit(job)
+        self.wait(job)
+        return job.refusal
 
     def files(self):
         return [path for path in self.folder.rglob("*") if path.is_file()]

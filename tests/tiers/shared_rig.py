@@ -9,6 +9,7 @@ from contextlib import suppress
 import redis
 
 from tests.engine.rig import Rig
+from tests.programs import find_program
 from tests.server.support import wait_until
 from trunkline.messages import Done, Failed, Flush, ListPins, Pins, Report, Unpin
 from trunkline.records import PinRequest
@@ -29,7 +30,7 @@ class Store:
     def start(self):
         options = ["--bind", "127.0.0.1", "--port", self.port, "--requirepass", PASSWORD, "--save", ""]
         self.process = subprocess.Popen(
-            ["redis-server", *map(str, options)], cwd=self._folder, stdout=subprocess.DEVNULL
+            [find_program("redis-server"), *map(str, options)], cwd=self._folder, stdout=subprocess.DEVNULL
         )
         wait_until(self._answers)
 
@@ -82,8 +83,8 @@ class Replica(Rig):
     def pin(self, name, tokens, ttl=None, **options):
         return self.ask(tokens, 0, pins=(PinRequest(len(tokens), ttl, name),), **options)
 
-    def unpin(self, name, tenant=""):
-        return self.command(Unpin, tenant, name)
+    def unpin(self, name, tenant="", all_models=False):
+        return self.command(Unpin, tenant, name, all_models)
 
     def pins(self, tenant=""):
         return {pin.name: len(pin.tokens) for pin in self.command(ListPins, tenant).pins}

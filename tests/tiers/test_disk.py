@@ -10,9 +10,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.tiers.disk_rig import HOME, SEGMENT, SEGMENT_BYTES, text, true_state, until
+from tests.tiers.disk_rig import HOME, SEGMENT, SEGMENT_BYTES, pinning, text, true_state, until
 from trunkline.errors import StartupError
-from trunkline.records import NamedPin, Namespace
+from trunkline.records import CHECKPOINT, NamedPin, Namespace
+from trunkline.tier_jobs import ChangePin
 from trunkline.tiers import disk, disk_store
 from trunkline.tiers.fingerprint import fingerprint
 
@@ -121,6 +122,26 @@ def test_the_fingerprint_follows_contents_and_settings_but_not_the_folders_name(
     assert len({of("g"), *others}) == 5
 
 
+def test_the_fingerprint_tells_pickled_heads_apart(tmp_path):
+    (tmp_path / "config.json").write_bytes(b"{}")
+    found = set()
+    for weights in (b"one", b"other"):
+        (tmp_path / "pytorch_model.bin").write_bytes(weights)
+        found.add(fingerprint(tmp_path, {}, pickles=True))
+    assert len(found) == 2
+
+
+@pytest.mark.parametrize("at", [1, 100, SEGMENT - 1, SEGMENT, 2 * SEGMENT + 5, len(DOCUMENT) - 9])
+def test_it_says_where_a_prompt_leaves_what_it_has_and_how_that_went_on(rig, at):
+    rig.save(DOCUMENT[:at] + text(2, 9))
+    rig.save(DOCUMENT)
+    rig.save(DOCUMENT[:at] + [CHECKPOINT] * 5)
+    rig.restart()
+    load = rig.start_load(DOCUMENT[:at] + text(1, 50))
+    assert rig.finish_load(load) == at
+    assert (load.divergence.known, list(load.divergence.instead)) == (at, DOCUMENT[at : at + 48])
+
+
 def test_the_safetensors_library_reads_a_payload(rig):
     rig.save(DOCUMENT[:51])
     [path] = rig.payloads()
@@ -130,13 +151,14 @@ def test_the_safetensors_library_reads_a_payload(rig):
         assert torch.equal(tensors[f"pool.{number}"], rows)
 
 
-def test_named_pins_survive_a_restart_and_are_replaced_whole(rig):
+def test_named_pins_survive_a_restart_and_are_removed_one_by_one(rig):
     pins = [
         NamedPin(Namespace("alice", "salt"), "manual \ud800", array("i", DOCUMENT), 1.5),
         NamedPin(BOB, "rules", array("i", [7]), None),
     ]
-    for remembered in [pins, pins[1:], []]:
-        rig.tier.remember_pins(remembered)
+    changes = [*map(pinning, pins), ChangePin("alice", pins[0].name), ChangePin("bob", None)]
+    for change, remembered in zip(changes, [pins[:1], pins, pins[1:], []], strict=True):
+        assert rig.change(change) is None
         rig.restart()
         assert rig.tier.named_pins() == remembered
 
@@ -192,14 +214,16 @@ class TestBound:
         rig.restart(max_bytes=room_for(6))
         assert rig.load(text(1, 20 * SEGMENT)) == 6 * SEGMENT
 
-    def test_another_fingerprints_files_count_and_age_out(self, make_rig):
+    def test_another_fingerprints_files_count_and_age_out_unless_pinned(self, make_rig):
         rig = make_rig(max_bytes=room_for(6))
-        rig.pin(DOCUMENT)
+        rig.pin(DOCUMENT[: 2 * SEGMENT])
         rig.save(DOCUMENT)
         rig.restart(fingerprint=b"other weights")
         rig.save(text(1, 6 * SEGMENT))
-        assert rig.load(text(1, 6 * SEGMENT)) == 6 * SEGMENT
+        assert rig.load(text(1, 6 * SEGMENT)) == 4 * SEGMENT
         assert len(rig.payloads()) == 6
+        rig.restart(fingerprint=b"model", max_bytes=room_for(3))
+        assert rig.load(DOCUMENT) == 2 * SEGMENT
 
     def test_one_too_small_for_a_segment_says_so(self, make_rig, caplog):
         rig = make_rig(max_bytes=1000)
@@ -220,11 +244,26 @@ class TestErase:
         rig.save(DOCUMENT, BOB)
         pieces = [secret[start : start + 4] for secret in secrets for start in (0, 130, 296)]
         assert all(map(rig.shows, pieces))
-        rig.pin()
+        assert rig.change(unpin := ChangePin("alice", None, all_models=True)) is None
+        assert sorted(list(pin.tokens) for pin in unpin.removed) == secrets[:2]
         rig.erase("alice")
         assert not any(map(rig.shows, pieces))
         assert rig.load(secrets[1], ALICE) == 0
         assert rig.load(DOCUMENT, BOB) == len(DOCUMENT)
+
+    @pytest.mark.parametrize("fingerprint", [b"model", b"other weights"])
+    @pytest.mark.parametrize("checkpoint", [0, 5, 6 * SEGMENT])
+    def test_it_spares_every_stored_pin_with_its_state(self, rig, fingerprint, checkpoint):
+        paths = [DOCUMENT[:end] + [CHECKPOINT] * checkpoint for end in (179, 180)]
+        for tokens in [DOCUMENT, *paths]:
+            rig.save(tokens, ALICE)
+        pins = rig.pin(DOCUMENT[:180], namespace=ALICE)
+        rig.restart(fingerprint=fingerprint)
+        rig.erase("alice")  # with nothing to keep, as from an engine that has no room for the pin
+        assert not rig.shows(DOCUMENT[180:184])
+        rig.restart(fingerprint=b"model")
+        assert rig.tier.named_pins() == pins
+        assert [rig.load(tokens, ALICE) for tokens in [DOCUMENT, *paths]] == [180, *map(len, paths)]
 
     def test_a_kept_prefix_keeps_only_its_own_tokens(self, rig):
         rig.save(DOCUMENT)

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.tiers.disk_rig import SEGMENT, Rig, text
-from trunkline.tier_jobs import ERASE_REFUSED
+from tests.tiers.disk_rig import SEGMENT, SEGMENT_BYTES, Rig, text
+from trunkline.tier_jobs import ERASE_REFUSED, ChangePin
 
 DOCUMENT = text(0, 3 * SEGMENT + 40)
 REPOSITORY = Path(__file__).parents[2]
@@ -82,13 +82,39 @@ INDEX_DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", INDEX_DAMAGE)
-def test_an_index_damaged_between_runs_is_a_miss_and_leaves_no_stray_files(rig, caplog, damage):
+def test_payloads_outlive_an_index_that_is_damaged_between_runs(rig, caplog, damage):
     rig.save(DOCUMENT)
+    rig.save(text(1, 300))
     rig.restart(lambda: INDEX_DAMAGE[damage](rig.index()))
-    assert rig.load(DOCUMENT) == 0
     assert "index" in caplog.text
-    assert rig.payloads() == []
+    assert rig.load(DOCUMENT[:200] + text(2, 50)) == 200
+    rig.restart()
+    assert rig.load(DOCUMENT) == len(DOCUMENT)
+    rig.erase()
+    assert not any(map(rig.shows, [DOCUMENT[:4], text(1, 4)]))  # nor one that nothing has asked for since
     assert_heals(rig)
+
+
+def test_payloads_that_the_index_does_not_list_count_against_the_bound_and_go_first(make_rig):
+    rig = make_rig(max_bytes=6 * SEGMENT_BYTES + 2**18)
+    rig.save(text(1, 3 * SEGMENT))
+    rig.save(text(2, 3 * SEGMENT))
+    rig.restart(lambda: rig.index().unlink())
+    assert rig.load(text(1, 3 * SEGMENT)) == 3 * SEGMENT
+    rig.save(text(3, 3 * SEGMENT))
+    assert [rig.load(text(seed, 3 * SEGMENT)) // SEGMENT for seed in (1, 2, 3)] == [3, 0, 3]
+
+
+def test_pins_outlive_an_index_that_is_cut_short_and_the_damaged_file_is_kept(rig):
+    pins = rig.pin(DOCUMENT[:180])
+    for seed in range(20):
+        rig.save(text(seed, 3 * SEGMENT))
+    rig.restart(lambda: os.truncate(rig.index(), 6 * 4096))
+    assert rig.tier.named_pins() == pins
+    assert rig.index().with_suffix(".damaged").stat().st_size == 6 * 4096
+    rig.erase()
+    assert not rig.shows(text(1, 4))
+    assert rig.load(DOCUMENT[:180]) == 180
 
 
 @pytest.mark.parametrize("damage", INDEX_DAMAGE)
@@ -108,7 +134,7 @@ def test_no_flipped_bit_in_the_index_gives_wrong_rows_or_a_wrong_pin(rig, tmp_pa
     pins = rig.pin(DOCUMENT[:180])
     rig.restart(lambda: shutil.copytree(rig.folder, tmp_path / "sound"))
     in_use = [offset for offset, byte in enumerate(rig.index().read_bytes()) if byte]
-    filled = set()
+    pins_found = set()
     for offset in [*in_use[:30], *random.Random(0).sample(in_use, 60)]:
 
         def damage(offset=offset):
@@ -117,10 +143,11 @@ def test_no_flipped_bit_in_the_index_gives_wrong_rows_or_a_wrong_pin(rig, tmp_pa
 
         rig.restart(damage)
         assert rig.tier.named_pins() in ([], pins)
-        filled.add(rig.load(DOCUMENT))
+        pins_found.add(len(rig.tier.named_pins()))
+        assert rig.load(DOCUMENT) == len(DOCUMENT)
         rig.save(text(1, 5))
         assert rig.load(text(1, 5)) == 5
-    assert filled >= {0, SEGMENT, len(DOCUMENT)}
+    assert pins_found == {0, 1}
 
 
 @pytest.mark.parametrize("removed", ["folder", "payloads"])
@@ -136,14 +163,13 @@ def test_saves_notice_that_the_cache_was_removed(rig, removed):
 def test_an_unusable_folder_is_a_miss_until_it_is_usable(make_rig, tmp_path, caplog):
     (tmp_path / "cache").write_text("a file is in the way")
     rig = make_rig()
-    rig.pin(DOCUMENT)
+    assert "File exists" in rig.change(ChangePin("", "manual"))
     rig.save(DOCUMENT)
     rig.erase()
     assert rig.load(DOCUMENT) == 0
     assert "File exists" in caplog.text
     (tmp_path / "cache").unlink()
     assert_heals(rig)
-    assert len(rig.tier.named_pins()) == 1
 
 
 def test_jobs_end_even_if_the_pools_raise(rig, monkeypatch, caplog):

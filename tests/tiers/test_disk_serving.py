@@ -100,11 +100,9 @@ def test_damaged_payloads_are_misses_and_are_saved_again(model, oracle, cache, c
     assert "checksum" in log
 
 
-@pytest.mark.parametrize("change", ["index", "weights", "dtype"])
-def test_a_damaged_index_other_weights_or_another_dtype_miss(model, cache, tmp_path, capfd, change):
+@pytest.mark.parametrize("change", ["weights", "dtype"])
+def test_other_weights_or_another_dtype_miss_and_spare_the_pins(model, cache, tmp_path, capfd, change):
     model = shutil.copytree(model, tmp_path / "model")
-    if change == "index":
-        next(cache.glob("*/index.sqlite")).write_bytes(b"not a database" * 500)
     if change == "weights":
         save_tiny_llama(model, seed=1)
     with LLM(model, disk_cache=cache, **FLAGS | ({"dtype": "bfloat16"} if change == "dtype" else {})) as llm:
@@ -113,8 +111,11 @@ def test_a_damaged_index_other_weights_or_another_dtype_miss(model, cache, tmp_p
             assert llm.generate(document(1), max_tokens=1).cached_tokens == 0
         else:
             assert from_disk(llm, Oracle(model), document(1)) == 0
-    cause = "cannot be read from the index" if change == "index" else "other weights or another dtype"
-    assert cause in capfd.readouterr().err
+        llm.flush()
+        llm.unpin_all()
+    assert "other weights or another dtype" in capfd.readouterr().err
+    assert files_with(cache, document(0)[172:180], PAYLOADS)
+    assert not files_with(cache, document(0)[180:188])
 
 
 def test_an_unusable_folder_serves_and_later_takes_what_the_device_evicts(model, oracle, tmp_path, capfd):

@@ -8,9 +8,10 @@ import pytest
 
 from tests.engine.rig import random_tokens
 from tests.server.support import wait_until
-from trunkline.messages import Done, Failed
+from trunkline.messages import Done, Failed, Flush
 from trunkline.records import CacheUsage
-from trunkline.tiers import shared, shared_pins
+from trunkline.tiers import shared, shared_board, shared_pins
+from trunkline.tiers.flush_record import FlushRecord
 
 DOCUMENT = random_tokens(600, 0)
 OTHER = random_tokens(300, 1)
@@ -68,13 +69,14 @@ def test_a_replica_that_was_away_catches_up_once(replica, tmp_path):
 def test_notices_outlive_the_store(replica, store, monkeypatch):
     one, other = replica(), replica()
     other.ask(DOCUMENT)
-    store.kill()
     one.pin("manual", OTHER)
+    store.kill()
     with monkeypatch.context() as patch:
         patch.setattr(shared, "PATIENCE_SECONDS", 0.1)
         assert one.flush() == Failed(ANY, "not_erased", ANY)
     store.start()
     other.wait_until(lambda: other.pins() and in_memory(other) == len(OTHER))
+    assert replica().pins() == {"manual": 300}
 
 
 def test_a_pin_is_replaced_and_removed_everywhere(replica):
@@ -134,13 +136,81 @@ def test_a_flush_that_the_store_refuses_is_reported_and_done_later(replica, stor
     wait_until(lambda: one.tier.board.epoch("") and not store.payloads())
 
 
-def test_a_flush_removes_the_pins_of_a_model_that_has_gone(replica, store):
+def test_a_flush_spares_another_models_pin_until_it_is_removed_for_all_models(replica, store):
     old = replica(dtype="bfloat16")
-    old.pin("manual", DOCUMENT)
+    old.ask(DOCUMENT)
+    old.pin("manual", DOCUMENT[:180])
     old.engine.close()
-    assert store.holds(DOCUMENT)
-    replica().flush()
+    new = replica()
+    assert not new.unpin(None).pins
+    assert new.flush() == Done(ANY)
+    assert not store.holds(DOCUMENT[180:188])
+    back = replica(dtype="bfloat16")
+    assert (back.pins(), back.stats.prefill_tokens) == ({"manual": 180}, 1)
+    assert [pin.name for pin in new.unpin("manual", all_models=True).pins] == ["manual"]
+    back.wait_until(lambda: not back.pins())
+    new.flush()
     assert not store.holds(DOCUMENT[:8])
+
+
+def test_a_flush_spares_a_pin_that_its_replica_has_no_room_for(replica):
+    one, cramped = replica(), replica(pin_budget=0.01)
+    one.pin("manual", DOCUMENT)
+    assert cramped.flush() == Done(ANY)
+    assert replica().stats.prefill_tokens == 1
+
+
+def test_a_flush_erases_what_another_replica_has_just_unpinned(replica, store, monkeypatch):
+    monkeypatch.setattr(shared_board, "_SWEEP_PATIENCE_SECONDS", 60)
+    one, other = replica(), replica()
+    one.pin("manual", DOCUMENT)
+    other.wait_until(lambda: in_memory(other) == 600)
+    missed = threading.Event()
+    with monkeypatch.context() as patch:
+        patch.setattr(other.tier.board, "exchange", missed.set)
+        missed.wait()
+        one.unpin("manual")
+        other.engine.handle(Flush(1000, ""))
+    other.finish()
+    assert Done(1000) in other.answers
+    assert (in_memory(other), store.holds(DOCUMENT[:8])) == (0, False)
+
+
+@pytest.mark.parametrize("fault", ["away", "refusing"])
+def test_a_change_that_the_store_does_not_take_is_made_nowhere(replica, store, tmp_path, fault):
+    one = replica(disk_cache=tmp_path / "disk")
+    one.pin("manual", DOCUMENT)
+    if fault == "away":
+        store.kill()
+    else:
+        store.client.execute_command("ACL", "SETUSER", "default", "-hset")
+    assert [one.pin(name, OTHER).failure for name in ("manual", "new")] == ["not_stored"] * 2
+    assert one.unpin("manual") == Failed(ANY, "not_stored", ANY)
+    assert one.pins() == {"manual": 600}
+    assert [len(pin.tokens) for pin in one.engine._storage._disk.named_pins()] == [600]
+    if fault == "refusing":
+        assert replica().pins() == {"manual": 600}
+
+
+def test_a_pin_that_is_in_use_outlives_its_notice_across_a_restart(replica, tmp_path, monkeypatch):
+    one = replica(disk_cache=tmp_path)
+    one.pin("manual", DOCUMENT, ttl=3600)
+    monkeypatch.setattr(shared_pins, "age_seconds", lambda stamp: 3601)
+    one.engine.close()
+    assert (replica().pins(), replica(disk_cache=tmp_path).pins()) == ({}, {"manual": 600})
+
+
+def test_a_record_of_flushes_that_cannot_be_read_now_erases_nothing(replica, tmp_path, monkeypatch):
+    one = replica(disk_cache=tmp_path)
+    one.flush()
+    one.ask(DOCUMENT)
+    one.engine.close()
+    with monkeypatch.context() as patch:
+        patch.setattr(FlushRecord, "read", lambda record: False)
+        back = replica(disk_cache=tmp_path)
+        assert back.ask(DOCUMENT[:200]).cache.disk == 0  # it may have missed a flush
+    back.wait_until(lambda: back.tier.board.record.is_read)
+    assert back.ask(DOCUMENT).cache.disk == 399
 
 
 def test_a_pin_that_is_made_again_comes_back_where_it_had_lapsed(replica):
@@ -161,7 +231,7 @@ def test_a_lapsed_pin_leaves_nothing_behind(replica, store):
     one.wait_until(lambda: not one.pins())
     one.flush()
     wait_until(lambda: not store.holds(DOCUMENT[:8]))
-    assert not cramped.engine.relay._requests
+    assert not cramped.engine.named_pins.busy
 
 
 def test_a_pin_on_its_way_does_not_undo_an_unpin(replica):

@@ -25,6 +25,7 @@ class Adaptive:
     def __init__(self) -> None:
         self.lifetimes = Lifetimes()
         self.history = History(self.lifetimes)
+        self.histories = [self.history.recent]
         self._novelty = Novelty()
         self._rankings: list[_LeastWorthFirst] = []
         self._serials = count()
@@ -54,9 +55,6 @@ class Adaptive:
                     tree.boundary(node, start)
                 node.stretch, node.last_used = stretch, self.lifetimes.now
                 node = node.parent
-
-    def forget(self, tenant: str, salt: str | None) -> None:
-        self.history.recent.forget(tenant, salt)
 
 
 class _LeastWorthFirst:

@@ -4,6 +4,7 @@ from itertools import count
 from typing import Protocol
 
 from trunkline.cache.ordering import SortedList
+from trunkline.cache.recent import RecentTree
 from trunkline.cache.tree import Node, Tree
 from trunkline.records import Namespace, Tokens
 
@@ -21,6 +22,10 @@ class Ranking(Protocol):
 
 
 class Policy(Protocol):
+    @property
+    def histories(self) -> list[RecentTree]:
+        """The token ids that it remembers, for the cache to erase at a flush."""
+
     def ranking(self, capacity: int) -> Ranking:
         """Called once for each tier, with the tokens that it holds."""
 
@@ -30,12 +35,10 @@ class Policy(Protocol):
     def used(self, tree: Tree, tip: Node) -> None:
         """A request is letting go of the way to `tip`, whose nodes the policy may split."""
 
-    def forget(self, tenant: str, salt: str | None) -> None:
-        """Erases whatever the policy remembers of a tenant's tokens, or only of those with that salt."""
-
 
 class Lru:
     def __init__(self) -> None:
+        self.histories: list[RecentTree] = []
         self._ticks = count(1)
 
     def ranking(self, capacity: int) -> Ranking:
@@ -48,9 +51,6 @@ class Lru:
         tick = next(self._ticks)
         for node in tip.upwards():
             node.last_used = tick
-
-    def forget(self, tenant: str, salt: str | None) -> None:
-        """Nothing is remembered outside the nodes."""
 
 
 class _OldestFirst:

@@ -7,6 +7,7 @@ from trunkline.cache.recent import RecentTree
 from trunkline.cache.tree import Match, Tier, Tree
 from trunkline.messages import EXCERPT_TOKENS, Miss
 from trunkline.records import CHECKPOINT, Namespace, Tokens
+from trunkline.tier_jobs import Divergence
 
 _NEGLIGIBLE_TOKENS = 16  # about what unrelated chats share through their template
 
@@ -35,6 +36,15 @@ class Sighting(NamedTuple):
     instead: Tokens  # how that sequence went on, if it did
     computed: int = 0  # at some time
     present: int = 0  # in memory, or on their way there
+
+    def with_stored(self, stored: Divergence, *, checkpoints: bool) -> "Sighting":
+        """Storage knows what memory has forgotten, or never saw: an earlier run's prompts, or a peer's."""
+        known, instead, computed, present = self
+        if stored.known > known or (stored.known == known and not instead):
+            known, instead = stored
+        if checkpoints:
+            present = max(present, stored.known)
+        return Sighting(known, instead, max(computed, stored.known), present)
 
 
 def look(tree: Tree, trail: Trail, namespace: Namespace, prompt: Tokens) -> Sighting:

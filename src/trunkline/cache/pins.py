@@ -4,13 +4,14 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import chain, takewhile
 
 from trunkline.cache.ordering import LowestFirst
 from trunkline.cache.placement import Placement
 from trunkline.cache.tree import Node, Tier, Tree
 from trunkline.messages import MAX_PIN_NAMES
 from trunkline.records import NamedPin, Namespace, PinRequest, Tokens, with_checkpoint
+from trunkline.tier_jobs import PinKey
 
 
 @dataclass(slots=True, eq=False)
@@ -19,7 +20,6 @@ class _Pin:
     name: str | None
     ttl: float
     last_used: float
-    stored: bool
 
     def named(self) -> NamedPin:
         ttl = None if self.ttl == math.inf else self.ttl
@@ -31,6 +31,9 @@ class PinBook:
     """A pin keeps its nodes in the tree, and its charge, even while its rows have had to yield.
 
     Where the model needs checkpoints, a pin runs on through the one at its end, and is of use only whole.
+
+    A named pin is first *staged*: it holds its nodes, beside any pin that it is to replace, until it is
+    confirmed or withdrawn. Either outcome fits the budget.
     """
 
     def __init__(
@@ -44,31 +47,38 @@ class PinBook:
         self._checkpoint_tokens = checkpoint_tokens
         self.budget = budget  # tokens, for each tenant
         self.charged: Counter[str] = Counter()
-        self.revision = 0  # counts changes to named pins
+        self.staged: dict[PinKey, _Pin] = {}
+        self.lapsed: list[NamedPin] = []  # those that have expired, for the engine to take
         self._tree = tree
         self._placement = placement
         self._clock = clock
-        self._by_end: dict[Node, dict[str | None, _Pin]] = {}
-        self._by_name: dict[tuple[str, str], _Pin] = {}
+        self._by_end: dict[Node, list[_Pin]] = {}
+        self._by_name: dict[PinKey, _Pin] = {}
         # A use does not move a pin here, so the first may turn out to have longer to live.
         self._expiries = LowestFirst[_Pin](lambda pin: pin.last_used + pin.ttl)
 
     def room(self, namespace: Namespace, tokens: Tokens, name: str | None) -> int:
         """How many leading `tokens` a new pin could hold, in place of any pin with its name."""
+        tenant = namespace.tenant
         match = self._tree.match(namespace, with_checkpoint(tokens, self._checkpoint_tokens))
         shared = {node: match.overlap(node) for node in match.nodes if node.pins}
-        left = self.budget - self.charged[namespace.tenant]
-        if name is not None and (old := self._by_name.get((namespace.tenant, name))):
-            left += sum(node.size - shared.get(node, 0) for node in old.end.upwards() if node.pins == 1)
-        elif name is not None and self.names(namespace.tenant) >= MAX_PIN_NAMES:
+        left = self.budget - self.charged[tenant]
+        for key, new in self.staged.items():
+            if key[0] == tenant and (old := self._by_name.get(key)):  # one of the two is about to go
+                own_nodes = [_own_nodes(old), _own_nodes(new)]
+                left += min(sum(node.size for node in nodes) for nodes in own_nodes)
+                shared = {node: size for node, size in shared.items() if node not in chain(*own_nodes)}
+        if name is not None and (old := self._by_name.get((tenant, name))):
+            left += sum(node.size - shared.get(node, 0) for node in _own_nodes(old))
+        elif name is not None and self.names(tenant) >= MAX_PIN_NAMES:
             return 0
-        room = sum(shared.values()) + left
+        room = sum(shared.values()) + max(0, left)
         if self._checkpoint_tokens and room < len(tokens) + self._checkpoint_tokens:
             return 0
         return min(len(tokens), room)
 
     def add(self, tip: Node, request: PinRequest) -> bool:
-        """Pins the way to `tip`, which is written. False if a named pin does not fit."""
+        """Pins the way to `tip`, which is written. A named pin is staged; False if it does not fit."""
         tokens = tip.prefix()[: request.length]
         length = self.room(tip.namespace, tokens, request.name)
         if request.name is not None and length < len(tokens):
@@ -79,21 +89,35 @@ class PinBook:
         if (end := last.checkpoint if self._checkpoint_tokens else last) is None:
             return request.name is None
         ttl = math.inf if request.ttl is None else request.ttl
-        pin = _Pin(end, request.name, ttl, self._clock(), request.stored)
-        if request.name is None:
-            if old := self._by_end.get(pin.end, {}).get(None):
-                pin.ttl = max(ttl, old.ttl)
+        pin = _Pin(end, request.name, ttl, self._clock())
+        if request.name is not None:
+            assert (tip.namespace.tenant, request.name) not in self.staged
+            self.staged[tip.namespace.tenant, request.name] = pin
         else:
-            old = self._by_name.get((tip.namespace.tenant, request.name))
-        if old:
-            self._remove(old)
-        self._insert(pin)
+            if old := next((other for other in self._by_end.get(end, ()) if other.name is None), None):
+                pin.ttl = max(ttl, old.ttl)
+                self._remove(old)
+            self._expiries.add(pin)
+        self._hold(pin)
         return True
 
+    def confirm(self, key: PinKey) -> None:
+        """The staged pin takes its name, and its ttl starts."""
+        if old := self._by_name.get(key):
+            self._remove(old)
+        pin = self._by_name[key] = self.staged.pop(key)
+        pin.last_used = self._clock()
+        self._expiries.add(pin)
+
+    def withdraw(self, key: PinKey) -> None:
+        self._let_go(self.staged.pop(key))
+
     def remove(self, tenant: str, name: str | None) -> list[NamedPin]:
-        """Removes one pin, or without a name all of the tenant's. Returns those that had names."""
+        """Removes one pin, or without a name all of the tenant's but the staged. Returns those with names."""
         if name is None:
-            pins = [pin for pin in self._all() if pin.end.namespace.tenant == tenant]
+            pins = [
+                pin for pin in self._all() if pin.end.namespace.tenant == tenant and pin in self._expiries
+            ]
         else:
             pins = [self._by_name[tenant, name]] if self.has(tenant, name) else []
         removed = [pin.named() for pin in pins if pin.name is not None]
@@ -102,13 +126,13 @@ class PinBook:
         return removed
 
     def names(self, tenant: str) -> int:
-        return sum(owner == tenant for owner, _ in self._by_name)
+        return sum(owner == tenant for owner, _ in self._by_name.keys() | self.staged.keys())
 
     def touch(self, nodes: list[Node]) -> None:
         pinned = takewhile(lambda node: node.pins, nodes)
         passed = [pins for node in pinned if (pins := self._by_end.get(node.checkpoint or node))]
         for pins in passed:
-            for pin in pins.values():
+            for pin in pins:
                 # An agent moves its pin on at each turn, and each one left behind costs a checkpoint.
                 if pins is passed[-1] or pin.name is not None or not self._checkpoint_tokens:
                     pin.last_used = self._clock()
@@ -117,6 +141,8 @@ class PinBook:
         while (first := self._expiries.lowest()) and first[0] <= (now := self._clock()):
             pin = first[1]
             if pin.last_used + pin.ttl <= now:
+                if pin.name is not None:
+                    self.lapsed.append(pin.named())
                 self._remove(pin)
             else:
                 self._expiries.remove(pin)
@@ -128,10 +154,6 @@ class PinBook:
     def named(self, tenant: str) -> list[NamedPin]:
         return [pin.named() for (owner, _), pin in self._by_name.items() if owner == tenant]
 
-    def stored(self) -> list[NamedPin]:
-        """Every tenant's named pins that are to come back after a restart."""
-        return [pin.named() for pin in self._by_name.values() if pin.stored]
-
     def prefixes(self, tenant: str) -> list[tuple[Namespace, Tokens]]:
         return [(end.namespace, end.prefix()) for end in self._by_end if end.namespace.tenant == tenant]
 
@@ -141,32 +163,34 @@ class PinBook:
             yield pin.end
 
     def _all(self) -> Iterator[_Pin]:
-        return (pin for pins in self._by_end.values() for pin in pins.values())
+        return (pin for pins in self._by_end.values() for pin in pins)
 
-    def _insert(self, pin: _Pin) -> None:
-        tenant = pin.end.namespace.tenant
-        self._by_end.setdefault(pin.end, {})[pin.name] = pin
-        if pin.name is not None:
-            self._by_name[tenant, pin.name] = pin
-            self.revision += 1
-        self._expiries.add(pin)
+    def _hold(self, pin: _Pin) -> None:
+        self._by_end.setdefault(pin.end, []).append(pin)
         for node in pin.end.upwards():
             if not node.pins:
-                self.charged[tenant] += node.size
+                self.charged[node.namespace.tenant] += node.size
             self._placement.change(node, pins=1)
 
     def _remove(self, pin: _Pin) -> None:
-        tenant = pin.end.namespace.tenant
         self._expiries.remove(pin)
-        del self._by_end[pin.end][pin.name]
+        if pin.name is not None:
+            del self._by_name[pin.end.namespace.tenant, pin.name]
+        self._let_go(pin)
+
+    def _let_go(self, pin: _Pin) -> None:
+        tenant = pin.end.namespace.tenant
+        self._by_end[pin.end].remove(pin)
         if not self._by_end[pin.end]:
             del self._by_end[pin.end]
-        if pin.name is not None:
-            del self._by_name[tenant, pin.name]
-            self.revision += 1
         for node in list(pin.end.upwards()):
             self._placement.change(node, pins=-1)
             if not node.pins:
                 self.charged[tenant] -= node.size
                 if node.tier is Tier.NOWHERE:
                     self._placement.drop(node)
+
+
+def _own_nodes(pin: _Pin) -> list[Node]:
+    """Those that no other pin passes through."""
+    return [node for node in pin.end.upwards() if node.pins == 1]

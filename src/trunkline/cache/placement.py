@@ -13,12 +13,11 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from trunkline.cache.allocator import SlotAllocator
+from trunkline.cache.erased import ErasedNodes
 from trunkline.cache.eviction import Ranking
 from trunkline.cache.tree import Node, Tier, Tree, slots_of
 from trunkline.records import Slots
 from trunkline.tier_jobs import HostCopy
-
-_SWEEP_NODES = 512  # freed at a time, so that erasing a large tree holds up no step for long
 
 
 def host_pool_slots(host_tokens: int) -> int:
@@ -43,7 +42,7 @@ class Placement:
         self.held_tokens = 0  # on the device
         self.idle_pinned_tokens = 0  # on the device, pinned and not held
         self.copies: list[HostCopy] = []  # for the engine to take
-        self.erased: list[Node] = []  # subtrees that are out of the tree, and have yet to give up their slots
+        self.erased = ErasedNodes()  # they have yet to give up their slots
         self._copies_made = 0
         self._fences = np.zeros(device_tokens if host_tokens else 0, np.int64)
         # Moving a little more than was asked for saves a copy, and a wait, for each page of output.
@@ -109,13 +108,13 @@ class Placement:
         assert top.parent is not None
         self._rerank(top.parent)
 
-    def erase(self, tops: list[Node]) -> None:
+    def erase(self, tenant: str, tops: list[Node]) -> None:
         """Takes subtrees that nobody holds or pins out of the tree at once. `sweep` frees their slots."""
         for top in tops:
             assert top.parent is not None
             top.parent.device_children -= top.tier is Tier.DEVICE
             self._tree.remove(top)
-        self.erased += tops
+        self.erased.add(tenant, tops)
         self.sweep()
 
     def sweep(self) -> bool:
@@ -123,16 +122,10 @@ class Placement:
         if not self.erased:
             return False
         swept: dict[Tier, list[Node]] = {Tier.DEVICE: [], Tier.HOST: []}
-        for _ in range(_SWEEP_NODES):
-            if not self.erased:
-                break
-            node = self.erased.pop()
-            self.erased += node.children.values()
-            node.children.clear()
+        for node in self.erased.take_slice():
             self._rankings[node.tier].discard(node)
             self._count(node, -1)
             swept[node.tier].append(node)
-            node.parent = None
         self.device.release(slots_of(swept[Tier.DEVICE]))
         self.host.release(slots_of(swept[Tier.HOST]))
         return True

@@ -34,6 +34,7 @@ class PrefixCache:
     ) -> None:
         self.checkpoint_tokens = checkpoint_tokens
         self._policy = policy
+        self.histories = policy.histories
         self.page_size = page_size
         self.tree = Tree()
         self.placement = Placement(self.tree, self._ranking, device_tokens, host_tokens, page_size)
@@ -194,7 +195,8 @@ class PrefixCache:
 
     def forget(self, tenant: str, salt: str | None = None) -> None:
         """Erases a tenant's unpinned state, or only that with one salt. What is in use goes on release."""
-        self._policy.forget(tenant, salt)
+        for history in self.histories:
+            history.forget(tenant, salt)
         for path in self.paths:
             if path.tip.namespace.tenant == tenant and salt in (None, path.tip.namespace.salt):
                 path.keep = False
@@ -202,7 +204,7 @@ class PrefixCache:
         for node in kept:
             for child in node.children.values():
                 (kept if child.holders or child.pins else doomed).append(child)
-        self.placement.erase(doomed)
+        self.placement.erase(tenant, doomed)
 
     def stored(self) -> Iterator[Save]:
         """Every longest prefix that has rows, least recently used first. No path may be open."""

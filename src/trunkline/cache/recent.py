@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable
 
+from trunkline.cache.erased import ErasedNodes
 from trunkline.cache.tree import Node, Tree
 from trunkline.records import Namespace, Tokens
 
@@ -16,6 +17,7 @@ class RecentTree:
         self.max_tokens = max_tokens
         self.tokens = 0
         self.tree = Tree()
+        self.erased = ErasedNodes()  # still counted in `tokens`
         self._on_remove = on_remove
         self._oldest_first: OrderedDict[Node, None] = OrderedDict()  # children before their parents
 
@@ -36,15 +38,28 @@ class RecentTree:
             self._oldest_first[node] = None
             self._oldest_first.move_to_end(node)
         while self.tokens > self.max_tokens or len(self._oldest_first) > MAX_NODES:
-            self._remove(next(iter(self._oldest_first)))
+            if not self.sweep():
+                self._discount(leaf := next(iter(self._oldest_first)))
+                self.tree.remove(leaf)
 
     def forget(self, tenant: str, salt: str | None = None) -> None:
+        """Takes effect at once. What one `sweep` does not free is left for later ones."""
+        tops: list[Node] = []
         for root in self.tree.roots_of(tenant, salt):
-            for node in root.subtree()[:0:-1]:
-                self._remove(node)
+            tops += self.tree.roots.pop(root.namespace).children.values()
+            root.children.clear()
+        self.erased.add(tenant, tops)
+        self.sweep()
 
-    def _remove(self, leaf: Node) -> None:
-        self._on_remove(leaf)
-        self.tokens -= leaf.size
-        del self._oldest_first[leaf]
-        self.tree.remove(leaf)
+    def sweep(self) -> bool:
+        """Frees some of the nodes that were forgotten, and says whether there were any."""
+        if not self.erased:
+            return False
+        for node in self.erased.take_slice():
+            self._discount(node)
+        return True
+
+    def _discount(self, node: Node) -> None:
+        self._on_remove(node)
+        self.tokens -= node.size
+        del self._oldest_first[node]

@@ -10,6 +10,7 @@ import numpy as np
 
 from trunkline.cache.lifetimes import Kind
 from trunkline.records import CHECKPOINT, Namespace, Slots, Tokens, common_length
+from trunkline.tier_jobs import Divergence
 
 
 class Tier(IntEnum):
@@ -37,6 +38,7 @@ class Bill:
     disk: int = 0
     shared: int = 0
     computed: int = 0
+    divergence: Divergence = field(default_factory=Divergence)  # the deepest that storage has reported
     open: bool = True  # work on a closed bill is charged to whoever does it
 
 

@@ -2,23 +2,27 @@
 
 import logging
 import time
+from functools import partial
 from pathlib import Path
 
 from trunkline.cache.placement import host_pool_slots
 from trunkline.cache.policies import POLICIES
 from trunkline.cache.prefix_cache import PrefixCache
 from trunkline.engine.engine import Engine
-from trunkline.engine.relay import Relay, pin_request
+from trunkline.engine.revisions import revisions
+from trunkline.engine.sources import fetch_models
 from trunkline.messages import EngineInfo
+from trunkline.records import NamedPin
 from trunkline.runner.loading import allocate_cache, open_runner
 from trunkline.runner.runner import Runner
 from trunkline.scheduler.scheduler import Scheduler
 from trunkline.settings import Settings
-from trunkline.speculation.loading import draft_folder, draft_needs, load_speculator
+from trunkline.speculation.loading import draft_needs, load_speculator
 from trunkline.tiers.disk import DiskTier
 from trunkline.tiers.disk_folder import Folder
 from trunkline.tiers.fingerprint import fingerprint
 from trunkline.tiers.finite import FiniteCheck
+from trunkline.tiers.flush_record import FlushRecord
 from trunkline.tiers.host import open_host_tier
 from trunkline.tiers.interface import Peers, Rows, Storage
 from trunkline.tiers.shared import SharedTier
@@ -32,7 +36,7 @@ logger = logging.getLogger(__name__)
 
 def assemble(settings: Settings, folder: Path, runner: Runner | None = None) -> tuple[Engine, EngineInfo]:
     """A caller that wants to watch the steps brings its own `runner`, from `open_runner`."""
-    drafts_from, speculator = draft_folder(settings), None
+    drafts_from, speculator = fetch_models(settings, folder), None
     runner = runner or open_runner(settings, folder)
     if settings.speculate == "off":
         allocate_cache(settings, runner)
@@ -75,12 +79,9 @@ def assemble(settings: Settings, folder: Path, runner: Runner | None = None) -> 
         masker=runner.masker,
         long_rope_after=config.long_rope_after,
     )
-    engine = Engine(scheduler, speculator or runner, host, storage, peers)
-    _restore_pins(engine, info, settings.tenants())
-    if peers:
-        engine.relay = Relay(peers, engine.named_pins, info)
-        engine.step()
-        engine.run_until_idle()
+    can_restore = partial(_can_restore, info, settings.tenants())
+    engine = Engine(scheduler, speculator or runner, host, storage, peers, can_restore)
+    _restore_pins(engine)
     return engine, info
 
 
@@ -97,7 +98,7 @@ def _open_storage(
         return disk, None
     link = Link(settings.shared_cache)
     store = SharedStore(link, identity, rows)
-    board = Board(link, store, identity, settings.tenants(), info.max_model_len, record)
+    board = Board(link, store, identity, settings.tenants(), info.max_model_len, FlushRecord(record))
     shared = SharedTier(link, store, board, rows, FiniteCheck(runner), info.checkpoint_tokens)
     return Stack(disk, shared), board
 
@@ -109,14 +110,24 @@ def _fingerprint(settings: Settings, folder: Path, drafts_from: Path | None, inf
     if settings.quantize != "off":  # and each rounds them in its own way
         depends_on["quantize"] = f"{settings.quantize} on {info.backend.split()[0]}"
     if drafts_from:
-        depends_on[settings.speculate] = fingerprint(drafts_from, {}).hex()
-    return fingerprint(folder, depends_on)
+        is_loaded = settings.load_format != "dummy"
+        depends_on[settings.speculate] = fingerprint(drafts_from, {}, pickles=is_loaded).hex()
+    return fingerprint(folder, depends_on | revisions(settings, folder, drafts_from))
 
 
-def _restore_pins(engine: Engine, info: EngineInfo, tenants: list[str]) -> None:
-    for request_id, pin in enumerate(list(engine.named_pins.dormant.values())):
-        if pin.namespace.tenant in tenants and (submit := pin_request(request_id, pin, info)):
-            engine.handle(submit)
-            engine.run_until_idle()
-    for _, name in engine.named_pins.dormant:
-        logger.warning("the stored pin %r is not restored: its tenant is gone, or it no longer fits", name)
+def _can_restore(info: EngineInfo, tenants: list[str], pin: NamedPin) -> bool:
+    fits = len(pin.tokens) <= info.max_model_len and max(pin.tokens) < info.vocab_size
+    return fits and pin.namespace.tenant in tenants
+
+
+def _restore_pins(engine: Engine) -> None:
+    """First what other replicas have done meanwhile, and then the disk's pins, oldest first."""
+    engine.step()
+    engine.run_until_idle()
+    for pin in engine.named_pins.dormant:
+        engine.named_pins.restore(pin)
+        engine.run_until_idle()
+    for pin in engine.named_pins.dormant:
+        logger.warning(
+            "the stored pin %r is not restored: its tenant is gone, or it no longer fits", pin.name
+        )

@@ -3,19 +3,21 @@
 import time
 from collections import deque
 from collections.abc import Callable
+from itertools import count
 from typing import NamedTuple
 
+from trunkline.engine.flushes import Flushes
 from trunkline.engine.forecast import forecast
 from trunkline.engine.named_pins import NamedPins
 from trunkline.engine.relay import Relay
 from trunkline.engine.surveyor import Surveyor
 from trunkline.messages import (
     Abort,
+    CatchUp,
+    CaughtUp,
     Command,
-    Done,
     Explain,
     Flush,
-    Flushed,
     Generated,
     ListPins,
     Peek,
@@ -26,10 +28,11 @@ from trunkline.messages import (
     Survey,
     Unpin,
 )
-from trunkline.records import Speculation
+from trunkline.records import NamedPin, Speculation
 from trunkline.runner.interface import Launcher, Pending
 from trunkline.scheduler.scheduler import Scheduler
-from trunkline.tier_jobs import Locate, StorageJob
+from trunkline.scheduler.sequence import in_its_namespace
+from trunkline.tier_jobs import ChangePin, Locate, RecordPins, StorageJob
 from trunkline.tiers.interface import HostCopier, Peers, Storage
 
 POLL_SECONDS = 0.0002
@@ -51,16 +54,21 @@ class Engine:
         copier: HostCopier,
         storage: Storage | None,
         peers: Peers | None = None,
+        can_restore: Callable[[NamedPin], bool] = lambda pin: True,
     ) -> None:
+        """`can_restore` says whether a stored pin is one that this engine could be asked for."""
         self.scheduler = scheduler
-        self.named_pins = NamedPins(scheduler.cache.pins, storage, peers)
-        self.relay: Relay | None = None  # set once the stored pins are back, so that a flush spares them
+        self._own_ids = count(-1, -1)  # the front end's are not negative, so it passes over the answers
+        self.named_pins = NamedPins(scheduler, storage, peers, can_restore, self._own_ids)
         self.surveyor = Surveyor(scheduler)
+        self._flushes = Flushes(scheduler, self.named_pins, self.surveyor, self._own_ids)
+        self._relay = Relay(peers, self.named_pins) if peers else None
         self._runner = runner
         self._copier = copier
         self._storage = storage
         self._launched: deque[_Launched] = deque()
         self._explaining: dict[StorageJob, Submit] = {}  # by the look-up that each waits for
+        self._committed_steps = 0
         self._copies_submitted = 0
         self._last_commit = 0.0
         self._speculation = Speculation()
@@ -71,48 +79,43 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        unfinished = self._explaining or self.scheduler.cache.placement.erased
-        return self.serving or self.scheduler.transfers.busy or bool(unfinished)
+        if self.serving or self.scheduler.transfers.busy or self.named_pins.busy or self._flushes.busy:
+            return True
+        return bool(self._explaining or (self._relay and self._relay.catching_up))
 
     @property
     def between_steps(self) -> bool:
         """Whether no step is running, or only the one that a runner that looks ahead always has."""
         return len(self._launched) <= self._runner.lookahead
 
+    @property
+    def _launched_steps(self) -> int:
+        return self._committed_steps + len(self._launched)
+
     def handle(self, command: Command) -> None:
-        self._hear_peers()
-        for abort in self.relay.overruled_by(command) if self.relay else ():
-            self._obey(abort)
-        self._obey(command)
-
-    def _hear_peers(self) -> None:
-        for command in self.relay.commands() if self.relay else ():
-            self._obey(command)
-
-    def _obey(self, command: Command) -> None:
         scheduler = self.scheduler
         scheduler.cache.pins.expire()
+        self._hear_peers()
         match command:
+            case Submit() if named := [pin for pin in command.pins if pin.name is not None]:
+                self.named_pins.submit(command, *named)
             case Submit():
                 scheduler.submit(command)
             case Abort():
+                self.named_pins.abort(command)
                 scheduler.abort(command)
             case Flush():
-                self._drain()  # so that requests that have ended hold nothing
-                self.surveyor.flush(command.tenant)
-                scheduler.flush(command)
-                if command.relayed:
-                    scheduler.events.append(Flushed(command.request_id, command.tenant))
-            case Unpin(request_id, tenant, name):
-                scheduler.events.append(Pins(request_id, self.named_pins.remove(tenant, name)))
+                self._flush(command)
+            case Unpin():
+                self.named_pins.unpin(command)
             case ListPins(request_id, tenant):
                 scheduler.events.append(Pins(request_id, self.named_pins.of(tenant)))
-            case Explain(submit) if self.relay and self._storage and submit.use_cache:
-                look_up = Locate(submit.namespace, submit.prompt[:-1])
-                self._explaining[look_up] = submit
-                self._storage.submit(look_up)
             case Explain(submit):
-                scheduler.events.append(forecast(scheduler, self._storage, submit))
+                self._explain(in_its_namespace(submit, scheduler.long_rope_after))
+            case CatchUp() if self._relay:
+                self._relay.catch_up(command)
+            case CatchUp():
+                scheduler.events.append(CaughtUp(command.request_id, exchanged=False))
             case Survey():
                 self.surveyor.ask(command)
             case Peek():
@@ -120,8 +123,9 @@ class Engine:
 
     def step(self) -> bool:
         """Does whatever can be done now, and says whether there was anything."""
+        advanced = self._collect_transfers()
         self._hear_peers()
-        advanced = self._collect_transfers() | self.scheduler.cache.placement.sweep()
+        advanced |= self._flushes.advance(self._launched_steps)
         if self.between_steps and (step := self.scheduler.plan()):
             self._start_transfers()
             started = time.perf_counter()
@@ -130,16 +134,12 @@ class Engine:
         if self._launched and self._launched[0].outputs.ready():
             self._commit()
             advanced = True
+        self.named_pins.advance()
         self._start_transfers()
-        self.named_pins.store_if_changed()
         return advanced
 
     def report(self) -> Report:
-        events, self.scheduler.events = self.scheduler.events, []
-        if self.scheduler.cache.placement.erased:  # a flush is done only once the counts show it
-            self.scheduler.events += [event for event in events if isinstance(event, Done)]
-            events = [event for event in events if not isinstance(event, Done)]
-        return Report(events, self.stats())
+        return Report(self._flushes.take_events(self._committed_steps), self.stats())
 
     def stats(self) -> Stats:
         scheduler, cache, running = self.scheduler, self.scheduler.cache, self.scheduler.count_running()
@@ -162,19 +162,40 @@ class Engine:
     def close(self) -> None:
         """Drops open requests and writes what storage lacks."""
         self._hear_peers()
-        self.relay = None
+        self._relay = None
+        self.named_pins.close()
         for request_id in list(self.scheduler.requests):
             self.scheduler.abort(Abort(request_id))
         if not self._storage:
             return
         self._storage.hurry()  # what that gives up on is saved below
         self._step_while(lambda: self.busy or self._copier.finished() < self._copies_submitted)
-        self.named_pins.store_if_changed()
         self._runner.settle()
         self._storage.close(self.scheduler.cache.stored())
 
+    def _explain(self, submit: Submit) -> None:
+        if self._relay and self._storage and submit.use_cache:
+            look_up = Locate(submit.namespace, submit.prompt[:-1])
+            self._explaining[look_up] = submit
+            self._storage.submit(look_up)
+        else:
+            self.scheduler.events.append(forecast(self.scheduler, self._storage, submit))
+
+    def _hear_peers(self) -> None:
+        if self._relay:
+            caught_up = self._relay.hear(self._flush_for_peer)
+            self.scheduler.events += caught_up
+
+    def _flush_for_peer(self, tenant: str) -> None:
+        self._flush(Flush(next(self._own_ids), tenant, relayed=True))
+
+    def _flush(self, flush: Flush) -> None:
+        self._flushes.start(flush, self._launched_steps)
+        self._start_transfers()  # now, so that no news comes between its list of pins and storage
+
     def _commit(self) -> None:
         pending, prompt_tokens, started = self._launched.popleft()
+        self._committed_steps += 1
         result, earlier = pending.result(), len(self.scheduler.events)
         self.scheduler.commit(result)
         if result.accepted:
@@ -187,12 +208,6 @@ class Engine:
             self._storage.compute_rate = 0.75 * (self._storage.compute_rate or rate) + 0.25 * rate
         self._last_commit = now
 
-    def _drain(self) -> None:
-        while self._launched:
-            while not self._launched[0].outputs.ready():
-                time.sleep(POLL_SECONDS)
-            self._commit()
-
     def _step_while(self, condition: Callable[[], bool]) -> None:
         while condition():
             if not self.step():
@@ -204,8 +219,10 @@ class Engine:
         theirs = [(job, outcome) for job, outcome in jobs if job not in self._explaining]
         self.scheduler.events += transfers.settle(self._copier.finished(), theirs)
         for job, _ in jobs:
-            if isinstance(job, Locate) and (submit := self._explaining.pop(job, None)):
-                self.scheduler.events.append(forecast(self.scheduler, self._storage, submit, job.checkpoint))
+            if isinstance(job, ChangePin | RecordPins):
+                self.named_pins.ended(job)
+            elif isinstance(job, Locate) and (submit := self._explaining.pop(job, None)):
+                self.scheduler.events.append(forecast(self.scheduler, self._storage, submit, job))
         return bool(jobs)
 
     def _start_transfers(self) -> None:

@@ -5,17 +5,22 @@ from trunkline.cache.tree import Tier
 from trunkline.messages import Explained, Submit
 from trunkline.records import CacheUsage
 from trunkline.scheduler.scheduler import Scheduler
+from trunkline.tier_jobs import Divergence, Locate
 from trunkline.tiers.interface import Storage
 
 
 def forecast(
-    scheduler: Scheduler, storage: Storage | None, submit: Submit, shared_length: int = 0
+    scheduler: Scheduler, storage: Storage | None, submit: Submit, shared: Locate | None = None
 ) -> Explained:
-    """The shared store is known to reach `shared_length`."""
+    """`shared` is a look-up that has been to the shared store."""
     if not submit.use_cache:
         return Explained(submit.request_id, CacheUsage(), None)
-    usage, misses = _usage(scheduler.cache, storage, submit, shared_length), scheduler.misses
-    return Explained(submit.request_id, usage, misses.judge(submit, misses.look(submit), usage.cached_tokens))
+    usage = _usage(scheduler.cache, storage, submit, shared.checkpoint if shared else 0)
+    stored = storage.divergence(submit.namespace, submit.prompt) if storage else Divergence()
+    if shared and shared.divergence.known > stored.known:
+        stored = shared.divergence
+    miss = scheduler.misses.judge(submit, scheduler.misses.look(submit), stored, usage.cached_tokens)
+    return Explained(submit.request_id, usage, miss)
 
 
 def _usage(cache: PrefixCache, storage: Storage | None, submit: Submit, shared_length: int) -> CacheUsage:

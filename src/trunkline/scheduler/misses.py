@@ -4,6 +4,7 @@ from trunkline.cache.explanation import Sighting, Trail, judge, look
 from trunkline.cache.prefix_cache import PrefixCache
 from trunkline.messages import Miss, Submit
 from trunkline.scheduler.sequence import Request, Sequence
+from trunkline.tier_jobs import Divergence
 
 _TRAIL_RATIO = 16  # tokens remembered for each token of capacity
 _TRAIL_TOKENS = (2**20, 2**26)  # the least and the most
@@ -19,17 +20,20 @@ class Misses:
     def look(self, submit: Submit) -> Sighting:
         return look(self._cache.tree, self.trail, submit.namespace, submit.prompt)
 
-    def judge(self, submit: Submit, sighting: Sighting, reused: int) -> Miss | None:
+    def judge(self, submit: Submit, sighting: Sighting, stored: Divergence, reused: int) -> Miss | None:
+        checkpoints = self._cache.checkpoint_tokens > 0
+        sighting = sighting.with_stored(stored, checkpoints=checkpoints)
         if submit.sampling.prompt_logprobs is not None:  # it runs cached tokens again, at its own wish
-            reused = max(reused, sighting.present)
-        tree, checkpoints = self._cache.tree, self._cache.checkpoint_tokens > 0
-        return judge(tree, submit.namespace, submit.prompt, sighting, reused, checkpoints=checkpoints)
+            reused = max(reused, sighting.present, stored.known)
+        return judge(
+            self._cache.tree, submit.namespace, submit.prompt, sighting, reused, checkpoints=checkpoints
+        )
 
     def prefilled(self, request: Request, reused: int) -> Miss | None:
         if request.sighting is None:
             return None
         self.trail.add(request.namespace, request.submit.prompt)
-        return self.judge(request.submit, request.sighting, reused)
+        return self.judge(request.submit, request.sighting, request.bill.divergence, reused)
 
     def ended(self, sequence: Sequence) -> None:
         if sequence.request.sighting and sequence.produced > 1:

@@ -9,7 +9,17 @@ from trunkline.cache.tree import Fetch, Tier
 from trunkline.messages import Done, Event, Failed, Flush
 from trunkline.scheduler.claims import Claims
 from trunkline.scheduler.sequence import Sequence
-from trunkline.tier_jobs import ERASE_REFUSED, Claim, Erase, HostCopy, Load, Locate, Save, StorageJob
+from trunkline.tier_jobs import (
+    ERASE_REFUSED,
+    Claim,
+    Divergence,
+    Erase,
+    HostCopy,
+    Load,
+    Locate,
+    Save,
+    StorageJob,
+)
 
 _SAVED_CHECKPOINTS = 8  # at the end of each request; the others wait for shutdown
 
@@ -108,10 +118,9 @@ class Transfers:
                     self.claims.saved(job.claim)
             elif isinstance(job, Locate):
                 self._located(job)
-            elif filled == ERASE_REFUSED:
-                flushes.append(Failed.not_erased(self._erases.pop(job)))
-            else:
-                flushes.append(Done(self._erases.pop(job)))
+            elif isinstance(job, Erase):
+                request_id = self._erases.pop(job)
+                flushes.append(Failed.not_erased(request_id) if filled == ERASE_REFUSED else Done(request_id))
         self.claims.review()
         return flushes
 
@@ -123,12 +132,14 @@ class Transfers:
         if hold.tip.is_checkpoint and end == hold.length and path in self._cache.paths:
             self._cache.checkpoints.hold(path, hold.tip)  # or it could be evicted before it is used
         self._cache.release(hold)
-        if job.claim:
+        if job.claim:  # or it was for a checkpoint, whose tokens are not the prompt's
+            _note_divergence(path, job.divergence)
             self.claims.answered(job.claim, path)
 
     def _located(self, job: Locate) -> None:
         path, claim = self._locates.pop(job), job.claim
         assert claim is not None
+        _note_divergence(path, job.divergence)
         self.claims.answered(claim, path)
         if claim.waiting and path in self._cache.paths:
             self._locate(job, path)
@@ -155,3 +166,8 @@ class Transfers:
         self._saves[save] = hold
         self._new_jobs.append(save)
         return True
+
+
+def _note_divergence(path: Path, divergence: Divergence) -> None:
+    if divergence.known >= path.bill.divergence.known:
+        path.bill.divergence = divergence

@@ -14,6 +14,7 @@ from trunkline.tiers.segments import ID_BYTES, Segment
 _BLOCK_BYTES = 4096
 _CHECKPOINT_ID = array("i", [CHECKPOINT]).tobytes()
 _INDEX_ROW_BYTES = 1024
+_COMPARED_SIBLINGS = 64  # in finding the most recent of those that begin alike
 
 
 def footprint(file_bytes: int) -> int:
@@ -27,6 +28,13 @@ class Entry:
     owner: bytes  # stands for the tenant
     file_bytes: int
     used: int = 0  # a logical clock
+
+
+class Stray(NamedTuple):
+    """A payload that the index does not list. Its place shows only when a prompt arrives at its key."""
+
+    ids: bytes  # empty if the file could not be read
+    file_bytes: int
 
 
 class Match(NamedTuple):
@@ -54,6 +62,7 @@ class Catalog:
         self._entries: OrderedDict[bytes, Entry] = OrderedDict()  # least recently used first
         self._children: dict[bytes, list[Entry]] = {}  # sorted by ids, so the best match is a neighbour
         self._pinned: dict[bytes, list[Segment]] = {}  # the pins' segments, stored or not, by parent
+        self._strays: dict[bytes, dict[bytes, Stray]] = {}  # by first id, and then by key
         self._changed: set[bytes] = set()
         self._clock = 0
 
@@ -69,6 +78,7 @@ class Catalog:
         with self._lock:
             self._entries.clear()
             self._children.clear()
+            self._strays.clear()
             self.used_bytes = 0
             for entry in sorted(reachable.values(), key=lambda entry: (entry.used, -entry.segment.start)):
                 self._link(entry)
@@ -78,23 +88,49 @@ class Catalog:
         with self._lock:
             return list(self._entries.values())
 
+    def keys(self) -> set[bytes]:
+        """Of every file that is to stay: the entries' and the strays'."""
+        with self._lock:
+            return set(self._entries).union(*self._strays.values())
+
+    def add_stray(self, key: bytes, stray: Stray) -> None:
+        with self._lock:
+            self._strays.setdefault(stray.ids[:ID_BYTES], {})[key] = stray
+            self.used_bytes += footprint(stray.file_bytes)
+
+    def drop_strays(self) -> None:
+        with self._lock:
+            while self._strays:
+                self._evict_stray()
+
     def take_changes(self) -> dict[bytes, Entry | None]:
         """The keys added, used or removed since the last call."""
         with self._lock:
             changed, self._changed = self._changed, set()
             return {key: self._entries.get(key) for key in changed}
 
-    def match(self, wanted: Iterable[Segment]) -> list[Match]:
-        """The stored path that shares the most leading tokens with `wanted`."""
+    def match(self, wanted: Iterable[Segment], owner: bytes) -> list[Match]:
+        """The stored path that shares the most leading tokens with `wanted`. Strays on it are adopted."""
         path = []
         with self._lock:
             for segment in wanted:
+                if self._strays:
+                    self._adopt_siblings(segment, owner)
                 if (match := self._closest(segment)) is None:
                     break
                 path.append(match)
                 if match.entry.segment.key != segment.key:
                     break
         return path
+
+    def children_of(self, parent: bytes, opening: bytes) -> list[bytes]:
+        """The ids of some segments under `parent` that begin with `opening`, most recently used first."""
+        with self._lock:
+            siblings = self._children.get(parent, [])
+            place = bisect.bisect_left(siblings, opening, key=_ids)
+            near = siblings[place : place + _COMPARED_SIBLINGS]
+        near.sort(key=lambda entry: -entry.used)
+        return [_ids(entry) for entry in near if _ids(entry).startswith(opening)]
 
     def checkpoints_in(self, segment: Segment) -> list[int]:
         """The positions, deepest first, at which a sibling parts from `segment` to begin a checkpoint."""
@@ -122,18 +158,8 @@ class Catalog:
 
     def add(self, entry: Entry) -> bool:
         """Replaces the sibling that `entry` extends, if any. False if its parent has gone meanwhile."""
-        segment = entry.segment
         with self._lock:
-            self._changed.add(segment.key)
-            if segment.start and segment.parent not in self._entries:
-                return False
-            match = self._closest(segment)
-            if match and match.length == match.entry.segment.length:
-                self._unlink(match.entry)
-            self._clock += 1
-            entry.used = self._clock
-            self._link(entry)
-            return True
+            return self._add(entry)
 
     def discard(self, entry: Entry) -> bool:
         """Removes an entry and all below it. False if it had gone already."""
@@ -154,8 +180,10 @@ class Catalog:
         self._pinned = pinned
 
     def shrink(self, limit_bytes: int, *, spare: bytes = b"", spare_pins: bool = True) -> bool:
-        """Evicts the least recently used leaves, but for the key `spare`. True if that was enough."""
+        """Evicts strays, then the least recently used leaves but for `spare`. True if that was enough."""
         with self._lock:
+            while self.used_bytes > limit_bytes and self._strays:
+                self._evict_stray()
             passed_over = 0
             while self.used_bytes > limit_bytes and passed_over < len(self._entries):
                 key, entry = next(iter(self._entries.items()))
@@ -166,6 +194,43 @@ class Catalog:
                     self._unlink(entry)
                     passed_over = 0
             return self.used_bytes <= limit_bytes
+
+    def _add(self, entry: Entry) -> bool:
+        segment = entry.segment
+        self._changed.add(segment.key)
+        self._take_stray(segment.ids[:ID_BYTES], segment.key)
+        self._take_stray(b"", segment.key)
+        if segment.start and segment.parent not in self._entries:
+            return False
+        match = self._closest(segment)
+        if match and match.length == segment.length:  # a sibling has all of its tokens
+            return True
+        if match and match.length == match.entry.segment.length:
+            self._unlink(match.entry)
+        self._clock += 1
+        entry.used = self._clock
+        self._link(entry)
+        return True
+
+    def _adopt_siblings(self, wanted: Segment, owner: bytes) -> None:
+        if wanted.key in self._entries:
+            return
+        alike = self._strays.get(wanted.ids[:ID_BYTES], {})
+        for key in [wanted.key] if wanted.key in alike else list(alike):
+            ids, file_bytes = alike[key]
+            if (segment := Segment.under(wanted.parent, wanted.start, ids)).key == key:
+                self._add(Entry(segment, owner, file_bytes))
+
+    def _evict_stray(self) -> None:
+        first_id, alike = next(reversed(self._strays.items()))
+        self._take_stray(first_id, next(reversed(alike)))
+
+    def _take_stray(self, first_id: bytes, key: bytes) -> None:
+        if stray := self._strays.get(first_id, {}).pop(key, None):
+            self.used_bytes -= footprint(stray.file_bytes)
+            self._changed.add(key)
+            if not self._strays[first_id]:
+                del self._strays[first_id]
 
     def _serves_pin(self, entry: Entry) -> bool:
         # Many siblings may begin with a pin's last tokens. One of them is enough.

@@ -10,8 +10,20 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+from trunkline.errors import StartupError
 from trunkline.records import NamedPin, Namespace, Tokens
-from trunkline.tier_jobs import ERASE_REFUSED, Erase, Load, Locate, Save, StorageJob
+from trunkline.tier_jobs import (
+    ERASE_REFUSED,
+    ChangePin,
+    Divergence,
+    Erase,
+    Load,
+    Locate,
+    PinJob,
+    RecordPins,
+    Save,
+    StorageJob,
+)
 from trunkline.tiers.disk_loader import Loader
 from trunkline.tiers.disk_store import DiskStore
 from trunkline.tiers.fault_log import FaultLog
@@ -19,7 +31,7 @@ from trunkline.tiers.interface import HURRY_SECONDS, Rows
 
 # The share of one core that paced saves take. Stalling one compute thread soon stalls them all.
 DUTY_CYCLE = 0.05
-_PIN_PATIENCE_SECONDS = 0.25  # a stalled disk must not stall the engine for longer
+_RETRY_SECONDS = 5.0  # between an idle writer's tries at what the disk has refused
 _LONGEST_REST_SECONDS = 1.0  # or the save after a large erase would pay for it
 
 
@@ -48,7 +60,7 @@ class DiskTier:
         self._writes: deque[_Write] = deque()  # the first is in progress
         self._erasing: Counter[str] = Counter()  # by tenant
         self._loads_behind_erases: list[Load] = []
-        self._unwritten_pins: list[NamedPin] | None = None
+        self._pin_jobs: deque[PinJob] = deque()  # the first is in progress
         self._closing = False
 
         self._loading = ThreadPoolExecutor(1, "disk-load")
@@ -61,8 +73,12 @@ class DiskTier:
                 return self._start_load(job)
             if isinstance(job, Locate):
                 job.checkpoint, job.matched = self._locate(job.namespace, job.tokens)
+                job.divergence = self.divergence(job.namespace, job.tokens)
                 return self._ended.append((job, 0))
-            self._writes.append(_Write(job))
+            if isinstance(job, ChangePin | RecordPins):
+                self._pin_jobs.append(job)
+            else:
+                self._writes.append(_Write(job))
             if isinstance(job, Erase):
                 self._erasing[job.tenant] += 1
             self._changed.notify()
@@ -73,6 +89,9 @@ class DiskTier:
     def stored_length(self, namespace: Namespace, tokens: Tokens) -> int:
         return self._locate(namespace, tokens[:-1])[0]
 
+    def divergence(self, namespace: Namespace, tokens: Tokens) -> Divergence:
+        return Divergence() if self._erasing[namespace.tenant] else self._store.divergence(namespace, tokens)
+
     def hurry(self) -> None:
         deadline = time.monotonic() + HURRY_SECONDS
         with self._changed:
@@ -82,14 +101,14 @@ class DiskTier:
                 write.deadline = deadline
             self._changed.notify()
 
+    def found_pins(self) -> list[NamedPin]:
+        if self._pin_jobs or not self._store.has_found_pins:  # an open job may be about to remove one
+            return []
+        self._store.has_found_pins = False
+        return self.named_pins()
+
     def named_pins(self) -> list[NamedPin]:
         return self._store.named_pins()
-
-    def remember_pins(self, pins: list[NamedPin]) -> None:
-        with self._changed:
-            self._unwritten_pins = list(pins)
-            self._changed.notify()
-            self._changed.wait_for(lambda: self._unwritten_pins is None, _PIN_PATIENCE_SECONDS)
 
     def close(self, last: Iterable[Save] = ()) -> None:
         with self._changed:
@@ -111,7 +130,9 @@ class DiskTier:
     def _start_load(self, job: Load) -> None:
         if self._erasing[job.namespace.tenant]:
             self._loads_behind_erases.append(job)
-        elif self._loader.is_worthwhile(job, self.compute_rate):
+            return
+        job.divergence = self._store.divergence(job.namespace, job.tokens)
+        if self._loader.is_worthwhile(job, self.compute_rate):
             self._loading.submit(lambda: self._ended.append((job, self._loader.load(job))))
         else:
             self._ended.append((job, 0))
@@ -120,14 +141,18 @@ class DiskTier:
         while True:
             with self._changed:
                 self._changed.wait_for(
-                    lambda: self._writes or self._closing or self._unwritten_pins is not None
+                    lambda: self._writes or self._pin_jobs or self._closing,
+                    None if self._store.is_sound else _RETRY_SECONDS,
                 )
-                write = self._writes[0] if self._writes else None
-                if write is None and self._unwritten_pins is None:
+                is_idle = not (self._writes or self._pin_jobs)
+                if is_idle and self._closing:
                     return
+            if is_idle:
+                with self._log.surviving("cannot use the folder, so nothing is saved for now"):
+                    self._store.repair()
             self._write_pins()
-            if write is not None:
-                self._run(write)
+            if self._writes:
+                self._run(self._writes[0])
 
     def _run(self, write: _Write) -> None:
         job, outcome = write.job, 0
@@ -149,14 +174,18 @@ class DiskTier:
                     self._start_load(load)
 
     def _write_pins(self) -> None:
-        if (pins := self._unwritten_pins) is None:
-            return
-        with self._log.surviving("cannot record the named pins"):
-            self._store.remember_pins(pins)
-        with self._changed:
-            if self._unwritten_pins is pins:
-                self._unwritten_pins = None
-            self._changed.notify()
+        while self._pin_jobs:
+            job = self._pin_jobs[0]
+            try:
+                if isinstance(job, ChangePin):
+                    self._store.change_pin(job)
+                else:
+                    self._store.record_pins(job.pins)
+            except Exception as error:  # someone waits for the answer, whatever went wrong
+                self._log.report("cannot record the named pins", error)
+                if isinstance(job, ChangePin):
+                    job.refusal = f"the disk cache cannot be written ({_cause(error)})"
+            self._ended.append((self._pin_jobs.popleft(), 0))
 
     def _rest(self, write: _Write) -> bool:
         """Waits until the writer is within its duty cycle. False if the save is to be given up.
@@ -175,5 +204,12 @@ class DiskTier:
                 now = time.monotonic()
                 if now >= rested_at or not self.paced or self._erasing or write.deadline < math.inf:
                     return now < write.deadline
-                if self._unwritten_pins is None:
+                if not self._pin_jobs:
                     self._changed.wait(rested_at - now)
+
+
+def _cause(error: Exception) -> str:
+    """For a client, so without the server's paths."""
+    if isinstance(error, StartupError):
+        return "another server has its folder"
+    return (error.strerror if isinstance(error, OSError) else str(error)) or type(error).__name__

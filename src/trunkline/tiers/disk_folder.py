@@ -12,11 +12,21 @@ from trunkline.tiers.segments import FORMAT_VERSION
 
 _VERSIONED_NAME = re.compile(r"trunkline-v\d+")
 _PAYLOAD_NAME = re.compile(r"([0-9a-f]{64})\.safetensors")
+_ERASE_MARK_NAME = re.compile(r"([0-9a-f]{64})\.erase")
 _MOST_HEADROOM_BYTES = 2**28
 
 
 def private_opener(path: str | Path, flags: int) -> int:
     return os.open(path, flags | os.O_NOFOLLOW, 0o600)
+
+
+def sync(path: Path) -> None:
+    """Makes a file's bytes, or a folder's names, outlast a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 class Folder:
@@ -94,6 +104,18 @@ class Folder:
 
     def remove(self, key: bytes) -> None:
         Path(self.payload_path(key)).unlink(missing_ok=True)
+
+    def erase_marks(self) -> list[bytes]:
+        """The owners whose erase was begun and not finished."""
+        names = map(_ERASE_MARK_NAME.fullmatch, os.listdir(self.path))
+        return [bytes.fromhex(name[1]) for name in names if name]
+
+    def mark_erase(self, owner: bytes) -> None:
+        """With an empty file, which a full disk still takes."""
+        os.close(private_opener(self.path / f"{owner.hex()}.erase", os.O_CREAT | os.O_WRONLY))
+
+    def unmark_erase(self, owner: bytes) -> None:
+        (self.path / f"{owner.hex()}.erase").unlink(missing_ok=True)
 
     def remove_draft(self) -> None:
         self._draft.unlink(missing_ok=True)

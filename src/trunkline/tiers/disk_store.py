@@ -1,30 +1,45 @@
 """Keeps the catalog, the payload files and the index in step, within the size bound.
 
-The catalog is the truth. Whatever goes wrong with the other two, `_repair` makes them agree with it again,
-and starting, erasing and closing are the same operation.
+Once the index has been read, the catalog is the truth. Whatever goes wrong with the other two, `repair` makes
+them agree with it again, and starting, erasing and closing are the same operation. Until it has been read,
+nothing in the folder is deleted or overwritten.
 """
 
 import os
 import sqlite3
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from torch import Tensor
 
 from trunkline.records import NamedPin, Namespace, Tokens, with_checkpoint
-from trunkline.tier_jobs import Erase, Save
-from trunkline.tiers.catalog import Catalog, Entry, Match, footprint
+from trunkline.tier_jobs import ChangePin, Divergence, Erase, PinKey, Save, key_of_pin
+from trunkline.tiers.catalog import Catalog, Entry, Match, Stray, footprint
 from trunkline.tiers.disk_folder import Folder
 from trunkline.tiers.disk_index import LOG_BYTES, Index
+from trunkline.tiers.disk_pins import PinTable
 from trunkline.tiers.fault_log import FaultLog
 from trunkline.tiers.interface import Rows
-from trunkline.tiers.segments import ID_BYTES, DamagedPayloadError, Segment, cut, decode, encode, owner_of
+from trunkline.tiers.segments import (
+    ID_BYTES,
+    DamagedPayloadError,
+    Segment,
+    cut,
+    decode,
+    encode,
+    owner_of,
+    read_ids,
+    trim,
+)
+from trunkline.tiers.stored_paths import diverge, paths_of_pin
 
 _LOCK_PATIENCE_SECONDS = 2.0  # a killed server takes a moment to let go
+_FAULTS = (OSError, sqlite3.Error, MemoryError)
 
 
 class DiskStore:
-    """Blocking. Any thread may call `match`, `locate` and `read`; only one calls the rest."""
+    """Blocking. Any thread may look up and `read`; only one calls the rest."""
 
     def __init__(
         self,
@@ -37,61 +52,77 @@ class DiskStore:
     ) -> None:
         self._checkpoint_tokens = checkpoint_tokens
         self.catalog = Catalog()
+        self.has_found_pins = False  # set whenever the index has been read
         self._folder = Folder(folder)
         self._index = Index(self._folder.path)
         self._max_bytes = self._limit_bytes = max_bytes - min(LOG_BYTES, max_bytes // 4)
         self._fingerprint = fingerprint
         self._rows = rows
         self._log = log
-        self._pins: dict[bytes, list[NamedPin]] = {}  # by fingerprint
-        self._owed_erases: dict[str, Erase] = {}  # by tenant, until the disk has carried them out
+        self._pins = PinTable({fingerprint: {}})
+        self._unwritten_pins: dict[PinKey, NamedPin | None] = {}  # these overrule what the index has
+        self._owed_erases: dict[bytes, list[tuple[Namespace, Tokens]]] = {}  # what each owner keeps
         self._index_is_read = False
         self._in_step = False
 
+    @property
+    def is_sound(self) -> bool:
+        """False while there is something for `repair` to try again."""
+        return self._in_step and not self._owed_erases
+
     def open(self) -> None:
-        """Only another server on the folder is an error. Any other fault is retried at each save."""
+        """Only another server on the folder is an error. Any other fault is left for a later `repair`."""
         try:
             self._folder.acquire(_LOCK_PATIENCE_SECONDS)
             for path in self._folder.other_versions():
                 self._log.report("leaving another version's cache untouched, outside the size bound", path)
-            self._repair()
-        except (OSError, sqlite3.Error) as error:
+            self.repair()
+        except _FAULTS as error:
             self._log.report("cannot use the folder, so nothing is saved for now", error)
 
     def close(self) -> None:
         try:
-            self._repair()
+            self.repair()
         finally:
             self._index.close()
             self._folder.release()
 
     def match(self, namespace: Namespace, tokens: Tokens) -> list[Match]:
-        if namespace.tenant in self._owed_erases:
+        if self._owed_erases and owner_of(namespace.tenant) in self._owed_erases:
             return []
-        return self.catalog.match(cut(self._fingerprint, namespace, tokens))
+        return self._match(self._fingerprint, namespace, tokens)
 
     def locate(self, namespace: Namespace, tokens: Tokens) -> tuple[int, int]:
         """Where a request could start, and how far the stored rows match."""
-        matched, size = self._matched_length(namespace, tokens), self._checkpoint_tokens
+        matched, size = _end(self.match(namespace, tokens)), self._checkpoint_tokens
         if not (matched and size):
             return matched, matched
         segments = list(cut(self._fingerprint, namespace, with_checkpoint(tokens[:matched], 1)))
         for segment in reversed(segments):
             for at in self.catalog.checkpoints_in(segment):
                 # Eviction may have left only the first part of a checkpoint.
-                if self._matched_length(namespace, with_checkpoint(tokens[:at], size)) == at + size:
+                if _end(self.match(namespace, with_checkpoint(tokens[:at], size))) == at + size:
                     return at, matched
         return 0, matched
 
+    def divergence(self, namespace: Namespace, tokens: Tokens) -> Divergence:
+        path = self.match(namespace, tokens)
+        if _end(path) in (0, len(tokens)):
+            return Divergence(_end(path))
+        return diverge(path[-1].entry.segment, _end(path), self.catalog.children_of)
+
     def read(self, entry: Entry, state: list[Tensor]) -> bool:
-        """Fills `state` with all of a segment's rows. After False, the catalog no longer lists it."""
-        path = self._folder.payload_path(entry.segment.key)
+        """Fills `state` with all of a segment's rows. After False, the catalog no longer lists it.
+
+        Raises if the file cannot be read now, which says nothing against it.
+        """
         try:
-            with open(path, "rb") as file:
+            with open(self._folder.payload_path(entry.segment.key), "rb") as file:
                 decode(file, entry.segment, state)
-        except (OSError, DamagedPayloadError) as error:
-            if self.catalog.discard(entry):  # otherwise it was only evicted or extended meanwhile
-                self._log.report("dropping a damaged segment", f"{path}: {error}")
+        except (FileNotFoundError, DamagedPayloadError) as error:
+            if not self._folder.is_held():  # it may come back, with the file
+                raise
+            self._drop_damaged(entry, error)
             return False
         return True
 
@@ -100,7 +131,7 @@ class DiskStore:
         if self._needs_repair(job.namespace, job.tokens):
             if not may_go_on():
                 return
-            self._repair()
+            self.repair()
         on_device = len(job.device_slots)
         last_written = None
         for segment in self._lacks(job.namespace, job.tokens):
@@ -116,29 +147,56 @@ class DiskStore:
             self._commit()
 
     def named_pins(self) -> list[NamedPin]:
-        return self._pins.get(self._fingerprint, [])
+        return self._pins.of(self._fingerprint)
 
-    def remember_pins(self, pins: list[NamedPin]) -> None:
-        self._pins[self._fingerprint] = pins
-        self._apply_pins()
-        if not (self._in_step and self._folder.is_held()):
-            return self._repair()
-        self._in_step = False
-        self._index.replace_pins(self._pins)
-        self._in_step = True
+    def change_pin(self, job: ChangePin) -> None:
+        """If this raises, the pins are as they were."""
+        self._read_folder()
+        pins = self._pins.after(job, self._fingerprint)
+        covered = [(model, pin) for model, pin in self._pins if job.covers(key_of_pin(pin))]
+        if job.pin or pins != self._pins or self._unwritten_pins:
+            self._write_pins(pins)
+        job.replaced = [pin for model, pin in covered if model == self._fingerprint]
+        if not job.pin:
+            job.removed += [pin for _, pin in covered] if job.all_models else job.replaced
+
+    def record_pins(self, changes: dict[PinKey, NamedPin | None]) -> None:
+        """If this raises, a later `repair` writes them."""
+        pins = self._pins.with_changes(self._fingerprint, changes)
+        if pins != self._pins or not self._index_is_read:
+            self._pins = pins
+            self._unwritten_pins |= changes
+            self._read_folder()
+            self._write_pins(self._pins)
 
     def erase(self, job: Erase) -> None:
-        self._owed_erases[job.tenant] = job
-        self._repair()
+        """If this raises, the tenant's state is not used until a later `repair` has erased it."""
+        self._owed_erases[owner := owner_of(job.tenant)] = job.keep
+        self.repair()
+        if owner in self._owed_erases:
+            raise OSError("a file that a pin ends in cannot be cut down to the pin's tokens")
 
-    def _matched_length(self, namespace: Namespace, tokens: Tokens) -> int:
-        path = self.match(namespace, tokens)
-        return path[-1].end if path else 0
+    def repair(self) -> None:
+        self._in_step = False
+        self._read_folder()
+        erased = [owner for owner in self._owed_erases if self._forget(owner)]
+        self._sweep()
+        self.catalog.take_changes()
+        self._index.rewrite(self.catalog.entries(), self._pins.lists())
+        self._unwritten_pins = {}
+        for owner in erased:
+            self._index.remove_copies()
+            self._folder.unmark_erase(owner)
+            del self._owed_erases[owner]
+        self._in_step = True
+
+    def _match(self, fingerprint: bytes, namespace: Namespace, tokens: Tokens) -> list[Match]:
+        return self.catalog.match(cut(fingerprint, namespace, tokens), owner_of(namespace.tenant))
 
     def _lacks(self, namespace: Namespace, tokens: Tokens) -> list[Segment]:
         """The segments to `_put`, in order, to hold `tokens`. Counts as a use of those already held."""
         wanted = list(cut(self._fingerprint, namespace, tokens))
-        path = self.catalog.match(wanted)
+        path = self.catalog.match(wanted, owner_of(namespace.tenant))
         held = [match for match, segment in zip(path, wanted, strict=False) if match.length == segment.length]
         if held:
             self.catalog.touch(held[-1].entry.segment.key)
@@ -169,50 +227,75 @@ class DiskStore:
                 if entry is None:
                     self._folder.remove(key)
             self._index.update(changes)
-        except (OSError, sqlite3.Error) as error:
+        except _FAULTS as error:
             self._log.report("rebuilding the index after a failed update", error)
-            self._repair()
+            self.repair()
 
-    def _repair(self) -> None:
-        self._in_step = False
+    def _write_pins(self, pins: PinTable) -> None:
+        was_in_step, self._in_step = self._in_step, False
+        try:
+            self._index.replace_pins(pins.lists())
+        except _FAULTS:
+            self._index.rewrite(self.catalog.entries(), pins.lists())
+        self._pins, self._unwritten_pins, self._in_step = pins, {}, was_in_step
+        self._protect_pins()
+
+    def _read_folder(self) -> None:
+        """Once, and again whenever another folder has taken its place: what is in that one is unknown."""
         if not self._folder.is_held():
+            self._index_is_read = self._in_step = False
             self._folder.acquire(patience_seconds=0)
-        if not self._index_is_read:
-            self._read_index()
-        self._apply_pins()
-        heads = [head for job in self._owed_erases.values() for head in self._forget_tenant(job)]
-        self._sweep()
-        self.catalog.take_changes()
-        self._index.rewrite(self.catalog.entries(), {self._fingerprint: []} | self._pins)
-        self._owed_erases.clear()
-        self._index_is_read = self._in_step = True
-        for tenant, segment, state in heads:
-            if not any(match.length == segment.length for match in self.catalog.match([segment])):
-                self._put(tenant, segment, state)
-                self._commit()
-
-    def _read_index(self) -> None:
+        for owner in self._owed_erases:
+            with suppress(OSError):  # so that the next run finishes the erase, if this one cannot
+                self._folder.mark_erase(owner)
+        if self._index_is_read:
+            return
         contents = self._index.read()
         if contents.damage is not None:
-            self._log.report("dropping what cannot be read from the index", contents.damage)
+            self._log.report("going on without what cannot be read from the index", contents.damage)
         if contents.entries and self._fingerprint not in contents.pins:
             pins = sum(map(len, contents.pins.values()))
             cause = f"{len(contents.entries)} segments and {pins} named pins stay for them, unused"
             self._log.report("what is stored was computed with other weights or another dtype", cause)
+        self._owed_erases = {owner: [] for owner in self._folder.erase_marks()} | self._owed_erases
         self.catalog.restore(contents.entries)
-        self._pins = contents.pins | self._pins  # what this process was told is the later
-
-    def _apply_pins(self) -> None:
-        # A pin with checkpoints is restored from the one before its last token, and used from its end.
-        size = self._checkpoint_tokens
-        paths = (
-            cut(self._fingerprint, pin.namespace, with_checkpoint(tokens, size))
-            for pin in self.named_pins()
-            for tokens in ([pin.tokens, pin.tokens[:-1]] if size else [pin.tokens])
+        self._take_in_strays()
+        self._pins = self._pins.with_found(contents.pins).with_changes(
+            self._fingerprint, self._unwritten_pins
         )
-        self.catalog.set_pinned(segment for path in paths for segment in path)
-        pinned_ids = sum(len(pin.tokens) for pins in self._pins.values() for pin in pins)
+        self._protect_pins()
+        if not self.catalog.shrink(self._limit_bytes):
+            self._log.report(
+                "--disk-cache-size is below the named pins' state", "some will be computed again"
+            )
+            self.catalog.shrink(self._limit_bytes, spare_pins=False)
+        self._index_is_read = self.has_found_pins = True
+
+    def _take_in_strays(self) -> None:
+        sizes = self._folder.payload_sizes()
+        unlisted = sizes.keys() - self.catalog.keys()
+        if unlisted:
+            self._log.report("keeping files that the index does not list", f"{len(unlisted)} of them")
+        for key in unlisted:
+            ids = b""
+            with suppress(OSError, DamagedPayloadError), open(self._folder.payload_path(key), "rb") as file:
+                ids = read_ids(file)
+            self.catalog.add_stray(key, Stray(ids, sizes[key]))
+
+    def _protect_pins(self) -> None:
+        """From eviction. The running model's state may be yet to come, checkpoints included."""
+        pinned: list[Segment] = []
+        for model, pin in self._pins:
+            paths = list(self._paths_of(model, pin))
+            if model == self._fingerprint and (size := self._checkpoint_tokens):
+                paths = [with_checkpoint(tokens, size) for tokens in (pin.tokens, pin.tokens[:-1])]
+            pinned += [segment for tokens in paths for segment in cut(model, pin.namespace, tokens)]
+        self.catalog.set_pinned(pinned)
+        pinned_ids = sum(len(pin.tokens) for _, pin in self._pins)
         self._limit_bytes = self._max_bytes - 2 * ID_BYTES * pinned_ids  # in the index, and again in its log
+
+    def _paths_of(self, model: bytes, pin: NamedPin) -> Iterator[Tokens]:
+        return paths_of_pin(pin.tokens, lambda tokens: _end(self._match(model, pin.namespace, tokens)))
 
     def _sweep(self) -> None:
         """Drops entries without a file, then entries past the bound, then files without an entry."""
@@ -221,12 +304,8 @@ class DiskStore:
             if sizes.get(entry.segment.key) != entry.file_bytes and self.catalog.discard(entry):
                 path = self._folder.payload_path(entry.segment.key)
                 self._log.report("dropping segments that are missing or truncated", path)
-        if not self.catalog.shrink(self._limit_bytes):
-            self.catalog.shrink(self._limit_bytes, spare_pins=False)
-        unlisted = sizes.keys() - {entry.segment.key for entry in self.catalog.entries()}
-        if unlisted and len(unlisted) == len(sizes) and not self._index_is_read:
-            self._log.report("removing files that the index does not list", f"{len(unlisted)} of them")
-        for key in unlisted:
+        self.catalog.shrink(self._limit_bytes)
+        for key in sizes.keys() - self.catalog.keys():
             self._folder.remove(key)
         self._folder.remove_draft()
 
@@ -240,27 +319,50 @@ class DiskStore:
             limit_bytes = self.catalog.used_bytes
         return self.catalog.shrink(limit_bytes - needed_bytes, spare=parent)
 
-    def _forget_tenant(self, job: Erase) -> list[tuple[str, Segment, list[Tensor]]]:
-        """Returns what to store again: the kept heads of segments that also held other tokens."""
-        kept = self._kept_lengths(job.keep)
-        heads = []
-        for entry, length in kept.items():
-            if length < entry.segment.length:
-                state = self._rows.empty(entry.segment.length)
-                if self.read(entry, state):
-                    heads.append((job.tenant, entry.segment.head(length), [pool[:length] for pool in state]))
-        owner = owner_of(job.tenant)
-        for entry in self.catalog.entries():
-            if entry.owner == owner and kept.get(entry) != entry.segment.length:
-                self.catalog.discard(entry)
-        for fingerprint, pins in self._pins.items():
-            if fingerprint != self._fingerprint:  # the tenant has no other way to remove another model's
-                pins[:] = [pin for pin in pins if pin.namespace.tenant != job.tenant]
-        return heads
+    def _drop_damaged(self, entry: Entry, error: Exception) -> None:
+        if self.catalog.discard(entry):  # otherwise it was only evicted or extended meanwhile
+            path = self._folder.payload_path(entry.segment.key)
+            self._log.report("dropping a damaged segment", f"{path}: {error}")
 
-    def _kept_lengths(self, keep: Iterable[tuple[Namespace, Tokens]]) -> dict[Entry, int]:
+    def _forget(self, owner: bytes) -> bool:
+        """Leaves the owner only pinned tokens. False if a segment that also has others cannot be cut now."""
+        kept = self._kept_lengths(owner)
+        self.catalog.drop_strays()  # any of them may be this owner's
+        for entry in self.catalog.entries():
+            if entry.owner == owner and entry not in kept:
+                self.catalog.discard(entry)
+        too_long = {entry: length for entry, length in kept.items() if length < entry.segment.length}
+        if too_long:
+            self._sweep()  # which makes room on a full disk
+        heads, is_whole = {}, True
+        for entry, length in too_long.items():  # each head is written before its segment goes
+            try:
+                payload = Path(self._folder.payload_path(entry.segment.key)).read_bytes()
+                head, pieces = entry.segment.head(length), trim(payload, entry.segment, length)
+                self._folder.write(head.key, pieces)
+                heads[entry] = Entry(head, owner, sum(map(len, pieces)))
+            except (FileNotFoundError, DamagedPayloadError) as error:
+                self._drop_damaged(entry, error)
+            except OSError as error:
+                self._log.report("cannot cut a segment down to a pin's tokens", error)
+                is_whole = False
+        for entry in heads:
+            self.catalog.discard(entry)
+        for new_entry in heads.values():
+            self.catalog.add(new_entry)
+        return is_whole
+
+    def _kept_lengths(self, owner: bytes) -> dict[Entry, int]:
+        paths = [(self._fingerprint, *prefix) for prefix in self._owed_erases[owner]]
+        for model, pin in self._pins:
+            if owner_of(pin.namespace.tenant) == owner:
+                paths += [(model, pin.namespace, tokens) for tokens in self._paths_of(model, pin)]
         kept: dict[Entry, int] = {}
-        for namespace, tokens in keep:
-            for entry, length in self.catalog.match(cut(self._fingerprint, namespace, tokens)):
+        for path in paths:
+            for entry, length in self._match(*path):
                 kept[entry] = max(length, kept.get(entry, 0))
         return kept
+
+
+def _end(path: list[Match]) -> int:
+    return path[-1].end if path else 0

@@ -6,7 +6,7 @@ from typing import Protocol
 from torch import Tensor
 
 from trunkline.records import NamedPin, Namespace, Slots, Tokens
-from trunkline.tier_jobs import HostCopy, Notice, PinNotice, Save, StorageJob
+from trunkline.tier_jobs import Divergence, HostCopy, Notice, Save, StorageJob
 
 HURRY_SECONDS = 0.25
 
@@ -43,7 +43,10 @@ class Storage(Protocol):
     paced: bool  # whether the model is using the cores that saves would use
 
     def submit(self, job: StorageJob) -> None:
-        """A load may overtake saves, but never an erase."""
+        """A load may overtake saves, but never an erase. Pin jobs overtake both, and keep their own order.
+
+        Only one `ChangePin` may be open at a time.
+        """
 
     def collect(self) -> list[tuple[StorageJob, int]]:
         """The jobs that have ended since the last call, with the tokens filled, 0 or ERASE_REFUSED."""
@@ -51,24 +54,30 @@ class Storage(Protocol):
     def stored_length(self, namespace: Namespace, tokens: Tokens) -> int:
         """The deepest position before the last token at which a load could let a request start."""
 
+    def divergence(self, namespace: Namespace, tokens: Tokens) -> Divergence:
+        """As far as is known without I/O."""
+
     def hurry(self) -> None:
         """A request is waiting for slots that saves hold: end them in `HURRY_SECONDS`, written or not."""
 
-    def named_pins(self) -> list[NamedPin]:
-        """Those that an earlier process left. Asked for before any `remember_pins`."""
-
-    def remember_pins(self, pins: list[NamedPin]) -> None:
-        """Replaces the stored list, and waits a moment for that. Their state is the last to be evicted."""
+    def found_pins(self) -> list[NamedPin]:
+        """All of this model's, once after each time that they are read: at start-up, or after a fault."""
 
     def close(self, last: Iterable[Save] = ()) -> None:
         """Finishes every job and then `last`, one at a time and at full speed, and lets go of the store."""
 
 
 class Peers(Protocol):
-    """The other replicas. Neither call waits for them."""
+    """The other replicas. No call waits for them."""
 
     def news(self) -> list[Notice]:
         """What they have done since the last call. Each flush must be followed by a relayed `Erase`."""
 
-    def announce(self, notice: PinNotice, *, is_old: bool = False) -> None:
-        """An old pin is one from an earlier run, which yields to any other word on its name."""
+    def offer(self, pin: NamedPin) -> None:
+        """Tells them of a pin from an earlier run, which yields to any other word on its name."""
+
+    def hurry(self) -> None:
+        """Starts the next exchange of notices at once."""
+
+    def has_exchanged(self, tenant: str, since: float) -> bool | None:
+        """Whether all notices up to that monotonic time have passed, both ways. None while they yet may."""

@@ -8,8 +8,10 @@ for everything that the rows depend on. Keys are SHA-256 because tenants choose 
 import hashlib
 import io
 import json
+import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from contextlib import contextmanager
+from typing import Any, BinaryIO, NamedTuple
 
 import torch
 import xxhash
@@ -20,7 +22,9 @@ from trunkline.records import Namespace, Tokens, common_length
 FORMAT_VERSION = 1  # of keys, payloads and the index together
 SEGMENT_TOKENS = 128
 ID_BYTES = 4
+MOST_HEADER_BYTES = 2**14
 _DTYPE_NAMES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
+_DTYPES = {name: dtype for dtype, name in _DTYPE_NAMES.items()}
 
 
 class DamagedPayloadError(Exception):
@@ -89,6 +93,39 @@ def decode(source: io.RawIOBase | io.BufferedIOBase, segment: Segment, state: li
             raise DamagedPayloadError("it is truncated")
     if ids != segment.ids or header != _header(segment, state, body):
         raise DamagedPayloadError("its checksum or its key does not match")
+
+
+def trim(payload: bytes, segment: Segment, length: int) -> list[memoryview]:
+    """The payload of `segment.head(length)`. Shapes come from the header, so any model's will do."""
+    with _parsing():
+        fields = _read_header(io.BytesIO(payload))
+        pools = [fields[name] for name in fields if name.startswith("pool.")]
+        if any(min(pool["shape"]) < 1 or math.prod(pool["shape"]) > len(payload) for pool in pools):
+            raise DamagedPayloadError("its shapes do not fit its size")
+        state = [torch.empty(pool["shape"], dtype=_DTYPES[pool["dtype"]]) for pool in pools]
+    decode(io.BytesIO(payload), segment, state)
+    return encode(segment.head(length), [pool[:length] for pool in state])
+
+
+def read_ids(source: BinaryIO) -> bytes:
+    """The token ids that a payload claims to hold. Only its key can show that they are right."""
+    with _parsing():
+        (length,) = _read_header(source)["tokens"]["shape"]
+        if not 0 < length <= SEGMENT_TOKENS or len(ids := source.read(length * ID_BYTES)) < length * ID_BYTES:
+            raise DamagedPayloadError("it is truncated")
+        return ids
+
+
+@contextmanager
+def _parsing() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise DamagedPayloadError("its header cannot be read") from None
+
+
+def _read_header(source: BinaryIO) -> Any:
+    return json.loads(source.read(min(int.from_bytes(source.read(8), "little"), MOST_HEADER_BYTES)))
 
 
 def _memory(pool: Tensor) -> memoryview:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from trunkline.tier_jobs import ERASE_REFUSED, Erase, Save, StorageJob
+from trunkline.tier_jobs import ERASE_REFUSED, ChangePin, Erase, Load, Locate, Save, StorageJob
 from trunkline.tiers.finite import FiniteCheck
 from trunkline.tiers.interface import HURRY_SECONDS, Rows
 from trunkline.tiers.shared_board import Board
@@ -53,8 +53,14 @@ class SharedTier:
             threading.Thread(target=loop, name="trunkline-shared", daemon=True).start()
         self._exchanged.wait(PATIENCE_SECONDS)
 
-    def submit(self, job: StorageJob) -> None:
+    @property
+    def is_reachable(self) -> bool:
+        return self._link.up
+
+    def submit(self, job: Load | Locate | Save | Erase | ChangePin) -> None:
         """The board has been told of an `Erase` already."""
+        if isinstance(job, ChangePin):
+            return self.board.change_pin(job)
         now = time.monotonic()
         if isinstance(job, Erase):
             self._erases[job] = now
@@ -76,6 +82,8 @@ class SharedTier:
         tickets = {ticket: None for ticket in self._tickets if self._has_ended(ticket, now)}
         self._tickets = [ticket for ticket in self._tickets if ticket not in tickets]
         ended: list[tuple[StorageJob, int]] = [(ticket.job, ticket.filled) for ticket in tickets]
+        if change := self.board.ended_change():
+            ended.append((change, 0))
         for job, submitted_at in list(self._erases.items()):
             is_owed = not job.relayed and self.board.owes_flush(job.tenant)
             is_late = now > max(submitted_at, self.board.progress_at) + PATIENCE_SECONDS

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import redis
 
 from trunkline.records import CHECKPOINT
-from trunkline.tier_jobs import Load, Locate, Save
+from trunkline.tier_jobs import Divergence, Load, Locate, Save
 from trunkline.tiers.finite import FiniteCheck
 from trunkline.tiers.interface import Rows
 from trunkline.tiers.segments import SEGMENT_TOKENS, Segment
@@ -96,8 +96,13 @@ class Jobs:
             self._locate(ticket, job, path[-1][1] if path else 0)
         elif not (yield from self._load(ticket, job, path)):
             return
+        end = path[-1][1] if path else job.start
+        if path and job.divergence.known < end:
+            is_whole = end == len(job.tokens)
+            divergence = Divergence(end) if is_whole else self.store.divergence(tenant, *path[-1])
+            with ticket.held():
+                job.divergence = divergence
         if job.claim:
-            end = path[-1][1] if path else job.start
             missing = [segment for segment in wanted if segment.end > end]
             answer = self.leases.contest(job.claim, tenant, missing)
             with ticket.held():
@@ -110,8 +115,12 @@ class Jobs:
         tenant, position = job.namespace.tenant, job.start
         for index, (segment, end) in enumerate(path):
             if (state := self.store.read(tenant, segment)) is None:
-                # With those after it, or each later save would mend only one.
-                self.store.remove(tenant, [segment for segment, _ in path[index:]])
+                self.store.remove(tenant, [segment])
+                for later, _ in path[index + 1 :]:  # or each later save would mend only one
+                    if self.store.read(tenant, later) is None:
+                        self.store.remove(tenant, [later])
+                    ticket.lane.count(0)
+                    yield True
                 return False
             with ticket.held():
                 slots = job.slots[position - job.start : end - job.start]

@@ -28,10 +28,10 @@ redis.call('EXPIRE', KEYS[1], {_TTL_SECONDS})
 return found
 """
 _READ = "return (redis.call('HGET', KEYS[1], ARGV[1]) or ''):sub(1, tonumber(ARGV[2]))"
-# A full store lets a script finish once it has begun with a deletion.
+# A full store lets a script finish once it has begun with a deletion, even of nothing.
 _WRITE = f"""
-redis.call('HDEL', KEYS[1], ARGV[1])
-redis.call('HSET', KEYS[1], unpack(ARGV))
+redis.call('HDEL', KEYS[1], '')
+for i = 1, #ARGV, 2 do redis.call('HSET', KEYS[1], ARGV[i], ARGV[i + 1]) end
 redis.call('EXPIRE', KEYS[1], {_TTL_SECONDS})
 """
 
@@ -60,14 +60,21 @@ class Notices:
         return self._unseal(name, value), value[_SEAL_BYTES:]
 
     def write(self, name: bytes, stamp: int, body: bytes = b"") -> bool:
-        fields = [name, self._seal(name, stamp, b"")]
-        fields += [b"body:" + name, self._seal(name, stamp, body)] if body else []
         try:
-            self._link.call("EVAL", _WRITE, 1, self.key, *fields)
+            self.write_all({name: (stamp, body)})
         except redis.ResponseError as error:  # the store may still be read, and erased
             self._link.log.report("cannot tell the other replicas yet", type(error).__name__)
             return False
         return True
+
+    def write_all(self, notices: dict[bytes, tuple[int, bytes]]) -> None:
+        """Stamps and bodies by name, in one atomic step."""
+        fields = []
+        for name, (stamp, body) in notices.items():
+            fields += [name, self._seal(name, stamp, b"")]
+            fields += [b"body:" + name, self._seal(name, stamp, body)] if body else []
+        if fields:
+            self._link.call("EVAL", _WRITE, 1, self.key, *fields)
 
     def remove(self, name: bytes) -> None:
         self._link.call("HDEL", self.key, name, b"body:" + name)

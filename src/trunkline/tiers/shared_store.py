@@ -6,27 +6,34 @@ segment, and a bitmap of the offsets at which a child begins a checkpoint. Both 
 
 import io
 import random
+import re
 from array import array
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import compress
 
 from torch import Tensor
 
-from trunkline.records import CHECKPOINT, Namespace, Tokens, with_checkpoint
+from trunkline.records import CHECKPOINT, NamedPin, Namespace, Tokens, with_checkpoint
+from trunkline.tier_jobs import Divergence
 from trunkline.tiers.interface import Rows
 from trunkline.tiers.segments import (
     ID_BYTES,
+    MOST_HEADER_BYTES,
     SEGMENT_TOKENS,
     DamagedPayloadError,
     Segment,
     cut,
     decode,
     encode,
+    trim,
 )
 from trunkline.tiers.shared_link import Command, Link, key_of, set_bits
+from trunkline.tiers.stored_paths import diverge, paths_of_pin
 
 _TTL_SECONDS = 24 * 3600  # after a segment's last use
 _MOST_CHILDREN = 4096  # listed; the others are still found whole
-_MOST_HEADER_BYTES = 2**14
 _STALE_HINTS = 4  # dropped by one look-up, before it gives up
 _NEIGHBOURS = f"""
 local found = redis.call('ZRANGEBYLEX', KEYS[1], '[' .. ARGV[1], '+', 'LIMIT', 0, 1)
@@ -34,6 +41,24 @@ found[#found + 1] = redis.call('ZREVRANGEBYLEX', KEYS[1], '(' .. ARGV[1], '-', '
 for i, ids in ipairs(found) do found[i] = ids:sub(1, {SEGMENT_TOKENS * ID_BYTES}) end
 return found
 """
+_CHILDREN = f"""
+local found = redis.call('ZRANGEBYLEX', KEYS[1], '[' .. ARGV[1], '+', 'LIMIT', 0, 4)
+for i, ids in ipairs(found) do found[i] = ids:sub(1, {SEGMENT_TOKENS * ID_BYTES}) end
+return found
+"""
+# Each of these is atomic, and begins with a deletion, after which even a full store lets a script finish.
+_REPLACE_PAYLOAD = f"""
+redis.call('ZREM', KEYS[1], ARGV[1])
+redis.call('ZADD', KEYS[1], 0, ARGV[2])
+redis.call('SET', KEYS[3], ARGV[3], 'EX', {_TTL_SECONDS})
+redis.call('UNLINK', KEYS[2])
+"""
+_REPLACE_CHILDREN = f"""
+redis.call('UNLINK', KEYS[1])
+for _, ids in ipairs(ARGV) do redis.call('ZADD', KEYS[1], 0, ids) end
+redis.call('EXPIRE', KEYS[1], {_TTL_SECONDS})
+"""
+_PINS_KEY = re.compile(rb".*:([0-9a-f]{32}):pins")
 
 
 def payload_key(tenant: str, segment: Segment) -> str:
@@ -41,7 +66,6 @@ def payload_key(tenant: str, segment: Segment) -> str:
 
 
 def pins_key(tenant: str, fingerprint: bytes) -> str:
-    """Among the state, so that a flush removes the pins of models that no replica runs any more."""
     return key_of("state", tenant, f"{fingerprint.hex()}:pins")
 
 
@@ -77,6 +101,18 @@ class SharedStore:
             path.append((closest, closest.start + closest.common_length(wanted[whole])))
         return path
 
+    def divergence(self, tenant: str, last: Segment, known: int) -> Divergence:
+        """After a match that ended in `last`, at position `known`."""
+
+        def children_of(parent: bytes, opening: bytes) -> list[bytes]:
+            key = _children_key(tenant, last._replace(parent=parent))
+            listed = self._link.call("EVAL", _CHILDREN, 1, key, opening)
+            sound = [ids for ids in listed if ids.startswith(opening) and not len(ids) % ID_BYTES]
+            children = [Segment.under(parent, 0, ids) for ids in sound]  # only a payload vouches for a hint
+            return [child.ids for child in compress(children, self._present(tenant, children))]
+
+        return diverge(last, known, children_of)
+
     def deepest_checkpoint(self, namespace: Namespace, tokens: Tokens, start: int, size: int) -> int:
         """Its position, past `start` and within `tokens`, or 0."""
         tenant, segments = namespace.tenant, self.cut(namespace, with_checkpoint(tokens, 1), start)
@@ -96,7 +132,7 @@ class SharedStore:
 
     def read(self, tenant: str, segment: Segment) -> list[Tensor] | None:
         state = self._rows.empty(segment.length)
-        most_bytes = _MOST_HEADER_BYTES + sum(pool.nbytes for pool in state)
+        most_bytes = MOST_HEADER_BYTES + sum(pool.nbytes for pool in state)
         payload = self._link.call("GETRANGE", payload_key(tenant, segment), 0, most_bytes)
         try:
             decode(io.BytesIO(payload), segment, state)
@@ -130,34 +166,69 @@ class SharedStore:
             payload, children, _ = _keys(tenant, segment)
             self._link.run([("UNLINK", payload), ("ZREM", children, segment.ids)])
 
-    def erase(self, tenant: str, keep: list[tuple[Namespace, Tokens]], progress: Callable[[], None]) -> None:
-        """Leaves no token but those of `keep`, in a payload or in a list."""
-        kept: set[Segment] = set()
-        heads = {}
-        for namespace, tokens in keep:
-            for segment, end in self.match(tenant, self.cut(namespace, tokens)):
-                if (length := end - segment.start) == segment.length:
-                    kept.add(segment)
-                elif state := self.read(tenant, segment):
-                    heads[segment.head(length)] = [pool[:length] for pool in state]
+    def models_with_pins(self, tenant: str, progress: Callable[[], None]) -> set[bytes]:
+        """Their fingerprints."""
+        names = (_PINS_KEY.fullmatch(key) for keys in self._scan(tenant, "*:pins", progress) for key in keys)
+        return {bytes.fromhex(name[1].decode()) for name in names if name}
+
+    def erase(
+        self,
+        tenant: str,
+        keep: list[tuple[Namespace, Tokens]],
+        pins: list[tuple[bytes, NamedPin]],
+        progress: Callable[[], None],
+    ) -> None:
+        """Leaves no token, in a payload or in a list, but those of `keep` and of each fingerprint's `pins`.
+
+        What stays is never out of the store, so a connection that breaks half-way loses none of it.
+        """
+        paths = [(self._fingerprint, *prefix) for prefix in keep]
+        for model, pin in pins:
+            matched_length = partial(self._matched_length, model, pin.namespace)
+            paths += [(model, pin.namespace, tokens) for tokens in paths_of_pin(pin.tokens, matched_length)]
             progress()
-        spared = {key(tenant, segment).encode() for segment in kept for key in (payload_key, _offsets_key)}
-        spared.add(pins_key(tenant, self._fingerprint).encode())
-        cursor = None
-        while cursor != 0:
-            pattern = key_of("state", tenant, "*")
-            cursor, keys = self._link.call("SCAN", cursor or 0, "MATCH", pattern, "COUNT", 1000)
-            if doomed := set(keys) - spared:
+        lengths: dict[Segment, int] = {}
+        for path in paths:
+            for segment, end in self.match(tenant, list(cut(*path))):
+                lengths[segment] = max(end - segment.start, lengths.get(segment, 0))
+            progress()
+        spared: set[bytes] = set()
+        children = defaultdict(list)
+        for segment, length in lengths.items():
+            if length == segment.length or self._trim(tenant, segment, length):
+                head = segment.head(length)
+                spared |= {key.encode() for key in _keys(tenant, head)}
+                children[_children_key(tenant, head)].append(head.ids)
+            progress()
+        for keys in self._scan(tenant, "*", progress):
+            if doomed := [key for key in keys if key not in spared and not _PINS_KEY.fullmatch(key)]:
                 self._link.call("UNLINK", *doomed)
+        for key, listed in children.items():
+            self._link.call("EVAL", _REPLACE_CHILDREN, 1, key, *listed)
             progress()
-        with self._link.surviving("cannot keep a pin's state through a flush"):
-            for segment in kept:
-                children = _children_key(tenant, segment)
-                self._link.run([("ZADD", children, 0, segment.ids), ("EXPIRE", children, _TTL_SECONDS)])
-                progress()
-            for segment, state in heads.items():
-                self.put(tenant, segment, state)
-                progress()
+
+    def _matched_length(self, model: bytes, namespace: Namespace, tokens: Tokens) -> int:
+        path = self.match(namespace.tenant, list(cut(model, namespace, tokens)))
+        return path[-1][1] if path else 0
+
+    def _trim(self, tenant: str, segment: Segment, length: int) -> bool:
+        """Replaces a segment with its head. False if it has gone, or is damaged."""
+        payload, children, _ = _keys(tenant, segment)
+        try:
+            trimmed = b"".join(trim(self._link.call("GET", payload) or b"", segment, length))
+        except DamagedPayloadError:
+            return False
+        head = segment.head(length)
+        keys = children, payload, payload_key(tenant, head)
+        self._link.call("EVAL", _REPLACE_PAYLOAD, len(keys), *keys, segment.ids, head.ids, trimmed)
+        return True
+
+    def _scan(self, tenant: str, pattern: str, progress: Callable[[], None]) -> Iterator[list[bytes]]:
+        cursor, pattern = None, key_of("state", tenant, pattern)
+        while cursor != 0:
+            cursor, keys = self._link.call("SCAN", cursor or 0, "MATCH", pattern, "COUNT", 1000)
+            yield keys
+            progress()
 
     def _present(self, tenant: str, segments: list[Segment]) -> list[bool]:
         return [bool(n) for n in self._link.run(("EXISTS", payload_key(tenant, s)) for s in segments)]

@@ -1,0 +1,109 @@
+"""A change to a named pin is answered once it is stored, and one that is refused is not made."""
+
+import pytest
+
+from tests.simulation.world import World
+from trunkline.messages import Done, Failed, Pins
+from trunkline.records import PinRequest
+
+OLD, NEW = [1] * 40, [2] * 45
+
+
+def pin(world, tokens, name="manual", ttl=None, **options):
+    return world.submit(tokens, 0, pins=(PinRequest(len(tokens), ttl, name, **options),))
+
+
+@pytest.fixture
+def world():
+    """The budget has room for the old pin or the new one, not for both."""
+    world = World(device=100, pin_tokens=50, storage=True)
+    pin(world, OLD)
+    world.settle()
+    return world
+
+
+def test_the_answer_waits_for_storage_and_other_requests_do_not(world):
+    world.storage.holds_pin_jobs = True
+    replacing = pin(world, NEW)
+    world.step(10)
+    world.unpin("absent")
+    other = world.submit([0, 0], 3)
+    world.step(20)
+    assert other.done
+    assert (replacing.cache is not None, replacing.done, world.replies) == (True, False, [])
+    assert world.pins() == {"manual": OLD}
+    world.storage.holds_pin_jobs = False
+    world.settle()
+    assert (replacing.failure, world.pins(), world.stored_pins()) == (None, {"manual": NEW}, {"manual": NEW})
+    assert world.stats.pinned_tokens == len(NEW)
+
+
+def test_refused_changes_leave_the_old_pin_holding_its_tokens(world):
+    world.storage.fault = "full"
+    calls = [pin(world, NEW), pin(world, OLD[:5], "other")]
+    world.unpin("manual")
+    world.unpin(None)
+    world.settle()
+    assert [call.failure for call in calls] == ["not_stored"] * 2
+    assert [(type(reply), reply.cause) for reply in world.replies] == [(Failed, "not_stored")] * 2
+    world.ask([0] * 55)
+    assert (world.pins(), world.ask([*OLD, 0]).cache.device) == ({"manual": OLD}, len(OLD))
+
+
+def test_requests_for_one_name_take_turns_and_one_that_hangs_up_meanwhile_is_dropped(world):
+    calls = [pin(world, tokens) for tokens in (NEW, [0] * 48, OLD)]
+    world.hang_up(calls[2])
+    world.settle()
+    assert [call.failure for call in calls] == [None] * 3
+    assert world.pins() == world.stored_pins() == {"manual": [0] * 48}
+
+
+def test_a_pin_from_a_flag_hides_the_stored_one_of_its_name_for_this_run_only(world):
+    pin(world, NEW, ttl=5, stored=False)
+    world.settle()
+    assert (world.pins(), world.stored_pins()) == ({"manual": NEW}, {"manual": OLD})
+    world.now += 6
+    world.settle()
+    assert world.stored_pins() == {"manual": OLD}
+
+
+def test_pins_return_once_storage_can_be_read(world):
+    world = World(pin_tokens=50, storage=world.storage, storage_fault="unreadable")
+    world.unpin("manual")
+    world.settle()
+    assert (world.pins(), type(world.replies[0])) == ({}, Failed)
+    world.storage.fault = None
+    world.settle()
+    assert (world.pins(), world.stats.pinned_tokens) == ({"manual": OLD}, len(OLD))
+
+
+def test_a_flush_erases_what_an_unpin_before_it_frees(world):
+    world.storage.holds_pin_jobs = True
+    world.unpin("manual")
+    world.flush()
+    world.step(5)
+    world.storage.holds_pin_jobs = False
+    world.settle()
+    assert [type(reply) for reply in world.replies] == [Pins, Done]
+    assert (world.stats.device_tokens, world.storage.rows) == (0, {})
+
+
+def test_a_flush_erases_a_pin_that_has_just_lapsed():
+    world = World(pin_tokens=50, storage=True)
+    pin(world, OLD, ttl=5)
+    world.settle()
+    world.now += 6
+    world.flush()
+    world.settle()
+    assert (world.stored_pins(), world.storage.rows) == ({}, {})
+
+
+def test_the_state_of_a_pin_that_is_computed_during_a_flush_is_saved():
+    world = World(pin_tokens=50, storage=True, budget=(8, 8))
+    call = pin(world, OLD)
+    world.step(3)
+    assert call.progress
+    assert not call.cache
+    world.flush()
+    world.settle()
+    assert len(world.storage.rows) == len(OLD)
