@@ -210,4 +210,5 @@ LFM = PythonFormat(
     head=None,
 )
 FORMATS = (HERMES, LLAMA, MISTRAL_LIST, MISTRAL, QWEN_XML, LFM)
-CALL_MARKERS = frozenset(marker for calls in FORMATS for marker in calls.markers)
+# Llama 3 may put a token before a call, which a reply shows only with its special tokens.
+CALL_MARKERS = frozenset(["<|python_tag|>", *(marker for calls in FORMATS for marker in calls.markers)])

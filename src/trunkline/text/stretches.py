@@ -18,6 +18,7 @@ from trunkline.records import Namespace, Tokens
 from trunkline.text.encoders import Encoded, RawEncoder
 
 MAX_BYTES = 2**27
+_MAX_ENTRIES = 2**16  # a flush looks at each, while streams wait
 _ENTRY_BYTES = 512  # a key, a record and two arrays, without their contents
 _MAX_STRETCHES = 2**14  # in one text; whatever follows is the last
 
@@ -80,7 +81,7 @@ class Stretches:
                 self._size_bytes -= _size_bytes(key, old)
             self._oldest_first[key] = encoded
             self._size_bytes += _size_bytes(key, encoded)
-            while self._size_bytes > MAX_BYTES:
+            while self._size_bytes > MAX_BYTES or len(self._oldest_first) > _MAX_ENTRIES:
                 self._size_bytes -= _size_bytes(*self._oldest_first.popitem(last=False))
 
 
