@@ -74,8 +74,9 @@ class Tokenizer(ABC):
             return None
         if namespace is not None:
             text = self._not_remembered(text, namespace)
-        if len(text.encode(errors="surrogatepass")) <= min(_PLAUSIBLE_BYTES_PER_TOKEN * limit, _SAFE_BYTES):
-            return None  # it may well fit, and then counting would double the work
+            size_bytes = len(text.encode(errors="surrogatepass"))
+            if size_bytes <= min(_PLAUSIBLE_BYTES_PER_TOKEN * limit, _SAFE_BYTES):
+                return None  # it may well fit, and then counting would double the work
         return self.count_if_over(text, limit)
 
     def count_if_over(self, text: str, limit: int) -> int | None:
