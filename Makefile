@@ -9,11 +9,12 @@ BIN := .venv/bin
 serve: .venv/installed
 	exec $(BIN)/trunkline serve $(MODEL) $(ARGS)
 
-# Needs redis-server.
-fleet: .venv/installed-fleet
+fleet: .venv/installed
+	$(BIN)/python scripts/fetch_programs.py redis-server
 	exec $(BIN)/trunkline fleet $(MODEL) $(ARGS)
 
 test: .venv/installed-dev
+	$(BIN)/python scripts/fetch_programs.py redis-server chromium
 	$(BIN)/pytest $(ARGS)
 
 lint: .venv/installed-dev
@@ -31,10 +32,6 @@ $(BIN)/pip:
 	$(BIN)/pip install '$(TORCH)' --editable .
 	touch $@
 
-.venv/installed-fleet: pyproject.toml CMakeLists.txt $(wildcard csrc/*) | $(BIN)/pip
-	$(BIN)/pip install '$(TORCH)' --editable '.[fleet]'
-	touch $@ .venv/installed
-
 .venv/installed-dev: pyproject.toml CMakeLists.txt $(wildcard csrc/*) | $(BIN)/pip
 	$(BIN)/pip install '$(TORCH)' --editable '.[dev]'
-	touch $@ .venv/installed .venv/installed-fleet
+	touch $@ .venv/installed
