@@ -39,7 +39,7 @@ def steady_load(fleet):
 
 def outcomes(fleet, replicas, disturb):
     """Holds streams open on every replica while `disturb` runs. Gives each one's replica, and if it ended."""
-    engines = [fleet.process_at(url).children()[0] for url in replicas]
+    engines = [engine for url in replicas for engine in fleet.process_at(url).children()]
     with ExitStack() as open_streams:
         with ExitStack() as frozen:
             for engine in engines:
@@ -79,6 +79,10 @@ def test_a_killed_replica_loses_only_its_own_streams_and_a_drained_one_loses_not
         with steady_load(fleet):
             ended = outcomes(fleet, fleet.replicas, processes[killed].kill)
         assert ended == {(killed, False), (drained, True), (last, True)}
+
+        tokens = fleet.post("/v1/prefixes", name="manual", prompt="The manual")["tokens"]
+        assert fleet.post("/flush_cache") == {"flushed": True}
+        assert fleet.pins(drained) == fleet.pins(last) == {"manual": tokens}
 
         with steady_load(fleet):
             ended = outcomes(fleet, [drained, last], lambda: drain(processes[drained], drained))

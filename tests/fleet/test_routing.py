@@ -1,61 +1,41 @@
 import json
-import random
 import socket
-import string
 import subprocess
 import sys
-from pathlib import Path
 
 import anthropic
 import openai
-import pytest
+import psutil
 from typer.testing import CliRunner
 
-from tests.fleet.rig import MODEL, Fleet, listening, served_by
-from tests.server.actor import ARGUMENTS, LINE, save_actor
-from tests.server.support import cached, read_events, wait_until
+from tests.fleet.rig import MODEL, fresh_text, listening, served_by, user
+from tests.server.actor import ARGUMENTS, LINE
+from tests.server.support import cached, wait_until
 from tests.text.families import TOOLS
 from trunkline.cli import bench
-from trunkline.fleet import ROUTER_FLAGS
 
-VERBATIM = {"x-smg-routing-tokens": "4711"}
+LABEL = {"x-smg-routing-tokens": "4711"}
 MARK = {"cache_control": {"type": "ephemeral"}}
-_random = random.Random(0)
 
 
-def fresh_text(length=400):
-    return "".join(_random.choices(string.digits, k=length))
-
-
-def user(content, **fields):
-    return {"role": "user", "content": content, **fields}
-
-
-@pytest.fixture(scope="module")
-def fleet(tmp_path_factory):
-    with Fleet(save_actor(tmp_path_factory.mktemp("actor"))) as fleet:
-        yield fleet
-
-
-def test_the_command_starts_a_store_two_replicas_and_a_router_on_loopback_only(fleet):
+def test_the_command_opens_only_the_routers_the_replicas_and_the_stores_ports_on_loopback(fleet):
+    processes = [psutil.Process(fleet.process.pid), *fleet.children]
     assert len(fleet.replicas) == 2
-    addresses = [address for child in fleet.children for address in listening(child)]
-    assert len(addresses) == 5  # the router has a second, for its metrics
-    connections = [each for child in fleet.children for each in child.net_connections()]
+    assert len([address for process in processes for address in listening(process)]) == 4
+    connections = [each for process in processes for each in process.net_connections()]
     assert {end.ip for each in connections for end in (each.laddr, each.raddr) if end} == {"127.0.0.1"}
-    assert fleet.http.get(f"{fleet.url}/workers").status_code == 401
-
-
-def test_the_manual_gives_the_routers_flags():
-    manual = (Path(__file__).parents[2] / "docs/deployment.md").read_text()
-    assert " ".join(ROUTER_FLAGS.split()) in " ".join(manual.replace("\\\n", "").split())
+    assert fleet.http.get("/readiness").status_code == 200
 
 
 def test_a_bad_start_is_one_clear_line(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        for flags, cause in ((["--port", port], f"127.0.0.1:{port}"), (["--cache-size", "x"], "not a size")):
-            command = [sys.executable, "-m", "trunkline", "fleet", *flags, tmp_path]
+        for arguments, cause in (
+            (["fleet", "--port", port, tmp_path], f"127.0.0.1:{port}"),
+            (["fleet", "--cache-size", "x", tmp_path], "not a size"),
+            (["route", "localhost:8001"], "http://HOST:PORT"),
+        ):
+            command = [sys.executable, "-m", "trunkline", *arguments]
             result = subprocess.run(list(map(str, command)), capture_output=True, text=True)
             (line,) = result.stderr.splitlines()
             assert (result.returncode, cause in line) == (1, True)
@@ -94,37 +74,88 @@ def test_tenants_and_salts_stay_apart_through_the_router_and_the_store(fleet):
     assert fleet.send("/v1/completions", prompt=prompt, key="wrong").status_code == 401
 
 
-def test_a_named_pin_made_or_removed_on_one_replica_follows_on_the_other(fleet):
+def test_a_named_pin_made_or_removed_on_a_replicas_own_port_follows_on_the_other(fleet):
     one, other = fleet.replicas
     prompt = fresh_text()
     tokens = fleet.post("/v1/prefixes", at=one, name="manual", prompt=prompt)["tokens"]
-
-    def pins(url, key="key-a"):
-        listed = fleet.http.get(f"{url}/v1/prefixes", headers={"Authorization": f"Bearer {key}"})
-        return {pin["name"]: pin["tokens"] for pin in listed.json()["data"]}
-
-    wait_until(lambda: pins(other) == {"manual": tokens})
+    wait_until(lambda: fleet.pins(other) == {"manual": tokens})
     wait_until(lambda: fleet.complete(prompt + "?", at=other)["cache"]["pinned_tokens"] == tokens)
-    assert pins(other, "key-b") == {}
+    assert fleet.pins(other, "key-b") == {}
     assert fleet.http.delete(f"{other}/v1/prefixes/manual").status_code == 200
-    wait_until(lambda: pins(one) == {})
+    wait_until(lambda: fleet.pins(one) == {})
 
 
-def test_cache_fields_pass_through_the_router(fleet):
-    assert fleet.complete(fresh_text(), prefix_length=100)["cache"]["pinned_tokens"] == 100
-    chat = {"messages": [user(fresh_text())], "max_tokens": 1, "stream": True, "prefix_length": 90}
-    events = read_events(fleet.send("/v1/chat/completions", **chat).text.splitlines())
-    assert events[-1]["cache"]["pinned_tokens"] == 90
+def test_a_pin_and_its_deletion_have_reached_every_replica_when_they_are_answered(fleet):
+    for _ in range(3):  # a new pin, and then others in its place
+        prompt = fresh_text()
+        tokens = fleet.post("/v1/prefixes", name="a/b c", prompt=prompt)["tokens"]
+        for url in fleet.replicas:
+            reply = fleet.post("/v1/cache/explain", at=url, prompt=prompt + "?")
+            assert reply["cache"]["pinned_tokens"] == reply["cache"]["device"] == tokens
+    assert fleet.pins(key="key-b") == {}
+    deleted = fleet.http.delete("/v1/prefixes/a%2Fb%20c")
+    assert [fleet.pins(url) for url in fleet.replicas] == [{}, {}]
+    assert (deleted.json()["name"], deleted.json()["deleted"]) == ("a/b c", True)
 
 
-def test_a_routing_header_has_the_body_passed_on_unread(fleet):
+def test_a_flush_has_emptied_every_replica_when_it_is_answered_and_erases_nothing_later(fleet):
+    fleet.http.delete("/v1/prefixes")
+    prompts = {url: fresh_text() for url in fleet.replicas}
+    for url, prompt in prompts.items():
+        fleet.complete(prompt, at=url)
+        fleet.complete(prompt, at=url, key="key-b")
+    fleet.post("/flush_cache")
+    for url in fleet.replicas:
+        found = [fleet.post("/v1/cache/explain", at=url, prompt=each) for each in prompts.values()]
+        assert [each["cached_tokens"] for each in found] == [0, 0]
+    for url, prompt in prompts.items():
+        fleet.complete(prompt, at=url)
+    for url, prompt in prompts.items():
+        assert fleet.post("/fleet/catch_up", at=url)["exchanged"]  # any word of that flush is in by now
+        assert fleet.complete(prompt, at=url)["cache"]["device"] >= 399
+        assert fleet.complete(prompt, at=url, key="key-b")["cache"]["device"] >= 399
+
+
+def test_an_explanation_comes_from_the_replica_that_then_takes_the_request(fleet):
+    documents = [fresh_text() for _ in range(4)]
+    for question, least in (("", 0), ("Why?", 400)):
+        for document in documents:
+            body = {"messages": [user(document + question)], "max_tokens": 1, "cache_salt": document}
+            explained, real = (
+                fleet.send(path, **body) for path in ("/v1/cache/explain", "/v1/chat/completions")
+            )
+            assert served_by(explained) == served_by(real)
+            assert explained.json()["cached_tokens"] == cached(real.json()) >= least
+
+
+def test_metrics_and_the_dashboard_cover_every_replica(fleet):
+    fleet.post("/flush_cache", key="key-b")
+    before = fleet.metric("prompt_tokens_total")
     replies = [
-        fleet.send("/v1/completions", prompt=[7] * 50, max_tokens=1, headers=VERBATIM) for _ in range(8)
+        fleet.complete(text * 100, at=url, key="key-b")
+        for text, url in zip("xy", fleet.replicas, strict=True)
+    ]
+    assert fleet.metric("prompt_tokens_total") - before == sum(r["usage"]["prompt_tokens"] for r in replies)
+    assert fleet.metric("cache_capacity_tokens", tier="device") == 2 * 16384
+
+    activity = fleet.post("/dashboard/activity", key="key-b")
+    assert [entry["quote"][0] for entry in activity["recent"]] == ["y", "x"]
+    assert len({entry["number"] for entry in activity["recent"]}) == 2
+    blocks = fleet.post("/dashboard/tree", key="key-b")["blocks"]
+    for letter in "xy":
+        block = next(block for block in blocks if block["quote"].startswith(letter))
+        prefix = {"digest": block["digest"], "length": block["end"]}
+        assert fleet.post("/dashboard/tree", key="key-b", selected=prefix)["selected"] is not None
+        fleet.post("/dashboard/pin", key="key-b", prefix=prefix, name=letter)
+        assert [fleet.pins(url, "key-b")[letter] for url in fleet.replicas] == [block["end"]] * 2
+    assert fleet.http.delete("/v1/prefixes", headers={"Authorization": "Bearer key-b"}).is_success
+
+
+def test_a_routing_label_keeps_unlike_prompts_on_one_replica(fleet):
+    replies = [
+        fleet.send("/v1/completions", prompt=fresh_text(), max_tokens=1, headers=LABEL) for _ in range(4)
     ]
     assert len(set(map(served_by, replies))) == 1
-    assert replies[-1].json()["cache"]["device"] >= 49
-    chat = {"messages": [user(fresh_text(), **MARK)], "max_tokens": 1, "model": "any"}
-    assert fleet.post("/v1/chat/completions", **chat, headers=VERBATIM)["cache"]["pinned_tokens"] > 400
 
 
 def test_the_official_clients_call_tools_through_the_router(fleet):
@@ -141,7 +172,7 @@ def test_the_official_clients_call_tools_through_the_router(fleet):
         output = client.responses.create(model=MODEL, input="Hi", tools=tools).output
         assert [item.name for item in output if item.type == "function_call"] == names
 
-    with anthropic.Anthropic(base_url=fleet.url, auth_token="key-a", max_retries=0) as client:
+    with anthropic.Anthropic(base_url=fleet.url, api_key="key-a", max_retries=0) as client:
         tools = [{"name": function["name"], "input_schema": function["parameters"]} for function in functions]
         messages = [user([{"type": "text", "text": fresh_text(), **MARK}])]
         with client.messages.stream(model=MODEL, messages=messages, tools=tools, max_tokens=64) as stream:

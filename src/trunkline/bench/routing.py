@@ -1,17 +1,18 @@
-"""Hit rates of two replicas behind smg, and of one server as large: `python -m trunkline.bench.routing`."""
+"""Hit rates of two replicas, and of one server as large: `python -m trunkline.bench.routing`."""
 
 import json
 from contextlib import ExitStack
+from itertools import cycle
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import tokenizers
 import typer
 
-from trunkline import fleet
 from trunkline.bench.client import Reply, Server
 from trunkline.bench.multiturn import Multiturn
 from trunkline.bench.prompts import Prompt, PromptSource
+from trunkline.fleet import launcher
 
 _VOCAB_SIZE = 4096
 _CONFIG = {
@@ -31,9 +32,13 @@ _POLICIES = ("cache_aware", "round_robin")
 class _TextServer(Server):
     """Sends prompts as text, which the router can read and the model's tokenizer turns back into the ids."""
 
+    def take_turns(self, servers: list["_TextServer"]) -> None:
+        """Requests go to each of them in turn, as they would behind a plain load balancer."""
+        self._turns = cycle(servers)
+
     def complete(self, prompt: Prompt, max_tokens: int, **extra_fields: object) -> Reply:
         fields = self._fields(max_tokens) | {"prompt": prompt.ids_text, "ignore_eos": True} | extra_fields
-        return self._stream("/v1/completions", json.dumps(fields))
+        return next(self._turns)._stream("/v1/completions", json.dumps(fields))
 
 
 def _save_model(folder: Path) -> None:
@@ -50,10 +55,12 @@ def _hit_rate(workload: Multiturn, model: str, tokens: int, policy: str | None, 
     flags = [model, "--load-format", "dummy", "--device", "cpu", "--threads", "1", "--port", "0"]
     flags += ["--served-model-name", "tiny", "--cache-tokens", str(2 * tokens // count)]
     with ExitStack() as stack:
-        store_url = stack.enter_context(fleet.store()).url if shared else None
-        servers = stack.enter_context(fleet.replicas([flags] * count, store_url))
-        front = stack.enter_context(fleet.router(servers, 0, "--policy", policy)) if policy else servers[0]
-        server = stack.enter_context(_TextServer(front.url))
+        store_url = stack.enter_context(launcher.store()).url if shared else None
+        servers = stack.enter_context(launcher.replicas([flags] * count, store_url))
+        if policy == "cache_aware":
+            servers = [stack.enter_context(launcher.router(servers))]
+        server = stack.enter_context(_TextServer(servers[0].url))
+        server.take_turns([server, *(stack.enter_context(_TextServer(part.url)) for part in servers[1:])])
         return workload.run(server, PromptSource(_VOCAB_SIZE, seed=0)).overall.hit_rate
 
 

@@ -1,0 +1,1 @@
+"""Several servers behind one port, which answers as a single server does."""

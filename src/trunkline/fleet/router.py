@@ -1,0 +1,255 @@
+"""The fleet's routes. A request goes to one replica as it came, unless its answer concerns them all."""
+
+import asyncio
+import re
+import socket
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from fastapi.security.utils import get_authorization_scheme_param
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.types import Receive, Scope, Send
+
+from trunkline.errors import EngineError, TrunklineError
+from trunkline.fleet.affinity import Signature, sign_body, sign_label
+from trunkline.fleet.balancer import Balancer, RefusedError
+from trunkline.fleet.call import Call
+from trunkline.fleet.changes import Changes, join_pins
+from trunkline.fleet.dashboard import join_activities, join_trees
+from trunkline.fleet.metrics import FleetMetrics
+from trunkline.fleet.replica import Answer, Message, Replica, UnreachableError, ask_each
+from trunkline.server.body import BodyReader
+from trunkline.server.drain import Drain
+from trunkline.server.keys import Keys
+from trunkline.settings import Settings
+
+_INLINE_BYTES = 2**14  # signed in under a millisecond
+_NO_REPLICA = "no replica can take the request"
+
+_T = TypeVar("_T")
+
+
+class Router:
+    """An ASGI application."""
+
+    def __init__(
+        self, replicas: Sequence[Replica], settings: Settings, drain: Drain, *, disks_outlast_store: bool
+    ) -> None:
+        self.unplaced_requests = 0  # those that replicas would refuse if they began to drain now
+        self._replicas = replicas
+        self._drain = drain
+        self._balancer = Balancer(replicas)
+        self._changes = Changes(replicas, disks_outlast_store=disks_outlast_store)
+        self._metrics = FleetMetrics()
+        self._scraping = asyncio.Lock()  # counts that came out of order would look like a restart
+        self._signing = asyncio.Semaphore(2)  # more threads would only take the streams' turns
+        self._keys = Keys(settings)
+        self._bodies = BodyReader()
+        self._own_names = set() if settings.api_key else {settings.host.lower(), socket.gethostname().lower()}
+        self._handlers: set[asyncio.Task[None]] = set()
+        self._keyed_routes: dict[str, Callable[[Call], Awaitable[None]]] = {
+            "POST /(v1/(chat/completions|completions|responses|messages)|generate)": self._generate,
+            "POST /v1/cache/explain": self._explain,
+            "GET /v1/prefixes": self._list_pins,
+            "POST /v1/prefixes": self._pin,
+            "DELETE /v1/prefixes(/.*)?": self._unpin,
+            "POST /flush_cache": self._flush,
+            "POST /dashboard/tree": self._show_tree,
+            "POST /dashboard/activity": self._show_activity,
+            "POST /dashboard/pin": self._pin_block,
+        }
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        http = Request(scope, receive)
+        call = Call(http, send, self._vouch_for_host(http, Message.of(scope)))
+        self._handlers.add(handler := asyncio.create_task(self._handle(call)))
+        try:
+            await handler
+        except asyncio.CancelledError:  # by `close`, or by a hang-up, after which nothing is sent
+            await call.fail(EngineError("the server is shutting down"))
+        except RefusedError as refusal:
+            await call.answer(refusal.answer)
+        except UnreachableError as error:
+            await call.fail(EngineError(str(error)))
+        except (TrunklineError, HTTPException) as error:
+            await call.fail(error)
+        finally:
+            self._handlers.remove(handler)
+
+    def close(self) -> None:
+        """Ends each open request with an error."""
+        for handler in self._handlers:
+            handler.cancel()
+
+    async def _handle(self, call: Call) -> None:
+        line = f"{call.http.method} {call.http.scope['path']}"
+        # With `$`, as the replicas' own routes are matched.
+        route = next(
+            (run for pattern, run in self._keyed_routes.items() if re.match(f"{pattern}$", line)), None
+        )
+        try:
+            call.tenant = self._find_tenant(call.http)
+        except HTTPException:
+            if route:
+                raise
+            return await self._pass_on(call)  # no route reads a stranger's body, so neither do we
+        async with call.held_body:
+            with self._unplaced():
+                body = await call.held_body.enter_async_context(self._bodies.receive(call.http, call.tenant))
+            call.message = replace(call.message, body=body)
+            with _cancelled_by_hang_up(call.http):
+                await (route or self._pass_on)(call)
+
+    async def _pass_on(self, call: Call) -> None:
+        match call.http.method, call.http.scope["path"]:
+            case "GET", "/metrics":
+                return await self._show_metrics(call)
+            case "GET" | "HEAD", "/ready" | "/readiness":
+                if refusal := self._drain.refusal():
+                    raise refusal
+                call.message = replace(call.message, path="/ready")
+        # A body is work, such as tokenizing, and goes to the replica that has the least.
+        await self._forward(call, sign_body(call.tenant, b"") if call.message.body else None)
+
+    async def _generate(self, call: Call) -> None:
+        await self._forward(call, await self._sign(call), caches=True)
+
+    async def _explain(self, call: Call) -> None:
+        await self._forward(call, await self._sign(call))
+
+    async def _forward(self, call: Call, signature: Signature | None, *, caches: bool = False) -> None:
+        async with self._balancer.open(call.tenant, call.message, signature, caches=caches) as opened:
+            await call.relay(*opened)
+
+    async def _list_pins(self, call: Call) -> None:
+        await call.answer(join_pins(await self._gather(call)))
+
+    async def _pin(self, call: Call) -> None:
+        """One replica goes first, so that a refusal changes nothing and the state is computed once."""
+        with self._unplaced():
+            signature = await self._sign(call)
+            async with self._balancer.open(call.tenant, call.message, signature) as (replica, response):
+                first = await replica.read(response)
+            name = _require_success([first])[0].json()["name"]
+            answers = _require_success(await _finish(self._changes.pin(call.tenant, call.message, name)))
+        for answer in answers:
+            self._balancer.note_sent(answer.replica, signature)
+        await call.answer(first)
+
+    async def _pin_block(self, call: Call) -> None:
+        with self._unplaced():
+            first = await self._find_block(call)
+            name = _require_success([first])[0].json()["name"]
+            await _finish(self._changes.pass_on_pin(call.tenant, call.message, first.replica, name))
+        await call.answer(first)
+
+    async def _find_block(self, call: Call) -> Answer:
+        """The answer of the first replica that has the block."""
+        last = None
+        for replica in await self._current_replicas(call):
+            last = await replica.ask(call.message) or last
+            if last and last.status != 404:
+                break
+        if last is None:
+            raise EngineError(_NO_REPLICA)
+        return last
+
+    async def _unpin(self, call: Call) -> None:
+        with self._unplaced():
+            answers = _require_success(await _finish(self._changes.unpin(call.tenant, call.message)))
+        await call.answer(join_pins(answers) if "data" in answers[0].json() else answers[0])
+
+    async def _flush(self, call: Call) -> None:
+        with self._unplaced():
+            answers = _require_success(await _finish(self._changes.flush(call.tenant, call.message)))
+        await call.answer(answers[0])
+
+    async def _show_tree(self, call: Call) -> None:
+        await call.answer(await asyncio.to_thread(join_trees, await self._gather(call)))
+
+    async def _show_activity(self, call: Call) -> None:
+        await call.answer(await asyncio.to_thread(join_activities, await self._gather(call)))
+
+    async def _show_metrics(self, call: Call) -> None:
+        async with self._scraping:
+            answers = _require_success(await ask_each(self._replicas, call.message))
+            pages = [(answer.replica.url, answer.body.decode()) for answer in answers]
+            page = await _finish(asyncio.to_thread(self._metrics.render, pages))
+        await call.answer(answers[0].with_body(page))
+
+    async def _gather(self, call: Call) -> list[Answer]:
+        return _require_success(await ask_each(await self._current_replicas(call), call.message))
+
+    async def _current_replicas(self, call: Call) -> list[Replica]:
+        return [each for each in self._replicas if await each.is_current(call.tenant, call.message)]
+
+    async def _sign(self, call: Call) -> Signature:
+        if label := call.http.headers.get("x-smg-routing-tokens"):
+            return sign_label(call.tenant, label)
+        if len(call.message.body) <= _INLINE_BYTES:
+            return sign_body(call.tenant, call.message.body)
+        with self._unplaced():
+            async with self._signing:
+                return await asyncio.to_thread(sign_body, call.tenant, call.message.body)
+
+    def _find_tenant(self, http: Request) -> str:
+        scheme, token = get_authorization_scheme_param(http.headers.get("authorization"))
+        return self._keys.find_tenant(
+            token if scheme.lower() == "bearer" else None, http.headers.get("x-api-key")
+        )
+
+    def _vouch_for_host(self, http: Request, message: Message) -> Message:
+        """Our guard lets a browser call this machine by its name, which other machines cannot know."""
+        name = re.sub(r":\d*$", "", http.headers.get("host", "").lower())
+        if name not in self._own_names or not re.search(r"\.[a-z]", name):
+            return message
+        headers = [header for header in message.headers if header[0] not in ("origin", "sec-fetch-site")]
+        return replace(message, headers=(*headers, ("sec-fetch-site", "same-origin")))
+
+    @contextmanager
+    def _unplaced(self) -> Iterator[None]:
+        self.unplaced_requests += 1
+        try:
+            yield
+        finally:
+            self.unplaced_requests -= 1
+
+
+def _require_success(answers: list[Answer]) -> list[Answer]:
+    if not answers:
+        raise EngineError(_NO_REPLICA)
+    for answer in answers:
+        if answer.status != 200:
+            raise RefusedError(answer)
+    return answers
+
+
+async def _finish(work: Coroutine[Any, Any, _T]) -> _T:
+    """Work that a hang-up must not leave half done."""
+    task = asyncio.create_task(work)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        await task
+        raise
+
+
+@contextmanager
+def _cancelled_by_hang_up(http: Request) -> Iterator[None]:
+    """For the current task, once it has read the body."""
+    task = asyncio.current_task()
+    assert task is not None
+
+    async def watch() -> None:
+        while (await http.receive())["type"] != "http.disconnect":
+            pass
+        task.cancel()
+
+    watcher = asyncio.create_task(watch())
+    try:
+        yield
+    finally:
+        watcher.cancel()

@@ -1,0 +1,58 @@
+"""The router's life: its port, its probes of the replicas, and the way out."""
+
+import asyncio
+import contextlib
+import signal
+import socket
+from collections.abc import Sequence
+
+from starlette.types import ASGIApp
+
+from trunkline.fleet.replica import Replica
+from trunkline.fleet.router import Router
+from trunkline.server.cross_site import CrossSiteGuard
+from trunkline.server.drain import Drain, DrainGate
+from trunkline.server.errors import ErrorBoundary
+from trunkline.server.listening import DrainingServer, raise_open_file_limit, reserve_port, url_of
+from trunkline.settings import Settings
+
+_LAST_WORD_SECONDS = 0.5  # for replicas that are stopping too, so that clients get their errors
+
+
+def route(settings: Settings, urls: Sequence[str]) -> None:
+    """Returns after SIGINT, or SIGTERM and a drain."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    raise_open_file_limit()
+    with contextlib.suppress(KeyboardInterrupt), reserve_port(settings) as listener:
+        RouterServer(settings, urls, "requests").run_on(listener)
+
+
+class RouterServer(DrainingServer):
+    def __init__(
+        self, settings: Settings, urls: Sequence[str], name: str, *, disks_outlast_store: bool = False
+    ) -> None:
+        self._name = name
+        self._replicas = [Replica(url, has_keys=bool(settings.api_key)) for url in urls]
+        drain = Drain()
+        self._router = Router(self._replicas, settings, drain, disks_outlast_store=disks_outlast_store)
+        self._probes: list[asyncio.Task[None]] = []
+        app: ASGIApp = DrainGate(ErrorBoundary(self._router), drain)
+        if not settings.api_key:
+            app = CrossSiteGuard(app, settings.host)
+        super().__init__(app, drain, settings)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        (listener,) = sockets or []
+        await asyncio.gather(*(replica.probe() for replica in self._replicas))
+        self._probes = [asyncio.create_task(replica.keep_probing()) for replica in self._replicas]
+        await super().startup(sockets)
+        urls = " ".join(replica.url for replica in self._replicas)
+        print(f"Trunkline is routing {self._name} at {url_of(listener)} to {urls}", flush=True)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().call_later(_LAST_WORD_SECONDS, self._router.close)
+        await super().shutdown(sockets)
+        for probe in self._probes:
+            probe.cancel()
+        await asyncio.gather(*(replica.close() for replica in self._replicas))
