@@ -1,9 +1,13 @@
 """The disk tier under a real engine: where each hit came from, and that the answer is transformers'."""
 
+import json
 import os
 import random
+import resource
 import shutil
+import sqlite3
 from array import array
+from contextlib import closing
 
 import pytest
 
@@ -141,3 +145,34 @@ def test_a_kill_while_saving_loses_only_what_was_unwritten(model, oracle, tmp_pa
     with LLM(model, disk_cache=cache, **FLAGS | {"cache_tokens": 4096}) as llm:
         assert llm.pins() == {"manual": 100}
         assert from_disk(llm, oracle, long_document) >= 2 * SEGMENT
+
+
+def test_a_server_beside_a_database_browser_explains_an_edit_and_refuses_pins_on_a_full_disk(model, cache):
+    def stored_names():
+        with closing(sqlite3.connect(next(cache.glob("*/index.sqlite")))) as index:
+            return [
+                json.loads(description)[1] for (description,) in index.execute("SELECT description FROM pins")
+            ]
+
+    with closing(sqlite3.connect(next(cache.glob("*/index.sqlite")))) as browser:
+        browser.execute("SELECT * FROM segments").fetchall()
+        with Server(model, "--disk-cache", cache, "--cache-tokens", 4096) as server:
+            edited = document(1)[:200] + QUESTION + document(1)[203:]
+            foreseen = server.post("/v1/cache/explain", prompt=edited)["cache"]
+            assert server.complete(edited)["cache"] == foreseen
+            assert (foreseen["disk"], foreseen["miss"]["at_token"]) == (200, 200)
+            assert foreseen["miss"]["reason"] == "diverged"
+            assert " was " in foreseen["miss"]["detail"]
+
+            server.post("/v1/prefixes", name="kept", prompt=document(2)[:50])
+            listed = server.http.get("/v1/prefixes").json()
+            server.engine.rlimit(resource.RLIMIT_FSIZE, (0, resource.RLIM_INFINITY))
+            for name in ("new", "manual"):
+                refusal = server.post("/v1/prefixes", name=name, prompt=document(3)[:50], status=503)
+                assert "the disk cache cannot be written" in refusal["error"]["message"]
+            paths = ("/v1/prefixes/manual", "/v1/prefixes", "/v1/prefixes/absent")
+            assert [server.http.delete(path).status_code for path in paths] == [503, 503, 404]
+            assert server.http.get("/v1/prefixes").json() == listed
+            server.engine.kill()
+            server.process.kill()
+    assert stored_names() == ["manual", "kept"]

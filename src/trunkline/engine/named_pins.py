@@ -120,9 +120,10 @@ class NamedPins:
     def before_flush(self, tenant: str) -> None:
         self._record()  # since storage spares the pins that it knows of
         for (owner, _), queue in self._requests.items():
-            running = self._scheduler.requests.get(queue[0].submit.request_id)
+            request = queue[0]
+            running = self._scheduler.requests.get(request.submit.request_id)
             if owner == tenant and running and running.started:
-                queue[0].met_flush = True
+                request.met_flush = request.is_for_storage or request.restores is not None
 
     def advance(self) -> None:
         """After a step, and before its events are reported."""
@@ -132,7 +133,8 @@ class NamedPins:
             return self._book.lapsed.clear()
         if not self._changes:  # or the disk may have a pin that the shared store is about to refuse
             for pin in self._take_found_pins():
-                self.restore(pin)
+                if not self._book.has(*key_of_pin(pin)):
+                    self.restore(pin)
         self._record()
         if self._changes and (job := self._changes[0].job) not in self._jobs:
             job.known_names = [name for tenant, name in self._stored if job.covers((tenant, name))]
