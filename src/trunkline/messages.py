@@ -106,11 +106,12 @@ class Survey:
 
 @dataclass(frozen=True, slots=True)
 class Peek:
-    """Answered by `Peeked`: the prefix that ends with a block of the tenant's latest survey."""
+    """Answered by `Peeked`: the prefix that a survey showed with this digest, if it is still cached."""
 
     request_id: int
     tenant: str
-    block: int
+    digest: int
+    length: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -236,7 +237,8 @@ class Explained:
 class Block(NamedTuple):
     """A run of tokens in the tree that has no fork and looks the same throughout."""
 
-    id: int
+    id: int  # the digest of the prefix that ends with its first token, so it lasts while the block grows
+    digest: int  # of the prefix that ends with its last token
     parent: int | None
     start: int
     end: int
@@ -248,6 +250,7 @@ class Block(NamedTuple):
     salted: bool
     checkpoints: list[int]
     quote: Tokens  # how it begins
+    before: Tokens  # what leads up to it, since its first character may begin there
 
 
 class Outline(NamedTuple):
@@ -267,6 +270,7 @@ class Surveyed:
 class Peeked:
     request_id: int
     prefix: tuple[Namespace, Tokens] | None
+    block: int | None = None  # the id of the one that has its last token, if the latest survey has it
 
 
 @dataclass(frozen=True, slots=True)

@@ -22,10 +22,14 @@ def survey(world, tenant=""):
     return answer.outline
 
 
-def locate(world, tenant, block):
-    world.engine.handle(Peek(-1, tenant, block.id))
+def peek(world, block, tenant=""):
+    world.engine.handle(Peek(-1, tenant, block.digest, block.end))
     (answer,) = world.engine.report().events
-    return answer.prefix
+    return answer
+
+
+def locate(world, tenant, block):
+    return peek(world, block, tenant).prefix
 
 
 def finish(drawing):
@@ -67,6 +71,69 @@ def test_a_tenant_sees_and_locates_only_what_it_keeps():
     world.flush("ann")
     world.step()
     assert locate(world, "ann", block) is None
+
+
+def test_a_prefix_is_found_as_it_was_shown_after_its_block_has_grown_and_split():
+    world = World()
+    world.ask(run(100, 30))
+    (shown,) = survey(world).blocks
+    world.ask(run(100, 50))
+    (grown,) = survey(world).blocks
+    assert (grown.id, grown.end) == (shown.id, 50)
+    world.ask(run(100, 10) + run(300, 5))
+    (tail,) = [block for block in survey(world).blocks if block.end == 50]
+    answer = peek(world, shown)
+    assert (list(answer.prefix[1]), answer.block) == (run(100, 30), tail.id)
+
+
+def test_a_prefix_that_has_lost_its_end_is_not_found():
+    world = World(device=100, host=0)
+    world.ask(run(100, 60))
+    (shown,) = survey(world).blocks
+    assert locate(world, "", shown)
+    world.ask(run(200, 60))
+    assert locate(world, "", shown) is None
+
+
+def test_a_selected_prefix_is_still_found_when_it_is_crowded_out_of_the_picture(monkeypatch):
+    monkeypatch.setattr("trunkline.cache.outline.MAX_BLOCKS", 1)
+    world = World()
+    world.ask(run(100, 10))
+    (shown,) = survey(world).blocks
+    peek(world, shown)
+    world.ask(run(200, 30))
+    assert [block.end for block in survey(world).blocks] == [30]
+    answer = peek(world, shown)
+    assert (list(answer.prefix[1]), answer.block) == (run(100, 10), None)
+
+
+def test_an_id_or_a_digest_never_passes_to_other_tokens():
+    random, world, meanings = Random(0), World(device=60, host=20), {}
+    for _ in range(150):
+        world.ask(
+            [random.randrange(100, 103) for _ in range(random.randrange(2, 20))], salt=random.choice("ab")
+        )
+        if random.random() < 0.1:
+            world.flush("")
+            world.step()
+        for block in survey(world).blocks:
+            namespace, tokens = locate(world, "", block)
+            assert block.before + block.quote == tokens
+            for digest, length in ((block.id, block.start + 1), (block.digest, block.end)):
+                meaning = namespace, tokens[:length]
+                assert meanings.setdefault(digest, meaning) == meaning
+    assert len(meanings) > 200
+
+
+def test_a_request_that_outlives_a_flush_is_not_drawn():
+    world = World(pin_tokens=10)
+    world.ask(run(100, 10), pins=(PinRequest(10),))
+    world.submit(run(100, 30), 50)
+    world.step(3)
+    world.flush("")
+    world.step()
+    assert world.engine.scheduler.requests
+    assert [(block.start, block.end) for block in survey(world).blocks] == [(0, 10)]
 
 
 def test_a_checkpoint_is_a_mark_and_never_text():

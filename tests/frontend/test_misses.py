@@ -38,6 +38,22 @@ def detail(tokenizer, now, before, reason="diverged"):
         ),  # they part inside a character
         ("One.\r\nTwo and three", "One.\nTwo and three", r"'\r\n' was '\n'"),
         ("Be very brief and kind.", "Be brief and kind.", "'very brief and ' was 'brief and '"),
+        ("👍 thanks a lot", "🎉 thanks a lot", "'👍' was '🎉'"),
+        (
+            "We are 👩\u200d👩\u200d👧",
+            "We are 👩\u200d👩\u200d👦",
+            "'👩\u200d👩\u200d👧' was '👩\u200d👩\u200d👦'",
+        ),
+        ("👍🏽", "👍🏿", "'👍🏽' was '👍🏿'"),
+        ("🇩🇪🇫🇷", "🇩🇪🇫🇮", "'🇫🇷' was '🇫🇮'"),
+        ("\U0001fa77", "\U0001fa75", "'\U0001fa77' was '\U0001fa75'"),  # newer than Python 3.11's tables
+        ("שָׁלוֹם", "שָׁלוֹשׁ", "'שָׁלוֹם' was 'שָׁלוֹשׁ'"),
+        ("किताब है", "किताबें है", "'किताब' was 'किताबें'"),
+        ("a\u202eb c d", "a b c d", r"'\u202e' was ' '"),
+        ("a\xa0b c d", "a b c d", r"'\xa0' was ' '"),
+        ("caf\xe9", "cafe\u0301", r"'caf\xe9' was 'cafe\u0301'"),  # these would look the same
+        ("it's", "it\\s", r""""'" was '\\'"""),
+        ("0" * 40 + "1" * 40, "0" * 40 + "2" * 40, f"'…{'0' * 30}{'1' * 29}…' was '…{'0' * 30}{'2' * 29}…'"),
     ],
 )
 def test_a_difference_is_quoted_in_whole_words(tokenizer, now, before, expected):
@@ -56,3 +72,22 @@ def test_a_loss_is_followed_by_the_difference_after_it(tokenizer):
         "prompt: 10 tokens from 'It is 10:41' were cached, and have been evicted; "
         "then at token 10, prompt: '10:41' was '10:40'"
     )
+
+
+@pytest.mark.parametrize("character", ["ש", "世", "👍", "e\u0301", "👩\u200d👩\u200d👧", "🇫🇷"])
+def test_no_quote_begins_or_ends_inside_a_character(tokenizer, character):
+    for shift in range(len(character.encode())):
+        texts = [f"{character * 30}{'x' * shift}{digit}{'x' * shift}{character * 30}" for digit in "12"]
+        now, before = (tokenizer.encode(text, add_special_tokens=False) for text in texts)
+        known = common_length(now, before)
+        job = Job(Request(now, Options(), ""), Submit(0, now, Sampling(1)))
+        miss = Miss("evicted", shift, known, before[known : known + EXCERPT_TOKENS])
+        quotes = describe_miss(miss, job, tokenizer)["detail"].split("'")[1::2]
+        assert len(quotes) == 3
+        assert quotes[0].startswith(character)
+        assert set("".join(quote.replace(character, "") for quote in quotes)) <= set("x12…")
+
+
+def test_a_reply_that_ended_inside_a_character_is_quoted_as_far_as_it_is_whole(tokenizer):
+    now, before = (tokenizer.encode(text, add_special_tokens=False) for text in ("so, 👍", "so, 🎉"))
+    assert detail(tokenizer, now, before[:-1]) == "prompt: '👍' was ''"

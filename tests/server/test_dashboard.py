@@ -1,7 +1,8 @@
-"""The page in a real browser: Chromium, from the PATH."""
+"""The page in a real browser."""
 
 import json
-import shutil
+import re
+import signal
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -13,17 +14,17 @@ from tests.server.support import Server, cached, fresh_tokens
 
 HOSTILE = "<img src=x onerror=document.title=1></span><script>document.title=2</script>"
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-gpu"]
+TITLES = "[...document.querySelectorAll('.block')].map((block) => block.title)"
+ACCEPT_ANY_NAME = "from trunkline.frontend import request; request._DOT_SEGMENTS.clear()"  # as it once did
 
 expect.set_options(timeout=60_000)
 
 
 @pytest.fixture(scope="module")
-def browser():
-    path = shutil.which("chromium")
-    assert path, "these tests need chromium on the PATH"
+def browser(chromium):
     with sync_playwright() as playwright:
         rebinding = "--host-resolver-rules=MAP rebound.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-        yield playwright.chromium.launch(executable_path=path, args=[*QUIET, rebinding])
+        yield playwright.chromium.launch(executable_path=chromium, args=[*QUIET, rebinding])
 
 
 @pytest.fixture
@@ -33,6 +34,65 @@ def page(browser):
         page.on("pageerror", lambda error: crashes.append(error))
         yield page
         assert not crashes
+
+
+@pytest.fixture
+def unpinned(server):
+    """The server, with no pins before the test or after it."""
+    server.http.delete("/v1/prefixes")
+    server.post("/flush_cache")
+    yield server
+    server.http.delete("/v1/prefixes")
+
+
+def pins_of(server):
+    return {pin["name"]: pin["tokens"] for pin in server.http.get("/v1/prefixes").json()["data"]}
+
+
+def store(server, prompt, **body):
+    """Caches a prompt, with no random reply after it."""
+    server.complete(prompt, max_tokens=0, **body)
+
+
+def block(page, text):
+    return page.locator(".block", has_text=text)
+
+
+def button(scope, name):
+    return scope.get_by_role("button", name=name, exact=True)
+
+
+def centre(locator):
+    box = locator.bounding_box()
+    return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+
+
+def lefts(locator, *needles):
+    """Where each needle is drawn, across the page."""
+    return locator.evaluate(
+        """(element, needles) => needles.map((needle) => {
+            const texts = document.createTreeWalker(element, NodeFilter.SHOW_TEXT);
+            while (texts.nextNode() && !texts.currentNode.data.includes(needle));
+            const [range, start] = [new Range(), texts.currentNode.data.indexOf(needle)];
+            range.setStart(texts.currentNode, start);
+            range.setEnd(texts.currentNode, start + needle.length);
+            return range.getBoundingClientRect().left;
+        })""",
+        needles,
+    )
+
+
+def ascending(numbers):
+    return numbers == sorted(set(numbers))
+
+
+@contextmanager
+def stopped(process):
+    process.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        process.send_signal(signal.SIGCONT)
 
 
 @contextmanager
@@ -90,6 +150,239 @@ def test_a_prompt_can_be_tried_and_explained_in_a_narrow_window(server, page):
     expect(page.locator("#trial .problem")).to_contain_text("as you wish")
     expect(page.locator("#recent li")).to_have_count(1)
     assert page.evaluate("document.documentElement.scrollWidth") == 340
+
+
+def test_characters_are_whole_wherever_prompts_part(unpinned, page):
+    family, other_family = "👩\u200d👩\u200d👧", "👩\u200d👩\u200d👦"
+    pairs = [
+        ("👍 thanks", "🎉 we shipped"),
+        ("שלום עולם", "שלג יורד"),
+        (f"{family} home", f"{other_family} away"),
+        ("世界", "丘陵"),
+        ("e\u0301te", "e\u0300re"),
+    ]
+    arabic = "مرحبا بكم في هذا المستند الطويل جدا عن الذاكرة"
+    for number, pair in enumerate([*pairs, [arabic]]):
+        for text in pair:
+            unpinned.complete(text, cache_salt=str(number), logit_bias={"4": 100})  # the reply is "!"
+    page.goto(unpinned.url)
+    firsts = [
+        "👍 thanks",
+        "🎉 we shipped",
+        "ום עולם",
+        "ג יורד",
+        *(text for pair in pairs[2:] for text in pair),
+    ]
+    expect(block(page, "e\u0300re")).to_be_visible()
+    quotes = {title.split("\n")[1].strip("\u2068\u2069!") for title in page.evaluate(TITLES)}
+    assert quotes == {*firsts, "", "של", "مرحبا بكم في هذا المستن…"}
+    listed = page.locator("#recent .quote").all_text_contents()
+    assert listed[1::2] == ["e\u0300re", "丘陵", f"{other_family} away", "ג יורד", "🎉 we shipped"]
+    expect(page.locator("#recent")).to_contain_text(f"'{other_family} away' was '{family} home'")
+    assert "\ufffd" not in page.content()
+    assert "\\x" not in page.content()
+
+
+def test_text_reads_in_its_own_direction_and_reorders_none_of_the_page(unpinned, page):
+    override = "\u2069\u202e"  # closes any isolate, and then reverses what follows
+    for prompt in ("אב גד?", "הו זח.", f"{override}plain"):
+        unpinned.complete(prompt, logit_bias={"4": 100})
+    unpinned.post("/v1/prefixes", name=f"{override}name", prompt="x")
+    page.goto(unpinned.url)
+    reversing, hebrew = (page.locator("#recent li").nth(row) for row in (0, 1))
+    assert ascending(lefts(hebrew.locator(".quote"), ".", "זח", "הו"))
+    assert ascending(lefts(hebrew.locator(".miss"), "prompt", ".", "זח", "הו", "was", "?", "גד", "אב"))
+    assert ascending(lefts(reversing.locator(".miss"), "diverged", "prompt", "plain", "w", "s"))
+    assert ascending(lefts(page.locator("#pins li .muted"), "2", "tokens"))
+    block(page, "אב גד?").click()
+    for quote in (page.locator("#selection .quote"), block(page, "אב גד?")):
+        assert ascending(lefts(quote, "?", "גד", "אב"))
+
+
+def test_unpin_takes_one_pin_however_it_is_pressed(unpinned, page):
+    names = ["a", "b/?&#%+ 1", "c", "d", "e"]
+    for name in names:
+        unpinned.post("/v1/prefixes", name=name, prompt="pinned")
+    page.goto(unpinned.url)
+    rows = page.locator("#pins li")
+    place = centre(button(rows.first, "Unpin"))
+    page.mouse.click(*place)
+    expect(rows).to_have_count(4)
+    page.mouse.down(click_count=2)  # a double click's second half, once the list has been redrawn
+    page.mouse.up(click_count=2)
+    page.mouse.click(*place)
+
+    place = centre(button(rows.nth(1), "Unpin"))
+    page.mouse.move(*place)
+    unpinned.http.delete("/v1/prefixes", params={"name": names[1]})
+    for number in range(20):
+        store(unpinned, f"{number} makes the tree taller")
+    expect(rows).to_have_count(3)
+    expect(block(page, "makes the tree")).not_to_have_count(0)
+    assert centre(button(rows.filter(has=page.get_by_title("c", exact=True)), "Unpin")) == place
+
+    button(rows.first, "Unpin").press("Enter")
+    expect(rows).to_have_count(2)
+    expect(rows.first).to_be_focused()
+    page.keyboard.press("Enter")
+    page.keyboard.press("Tab")
+    expect(button(rows.first, "Unpin")).to_be_focused()
+    assert list(pins_of(unpinned)) == ["d", "e"]
+
+
+def test_pinning_under_a_name_in_use_asks(unpinned, page):
+    unpinned.post("/v1/prefixes", name="manual", prompt="old")
+    store(unpinned, "the new manual")
+    page.goto(unpinned.url)
+    block(page, "the new manual").click()
+    page.get_by_label("Name of the pin").fill("manual")
+    button(page, "Pin up to here").dblclick()
+    expect(page.get_by_role("dialog")).to_contain_text("A pin of 4 tokens has this name")
+    page.keyboard.press("Escape")
+    expect(page.get_by_role("dialog")).to_be_hidden()
+    expect(page.get_by_label("Name of the pin")).to_have_value("manual")
+    assert pins_of(unpinned) == {"manual": 4}
+    button(page, "Pin up to here").click()
+    button(page, "Replace").click()
+    expect(page.locator("#pins li")).to_contain_text("15 tokens")
+
+
+def test_a_flush_asks_and_leaves_no_text_or_selection_in_any_tab(unpinned, page, browser):
+    store(unpinned, "a secret")
+    with browser.new_page() as other:
+        for tab in (page, other):
+            tab.goto(unpinned.url)
+            block(tab, "a secret").click()
+        other.get_by_label("No chat template").check()
+        other.get_by_label("Prompt", exact=True).fill("a story")
+        button(other, "Explain only").click()
+        expect(other.locator("#verdict")).to_contain_text("was 'secret'")
+        button(page, "Flush…").press("Enter")
+        expect(button(page, "Cancel")).to_be_focused()
+        page.keyboard.press("Enter")
+        assert unpinned.post("/v1/cache/explain", prompt="a secret")["cached_tokens"] == 8
+        button(page, "Flush…").click()
+        with page.expect_response("**/flush_cache"):
+            button(page, "Flush").click()
+        store(unpinned, "a puzzle")  # in the same place, and as long
+        for tab in (page, other):
+            expect(block(tab, "a puzzle")).to_be_visible()
+            expect(tab.locator("#selection")).to_be_hidden()
+            assert (tab.locator(".selected").count(), "secret" in tab.content()) == (0, False)
+
+
+def test_a_name_being_typed_outlasts_its_chats_turns_and_pins_what_was_selected(unpinned, page):
+    first = "the first turn of a chat"
+    store(unpinned, first)
+    page.goto(unpinned.url)
+    block(page, first).click()
+    page.get_by_label("Name of the pin").press_sequentially("my ")
+    store(unpinned, first + ", and a second")
+    expect(block(page, "a second")).to_be_visible()
+    store(unpinned, "the first fork")
+    expect(page.locator(".selected")).to_have_count(2)
+    page.keyboard.type("chat\n")
+    expect(page.locator("#pins li")).to_contain_text("my chat")
+    assert pins_of(unpinned) == {"my chat": 1 + len(first)}
+    assert unpinned.complete(first)["cache"]["pinned_tokens"] == 1 + len(first)
+    page.keyboard.press("Escape")
+    expect(page.locator("#selection")).to_be_hidden()
+    expect(page.locator(".selected")).to_have_count(0)
+    expect(page.locator(".block:focus")).to_contain_text("the first")
+
+
+def test_an_evicted_selection_says_so_and_pins_nothing(unpinned, page):
+    store(unpinned, "soon gone")
+    page.goto(unpinned.url)
+    block(page, "soon gone").press("Enter")
+    page.keyboard.type("late")
+    for number in range(3):
+        store(unpinned, [10 + number] * 1024)
+    expect(page.locator("#selection")).to_contain_text("no longer cached")
+    page.keyboard.press("Enter")
+    expect(page.locator("#tree .problem")).to_have_text("those tokens are no longer cached")
+    assert (pins_of(unpinned), page.locator(".selected").count()) == ({}, 0)
+
+
+def test_a_redrawing_changes_neither_what_is_pressed_nor_what_is_being_copied(unpinned, page):
+    for prompt in ("one prompt", "two"):
+        unpinned.complete(prompt)
+    page.goto(unpinned.url)
+    page.locator("#recent .quote").last.select_text()
+    unpinned.complete("another")
+    expect(page.locator("#recent li")).to_have_count(3)
+    assert page.evaluate("getSelection().toString()").strip() == "one prompt"
+    page.mouse.move(*centre(block(page, "one prompt")))
+    page.mouse.down()
+    store(unpinned, "heavier, and so drawn above the others")
+    expect(block(page, "heavier")).to_be_visible()
+    page.mouse.up()
+    expect(page.locator("#selection .quote")).to_contain_text("one prompt")
+    headings = page.get_by_role("columnheader")
+    expect(headings).to_have_text(["Prompt", "By tier", "Tokens reused", "First token", "Age"])
+
+
+def test_a_pin_change_that_is_not_stored_is_shown_until_one_is(unpinned, page):
+    unpinned.post("/v1/prefixes", name="kept", prompt="some text")
+    page.goto(unpinned.url)
+    refusal = {"status": 503, "json": {"error": {"message": "the disk is full"}}}
+    page.route(re.compile(r"dashboard/pin|prefixes\?"), lambda route: route.fulfill(**refusal))
+    block(page, "some text").click()
+    page.get_by_label("Name of the pin").fill("more")
+    for card, action in (("#tree", "Pin up to here"), ("#pins", "Unpin")):
+        button(page, action).click()
+        expect(page.locator(f"{card} .problem")).to_have_text("the disk is full")
+    page.unroute_all()
+    for card, action in (("#pins", "Unpin"), ("#tree", "Pin up to here")):
+        button(page, action).click()
+        expect(page.locator(f"{card} .problem")).to_be_hidden()
+    expect(page.locator("#pins .name")).to_have_text(["more"])
+
+
+def test_a_stopped_engine_or_server_is_not_called_live(server, page):
+    page.goto(server.url)
+    for process, words in ((server.engine, "no word from the engine"), (server.process, "the server")):
+        expect(page.locator("#status")).to_have_text("live")
+        with stopped(process):
+            expect(page.locator("#status")).to_contain_text(words)
+    expect(page.locator("#status")).to_have_text("live")
+
+
+def test_a_restart_with_other_keys_or_none_is_followed_and_leaves_no_tenants_text(chat_model, page, tmp_path):
+    flags = ["--cache-tokens", 512, "--disk-cache", tmp_path]
+    with Server(chat_model, *flags, "--api-key", "ann:a", setup=ACCEPT_ANY_NAME) as server:
+        flags += ["--port", server.url.rsplit(":", 1)[1]]
+        server.post("/v1/prefixes", name="..", prompt="secret", key="a")
+        server.post("/v1/prefixes", name="secret name", prompt="secret", key="a")
+        server.complete("secret too", key="a")
+        page.goto(server.url)
+        page.get_by_label("API key").fill("a")
+        page.keyboard.press("Enter")
+        block(page, "secret").click()
+        page.get_by_label("Prompt", exact=True).fill("my secret")
+    expect(page.locator("#status")).to_have_text("cannot reach the server")
+    button(page, "Send").click()
+    expect(page.locator("#trial .problem")).to_have_text("cannot reach the server")
+
+    with Server(chat_model, *flags, "--api-key", "ann:b") as server:
+        expect(page.get_by_text("That key is not valid.")).to_be_visible()
+        expect(page.locator("#status")).to_have_text("")
+        assert "secret" not in page.content()
+        page.get_by_label("API key").fill("b")
+        expect(page.get_by_text("That key is not valid.")).to_be_hidden()
+        page.keyboard.press("Enter")
+        button(page.locator("#pins li", has_text=".."), "Unpin").click()
+        expect(page.locator("#pins .name")).to_have_text(["secret name"])
+        expect(page.get_by_label("Prompt", exact=True)).to_have_value("")
+        expect(page.locator("#trial .problem")).to_be_hidden()
+        with stopped(server.process):
+            button(page, "Change key").click()
+            assert "secret" not in page.content()
+
+    with Server(chat_model, *flags):
+        expect(page.locator("#tree-empty")).to_be_visible()
+        expect(page.locator("#status")).to_have_text("live")
+        expect(page.locator("#sign-in")).to_be_hidden()
 
 
 def test_with_keys_it_asks_for_one_and_shows_that_tenant_alone(chat_model, page):

@@ -1,21 +1,62 @@
-"""A picture of some namespaces' trees, small enough to draw, made in slices between steps."""
+"""A picture of some namespaces' trees, small enough to draw, made in slices between steps.
 
+A block is known by digests of its tokens and of all before them, so its name can never pass to other tokens.
+"""
+
+import secrets
 from array import array
-from collections.abc import Generator
-from typing import TypeAlias
+from collections.abc import Container, Generator
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
+from xxhash import xxh3_64
 
 from trunkline.cache.tree import Node, Tier
 from trunkline.messages import EXCERPT_TOKENS, Block, Outline
-from trunkline.records import CHECKPOINT
+from trunkline.records import CHECKPOINT, Namespace, Tokens
 
 MAX_BLOCKS = 600
 _MAX_MARKS = 32  # checkpoints shown on one block
 _SLICE_NODES = 128
+_LONG_BLOCK_TOKENS = 8192  # copying and hashing one such is a slice's work
+_SEED = secrets.token_bytes(16)  # or a digest would confirm a guess at a salt or at the rest of a prompt
+_DIGESTS = 2**53  # what a JSON number holds exactly
 
-# Yields whenever it can pause. The result has each block's last node, by the block's id.
-Drawing: TypeAlias = Generator[None, None, tuple[Outline, dict[int, Node]]]
+
+class _Run(NamedTuple):
+    """A block, with a copy of its tokens: its nodes will be split, merged and evicted."""
+
+    block: Block
+    namespace: Namespace
+    tokens: Tokens
+    hash_before: xxh3_64
+    hash_after: xxh3_64
+
+
+class Picture:
+    """The tokens behind an outline, as they were when it was drawn."""
+
+    def __init__(self, runs: list[_Run]) -> None:
+        self._runs = {run.block.id: run for run in runs}
+
+    def find(self, digest: int, length: int) -> Block | None:
+        """The block in which a prefix ends. The digest may come from an older picture."""
+        for block, _, tokens, hash_before, _ in self._runs.values():
+            if block.start < length <= block.end and digest == (
+                block.digest if length == block.end else _digest(hash_before, tokens[: length - block.start])
+            ):
+                return block
+        return None
+
+    def prefix(self, block: Block, length: int) -> tuple[Namespace, Tokens]:
+        lineage = [self._runs[block.id]]
+        while (parent := lineage[-1].block.parent) is not None:
+            lineage.append(self._runs[parent])
+        return lineage[0].namespace, array("i", b"".join(run.tokens for run in reversed(lineage)))[:length]
+
+
+# Yields whenever it can pause.
+Drawing: TypeAlias = Generator[None, None, tuple[Outline, Picture]]
 
 
 class _Chains:
@@ -24,7 +65,8 @@ class _Chains:
     Columns rather than records: 100,000 new objects would set off a full garbage collection.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, hidden: Container[Node]) -> None:
+        self._hidden = hidden
         self.firsts: list[Node] = []
         self.lasts: list[Node] = []
         self.parents = array("i")  # -1 under a root
@@ -32,6 +74,10 @@ class _Chains:
         self.favoured = array("i")  # those that are pinned or in use
         self.marks: dict[int, list[int]] = {}
         self.tokens = dict.fromkeys(Tier, 0)
+
+    def branches(self, node: Node) -> list[Node]:
+        children = node.children.items()
+        return [child for token, child in children if token != CHECKPOINT and child not in self._hidden]
 
     def open(self, nodes: list[Node], parent: int) -> None:
         self.firsts += nodes
@@ -44,9 +90,8 @@ class _Chains:
             while True:
                 weight += node.size
                 self.tokens[node.tier] += node.size
-                children = list(node.children.values())
+                children = self.branches(node) if node.children else []
                 if checkpoint := node.children.get(CHECKPOINT):
-                    children.remove(checkpoint)
                     self.tokens[checkpoint.tier] += checkpoint.size
                     self.marks.setdefault(index, []).append(node.end)
                 if (visited := visited + 1) % _SLICE_NODES == 0:
@@ -68,14 +113,14 @@ class _Chains:
                 yield
 
 
-def draw(roots: list[Node]) -> Drawing:
+def draw(roots: list[Node], hidden: Container[Node] = ()) -> Drawing:
     """Keeps the blocks that are pinned or in use, and then those with the most tokens under them.
 
     The tree may change at each pause, which blurs the picture a little.
     """
-    chains = _Chains()
+    chains = _Chains(hidden)
     for count, root in enumerate(roots):
-        chains.open(list(root.children.values()), -1)
+        chains.open(chains.branches(root), -1)
         if count % _SLICE_NODES == _SLICE_NODES - 1:
             yield
     yield from chains.follow()
@@ -87,30 +132,34 @@ def draw(roots: list[Node]) -> Drawing:
     yield
     best = np.argpartition(-ranks, min(MAX_BLOCKS, len(ranks)) - 1)[:MAX_BLOCKS]
     yield
-    blocks: dict[int, Block] = {}
+    runs: dict[int, _Run] = {}
     for index in sorted(best.tolist()):
-        if (parent := chains.parents[index]) < 0 or parent in blocks:
-            blocks[index] = _block(chains, index, blocks.get(parent))
-        if len(blocks) % (_SLICE_NODES // 8) == 0:
-            yield
+        parent = chains.parents[index]
+        if (parent < 0 or parent in runs) and (run := _run(chains, index, runs.get(parent))):
+            runs[index] = run
+            if len(runs) % (_SLICE_NODES // 8) == 0 or len(run.tokens) > _LONG_BLOCK_TOKENS:
+                yield
     device, host = chains.tokens[Tier.DEVICE], chains.tokens[Tier.HOST]
-    outline = Outline(list(blocks.values()), total, device, host)
-    return outline, {block.id: chains.lasts[index] for index, block in blocks.items()}
+    return Outline([run.block for run in runs.values()], total, device, host), Picture(list(runs.values()))
 
 
-def _block(chains: _Chains, index: int, parent: Block | None) -> Block:
+def _run(chains: _Chains, index: int, parent: _Run | None) -> _Run | None:
+    """None if the chain has left the tree during a pause."""
     first, last = chains.firsts[index], chains.lasts[index]
-    quote, node = first.tokens[:EXCERPT_TOKENS], first
-    while len(quote) < EXCERPT_TOKENS and node is not last:
-        if not (following := next((n for token, n in node.children.items() if token != CHECKPOINT), None)):
-            break
-        node = following
-        quote += node.tokens[: EXCERPT_TOKENS - len(quote)]
+    start = parent.block.end if parent else 0
+    tokens = _tokens_from(start, last)
+    if not 0 < len(tokens) == last.end - start:
+        return None
+    hash_before = parent.hash_after if parent else xxh3_64(_SEED + ascii(last.namespace).encode())
+    hash_after = hash_before.copy()
+    hash_after.update(tokens)
+    before = parent.block.before + parent.tokens[-EXCERPT_TOKENS:] if parent else array("i")
     marks = chains.marks.get(index, [])
-    return Block(
-        id=hash((last, "block")) % 2**48,  # lasts as long as the node, and shows no address
-        parent=parent.id if parent else None,
-        start=parent.end if parent else 0,
+    block = Block(
+        id=_digest(hash_before, tokens[:1]),
+        digest=hash_after.intdigest() % _DIGESTS,
+        parent=parent.block.id if parent else None,
+        start=start,
         end=last.end,
         weight=chains.weights[index],
         tier=last.tier.name.lower(),
@@ -119,8 +168,26 @@ def _block(chains: _Chains, index: int, parent: Block | None) -> Block:
         requests=last.holders,
         salted=bool(last.namespace.salt),
         checkpoints=marks[:: len(marks) // _MAX_MARKS + 1],
-        quote=quote,
+        quote=tokens[:EXCERPT_TOKENS],
+        before=before[-EXCERPT_TOKENS:],
     )
+    return _Run(block, last.namespace, tokens, hash_before, hash_after)
+
+
+def _tokens_from(start: int, last: Node) -> Tokens:
+    pieces = []
+    for node in last.upwards():
+        if node.start <= start:
+            pieces.append(node.tokens[start - node.start :])
+            break
+        pieces.append(node.tokens)
+    return array("i", b"".join(reversed(pieces)))
+
+
+def _digest(hash_before: xxh3_64, tokens: Tokens) -> int:
+    state = hash_before.copy()
+    state.update(tokens)
+    return state.intdigest() % _DIGESTS
 
 
 def _looks(node: Node) -> tuple[Tier, int, int, bool]:

@@ -1,15 +1,17 @@
 """Draws tenants' trees for the dashboard, in a small share of the time between steps."""
 
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 
-from trunkline.cache.outline import Drawing, draw
+from trunkline.cache.outline import Drawing, Picture, draw
 from trunkline.cache.tree import Node
 from trunkline.messages import Peek, Peeked, Survey, Surveyed
+from trunkline.records import Namespace, Tokens
 from trunkline.scheduler.scheduler import Scheduler
 
 _SHARE = 0.05  # of the time since the last slice
 _SLICE_SECONDS = (0.0005, 0.01)  # the least and the most
+_KEPT_PREFIXES = 16  # for each tenant
 
 
 class Surveyor:
@@ -19,18 +21,29 @@ class Surveyor:
         self._scheduler = scheduler
         self._askers: defaultdict[str, list[int]] = defaultdict(list)  # the first tenant's is being drawn
         self._drawing: Drawing | None = None
-        self._ends: dict[str, dict[int, Node]] = {}  # of the blocks in each tenant's latest outline
+        self._pictures: dict[str, Picture] = {}  # each tenant's latest
+        # By digest, the least recent first. A selected block may drop out of a crowded picture.
+        self._peeked: defaultdict[str, dict[int, tuple[Namespace, Tokens]]] = defaultdict(dict)
         self._paused_at = 0.0
 
     def ask(self, survey: Survey) -> None:
         self._askers[survey.tenant].append(survey.request_id)
 
     def peek(self, peek: Peek) -> Peeked:
-        node = self._ends.get(peek.tenant, {}).get(peek.block)
-        return Peeked(peek.request_id, (node.namespace, node.prefix()) if node else None)
+        picture, peeked = self._pictures.get(peek.tenant, Picture([])), self._peeked[peek.tenant]
+        block, prefix = picture.find(peek.digest, peek.length), peeked.pop(peek.digest, None)
+        if block and not prefix:
+            prefix = picture.prefix(block, peek.length)
+        if not prefix or self._scheduler.cache.tree.match(*prefix).length != peek.length:
+            return Peeked(peek.request_id, None)
+        peeked[peek.digest] = prefix
+        if len(peeked) > _KEPT_PREFIXES:
+            del peeked[next(iter(peeked))]
+        return Peeked(peek.request_id, prefix, block.id if block else None)
 
     def flush(self, tenant: str) -> None:
-        self._ends.pop(tenant, None)
+        self._pictures.pop(tenant, None)
+        self._peeked.pop(tenant, None)
         if tenant == next(iter(self._askers), None):
             self._drawing = None
 
@@ -41,13 +54,13 @@ class Surveyor:
         tenant, now = next(iter(self._askers)), time.perf_counter()
         least, most = _SLICE_SECONDS
         deadline = now + max(least, min(_SHARE * (now - self._paused_at), most))
-        self._drawing = self._drawing or draw(self._roots(tenant))
+        self._drawing = self._drawing or draw(self._roots(tenant), self._flushed_nodes())
         try:
             next(self._drawing)
             while time.perf_counter() < deadline:
                 next(self._drawing)
         except StopIteration as finished:
-            outline, self._ends[tenant] = finished.value
+            outline, self._pictures[tenant] = finished.value
             askers = self._askers.pop(tenant)
             self._scheduler.events += [Surveyed(request_id, outline) for request_id in askers]
             self._drawing = None
@@ -58,3 +71,9 @@ class Surveyor:
         requests = self._scheduler.requests.values()
         unkept = {request.namespace for request in requests if not request.submit.use_cache}
         return [root for root in self._scheduler.cache.tree.roots_of(tenant) if root.namespace not in unkept]
+
+    def _flushed_nodes(self) -> set[Node]:
+        """Those that are in the tree only until the requests that a flush found running have ended."""
+        paths = self._scheduler.cache.paths
+        holders = Counter(node for path in paths if not path.keep for node in path.tip.upwards())
+        return {node for node, count in holders.items() if count == node.holders and not node.pins}

@@ -130,7 +130,7 @@ class Router:
         """The journal's sums stay, and open requests will bring it no text."""
         with self._lock:
             self._flushes[tenant] += 1
-            self.journals[tenant].recent.clear()
+            self.journals[tenant].erase_text()
         for forget in self.on_flush:  # unlocked, since they may call back
             forget(tenant)
 

@@ -5,23 +5,24 @@ Those that show prompts are POSTs, because a browser names the calling page's or
 
 import asyncio
 import time
+from collections import defaultdict
 from collections.abc import Sequence
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from fastapi import APIRouter, HTTPException, Response
 from fastapi.responses import FileResponse
 
-from trunkline.frontend.fields import integer, record
+from trunkline.frontend.excerpts import excerpt
+from trunkline.frontend.fields import BOOLEAN, integer, record
 from trunkline.frontend.generation import Generation
 from trunkline.frontend.journal import KEPT_SECONDS, PERIOD_SECONDS
 from trunkline.frontend.prepare import new_request_id
 from trunkline.frontend.request import PIN_NAME, Prefix
-from trunkline.messages import EXCERPT_TOKENS, Peek, Peeked, Survey, Surveyed
+from trunkline.messages import EXCERPT_TOKENS, Block, ListPins, Peek, Peeked, Pins, Survey, Surveyed
 from trunkline.records import Tokens
 from trunkline.server.exchange import WholeReply
-from trunkline.server.service import Authorized
+from trunkline.server.service import Authorized, Call
 from trunkline.server.usage import cache_object
 from trunkline.server.writer import to_json
 from trunkline.text.tokenizer import Tokenizer
@@ -38,7 +39,9 @@ _HEADERS = {
     "x-content-type-options": "nosniff",
     "cache-control": "no-cache",
 }
-_PIN = record({"block": integer(0, 2**48), "name": PIN_NAME}, required=["block", "name"])
+_PREFIX = record({"digest": integer(0, 2**53), "length": integer(1)}, required=["digest", "length"])
+_TREE = record({"selected": _PREFIX, "zoomed": _PREFIX})
+_PIN = record({"prefix": _PREFIX, "name": PIN_NAME, "replace": BOOLEAN}, required=["prefix", "name"])
 
 
 @router.api_route("/", methods=["GET", "HEAD"])
@@ -55,15 +58,16 @@ async def static_file(name: str) -> Response:
 
 @router.post("/dashboard/tree")
 async def tree(call: Authorized) -> Response:
+    """The outline, and the block in which each of the page's prefixes ends, unless that prefix is gone."""
     frontend = call.service.frontend
+    prefixes = await call.translate(lambda body: _TREE.check(body, ""))
     survey = Survey(new_request_id(), call.tenant)
     outline = (await asyncio.wrap_future(frontend.router.ask(survey, Surveyed))).outline
+    answers = {role: await _peek(call, prefix) for role, prefix in prefixes.items()}
+    found = {role: answer.block for role, answer in answers.items() if answer.prefix}
 
     def write() -> bytes:
-        blocks = [
-            block._asdict() | {"quote": _words(frontend.tokenizer, block.quote)} for block in outline.blocks
-        ]
-        return to_json(outline._asdict() | {"blocks": blocks})
+        return to_json(outline._asdict() | {"blocks": _in_words(frontend.tokenizer, outline.blocks), **found})
 
     return Response(await asyncio.to_thread(write), media_type="application/json")
 
@@ -74,11 +78,12 @@ async def activity(call: Authorized) -> Response:
     info, journal = frontend.info, frontend.router.journals[call.tenant]
     recent = [
         {
+            "number": entry.number,
             "age": now - entry.time,
             "prompt_tokens": entry.prompt_tokens,
             "cache": cache_object([entry.cache], entry.miss),
             "first_token_ms": entry.first_token_ms,
-            "quote": _words(frontend.tokenizer, entry.quote),
+            "quote": excerpt(frontend.tokenizer, entry.before, entry.quote, goes_on=entry.goes_on),
         }
         for entry in reversed(journal.recent)
     ]
@@ -86,6 +91,11 @@ async def activity(call: Authorized) -> Response:
         "model": call.service.model_name,
         "backend": f"{info.backend}, {info.dtype}",
         "tenant": call.tenant,
+        "epoch": journal.epoch,
+        "engine": {
+            "silent_seconds": now - frontend.router.last_report_time,
+            "ended_because": frontend.router.closed_because,
+        },
         "capacity": {"device": info.cache_tokens, "host": info.host_cache_tokens},
         "stores": {
             "disk": bool(frontend.settings.disk_cache),
@@ -104,21 +114,36 @@ async def activity(call: Authorized) -> Response:
 async def pin_block(call: Authorized) -> Response:
     frontend = call.service.frontend
     fields = await call.translate(lambda body: _PIN.check(body, ""))
-    locate = Peek(new_request_id(), call.tenant, fields["block"])
-    found = (await asyncio.wrap_future(frontend.router.ask(locate, Peeked))).prefix
+    name, found = fields["name"], (await _peek(call, fields["prefix"])).prefix
     if found is None:
-        raise HTTPException(404, "that part of the tree has changed: choose it again")
+        raise HTTPException(404, "those tokens are no longer cached")
     namespace, tokens = found
-    job = frontend.preparer.prepare_pin(Prefix(fields["name"], tokens, None, namespace.salt), call.tenant)
+    if not fields.get("replace"):
+        listing = frontend.router.ask(ListPins(new_request_id(), call.tenant), Pins)
+        for pin in (await asyncio.wrap_future(listing)).pins:
+            if pin.name == name and (pin.namespace, pin.tokens, pin.ttl) != (namespace, tokens, None):
+                raise HTTPException(412, f"A pin of {len(pin.tokens):,} tokens has this name")
+    job = frontend.preparer.prepare_pin(Prefix(name, tokens, None, namespace.salt), call.tenant)
 
     def write(generations: Sequence[Generation]) -> dict[str, Any]:
-        return {"name": fields["name"], "tokens": len(tokens)}
+        return {"name": name, "tokens": len(tokens)}
 
     return WholeReply(call, [job], write)
 
 
-def _words(tokenizer: Tokenizer, tokens: Tokens) -> str:
-    """An excerpt, with a dot in the place of the template's markup."""
-    runs = groupby(tokens, tokenizer.special_tokens.__contains__)
-    texts = [tokenizer.decode(list(run)).strip() for special, run in runs if not special]
-    return " · ".join(filter(None, texts)) + "…" * (len(tokens) == EXCERPT_TOKENS)
+async def _peek(call: Call, prefix: dict[str, int]) -> Peeked:
+    peek = Peek(new_request_id(), call.tenant, prefix["digest"], prefix["length"])
+    return await asyncio.wrap_future(call.service.frontend.router.ask(peek, Peeked))
+
+
+def _in_words(tokenizer: Tokenizer, blocks: list[Block]) -> list[dict[str, Any]]:
+    """A character that two blocks share is shown in the later one."""
+    sequels: defaultdict[int | None, list[Tokens]] = defaultdict(list)  # how each block goes on
+    written = []
+    for block in reversed(blocks):
+        after, goes_on = sequels[block.id], block.end - block.start > len(block.quote)
+        sequels[block.parent].append((block.quote + after[0] if after else block.quote)[:EXCERPT_TOKENS])
+        fields = block._asdict()
+        fields["quote"] = excerpt(tokenizer, fields.pop("before"), block.quote, after, goes_on=goes_on)
+        written.append(fields)
+    return written[::-1]

@@ -1,125 +1,145 @@
-// Keeps the page up to date, and handles the key, the selection and pins.
+// Keeps the page true to the server: its state, the key, and whose text may be shown.
 
+import { clearProblems, withdrawQuestion } from "./actions.js";
 import { drawCharts } from "./charts.js";
-import { describe, drawIcicle } from "./icicle.js";
-import { SOURCES, ask, attempt, bar, duration, element, find, missLine, short, sum, whole } from "./page.js";
-import "./trial.js";
+import { element, find, update } from "./page.js";
+import { drawPins } from "./pins.js";
+import { drawRequests } from "./requests.js";
+import { abandonCalls, ask } from "./server.js";
+import { forgetTree, refreshTree, setCapacity } from "./tree.js";
+import { forgetReply } from "./trial.js";
 
 const PAUSE_MS = 1000;
-const view = { outline: null, capacity: null, selected: null, zoomed: null, pins: null };
-const blockOf = (id) => view.outline.blocks.find((block) => String(block.id) === id);
+const PATIENCE_MS = 3000; // an idle engine reports every second, and the front end answers at once
+const GIVE_UP_MS = 10000; // a connection may have died without a word
 
-async function refreshActivity() {
-  const activity = await ask("POST", "dashboard/activity");
-  view.capacity = activity.capacity;
-  find("main").hidden = false;
-  find("#model").textContent = [activity.model, activity.backend, activity.tenant].filter(Boolean).join(" · ");
-  find("#sign-out").hidden = !activity.tenant;
-  find("#status").className = "";
-  find("#status").textContent = "live";
-  drawCharts(activity);
-  if (find("#recent").contains(getSelection().anchorNode) && !getSelection().isCollapsed) return; // being copied
-  find("#recent").replaceChildren(...activity.recent.map(requestRow));
-  find("#recent-empty").hidden = activity.recent.length > 0;
+const troubles = { server: null, engine: null, cache: null }; // the first one explains the others
+let shown = null; // the tenant and the epoch of the text on the page
+let cacheDueAt = 0;
+let timer;
+const polls = { server: new AbortController(), cache: new AbortController() };
+
+/** Drops the source's answer that is on its way, so that an old one never follows a newer one. */
+async function poll(source, refresh, then) {
+  polls[source].abort();
+  const { signal } = (polls[source] = new AbortController());
+  try {
+    await refresh(signal);
+    report(source, null);
+  } catch (error) {
+    if (error.status === 401) askForKey();
+    else if (error.name !== "AbortError") report(source, error.message);
+  }
+  if (!signal.aborted) then();
 }
 
-function requestRow({ quote, prompt_tokens, cache, first_token_ms, age }) {
-  const reused = sum(SOURCES, (source) => cache[source]);
-  const note = (title, text) => element("span", { className: "muted", title }, text);
-  return element(
-    "li",
-    { className: "request" },
-    element("span", { className: "quote", title: quote }, quote),
-    bar(SOURCES.map((source) => [source, cache[source] / prompt_tokens])),
-    note("Prompt tokens reused", `${whole(reused)} of ${whole(prompt_tokens)}`),
-    note("Time to first token", duration(first_token_ms / 1000)),
-    note("How long ago", duration(Math.ceil(age))),
-    missLine(cache.miss),
+/** The front end answers this by itself, so it goes on while the engine is stuck. A hidden tab asks for nothing. */
+function pollServer() {
+  clearTimeout(timer);
+  if (!document.hidden) poll("server", refreshActivity, () => (timer = setTimeout(pollServer, PAUSE_MS)));
+}
+
+/** A slow answer, as for a huge tree, is asked for less often. */
+function pollCache() {
+  const started = performance.now();
+  const refreshPins = async (signal) => drawPins((await ask("GET", "v1/prefixes", undefined, signal)).data);
+  cacheDueAt = Infinity;
+  poll(
+    "cache",
+    (signal) => Promise.all([refreshTree(signal), refreshPins(signal)]),
+    () => (cacheDueAt = performance.now() + Math.min(4 * (performance.now() - started), 5 * PAUSE_MS)),
   );
 }
 
-async function refreshTree() {
-  const [outline, pins] = await Promise.all([ask("POST", "dashboard/tree"), ask("GET", "v1/prefixes")]);
-  view.outline = outline;
-  drawTree();
-  if (view.pins === JSON.stringify(pins)) return; // or a button could be replaced in the middle of a click
-  view.pins = JSON.stringify(pins);
-  find("#pins ul").replaceChildren(...pins.data.map(pinRow));
-  find("#pins .empty").hidden = pins.data.length > 0;
+async function refreshActivity(signal) {
+  const overdue = setTimeout(report, PATIENCE_MS, "server", "the server does not answer");
+  const limit = AbortSignal.any([signal, AbortSignal.timeout(GIVE_UP_MS)]);
+  const activity = await ask("POST", "dashboard/activity", {}, limit).finally(() => clearTimeout(overdue));
+  const { tenant, epoch, engine } = activity;
+  const stale = troubles.server || epoch !== shown?.epoch;
+  if (tenant !== shown?.tenant) forgetTenant();
+  else if (epoch !== shown.epoch) forgetText();
+  shown = { tenant, epoch };
+  find("#sign-in").hidden = true;
+  find("main").hidden = false;
+  find("#sign-out").hidden = !tenant;
+  const names = [activity.model, activity.backend, tenant].filter(Boolean).map((name) => element("bdi", {}, name));
+  update(find("#model"), ...names.flatMap((name) => [" · ", name]).slice(1));
+  setCapacity(activity.capacity);
+  drawCharts(activity);
+  drawRequests(activity.recent);
+  const silent = 1000 * engine.silent_seconds > PATIENCE_MS;
+  report("engine", engine.ended_because ?? (silent ? `no word from the engine for ${Math.floor(engine.silent_seconds)} s` : null));
+  if (stale || performance.now() >= cacheDueAt) pollCache();
 }
 
-function drawTree() {
-  const { outline, capacity } = view;
-  if (!outline || !capacity) return;
-  const [selected, zoomed] = [blockOf(view.selected), blockOf(view.zoomed)];
-  drawIcicle(find("#icicle"), outline, zoomed, view.selected);
-  find("#tree-empty").hidden = outline.blocks.length > 0;
-  find("#checkpoint-legend").hidden = !outline.blocks.some((block) => block.checkpoints.length);
-  find("#zoom-out").hidden = !zoomed;
-  find("#selection").hidden = !selected;
-  find("#selection .facts").textContent = selected && describe(selected);
-  find("#selection .quote").textContent = selected?.quote.trim();
-  const meters = ["device", "host"].filter((tier) => capacity[tier]).map((tier) => {
-    const used = outline[`${tier}_tokens`];
-    return element("div", {}, tier, bar([[tier, used / capacity[tier]]]), `${short(used)} of ${short(capacity[tier])} tokens`);
-  });
-  find("#meters").replaceChildren(...meters);
+function report(source, trouble) {
+  const current = () => Object.values(troubles).find(Boolean);
+  const before = current();
+  troubles[source] = trouble;
+  if (before && !current()) clearProblems(502, 503, 504);
+  if (source === "server" && !trouble) clearProblems(0, 401);
+  const words = current() ?? (shown ? "live" : "");
+  update(find("#status"), words);
+  find("#status").title = words;
+  document.body.classList.toggle("lost", !!current());
 }
 
-function pinRow({ name, tokens, ttl }) {
-  const onclick = () => attempt(find("#pins"), () => ask("DELETE", `v1/prefixes/${encodeURIComponent(name)}`).then(refreshTree));
-  const facts = `${whole(tokens)} tokens${ttl ? `, ${duration(ttl)}` : ""}`;
-  return element("li", {}, element("b", {}, name), element("span", { className: "muted" }, facts), element("button", { onclick }, "Unpin"));
+/** After a flush or a restart. */
+function forgetText() {
+  withdrawQuestion();
+  forgetTree();
+  forgetReply();
+  drawRequests([]);
+  clearProblems(404);
 }
 
-/** A slow answer, as for a huge tree, is asked for less often. A hidden tab asks for nothing. */
-async function poll(refresh) {
-  const started = performance.now();
-  try {
-    if (!document.hidden) await refresh();
-  } catch (error) {
-    if (error.status === 401) return askForKey();
-    find("#status").className = "lost";
-    find("#status").textContent = error.status ? error.message : "cannot reach the server";
-  }
-  setTimeout(poll, Math.max(PAUSE_MS, 4 * Math.min(performance.now() - started, 5 * PAUSE_MS)), refresh);
+function forgetTenant() {
+  shown = null;
+  abandonCalls();
+  forgetText();
+  drawPins([]);
+  clearProblems();
+  for (const form of document.forms) form.reset();
+  for (const figure of document.querySelectorAll(".figures .card > div, #model, #meters")) figure.replaceChildren();
+  find("main").hidden = find("#sign-out").hidden = true;
 }
 
+/** Polling goes on, since the server may come back with this key, or with none. */
 function askForKey() {
-  find("main").hidden = true;
-  find("#sign-in").hidden = false;
-  find("#sign-in .problem").textContent = sessionStorage.getItem("key") ? "That key is not valid." : "";
-  find("#sign-in input").focus();
+  const form = find("#sign-in");
+  if (form.hidden) {
+    forgetTenant();
+    form.hidden = false;
+    form.elements.key.focus();
+  }
+  update(find("#sign-in .problem"), sessionStorage.getItem("key") && !form.elements.key.value && "That key is not valid.");
+  for (const source of Object.keys(troubles)) report(source, null);
 }
 
-// Reloading leaves nothing of the last tenant's on the page.
 function useKey(key) {
   sessionStorage.setItem("key", key);
-  location.reload();
+  forgetTenant();
+  find("#sign-in").hidden = false;
+  find("#sign-in input").focus();
+  update(find("#sign-in .problem"));
+  report("cache", null);
+  pollServer();
 }
 
-function change(choices) {
-  Object.assign(view, choices);
-  drawTree();
+function refreshAll() {
+  polls.cache.abort();
+  cacheDueAt = 0;
+  pollServer();
 }
 
 find("#sign-in").addEventListener("submit", (event) => {
   event.preventDefault();
   useKey(event.target.elements.key.value.trim());
 });
+find("#sign-in").addEventListener("input", () => update(find("#sign-in .problem")));
 find("#sign-out").addEventListener("click", () => useKey(""));
-find("#icicle").addEventListener("click", ({ target }) => change({ selected: target.closest("button")?.value }));
-find("#zoom-in").addEventListener("click", () => change({ zoomed: view.selected }));
-find("#zoom-out").addEventListener("click", () => change({ zoomed: null }));
-find("#selection").addEventListener("submit", (event) => {
-  event.preventDefault();
-  attempt(event.target, async () => {
-    await ask("POST", "dashboard/pin", { block: Number(view.selected), name: event.target.elements.pin.value });
-    event.target.reset();
-    await refreshTree();
-  });
-});
-addEventListener("resize", drawTree);
+addEventListener("cachechange", refreshAll);
+document.addEventListener("visibilitychange", refreshAll);
 
-await poll(refreshActivity);
-if (find("#sign-in").hidden) poll(refreshTree);
+refreshAll();

@@ -1,6 +1,6 @@
 // The three figures over time.
 
-import { SOURCES, duration, element, find, percent, short, sum } from "./page.js";
+import { SOURCES, duration, element, find, percent, short, sum, update } from "./page.js";
 
 const COLUMNS = 30;
 const cached = (totals) => sum(SOURCES, totals);
@@ -27,8 +27,8 @@ export function drawCharts({ periods, period_seconds, capacity, stores }) {
       const pieces = parts.map(([className, size]) => element("i", { className, style: { height: percent(size / highest) } }));
       return element("div", { title: totals("requests") ? format(value(totals)) : "" }, ...pieces);
     });
-    find(id).replaceChildren(
-      find(`${id} h2`),
+    update(
+      find(`${id} > div`),
       element("p", { className: "figure" }, periods.length ? format(value(all)) : "–", element("small", {}, note)),
       element("div", { className: "chart" }, ...bars),
       element("div", { className: "axis" }, ...axis.map((label) => element("div", {}, label))),

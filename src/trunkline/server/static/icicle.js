@@ -1,21 +1,21 @@
 // The tree: a row for each prompt, and one tall block for what several share.
 
-import { element, percent, sum, whole } from "./page.js";
+import { element, percent, quotation, sum, update, whole } from "./page.js";
 
 const MOST_BLOCKS = 80; // each adds at most one row
-const FULL_PIXELS = 400;
-const ROW_PIXELS = [5, 34];
+const MOST_ROW_PIXELS = 34;
 const LINE_PIXELS = 16;
 
 const favoured = (block) => block.pinned || block.requests > 0;
 // By the square root, so that a short question can be read beside a long document.
 const lengthOf = (block) => Math.sqrt(Math.max(1, block.end - block.start));
 
-/** The weightiest blocks under `top`, as a tree. What is left out under a block becomes one `rest` row. */
-function choose(outline, top) {
+/** The `chosen` and the weightiest blocks under `top`, as a tree. What is left out under a block becomes one `rest` row. */
+function choose(outline, top, chosen) {
+  const rank = (block) => 2 * chosen.has(block.id) + favoured(block);
   const root = { weight: top?.weight ?? outline.tokens, start: 0, end: 0, children: [] };
   const shown = new Map([[top ? "top" : null, root]]);
-  for (const block of outline.blocks.toSorted((a, b) => favoured(b) - favoured(a) || b.weight - a.weight)) {
+  for (const block of outline.blocks.toSorted((a, b) => rank(b) - rank(a) || b.weight - a.weight)) {
     const parent = shown.get(block === top ? "top" : block.parent);
     if (!parent || shown.size > MOST_BLOCKS) continue;
     shown.set(block.id, { ...block, children: [] });
@@ -42,52 +42,71 @@ function place(blocks, left, firstRow, placed) {
   return row - firstRow;
 }
 
-function contents(block, widthPixels, heightPixels) {
+function contents(block, widthPixels, heightPixels, selectionEnd) {
   const lines = Math.floor((heightPixels - 4) / LINE_PIXELS);
-  const words = block.rest ? [`${whole(block.rest)} more tokens`] : [element("b", {}, whole(block.end - block.start)), ` ${block.quote}`];
-  const style = { webkitLineClamp: widthPixels > 90 ? lines : 1 };
-  const label = lines > 0 && widthPixels > 40 && element("span", { style }, ...(widthPixels > 76 ? words : words.slice(0, 1)));
+  const style = { webkitLineClamp: widthPixels > 120 ? lines : 1 };
+  const words = block.rest
+    ? [quotation(`${whole(block.rest)} more tokens`, style)]
+    : [element("b", {}, whole(block.end - block.start)), widthPixels > 76 && quotation(block.quote, style)];
+  const label = lines > 0 && widthPixels > 40 && element("span", {}, ...words);
   if (block.rest) return [label];
   const share = (position) => percent((position - block.start) / (block.end - block.start));
   return [
     block.frontier < block.end && block.requests > 0 && element("i", { className: "unwritten", style: { left: share(block.frontier) } }),
     ...block.checkpoints.map((position) => element("i", { className: "checkpoint", style: { left: share(position) } })),
     label,
+    selectionEnd < block.end && element("i", { className: "unselected", style: { left: share(selectionEnd) } }),
   ];
 }
 
-/** Blocks keep their elements from one drawing to the next, and so their focus. */
-export function drawIcicle(container, outline, top, selectedId) {
+/** A block and those above it, by id. */
+function lineage(outline, id) {
+  const blocks = new Map();
+  for (const block of outline.blocks.toReversed()) {
+    if (block.id !== id) continue;
+    blocks.set(id, block);
+    id = block.parent;
+  }
+  return blocks;
+}
+
+/**
+ * Blocks keep their elements from one drawing to the next, and so their focus.
+ * `selection` runs from `start` to `end`, which lies in its `holder`. Since it was made, blocks may have split or grown.
+ */
+export function drawIcicle(container, outline, top, selection) {
   const placed = [];
-  const rows = place(choose(outline, top).children, 0, 0, placed);
+  const toSelection = lineage(outline, selection?.holder.id);
+  const toFocus = lineage(outline, container.contains(document.activeElement) && Number(document.activeElement.value));
+  const rows = place(choose(outline, top, new Map([...toSelection, ...toFocus])).children, 0, 0, placed);
   const length = Math.max(...placed.map((block) => block.left + lengthOf(block)));
-  const rowPixels = Math.round(Math.max(ROW_PIXELS[0], Math.min(FULL_PIXELS / rows, ROW_PIXELS[1])));
+  const rowPixels = Math.min(container.clientHeight / rows, MOST_ROW_PIXELS);
   const fullWidth = container.clientWidth;
   const unused = new Map([...container.children].map((button) => [button.value, button]));
   for (const block of placed) {
     const id = String(block.id);
     const button = unused.get(id) ?? container.appendChild(element("button", { value: id, disabled: !!block.rest }));
     const [width, height] = [lengthOf(block) / length, block.rows * rowPixels];
-    const marks = { rest: block.rest, pinned: block.pinned, held: block.requests, selected: id === selectedId, thin: height < 12 };
+    const selected = toSelection.has(block.id) && block.end > selection.start;
+    const marks = { rest: block.rest, pinned: block.pinned, held: block.requests, selected, thin: height < 12 };
     unused.delete(id);
     button.className = ["block", block.tier ?? "", ...Object.keys(marks).filter((name) => marks[name])].join(" ");
-    button.title = block.rest ? `${whole(block.rest)} more tokens` : `${describe(block)}\n${block.quote}`;
+    button.title = block.rest ? `${whole(block.rest)} more tokens` : `${describe(block)}\n\u2068${block.quote}\u2069`;
     Object.assign(button.style, {
       left: percent(block.left / length),
       width: percent(width),
       top: `${block.row * rowPixels}px`,
       height: `${height}px`,
     });
-    button.replaceChildren(...contents(block, width * fullWidth, height).filter(Boolean));
+    update(button, ...contents(block, width * fullWidth, height, selected ? selection.end : block.end));
   }
   unused.forEach((button) => button.remove());
-  container.style.height = `${rows * rowPixels}px`;
 }
 
 export function describe(block) {
   return [
     `Tokens ${whole(block.start)} to ${whole(block.end)}`,
-    block.tier === "nowhere" ? "not in memory" : `on the ${block.tier}`,
+    { device: "on the device", host: "on the host", nowhere: "not in memory", gone: "no longer cached" }[block.tier],
     block.pinned && "pinned",
     block.requests > 0 && "in use",
     block.salted && "under a cache_salt",

@@ -14,6 +14,18 @@ export function element(tag, { style, ...properties }, ...children) {
   return made;
 }
 
+/** As `replaceChildren`, but what has not changed stays, and so does text that the user has selected in it. */
+export function update(parent, ...children) {
+  const nodes = children.filter(Boolean).map((child) => (child instanceof Node ? child : new Text(child)));
+  for (const [index, node] of nodes.entries()) {
+    const old = parent.childNodes[index];
+    if (!old) parent.append(node);
+    else if (old instanceof Element && old.cloneNode().isEqualNode(node.cloneNode())) update(old, ...node.childNodes);
+    else if (!old.isEqualNode(node)) old.replaceWith(node);
+  }
+  while (parent.childNodes.length > nodes.length) parent.lastChild.remove();
+}
+
 export function duration(seconds) {
   if (seconds < 1) return `${Math.round(1000 * seconds)} ms`;
   if (seconds < 90) return `${Number(seconds.toFixed(1))} s`;
@@ -26,32 +38,30 @@ export function bar(shares) {
   return element("div", { className: "bar" }, ...parts);
 }
 
+/**
+ * An excerpt as a paragraph of its own, which no control character in it can reach out of.
+ * Each of its lines and turns reads in its own direction, and the longest gives the paragraph's.
+ */
+export function quotation(text, style) {
+  const pieces = text.split(/( · |\n)/);
+  const lengths = pieces.map((piece, index) => (index % 2 ? 0 : piece.length));
+  const longest = lengths.indexOf(Math.max(...lengths));
+  const parts = pieces.map((piece, index) => (index % 2 ? piece : element(index === longest ? "span" : "bdi", {}, piece)));
+  return element("div", { className: "quote", dir: "auto", style }, ...parts);
+}
+
+const QUOTED = /('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")/;
+const ESCAPE = /(\\(?:x..|u.{4}|U.{8}|.))/;
+
+/** The server's own words, with what they quote in its own direction. It has escaped the control characters. */
+export function sentence(text) {
+  const alternate = (parts, odd) => parts.flatMap((part, index) => (index % 2 ? odd(part) : part));
+  const inside = (quoted) => alternate(quoted.split(ESCAPE), (escape) => element("bdi", {}, escape));
+  return alternate(text.split(QUOTED), (quoted) => [quoted[0], element("bdi", {}, ...inside(quoted.slice(1, -1))), quoted[0]]);
+}
+
 export function missLine(miss) {
   if (!miss) return null;
   const label = `${miss.reason.replace("_", " ")} at ${whole(miss.at_token)}`;
-  return element("p", { className: "miss" }, element("b", { className: miss.reason }, label), miss.detail);
-}
-
-export async function call(method, path, body, signal) {
-  const headers = { "content-type": "application/json" };
-  const key = sessionStorage.getItem("key");
-  // A header holds bytes, and the server reads a key's as UTF-8.
-  if (key) headers["x-api-key"] = String.fromCharCode(...new TextEncoder().encode(key));
-  const response = await fetch(path, { method, headers, body: JSON.stringify(body), signal });
-  if (response.ok) return response;
-  const reply = await response.json().catch(() => ({}));
-  throw Object.assign(new Error(reply.error?.message ?? response.statusText), { status: response.status });
-}
-
-export const ask = async (...request) => (await call(...request)).json();
-
-/** Runs a user's action, and shows its failure inside `section`. */
-export async function attempt(section, action) {
-  const problem = section.querySelector(".problem");
-  problem.textContent = "";
-  try {
-    await action();
-  } catch (error) {
-    if (error.name !== "AbortError") problem.textContent = error.message;
-  }
+  return element("p", { className: "miss" }, element("b", { className: miss.reason }, label), ...sentence(miss.detail));
 }

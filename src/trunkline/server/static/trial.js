@@ -1,20 +1,28 @@
 // The box to try a prompt.
 
-import { SOURCES, ask, attempt, bar, call, element, find, missLine, sum, whole } from "./page.js";
+import { attempt, clear } from "./actions.js";
+import { SOURCES, bar, element, find, missLine, sum, whole } from "./page.js";
+import { ask, call, lost } from "./server.js";
 
 const form = find("#trial");
+const problem = find("#trial .problem");
 let running = new AbortController();
 
+export function forgetReply() {
+  running.abort();
+  find("#reply").replaceChildren();
+  find("#verdict").replaceChildren();
+}
+
+form.addEventListener("input", () => clear(problem));
 form.addEventListener("submit", (event) => {
   event.preventDefault();
-  running.abort();
+  forgetReply();
   running = new AbortController();
   const { system, prompt, raw } = Object.fromEntries(new FormData(form));
   const messages = [system && { role: "system", content: system }, { role: "user", content: prompt }].filter(Boolean);
   const body = raw ? { prompt: [system, prompt].filter(Boolean).join("\n") } : { messages };
-  find("#reply").replaceChildren();
-  find("#verdict").replaceChildren();
-  attempt(form, () => (event.submitter?.value === "explain" ? explain : send)(body, running.signal));
+  attempt(problem, () => (event.submitter?.value === "explain" ? explain : send)(body, running.signal));
 });
 
 async function explain(body, signal) {
@@ -35,7 +43,8 @@ async function send(body, signal) {
 async function* events(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unfinished = "";
-  for (let chunk = await reader.read(); !chunk.done; chunk = await reader.read()) {
+  const read = () => reader.read().catch(lost);
+  for (let chunk = await read(); !chunk.done; chunk = await read()) {
     const lines = (unfinished + chunk.value).split("\n");
     unfinished = lines.pop();
     yield* lines.filter((line) => line.startsWith("data: {")).map((line) => JSON.parse(line.slice("data:".length)));

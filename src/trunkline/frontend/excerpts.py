@@ -1,0 +1,74 @@
+"""Turns a run of tokens into whole characters, for people to read.
+
+A character here is what a reader takes for one, a grapheme cluster: a letter with its marks, a flag, a
+joined emoji. Tokens may part anywhere inside it. A byte that belongs to no character is kept as a surrogate.
+"""
+
+import codecs
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import accumulate
+
+import regex
+
+from trunkline.records import Tokens
+from trunkline.text.tokenizer import Tokenizer
+
+CHARACTER = regex.compile(r"\X")
+_UNFINISHED_EMOJI = regex.compile(r"\p{Extended_Pictographic}.*\u200d|\p{Regional_Indicator}")
+_STRAY_BYTE = regex.compile("[\udc80-\udcff]")
+_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
+_LOOK_AHEAD_TOKENS = 4  # they hold a whole code point, which tells whether the character before it has ended
+_MARKUP = "\x1e"  # stands for a special token. Nothing combines with a control character.
+
+
+def spell(tokenizer: Tokenizer, tokens: Sequence[int]) -> bytes:
+    return b"".join(map(tokenizer.token_bytes, tokens))
+
+
+def whole_characters(data: bytes, *, goes_on: bool) -> list[str]:
+    """Leaves out a last one that is unfinished, or that may be so because the text `goes_on`."""
+    text, _ = codecs.utf_8_decode(data, "surrogateescape", False)
+    characters = list(text) if text.isascii() and "\r" not in text else CHARACTER.findall(text)
+    if characters and (goes_on or _UNFINISHED_EMOJI.fullmatch(characters[-1])):
+        characters.pop()
+    return characters
+
+
+def without_broken_start(data: bytes) -> bytes:
+    return data.lstrip(_CONTINUATION_BYTES)
+
+
+def escape_stray_bytes(text: str) -> str:
+    """Writes them as Python does, `\\xe2`."""
+    return _STRAY_BYTE.sub(lambda stray: f"\\x{ord(stray[0]) & 0xFF:02x}", text)
+
+
+def cut_characters(lead: bytes, own: bytes, sequels: Sequence[bytes] = (), *, goes_on: bool) -> list[str]:
+    """The characters that end within `own`. It comes after `lead`, and any of `sequels` may follow it."""
+    lead = without_broken_start(lead)
+    readings = []
+    for sequel in sequels or [b""]:
+        characters = whole_characters(lead + own + sequel, goes_on=goes_on)
+        ends = list(accumulate(len(character.encode(errors="surrogateescape")) for character in characters))
+        readings.append(characters[bisect_right(ends, len(lead)) : bisect_right(ends, len(lead + own))])
+    return max(readings, key=len)
+
+
+def excerpt(
+    tokenizer: Tokenizer, before: Tokens, tokens: Tokens, sequels: Sequence[Tokens] = (), *, goes_on: bool
+) -> str:
+    """The words of `tokens`, with a dot in the place of the template's markup."""
+
+    def spell_words(run: Tokens) -> bytes:
+        special = tokenizer.special_tokens
+        return b"".join(
+            _MARKUP.encode() if token in special else tokenizer.token_bytes(token) for token in run
+        )
+
+    if goes_on:
+        tokens, sequels = tokens[:-_LOOK_AHEAD_TOKENS], [tokens[-_LOOK_AHEAD_TOKENS:]]
+    after = [spell_words(sequel) for sequel in sequels]
+    text = "".join(cut_characters(spell_words(before), spell_words(tokens), after, goes_on=goes_on))
+    words = " · ".join(filter(None, (part.strip() for part in text.split(_MARKUP))))
+    return escape_stray_bytes(words) + "…" * goes_on

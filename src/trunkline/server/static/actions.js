@@ -1,0 +1,70 @@
+// What every action of the user's goes through: it happens once, asks before it destroys, and shows its failure.
+
+import { find, sentence, update } from "./page.js";
+
+const dialog = find("dialog");
+
+// Whatever is under the pointer or has the focus by then was not what a second click or a held key was meant for.
+addEventListener("click", (event) => event.detail > 1 && event.target.closest("button") && swallow(event), true);
+addEventListener("keydown", (event) => event.repeat && event.key === "Enter" && !event.target.closest("textarea") && swallow(event), true);
+addEventListener("mousedown", (event) => event.detail > 1 && dialog.open && event.preventDefault(), true);
+
+function swallow(event) {
+  event.preventDefault();
+  event.stopPropagation();
+}
+
+/** Whether the user agrees. Unlike the browser's own `confirm`, it leaves the page running. */
+export function agreed(question, subject, consequence, verb) {
+  if (dialog.open) return Promise.resolve(false);
+  update(find("dialog h2"), question);
+  update(find("dialog .name"), subject);
+  update(find("dialog .consequence"), consequence);
+  update(find("dialog [value=yes]"), verb);
+  dialog.returnValue = "";
+  dialog.showModal();
+  return new Promise((resolve) => {
+    const answer = () => {
+      update(find("dialog .name"));
+      resolve(dialog.returnValue === "yes");
+    };
+    dialog.addEventListener("close", answer, { once: true });
+  });
+}
+
+export const withdrawQuestion = () => dialog.close();
+export const isAsking = () => dialog.open;
+
+for (const button of dialog.querySelectorAll("button")) button.addEventListener("click", () => dialog.close(button.value));
+
+/** Runs `action` unless `control` is still busy with the last one. A failure is shown in `problem`. */
+export async function once(control, problem, action) {
+  if (control.ariaDisabled) return;
+  control.ariaDisabled = "true"; // `disabled` would take the focus away
+  await attempt(problem, action);
+  control.ariaDisabled = null;
+}
+
+export async function attempt(problem, action) {
+  clear(problem);
+  try {
+    await action();
+  } catch (error) {
+    if (error.name === "AbortError") return;
+    problem.dataset.status = error.status;
+    problem.title = error.message;
+    update(problem, ...sentence(error.message));
+  }
+}
+
+export function clear(problem) {
+  problem.replaceChildren();
+  problem.title = problem.dataset.status = "";
+}
+
+/** Clears the failures that had one of these HTTP statuses, or all, since their cause has gone. */
+export function clearProblems(...statuses) {
+  for (const problem of document.querySelectorAll("main .problem")) {
+    if (!statuses.length || statuses.map(String).includes(problem.dataset.status)) clear(problem);
+  }
+}

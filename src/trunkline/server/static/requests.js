@@ -1,0 +1,35 @@
+// The list of recent requests.
+
+import { SOURCES, bar, duration, element, find, missLine, quotation, sum, update, whole } from "./page.js";
+
+const list = find("#recent");
+const rows = new Map(); // by the request's number. A row stays, so its text can be copied while others arrive.
+
+export function drawRequests(recent) {
+  const numbers = new Set(recent.map(({ number }) => number));
+  for (const [number, row] of rows) {
+    if (numbers.has(number)) continue;
+    row.remove();
+    rows.delete(number);
+  }
+  let below = null;
+  for (const request of recent.toReversed()) {
+    if (!rows.has(request.number)) rows.set(request.number, list.insertBefore(element("li", { className: "request", role: "row" }), below));
+    below = rows.get(request.number);
+    update(below, ...cells(request));
+  }
+  find("#recent-empty").hidden = recent.length > 0;
+}
+
+function cells({ quote, prompt_tokens, cache, first_token_ms, age }) {
+  const reused = sum(SOURCES, (source) => cache[source]);
+  const figure = (text) => element("span", { className: "muted" }, text);
+  return [
+    Object.assign(quotation(quote), { title: quote }),
+    bar(SOURCES.map((source) => [source, cache[source] / prompt_tokens])),
+    figure(`${whole(reused)} of ${whole(prompt_tokens)}`),
+    figure(duration(first_token_ms / 1000)),
+    figure(duration(Math.ceil(age))),
+    missLine(cache.miss),
+  ].map((cell) => cell && Object.assign(cell, { role: "cell" }));
+}
