@@ -44,13 +44,15 @@ class EngineClient:
                 stdin=subprocess.DEVNULL,
             )
         self._connection = Connection(near.detach())
-        self._connection.send((settings, folder))
+        self._order = settings, folder
         self._ready = False
         self._outbox: queue.SimpleQueue[Command] = queue.SimpleQueue()
         threading.Thread(target=self._forward_commands, name="trunkline-send", daemon=True).start()
 
     def wait_until_ready(self) -> EngineInfo:
+        """Until now the engine only imports, so a caller that finds a fault first has downloaded nothing."""
         try:
+            self._connection.send(self._order)
             answer: EngineInfo | StartupError = self._connection.recv()
         except (EOFError, OSError):
             raise StartupError(f"{self._epitaph()} while starting") from None

@@ -46,7 +46,7 @@ class Frontend:
 def start_frontend(settings: Settings) -> Frontend:
     prefixes = _read_pin_files(settings.pin)
     dummy = settings.load_format == "dummy"
-    folder = locate_model(settings.model, weights=not dummy)
+    folder = locate_model(settings.model, weights=False)  # the engine fetches those, if it takes the model
     engine = EngineClient(settings, folder)
     try:
         tokenizer = load_tokenizer(folder, required=not dummy)
