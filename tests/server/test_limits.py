@@ -141,3 +141,26 @@ def test_a_client_that_reads_slowly_keeps_its_connection():
 def test_tokenize_names_its_own_limit(server):
     error = server.post("/tokenize", status=400, prompt="a b " * 200_000)["error"]
     assert error["message"].endswith("where the limit is 262144")
+
+
+MANY = [1] * 2**17
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "named"),
+    [
+        ("/tokenize", {"prompt": MANY * 3}, "prompt"),
+        ("/v1/completions", {"prompt": "hi", "stop_token_ids": MANY * 5}, "stop_token_ids"),
+        ("/v1/responses", {"input": "hi", "metadata": {"a": MANY}}, "metadata"),
+        (
+            "/v1/responses",
+            {"input": [{"type": "function_call", "call_id": "1", "name": "f", "arguments": str(MANY * 3)}]},
+            "input[0].arguments",
+        ),
+    ],
+    ids=["ids", "stop tokens", "metadata", "arguments"],
+)
+def test_a_value_that_one_call_would_take_long_over_is_refused(server, path, body, named):
+    error = server.post(path, status=400, **body)["error"]
+    assert error["param"] == named
+    assert "limit" in error["message"]

@@ -27,7 +27,7 @@ MAX_MESSAGES = 2**16
 BREAKPOINT_TTL_SECONDS = 1800.0
 _BREAKPOINTS_BY_MODE = {"implicit": 3, "explicit": 4}  # the latest so many count
 # Some agents open their system prompt with this line, and change it in every request.
-_BILLING_LINE = re.compile(r"\s*x-anthropic-billing-header:[^\n]*[\r\n]*", re.IGNORECASE)
+_BILLING_LINE = re.compile(r"\s{0,1024}x-anthropic-billing-header:[^\n]*[\r\n]*", re.IGNORECASE)
 
 
 class CacheMark(NamedTuple):

@@ -1,6 +1,6 @@
 """Kinds of field. One declaration both checks a caller's value and describes it in the OpenAPI spec."""
 
-import contextlib
+import itertools
 import re
 import reprlib
 from array import array
@@ -11,6 +11,9 @@ from typing import Any, NamedTuple, NoReturn
 from trunkline.errors import RequestError
 
 INT32_MAX = 2**31 - 1
+# No other thread runs during one call of a built-in, so a long value is checked in slices of this length.
+_SLICE = 2**16
+_MAX_FREE_VALUES, _MAX_FREE_CHARS = 2**17, 2**23
 _SECONDS_BY_UNIT = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _DURATION = r"^\s*([0-9]{1,9}(?:\.[0-9]+)?) ?([smhdSMHD]?)\s*$"
 
@@ -20,9 +23,15 @@ class Kind(NamedTuple):
     schema: dict[str, Any] | None  # None if every value is refused
 
 
+class _ShortRepr(reprlib.Repr):
+    def repr_dict(self, value: dict[Any, Any], level: int) -> str:
+        """The base class would sort all of its keys first."""
+        return super().repr_dict(dict(itertools.islice(value.items(), self.maxdict + 1)), level)
+
+
 def refuse(name: str, expected: str, value: Any) -> NoReturn:
     try:
-        shown = reprlib.repr(value)
+        shown = _ShortRepr().repr(value)
     except ValueError:  # Python will not print an integer of thousands of digits
         shown = "a huge number"
     raise RequestError(f"{name or 'the body'} must be {expected}, not {shown}", name or None)
@@ -58,7 +67,8 @@ def string(shortest: int = 0, longest: int | None = None) -> Kind:
         if longest is not None and not shortest <= len(value) <= longest:
             refuse(name, f"{shortest} to {longest} characters long", value)
         try:
-            value.encode()
+            for start in range(0, 0 if value.isascii() else len(value), _SLICE):
+                value[start : start + _SLICE].encode()
         except UnicodeEncodeError:
             refuse(name, "valid Unicode, without lone surrogates", value)
         return str(value)
@@ -214,19 +224,38 @@ def _check_object(value: Any, name: str) -> Mapping[str, Any]:
 
 
 def _check_token_ids(value: Any, name: str) -> "array[int]":
-    # No loop in Python: a prompt may hold a million ids.
-    with contextlib.suppress(TypeError, OverflowError):
-        if (
-            isinstance(value, Collection)
-            and not isinstance(value, str | bytes | Mapping)
-            and bool not in set(map(type, value))
-        ):
-            return array("i", value)
-    refuse(name, "a list of token ids", value)
+    if not isinstance(value, Collection) or isinstance(value, str | bytes | Mapping):
+        refuse(name, "a list of token ids", value)
+    tokens = array("i")
+    try:
+        items = iter(value)
+        while ids := list(itertools.islice(items, _SLICE)):
+            if bool in set(map(type, ids)):
+                raise TypeError
+            tokens.fromlist(ids)
+    except (TypeError, OverflowError):
+        refuse(name, "a list of token ids", value)
+    return tokens
+
+
+def check_free_json(value: Any, name: str) -> Any:
+    """Bounds a value of any shape that is kept as it is, since it is written out and freed in one call."""
+    values, chars, unread = 0, 0, [value]
+    while unread and chars <= _MAX_FREE_CHARS:
+        item = unread.pop()
+        if isinstance(item, str):
+            chars += len(item)
+        elif isinstance(item, list | tuple | dict):
+            if (values := values + len(item)) > _MAX_FREE_VALUES:
+                raise RequestError(f"{name} is too long: the limit is {_MAX_FREE_VALUES} values", name)
+            unread += [*item, *item.values()] if isinstance(item, dict) else item
+    if chars > _MAX_FREE_CHARS:
+        raise RequestError(f"{name} is too long: the limit is {_MAX_FREE_CHARS} characters", name)
+    return value
 
 
 def _check_duration(value: str, name: str) -> float:
-    match = re.search(_DURATION, value)
+    match = re.match(_DURATION, value) if len(value) < _SLICE else None
     if match is None:
         refuse(name, "seconds, or a duration such as '5m' or '1h'", value)
     return float(match[1]) * _SECONDS_BY_UNIT[match[2].lower()]
@@ -236,5 +265,6 @@ SECONDS = number(0, INT32_MAX)
 DURATION = string_or(Kind(_check_duration, {"type": "string", "pattern": _DURATION}), SECONDS)
 BOOLEAN = Kind(_check_boolean, {"type": "boolean"})
 OBJECT = Kind(_check_object, {"type": "object"})
+FREE_OBJECT = Kind(lambda value, name: check_free_json(_check_object(value, name), name), OBJECT.schema)
 STRING = string()
 TOKEN_IDS = Kind(_check_token_ids, {"type": "array", "items": {"type": "integer", "minimum": 0}})

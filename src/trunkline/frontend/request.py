@@ -41,7 +41,8 @@ _MAX_CHOICES_IN_ALL = 4096
 _MAX_LISTED_IN_ALL = 2**21  # biases or stop tokens, of which the engine holds a copy for each choice
 
 _BIAS = number(-100, 100)
-_BIASES = object_of(2**19)  # twice the largest vocabulary
+_MAX_LISTED = 2**19  # twice the largest vocabulary
+_BIASES = object_of(_MAX_LISTED)
 _STOP = string(0, 1024)
 _STOPS = string_or(converted(_STOP, lambda stop: [stop]), list_of(_STOP, 0, 256))
 
@@ -53,6 +54,12 @@ def _check_logit_bias(value: Any, name: str) -> dict[int, float]:
             refuse(name, "keyed by token ids", token)
         biases[int(token)] = _BIAS.check(bias, f"{name}.{token}")
     return biases
+
+
+def _check_stop_tokens(value: Any, name: str) -> Any:
+    if len(tokens := TOKEN_IDS.check(value, name)) > _MAX_LISTED:
+        raise RequestError(f"{name} has {len(tokens)} entries, past the limit of {_MAX_LISTED}", name)
+    return tokens
 
 
 _LOGIT_BIAS = Kind(
@@ -96,7 +103,7 @@ class Options:
     repetition_penalty: Annotated[float | None, number(0.01, 100)] = None
     logit_bias: Annotated[Mapping[int, float], _LOGIT_BIAS] = field(default_factory=dict)
     stop: Annotated[Sequence[str], converted(_STOPS, lambda stops: [stop for stop in stops if stop])] = ()
-    stop_token_ids: Annotated[Sequence[int], TOKEN_IDS] = ()
+    stop_token_ids: Annotated[Sequence[int], Kind(_check_stop_tokens, TOKEN_IDS.schema)] = ()
     include_stop_str_in_output: Annotated[bool, BOOLEAN] = False
     ignore_eos: Annotated[bool, BOOLEAN] = False
     add_special_tokens: Annotated[bool, BOOLEAN] = True  # to text prompts; a chat template writes its own

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from trunkline.errors import RequestError
 from trunkline.frontend.fields import (
     BOOLEAN,
+    FREE_OBJECT,
     OBJECT,
     STRING,
     Kind,
@@ -22,6 +23,7 @@ from trunkline.frontend.fields import (
 from trunkline.text.calls import Call
 
 MAX_TOOLS = 1024
+_MAX_ARGUMENT_SEPARATORS = 2**18
 
 TOOL_NAME = matching(r"[\w.-]{1,128}", "1 to 128 letters, digits, dots, dashes or underscores")
 _PARAMETER_FIELDS = record(
@@ -58,12 +60,25 @@ TOOL_CHOICE = string_or(
         default="function",
     ),
 )
+
+
+def _check_arguments(value: Any, name: str) -> Any:
+    """A template may need them parsed, which is one call."""
+    text = STRING.check(value, name)
+    separators = sum(text.count(sign) for sign in ",[{")
+    if separators > _MAX_ARGUMENT_SEPARATORS:
+        limit = f"{_MAX_ARGUMENT_SEPARATORS} commas and opening brackets"
+        raise RequestError(f"{name} is too long: the limit is {limit}", name)
+    return text
+
+
+ARGUMENTS = Kind(_check_arguments, STRING.schema)
 CALL = converted(
     record(
         {
             "id": STRING,
             "type": one_of("function"),
-            "function": record({"name": STRING, "arguments": STRING}, ["name"]),
+            "function": record({"name": STRING, "arguments": ARGUMENTS}, ["name"]),
         },
         ["id", "function"],
     ),
@@ -75,13 +90,15 @@ def response_format(json_schema: Kind) -> Kind:
     """Checks into a JSON schema, or None for free text. Protocols differ in where the schema lies."""
     kinds = {
         "text": converted(OBJECT, lambda _: None),
-        "json_object": converted(record({"schema": OBJECT}), lambda it: it.get("schema", {"type": "object"})),
+        "json_object": converted(
+            record({"schema": FREE_OBJECT}), lambda it: it.get("schema", {"type": "object"})
+        ),
         "json_schema": json_schema,
     }
     return variant("type", kinds, default="text")
 
 
-HOLDS_SCHEMA = _inside("schema", OBJECT)
+HOLDS_SCHEMA = _inside("schema", FREE_OBJECT)
 RESPONSE_FORMAT = response_format(_inside("json_schema", HOLDS_SCHEMA))
 
 

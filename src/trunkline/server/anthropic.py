@@ -19,9 +19,11 @@ from trunkline.frontend.conversation import (
 )
 from trunkline.frontend.fields import (
     BOOLEAN,
+    FREE_OBJECT,
     OBJECT,
     STRING,
     Kind,
+    check_free_json,
     converted,
     integer,
     list_of,
@@ -88,17 +90,20 @@ _MESSAGE = variant(
             text=TEXT_PART,
             thinking=_block({"thinking": STRING}, "thinking"),
             redacted_thinking=_block({}),
-            tool_use=_block({"id": STRING, "name": STRING, "input": OBJECT}, "id", "name", "input"),
+            tool_use=_block({"id": STRING, "name": STRING, "input": FREE_OBJECT}, "id", "name", "input"),
         ),
     },
 )
+_EXAMPLES = list_of(OBJECT, 0, 256)
 _TOOL = record(
     {
         "type": one_of("custom"),
         "name": TOOL_NAME,
         "description": STRING,
         "input_schema": PARAMETERS,
-        "input_examples": list_of(OBJECT, 0, 256),
+        "input_examples": Kind(
+            lambda value, name: check_free_json(_EXAMPLES.check(value, name), name), _EXAMPLES.schema
+        ),
         "strict": BOOLEAN,
         "cache_control": CACHE_CONTROL,
     },

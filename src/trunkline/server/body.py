@@ -1,26 +1,25 @@
 """Reads a request's JSON body, within limits, and without holding up the streams."""
 
 import asyncio
-import codecs
 import contextlib
 import re
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from typing import Any, TypeVar
 
-import pydantic_core
 from fastapi import HTTPException, Request
 from starlette.requests import ClientDisconnect
 
-from trunkline.errors import RequestError
+from trunkline.errors import RequestError, TrunklineError
+from trunkline.server.json_reader import Document
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_HELD_BYTES = 512 * 2**20  # of one tenant's bodies that are arriving, or waiting to be tokenized
-_MAX_CONTAINERS = 2**20  # parsed, a body of empty lists takes twenty times its size
-_MAX_KEYS = 2**20  # no other thread runs while they are parsed
 _LARGE_BYTES = 2**20  # tokenizing takes hundreds of times a text's size, so these take turns
 _INLINE_BYTES = 2048  # tokenized in about a millisecond
-_MAY_HOLD_SCHEMA = re.compile(rb'schema"|parameters"|\\u00[67]')  # a short one can be slow to check
+_INLINE_STRINGS_AND_LISTS = 64  # each may be a prompt
+# However short, a chat runs a template and a schema is compiled. Any key may be spelled with escapes.
+_MAY_BE_SLOW = re.compile(rb'(?:messages|input|schema|parameters)"|\\u00[67]')
 
 _T = TypeVar("_T")
 
@@ -32,11 +31,13 @@ class BodyReader:
 
     async def read(self, http: Request, tenant: str, translate: Callable[[Any], _T]) -> _T:
         """Gives the parsed body to `translate`: on another thread, if that could take long."""
+        if http.headers.get("content-encoding", "identity").lower() != "identity":
+            raise RequestError("Content-Encoding is not supported: send the body uncompressed")
         async with self.receive(http, tenant) as body:
-            if len(body) <= _INLINE_BYTES and not _MAY_HOLD_SCHEMA.search(body):
-                return translate(_parse(body))
+            if _is_quick(body):
+                return _translate(body, translate)
             async with self._turns if len(body) > _LARGE_BYTES else contextlib.nullcontext():
-                return await asyncio.to_thread(lambda: translate(_parse(body)))
+                return await asyncio.to_thread(_translate, body, translate)
 
     @contextlib.asynccontextmanager
     async def receive(self, http: Request, tenant: str) -> AsyncIterator[bytearray]:
@@ -64,13 +65,21 @@ def _check_size(size_bytes: int) -> None:
         raise HTTPException(413, f"the body is over the limit of {MAX_BODY_BYTES >> 20} MiB")
 
 
-def _parse(body: bytearray) -> Any:
-    if body.count(b"[") + body.count(b"{") > _MAX_CONTAINERS:
-        raise RequestError(f"the body has more than {_MAX_CONTAINERS} opening brackets")
-    if body.count(b'":') - body.count(b'\\":') > _MAX_KEYS:
-        raise RequestError(f"the body has more than {_MAX_KEYS} keys")
+def _is_quick(body: bytearray) -> bool:
+    return (
+        len(body) <= _INLINE_BYTES
+        and body.count(b'"') // 2 + body.count(b"[") <= _INLINE_STRINGS_AND_LISTS
+        and not _MAY_BE_SLOW.search(body)
+    )
+
+
+def _translate(body: bytearray, translate: Callable[[Any], _T]) -> _T:
+    document = Document(body)
     try:
-        # Unlike the standard parser, this one refuses lone surrogates, and nesting that would overflow later.
-        return pydantic_core.from_json(body.removeprefix(codecs.BOM_UTF8))
-    except ValueError as error:
-        raise RequestError(f"the body is not valid JSON: {error}") from None
+        return translate(document.parse())
+    except (TrunklineError, HTTPException) as error:
+        # Its frames would hold the parsed body, and let go of it all at once on the event loop.
+        error.__traceback__ = error.__context__ = error.__cause__ = None
+        raise
+    finally:
+        document.free()

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from starlette.responses import Response
@@ -14,10 +14,13 @@ from trunkline.frontend.generation import Generation
 from trunkline.frontend.prepare import Job
 from trunkline.frontend.request import error_in
 from trunkline.messages import Event, Generated, Prefilled, Progress
+from trunkline.server.errors import as_answerable
 from trunkline.server.service import Call
-from trunkline.server.writer import Writer, to_json
+from trunkline.server.writer import Writer, json_pieces
 
 KEEP_ALIVE_SECONDS = 5.0
+_TURN_SECONDS = 0.002  # for which one request keeps the event loop
+_WRITE_BYTES = 2**18
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -30,7 +33,10 @@ def reply(call: Call, jobs: Sequence[Job], writer: Writer, *, stream: bool) -> R
 
 
 class _Exchange(Response, ABC):
-    """Whichever way it ends, the client's hanging up included, no job stays in the engine."""
+    """Whichever way it ends, the client's hanging up included, no job stays in the engine.
+
+    Work that grows with the prompts or the reply is done in short turns, and the other streams go on between.
+    """
 
     def __init__(self, call: Call, jobs: Sequence[Job]) -> None:
         super().__init__()
@@ -43,28 +49,80 @@ class _Exchange(Response, ABC):
         self._hung_up = False
         self._wake = asyncio.Event()
         self._last_token_times: dict[tuple[int, int], float] = {}
+        self._turn_end = 0.0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         read_ahead = self._call.service.frontend.read_ahead
-        with read_ahead.paused():
-            await self._run(scope, receive, send)
-            if self._open_generations == 0 and self._error is None:
-                read_ahead.offer(self._generations[-1])
+        try:
+            with read_ahead.paused():
+                await self._run(receive, send)
+                if self._open_generations == 0 and self._error is None:
+                    read_ahead.offer(self._generations[-1])
+        finally:
+            await self._free_generations()
 
-    async def _run(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._call.service.check_queue(self._call.tenant, len(self._jobs))  # it may have filled meanwhile
-        router = self._call.service.frontend.router
+    async def _run(self, receive: Receive, send: Send) -> None:
         watcher = asyncio.create_task(self._watch(receive))
         try:
-            self._generations = [router.submit(job, self._listen) for job in self._jobs]
-            await self._respond(scope, receive, send)
+            await self._submit()
+            await self._respond(send)
         finally:
             watcher.cancel()
             for job in self._jobs:
-                router.abort(job)
+                self._call.service.frontend.router.abort(job)
+
+    async def _submit(self) -> None:
+        service = self._call.service
+        self._begin_turn()
+        for index, job in enumerate(self._jobs):
+            if index:
+                await self._take_turns()
+            service.check_queue(self._call.tenant, len(self._jobs) - index)  # it may have filled meanwhile
+            self._generations.append(service.frontend.router.submit(job, self._listen))
+
+    async def _free_generations(self) -> None:
+        """They refer back to us, so a collection would otherwise find them, and free them all at once."""
+        while self._generations:
+            choices = self._generations.pop().choices
+            while len(choices) > 1:  # reading ahead may keep a generation that has only one
+                choices.pop()
+                await self._take_turns()
+            await self._take_turns()
+
+    def _begin_turn(self) -> None:
+        self._turn_end = time.monotonic() + _TURN_SECONDS
+
+    async def _take_turns(self) -> None:
+        if time.monotonic() > self._turn_end:
+            await asyncio.sleep(0)
+            self._begin_turn()
+
+    async def _gather(self, pieces: Iterator[bytes]) -> list[bytes]:
+        """Into blocks of a size to send. It gives up if the client has."""
+        blocks, block = [], bytearray()
+        for piece in pieces:
+            block += piece
+            if len(block) >= _WRITE_BYTES:
+                blocks.append(bytes(block))
+                block.clear()
+            await self._take_turns()
+            if self._hung_up:
+                return []
+        return [*blocks, bytes(block)]
+
+    async def _send_blocks(self, send: Send, blocks: Sequence[bytes | bytearray], *, last: bool) -> None:
+        for count, block in enumerate(blocks, start=1):
+            await send(
+                {
+                    "type": "http.response.body",
+                    "body": bytes(block),
+                    "more_body": not last or count < len(blocks),
+                }
+            )
+            await self._take_turns()
 
     @abstractmethod
-    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None: ...
+    async def _respond(self, send: Send) -> None: ...
 
     @property
     def _ended(self) -> bool:
@@ -102,20 +160,21 @@ class WholeReply(_Exchange):
         super().__init__(call, jobs)
         self._write = write
 
-    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _respond(self, send: Send) -> None:
         while not self._ended:
             await self._wake.wait()
             self._wake.clear()
         if self._error is not None:
             raise self._error
-        if not self._hung_up:
-            # A million log-probabilities take seconds to put into words.
-            scored = self._jobs[0].submit.sampling.logprobs is not None
-            body = await asyncio.to_thread(self._body) if scored else self._body()
-            await Response(body, media_type="application/json")(scope, receive, send)
-
-    def _body(self) -> bytes:
-        return to_json(self._write(self._generations))
+        self._begin_turn()
+        blocks = [] if self._hung_up else await self._gather(json_pieces(self._write(self._generations)))
+        if blocks:
+            headers = [
+                (b"content-type", b"application/json"),
+                (b"content-length", b"%d" % sum(map(len, blocks))),
+            ]
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+            await self._send_blocks(send, blocks, last=True)
 
 
 class StreamedReply(_Exchange):
@@ -127,6 +186,7 @@ class StreamedReply(_Exchange):
         self._positions = {job.submit.request_id: position for position, job in enumerate(jobs)}
         self._new_progress: dict[int, Progress] = {}
         self._new_output: dict[tuple[int, int], None] = {}  # an ordered set of (position, choice)
+        self._unsent: list[bytearray] = []  # whole events, in blocks of a size to send
 
     def _listen(self, generation: Generation, event: Event | None) -> None:
         super()._listen(generation, event)
@@ -136,27 +196,39 @@ class StreamedReply(_Exchange):
             self._new_progress[self._positions[generation.id]] = event
         self._wake.set()
 
-    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _respond(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
-        if opening := self._writer.opening():
-            await send({"type": "http.response.body", "body": opening, "more_body": True})
         ticker = asyncio.create_task(self._tick())
         try:
-            last_sent = time.monotonic()
-            while not self._ended:
-                data, now = self._take_news(), time.monotonic()
-                if data or now - last_sent >= KEEP_ALIVE_SECONDS:
-                    last_sent = now
-                    data = data or self._writer.keep_alive
-                    await send({"type": "http.response.body", "body": data, "more_body": True})
-                await self._wake.wait()
-                self._wake.clear()
+            await self._stream(send)
+        except BaseException as error:  # the status has gone, so only an event can tell of it
+            self._error = as_answerable(error)
         finally:
             ticker.cancel()
         if not self._hung_up:
-            writer, data = self._writer, self._take_news()
-            data += writer.failure(self._error) if self._error else writer.ending(self._generations)
-            await send({"type": "http.response.body", "body": data})
+            if self._error is not None:
+                self._add(self._writer.failure(self._error))
+            await self._flush(send, last=True)
+
+    async def _stream(self, send: Send) -> None:
+        """Leaves the last events unsent."""
+        self._add(self._writer.opening())
+        last_sent = time.monotonic()
+        while not self._ended:
+            self._wake.clear()
+            await self._take_news()
+            now = time.monotonic()
+            if not self._unsent and now - last_sent >= KEEP_ALIVE_SECONDS:
+                self._add(self._writer.keep_alive)
+            if self._unsent:
+                last_sent = now
+                await self._flush(send, last=False)
+            await self._wake.wait()
+            self._begin_turn()
+        if not self._hung_up:
+            await self._take_news()
+            if self._error is None:
+                self._add(self._writer.ending(self._generations))
 
     async def _tick(self) -> None:
         # One slow timer for the stream is much cheaper than a timeout on each wait.
@@ -164,12 +236,25 @@ class StreamedReply(_Exchange):
             await asyncio.sleep(KEEP_ALIVE_SECONDS / 2)
             self._wake.set()
 
-    def _take_news(self) -> bytes:
-        chunks = [self._writer.progress(*news) for news in self._new_progress.items()]
-        complete = self._open_generations == 0 and self._error is None
-        for count, (position, choice) in enumerate(self._new_output, start=1):
-            last = complete and count == len(self._new_output)
-            chunks.append(self._writer.output(self._generations, position, choice, last=last))
-        self._new_progress.clear()
-        self._new_output.clear()
-        return b"".join(chunks)
+    async def _take_news(self) -> None:
+        for position in list(self._new_progress):
+            self._add(self._writer.progress(position, self._new_progress.pop(position)))
+            await self._take_turns()
+        for position, choice in list(self._new_output):
+            del self._new_output[position, choice]  # only now, since more may have come between two turns
+            last = self._open_generations == 0 and self._error is None and not self._new_output
+            data = self._writer.output(self._generations, position, choice, last=last)
+            for block in [data] if isinstance(data, bytes) else await self._gather(data):
+                self._add(block)
+            if self._new_output:
+                await self._take_turns()
+
+    def _add(self, data: bytes) -> None:
+        if self._unsent and len(self._unsent[-1]) + len(data) <= _WRITE_BYTES:
+            self._unsent[-1] += data
+        elif data:
+            self._unsent.append(bytearray(data))
+
+    async def _flush(self, send: Send, *, last: bool) -> None:
+        blocks, self._unsent = self._unsent, []
+        await self._send_blocks(send, blocks or [b""], last=last)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import resource
 import signal
 import socket
@@ -15,6 +14,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from trunkline.errors import StartupError
+from trunkline.server.collector import Collector
 from trunkline.server.connection import SILENT_SECONDS, Connection
 from trunkline.server.drain import Drain
 from trunkline.settings import Settings
@@ -83,10 +83,11 @@ class DrainingServer(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        gc.freeze()  # or each full collection stalls the streams to walk every imported module
+        self._collector = Collector()
         sys.setswitchinterval(0.001)  # how long a thread that prepares a long prompt can keep them waiting
 
     async def on_tick(self, counter: int) -> bool:
+        self._collector.collect_if_due(idle=not self._drain.open_requests)
         return await super().on_tick(counter) or self._has_drained()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

@@ -69,7 +69,7 @@ async def create_completion(call: Authorized) -> Response:
         fields, requests = read_completion(body, call.tenant)
         jobs = call.prepare_each(requests)
         checked = list(_within_echo_limit(jobs, requests[0].options) if fields.get("echo") else jobs)
-        return checked, CompletionWriter(call.service, fields), fields.get("stream", False)
+        return checked, CompletionWriter(call.service, fields, checked), fields.get("stream", False)
 
     jobs, writer, stream = await call.translate(read)
     return reply(call, jobs, writer, stream=stream)

@@ -3,16 +3,19 @@
 import secrets
 import time
 from abc import abstractmethod
+from array import array
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any, ClassVar
 
 from trunkline.frontend.generation import Generation, Output
+from trunkline.frontend.prepare import Job
 from trunkline.messages import Progress
 from trunkline.records import Score
 from trunkline.server.service import Service
 from trunkline.server.usage import beside_usage
-from trunkline.server.writer import Writer, sse, to_json
+from trunkline.server.writer import BATCH, Data, LargeItems, Writer, sse, sse_pieces, to_json
 from trunkline.text.reply import Part, text_of
 from trunkline.text.stream import Detokenizer
 
@@ -48,12 +51,12 @@ class OpenAIWriter(Writer):
         }
 
     def whole(self, generations: Sequence[Generation]) -> dict[str, Any]:
-        choices = [
+        choices = (
             self._choice(generation, position * self._n + number, choice.take())
             for position, generation in enumerate(generations)
             for number, choice in enumerate(generation.choices)
-        ]
-        return {**self._head, "choices": choices, **_totals(generations)}
+        )
+        return {**self._head, "choices": LargeItems(choices), **_totals(generations)}
 
     def progress(self, position: int, progress: Progress) -> bytes:
         if not self._fields.get("return_progress"):
@@ -63,15 +66,18 @@ class OpenAIWriter(Writer):
         counts = {"total": progress.total, "cache": progress.cached, "processed": progress.processed}
         return sse({**self._head, "choices": [choice], "prompt_progress": counts})
 
-    def output(self, generations: Sequence[Generation], position: int, choice: int, *, last: bool) -> bytes:
+    def output(self, generations: Sequence[Generation], position: int, choice: int, *, last: bool) -> Data:
         generation, index = generations[position], position * self._n + choice
         output = generation.choices[choice].take()
         if self._is_plain and index in self._begun and output.finish_reason is None:
             match output.parts:
                 case [Part("text", text)]:  # nearly every chunk, and only its text differs from the last
                     return to_json(text).join(self._plain_chunk(generation, index))
+        is_long = len(output.tokens) > BATCH or (self._fields.get("echo") and index not in self._begun)
         body = self._choice(generation, index, output)
         totals = _totals(generations) if last and not self._usage_chunk else {}
+        if is_long:
+            return sse_pieces({**self._head, "choices": LargeItems([body]), **totals})
         return sse({**self._head, "choices": [body], **totals})
 
     def ending(self, generations: Sequence[Generation]) -> bytes:
@@ -142,13 +148,13 @@ class ChatWriter(OpenAIWriter):
         message = {"role": "assistant", "content": text} if first else {"content": text}
         logprobs = None
         if self._scored:
-            entries = [
+            entries = (
                 {
                     **self._entry(token, score.logprob),
                     "top_logprobs": [self._entry(*top) for top in score.top],
                 }
                 for token, score in zip(output.tokens, output.scores, strict=True)
-            ]
+            )
             logprobs = {"content": entries, "refusal": None}
         return {"delta" if self._streamed else "message": message, "logprobs": logprobs}
 
@@ -164,28 +170,32 @@ class CompletionWriter(OpenAIWriter):
     _ID_PREFIX = "cmpl"
     _WHOLE_OBJECT = _CHUNK_OBJECT = "text_completion"
 
-    def __init__(self, service: Service, fields: Mapping[str, Any]) -> None:
+    def __init__(self, service: Service, fields: Mapping[str, Any], jobs: Sequence[Job]) -> None:
+        """Reads the prompts that are to be echoed, so it belongs on the thread that tokenized them."""
         super().__init__(service, fields)
-        self._echoes: dict[int, tuple[str, list[int]]] = {}
+        self._echoes = {job.submit.request_id: self._echo(job) for job in jobs} if fields.get("echo") else {}
 
     def _content(self, generation: Generation, output: Output, first: bool) -> dict[str, Any]:
-        text, tokens, offsets = text_of(output.parts, "text"), output.tokens, output.offsets
-        scores: Sequence[Score | None] = output.scores
-        if self._fields.get("echo"):
-            prompt_text, prompt_offsets = self._echo(generation)
-            offsets = [len(prompt_text) + offset for offset in offsets]
+        text = text_of(output.parts, "text")
+        tokens: Sequence[int] = output.tokens
+        offsets: Iterable[int] = output.offsets
+        score_runs: list[Sequence[Score | None]] = [output.scores]
+        if self._echoes:
+            prompt_text, prompt_offsets = self._echoes[generation.id]
+            offsets = (len(prompt_text) + offset for offset in output.offsets)
             if first:
-                text, tokens = prompt_text + text, [*generation.prompt, *tokens]
-                offsets = prompt_offsets + offsets
-                scores = [None, *(generation.prompt_scores or ()), *scores]
+                text, tokens = prompt_text + text, generation.prompt + array("i", tokens)
+                offsets = chain(prompt_offsets, offsets)
+                score_runs = [[None], generation.prompt_scores or (), output.scores]
         if not self._scored:
             return {"text": text, "logprobs": None}
         logprobs = {
-            "tokens": [self._spell(token) for token in tokens],
-            "token_logprobs": [score and _finite(score.logprob) for score in scores],
-            "top_logprobs": [
-                score and self._top(token, score) for token, score in zip(tokens, scores, strict=True)
-            ],
+            "tokens": map(self._spell, tokens),
+            "token_logprobs": (score and _finite(score.logprob) for score in chain(*score_runs)),
+            "top_logprobs": (
+                score and self._top(token, score)
+                for token, score in zip(tokens, chain(*score_runs), strict=True)
+            ),
             "text_offset": offsets,
         }
         return {"text": text, "logprobs": logprobs}
@@ -200,21 +210,21 @@ class CompletionWriter(OpenAIWriter):
             top.setdefault(self._spell(candidate), _finite(logprob))
         return top
 
-    def _echo(self, generation: Generation) -> tuple[str, list[int]]:
+    def _echo(self, job: Job) -> tuple[str, Sequence[int]]:
         """The prompt's text, and where each of its tokens starts."""
-        if generation.id not in self._echoes:
-            given = generation.request.prompt
-            pieces, offsets, length = [], [], 0
-            detokenizer = Detokenizer(self._tokenizer, skip_special_tokens=False)
-            for token in generation.prompt:
-                offsets.append(length)
-                pieces.append(detokenizer.add(token))
-                length += len(pieces[-1])
-            text = given if isinstance(given, str) else "".join(pieces) + detokenizer.flush()
-            # A tokenizer may put a start token or a space before the caller's text.
-            added = max(0, length - len(text))
-            self._echoes[generation.id] = text, [max(0, offset - added) for offset in offsets]
-        return self._echoes[generation.id]
+        given = job.request.prompt
+        if isinstance(given, str) and not self._scored:
+            return given, ()
+        pieces, offsets, length = [], [], 0
+        detokenizer = Detokenizer(self._tokenizer, skip_special_tokens=False)
+        for token in job.submit.prompt:
+            offsets.append(length)
+            pieces.append(detokenizer.add(token))
+            length += len(pieces[-1])
+        text = given if isinstance(given, str) else "".join(pieces) + detokenizer.flush()
+        # A tokenizer may put a start token or a space before the caller's text.
+        added = max(0, length - len(text))
+        return text, array("i", (max(0, offset - added) for offset in offsets))
 
 
 def _totals(generations: Sequence[Generation]) -> dict[str, Any]:

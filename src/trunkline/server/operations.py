@@ -17,7 +17,7 @@ from trunkline.records import Tokens
 from trunkline.server.protocols import ANY_BODY, read_any_request
 from trunkline.server.service import Authorized, Public
 from trunkline.server.spec import operation
-from trunkline.server.writer import to_json
+from trunkline.server.writer import json_pieces, to_json
 
 router = APIRouter(tags=["Operations"])
 
@@ -80,7 +80,7 @@ async def tokenize(call: Authorized) -> Response:
         if isinstance(prompt, array):
             _check_count(prompt, field, limit)
         tokens = frontend.preparer.tokenize(prompt, request.options, field, limit)
-        return to_json({"count": len(tokens), "max_model_len": context, "tokens": tokens.tolist()})
+        return b"".join(json_pieces({"count": len(tokens), "max_model_len": context, "tokens": tokens}))
 
     return Response(await call.translate(answer), media_type="application/json")
 

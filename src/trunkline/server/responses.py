@@ -19,6 +19,7 @@ from trunkline.frontend.fields import (
     OBJECT,
     STRING,
     Kind,
+    check_free_json,
     converted,
     list_of,
     one_of,
@@ -29,7 +30,7 @@ from trunkline.frontend.fields import (
 from trunkline.frontend.prepare import Job
 from trunkline.frontend.refusals import request_body
 from trunkline.frontend.request import LENGTH_FIELDS, SHARED_OPTION_FIELDS, Options, Request, read_length
-from trunkline.frontend.tools import HOLDS_SCHEMA, response_format
+from trunkline.frontend.tools import ARGUMENTS, HOLDS_SCHEMA, response_format
 from trunkline.server import shapes
 from trunkline.server.exchange import reply
 from trunkline.server.prompt_cache import PROMPT_CACHE_FIELDS, is_prewarm, with_prompt_cache
@@ -68,7 +69,7 @@ _ITEM = variant(
             ["role", "content"],
         ),
         "reasoning": record({"type": STRING, "content": _texts("reasoning_text")}),
-        "function_call": record({**_CALL_FIELDS, "arguments": STRING}, ["call_id", "name"]),
+        "function_call": record({**_CALL_FIELDS, "arguments": ARGUMENTS}, ["call_id", "name"]),
         "custom_tool_call": record({**_CALL_FIELDS, "input": STRING}, ["call_id", "name", "input"]),
         **dict.fromkeys(["function_call_output", "custom_tool_call_output"], _RESULT),
         "additional_tools": record({"tools": TOOLS}, ["tools"]),
@@ -156,7 +157,7 @@ def _echoed(body: Mapping[str, Any], fields: Mapping[str, Any]) -> dict[str, Any
             "mode": given.get("mode") or "implicit",
             "ttl": given.get("ttl") or "30m",
         }
-    return echoed
+    return {name: check_free_json(value, name) for name, value in echoed.items()}
 
 
 def _translate_input(fields: Mapping[str, Any]) -> list[dict[str, Any]]:

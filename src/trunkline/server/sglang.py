@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,11 +29,12 @@ from trunkline.server.exchange import reply
 from trunkline.server.service import Authorized, Public
 from trunkline.server.spec import operation
 from trunkline.server.usage import beside_usage
-from trunkline.server.writer import Writer, sse
+from trunkline.server.writer import Data, LargeItems, Writer, sse, sse_pieces
 from trunkline.text.reply import text_of
 
 router = APIRouter(tags=["SGLang"])
 
+_LONG_OUTPUT_TOKENS = 2**15  # written in about two milliseconds
 _OUR_NAMES = {"sampling_seed": "seed", "no_stop_trim": "include_stop_str_in_output"}
 _OPTIONS = {
     **SHARED_OPTION_FIELDS,
@@ -65,19 +67,20 @@ class _Writer(Writer):
         self._id = secrets.token_hex(16)
         self._is_batch = is_batch
         self._texts = [""] * prompts
-        self._tokens: list[list[int]] = [[] for _ in range(prompts)]
+        self._tokens = [array("i") for _ in range(prompts)]
 
     def whole(self, generations: Sequence[Generation]) -> Any:
-        bodies = [self._body(generation, position) for position, generation in enumerate(generations)]
-        return bodies if self._is_batch else bodies[0]
+        bodies = (self._body(generation, position) for position, generation in enumerate(generations))
+        return LargeItems(bodies) if self._is_batch else next(bodies)
 
-    def output(self, generations: Sequence[Generation], position: int, choice: int, *, last: bool) -> bytes:
-        return sse(self._body(generations[position], position))
+    def output(self, generations: Sequence[Generation], position: int, choice: int, *, last: bool) -> Data:
+        body = self._body(generations[position], position)
+        return sse_pieces(body) if len(body["output_ids"]) > _LONG_OUTPUT_TOKENS else sse(body)
 
     def _body(self, generation: Generation, position: int) -> dict[str, Any]:
         output = generation.choices[0].take()
         self._texts[position] += text_of(output.parts, "text")
-        self._tokens[position] += output.tokens
+        self._tokens[position].fromlist(output.tokens)
         cache = generation.cache
         stored = cache.disk + cache.shared
         details = {"device": cache.device + cache.in_flight, "host": cache.host, "storage": stored}

@@ -2,24 +2,66 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Any, TypeAlias
 
 from trunkline.errors import TrunklineError
 from trunkline.frontend.generation import Generation
 from trunkline.messages import Progress
 from trunkline.server.errors import error_body
 
-# ASCII only: some clients split a stream at every Unicode line break.
-_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+# ASCII only: some clients split a stream at every Unicode line break. An iterator or an array is a list.
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=list).encode
+BATCH = 64  # items of a list that are written in one call. A token with 20 alternatives is one item.
+
+# The bytes of one event: at once, or in pieces that are each quick to make, so that streams go on between.
+Data: TypeAlias = bytes | Iterator[bytes]
+
+
+@dataclass(frozen=True)
+class LargeItems:
+    """A list whose every item may be long to write."""
+
+    items: Iterable[Any]
 
 
 def to_json(body: Any) -> bytes:
     return _encode(body).encode()
 
 
+def json_pieces(value: Any) -> Iterator[bytes]:
+    """Pass a long list as an iterator, and its items are also made and freed a few at a time."""
+    if isinstance(value, dict) and value:
+        for index, (key, each) in enumerate(value.items()):
+            yield b"%b%b:" % (b"," if index else b"{", to_json(key))
+            yield from json_pieces(each)
+        yield b"}"
+    elif isinstance(value, LargeItems):
+        yield b"["
+        for index, item in enumerate(value.items):
+            yield b"," if index else b""
+            yield from json_pieces(item)
+        yield b"]"
+    elif isinstance(value, list | array | Iterator):
+        items, separator = iter(value), b""
+        yield b"["
+        while batch := list(islice(items, BATCH)):
+            yield separator + to_json(batch)[1:-1]
+            separator = b","
+        yield b"]"
+    else:
+        yield to_json(value)
+
+
 def sse(body: Any) -> bytes:
     return b"data: %b\n\n" % to_json(body)
+
+
+def sse_pieces(body: Any) -> Iterator[bytes]:
+    return chain([b"data: "], json_pieces(body), [b"\n\n"])
 
 
 class Writer(ABC):
@@ -28,7 +70,8 @@ class Writer(ABC):
     keep_alive = b": keep-alive\n\n"
 
     @abstractmethod
-    def whole(self, generations: Sequence[Generation]) -> Any: ...
+    def whole(self, generations: Sequence[Generation]) -> Any:
+        """What `json_pieces` takes."""
 
     def opening(self) -> bytes:
         return b""
@@ -37,7 +80,7 @@ class Writer(ABC):
         return b""
 
     @abstractmethod
-    def output(self, generations: Sequence[Generation], position: int, choice: int, *, last: bool) -> bytes:
+    def output(self, generations: Sequence[Generation], position: int, choice: int, *, last: bool) -> Data:
         """What is new in one choice. `last` marks the whole reply's final output."""
 
     def ending(self, generations: Sequence[Generation]) -> bytes:

@@ -1,0 +1,172 @@
+"""Parses a large JSON document, and frees it, in pieces.
+
+No other thread runs during one call of a parser, or while one list is freed: for the largest body, that is a
+second in which every stream stands still. So the document is cut at its commas, and the parser is given
+one short run of items after another. The parser still judges every byte but those commas and the colons
+and brackets beside them, so the result is the same.
+"""
+
+import codecs
+import contextlib
+import gc
+import sys
+from collections import deque
+from typing import Any, ClassVar, NoReturn
+
+import numpy as np
+import pydantic_core
+
+from trunkline.errors import RequestError
+
+PIECE_BYTES = 2**17  # a few milliseconds' worth
+WHOLE_BYTES = 2**20  # a document up to this size is one piece
+_MAX_CONTAINERS = 2**20  # parsed, a body of empty lists takes twenty times its size
+_MAX_KEYS = 2**20  # an object grows in one step
+_MAX_DEPTH = 200  # the parser's own limit
+_COLON = 255  # among the depths of commas
+_LONGEST_ESCAPE = len(rb"\ud83d\ude00")
+_SPACE = b" \t\r\n"
+_DEPTH_STEPS = bytes(1 if byte in b"[{" else 255 if byte in b"]}" else 0 for byte in range(256))  # as int8
+
+
+class Document:
+    """Call `free` once nothing that is to stay refers to the whole of what `parse` gave."""
+
+    # Those in pieces that are not freed yet. A list of small integers is long to walk, yet takes no blocks.
+    large: ClassVar[set["Document"]] = set()
+
+    def __init__(self, text: bytearray) -> None:
+        self._text = text
+        self._separators = bytearray()  # for each byte: a comma's depth, `_COLON`, or else 0
+        # Each that took several pieces, before those inside it, with the number of items in each piece.
+        self._containers: deque[tuple[list[Any] | dict[str, Any], list[int]]] = deque()
+
+    def parse(self) -> Any:
+        start, end = len(codecs.BOM_UTF8) * self._text.startswith(codecs.BOM_UTF8), len(self._text)
+        if end <= WHOLE_BYTES:
+            return self._piece(start, end)
+        self.large.add(self)
+        self._find_separators()
+        return self._value(start, end, depth=1)
+
+    def free(self) -> None:
+        while self._containers:
+            container, lengths = self._containers.popleft()
+            if sys.getrefcount(container) > 2:  # this variable and the argument: a request has kept it
+                continue
+            if isinstance(container, dict):
+                while container:
+                    container.popitem()
+            else:
+                for length in reversed(lengths):
+                    del container[-length:]
+        self.large.discard(self)
+
+    def _find_separators(self) -> None:
+        start = depth = containers = keys = 0
+        in_string = False
+        while start < len(self._text):
+            block = self._text[start : start + PIECE_BYTES].replace(b"\\\\", b"__").replace(b'\\"', b"__")
+            if block.endswith(b"\\") and len(block) > 1:  # it goes with the byte that it escapes
+                del block[-1]
+            start += len(block)
+            if in_string and b'"' not in block:
+                self._separators += bytes(len(block))
+                continue
+            codes = np.frombuffer(block, np.uint8)
+            outside = np.logical_xor.accumulate(codes == ord('"')) == in_string
+            steps = np.frombuffer(block.translate(_DEPTH_STEPS), np.int8) * outside
+            depths = depth + np.cumsum(steps, dtype=np.int32)
+            commas, colons = ((codes == ord(sign)) & outside for sign in ",:")
+            self._separators += (depths.astype(np.uint8) * commas + np.uint8(_COLON) * colons).tobytes()
+            depth, in_string = int(depths[-1]), not outside[-1]
+            containers += int(np.count_nonzero(steps == 1))
+            keys += int(np.count_nonzero(colons))
+            if depths.max() > _MAX_DEPTH:
+                raise RequestError(f"the body is nested more than {_MAX_DEPTH} levels deep")
+            if containers > _MAX_CONTAINERS:
+                raise RequestError(f"the body has more than {_MAX_CONTAINERS} opening brackets")
+            if keys > _MAX_KEYS:
+                raise RequestError(f"the body has more than {_MAX_KEYS} keys")
+
+    def _value(self, start: int, end: int, depth: int) -> Any:
+        """`depth` is that of its own commas, if it has any."""
+        start, end = self._without_space(start, end)
+        if end - start <= PIECE_BYTES:
+            return self._piece(start, end)
+        marks = bytes([self._text[start], self._text[end - 1]])
+        if marks == b'""':
+            return self._string(start + 1, end - 1)
+        if marks not in (b"[]", b"{}"):
+            _refuse("a value is not closed, or something follows it", start)
+        return self._container(*self._without_space(start + 1, end - 1), depth, marks)
+
+    def _container(self, start: int, end: int, depth: int, brackets: bytes) -> Any:
+        container: Any = [] if brackets == b"[]" else {}
+        if start == end:
+            return container
+        add = container.extend if brackets == b"[]" else container.update
+        lengths: list[int] = []
+        self._containers.append((container, lengths))
+        while start <= end:
+            reach = start + PIECE_BYTES
+            cut = end if end <= reach else self._separators.rfind(depth, start, reach)
+            if cut >= 0:
+                items = self._piece(start, cut, brackets)
+            else:  # one long item
+                cut = self._separators.find(depth, reach, end)
+                cut = end if cut < 0 else cut
+                items = (
+                    [self._value(start, cut, depth + 1)]
+                    if brackets == b"[]"
+                    else self._member(start, cut, depth)
+                )
+            if not items:
+                _refuse("a comma has no item beside it", start)
+            add(items)
+            lengths.append(len(items))
+            start = cut + 1
+            gc.collect(1)  # so that it grows old while it is short: a young one is walked again and again
+        return container
+
+    def _member(self, start: int, end: int, depth: int) -> dict[str, Any]:
+        colon = self._separators.find(_COLON, start, end)
+        if colon < 0 or not isinstance(key := self._value(start, colon, depth + 1), str):
+            _refuse("a key and a colon are missing", start)
+        return {key: self._value(colon + 1, end, depth + 1)}
+
+    def _string(self, start: int, end: int) -> str:
+        pieces = []
+        while end - start > PIECE_BYTES:
+            piece, start = self._string_piece(start)
+            pieces.append(piece)
+        return "".join([*pieces, self._piece(start, end, b'""')])
+
+    def _string_piece(self, start: int) -> tuple[str, int]:
+        """The parser refuses one that ends inside a character or an escape; then we try a byte less."""
+        earliest = start + PIECE_BYTES - _LONGEST_ESCAPE
+        for cut in range(start + PIECE_BYTES, earliest, -1):
+            with contextlib.suppress(RequestError):
+                return self._piece(start, cut, b'""'), cut
+        return self._piece(start, earliest, b'""'), earliest
+
+    def _piece(self, start: int, end: int, marks: bytes = b"") -> Any:
+        try:
+            # Unlike the standard parser, this one refuses lone surrogates, and nesting that would overflow.
+            return pydantic_core.from_json(marks[:1] + self._text[start:end] + marks[1:])
+        except ValueError as error:
+            _refuse(str(error), start)
+
+    def _without_space(self, start: int, end: int) -> tuple[int, int]:
+        while start < end and self._text[start] in _SPACE:
+            head = self._text[start : min(start + 4096, end)]
+            start += len(head) - len(head.lstrip(_SPACE))
+        while start < end and self._text[end - 1] in _SPACE:
+            tail = self._text[max(start, end - 4096) : end]
+            end -= len(tail) - len(tail.rstrip(_SPACE))
+        return start, end
+
+
+def _refuse(problem: str, start: int) -> NoReturn:
+    place = f", counted from byte {start}" if start else ""
+    raise RequestError(f"the body is not valid JSON: {problem}{place}") from None
