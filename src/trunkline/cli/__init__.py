@@ -9,7 +9,7 @@ from typer.core import TyperGroup
 from trunkline import __version__
 from trunkline.cli import bench
 from trunkline.cli.environment import check_environment
-from trunkline.cli.fleet import fleet
+from trunkline.cli.fleet import fleet, route
 from trunkline.cli.serve import serve
 from trunkline.cli.simulate import simulate
 from trunkline.cli.train_eagle import train_eagle
@@ -18,6 +18,7 @@ from trunkline.errors import TrunklineError
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(serve)
 app.command(context_settings={"ignore_unknown_options": True})(fleet)
+app.command()(route)
 app.command()(simulate)
 app.command()(train_eagle)
 app.add_typer(bench.app, name="bench")
