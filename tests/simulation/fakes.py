@@ -4,12 +4,15 @@ A row is a hash of every token up to its own, and a drawn token depends on every
 one wrong, stale or early row anywhere changes the answer.
 """
 
+import math
 from collections import Counter, deque
+from concurrent.futures import Future
 from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 
+from trunkline.errors import GrammarError
 from trunkline.plan import NOT_FINITE, StepResult, awaited_token
 from trunkline.records import CHECKPOINT, Score
 from trunkline.tier_jobs import (
@@ -47,7 +50,15 @@ def choose(rows, draw):
     if -1 in rows:
         return NOT_FINITE
     chance = draw.uniform if draw.sampling.temperature else 0
-    return hash((tuple(rows), chance, tuple(draw.history or ()))) % VOCABULARY
+    allowed = draw.mask or range(VOCABULARY)
+    return allowed[hash((tuple(rows), chance, tuple(draw.history or ()))) % len(allowed)]
+
+
+def fake_mask(sampling, output):
+    """The tokens allowed. A grammar is the length of output at which it fails."""
+    if len(output) >= int(sampling.grammar):
+        raise GrammarError("it has outgrown its limits")
+    return bytes(token for token in range(VOCABULARY) if token != hash(tuple(output)) % VOCABULARY)
 
 
 def fake_score(rows, token):
@@ -60,10 +71,38 @@ def _copy(span):
     return replace(span, slots=span.slots.copy(), tokens=span.tokens[:], draws=draws)
 
 
+class FakeMasker:
+    """Some masks come steps late."""
+
+    def __init__(self, random):
+        self.open_requests = set()
+        self._random, self._queue = random, deque()
+
+    def masks(self, queries):
+        self.open_requests |= {query.request_id for query in queries}
+        asked = [(query, Future()) for query in queries]
+        self._queue += asked
+        self.work()
+        return [mask for _, mask in asked]
+
+    def forget(self, request_id):
+        self.open_requests.discard(request_id)
+
+    def work(self):
+        while self._queue and self._random.random() < 0.8:
+            query, mask = self._queue.popleft()
+            if mask.set_running_or_notify_cancel():
+                try:
+                    mask.set_result(fake_mask(query.sampling, query.output))
+                except GrammarError as error:
+                    mask.set_exception(error.with_traceback(None))
+
+
 class FakeRunner:
-    def __init__(self, random, slots, lookahead, slow=False):
+    def __init__(self, random, slots, lookahead, slow=False, long_rope_after=None):
         self.lookahead = lookahead
-        self.masker = None
+        self.masker = FakeMasker(random)
+        self._long_rope_after = long_rope_after or math.inf
         self.slow = slow or lookahead  # whether steps end some time after they are launched
         self.on_host = not lookahead
         self.pool = np.full(slots, 7, np.int64)
@@ -133,6 +172,7 @@ class FakeRunner:
                 assert self.pool[span.slots[position]] == row, "a replayed position has another row"
             rows = self.pool[span.slots].tolist()
             for draw in span.draws:
+                assert span.long_rope == (span.end - draw.back > self._long_rope_after)
                 history = draw.history and self._resolve(draw.history)
                 result.tokens.append(choose(rows[: len(rows) - draw.back], replace(draw, history=history)))
             for position, slots in span.state.checkpoints if span.state else ():

@@ -4,11 +4,11 @@ from collections import Counter
 from random import Random
 
 from tests.simulation.fakes import POISON, VOCABULARY
-from tests.simulation.world import World
+from tests.simulation.world import World, answer_without_cache
 from trunkline.cache.adaptive import Adaptive
 from trunkline.cache.eviction import Lru
 from trunkline.plan import SpareNeeds, StateNeeds
-from trunkline.records import PinRequest, Sampling
+from trunkline.records import CHECKPOINT, PinRequest, Sampling
 
 POLICIES = (Lru, Adaptive)
 SOURCES = ("device", "in_flight", "host", "disk", "shared", "pinned_tokens")
@@ -17,6 +17,7 @@ TENANTS = ["a", "a", "a", "b"]
 
 def random_world(random, policy):
     device = random.choice([24, 61, 128, 300])
+    states = random.choice([None, None, StateNeeds(3, 9, 8), StateNeeds(20, 2, 16)])
     return World(
         random.random(),
         device=device,
@@ -30,7 +31,8 @@ def random_world(random, policy):
         failure_rate=random.choice([0, 0.3]),
         policy=policy,
         drafts=random.choice([None, None, SpareNeeds(1, 1), SpareNeeds(4, 7)]),
-        states=random.choice([None, None, StateNeeds(3, 9, 8), StateNeeds(20, 2, 16)]),
+        states=states,
+        long_rope_after=None if states else random.choice([None, None, 14]),
     )
 
 
@@ -52,11 +54,12 @@ def submit_at_random(random, world):
     capacity = world.cache.placement.device.capacity
     prompt = random_prompt(random, world, min(capacity - 1, 100))
     sampling = Sampling(
-        max_tokens=min(random.choice([0, 1, 2, 9, 30]), capacity - len(prompt)),
+        max_tokens=min(random.choice([0, 1, 2, 9, 30, 30, 70]), capacity - len(prompt)),
         temperature=random.choice([0, 0, 1]),
         seed=random.randrange(3),
         presence_penalty=random.choice([0, 0, 0, 1]),
         stop_tokens=frozenset(random.choice([[], [], [0]])),
+        grammar=random.choice([None] * 10 + ["0", "5", "99", "99"]),
         prompt_logprobs=random.choice([None] * 7 + [0]),
     )
     pin = PinRequest(random.randrange(60), random.choice([5, 50, None]), random.choice([None, "x", "y"]))
@@ -76,6 +79,25 @@ def assert_pins_agree(world):
     if world.storage and not world.storage.is_behind:
         for tenant in set(TENANTS):
             assert world.pins(tenant) == world.stored_pins(tenant)
+
+
+def assert_flushes_hold(world):
+    """Whatever is cached was pinned at some time, or has been asked for since its tenant's last flush."""
+    allowed = set()
+    for call in world.calls.values():
+        submit = call.submit
+        texts = [submit.prompt[: pin.length] for pin in submit.pins]
+        # A named pin may wait its turn outside the scheduler. A real one is the whole of its request.
+        if not call.flushed or any(pin.name for pin in submit.pins):
+            texts = [[*submit.prompt, *answer_without_cache(submit, n)] for n in range(submit.choices)]
+        allowed |= {(submit.namespace.tenant, *text[:n]) for text in texts for n in range(len(text) + 1)}
+    nodes = [node for root in world.cache.tree.roots.values() for node in root.subtree()]
+    cached = [(node.namespace, node.prefix()) for node in nodes if not node.children]
+    if world.storage and not world.storage.has_peers:
+        cached += world.storage.rows
+    for namespace, tokens in cached:
+        text = [token for token in tokens if token != CHECKPOINT]
+        assert (namespace.tenant, *text) in allowed, "state has outlived a flush"
 
 
 def simulate(seed):
@@ -106,9 +128,9 @@ def _simulate(seed):
             world.unpin(random.choice(["x", "x", None]), random.choice(TENANTS))
         if world.storage and random.random() < (0.05 if world.storage.fault else 0.02):
             world.storage.fault = None if world.storage.fault else random.choice(["full", "unreadable"])
-        if random.random() < 0.005:
-            seen["flushes"] += 1
+        if random.random() < 0.008:
             world.flush(random.choice(TENANTS))
+            seen["flushes during a reply"] += any(call.flushed and call.cache for call in open_calls)
         world.step()
         assert_pins_agree(world)
     if world.storage:
@@ -116,6 +138,8 @@ def _simulate(seed):
     world.settle()
     assert_pins_agree(world)
     world.engine.close()
+    if any(call.flushed for call in world.calls.values()):
+        assert_flushes_hold(world)
     if world.storage:
         assert all(claim.closed for claim in world.storage.claims)
         seen += world.storage.seen
@@ -125,6 +149,7 @@ def _simulate(seed):
     seen["accepted"] += world.stats.speculation.tokens - world.stats.speculation.steps
     for call in world.calls.values():
         seen[call.failure or "answered or hung up"] += 1
+        seen["NaN after a cached prefix"] += call.failure == "not_finite" and call.progress[0].cached > 0
         for source in SOURCES:
             seen[source + " state" * bool(world.cache.checkpoint_tokens)] += getattr(call.cache, source, 0)
     return seen

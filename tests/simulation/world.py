@@ -13,6 +13,7 @@ from tests.simulation.fakes import (
     FakeRunner,
     FakeStorage,
     choose,
+    fake_mask,
     fake_score,
     rows_of,
 )
@@ -37,6 +38,7 @@ class Call:
     finished: set = field(default_factory=set)
     cache: object = None
     failure: str | None = None
+    flushed: bool = False
     first_token_step: int | None = None
 
     @property
@@ -50,6 +52,10 @@ def answer_without_cache(submit, choice):
     while len(output) < submit.sampling.max_tokens and not submit.sampling.stop_tokens & set(output[-1:]):
         history = tokens + output if submit.sampling.penalized else None
         draw = Draw(submit.sampling, request.uniform(choice, len(output)), history)
+        if submit.sampling.grammar:
+            if len(output) == int(submit.sampling.grammar):
+                break
+            draw.mask = fake_mask(submit.sampling, output)
         output.append(choose(rows_of(tokens + output), draw))
     return output
 
@@ -72,6 +78,7 @@ class World:
         drafts=None,
         states=None,
         storage_fault=None,
+        long_rope_after=None,
     ):
         """`storage` is True for an empty one, or an earlier world's to go on with."""
         random = Random(seed)
@@ -85,7 +92,7 @@ class World:
             pin_tokens=pin_tokens,
             checkpoint_tokens=states.checkpoint_tokens if states else 0,
         )
-        self.runner = FakeRunner(random, device, 0 if states else lookahead, lookahead)
+        self.runner = FakeRunner(random, device, 0 if states else lookahead, lookahead, long_rope_after)
         self.copier = FakeCopier(random, self.runner.pool, host_pool_slots(host), speed)
         kept = (storage.rows, storage.pins) if isinstance(storage, FakeStorage) else ()
         self.storage = FakeStorage(random, self.copier, speed, failure_rate, *kept) if storage else None
@@ -99,6 +106,8 @@ class World:
             tenants=2,
             spares=drafts,
             states=states,
+            masker=self.runner.masker,
+            long_rope_after=long_rope_after,
         )
         launcher = self.runner
         if drafts:
@@ -133,6 +142,8 @@ class World:
 
     def flush(self, tenant=""):
         self.engine.handle(Flush(next(self._ids), tenant))
+        for call in self.calls.values():
+            call.flushed |= call.submit.namespace.tenant == tenant
 
     def unpin(self, name, tenant=""):
         command = self._unpins[request_id] = Unpin(request_id := next(self._ids), tenant, name)
@@ -146,6 +157,7 @@ class World:
 
     def step(self, times=1):
         for _ in range(times):
+            self.runner.masker.work()
             self.engine.step()
             self.steps += 1
             audit(self.cache)
@@ -158,6 +170,7 @@ class World:
             if not self.engine.busy:
                 assert all(call.done for call in self.calls.values())
                 assert (self.stats.locked_tokens, len(self.cache.paths)) == (0, 0), "nothing stays held"
+                assert not self.runner.masker.open_requests
                 return
         raise AssertionError("the engine never became idle")
 
@@ -178,6 +191,9 @@ class World:
                     assert call.outputs[event.choice] == answer_without_cache(call.submit, event.choice)
                     call.finished.add(event.choice)
                     self._check_pin_is_stored(call.submit)
+            case Failed(cause="grammar"):
+                assert max(map(len, call.outputs)) == int(call.submit.sampling.grammar)
+                call.failure = event.cause
             case Failed() if call:
                 assert event.cause in ("pin_budget", "not_stored") or POISON in call.submit.prompt
                 call.failure = event.cause

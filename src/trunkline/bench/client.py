@@ -93,9 +93,7 @@ class Server:
     def complete(self, prompt: Prompt, max_tokens: int, **extra_fields: object) -> Reply:
         """Exactly `max_tokens` greedy tokens, streamed."""
         fields = json.dumps(self._fields(max_tokens) | {"ignore_eos": True} | extra_fields)
-        # The smg router refuses token ids unless this header tells it what to route by.
-        headers = {"x-smg-routing-tokens": prompt.ids_text[:16].partition(",")[0]}
-        reply = self._stream("/v1/completions", f'{fields[:-1]}, "prompt": [{prompt.ids_text}]}}', headers)
+        reply = self._stream("/v1/completions", f'{fields[:-1]}, "prompt": [{prompt.ids_text}]}}')
         if reply.output_tokens < max_tokens:
             raise BenchError(
                 f"{self.url} stopped after {reply.output_tokens} of {max_tokens} tokens: its context is too "
@@ -118,10 +116,10 @@ class Server:
         streamed = {"stream": True, "stream_options": {"include_usage": True}}
         return {"model": self.model, "max_tokens": max_tokens, "temperature": 0, **streamed}
 
-    def _stream(self, path: str, body: str, headers: dict[str, str] | None = None) -> Reply:
+    def _stream(self, path: str, body: str) -> Reply:
         content, sent_at = body.encode(), time.perf_counter()
         try:
-            with self._http.stream("POST", self.url + path, content=content, headers=headers) as response:
+            with self._http.stream("POST", self.url + path, content=content) as response:
                 if not response.is_success:
                     raise self._refusal(response)
                 # Parsed afterwards: the server may be using the same cores.

@@ -52,9 +52,9 @@ class Request:
 
     def leave_no_trace(self) -> None:
         """At a flush. Only a pin that it names outlasts it."""
+        self.flushed = True
         self.sighting = None
         self.pins = tuple(pin for pin in self.pins if pin.name is not None)
-        self.flushed = self.started or not self.pins
 
     def outranks(self, other: "Request") -> bool:
         same_tenant = self.namespace.tenant == other.namespace.tenant

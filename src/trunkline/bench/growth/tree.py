@@ -66,11 +66,12 @@ def deep(nodes: int) -> dict[str, float]:
 
 
 def remembered(requests: int) -> dict[str, float]:
-    """A flush erases the two histories of token ids in one step. The larger size fills them."""
+    """A flush of the two histories of token ids. The larger size fills them."""
     rig = Rig(MAX_NODES * _NODE_TOKENS)
     for _ in range(requests):
         rig.serve(rig.text(_NODE_TOKENS // 2))
-    return {"a flush's first step, ms": 1000 * seconds(rig.engine.handle, Flush(0, ""))}
+    flush = [seconds(rig.engine.handle, Flush(0, "")), *rig.finish()]
+    return {"a flush, ms": 1000 * sum(flush), "its longest step, ms": 1000 * max(flush)}
 
 
 def _commands(rig: Rig, prompts: list[Tokens]) -> dict[str, float]:
