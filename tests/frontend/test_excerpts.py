@@ -37,6 +37,13 @@ def test_an_excerpt_of_a_longer_text_ends_between_characters(tokenizer):
     assert shown == {"".join(CHARACTERS[:count]) + "…" for count in range(len(CHARACTERS))}
 
 
+def test_flags_keep_their_pairs_in_a_row_whose_start_is_out_of_sight(tokenizer):
+    row, whole = (encode(tokenizer, "🇫🇷" * 8 + ending) for ending in ("", "🇩🇪 and so on"))
+    for start in range(1, 12):
+        for cut in range(len(row), len(row) + 8):
+            assert excerpt(tokenizer, whole[start:cut], whole[cut:], goes_on=False) == "🇩🇪 and so on"
+
+
 def test_a_letter_stays_before_a_fork_if_only_one_branch_puts_a_mark_on_it(tokenizer):
     shared, plain, marked = (encode(tokenizer, text) for text in ("ne", "ne!", "ne\u0301"))
     sequels = [marked[len(shared) :], plain[len(shared) :]]

@@ -15,7 +15,9 @@ from trunkline.records import Tokens
 from trunkline.text.tokenizer import Tokenizer
 
 CHARACTER = regex.compile(r"\X")
-_UNFINISHED_EMOJI = regex.compile(r"\p{Extended_Pictographic}.*\u200d|\p{Regional_Indicator}")
+_UNFINISHED_EMOJI = regex.compile(r"\p{Extended_Pictographic}.*\u200d|\p{RI}")
+# A flag is two letters, so where a row of flags has lost its start, only its end shows how they pair.
+_FLAGS_CUT_IN_HALF = regex.compile(r"\p{RI}(?:\p{RI}{2})+\P{RI}")
 _STRAY_BYTE = regex.compile("[\udc80-\udcff]")
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 _LOOK_AHEAD_TOKENS = 4  # they hold a whole code point, which tells whether the character before it has ended
@@ -30,6 +32,8 @@ def whole_characters(data: bytes, *, goes_on: bool) -> list[str]:
     """Leaves out a last one that is unfinished, or that may be so because the text `goes_on`."""
     text, _ = codecs.utf_8_decode(data, "surrogateescape", False)
     characters = list(text) if text.isascii() and "\r" not in text else CHARACTER.findall(text)
+    if _FLAGS_CUT_IN_HALF.match(text):
+        characters = [text[0], *CHARACTER.findall(text[1:])]
     if characters and (goes_on or _UNFINISHED_EMOJI.fullmatch(characters[-1])):
         characters.pop()
     return characters

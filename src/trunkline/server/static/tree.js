@@ -1,6 +1,6 @@
 // The tree's card: selecting a block, zooming, pinning and flushing.
 
-import { agreed, clear, isAsking, once } from "./actions.js";
+import { agreed, clear, clearProblems, isAsking, once } from "./actions.js";
 import { describe, drawIcicle } from "./icicle.js";
 import { bar, element, find, quotation, short, update } from "./page.js";
 import { ask } from "./server.js";
@@ -115,6 +115,7 @@ addEventListener("keydown", ({ key, isComposing }) => {
   if (key !== "Escape" || isComposing || isAsking()) return;
   if (form.contains(document.activeElement)) icicle.querySelector(".selected")?.focus();
   form.reset();
+  clearProblems();
   select(null);
 });
 find("#zoom-in").addEventListener("click", () => zoom(blockOf(Number(icicle.querySelector(".selected")?.value))));
