@@ -218,7 +218,7 @@ def test_unpin_takes_one_pin_however_it_is_pressed(unpinned, page):
     for number in range(20):
         store(unpinned, f"{number} makes the tree taller")
     expect(rows).to_have_count(3)
-    expect(block(page, "makes the tree")).not_to_have_count(0)
+    expect(page.get_by_title("makes the tree")).to_have_count(20)
     assert centre(button(rows.filter(has=page.get_by_title("c", exact=True)), "Unpin")) == place
 
     button(rows.first, "Unpin").press("Enter")

@@ -14,7 +14,7 @@ import regex
 from trunkline.records import Tokens
 from trunkline.text.tokenizer import Tokenizer
 
-CHARACTER = regex.compile(r"\X")
+_CHARACTER = regex.compile(r"\X")
 _UNFINISHED_EMOJI = regex.compile(r"\p{Extended_Pictographic}.*\u200d|\p{RI}")
 # A flag is two letters, so where a row of flags has lost its start, only its end shows how they pair.
 _FLAGS_CUT_IN_HALF = regex.compile(r"\p{RI}(?:\p{RI}{2})+\P{RI}")
@@ -28,12 +28,14 @@ def spell(tokenizer: Tokenizer, tokens: Sequence[int]) -> bytes:
     return b"".join(map(tokenizer.token_bytes, tokens))
 
 
+def split(text: str) -> list[str]:
+    return list(text) if text.isascii() and "\r" not in text else _CHARACTER.findall(text)
+
+
 def whole_characters(data: bytes, *, goes_on: bool) -> list[str]:
     """Leaves out a last one that is unfinished, or that may be so because the text `goes_on`."""
     text, _ = codecs.utf_8_decode(data, "surrogateescape", False)
-    characters = list(text) if text.isascii() and "\r" not in text else CHARACTER.findall(text)
-    if _FLAGS_CUT_IN_HALF.match(text):
-        characters = [text[0], *CHARACTER.findall(text[1:])]
+    characters = [text[0], *split(text[1:])] if _FLAGS_CUT_IN_HALF.match(text) else split(text)
     if characters and (goes_on or _UNFINISHED_EMOJI.fullmatch(characters[-1])):
         characters.pop()
     return characters
@@ -54,9 +56,15 @@ def cut_characters(lead: bytes, own: bytes, sequels: Sequence[bytes] = (), *, go
     readings = []
     for sequel in sequels or [b""]:
         characters = whole_characters(lead + own + sequel, goes_on=goes_on)
-        ends = list(accumulate(len(character.encode(errors="surrogateescape")) for character in characters))
+        ends = _byte_ends(characters)
         readings.append(characters[bisect_right(ends, len(lead)) : bisect_right(ends, len(lead + own))])
     return max(readings, key=len)
+
+
+def _byte_ends(characters: list[str]) -> list[int]:
+    if "".join(characters).isascii():
+        return list(accumulate(map(len, characters)))
+    return list(accumulate(len(character.encode(errors="surrogateescape")) for character in characters))
 
 
 def excerpt(

@@ -6,10 +6,10 @@ from typing import Any
 import regex
 
 from trunkline.frontend.excerpts import (
-    CHARACTER,
     cut_characters,
     escape_stray_bytes,
     spell,
+    split,
     whole_characters,
     without_broken_start,
 )
@@ -34,7 +34,7 @@ def describe_miss(miss: Miss | None, job: Job, tokenizer: Tokenizer) -> dict[str
     def at(position: int, news: str) -> str:
         return f"{job.place_of(position)}: {news}"
 
-    opening = _quote(_opening(tokenizer, prompt, miss.at_token))
+    opening = "" if miss.reason == "diverged" else _quote(_opening(tokenizer, prompt, miss.at_token))
     lost = f"{miss.known_tokens - miss.at_token} tokens from {opening}"
     news = {
         "new": f"nothing cached begins with {opening}",
@@ -96,7 +96,7 @@ def _token_by_token(tokenizer: Tokenizer, tokens: Tokens) -> str:
 
 def _near_the_parting(ours: str, theirs: str) -> tuple[str, str]:
     """A word can be longer than a quote, as where a script has no spaces."""
-    sides = CHARACTER.findall(ours), CHARACTER.findall(theirs)
+    sides = split(ours), split(theirs)
     shared = next((n for n, (a, b) in enumerate(zip(*sides, strict=False)) if a != b), min(map(len, sides)))
     if (skipped := shared - _QUOTED_CHARS // 2) <= 0:
         return ours, theirs
@@ -121,7 +121,7 @@ def _contrast(now: str, before: str) -> str:
 
 def _quote(text: str) -> str:
     """As `repr`, which would take joined emoji apart and escape characters newer than this Python."""
-    characters = CHARACTER.findall(text)
+    characters = split(text)
     text = "".join(characters[:_QUOTED_CHARS]) + "…" * (len(characters) > _QUOTED_CHARS)
     mark = '"' if "'" in text and '"' not in text else "'"
     text = text.replace("\\", "\\\\").replace(mark, "\\" + mark)
