@@ -45,13 +45,14 @@ def missing_weights(model: str, folder: Path, *, pickles: bool = False) -> list[
     from huggingface_hub import list_repo_files
 
     here = _file_names(folder)
-    usual = _choose_weights(folder, here, pickles) if here & {WHOLE_WEIGHTS, SHARD_INDEX} else []
-    if usual and all((folder / name).is_file() for name in usual):
-        return []
+    chosen = _choose_weights(folder, here, pickles)
+    all_here = bool(chosen) and all((folder / name).is_file() for name in chosen)
+    if all_here and here & {WHOLE_WEIGHTS, SHARD_INDEX, *_PICKLED_WEIGHTS}:
+        return []  # of files under other names, only the hub knows how many there are
     try:
         listed = list_repo_files(model, revision=folder.name)  # a snapshot is named for its commit
     except Exception as error:  # the hub's client raises its own errors and its HTTP library's
-        if not usual and _choose_weights(folder, here, pickles):
+        if all_here:
             return []
         raise _hub_error(model, error) from None
     if not (names := _choose_weights(folder, listed, pickles)):
@@ -142,7 +143,9 @@ def _hub_error(model: str, error: BaseException) -> StartupError:
     if isinstance(error, errors.GatedRepoError):
         advice = f"Ask for access at {constants.ENDPOINT}/{model}, then {_LOG_IN} with that account's token."
         return StartupError(f"{model} is a gated repository. {answer} {advice}")
-    if isinstance(error, errors.RepositoryNotFoundError):
+    # To hide private repositories, the hub gives a stranger 401 for any that it will not show.
+    is_stranger = status == 401 and "authorization" not in error.response.request.headers
+    if isinstance(error, errors.RepositoryNotFoundError) or is_stranger or status == 404:
         advice = f"Check the name. If the repository is private, {_LOG_IN} with a token that may read it."
     elif status in (401, 403):
         advice = f"If your token has expired or lacks a permission, {_LOG_IN} with another."
