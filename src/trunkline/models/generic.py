@@ -206,9 +206,13 @@ def _check_attention(config: ModelConfig, layer: nn.Module, mask: Any, options: 
 
 
 def _attention(
-    *arguments: Any, trunkline_attend: Callable[..., Tensor], **options: Any
+    layer: Any, *arguments: Any, trunkline_attend: Callable[..., Tensor] | None = None, **options: Any
 ) -> tuple[Tensor, None]:
-    return trunkline_attend(*arguments, **options), None
+    if trunkline_attend is None:
+        raise StartupError(
+            f"Trunkline cannot run this model: its {type(layer).__name__} is passed no options"
+        )
+    return trunkline_attend(layer, *arguments, **options), None
 
 
 transformers.AttentionInterface.register("trunkline", _attention)
