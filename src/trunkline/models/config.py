@@ -141,7 +141,7 @@ def _text_options(raw: dict[str, Any], path: Path) -> dict[str, Any]:
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
     if kind in _TEXT_PARTS:
-        tied = raw.get("tie_word_embeddings", CONFIG_MAPPING[kind].tie_word_embeddings)
+        tied = raw.get("tie_word_embeddings", getattr(CONFIG_MAPPING[kind], "tie_word_embeddings", False))
         raw = {"model_type": _TEXT_PARTS[kind]} | raw["text_config"]
         raw |= {"tie_word_embeddings": True} if tied else {}
         kind = raw["model_type"]
