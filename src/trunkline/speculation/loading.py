@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from trunkline.errors import StartupError
-from trunkline.hub import locate_model, read_json
+from trunkline.hub import read_json
 from trunkline.models.config import FULL, ModelConfig
 from trunkline.models.layers import Loader
 from trunkline.models.weights import DummyWeights
@@ -24,11 +24,6 @@ from trunkline.speculation.speculator import Speculator
 
 _DEEPEST = {"lookup": 15, "draft": 8, "eagle3": 6}  # where the user has not said
 _MOST_IN_A_TREE = 31
-
-
-def draft_folder(settings: Settings) -> Path | None:
-    weights = settings.load_format != "dummy" and not Path(settings.draft_model or "").is_dir()
-    return locate_model(settings.draft_model, weights=weights) if settings.draft_model else None
 
 
 def draft_needs(settings: Settings) -> SpareNeeds:
