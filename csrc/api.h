@@ -15,6 +15,13 @@ struct Streams {
   int count;
 };
 
+// What a matmul reads first.
+struct Start {
+  Streams weights;
+  const char* channel_scales;
+  size_t channel_bytes;
+};
+
 // A weight in panels: two vectors of outputs wide, and all of the inputs deep.
 struct Matrix {
   Dtype dtype;    // sets the arithmetic, and unless `int8` the storage too
@@ -22,8 +29,9 @@ struct Matrix {
   int outputs;
   int inputs;
   bool gated;     // a panel's first vector holds gates, and its second what they multiply
+  bool centered;  // each row is stored less a multiple of their mean; set by `pack`
   char* memory;   // zeroed, and aligned to a cache line
-  Streams next;   // the weight that is probably multiplied after this one, if any
+  Start next;     // of the weight that is probably multiplied after this one, if any
 };
 
 // Consecutive rows of a matmul's output that share a weight.
@@ -135,8 +143,8 @@ struct Filters {
 struct Variant {
   const char* name;
   size_t (*packed_bytes)(const Matrix&);
-  Streams (*streams)(const Matrix&);
-  void (*pack)(const Matrix&, const void* source, Dtype source_dtype, int half);
+  Start (*start)(const Matrix&);
+  void (*pack)(Matrix&, const void* source, const void* up_source, Dtype source_dtype);
   void (*embed)(const Matrix&, const int32_t* tokens, int rows, float* output);
   void (*linear)(const Matmul&);
   void (*rms_norm)(float* residual, const float* update, const float* weight, float eps, int rows, int width,

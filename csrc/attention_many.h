@@ -20,7 +20,11 @@ template <class T, int Dim> class ManyQueries {
     lay_out_scratch(Scope::task, [this](Arena& arena) { lay_out(arena); });
     memset(queries_, 0, panels_ * panel_size() * sizeof(Stored));
     memset(outputs_, 0, panels_ * 2 * block_.padded_dim() * sizeof(Floats));
-    for (int panel = 0; panel < panels_; ++panel) pack_queries(panel);
+    for (int v = 0; v < 2 * panels_; ++v) lanes_[v] = {Floats{}, splat(kHiddenScore), Floats{}, Ints{}, Ints{}, Bits{}};
+    for (int query = 0; query < view_.queries; ++query) {
+      lanes_[query / kLanes].passed[query % kLanes] = view_.passed(query);
+      lanes_[query / kLanes].visible[query % kLanes] = view_.visible(query);
+    }
   }
 
   void run() {
@@ -29,6 +33,7 @@ template <class T, int Dim> class ManyQueries {
       const int count = min(kBlock, keys - first);
       prefetched_ = first + kBlock;
       block_.pack(first, count);
+      if (first == 0 || block_.rescaled) pack_queries();
       for (int panel = 0; panel < panels_; ++panel) {
         const int end = min(view_.queries, (panel + 1) * kPanelWidth);
         const int visible = min(count, view_.visible(end - 1) - first);
@@ -50,6 +55,8 @@ template <class T, int Dim> class ManyQueries {
   // A block's weights, each at most 2^kFullWeight, have a length of at most 12 times that. Times
   // the values' length, with room for rounding, that is under 2^31.
   static constexpr float kFullWeight = Dot::kScaled ? 13.375f : 0;
+  // A score's rounding error is up to 2^14 of its steps. Past this it could change a weight by over 4%.
+  static constexpr float kCoarsestScoreStep = 0x1p-18f;
 
   struct Lanes {
     Floats scale, most, sum;
@@ -68,20 +75,69 @@ template <class T, int Dim> class ManyQueries {
     block_.lay_out(arena);
     products_ = arena.take<Sum>(max(kBlock, block_.padded_dim()) * 2);
     weights_ = arena.take<Stored>(kBlock / Dot::kDepth * kPanelWidth);
+    one_head_ = arena.take<Floats>(block_.padded_dim());
   }
 
-  NOINLINE void pack_queries(int panel) {
-    for (int v = 0; v < 2; ++v)
-      lanes_[panel * 2 + v] = {Floats{}, splat(kHiddenScore), Floats{}, Ints{}, Ints{}, Bits{}};
-    for (int query = panel * kPanelWidth; query < min(view_.queries, (panel + 1) * kPanelWidth); ++query) {
+  NOINLINE void pack_queries() {
+    const int dim = view_.dim();
+    for (int query = 0; query < view_.queries; ++query) {
       view_.prefetch_head(view_.query(query + kLanes));
-      Stored* column = queries_ + panel * panel_size() + query % kPanelWidth;
+      const float* head = view_.query(query);
+      if constexpr (Dot::kScaled) {
+        for (int at = 0; at < dim; at += kLanes) {
+          one_head_[at / kLanes] = load(head + at, dim - at) * load(block_.channel_scales + at);
+        }
+        head = reinterpret_cast<const float*>(one_head_);
+      }
+      Stored* column = queries_ + query / kPanelWidth * panel_size() + query % kPanelWidth;
       Lanes& lanes = lanes_[query / kLanes];
-      const Encoding encoding = encode_column<Dot>(view_.query(query), view_.dim(), kLargestElement, column);
+      const Encoding encoding = encode_column<Dot>(head, dim, kLargestElement, column);
       lanes.scale[query % kLanes] = encoding.scale * view_.score_scale;
       lanes.excess[query % kLanes] = encoding.excess;
-      lanes.passed[query % kLanes] = view_.passed(query);
-      lanes.visible[query % kLanes] = view_.visible(query);
+    }
+  }
+
+  // The queries for which this block is beyond integers: its keys or values hold outliers, or a score is huge.
+  INLINE Ints needs_floats(const Lanes& lanes) const {
+    if constexpr (!Dot::kScaled) return Ints{};
+    return block_.uneven_values ? ~Ints{} : lanes.scale * block_.key_scale > kCoarsestScoreStep;
+  }
+
+  // A few times slower than the integers, and as exact as the kernel for few queries.
+  NOINLINE void attend_in_floats(int vector, int first, int count) {
+    Lanes& lanes = lanes_[vector];
+    const Ints chosen = needs_floats(lanes) & lanes.see_any(first, count);
+    const int dim = view_.dim();
+    Floats scores[kBlock], most = lanes.most;
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const float* const query = view_.query(min(vector * kLanes + lane, view_.queries - 1));
+      for (int at = 0; at < dim; ++at) one_head_[at][lane] = query[at] * view_.score_scale;
+    }
+    for (int key = 0; key < count; ++key) {
+      Floats sums[4] = {};
+      for_each_element(view_.key(first + key), [&](int at, float x) { sums[at % 4] += one_head_[at] * x; });
+      scores[key] = lanes.see_any(first + key) ? sums[0] + sums[1] + (sums[2] + sums[3]) : splat(kHiddenScore);
+      most = chosen ? max(most, scores[key]) : most;
+    }
+    const Floats fade = exp2(lanes.most - most);
+    lanes.most = most;
+    lanes.sum *= fade;
+    memset(one_head_, 0, block_.padded_dim() * sizeof(Floats));
+    for (int key = 0; key < count; ++key) {
+      const Floats weight = chosen ? exp2(scores[key] - most) : Floats{};
+      lanes.sum += weight;
+      for_each_element(view_.value(first + key), [&](int at, float x) { one_head_[at] += weight * x; });
+    }
+    Floats* const outputs = outputs_ + vector / 2 * block_.padded_dim() * 2 + vector % 2;
+    for (int at = 0; at < dim; ++at) outputs[at * 2] = outputs[at * 2] * fade + one_head_[at];
+  }
+
+  template <class Body> INLINE void for_each_element(const T* row, Body body) const {
+    for (int start = 0; start < view_.dim(); start += kLanes) {
+      const Floats part = load(row + start, view_.dim() - start);
+      UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+        if (Dim || start + lane < view_.dim()) body(start + lane, part[lane]);
+      }
     }
   }
 
@@ -118,6 +174,11 @@ template <class T, int Dim> class ManyQueries {
         outputs[at * 2 + v] = outputs[at * 2 + v] * fade[v] + added;
       }
     }
+    if constexpr (Dot::kScaled) {
+      for (int v = panel * 2; v < panel * 2 + Vectors; ++v) {
+        if (any(needs_floats(lanes_[v]))) attend_in_floats(v, first, count);
+      }
+    }
   }
 
   // Weights are relative to the block's own best score, so that a faint block keeps its precision. The
@@ -131,10 +192,11 @@ template <class T, int Dim> class ManyQueries {
       const Floats scale = lanes.scale * block_.key_scale;
       const Floats most =
           lanes.see_any(first, count) ? Dot::total(best[v]) * scale - kFullWeight : splat(kHiddenScore);
-      const Floats sum = weigh<Masked>(v, first, count, scale, most, lanes);
-      const Floats raised = max(lanes.most, most);
+      const Ints left_out = needs_floats(lanes);
+      const Floats sum = left_out ? Floats{} : weigh<Masked>(v, first, count, scale, most, lanes);
+      const Floats raised = left_out ? lanes.most : max(lanes.most, most);
       fade[v] = exp2(lanes.most - raised);
-      gain[v] = exp2(most - raised);
+      gain[v] = left_out ? Floats{} : exp2(most - raised);
       lanes.sum = lanes.sum * fade[v] + sum * gain[v];
       lanes.most = raised;
     }
@@ -223,6 +285,7 @@ template <class T, int Dim> class ManyQueries {
   Lanes* lanes_;     // for each vector of queries
   Floats* outputs_;  // [panel, dim, 2]
   Sum* products_;    // a block's scores, [key, 2], and then its result, [dim, 2]
+  Floats* one_head_;  // room for a head, or for a vector of them
   Bits weight_excesses_[2] = {};
   int prefetched_ = 0;  // keys
 };

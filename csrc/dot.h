@@ -145,19 +145,21 @@ template <> struct Arithmetic<Bfloat16> {
 // Just under the square root of 2^31, with room for rounding in rows of up to 400,000 elements.
 constexpr float kScaledLength = 46000;
 constexpr float kLargestElement = 16383;  // so that Winograd's identity can add two
-constexpr float kLargestInMatmul = 8191;  // where Strassen's algorithm has added two already
+constexpr float kLargestInStrassen = 8191;  // where Strassen's algorithm has added two already
 constexpr float kTinyScale = 1e-30f;
 
 template <class Dot> constexpr int vectors_for(int elements) { return ceil_div(elements, kLanes * Dot::kDepth); }
 
-// Hands `put` each vector of units in a row, zero-padded, and returns the row's excess.
-template <class Dot, class T, class Put> INLINE uint32_t encode_scaled(const T* row, int count, float factor, Put put) {
+// Hands `put` each vector of units in a row, zero-padded, and returns the row's excess. `factor(at)` is what the
+// vector of elements from `at` is multiplied by.
+template <class Dot, class T, class Factor, class Put>
+INLINE uint32_t encode_by(const T* row, int count, Factor factor, Put put) {
   Bits excess{};
   for (int vector = 0; vector < vectors_for<Dot>(count); ++vector) {
     Floats parts[Dot::kDepth];
     UNROLL for (int part = 0; part < Dot::kDepth; ++part) {
       const int at = (vector * Dot::kDepth + part) * kLanes;
-      parts[part] = load(row + at, count - at) * factor;
+      parts[part] = load(row + at, count - at) * factor(at);
     }
     const Bits units = Dot::encode(parts);
     if constexpr (Dot::kScaled) excess += Dot::excess(units);
@@ -166,12 +168,20 @@ template <class Dot, class T, class Put> INLINE uint32_t encode_scaled(const T* 
   return lane_sum(excess);
 }
 
+template <class Dot, class T, class Put> INLINE uint32_t encode_scaled(const T* row, int count, float factor, Put put) {
+  return encode_by<Dot>(row, count, [=](int) { return factor; }, put);
+}
+
 struct Encoding {
   float scale;  // what one step of an element is worth
   uint32_t excess;
 };
 
 // The finest scale at which a row is no longer than `length`, and has no element past `limit`.
+INLINE float safe_scale(float largest, float squares, float length, float limit) {
+  return max(largest * (1 / limit), __builtin_sqrtf(squares) * (1 / length)) + kTinyScale;
+}
+
 template <class T> INLINE float safe_scale(const T* row, int count, float length, float limit) {
   Floats squares[2] = {}, largest{};
   for (int at = 0; at < count; at += 2 * kLanes) {
@@ -180,8 +190,7 @@ template <class T> INLINE float safe_scale(const T* row, int count, float length
     squares[1] += b * b;
     largest = max(largest, max(magnitude(a), magnitude(b)));
   }
-  const float given = __builtin_sqrtf(lane_sum(squares[0] + squares[1]));
-  return max(lane_max(largest) * (1 / limit), given * (1 / length)) + kTinyScale;
+  return safe_scale(lane_max(largest), lane_sum(squares[0] + squares[1]), length, limit);
 }
 
 template <class Dot, class T, class Put> INLINE Encoding encode_row(const T* row, int count, float limit, Put put) {

@@ -45,13 +45,15 @@ template <class Dot, class Format> class Product {
   static constexpr int kTileRows = Dot::kRows;
 
  public:
-  // `shape` is any of the job's weights.
-  Product(const Matmul& job, const Weights& shape) : job_(job), shape_(shape) {
+  // `shape` is any of the job's weights, and `limit` the largest integer that an activation may become.
+  Product(const Matmul& job, const Weights& shape, float limit) : job_(job), shape_(shape), limit_(limit) {
     size_t tiles = 0;
     for (int group = 0; group < job.group_count; ++group) tiles += ceil_div(job.groups[group].rows, kTileRows);
     lay_out_scratch(Scope::loop, [&](Arena& arena) {
       encoded_ = arena.take<Bits>(tiles * shape.vectors * kTileRows);
-      encodings_ = arena.take<Encoding>(tiles * kTileRows);
+      encodings_ = arena.take<EncodedRow>(tiles * kTileRows);
+      outliers_ = arena.take<Outlier>(tiles * kTileRows * most_outliers_);
+      matrices_ = arena.take<const Matrix*>(tiles);
       first_rows_ = arena.take<int>(tiles + 1);
       blocks_ = arena.take<Block>(tiles);
     });
@@ -61,8 +63,10 @@ template <class Dot, class Format> class Product {
 
   void compute() const {
     parallel_for(tile_count_, [&](int index) { encode_tile(index); });
+    const Start& next = shape_.matrix.next;
     const auto multiply = [&](int task) { multiply_panel(blocks_[task / shape_.count], task % shape_.count); };
-    parallel_for(block_count_ * shape_.count, multiply, block_count_ == 1 ? shape_.matrix.next : Streams{});
+    parallel_for(block_count_ * shape_.count, multiply, block_count_ == 1 ? next.weights : Streams{});
+    for (size_t at = 0; at < next.channel_bytes; at += 64) __builtin_prefetch(next.channel_scales + at, 0, 2);
   }
 
  private:
@@ -80,6 +84,7 @@ template <class Dot, class Format> class Product {
       blocks_[block_count_++] = {group.matrix, first + block * tiles / blocks, first + (block + 1) * tiles / blocks};
     }
     for (int index = 0; index < tiles; ++index, ++tile_count_) {
+      matrices_[tile_count_] = group.matrix;
       first_rows_[tile_count_ + 1] = first_rows_[tile_count_] + group.rows / tiles + (index < group.rows % tiles);
     }
   }
@@ -87,10 +92,12 @@ template <class Dot, class Format> class Product {
   Bits* tile(int index) const { return encoded_ + size_t(index) * shape_.vectors * kTileRows; }
 
   void encode_tile(int index) const {
+    const Weights weights{*matrices_[index]};
+    Floats* const evened = reinterpret_cast<Floats*>(scratch(weights.channel_bytes()));
     for (int row = first_rows_[index]; row < first_rows_[index + 1]; ++row) {
       Bits* const place = tile(index) + row - first_rows_[index];
       const auto put = [=](int vector, Bits units) { place[vector * kTileRows] = units; };
-      encodings_[row] = encode_input<Dot>(job_, row, put);
+      encodings_[row] = encode_input(job_, row, weights, limit_, {evened, outliers_ + size_t(row) * most_outliers_}, put);
     }
   }
 
@@ -99,6 +106,7 @@ template <class Dot, class Format> class Product {
     __builtin_prefetch(weights.scales(panel));
     __builtin_prefetch(weights.excesses(panel));
     if constexpr (Weights::kInt8) {
+      if (weights.matrix.centered) __builtin_prefetch(weights.means(panel));
       if (block.end_tile - block.first_tile > kMostWideningTiles) {
         return multiply_tiles(block, weights, panel, widened(weights[panel]));
       }
@@ -125,31 +133,42 @@ template <class Dot, class Format> class Product {
   }
 
   INLINE void store_tile(const Weights& weights, int panel, int first, int count, const Sum (*sums)[2]) const {
-    const float* const scales = weights.scales(panel);
-    const uint32_t* const excesses = weights.excesses(panel);
-    const Encoding* const rows = encodings_ + first;
-    weights.emit(job_, panel, first, count, [=](int row, int v) {
-      if constexpr (!Dot::kScaled && !Weights::kInt8) return Dot::total(sums[row][v]);
-      const Sum exact = Sum(Bits(sums[row][v]) - read<Bits>(excesses + v * kLanes) - rows[row].excess);
-      return Dot::total(exact) * (load(scales + v * kLanes) * rows[row].scale);
-    });
+    if constexpr (Weights::kEvened) {
+      const uint32_t* const excesses = weights.excesses(panel);
+      const EncodedRow* const rows = encodings_;
+      emit_scaled(job_, weights, panel, rows, first, count, [=](int row, int v) {
+        return Sum(Bits(sums[row][v]) - read<Bits>(excesses + v * kLanes) - rows[first + row].excess);
+      });
+    } else {
+      weights.emit(job_, panel, first, count, [=](int row, Floats* results) {
+        UNROLL for (int v = 0; v < 2; ++v) results[v] = sums[row][v];
+      });
+    }
   }
 
   const Matmul& job_;
   const Weights& shape_;
+  const float limit_;
+  const int most_outliers_ = Dot::kScaled ? RowSpace::most_outliers(shape_.matrix.inputs) : 0;  // in a row
   int tile_count_ = 0, block_count_ = 0;
   Bits* encoded_;
-  Encoding* encodings_;
-  int* first_rows_;  // of each tile, and then the last one's end
+  EncodedRow* encodings_;
+  Outlier* outliers_;
+  const Matrix** matrices_;  // of each tile
+  int* first_rows_;          // of each tile, and then the last one's end
   Block* blocks_;
 };
 
 template <class Dot, class Format> void multiply(const Matmul& job, const Panels<Dot, Format>& shape) {
+  float limit = kLargestElement;
   // It needs exact arithmetic, and a bit of range that 8-bit weights use for their multipliers.
   if constexpr (Dot::kScaled && __is_same(Dot, Format)) {
-    if (StrassenProduct<Dot>::suits(job, shape)) return StrassenProduct(job, shape).compute();
+    if (StrassenProduct<Dot>::fits(job, shape)) {
+      if (job.groups[0].rows >= StrassenProduct<Dot>::kLeastRows) return StrassenProduct(job, shape).compute();
+      limit = kLargestInStrassen;  // a row is rounded alike in any batch
+    }
   }
-  Product(job, shape).compute();
+  Product(job, shape, limit).compute();
 }
 
 void linear(const Matmul& job) {

@@ -58,7 +58,7 @@ void bind_records(nb::module_& module) {
   nb::class_<Heads>(module, "Heads").def(nb::init<int, int, int>());
   nb::class_<Matrix>(module, "Matrix")
       .def("__init__", [](Matrix* self, Dtype dtype, bool int8, int outputs, int inputs, bool gated) {
-        new (self) Matrix{dtype, int8, outputs, inputs, gated, nullptr, {}};
+        new (self) Matrix{dtype, int8, outputs, inputs, gated, false, nullptr, {}};
       })
       .def("place", [](Matrix& self, Address memory) { self.memory = at<char>(memory); });
   nb::class_<Experts>(module, "Experts").def(nb::init<std::vector<Matrix>, std::vector<Matrix>>());
@@ -73,11 +73,11 @@ const nb::call_guard<nb::gil_scoped_release> unlocked;
 void bind_matmuls(nb::class_<Variant>& variant) {
   variant
       .def("packed_bytes", [](const Variant& self, const Matrix& matrix) { return self.packed_bytes(matrix); })
-      .def("link", [](const Variant& self, Matrix& matrix, const Matrix& next) { matrix.next = self.streams(next); })
+      .def("link", [](const Variant& self, Matrix& matrix, const Matrix& next) { matrix.next = self.start(next); })
       .def(
           "pack",
-          [](const Variant& self, const Matrix& matrix, Address source, Dtype dtype, int half) {
-            self.pack(matrix, at<void>(source), dtype, half);
+          [](const Variant& self, Matrix& matrix, Address source, Address up_source, Dtype dtype) {
+            self.pack(matrix, at<void>(source), at<void>(up_source), dtype);
           },
           unlocked)
       .def("embed", [](const Variant& self, const Matrix& matrix, Address tokens, int rows,

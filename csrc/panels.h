@@ -1,6 +1,7 @@
 // How a weight lies in memory, for one arithmetic, as that arithmetic's own units or as 8-bit ones.
 #pragma once
 
+#include "channels.h"
 #include "int8.h"
 #include "threads.h"
 
@@ -24,6 +25,7 @@ template <class Format> struct Panel {
 template <class Dot, class Format = Dot> struct Panels {
   using Stored = typename Format::Stored;
   static constexpr bool kInt8 = !__is_same(Dot, Format);
+  static constexpr bool kEvened = kInt8 || Dot::kScaled;  // floats need no help with their range
 
   const Matrix& matrix;
   const int vectors = vectors_for<Dot>(matrix.inputs);
@@ -33,16 +35,22 @@ template <class Dot, class Format = Dot> struct Panels {
   const Dealt<kStreams> dealt = streams_of(count * panel_size);
 
   Stored* units(int panel) const { return reinterpret_cast<Stored*>(matrix.memory) + panel * panel_size; }
-  // After the streams come each column's scale, then each column's excess, and then the multipliers.
+  // After the streams come each column's scale, each column's excess and each input's scale. 8-bit weights go on
+  // with the mean, how many times each column holds it, and the multipliers.
   float* scales(int panel) const {
     return reinterpret_cast<float*>(units(0) + kStreams * dealt.gap) + panel * kPanelWidth;
   }
   uint32_t* excesses(int panel) const { return reinterpret_cast<uint32_t*>(scales(count + panel)); }
+  float* channel_scales() const { return reinterpret_cast<float*>(excesses(count)); }
+  size_t channel_bytes() const { return kEvened ? round_up(matrix.inputs, 2 * kLanes) * sizeof(float) : 0; }
+  float* mean() const { return channel_scales() + channel_bytes() / sizeof(float); }
+  float* means(int panel) const { return mean() + channel_bytes() / sizeof(float) + panel * kPanelWidth; }
   uint8_t* multipliers(int panel) const {
-    return reinterpret_cast<uint8_t*>(excesses(count)) + panel * groups * kPanelWidth;
+    return reinterpret_cast<uint8_t*>(means(count)) + panel * groups * kPanelWidth;
   }
   size_t bytes() const {
-    return kStreams * dealt.gap * sizeof(Stored) + count * kPanelWidth * (sizeof(Encoding) + groups);
+    const size_t column_bytes = sizeof(Encoding) + (kInt8 ? sizeof(float) + groups : 0);
+    return kStreams * dealt.gap * sizeof(Stored) + count * kPanelWidth * column_bytes + channel_bytes() * (1 + kInt8);
   }
   Panel<Format> operator[](int panel) const { return {units(panel), dealt, vectors, multipliers(panel)}; }
 
@@ -58,7 +66,7 @@ template <class Dot, class Format = Dot> struct Panels {
     return job.output + size_t(row) * matrix.outputs + first_output(panel);
   }
 
-  // Writes a panel's results for `rows` rows. `product(row, v)` counts them from `first_row`.
+  // Writes a panel's results for `rows` rows. `product(row, results)` counts them from `first_row`.
   template <class Product>
   INLINE void emit(const Matmul& job, int panel, int first_row, int rows, Product product) const {
     const Matrix shape = matrix;  // a copy, which the stores cannot touch
@@ -66,30 +74,52 @@ template <class Dot, class Format = Dot> struct Panels {
     const bool is_gelu = job.gelu;
     float* to = output(job, first_row, panel);
     for (int row = 0; row < rows; ++row, to += shape.outputs) {
-      const Floats a = product(row, 0), b = product(row, 1);
+      Floats results[2];
+      product(row, results);
+      const Floats a = results[0], b = results[1];
       store(to, shape.gated ? (is_gelu ? gelu(a) : silu(a)) * b : a, left);
       if (!shape.gated) store(to + kLanes, b, left - kLanes);
     }
   }
 
-  // `half` is 0, or 1 for the second weight of a gated matrix. The padding must be zero already.
-  template <class T> void pack(const T* source, int half) const {
-    parallel_for(ceil_div(matrix.outputs, kPanelWidth), [&](int task) {
-      for (int row = task * kPanelWidth; row < min(matrix.outputs, (task + 1) * kPanelWidth); ++row) {
-        const int panel = matrix.gated ? row / kLanes : task;
-        const int column = matrix.gated ? half * kLanes + row % kLanes : row % kPanelWidth;
-        const T* const weights = source + size_t(row) * matrix.inputs;
-        Stored* const to = units(panel) + column;
-        Encoding encoding;
-        if constexpr (kInt8) {
-          encoding = Format::encode_column(weights, matrix.inputs, to, dealt, multipliers(panel) + column);
-        } else {
-          encoding = encode_column<Dot>(weights, matrix.inputs, kLargestInMatmul, to, dealt);
-        }
-        scales(panel)[column] = encoding.scale;
-        excesses(panel)[column] = encoding.excess;
+  // The padding must be zero already. Returns whether the rows were centered.
+  template <class T> bool pack(const WeightRows<T>& rows) const {
+    if constexpr (kEvened) {
+      EvenChannels<T> channels(rows, channel_scales());
+      const bool centered = kInt8 && channels.center(mean());
+      for_each_column([&](int panel, int column, int row) {
+        const auto [evened, times] = channels[row];
+        pack_column(panel, column, evened);
+        if (centered) means(panel)[column] = times;
+      });
+      return centered;
+    } else {
+      for_each_column([&](int panel, int column, int row) { pack_column(panel, column, rows[row]); });
+      return false;
+    }
+  }
+
+  // With the row that it holds, counting on through a gated matrix's second weight.
+  template <class Body> void for_each_column(Body body) const {
+    parallel_for(count, [&](int panel) {
+      for (int column = 0; column < kPanelWidth; ++column) {
+        const bool second = matrix.gated && column >= kLanes;
+        const int output = first_output(panel) + column - second * kLanes;
+        if (output < matrix.outputs) body(panel, column, second * matrix.outputs + output);
       }
     });
+  }
+
+  template <class T> void pack_column(int panel, int column, const T* weights) const {
+    Stored* const to = units(panel) + column;
+    Encoding encoding;
+    if constexpr (kInt8) {
+      encoding = Format::encode_column(weights, matrix.inputs, to, dealt, multipliers(panel) + column);
+    } else {
+      encoding = encode_column<Dot>(weights, matrix.inputs, kLargestInStrassen, to, dealt);
+    }
+    scales(panel)[column] = encoding.scale;
+    excesses(panel)[column] = encoding.excess;
   }
 
   void unpack(int index, float* row) const {
@@ -107,7 +137,10 @@ template <class Dot, class Format = Dot> struct Panels {
       }
       for (int part = 0; part < Dot::kDepth; ++part) {
         const int at = (vector * Dot::kDepth + part) * kLanes;
-        store(row + at, parts[part] * scales(panel)[column], matrix.inputs - at);
+        Floats weights = parts[part] * scales(panel)[column];
+        if (kEvened) weights *= load(channel_scales() + at);
+        if (matrix.centered) weights += means(panel)[column] * load(mean() + at);
+        store(row + at, weights, matrix.inputs - at);
       }
     }
   }
@@ -144,10 +177,17 @@ template <class Dot> NOINLINE Panel<Dot> widened(const Panel<Int8<Dot>> narrow) 
   return {units, dealt, narrow.vectors, nullptr};
 }
 
-template <class Dot, class Put> INLINE Encoding encode_input(const Matmul& job, int row, Put put) {
-  const int inputs = job.groups[0].matrix->inputs;
-  const float* const input = job.input + size_t(job.sources ? job.sources[row] : row) * inputs;
-  return encode_row<Dot>(input, inputs, kLargestInMatmul, put);
+// What one input is multiplied by, for the panel's vector `v` of columns, before those columns' scales.
+template <class Dot, class Format> INLINE Floats weights_of_input(const Panel<Format>& panel, unsigned input, int v) {
+  const auto* const units = panel.units + panel.dealt.offset(input / kLanes / Dot::kDepth, input % kLanes) + v * kLanes;
+  Floats parts[Dot::kDepth];
+  if constexpr (__is_same(Dot, Format)) {
+    Dot::decode(Dot::load_units(units), parts);
+  } else {
+    const uint8_t* const multipliers = panel.multipliers + input / kGroupInputs * kPanelWidth + v * kLanes;
+    Dot::decode(Format::widen(units, Format::spread(multipliers)), parts);
+  }
+  return parts[input / kLanes % Dot::kDepth];
 }
 
 template <class Body> INLINE auto with_panels(const Matrix& matrix, Body body) {
@@ -162,16 +202,20 @@ size_t packed_bytes(const Matrix& matrix) {
   return with_panels(matrix, [](const auto& panels) { return panels.bytes(); });
 }
 
-Streams streams(const Matrix& matrix) {
+Start start(const Matrix& matrix) {
   return with_panels(matrix, [&](const auto& panels) {
-    return Streams{matrix.memory, panels.dealt.gap * sizeof(*panels.units(0)), kStreams};
+    const Streams weights{matrix.memory, panels.dealt.gap * sizeof(*panels.units(0)), kStreams};
+    return Start{weights, reinterpret_cast<const char*>(panels.channel_scales()), panels.channel_bytes()};
   });
 }
 
-void pack(const Matrix& matrix, const void* source, Dtype source_dtype, int half) {
-  with_panels(matrix, [&](const auto& panels) {
-    with_type(source_dtype,
-              [&](auto* type) { panels.pack(static_cast<decltype(type)>(const_cast<void*>(source)), half); });
+template <class T> WeightRows<T> rows_of(const Matrix& matrix, const void* source, const void* up_source, T*) {
+  return {{static_cast<const T*>(source), static_cast<const T*>(up_source)}, matrix.outputs, matrix.inputs};
+}
+
+void pack(Matrix& matrix, const void* source, const void* up_source, Dtype source_dtype) {
+  matrix.centered = with_panels(matrix, [&](const auto& panels) {
+    return with_type(source_dtype, [&](auto* type) { return panels.pack(rows_of(matrix, source, up_source, type)); });
   });
 }
 

@@ -176,6 +176,27 @@ INLINE float lane_sum(Floats x) { return reduce<float>(x, [](auto a, auto b) { r
 INLINE uint32_t lane_sum(Bits x) { return reduce<uint32_t>(x, [](auto a, auto b) { return a + b; }); }
 INLINE float lane_max(Floats x) { return reduce<float>(x, [](auto a, auto b) { return max(a, b); }); }
 
+INLINE float dot(const float* a, const float* b, int count) {
+  Floats sums[4] = {};
+  for (int first = 0; first < count; first += 4 * kLanes) {
+    UNROLL for (int part = 0; part < 4; ++part) {
+      const int at = first + part * kLanes;
+      if (at < count) sums[part] += load(a + at, count - at) * load(b + at, count - at);
+    }
+  }
+  return lane_sum(sums[0] + sums[1] + (sums[2] + sums[3]));
+}
+
+INLINE bool any(Ints mask) {
+#if defined(__AVX512F__)
+  return _mm512_movepi32_mask(__m512i(mask));
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps(__m256(mask));
+#else
+  return lane_sum(Bits(mask));
+#endif
+}
+
 INLINE bool all_finite(const float* x, int count) {
   Floats zeros{};  // or NaN
   for (int at = 0; at < count; at += kLanes) zeros += load(x + at, count - at) * 0;

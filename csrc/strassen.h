@@ -4,7 +4,7 @@
 // arithmetic is exact in integers, wrapping included, so the result is the plain product's to the bit.
 #pragma once
 
-#include "panels.h"
+#include "activations.h"
 
 namespace trunkline {
 namespace {
@@ -37,21 +37,22 @@ template <class Dot> class StrassenProduct {
   using Term = typename Dot::Sum[Dot::kRows][2];
   static constexpr int kTileRows = Dot::kRows;
   static constexpr int kBandRows = 2 * kTileRows;  // a band is two tiles
-  // A block of bands shares the work of adding up the weights, which fewer rows would not repay.
-  static constexpr int kLeastRows = 80;
   static constexpr int kBlockBands = 64;
 
  public:
-  static bool suits(const Matmul& job, const Weights& weights) {
-    return job.group_count == 1 && job.groups[0].rows >= kLeastRows && weights.vectors % 2 == 0 &&
-           weights.count % 2 == 0;
+  // A block of bands shares the work of adding up the weights, which fewer rows would not repay.
+  static constexpr int kLeastRows = 80;
+
+  static bool fits(const Matmul& job, const Weights& weights) {
+    return job.group_count == 1 && weights.vectors % 2 == 0 && weights.count % 2 == 0;
   }
 
   StrassenProduct(const Matmul& job, const Weights& weights) : job_(job), weights_(weights) {
     lay_out_scratch(Scope::loop, [&](Arena& arena) {
       tiles_ = arena.take<Bits>(size_t(kTerms) * bands_ * half_ * kTileRows);
       excesses_ = arena.take<uint32_t>(kTerms * bands_ * kTileRows);
-      scales_ = arena.take<float>(bands_ * kBandRows);
+      encodings_ = arena.take<EncodedRow>(bands_ * kBandRows);
+      outliers_ = arena.take<Outlier>(size_t(bands_) * kBandRows * most_outliers_);
     });
   }
 
@@ -72,14 +73,22 @@ template <class Dot> class StrassenProduct {
 
   // The last row is repeated to fill its band.
   void encode_band(int band) const {
-    Bits* const quarters = reinterpret_cast<Bits*>(scratch(4 * half_ * sizeof(Bits)));
+    Bits* quarters;
+    Floats* evened;
+    lay_out_scratch(Scope::task, [&](Arena& arena) {
+      quarters = arena.take<Bits>(4 * half_);
+      evened = arena.take<Floats>(RowSpace::vectors(weights_.matrix.inputs));
+    });
     for (int at = 0; at < kTileRows; ++at) {
       for (int lower = 0; lower < 2; ++lower) {
         const int row = band * kBandRows + lower * kTileRows + at;
         const auto put = [=](int vector, Bits units) { quarters[2 * lower * half_ + vector] = units; };
-        scales_[row] = encode_input<Dot>(job_, min(row, rows_ - 1), put).scale;
+        const RowSpace space{evened, outliers_ + size_t(row) * most_outliers_};
+        encodings_[row] = encode_input(job_, min(row, rows_ - 1), weights_, kLargestInStrassen, space, put);
         // A broken row's units may be out of range, and would spoil its partner. Its scale keeps it broken.
-        if (!__builtin_isfinite(scales_[row])) memset(quarters + 2 * lower * half_, 0, 2 * half_ * sizeof(Bits));
+        if (!__builtin_isfinite(encodings_[row].scale)) {
+          memset(quarters + 2 * lower * half_, 0, 2 * half_ * sizeof(Bits));
+        }
       }
       Bits excess[kTerms] = {};
       for (int vector = 0; vector < half_; ++vector) {
@@ -162,9 +171,9 @@ template <class Dot> class StrassenProduct {
   NOINLINE void store_band(int band, int panel, const Term* terms) const {
     UNROLL for (int quarter = 0; quarter < 4; ++quarter) {
       const int first = band * kBandRows + quarter / 2 * kTileRows;
-      weights_.emit(job_, panel + quarter % 2, first, min(kTileRows, rows_ - first), [=](int row, int v) {
-        const Bits sum = quarter_of_product(quarter, [=](int term) { return Bits(terms[term][row][v]); });
-        return Dot::total(Ints(sum)) * (load(weights_.scales(panel + quarter % 2) + v * kLanes) * scales_[first + row]);
+      const int count = min(kTileRows, rows_ - first);
+      emit_scaled(job_, weights_, panel + quarter % 2, encodings_, first, count, [=](int row, int v) {
+        return Ints(quarter_of_product(quarter, [=](int term) { return Bits(terms[term][row][v]); }));
       });
     }
   }
@@ -174,9 +183,11 @@ template <class Dot> class StrassenProduct {
   const int rows_ = job_.groups[0].rows;
   const int bands_ = ceil_div(rows_, kBandRows);
   const int half_ = weights_.vectors / 2;  // vectors
+  const int most_outliers_ = RowSpace::most_outliers(weights_.matrix.inputs);  // in a row
   Bits* tiles_;         // the inputs' factors: [term, band]
   uint32_t* excesses_;  // [term, band, row]
-  float* scales_;       // of each row
+  EncodedRow* encodings_;
+  Outlier* outliers_;
 };
 
 }  // namespace

@@ -12,7 +12,7 @@ namespace trunkline {
 #define NAME_OF(name) QUOTE(name)
 
 const Variant VARIANT = {
-    NAME_OF(VARIANT), packed_bytes, streams, pack, embed, linear, rms_norm, rotate_and_store, attend, merge, gate,
+    NAME_OF(VARIANT), packed_bytes, start, pack, embed, linear, rms_norm, rotate_and_store, attend, merge, gate,
     convolve, delta_rule, sample, multiply_in_cache, read_memory,
 };
 

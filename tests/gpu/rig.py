@@ -126,11 +126,27 @@ def assert_near(found, expected, at_least=0):
     )
 
 
-def rounded(weight):
-    """What int8 weights stand for."""
-    exact = weight.float().cpu().numpy()
-    step = np.maximum(np.abs(exact).max(axis=-1, keepdims=True), 1e-30) / 127
-    return torch.from_numpy(np.rint(exact / step) * step).to(DEVICE)
+def unpacked(matrix):
+    """What an int8 matrix stands for, as [experts or 1, outputs, inputs]."""
+    rows, groups, channels = (scales.float() for scales in matrix.scales)
+    weights = matrix.values * rows[:, None] * groups.repeat_interleave(64, dim=1)[:, : channels.shape[1]]
+    weights = weights.unflatten(0, (len(channels), -1)) * channels[:, None]
+    return weights + torch.outer(*matrix.mean) if matrix.mean else weights
+
+
+def round_llama(model):
+    """Gives transformers' model the weights that int8 stands for. Joined projections are rounded together."""
+    joined = [[model.embed_tokens]]
+    for layer in model.layers:
+        mixer, mlp = layer.self_attn, layer.mlp
+        joined += [[mixer.q_proj, mixer.k_proj, mixer.v_proj], [mixer.o_proj]]
+        joined += [[mlp.gate_proj, mlp.up_proj], [mlp.down_proj]]
+    kernels = cuda_kernels(torch.float32, int8=True)
+    for modules in joined:
+        weights = [module.weight.data for module in modules]
+        rounded = unpacked(kernels.pack(torch.cat(weights)))[0]
+        for weight, part in zip(weights, rounded.split([len(weight) for weight in weights]), strict=True):
+            weight.copy_(part)
 
 
 def load_model(folder, kernels):

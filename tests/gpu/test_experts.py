@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.gpu.rig import DEVICE, DTYPES, assert_near, cuda_kernels, needs_triton, noise, rounded
+from tests.gpu.rig import DEVICE, DTYPES, assert_near, cuda_kernels, needs_triton, noise, unpacked
 from trunkline.kernels.cuda import experts
 from trunkline.kernels.reference import ReferenceKernels
 
@@ -34,9 +34,10 @@ def test_each_row_gets_its_experts(dtype, rows, top_k, rescale, int8, monkeypatc
     kernels = cuda_kernels(dtype, int8)
     x, logits, weights = layer(kernels, rows)
     logits[:, 1], logits[:, 4] = -9, logits[:, 4] + 3  # one gets no rows, and one more than a tile
-    theirs = REFERENCE.pack_experts(*(map(rounded, weights) if int8 else weights))
+    ours = kernels.pack_experts(*weights)
+    theirs = list(zip(*map(unpacked, ours), strict=True)) if int8 else REFERENCE.pack_experts(*weights)
     expected = REFERENCE.mix_experts(x, logits, theirs, top_k, rescale)
-    assert_near(kernels.mix_experts(x, logits, kernels.pack_experts(*weights), top_k, rescale), expected)
+    assert_near(kernels.mix_experts(x, logits, ours, top_k, rescale), expected)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's NumPy, about NaN
@@ -46,3 +47,14 @@ def test_broken_rows_do_not_touch_the_others(dtype):
     expected = REFERENCE.mix_experts(x, logits, REFERENCE.pack_experts(*weights), 3, True)
     x[0], logits[0], logits[1], logits[2, 5] = torch.nan, torch.nan, -torch.inf, torch.nan
     assert_near(kernels.mix_experts(x, logits, kernels.pack_experts(*weights), 3, True)[3:], expected[3:])
+
+
+def test_each_8_bit_expert_may_have_its_own_outlier_channels(dtype):
+    kernels = cuda_kernels(dtype, int8=True)
+    x, logits, (gate, up, down) = layer(kernels, 6)
+    expected = REFERENCE.mix_experts(x, logits, REFERENCE.pack_experts(gate, up, down), 2, True)
+    for expert in range(COUNT):
+        up[expert, expert] /= 512
+        down[expert, :, expert] *= 512
+    found = kernels.mix_experts(x, logits, kernels.pack_experts(gate, up, down), 2, True)
+    assert (found - expected).norm() < 0.02 * expected.norm()

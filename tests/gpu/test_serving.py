@@ -6,7 +6,7 @@ import torch
 from tests.engine.conftest import folder as folder
 from tests.engine.conftest import oracle as oracle
 from tests.engine.rig import Rig, random_tokens
-from tests.gpu.rig import needs_card, rounded
+from tests.gpu.rig import needs_card, round_llama
 from tests.speculation.conftest import FEW_TOKENS
 from tests.speculation.heads import PlainHead
 from tests.tiny import FAMILIES, STATEFUL_FAMILIES, VOCAB_SIZE, Oracle, save_tiny, save_tiny_llama
@@ -172,9 +172,7 @@ def test_drafts_are_accepted_and_rejected_without_a_trace(family, speculate, tmp
 def test_int8_gives_the_answers_of_the_rounded_model(tmp_path):
     folder = save_tiny_llama(tmp_path, tie_word_embeddings=True)
     oracle = Oracle(folder)
-    for weight in oracle.model.parameters():
-        if weight.ndim == 2:
-            weight.data = rounded(weight.data).cpu()
+    round_llama(oracle.model.model)
     rig = on_card(folder, quantize="int8")
     replies = [rig.submit(random_tokens(length, length), 6, temperature=2.0, seed=0) for length in (3, 30)]
     rig.finish()

@@ -29,16 +29,16 @@ def assert_close(kernels, actual, expected):
 
 @pytest.mark.parametrize("source", [torch.float32, torch.bfloat16, torch.float16])
 def test_each_group_of_64_is_rounded_at_its_own_scale(kernels, source):
-    weight = torch.randn(37, 5, 64) * torch.tensor([1, 20, 1, 0, 3])[:, None]
-    weight = weight.flatten(1).to(source)
-    error = (stored(kernels, weight) - weight).view(37, 5, 64).abs().amax(dim=2)
-    half_step = weight.view(37, 5, 64).float().abs().amax(dim=2) / 254
-    assert (error <= 1.4 * half_step).all()  # a group's scale is a whole multiple of its row's
+    sizes = torch.stack([torch.tensor([1, 20, 1, 0, 3]).roll(row) for row in range(500)])
+    weight = (torch.randn(500, 5, 64) * sizes[:, :, None]).flatten(1).to(source)
+    error = (stored(kernels, weight) - weight).view(500, 5, 64).abs().amax(dim=2)
+    half_step = weight.view(500, 5, 64).float().abs().amax(dim=2) / 254
+    assert (error <= 2 * half_step).all()  # a group's scale is a whole multiple of its row's
 
 
 def test_a_weight_takes_little_more_than_a_byte_unless_it_is_exact(kernels):
-    weight, x = torch.randn(256, 1024), torch.randn(3, 1024)
-    assert len(kernels.pack(weight).memory) < 1.03 * weight.numel()
+    weight, x = torch.randn(1024, 1024), torch.randn(3, 1024)
+    assert len(kernels.pack(weight).memory) < 1.04 * weight.numel()
     plain = CpuKernels(kernels.dtype, 3, kernels._variant.name)
     assert torch.equal(
         kernels.linear(x, kernels.pack(weight, exact=True)), plain.linear(x, plain.pack(weight))
@@ -49,13 +49,11 @@ def test_a_weight_takes_little_more_than_a_byte_unless_it_is_exact(kernels):
 def test_matmul_multiplies_by_the_stored_weights(kernels, outputs, inputs):
     gate, up = torch.randn(2, outputs, inputs) / inputs**0.5
     plain, gated = kernels.pack(gate), kernels.pack_gated(gate, up)
-    gate, up = stored(kernels, gate), stored(kernels, up)
+    gate, both = stored(kernels, gate), stored(kernels, torch.cat([gate, up]))
     for rows in [*range(1, 15), 25, 97, 400]:
         x = torch.randn(rows, inputs)
         assert_close(kernels, kernels.linear(x, plain), x @ gate.T)
-        assert_close(
-            kernels, kernels.gated_linear(x, gated), REFERENCE.gated_linear(x, torch.cat([gate, up]))
-        )
+        assert_close(kernels, kernels.gated_linear(x, gated), REFERENCE.gated_linear(x, both))
 
 
 def test_a_row_gives_the_same_answer_alone_and_in_a_batch(kernels):
@@ -82,8 +80,11 @@ def test_a_broken_weight_or_input_stays_broken_and_to_itself(kernels, poison):
 
 def test_experts_are_quantized_too(kernels):
     weights = [torch.randn(5, *shape) / 8 for shape in [(40, 72), (40, 72), (72, 40)]]
-    rounded = [stored(kernels, each.flatten(0, 1)).view(each.shape) for each in weights]
+    rounded = [
+        (stored(kernels, torch.cat([gate, up])), stored(kernels, down))
+        for gate, up, down in zip(*weights, strict=True)
+    ]
     for rows in (1, 150):
         inputs = torch.randn(rows, 72), torch.randn(rows, 5)
-        expected = REFERENCE.mix_experts(*inputs, REFERENCE.pack_experts(*rounded), 2, True)
+        expected = REFERENCE.mix_experts(*inputs, rounded, 2, True)
         assert_close(kernels, kernels.mix_experts(*inputs, kernels.pack_experts(*weights), 2, True), expected)

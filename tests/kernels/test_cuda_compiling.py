@@ -15,7 +15,7 @@ pytest.importorskip("triton")
 from tests.gpu.rig import compile_only
 from trunkline.kernels.cuda.backend import CudaKernels
 from trunkline.kernels.cuda.experts import Experts
-from trunkline.kernels.cuda.matrices import Matrix
+from trunkline.kernels.cuda.quantization import Matrix, Scales
 from trunkline.kernels.cuda.tuning import Card
 from trunkline.kernels.interface import Carry, DeltaWeights, HeadNorms, Heads, Read
 
@@ -39,7 +39,8 @@ def blank(*shape):
 
 
 def int8_matrix(outputs, inputs):
-    return Matrix(torch.empty(outputs, inputs, dtype=torch.int8), torch.empty(outputs))
+    scales = Scales(torch.empty(outputs), blank(outputs, inputs // 64), blank(1, inputs))
+    return Matrix(torch.empty(outputs, inputs, dtype=torch.int8), scales)
 
 
 def test_int8_matmuls(capability):

@@ -7,6 +7,7 @@ from safetensors.torch import load_file, save_file
 from tests.models import rig
 from tests.models.rig import ModelRig, Piece, random_tokens
 from tests.tiny import Oracle, save_tiny
+from trunkline.bench.accuracy import OUTLIERS, with_outliers
 from trunkline.kernels.cpu import VARIANTS, CpuKernels
 
 
@@ -42,3 +43,19 @@ def test_a_nan_spoils_neither_the_prefix_before_it_nor_another_sequence(tmp_path
             before, broken, beside = load(tmp_path, variant, dtype).logprobs(*pieces).split([70, 3, 20])
             assert broken.isnan().all()
             assert (torch.cat([before, beside]) - expected).abs().mean() < tolerance
+
+
+@pytest.mark.parametrize("scale", [8192, 1 / 8192, 3000])
+@pytest.mark.parametrize("kind", OUTLIERS)
+def test_outlier_channels_leave_the_error_within_twice_that_of_transformers(tmp_path, load, kind, scale):
+    tokens = random_tokens(120)
+    with_outliers(Oracle(save_tiny("llama", tmp_path)).model, kind, scale).save_pretrained(tmp_path)
+    exact = Oracle(tmp_path).logprobs(tokens)
+    theirs = (Oracle(tmp_path, torch.bfloat16).logprobs(tokens) - exact).abs()
+    for variant in VARIANTS:
+        for int8 in (False, True):
+            model = load(tmp_path, variant, int8=int8)
+            prefilled = model.logprobs(Piece(tokens, end=100))
+            decoded = torch.cat([model.logprobs(Piece(tokens, at, at + 1)) for at in range(100, 120)])
+            assert (prefilled - exact[:100]).abs().mean() < 2 * theirs[:100].mean(), (variant, int8)
+            assert (decoded - exact[100:]).abs().mean() < 2 * theirs[100:].mean(), (variant, int8)

@@ -191,9 +191,10 @@ class CpuKernels:
         native = _native.Matrix(self._dtype, int8, outputs, inputs, len(halves) == 2)
         memory = self._zeros(self._variant.packed_bytes(native))
         native.place(memory.data_ptr())
-        for half, weight in enumerate(halves):
-            source = weight.cpu().contiguous()
-            self._variant.pack(native, source.data_ptr(), _DTYPES[source.dtype], half)
+        dtype = torch.promote_types(halves[0].dtype, halves[-1].dtype)
+        sources = [weight.to("cpu", dtype).contiguous() for weight in halves]
+        up = sources[1].data_ptr() if len(halves) == 2 else 0
+        self._variant.pack(native, sources[0].data_ptr(), up, _DTYPES[dtype])
         # A model loads its weights in the order of their use, and a wrong guess only wastes a prefetch.
         if self._last_packed:
             self._variant.link(self._last_packed, native)

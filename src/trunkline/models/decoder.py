@@ -79,6 +79,7 @@ class Decoder:
         if self._carried:
             self._carried.finish(batch.state)
         if taps_output:
+            assert update is not None
             tapped[len(self._blocks)] = residual = residual + update
             residual, update = residual if batch.output_rows is None else residual[batch.output_rows], None
         features = torch.cat([tapped[index] for index in batch.taps], dim=1) if batch.taps else None

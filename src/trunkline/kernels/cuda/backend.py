@@ -11,8 +11,8 @@ from torch import Tensor
 from trunkline.kernels.cuda import attention, dense, elementwise, matrices, recurrent, sampling, tuning
 from trunkline.kernels.cuda.carries import CarryTables, tabulate
 from trunkline.kernels.cuda.experts import Experts, mix
-from trunkline.kernels.cuda.matrices import Matrix
 from trunkline.kernels.cuda.planning import ITEM_WORDS, Extent, TileShape, divide
+from trunkline.kernels.cuda.quantization import Matrix, quantize
 from trunkline.kernels.cuda.tuning import cdiv, next_power_of_2
 from trunkline.kernels.interface import Carry, DeltaWeights, Filters, HeadNorms, Heads, Read
 
@@ -52,25 +52,35 @@ class CudaKernels:
         return torch.empty((planes, slots, dim), dtype=self.dtype, device=self.device)
 
     def pack(self, weight: Tensor, exact: bool = False) -> Matrix:
-        if self._int8 and not exact:
-            return matrices.quantize(weight, self.device)
-        return Matrix(weight.to(self.device, self.dtype).contiguous())
+        return self._pack(weight[None], exact=exact, center=True)
 
     def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix:
-        return matrices.join([self.pack(gate), self.pack(up)])
+        return self._pack(torch.cat([gate.to(self.device), up.to(self.device)])[None])
 
     def pack_experts(self, gate: Tensor, up: Tensor, down: Tensor) -> Experts:
-        return Experts(self.pack(torch.cat([gate, up], dim=1).flatten(0, 1)), self.pack(down.flatten(0, 1)))
+        return Experts(self._pack(torch.cat([gate, up], dim=1)), self._pack(down))
+
+    def _pack(self, weights: Tensor, *, exact: bool = False, center: bool = False) -> Matrix:
+        if self._int8 and not exact:
+            return quantize(weights.to(self.device), self.dtype, center=center)
+        return Matrix(weights.flatten(0, 1).to(self.device, self.dtype).contiguous())
 
     def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
         if table.scales is None:
             return table.values.index_select(0, tokens)
-        return matrices.widen(table, tokens, self.dtype)
+        rows = matrices.widen(table, tokens, self.dtype)
+        if mean := table.mean:
+            rows.addcmul_(mean.times.index_select(0, tokens)[:, None], mean.direction)
+        return rows
 
     def linear(self, x: Tensor, weight: Matrix) -> Tensor:
         if tile := tuning.matmul_tile(self._card, x, weight.values):
-            return matrices.stream(x, weight, tile, None, self._chained)
-        return matrices.multiply(x, weight)
+            out = matrices.stream(x, weight, tile, None, self._chained)
+        else:
+            out = matrices.multiply(x, weight)
+        if mean := weight.mean:
+            out.addcmul_((x * mean.direction).sum(dim=1, keepdim=True), mean.times)
+        return out
 
     def gated_linear(self, x: Tensor, weight: Matrix, gelu: bool = False) -> Tensor:
         gate = "gelu" if gelu else "silu"

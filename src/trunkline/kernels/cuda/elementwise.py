@@ -4,6 +4,9 @@ import triton
 import triton.language as tl
 
 from trunkline.kernels.cuda.chaining import follow_previous
+from trunkline.kernels.cuda.quantization import GROUP_INPUTS
+
+GROUP = tl.constexpr(GROUP_INPUTS)
 
 
 @triton.jit
@@ -52,8 +55,11 @@ def widen(values, scales, rows, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     target = tl.program_id(0).to(tl.int64)
     source = target if rows is None else tl.load(rows + target).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    found = tl.load(values + source * WIDTH + column, column < WIDTH)
-    tl.store(out + target * WIDTH + column, found.to(tl.float32) * tl.load(scales + source), column < WIDTH)
+    found = tl.load(values + source * WIDTH + column, column < WIDTH).to(tl.float32)
+    groups = scales.groups + source * ((WIDTH + GROUP - 1) // GROUP)
+    found *= tl.load(groups + column // GROUP, column < WIDTH).to(tl.float32)
+    found *= tl.load(scales.channels + column, column < WIDTH).to(tl.float32)
+    tl.store(out + target * WIDTH + column, found * tl.load(scales.rows + source), column < WIDTH)
 
 
 @triton.jit

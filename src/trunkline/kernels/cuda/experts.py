@@ -7,7 +7,7 @@ from torch import Tensor
 
 from trunkline.kernels.cuda import matmul, routing, tuning
 from trunkline.kernels.cuda.chaining import Options
-from trunkline.kernels.cuda.matrices import Matrix
+from trunkline.kernels.cuda.quantization import Matrix
 from trunkline.kernels.cuda.tuning import cdiv, next_power_of_2
 
 _BLOCK = 1024
@@ -39,7 +39,7 @@ def mix(x: Tensor, logits: Tensor, experts: Experts, top_k: int, rescale: bool, 
         blocks = cdiv(len(weight.values) // count, tile.outputs)
         sizes = pairs_a_row, source.shape[1], outputs, gate, tile.rows, tile.outputs, tile.inputs
         matmul.grouped_matmul[(blocks, len(tiles))](
-            source, *weight, out, order, tiles, *sizes, num_stages=tile.stages, **chained
+            source, weight.values, weight.scales, out, order, tiles, *sizes, num_stages=tile.stages, **chained
         )
         return out
 

@@ -1,13 +1,13 @@
 """Matmuls of so few rows that reading the weights is all their cost, and those of routed experts.
 
-`scales`, one for each row of the weight, is None unless that is int8. `GATE` is None, or as in `gated`.
+`scales` is a `quantization.Scales`, or None unless the weight is int8. `GATE` is None, or as in `gated`.
 """
 
 import triton
 import triton.language as tl
 
 from trunkline.kernels.cuda.chaining import follow_previous
-from trunkline.kernels.cuda.elementwise import gated
+from trunkline.kernels.cuda.elementwise import GROUP, gated
 
 
 @triton.jit
@@ -43,7 +43,7 @@ def _weight_rows(OUTPUTS: tl.constexpr, GATE: tl.constexpr, BLOCK_OUT: tl.conste
 def _store_outputs(out, sums, scales, weight_rows, row, present, OUTPUTS: tl.constexpr, GATE: tl.constexpr):
     """`sums` is [rows, rows of the weight]. `row` is a column that says where in `out` each goes."""
     if scales is not None:
-        sums *= tl.load(scales + weight_rows)[None, :]
+        sums *= tl.load(scales.rows + weight_rows)[None, :]
     if GATE is not None:
         gate, up = tl.split(tl.reshape(sums, (sums.shape[0], sums.shape[1] // 2, 2)))
         result = gated(gate, up, GATE)
@@ -51,6 +51,16 @@ def _store_outputs(out, sums, scales, weight_rows, row, present, OUTPUTS: tl.con
         result = sums
     output = tl.program_id(0) * result.shape[1] + tl.arange(0, result.shape[1])[None, :]
     tl.store(out + row * OUTPUTS + output, result, present & (output < OUTPUTS))
+
+
+@triton.jit
+def _row_products(block, x, scales, weight_rows, column, INPUTS: tl.constexpr, BLOCK_IN: tl.constexpr):
+    factors = _load_inputs(x, column, INPUTS, BLOCK_IN).to(tl.float32)
+    if scales is not None:
+        factors *= _load_inputs(scales.channels, column, INPUTS, BLOCK_IN).to(tl.float32)
+        groups = scales.groups + weight_rows[:, None] * ((INPUTS + GROUP - 1) // GROUP)
+        factors = factors * tl.load(groups + column // GROUP, column < INPUTS, 0.0).to(tl.float32)
+    return _widened(block) * factors
 
 
 @triton.jit
@@ -74,23 +84,38 @@ def one_row_matmul(
     # Weights never change, so the first are fetched while the previous kernel still runs.
     first = _load_inputs(weights, column, INPUTS, BLOCK_IN)
     follow_previous(CHAINED)
-    sums = _widened(first) * _load_inputs(x, column, INPUTS, BLOCK_IN).to(tl.float32)
+    sums = _row_products(first, x, scales, weight_rows, column, INPUTS, BLOCK_IN)
     for start in range(BLOCK_IN, INPUTS, BLOCK_IN):
         block = _load_inputs(weights, start + column, INPUTS, BLOCK_IN)
-        sums += _widened(block) * _load_inputs(x, start + column, INPUTS, BLOCK_IN).to(tl.float32)
+        sums += _row_products(block, x, scales, weight_rows, start + column, INPUTS, BLOCK_IN)
     row = tl.arange(0, 1)[:, None]
     _store_outputs(out, tl.sum(sums, 1)[None, :], scales, weight_rows, row, row < 1, OUTPUTS, GATE)
 
 
 @triton.jit
-def _products(weights, inputs, INPUTS: tl.constexpr, BLOCK_IN: tl.constexpr):
-    """Takes columns of pointers to rows. The weight is the left operand, whose tile is the tall one."""
+def _times_group_scales(block, scales, weight_rows, start, INPUTS: tl.constexpr):
+    GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
+    COUNT: tl.constexpr = (block.shape[1] + GROUP - 1) // GROUP
+    group = start // GROUP + tl.arange(0, COUNT)[None, :]
+    found = tl.load(scales.groups + weight_rows[:, None] * GROUPS + group, group < GROUPS, 0.0)
+    grouped = tl.reshape(block, (block.shape[0], COUNT, block.shape[1] // COUNT))
+    return tl.reshape(grouped * found[:, :, None], block.shape)
+
+
+@triton.jit
+def _products(weight, scales, expert, weight_rows, inputs, INPUTS: tl.constexpr, BLOCK_IN: tl.constexpr):
+    """`inputs` is a column of row pointers. The weight is the left operand, whose tile is the tall one."""
+    weights = weight + weight_rows[:, None] * INPUTS
     column = tl.arange(0, BLOCK_IN)[None, :]
     sums = tl.zeros((weights.shape[0], inputs.shape[0]), tl.float32)
     for start in range(0, INPUTS, BLOCK_IN):
         block = _load_inputs(weights, start + column, INPUTS, BLOCK_IN)
         factors = _load_inputs(inputs, start + column, INPUTS, BLOCK_IN)
-        sums = tl.dot(block.to(factors.dtype), tl.trans(factors), sums, input_precision="ieee")
+        block = block.to(factors.dtype)
+        if scales is not None:  # on this side, since int8 weights pass through registers anyway
+            block = _times_group_scales(block, scales, weight_rows, start, INPUTS)
+            block *= _load_inputs(scales.channels + expert * INPUTS, start + column, INPUTS, BLOCK_IN)
+        sums = tl.dot(block, tl.trans(factors), sums, input_precision="ieee")
     return tl.trans(sums)
 
 
@@ -111,10 +136,9 @@ def few_row_matmul(
 ):
     """Grid: blocks of the weight's rows."""
     weight_rows = _weight_rows(OUTPUTS, GATE, BLOCK_OUT)
-    weights = weight + weight_rows[:, None] * INPUTS
     inputs = x + tl.minimum(tl.arange(0, BLOCK_ROWS), rows - 1)[:, None] * INPUTS
     follow_previous(CHAINED)
-    sums = _products(weights, inputs, INPUTS, BLOCK_IN)
+    sums = _products(weight, scales, 0, weight_rows, inputs, INPUTS, BLOCK_IN)
     row = tl.arange(0, BLOCK_ROWS)[:, None]
     _store_outputs(out, sums, scales, weight_rows, row, row < rows, OUTPUTS, GATE)
 
@@ -149,6 +173,6 @@ def grouped_matmul(
         pair, present = tl.load(order + tl.minimum(start + lane, end - 1)), start + lane < end
     pair = pair.to(tl.int64)
     weight_rows = expert * (OUTPUTS if GATE is None else 2 * OUTPUTS) + _weight_rows(OUTPUTS, GATE, BLOCK_OUT)
-    weights, inputs = weight + weight_rows[:, None] * INPUTS, x + pair // PAIRS_A_ROW * INPUTS
-    sums = _products(weights, inputs, INPUTS, BLOCK_IN)
+    inputs = x + pair // PAIRS_A_ROW * INPUTS
+    sums = _products(weight, scales, expert, weight_rows, inputs, INPUTS, BLOCK_IN)
     _store_outputs(out, sums, scales, weight_rows, pair, present, OUTPUTS, GATE)
