@@ -166,7 +166,7 @@ def test_a_tree_that_changes_while_it_is_drawn_still_gives_a_tree(monkeypatch):
     for _ in range(300):
         if len(world.engine.scheduler.requests) < 4:
             world.submit([random.randrange(100, 103) for _ in range(random.randrange(2, 20))], 4)
-        world.engine.handle(Survey(-1, ""))
+        world.engine.handle(Survey(10**9, ""))  # the world keeps no reply to a negative id
         world.engine.surveyor.advance()
         world.step()
     assert len(world.replies) > 150

@@ -20,18 +20,21 @@ class ErasedNodes:
         return tenant in self.tops
 
     def add(self, tenant: str, tops: Iterable[Node]) -> None:
-        """The tenant has the next turn."""
-        if waiting := [*self.tops.pop(tenant, ()), *tops]:
+        """They may be roots. The tenant has the next turn."""
+        waiting = self.tops.pop(tenant, [])
+        waiting += tops
+        if waiting:
             self.tops = {tenant: waiting, **self.tops}
 
     def take_slice(self) -> list[Node]:
-        """Each comes without its links, so that dropping it frees it."""
+        """Each comes without its links, so that dropping it frees it. Roots are left out."""
         if not self.tops:
             return []
         waiting = self.tops.pop(tenant := next(iter(self.tops)))
         taken: list[Node] = []
         while waiting and len(taken) < SLICE_NODES:
-            taken.append(node := waiting.pop())
+            if (node := waiting.pop()).parent:
+                taken.append(node)
             waiting += node.children.values()
             node.children.clear()
             node.parent = None

@@ -154,6 +154,9 @@ class PinBook:
     def named(self, tenant: str) -> list[NamedPin]:
         return [pin.named() for (owner, _), pin in self._by_name.items() if owner == tenant]
 
+    def namespaces(self, tenant: str) -> set[Namespace]:
+        return {end.namespace for end in self._by_end if end.namespace.tenant == tenant}
+
     def prefixes(self, tenant: str) -> list[tuple[Namespace, Tokens]]:
         return [(end.namespace, end.prefix()) for end in self._by_end if end.namespace.tenant == tenant]
 

@@ -108,13 +108,19 @@ class Placement:
         assert top.parent is not None
         self._rerank(top.parent)
 
-    def erase(self, tenant: str, tops: list[Node]) -> None:
-        """Takes subtrees that nobody holds or pins out of the tree at once. `sweep` frees their slots."""
-        for top in tops:
-            assert top.parent is not None
-            top.parent.device_children -= top.tier is Tier.DEVICE
-            self._tree.remove(top)
-        self.erased.add(tenant, tops)
+    def erase(self, tenant: str, roots: list[Node], in_use: list[Node]) -> None:
+        """`roots` are out of the tree. Under those `in_use`, all that nobody holds or pins leaves it at once.
+
+        `sweep` frees the slots.
+        """
+        kept, doomed = in_use.copy(), roots.copy()
+        for node in kept:
+            children = node.children
+            node.children = {token: child for token, child in children.items() if child.holders or child.pins}
+            doomed += [child for child in children.values() if not (child.holders or child.pins)]
+            node.device_children = sum(child.tier is Tier.DEVICE for child in node.children.values())
+            kept += node.children.values()
+        self.erased.add(tenant, doomed)
         self.sweep()
 
     def sweep(self) -> bool:

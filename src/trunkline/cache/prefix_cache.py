@@ -197,14 +197,16 @@ class PrefixCache:
         """Erases a tenant's unpinned state, or only that with one salt. What is in use goes on release."""
         for history in self.histories:
             history.forget(tenant, salt)
-        for path in self.paths:
-            if path.tip.namespace.tenant == tenant and salt in (None, path.tip.namespace.salt):
-                path.keep = False
-        kept, doomed = self.tree.roots_of(tenant, salt), list[Node]()
-        for node in kept:
-            for child in node.children.values():
-                (kept if child.holders or child.pins else doomed).append(child)
-        self.placement.erase(tenant, doomed)
+        paths = [path for path in self.paths if path.tip.namespace.tenant == tenant]
+        for path in paths:
+            path.keep &= salt not in (None, path.tip.namespace.salt)
+        if salt is None:
+            in_use = {path.tip.namespace for path in paths} | self.pins.namespaces(tenant)
+        else:  # after each request that keeps nothing, so without a look at every pin
+            roots = self.tree.roots_of(tenant, salt)
+            in_use = {r.namespace for r in roots if any(c.holders or c.pins for c in r.children.values())}
+        unused_roots = self.tree.take_roots(tenant, salt, but=in_use)
+        self.placement.erase(tenant, unused_roots, self.tree.roots_of(tenant, salt))
 
     def stored(self) -> Iterator[Save]:
         """Every longest prefix that has rows, least recently used first. No path may be open."""

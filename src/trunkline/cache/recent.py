@@ -44,11 +44,7 @@ class RecentTree:
 
     def forget(self, tenant: str, salt: str | None = None) -> None:
         """Takes effect at once. What one `sweep` does not free is left for later ones."""
-        tops: list[Node] = []
-        for root in self.tree.roots_of(tenant, salt):
-            tops += self.tree.roots.pop(root.namespace).children.values()
-            root.children.clear()
-        self.erased.add(tenant, tops)
+        self.erased.add(tenant, self.tree.take_roots(tenant, salt))
         self.sweep()
 
     def sweep(self) -> bool:

@@ -1,7 +1,7 @@
 """A radix tree over token ids, with a root for each namespace. It knows shape, not memory."""
 
 from array import array
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
 from typing import Any, NamedTuple
@@ -151,6 +151,19 @@ class Tree:
         if salt is None:
             return [root for namespace, root in self.roots.items() if namespace.tenant == tenant]
         return [root] if (root := self.roots.get(Namespace(tenant, salt))) else []
+
+    def take_roots(self, tenant: str, salt: str | None, but: Collection[Namespace] = ()) -> list[Node]:
+        """Takes `roots_of` out, each with its whole tree. A tenant may have very many."""
+        spared = {namespace: self.roots.pop(namespace) for namespace in but}
+        if salt is None:
+            taken = [root for namespace, root in self.roots.items() if namespace.tenant == tenant]
+            self.roots = {
+                namespace: root for namespace, root in self.roots.items() if namespace.tenant != tenant
+            }
+        else:
+            taken = [root] if (root := self.roots.pop(Namespace(tenant, salt), None)) else []
+        self.roots |= spared
+        return taken
 
     def end_of(self, namespace: Namespace, match: Match) -> Node:
         """The node at which a match ends, split off or made a root if need be."""

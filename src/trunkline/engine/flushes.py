@@ -14,9 +14,8 @@ from trunkline.scheduler.scheduler import Scheduler
 
 class _Unanswered(NamedTuple):
     tenant: str
-    steps: (
-        int  # launched before it, counted from start-up: until they end, finished requests hold their paths
-    )
+    # Those launched before it, counted from start-up. Until they end, finished requests hold their paths.
+    steps: int
 
 
 class Flushes:
@@ -73,7 +72,7 @@ class Flushes:
         return ready
 
     def _flush(self, flush: Flush, launched_steps: int) -> None:
-        self._named_pins.before_flush(flush.tenant)
+        spared = self._named_pins.before_flush(flush.tenant)
         self._surveyor.flush(flush.tenant)
-        self._scheduler.flush(flush)
+        self._scheduler.flush(flush, spared)
         self._unanswered[flush.request_id] = _Unanswered(flush.tenant, launched_steps)

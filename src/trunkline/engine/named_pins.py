@@ -117,13 +117,19 @@ class NamedPins:
             if pin.ttl is not None:
                 self._lapses_at[key] = time.monotonic() + pin.ttl
 
-    def before_flush(self, tenant: str) -> None:
+    def before_flush(self, tenant: str) -> set[int]:
+        """Returns the requests to spare: a restore that has yet to start holds nothing to erase."""
         self._record()  # since storage spares the pins that it knows of
-        for (owner, _), queue in self._requests.items():
-            request = queue[0]
-            running = self._scheduler.requests.get(request.submit.request_id)
-            if owner == tenant and running and running.started:
+        spared = set()
+        for (owner, _), (request, *_) in self._requests.items():
+            scheduled = self._scheduler.requests.get(request.submit.request_id)
+            if owner != tenant or not scheduled:
+                continue
+            if request.restores and not scheduled.started:
+                spared.add(scheduled.id)
+            else:
                 request.met_flush = request.is_for_storage or request.restores is not None
+        return spared
 
     def advance(self) -> None:
         """After a step, and before its events are reported."""

@@ -98,9 +98,9 @@ class Scheduler:
                 if abort.choice is None or (abort.choice == sequence.choice and request.prefilled):
                     self._end(sequence)
 
-    def flush(self, flush: Flush) -> None:
+    def flush(self, flush: Flush, spared_requests: set[int]) -> None:
         for request in self.requests.values():
-            if request.namespace.tenant == flush.tenant:
+            if request.namespace.tenant == flush.tenant and request.id not in spared_requests:
                 request.leave_no_trace()
         self._highest_id_at_flush[flush.tenant] = self._highest_id
         self.cache.forget(flush.tenant)
