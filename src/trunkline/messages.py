@@ -176,7 +176,7 @@ class Failed:
     """The whole request has ended without an answer."""
 
     request_id: int
-    cause: Literal["pin_budget", "grammar", "not_finite", "internal", "not_erased", "not_stored"]
+    cause: Literal["pin_budget", "grammar", "not_finite", "not_erased", "not_stored"]
     message: str
 
     @classmethod

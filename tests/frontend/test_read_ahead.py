@@ -9,7 +9,7 @@ from trunkline.frontend.prepare import Preparer
 from trunkline.frontend.read_ahead import ReadAhead
 from trunkline.frontend.router import Router
 from trunkline.messages import Abort, EngineInfo, Flushed, Generated, Report, Stats
-from trunkline.server.openai import read_any_request
+from trunkline.server.openai import read_chat
 from trunkline.text.template import load_template
 from trunkline.text.tokenizer import load_tokenizer
 
@@ -28,7 +28,7 @@ class Rig:
         self.read_ahead = ReadAhead(self.preparer, self.router)
 
     def answer(self, text, meanwhile=lambda: None, **body):
-        request = read_any_request({"messages": [{"role": "user", "content": "?"}], **body}, "ann")
+        _, (request,) = read_chat({"messages": [{"role": "user", "content": "?"}], **body}, "ann")
         with self.read_ahead.paused():
             generation = self.router.submit(self.preparer.prepare(request), lambda *_: None)
             self.finish(self.next(), [*self.tokenizer.encode(text, add_special_tokens=False), EOS])

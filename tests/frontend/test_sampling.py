@@ -4,7 +4,7 @@ import pytest
 
 from trunkline.errors import StartupError
 from trunkline.frontend.request import Options
-from trunkline.frontend.sampling import choose_sampling, read_sampling_defaults
+from trunkline.frontend.sampling import choose_sampling, read_sampling_defaults, with_model_stops
 
 
 @pytest.fixture
@@ -41,6 +41,18 @@ def test_a_model_that_does_not_sample_is_greedy_unless_asked(choose):
 def test_max_new_tokens_is_a_default_and_no_cap(choose):
     lengths = [choose({"max_new_tokens": 20}, max_tokens=asked).max_tokens for asked in (None, 0, 50, 500)]
     assert lengths == [20, 0, 50, 100]
+
+
+def test_the_models_banned_tokens_stay_banned_unless_the_request_biases_them(choose):
+    config = {"suppress_tokens": [5, 6, 300], "bad_words_ids": [[7], [8, 9]]}
+    assert choose(config, logit_bias={6: 1, 10: 2}).logit_bias == {5: -100, 6: 1, 7: -100, 10: 2}
+
+
+def test_the_models_stop_strings_apply_as_its_end_tokens_do(tmp_path):
+    (tmp_path / "generation_config.json").write_text('{"stop_strings": "User:"}')
+    defaults = read_sampling_defaults(tmp_path)
+    assert with_model_stops(Options(stop=["x"]), defaults).stop == ["x", "User:"]
+    assert with_model_stops(Options(stop=["x"], ignore_eos=True), defaults).stop == ["x"]
 
 
 def test_a_bad_setting_stops_start_up_and_an_unsupported_one_is_named(choose, caplog):

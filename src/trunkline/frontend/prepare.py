@@ -16,7 +16,7 @@ from trunkline.frontend.constraints import Constraints
 from trunkline.frontend.conversation import Conversation
 from trunkline.frontend.fields import INT32_MAX
 from trunkline.frontend.request import Options, Prefix, Prompt, Request
-from trunkline.frontend.sampling import choose_sampling
+from trunkline.frontend.sampling import choose_sampling, with_model_stops
 from trunkline.messages import EngineInfo, Submit
 from trunkline.records import Namespace, PinRequest, Sampling, Tokens, common_length
 from trunkline.text.chat import Chat, Message, Place
@@ -89,6 +89,7 @@ class Preparer:
         self._constraints.verdicts.forget(tenant)
 
     def prepare(self, request: Request) -> Job:
+        request = replace(request, options=with_model_stops(request.options, self._defaults))
         options, field = request.options, request.prompt_field
         context = self._info.max_model_len
         tokens, marked, ends, thinking = self._encode(request, context)

@@ -42,7 +42,6 @@ _ERROR_BY_CAUSE: dict[str, type[TrunklineError]] = {
     "pin_budget": PinBudgetError,
     "grammar": GrammarError,
     "not_finite": GenerationError,
-    "internal": GenerationError,
     "not_erased": EngineError,
     "not_stored": EngineError,
 }

@@ -2,10 +2,12 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from trunkline.errors import RequestError, StartupError
+from trunkline.frontend.fields import TOKEN_IDS, list_of
 from trunkline.frontend.request import OPTION_FIELDS, Options, SamplingValues
 from trunkline.hub import read_json
 from trunkline.records import Sampling
@@ -14,19 +16,24 @@ logger = logging.getLogger(__name__)
 
 _GREEDY_BELOW = 1e-5  # dividing logits by a smaller temperature could overflow
 _RANDOM_SEED = -1
-_FIELD_BY_SETTING = {name: name for name in SamplingValues._fields} | {"max_new_tokens": "max_tokens"}
+_BANNED = -100.0  # as a logit bias
+_FIELD_BY_SETTING = {
+    **{name: name for name in SamplingValues._fields},
+    "max_new_tokens": "max_tokens",
+    "stop_strings": "stop",
+}
+_WORDS = list_of(TOKEN_IDS, 0, 2**19)
 # Settings for which requests have no field, each with the value at which it does nothing.
 _UNSUPPORTED = {
     **dict.fromkeys(["num_beams", "typical_p", "guidance_scale"], 1),
     **dict.fromkeys(["no_repeat_ngram_size", "min_length", "min_new_tokens", "penalty_alpha"], 0),
     **dict.fromkeys(["epsilon_cutoff", "eta_cutoff", "top_h"], 0),
-    **dict.fromkeys(["suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias"]),
-    "stop_strings": None,
+    **dict.fromkeys(["begin_suppress_tokens", "sequence_bias"]),
 }
 
 
 def read_sampling_defaults(folder: Path) -> dict[str, Any]:
-    """The model's values for the fields of `Options` that a request leaves out."""
+    """The model's values for the fields of `Options` that a request leaves out, and its `banned_tokens`."""
     path = folder / "generation_config.json"
     config = read_json(path) if path.is_file() else {}
     try:
@@ -35,14 +42,27 @@ def read_sampling_defaults(folder: Path) -> dict[str, Any]:
             for setting, field in _FIELD_BY_SETTING.items()
             if config.get(setting) is not None
         }
+        suppressed = TOKEN_IDS.check(config.get("suppress_tokens") or [], "suppress_tokens")
+        bad_words = _WORDS.check(config.get("bad_words_ids") or [], "bad_words_ids")
     except RequestError as error:
         raise StartupError(f"{path}: {error}") from None
     # Only if the file says so: transformers is greedy by default, but clients of an API expect samples.
     if config.get("do_sample") is False:
         defaults["temperature"] = 0.0
-    if unused := [name for name, neutral in _UNSUPPORTED.items() if (config.get(name) or neutral) != neutral]:
+    defaults["banned_tokens"] = [*suppressed, *(word[0] for word in bad_words if len(word) == 1)]
+    unused = [name for name, neutral in _UNSUPPORTED.items() if (config.get(name) or neutral) != neutral]
+    if any(len(word) > 1 for word in bad_words):
+        unused.append("bad_words_ids of several tokens")
+    if unused:
         logger.warning("%s sets %s, which Trunkline does not apply", path, ", ".join(unused))
     return defaults
+
+
+def with_model_stops(options: Options, defaults: Mapping[str, Any]) -> Options:
+    """The model's stop strings end a reply as its end tokens do."""
+    if options.ignore_eos or not defaults.get("stop"):
+        return options
+    return replace(options, stop=[*options.stop, *defaults["stop"]])
 
 
 def choose_sampling(
@@ -52,6 +72,7 @@ def choose_sampling(
     chosen = options.sampling({name: defaults[name] for name in SamplingValues._fields if name in defaults})
     max_tokens = defaults.get("max_tokens", room) if options.max_tokens is None else options.max_tokens
     greedy = chosen.temperature < _GREEDY_BELOW or chosen.top_p == 0
+    bans = {token: _BANNED for token in defaults.get("banned_tokens", ()) if 0 <= token < vocab_size}
     return Sampling(
         max_tokens=min(max_tokens, room),
         temperature=0.0 if greedy else chosen.temperature,
@@ -62,7 +83,7 @@ def choose_sampling(
         presence_penalty=chosen.presence_penalty,
         frequency_penalty=chosen.frequency_penalty,
         repetition_penalty=chosen.repetition_penalty,
-        logit_bias=options.logit_bias,
+        logit_bias={**bans, **options.logit_bias} if bans else options.logit_bias,
         stop_tokens=frozenset(options.stop_token_ids).union(() if options.ignore_eos else eos_tokens),
         logprobs=options.logprobs and min(options.logprobs, vocab_size),
         prompt_logprobs=options.prompt_logprobs and min(options.prompt_logprobs, vocab_size),
