@@ -24,7 +24,7 @@ KUBERNETES = {
 def start(monkeypatch):
     """Gives the settings that a command would start with."""
     started = []
-    for runner in ("trunkline.server.run.serve", "trunkline.fleet.run"):
+    for runner in ("trunkline.server.run.serve", "trunkline.fleet.launcher.run"):
         monkeypatch.setattr(runner, lambda settings, *_: started.append(settings))
 
     def start(command, variables, *flags):

@@ -13,7 +13,7 @@ from trunkline.frontend.generation import Choice
 from trunkline.frontend.prepare import Preparer
 from trunkline.messages import EngineInfo, Generated
 from trunkline.runner.matching import Matchers, load_vocabulary
-from trunkline.server.openai import read_any_request
+from trunkline.server.openai import read_chat
 from trunkline.text.calls import Call
 from trunkline.text.reply import merge
 from trunkline.text.template import load_template
@@ -32,7 +32,7 @@ class Rig:
         backend.add_special_tokens(MARKERS if special else [])
         backend.save(str(folder / "tokenizer.json"))
         self.tokenizer = load_tokenizer(folder, required=True)
-        request = read_any_request({"messages": [{"role": "user", "content": "?"}], **body}, "")
+        _, (request,) = read_chat({"messages": [{"role": "user", "content": "?"}], **body}, "")
         self.job = Preparer(self.tokenizer, load_template(folder, None), INFO).prepare(request)
         vocabulary = load_vocabulary(folder, INFO.vocab_size, INFO.eos_tokens)
         self.matchers = Matchers(vocabulary, INFO.vocab_size, self.job.submit.sampling)

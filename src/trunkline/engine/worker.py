@@ -16,6 +16,7 @@ from trunkline.messages import Stats, Stop
 
 _HEARTBEAT_SECONDS = 1.0
 _BACKGROUND_POLL_SECONDS = 0.005
+_READING_SECONDS = 0.02  # of commands between two steps, so that a long list of prompts holds up no stream
 _PARENT_POLL_SECONDS = 0.5
 
 
@@ -23,10 +24,14 @@ def serve(engine: Engine, connection: Connection, collector: Collector) -> None:
     """Returns when told to stop."""
     reported, reported_at, wait = Stats(), 0.0, 0.0
     while True:
+        read_until = None
         while select.select([connection], [], [], wait)[0]:
+            read_until = read_until or time.monotonic() + _READING_SECONDS
             if isinstance(command := connection.recv(), Stop):
                 return
             engine.handle(command)
+            if time.monotonic() > read_until:
+                break
             wait = 0.0
         advanced = engine.step()
         wait = 0.0 if engine.surveyor.advance() or advanced else _pause(engine)

@@ -75,11 +75,10 @@ def _openai_too_long(error: ContextError) -> str:
             f"This model's maximum context length is {limit} tokens.",
             f"However, your {field} resulted in {tokens} tokens.",
         ]
-    sentences.append(
-        f"Please shorten {error.item or f'the {field}'}, which with a reply exceeds the context window."
-    )
     if not error.exact:
         sentences.append("The count stopped early, so the true one is higher.")
+    culprit = error.item or f"the {field}"
+    sentences.append(f"With a reply, that exceeds the context window: please shorten {culprit}.")
     return " ".join([*sentences, *getattr(error, "__notes__", ())])
 
 

@@ -24,7 +24,7 @@ class _EngineCollector(Collector):
         stats = router.stats
         for name, meaning, value in (
             ("prefill_tokens", "Prompt tokens that went through the model.", stats.prefill_tokens),
-            ("preemptions", "Times that a request gave up its memory to an older one.", stats.preemptions),
+            ("preemptions", "Times that a request gave way to an older or a shorter one.", stats.preemptions),
             ("speculation_steps", "Drafts verified.", stats.speculation.steps),
             ("speculation_tokens", "Tokens that those steps produced.", stats.speculation.tokens),
         ):

@@ -45,13 +45,13 @@ def waiting(requests: int) -> dict[str, float]:
         rig.engine.handle(rig.request(rig.text(2000), 900))
     while rig.engine.stats().prefill_tokens < 16 * 2000:
         rig.step()
-    queue = [rig.request(rig.text(16_000)) for _ in range(requests)]
+    queue = [rig.request(rig.text(16_000), 900) for _ in range(requests)]
     figures = {"submit": fmean(seconds(rig.engine.handle, submit) for submit in queue)}
     figures["a step"] = rig.mean_step(_STEPS)
 
     def churn() -> None:
         rig.engine.handle(Abort(queue[0].request_id))
-        queue.append(rig.request(queue.pop(0).prompt))
+        queue.append(rig.request(queue.pop(0).prompt, 900))
         rig.engine.handle(queue[-1])
         rig.step()
 
