@@ -172,7 +172,9 @@ class FakeRunner:
                 assert self.pool[span.slots[position]] == row, "a replayed position has another row"
             rows = self.pool[span.slots].tolist()
             for draw in span.draws:
-                assert span.long_rope == (span.end - draw.back > self._long_rope_after)
+                # A pin that is restored keeps the factors of the longer prompt that it came from.
+                if draw.sampling.max_tokens:
+                    assert span.long_rope == (span.end - draw.back > self._long_rope_after)
                 history = draw.history and self._resolve(draw.history)
                 result.tokens.append(choose(rows[: len(rows) - draw.back], replace(draw, history=history)))
             for position, slots in span.state.checkpoints if span.state else ():

@@ -25,7 +25,7 @@ from trunkline.messages import Abort, Failed, Flush, Generated, Pins, Prefilled,
 from trunkline.plan import Draw, StepBudget
 from trunkline.records import NamedPin, Namespace, Sampling
 from trunkline.scheduler.scheduler import Scheduler
-from trunkline.scheduler.sequence import Request
+from trunkline.scheduler.sequence import Request, in_its_namespace
 from trunkline.speculation.sizing import FixedSize
 from trunkline.speculation.speculator import Speculator
 
@@ -83,6 +83,7 @@ class World:
         """`storage` is True for an empty one, or an earlier world's to go on with."""
         random = Random(seed)
         self.now = 0.0
+        self._long_rope_after = long_rope_after
         self.cache = PrefixCache(
             policy(),
             lambda: self.now,
@@ -190,7 +191,7 @@ class World:
                 if event.finish_reason:
                     assert call.outputs[event.choice] == answer_without_cache(call.submit, event.choice)
                     call.finished.add(event.choice)
-                    self._check_pin_is_stored(call.submit)
+                    self._check_pin_is_stored(in_its_namespace(call.submit, self._long_rope_after))
             case Failed(cause="grammar"):
                 assert max(map(len, call.outputs)) == int(call.submit.sampling.grammar)
                 call.failure = event.cause

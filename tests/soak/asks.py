@@ -15,6 +15,8 @@ SCHEMA = {
     "required": ["ok", "size"],
     "additionalProperties": False,
 }
+# It outgrows the limits of the soak's servers.
+COSTLY_SCHEMA = {"type": "string", "pattern": r"^(?:\S+\s+){0,49}\S+$", "maxLength": 400}
 _DOCUMENTS = 24  # in use at a time: with their salts and tenants, many times what memory holds
 _MOST_TURNS = 3
 

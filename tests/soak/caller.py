@@ -36,6 +36,9 @@ class Caller:
     def send(self, tenant, route, body, method="POST"):
         self._http.request(method, route, json.dumps(body).encode(), {"x-api-key": tenant})
 
+    def wait_for_headers(self):
+        self._http.sock.recv(1, socket.MSG_PEEK)
+
     def receive(self, statuses=(200,), seconds=HANG_SECONDS):
         """The status and the body. Keep-alives do not put off the TimeoutError."""
         deadline, data = time.monotonic() + seconds, bytearray()

@@ -8,8 +8,9 @@ from dataclasses import replace
 from http.client import HTTPException
 from itertools import cycle, islice
 
-from tests.soak.asks import FLUSHED, TENANTS, Conversation, document, lone_ask
+from tests.soak.asks import COSTLY_SCHEMA, FLUSHED, TENANTS, Conversation, document, lone_ask
 from tests.soak.caller import Caller, cached_tokens
+from tests.soak.models import POISON
 from tests.soak.protocols import RefusedError
 
 CLIENTS = 64
@@ -50,9 +51,11 @@ class Client:
         if number % 3 == 0:
             self._acts = [self._hang_up if number % 2 else self._stall]
         elif number in (1, 2):
-            self._acts = [self._flush]
+            self._acts = [self._flush, self._flush_during_a_stream]
         elif number in (4, 5):
             self._acts = [self._squeeze]
+        elif number in (7, 8):
+            self._acts = [self._break_a_grammar, self._yield_nan_beside_another]
         else:
             self._acts = [self._converse] * 6 + [self._pin, self._explain, self._use_a_new_salt]
 
@@ -119,6 +122,22 @@ class Client:
                 "clients", "filled the socket", stalled.finish(ask).longest_chunk >= _COALESCED_TOKENS
             )
 
+    def _break_a_grammar(self, caller, dice):
+        form = {"type": "json_schema", "json_schema": {"name": "words", "schema": COSTLY_SCHEMA}}
+        body = {"messages": [self._document(dice)], "response_format": form, "max_tokens": 300}
+        body["logit_bias"] = {caller.model.encode('"')[0]: -100}
+        caller.send(dice.choice(TENANTS), "/v1/chat/completions", body)
+        assert b"could not be held to its schema" in (error := caller.receive([400])[1]), error
+        caller.count("faults", "failing grammar")
+
+    def _yield_nan_beside_another(self, caller, dice):
+        ask = lone_ask(caller.model, dice.choice(TENANTS), dice, self._document(dice))
+        with closing(Caller(caller.life, self._crowd.tally)) as broken:
+            broken.send(ask.tenant, "/v1/completions", {"prompt": [*ask.prompt[:-5], POISON, 9]})
+            caller.ask(ask, judge=True)
+            assert b"not finite" in (error := broken.receive([500])[1]), error
+        caller.count("faults", "NaN beside a shared prefix")
+
     def _pin(self, caller, dice):
         tenant, name = dice.choice(TENANTS), f"pin-{dice.randrange(2)}"
         body = {"name": name, "messages": [self._document(dice)], "ttl": dice.choice([None, 20])}
@@ -146,4 +165,20 @@ class Client:
         cache = caller.ask(ask).cache
         assert not cached_tokens(cache), f"tokens outlived a flush: {cache}"
         caller.count("calls", "flush")
+        self._crowd.leaving.wait(self._crowd.rest_seconds)
+
+    def _flush_during_a_stream(self, caller, dice):
+        """The reply is a call, which would be read ahead."""
+        options = {"protocol": "chat", "form": "tool", "streamed": True, "max_tokens": 200}
+        salt = {"cache_salt": str(dice.random())}
+        ask = lone_ask(caller.model, FLUSHED, dice, self._document(dice), fields=salt, **options)
+        caller.begin(ask)
+        caller.wait_for_headers()
+        with closing(Caller(caller.life, self._crowd.tally)) as other:
+            other.call(FLUSHED, "/flush_cache")
+        caller.finish(ask)
+        self._crowd.wait_for_beat()
+        cache = caller.call(FLUSHED, "/v1/cache/explain", {"prompt": ask.prompt, **salt})["cache"]
+        assert not cached_tokens(cache), f"a stream outlived a flush: {cache}"
+        caller.count("faults", "flush during a stream")
         self._crowd.leaving.wait(self._crowd.rest_seconds)

@@ -4,11 +4,13 @@ import threading
 
 import torch
 
+from tests.engine.rig import poison_token
 from tests.speculation.heads import PlainHead
 from tests.text.vocabulary import save_byte_tokenizer
-from tests.tiny import Oracle, save_tiny
+from tests.tiny import VOCAB_SIZE, Oracle, save_tiny
 
 FEW_LETTERS = "abc"  # all that the EAGLE head knows, so that its random guesses are often right
+POISON = VOCAB_SIZE - 1  # no text has this token, whose embedding is NaN
 TOLERANCE = 1e-3
 _FAMILIES = {"dense": "llama", "hybrid": "qwen3_5"}
 _DISK_BYTES = {"dense": "16MiB", "hybrid": "4MiB"}  # about 7,000 tokens, so that the store has more
@@ -21,6 +23,7 @@ class Model:
         self.worst_error = 0.0
         self._tokenizer = save_byte_tokenizer(self.folder)
         self._oracle = Oracle(self.folder)
+        poison_token(self.folder, POISON)
         self._judging = threading.Lock()
         self.flags = ["--disk-cache-size", _DISK_BYTES[name], "--speculate", drafter, "--draft-steps", 3]
         if drafter == "eagle3":

@@ -1,9 +1,11 @@
 """One server through its lives: it is started, killed, and must come back with its state."""
 
+import resource
+import sqlite3
 import threading
 import time
 from collections import deque
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -115,8 +117,10 @@ class Node:
                 is_due = self._kills and time.monotonic() >= self._kills[0][0]
                 if is_due and len(life.answered) >= _ANSWERS_BEFORE_A_KILL:
                     self.life = None
+                    self._change_pins_on_a_full_disk(life)
                     self._kill(life, self._kills.popleft()[1])
-                    self._start()
+                    with self._index_locked():
+                        self._start()
 
     def _start(self):
         env = {"TMPDIR": str(self.scratch), "PYTHONPATH": str(Path(__file__).with_name("startup"))}
@@ -136,6 +140,25 @@ class Node:
             self._tally.count(self.model.name, "engine", name, value - life.counters.get(name, 0))
         life.counters = counters
 
+    def _change_pins_on_a_full_disk(self, life):
+        """Both changes are refused, so the next life must find neither."""
+        engine, life.killed = life.processes["engine"], True  # so the clients' pins may be refused too
+        limits = engine.rlimit(resource.RLIMIT_FSIZE)
+        engine.rlimit(resource.RLIMIT_FSIZE, (0, limits[1]))
+        with closing(Caller(life, self._tally)) as caller:
+            caller.call(STEADY, "/v1/prefixes", _KEEPSAKE | {"name": "refused"}, statuses=(503,))
+            caller.call(STEADY, "/v1/prefixes/keepsake", None, "DELETE", (503,))
+            caller.count("faults", "full disk under a pin")
+        engine.rlimit(resource.RLIMIT_FSIZE, limits)
+
+    @contextmanager
+    def _index_locked(self):
+        (path,) = self.disk.glob("*/index.sqlite")
+        with closing(sqlite3.connect(path, isolation_level=None)) as browser:
+            browser.execute("BEGIN EXCLUSIVE")
+            yield
+        self._tally.count(self.model.name, "faults", "locked index")
+
     def _kill(self, life, victim):
         doomed = [process for name, process in life.processes.items() if victim in (name, "server")]
         life.end(lambda: [process.kill() for process in doomed], 1 if victim == "engine" else -9)
@@ -149,6 +172,9 @@ class Node:
 
         pinned = explain(_KEEPSAKE)["pinned_tokens"]
         assert pinned == len(_KEEPSAKE["prompt"]), f"{pinned} tokens of a named pin came back"
+        names = [pin["name"] for pin in caller.call(STEADY, "/v1/prefixes", None, "GET")["data"]]
+        assert "keepsake" in names, "a pin is gone, though its deletion was refused"
+        assert "refused" not in names, "a pin that was refused has come back"
         asks = [ask for ask in answered if ask.tenant == STEADY and not (ask.fields or ask.form or ask.echo)]
 
         def ask_again(source):

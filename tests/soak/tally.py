@@ -18,6 +18,13 @@ _REQUIRED = {
     "engine": ["preemptions", "accepted guesses"],
     "calls": ["pin", "unpin", "explain", "flush"],
     "clients": ["hung up", "never read", "filled the socket"],
+    "faults": [
+        "failing grammar",
+        "NaN beside a shared prefix",
+        "flush during a stream",
+        "locked index",
+        "full disk under a pin",
+    ],
     "restarts": ["tokens back from disk"],
 }
 _MOST_SHOWN = 20
