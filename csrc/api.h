@@ -160,6 +160,6 @@ struct Variant {
   void (*read_memory)(const char* memory, size_t bytes);
 };
 
-extern const Variant portable, avx2, avx512_bf16;
+extern const Variant portable, avx2, avx512_vnni, avx512_bf16;
 
 }  // namespace trunkline

@@ -58,41 +58,22 @@ template <class T> struct Arithmetic {
 };
 template <class T> Arithmetic<T> arithmetic_of(T*) { return {}; }
 
-#if defined(__AVX512BF16__)
+#if defined(__AVX512VNNI__)
 
-struct Bfloat16Dot : PairDot, FloatSums {
-  static INLINE Bits encode(const Floats* parts) {
-    return (Bits(parts[0]) + 0x8000) >> 16 | ((Bits(parts[1]) + 0x8000) & 0xffff0000);
-  }
-  static INLINE void decode(Bits units, Floats* parts) {
-    parts[0] = Floats(units << 16);
-    parts[1] = Floats(units & 0xffff0000);
-  }
-  template <int Vectors> static INLINE void add_products(Sum* sums, const Bits* a, const Bits (*b)[kStep]) {
-    UNROLL for (int v = 0; v < Vectors; ++v) sums[v] = _mm512_dpbf16_ps(sums[v], __m512bh(a[0]), __m512bh(b[v][0]));
-  }
-};
-
-// Bytes widen to integers in two instructions, and to bfloat16 in a dozen.
 struct Int16Dot : Int16Pairs {
+  static constexpr int32_t kLowest = INT32_MIN;
   static constexpr int kRows = kSumRegisters / 2;
   static constexpr int kStep = 1;
   static INLINE Bits encode(const Floats* parts) {
     return (Bits(parts[0] + kRounder) & 0xffff) | Bits(parts[1] + kRounder) << 16;
   }
-  static INLINE Bits excess(Bits) { return Bits{}; }
+  static INLINE Bits excess(Bits, Bits = Bits{}) { return Bits{}; }
   static INLINE Shorts load_bytes(const void* from) { return Shorts(_mm512_cvtepi8_epi16(read<__m256i>(from))); }
   template <int Vectors> static INLINE void add_products(Sum* sums, const Bits* a, const Bits (*b)[kStep]) {
     UNROLL for (int v = 0; v < Vectors; ++v) {
       sums[v] = Sum(_mm512_dpwssd_epi32(__m512i(sums[v]), __m512i(a[0]), __m512i(b[v][0])));
     }
   }
-};
-
-template <> struct Arithmetic<Bfloat16> {
-  using Weights = Bfloat16Dot;
-  using Int8Weights = Int16Dot;
-  using Attention = Bfloat16Dot;
 };
 
 #elif defined(__AVX2__)
@@ -133,6 +114,31 @@ struct Int16Dot : Int16Pairs {
     }
   }
 };
+
+#endif
+
+#if defined(__AVX512BF16__)
+
+struct Bfloat16Dot : PairDot, FloatSums {
+  static INLINE Bits encode(const Floats* parts) {
+    return (Bits(parts[0]) + 0x8000) >> 16 | ((Bits(parts[1]) + 0x8000) & 0xffff0000);
+  }
+  static INLINE void decode(Bits units, Floats* parts) {
+    parts[0] = Floats(units << 16);
+    parts[1] = Floats(units & 0xffff0000);
+  }
+  template <int Vectors> static INLINE void add_products(Sum* sums, const Bits* a, const Bits (*b)[kStep]) {
+    UNROLL for (int v = 0; v < Vectors; ++v) sums[v] = _mm512_dpbf16_ps(sums[v], __m512bh(a[0]), __m512bh(b[v][0]));
+  }
+};
+
+template <> struct Arithmetic<Bfloat16> {
+  using Weights = Bfloat16Dot;
+  using Int8Weights = Int16Dot;  // bytes widen to integers in two instructions, and to bfloat16 in a dozen
+  using Attention = Bfloat16Dot;
+};
+
+#elif defined(__AVX2__)
 
 template <> struct Arithmetic<Bfloat16> {
   using Weights = Int16Dot;

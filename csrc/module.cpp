@@ -24,9 +24,9 @@ template <class T> T* at(Address address) { return reinterpret_cast<T*>(address)
 std::vector<const Variant*> runnable_variants() {
   std::vector<const Variant*> variants;
 #if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512vnni")) {
-    variants.push_back(&avx512_bf16);
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vnni")) {
+    if (__builtin_cpu_supports("avx512bf16")) variants.push_back(&avx512_bf16);
+    variants.push_back(&avx512_vnni);
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) variants.push_back(&avx2);
 #endif
