@@ -11,7 +11,7 @@ from trunkline.frontend.tools import ToolUse
 from trunkline.frontend.verdicts import Verdicts
 from trunkline.records import Namespace, Sampling
 from trunkline.text.grammar import GrammarWriter
-from trunkline.text.reply import END_THINK, THINK, Syntax, Thinking
+from trunkline.text.reply import END_THINK, THINK, Syntax
 from trunkline.text.template import ChatTemplate
 from trunkline.text.tokenizer import Tokenizer
 
@@ -25,11 +25,12 @@ class Constraints:
         self._eos_tokens = eos_tokens
         self.verdicts = Verdicts()
 
-    def syntax(self, request: Request, thinking: Thinking) -> Syntax:
+    def syntax(self, request: Request, rendered: str) -> Syntax:
         prompt, has_schema = request.prompt, request.options.response_format is not None
         if not isinstance(prompt, Conversation):
             return Syntax()
         use, functions = prompt.tool_use, [tool["function"] for tool in prompt.chat.tools]
+        thinking = "no" if prompt.chat.continue_final_message else self._template.thinking_after(rendered)
         if not (prompt.separate_reasoning or use.mode != "none" or has_schema):
             thinking = "no"
         calls = None if use.mode == "none" else self._template.dialect.calls

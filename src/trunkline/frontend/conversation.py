@@ -11,7 +11,6 @@ from trunkline.frontend.fields import (
     DURATION,
     STRING,
     Kind,
-    boolean_or,
     converted,
     list_of,
     object_of,
@@ -20,6 +19,7 @@ from trunkline.frontend.fields import (
     string_or,
     unsupported,
 )
+from trunkline.frontend.thinking import THINKING_FIELDS, read_thinking
 from trunkline.frontend.tools import CALL, FUNCTION_FIELDS, MAX_TOOLS, TOOL_CHOICE, ToolUse, read_tool_use
 from trunkline.text.chat import Chat, Message, Place
 
@@ -42,7 +42,7 @@ class Conversation:
     chat: Chat
     marks: Sequence[CacheMark] = ()
     tool_use: ToolUse = field(default_factory=ToolUse)
-    separate_reasoning: bool = False
+    separate_reasoning: bool = True
     sources: Mapping[Place, str] = field(default_factory=dict)  # what the caller calls each message and tool
 
 
@@ -94,24 +94,9 @@ def _check_tool(value: Any, name: str) -> dict[str, Any]:
     return {**_TOOL.check(value, name), "function": value["function"]}  # with its keys in the client's order
 
 
-# Each protocol's and server's way to turn reasoning on or off. Every route with a chat takes them all.
-THINKING_FIELDS = {
-    "reasoning_effort": STRING,
-    "reasoning": record(
-        {
-            "effort": STRING,
-            "enabled": BOOLEAN,
-            "context": one_of("auto", "current_turn", "all_turns"),
-            "mode": unsupported("standard"),
-            "experimental": unsupported({}),
-        }
-    ),
-    "thinking": record({"type": STRING}, ["type"]),
-    "enable_thinking": BOOLEAN,
-    "think": boolean_or(STRING),
-}
 TEMPLATE_FIELDS = {
     **THINKING_FIELDS,
+    "separate_reasoning": BOOLEAN,
     "parallel_tool_calls": BOOLEAN,
     "cache_control": CACHE_CONTROL,
     "chat_template_kwargs": object_of(1024),
@@ -122,7 +107,6 @@ CHAT_FIELDS = {
     "messages": list_of(_MESSAGE, 1, MAX_MESSAGES),
     "tools": list_of(Kind(_check_tool, _TOOL.schema), 0, MAX_TOOLS),
     "tool_choice": TOOL_CHOICE,
-    "separate_reasoning": BOOLEAN,
     **TEMPLATE_FIELDS,
     **dict.fromkeys(["functions", "documents", "chat_template"], unsupported([])),
 }
@@ -159,36 +143,15 @@ def read_conversation(checked: Mapping[str, Any]) -> Conversation:
     if checked.get("reasoning", {}).get("context") == "current_turn":
         asked = max((number for number, each in enumerate(messages) if each["role"] == "user"), default=0)
         messages[:asked] = map(without_reasoning, messages[:asked])
-    effort = read_effort(checked)
     chat = Chat(
         messages,
-        {
-            **({"enable_thinking": effort != "none"} if effort else {}),
-            **checked.get("chat_template_kwargs", {}),
-        },
+        checked.get("chat_template_kwargs", {}),
         checked.get("add_generation_prompt", True),
         checked.get("continue_final_message", False),
         [{"type": "function", "function": tool["function"]} for tool in tools],
+        read_thinking(checked),
     )
-    separate = checked.get("separate_reasoning", bool(tools or effort))
-    return Conversation(chat, marks, read_tool_use(checked), separate, sources)
-
-
-def read_effort(checked: Mapping[str, Any]) -> str | None:
-    """From fields that `THINKING_FIELDS` has checked. None if they say nothing."""
-    reasoning, thinking = checked.get("reasoning", {}), checked.get("thinking")
-    for given in (
-        checked.get("enable_thinking"),
-        thinking and thinking["type"] != "disabled",
-        checked.get("reasoning_effort"),
-        reasoning.get("effort", reasoning.get("enabled")),
-        checked.get("think"),
-    ):
-        if isinstance(given, bool):
-            return "high" if given else "none"
-        if given:
-            return str(given)
-    return None
+    return Conversation(chat, marks, read_tool_use(checked), checked.get("separate_reasoning", True), sources)
 
 
 def without_reasoning(message: Message) -> Message:

@@ -20,7 +20,7 @@ from trunkline.frontend.sampling import choose_sampling, with_model_stops
 from trunkline.messages import EngineInfo, Submit
 from trunkline.records import Namespace, PinRequest, Sampling, Tokens, common_length
 from trunkline.text.chat import Chat, Message, Place
-from trunkline.text.reply import Part, Syntax, Thinking
+from trunkline.text.reply import Part, Syntax
 from trunkline.text.template import ChatTemplate
 from trunkline.text.tokenizer import Tokenizer
 
@@ -63,7 +63,7 @@ class _Encoded(NamedTuple):
     tokens: Tokens
     pins: Sequence[PinRequest] = ()
     ends: Sequence[End] = ()
-    thinking: Thinking = "no"
+    rendered: str = ""  # a chat, with its control tokens marked
 
 
 class Preparer:
@@ -92,14 +92,14 @@ class Preparer:
         request = replace(request, options=with_model_stops(request.options, self._defaults))
         options, field = request.options, request.prompt_field
         context = self._info.max_model_len
-        tokens, marked, ends, thinking = self._encode(request, context)
+        tokens, marked, ends, rendered = self._encode(request, context)
         if not tokens:
             raise RequestError(f"{field} is empty", field)
         room = context - len(tokens)
         if room < (0 if options.max_tokens == 0 else 1):
             raise ContextError.of(field, len(tokens), context)
         pins = [*marked, PinRequest(min(options.prefix_length, len(tokens)), options.prefix_ttl)]
-        syntax = self._constraints.syntax(request, thinking)
+        syntax = self._constraints.syntax(request, rendered)
         submit = Submit(
             request_id=new_request_id(),
             prompt=tokens,
@@ -179,8 +179,7 @@ class Preparer:
                 PinRequest(lengths.get(place, 0), options.prefix_ttl if ttl is None else ttl)
                 for place, ttl in marks
             ]
-            thinking = "no" if prompt.chat.continue_final_message else self._template.thinking_after(text)
-            encoded = _Encoded(tokens, pins, _ends(lengths), thinking)
+            encoded = _Encoded(tokens, pins, _ends(lengths), text)
         elif isinstance(prompt, str):
             self._refuse_huge_text(self._tokenizer, prompt, field, limit, namespace)
             adds = options.add_special_tokens and bool(prompt)

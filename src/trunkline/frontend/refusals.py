@@ -9,6 +9,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from trunkline.frontend.fields import Kind, record, refuse_unsupported, unsupported
+from trunkline.frontend.thinking import BUDGET_FIELDS
 
 
 def _each(names: str, *harmless: Any) -> dict[str, Kind]:
@@ -84,6 +85,7 @@ _REPLY_FIELDS = {
     **_each("prompt_cache_retention", "in_memory", "in-memory"),
     **_each("modalities", ["text"], []),
     **_each("verbosity", "medium"),
+    **dict.fromkeys(BUDGET_FIELDS, unsupported(-1)),
     **_each("audio web_search_options moderation"),
     "include": unsupported([], or_if=_asks_no_scores),
     # llama.cpp
@@ -92,7 +94,6 @@ _REPLY_FIELDS = {
     **_each("n_cmpl", 1),
     **_each("min_keep", 0, 1),
     **_each("samplers", [], *_LLAMA_CPP_SAMPLERS),
-    **_each("reasoning_budget reasoning_budget_tokens thinking_budget_tokens", -1),
     **_each("adaptive_target", -1),
     **dict.fromkeys(["top_n_sigma", "t_max_predict_ms"], unsupported(-1, 0, or_if=_is_not_positive)),
     # vLLM
@@ -102,7 +103,6 @@ _REPLY_FIELDS = {
     **_each("min_tokens use_beam_search watermarking enable_response_messages", 0),
     **_each("return_tokens_as_token_ids return_token_offsets return_prompt_text return_token_strs", False),
     **_each("include_reasoning", True),
-    **_each("thinking_token_budget", -1),
     **_each("prompt_logprobs"),
     # SGLang
     **_each("regex ebnf structural_tag stop_regex custom_logit_processor custom_params", *_EMPTY),
@@ -111,7 +111,6 @@ _REPLY_FIELDS = {
     **_each("return_prompt_token_ids return_sampling_mask return_meta_info return_entropy", False),
     **_each("stream_reasoning", True),
     **_each("beam_width", 1),
-    **_each("max_thinking_tokens", -1),
     **_each("sampling_seed"),
     # Ollama
     **_each("format", ""),

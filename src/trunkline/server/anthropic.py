@@ -14,7 +14,6 @@ from trunkline.frontend.conversation import (
     TEXT_PART,
     content_of,
     read_conversation,
-    read_effort,
     without_reasoning,
 )
 from trunkline.frontend.fields import (
@@ -43,6 +42,7 @@ from trunkline.frontend.request import (
     Request,
     read_length,
 )
+from trunkline.frontend.thinking import read_thinking
 from trunkline.frontend.tools import HOLDS_SCHEMA, MAX_TOOLS, PARAMETERS, TOOL_NAME
 from trunkline.server import shapes
 from trunkline.server.anthropic_replies import MessageWriter
@@ -129,7 +129,7 @@ MESSAGES_BODY = request_body(
         "system": content_of(TEXT_PART),
         "tools": list_of(_TOOL, 0, MAX_TOOLS),
         "tool_choice": variant("type", {**dict.fromkeys(_TOOL_CHOICES, _CHOICE), "tool": _NAMED_CHOICE}),
-        "output_config": record({"format": HOLDS_SCHEMA, "task_budget": unsupported()}),
+        "output_config": record({"format": HOLDS_SCHEMA, "effort": STRING, "task_budget": unsupported()}),
         "output_format": HOLDS_SCHEMA,
         "stop_sequences": OPTION_FIELDS["stop"],
         "stream": BOOLEAN,
@@ -179,6 +179,9 @@ def read_messages(body: Any, tenant: str) -> tuple[dict[str, Any], list[Request]
     for edit in fields.get("context_management", {}).get("edits", ()):
         if (turns := edit.get("keep", 1)) is not None:
             _clear_thinking(messages, turns)
+    variables = fields.get("chat_template_kwargs", {})
+    if read_thinking(fields).enabled is None:  # as with Anthropic's models, where a template has the switch
+        variables = {"enable_thinking": False, **variables}
     conversation = read_conversation(
         {
             "parallel_tool_calls": not choice.get("disable_parallel_tool_use"),
@@ -187,7 +190,7 @@ def read_messages(body: Any, tenant: str) -> tuple[dict[str, Any], list[Request]
             "messages": messages,
             "tools": [_translate_tool(tool) for tool in fields.get("tools", [])],
             "tool_choice": _TOOL_CHOICES.get(choice["type"], choice),
-            "reasoning_effort": read_effort(fields) or "none",
+            "chat_template_kwargs": variables,
         }
     )
     options = {

@@ -128,7 +128,6 @@ def read_responses(body: Any, tenant: str) -> tuple[dict[str, Any], list[Request
             **fields,
             "messages": _translate_input(fields),
             "tools": [{"function": each.definition, "source": each.source} for each in _functions(fields)],
-            "separate_reasoning": True,
         }
     )
     given = {

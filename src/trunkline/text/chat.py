@@ -20,6 +20,14 @@ class Place(NamedTuple):
     is_tool: bool = False
 
 
+class Thinking(NamedTuple):
+    """What a request asks of the model's reasoning. None leaves it to the template."""
+
+    enabled: bool | None = None
+    effort: str | None = None
+    budget_tokens: int | None = None
+
+
 class Contents(NamedTuple):
     strings: list[str]  # keys included
     size: int  # their characters, and a few for each value of any kind
@@ -32,6 +40,7 @@ class Chat:
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     tools: Sequence[Tool] = ()
+    thinking: Thinking = field(default_factory=Thinking)
 
     @property
     def contents(self) -> Contents:

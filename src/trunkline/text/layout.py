@@ -65,7 +65,10 @@ class Layout:
         if "user" not in roles[:-1]:
             return None
         opening = roles.index("user") + 1
-        found, expected = self._find_by_tags(Chat(chat.messages[:opening], chat.variables, tools=chat.tools))
+        first_turn = replace(
+            chat, messages=chat.messages[:opening], add_generation_prompt=True, continue_final_message=False
+        )
+        found, expected = self._find_by_tags(first_turn)
         if not found or not _same_words(expected, self._text[: found[-1][1]]):
             return None
         cursor = found[-1][1]

@@ -75,6 +75,7 @@ class Renderer:
             messages[-1] = {**messages[-1], "content": f"{messages[-1]['content']}{_END_OF_FINAL} "}
         return {
             **self._special_tokens,
+            **({} if chat.thinking.enabled is None else {"enable_thinking": chat.thinking.enabled}),
             **chat.variables,
             "messages": messages,
             "tools": list(chat.tools) or None,

@@ -98,7 +98,7 @@ class ChatTemplate:
 
     def render_sequels(self, chat: Chat, *, thorough: bool = True) -> list[tuple[Chat, str]]:
         """Several chats that begin with `chat`'s messages, each with its rendering. At least one."""
-        alone = Chat(chat.messages, chat.variables, tools=chat.tools)
+        alone = replace(chat, add_generation_prompt=True, continue_final_message=False)
         last = chat.messages[-1]
         results = [
             {"role": "tool", "content": "r", "tool_call_id": call.id} for call in last.get("tool_calls", ())
