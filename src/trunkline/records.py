@@ -56,17 +56,29 @@ class Sampling:
     logprobs: int | None = None  # alternatives to report with each output token; None reports nothing
     prompt_logprobs: int | None = None  # the same for prompt tokens
     grammar: str | None = None  # in llguidance's format: the output must follow it
+    reasoning_budget: "ReasoningBudget | None" = None
 
     penalized: bool = field(init=False)
+    masked: bool = field(init=False)  # whether each draw waits for a mask of the tokens allowed
     bias_arrays: tuple[NDArray[np.int32], NDArray[np.float32]] | None = field(init=False, compare=False)
 
     def __post_init__(self) -> None:
         """These are read for every token, which makes a property too slow."""
         penalized = bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
         object.__setattr__(self, "penalized", penalized)
+        object.__setattr__(self, "masked", self.grammar is not None or self.reasoning_budget is not None)
         bias = self.logit_bias
         arrays = (np.fromiter(bias, np.int32), np.fromiter(bias.values(), np.float32)) if bias else None
         object.__setattr__(self, "bias_arrays", arrays)
+
+
+class ReasoningBudget(NamedTuple):
+    """An output that is still reasoning after so many tokens is made to close its reasoning."""
+
+    tokens: int
+    opener: str  # with which the output begins if it reasons; empty if the prompt has written it
+    closer: str
+    closing_tokens: tuple[int, ...]  # the closer, and whatever must follow it before the answer
 
 
 class Score(NamedTuple):

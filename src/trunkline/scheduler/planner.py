@@ -146,7 +146,7 @@ def _run_ahead(step: Step, sequence: Sequence, path: Path) -> None:
     """Adds a span for the token that the running step will draw. It goes in a private slot until then."""
     start, tip = path.length, path.tip
     request = sequence.request
-    if tip.written < len(tip.tokens) or request.sampling.grammar is not None:  # its mask needs the token
+    if tip.written < len(tip.tokens) or request.sampling.masked:  # its mask needs the token
         return
     if start == request.long_rope_after:  # the token belongs in another namespace
         return
@@ -161,7 +161,7 @@ def _run_ahead(step: Step, sequence: Sequence, path: Path) -> None:
 
 def _keep_for_reuse(sequence: Sequence, span: Span) -> None:
     sampling = sequence.request.sampling
-    if not sampling.penalized and sampling.grammar is None:  # these need a new history or mask for each token
+    if not (sampling.penalized or sampling.masked):  # these need a new history or mask for each token
         sequence.span = span
 
 

@@ -306,7 +306,7 @@ class Scheduler:
             del self.requests[request.id]
             request.bill.open = False
             request.sequences = []  # or the two would keep each other, and their tokens, alive
-            if self._masker and request.sampling.grammar is not None:
+            if self._masker and request.sampling.masked:
                 self._masker.forget(request.id)
             if not request.submit.use_cache:
                 for namespace in {request.namespace, request.namespace.with_long_rope()}:
