@@ -78,7 +78,7 @@ class ReasoningBudget(NamedTuple):
     tokens: int
     opener: str  # with which the output begins if it reasons; empty if the prompt has written it
     closer: str
-    closing_tokens: tuple[int, ...]  # the closer, and whatever must follow it before the answer
+    closing_tokens: tuple[int, ...]  # that spell the closer
 
 
 class Score(NamedTuple):

@@ -1,7 +1,8 @@
-"""What a request's tools and response format ask of its reply: the markers to look for, and a grammar."""
+"""What a request's tools, response format and reasoning ask of its reply: what to look for, and a grammar."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import cache, cached_property
 from typing import Any
 
 from trunkline.errors import RequestError
@@ -9,9 +10,13 @@ from trunkline.frontend.conversation import Conversation
 from trunkline.frontend.request import Request
 from trunkline.frontend.tools import ToolUse
 from trunkline.frontend.verdicts import Verdicts
-from trunkline.records import Namespace, Sampling
-from trunkline.text.grammar import GrammarWriter
-from trunkline.text.reply import END_THINK, THINK, Syntax
+from trunkline.records import Namespace, ReasoningBudget, Sampling
+from trunkline.text.chat import Thinking
+from trunkline.text.formats.description import CallFormat, ReasoningFormat
+from trunkline.text.grammar.reply import write_grammar
+from trunkline.text.parsing.parser import compile_patterns
+from trunkline.text.reply import Syntax
+from trunkline.text.schema import Schema
 from trunkline.text.template import ChatTemplate
 from trunkline.text.tokenizer import Tokenizer
 
@@ -23,46 +28,117 @@ class Constraints:
         self._tokenizer = tokenizer
         self._template = template
         self._eos_tokens = eos_tokens
+        self._marker_tokens = cache(self._find_marker_tokens)
         self.verdicts = Verdicts()
 
     def syntax(self, request: Request, rendered: str) -> Syntax:
-        prompt, has_schema = request.prompt, request.options.response_format is not None
+        """`rendered` is the request's chat, if it has one."""
+        prompt, stops = request.prompt, request.options.stop
+        markup_stops = [stop for stop in stops if any(self._template.markup.find_unmarked(stop))]
         if not isinstance(prompt, Conversation):
-            return Syntax()
-        use, functions = prompt.tool_use, [tool["function"] for tool in prompt.chat.tools]
-        thinking = "no" if prompt.chat.continue_final_message else self._template.thinking_after(rendered)
-        if not (prompt.separate_reasoning or use.mode != "none" or has_schema):
-            thinking = "no"
+            return Syntax(markup_stops=markup_stops)
+        use, chat = prompt.tool_use, prompt.chat
+        reasoning, start = self._template.reasoning_after(chat, rendered)
         calls = None if use.mode == "none" else self._template.dialect.calls
-        markers = [*(calls.markers if calls else ()), *(() if thinking == "no" else (THINK, END_THINK))]
+        compile_patterns(reasoning, calls)
+        parameters = {
+            tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in chat.tools
+        }
+        is_forced = use.mode == "required" or request.options.response_format is not None
+        tags = [reasoning.opener.strip(), reasoning.closer] if reasoning else []
         return Syntax(
-            thinking=thinking,
+            reasoning=reasoning,
+            start=start,
+            separate_reasoning=prompt.separate_reasoning,
             calls=calls,
-            schemas={function["name"]: function.get("parameters") or {} for function in functions},
+            schemas={name: Schema.of(parameters[name]) for name in use.names},
+            bound=frozenset(use.names) if is_forced or use.narrowed else use.strict,
             parallel=use.parallel,
-            marker_tokens=self._single_tokens(markers),
+            marker_tokens=self._marker_tokens(reasoning, calls),
+            markup_stops=[stop for stop in stops if stop in markup_stops or any(tag in stop for tag in tags)],
+            drops_first_space=self._adds_first_space and not chat.continue_final_message,
         )
 
     def apply(self, sampling: Sampling, request: Request, syntax: Syntax) -> Sampling:
         prompt, schema = request.prompt, request.options.response_format
         use = prompt.tool_use if isinstance(prompt, Conversation) else ToolUse()
+        if isinstance(prompt, Conversation):
+            sampling = self._with_budget(sampling, prompt.chat.thinking, syntax)
         if use.mode == "none" and use.names:  # the tools stay in the prompt, so that it stays cached
             openers = self._single_tokens([self._template.dialect.calls.opener]).values()
-            bias = {**sampling.logit_bias, **dict.fromkeys(openers, _BANNED)}
-            sampling = replace(sampling, logit_bias=bias)
+            sampling = replace(
+                sampling, logit_bias={**sampling.logit_bias, **dict.fromkeys(openers, _BANNED)}
+            )
+        ends = [end for form in (syntax.reasoning, syntax.calls) if form for end in form.ends]
+        end_tokens = set(self._single_tokens(ends).values())
         if use.mode == "required":
             schema = None
-        elif schema is None and not (use.mode == "auto" and (use.strict or use.narrowed)):
+        elif schema is None and not syntax.bound:
             return sampling
+        grammar = self._write_grammar(request, syntax, use, schema)
+        return replace(
+            sampling, grammar=grammar, stop_tokens=sampling.stop_tokens | self._eos_tokens | end_tokens
+        )
+
+    def _write_grammar(
+        self, request: Request, syntax: Syntax, use: ToolUse, schema: Mapping[str, Any] | None
+    ) -> str:
         self._tokenizer.encode("", add_special_tokens=False)  # refuses if there is no vocabulary
         field = "tools" if schema is None else request.format_field
-        # It is tried on bytes, which have no markers, and without the reasoning that would come first.
-        bare = _write(replace(syntax, thinking="no", marker_tokens={}), use, schema, field)
-        namespace = Namespace(request.tenant, request.options.cache_salt)
-        if problem := self.verdicts.find_problem(bare, namespace if request.options.cache_prompt else None):
-            raise RequestError(f"{field} has a schema that cannot be enforced: {problem}", field)
-        grammar = _write(syntax, use, schema, field)
-        return replace(sampling, grammar=grammar, stop_tokens=sampling.stop_tokens | self._eos_tokens)
+        namespace = (
+            Namespace(request.tenant, request.options.cache_salt) if request.options.cache_prompt else None
+        )
+
+        def write(syntax: Syntax) -> str:
+            return write_grammar(syntax, field, schema, use.strict, must_call=use.mode == "required")
+
+        def checked(syntax: Syntax) -> str:
+            # It is tried on bytes, which have no markers, and without the reasoning that would come first.
+            if problem := self.verdicts.find_problem(
+                write(replace(syntax, reasoning=None, marker_tokens={})), namespace
+            ):
+                raise RequestError(f"{field} has a schema that cannot be enforced: {problem}", field)
+            return write(syntax)
+
+        try:
+            return checked(syntax)
+        except RequestError:
+            if syntax.bound <= use.strict:
+                raise
+            return checked(replace(syntax, bound=use.strict))  # only a strict tool's schema was promised
+
+    def _with_budget(self, sampling: Sampling, thinking: Thinking, syntax: Syntax) -> Sampling:
+        """A template with no switch for reasoning is obeyed by a budget of nothing."""
+        is_begun, form = syntax.start == "reasoning", syntax.reasoning
+        tokens = 0 if thinking.enabled is False and is_begun else thinking.budget_tokens
+        if (
+            form is None
+            or tokens is None
+            or tokens >= sampling.max_tokens
+            or not (is_begun or syntax.start == "open")
+        ):
+            return sampling
+        closing = self._tokenizer.encode(form.closer, add_special_tokens=False)
+        if not self._tokenizer.token_bytes(closing[0]).strip():
+            del closing[0]  # the space that some tokenizers put before any text
+        budget = ReasoningBudget(tokens, "" if is_begun else form.opener.strip(), form.closer, tuple(closing))
+        return replace(sampling, reasoning_budget=budget)
+
+    @cached_property
+    def _adds_first_space(self) -> bool:
+        """Whether the vocabulary writes a text's first word with a space that its decoder then drops."""
+        tokens = self._tokenizer.encode("a", add_special_tokens=False)
+        return (
+            self._tokenizer.token_bytes(tokens[0])[:1] == b" " and self._tokenizer.decode(tokens)[:1] != " "
+        )
+
+    def _find_marker_tokens(
+        self, reasoning: ReasoningFormat | None, calls: CallFormat | None
+    ) -> dict[str, int]:
+        markers = [marker for form in (reasoning, calls) if form for marker in form.markers]
+        markers += [calls.between or ""] if calls else []
+        found = self._template.markup.find_unmarked("\0".join(markers))
+        return self._single_tokens({each[0] for each in found})
 
     def _single_tokens(self, texts: Iterable[str]) -> dict[str, int]:
         encoded = ((text, self._tokenizer.encode(text, add_special_tokens=False)) for text in texts if text)
@@ -72,11 +148,3 @@ class Constraints:
             for text, tokens in encoded
             if self._tokenizer.token_bytes(tokens[-1]) == text.encode()
         }
-
-
-def _write(syntax: Syntax, use: ToolUse, schema: Mapping[str, Any] | None, field: str) -> str:
-    writer = GrammarWriter(syntax, field)
-    if schema is None:
-        return writer.finish(writer.calls(use.names, use.strict, optional=use.mode == "auto"))
-    calls = f" | {writer.calls(use.names, use.strict)}" if use.mode == "auto" else ""
-    return writer.finish(writer.json(schema) + calls)

@@ -13,8 +13,9 @@ from trunkline.errors import TrunklineError
 from trunkline.frontend.prepare import Job
 from trunkline.messages import Event, Generated
 from trunkline.records import CacheUsage, PackedScores, Score, Speculation
-from trunkline.text.reply import Part, ReplyParser, merge
-from trunkline.text.stream import Detokenizer, StopScanner
+from trunkline.text.parsing.parser import ReplyParser
+from trunkline.text.reply import Part, merge
+from trunkline.text.stream import Detokenizer, MarkupStopScanner, StopScanner
 from trunkline.text.tokenizer import Tokenizer
 
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
@@ -35,12 +36,18 @@ class Output(NamedTuple):
 
 class Choice:
     def __init__(self, tokenizer: Tokenizer, job: Job) -> None:
-        options, markers = job.request.options, job.syntax.marker_tokens.values()
+        options, syntax = job.request.options, job.syntax
+        self._tokenizer = tokenizer
         self._detokenizer = Detokenizer(
-            tokenizer, skip_special_tokens=options.skip_special_tokens, markers=markers
+            tokenizer, skip_special_tokens=options.skip_special_tokens, markers=syntax.marker_tokens.values()
         )
+        self._markup_scanner = MarkupStopScanner(
+            syntax.markup_stops, include_stop=options.include_stop_str_in_output
+        )
+        self._parser = ReplyParser(syntax)
         self._scanner = StopScanner(options.stop, include_stop=options.include_stop_str_in_output)
-        self._parser = ReplyParser(job.syntax)
+        self._separates_reasoning = syntax.separate_reasoning
+        self._drops_space = syntax.drops_first_space
         self._shows_stop_token = options.include_stop_str_in_output
         self._scored = options.logprobs is not None
         self._decoded_chars = 0
@@ -56,7 +63,7 @@ class Choice:
 
     @property
     def stop_string(self) -> str | None:
-        return self._scanner.found
+        return self._scanner.found or self._markup_scanner.found
 
     def add(self, event: Generated) -> None:
         """Counts no token after the one that completes a stop string, or the only call allowed."""
@@ -67,14 +74,14 @@ class Choice:
             if event.scores is not None:
                 self._scores.append(event.scores[index])
             if index != hidden:
-                self._write(self._detokenizer.add(token))
+                self._read_token(token)
             self.reasoning_tokens += self._parser.is_thinking
-            if self._scanner.stopped or self._parser.done:
+            if self.stop_string or self._parser.done:
                 self._finish("stop")
                 return
         if event.finish_reason is not None:
-            self._write(self._detokenizer.flush())
-            self._finish("stop" if self._scanner.stopped else event.finish_reason)
+            self._read(self._detokenizer.flush())
+            self._finish(event.finish_reason)
 
     def take(self) -> Output:
         """What has been added since the last call."""
@@ -83,13 +90,43 @@ class Choice:
         self._clear()
         return output
 
-    def _write(self, text: str) -> None:
+    def _read_token(self, token: int) -> None:
+        if self._detokenizer.hides(token):
+            spelling = self._tokenizer.token_bytes(token).decode()
+            self._keep(self._parser.add(self._markup_scanner.add(spelling, is_shown=False)))
+        elif text := self._detokenizer.add(token):
+            self._read(text.removeprefix(" ") if self._drops_space else text)
+            self._drops_space = False
+
+    def _read(self, text: str) -> None:
         self._decoded_chars += len(text)
-        self.parts += self._parser.add(self._scanner.add(text))
+        self._keep(self._parser.add(self._markup_scanner.add(text)))
+
+    def _keep(self, parts: list[Part]) -> None:
+        """Stop strings apply to the answer's text, and not to reasoning or inside calls."""
+        for part in parts:
+            if self._scanner.stopped:
+                return
+            if part.kind == "text":
+                self._keep_text(self._scanner.add(part.text))
+                continue
+            self._keep_text(self._scanner.flush())
+            self.parts.append(
+                part if part.kind == "call" or self._separates_reasoning else Part("text", part.text)
+            )
+
+    def _keep_text(self, text: str) -> None:
+        if text:
+            self.parts.append(Part("text", text))
 
     def _finish(self, reason: FinishReason) -> None:
-        self.parts += self._parser.add(self._scanner.flush(), last=True)
-        self.finish_reason = "tool_calls" if reason == "stop" and self._parser.call_count else reason
+        self._keep(self._parser.add(self._markup_scanner.flush()))
+        self._keep(self._parser.finish(is_cut=reason == "length" or self.stop_string is not None))
+        self._keep_text(self._scanner.flush())
+        if self.stop_string:
+            reason = "stop"
+        has_calls = any(part.kind == "call" for part in self.parts)
+        self.finish_reason = "tool_calls" if reason == "stop" and has_calls else reason
 
     def _clear(self) -> None:
         self._taken_parts, self._taken_tokens = len(self.parts), len(self.all_tokens)

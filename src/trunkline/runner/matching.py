@@ -1,4 +1,4 @@
-"""Which tokens one request's grammar allows next."""
+"""Which tokens one request's grammar and reasoning budget allow next."""
 
 import json
 from array import array
@@ -9,10 +9,11 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from trunkline.errors import GrammarError
-from trunkline.records import Sampling, Tokens, common_length
+from trunkline.records import ReasoningBudget, Sampling, Tokens, common_length
 
 # Twenty times the library's default, which is sized for a mask that the step has to wait for.
 _LIMITS = LLParserLimits(step_lexer_fuel=4_000_000, step_max_items=1_000_000, verbose_errors=False)
+_BUDGET_GRACE_TOKENS = 32  # in which to finish a character, or to open the reasoning that is to be closed
 
 
 def load_vocabulary(folder: Path, vocab_size: int, eos_tokens: Collection[int]) -> LLTokenizer:
@@ -31,18 +32,22 @@ class Matchers:
     """
 
     def __init__(self, vocabulary: LLTokenizer, vocab_size: int, sampling: Sampling) -> None:
-        assert sampling.grammar is not None
         self._vocabulary = vocabulary
         self._vocab_size = vocab_size
         self._grammar = sampling.grammar
+        self._budget = sampling.reasoning_budget
         self._stop_tokens = [token for token in sampling.stop_tokens if token < vocab_size]
         self._compiled: LLMatcher | None = None
         self._by_choice: dict[int, tuple[LLMatcher, Tokens]] = {}  # each with what it has consumed
 
     def mask_after(self, choice: int, output: Tokens) -> bytes:
         """A bit for each token, set if it is allowed. Outputs may come in any order, as drafts' do."""
+        if self._budget and (token := _closing_token(self._budget, output, self._vocabulary)) is not None:
+            return np.packbits(np.arange(self._vocab_size) == token).tobytes()
+        if self._grammar is None:
+            return b"\xff" * -(-self._vocab_size // 8)
         used_before = self._compiled is not None
-        matcher, consumed_all = self._follow(choice, output)
+        matcher, consumed_all = self._follow(self._grammar, choice, output)
         bits = matcher.compute_bitmask() if consumed_all else b""
         if matcher.is_error():
             self._compiled, self._by_choice = None, {}
@@ -58,9 +63,9 @@ class Matchers:
             raise GrammarError("the model has no token that the grammar allows")
         return np.packbits(allowed).tobytes()
 
-    def _follow(self, choice: int, output: Tokens) -> tuple[LLMatcher, bool]:
+    def _follow(self, grammar: str, choice: int, output: Tokens) -> tuple[LLMatcher, bool]:
         if self._compiled is None:
-            self._compiled = LLMatcher(self._vocabulary, self._grammar, log_level=0, limits=_LIMITS)
+            self._compiled = LLMatcher(self._vocabulary, grammar, log_level=0, limits=_LIMITS)
         matcher, consumed = self._by_choice.get(choice) or (self._compiled.deep_copy(), array("i"))
         length = common_length(consumed, output)
         matcher.rollback(len(consumed) - length)
@@ -69,3 +74,20 @@ class Matchers:
             length += 1
         self._by_choice[choice] = matcher, output[:length]
         return matcher, length == len(output)
+
+
+def _closing_token(budget: ReasoningBudget, output: Tokens, vocabulary: LLTokenizer) -> int | None:
+    """The token that must come next, while a reply's reasoning is being closed for it."""
+    last_start = budget.tokens + _BUDGET_GRACE_TOKENS
+    if not budget.tokens <= len(output) < last_start + len(budget.closing_tokens):
+        return None
+    written = vocabulary.decode_bytes(output[: budget.tokens].tolist())
+    for start in range(budget.tokens, min(len(output), last_start) + 1):
+        text = written.decode(errors="replace")
+        if budget.closer in text:
+            return None
+        if budget.opener in text[: len(budget.opener) + _BUDGET_GRACE_TOKENS] and not text.endswith("\ufffd"):
+            closing = budget.closing_tokens[len(output) - start :]
+            return closing[0] if closing else None
+        written += vocabulary.decode_bytes(output[start : start + 1].tolist())
+    return None

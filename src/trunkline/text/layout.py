@@ -16,7 +16,6 @@ from typing import Any, TypeAlias
 
 from trunkline.text.calls import dump
 from trunkline.text.chat import Chat, Message, Place
-from trunkline.text.reply import END_THINK
 
 _SECRET = secrets.token_hex(6)  # no client's text can pass for a tag
 _TAG = re.compile(rf"@{_SECRET}(\d+)@")
@@ -56,9 +55,11 @@ class Layout:
         return ends
 
     def _after_closing(self, message: Message, start: int, limit: int) -> int:
-        closing = self._closings[message["role"]]
-        found = self._text.find(closing, start, limit)
-        return start if found < 0 else found + len(closing)
+        # Some templates close no turn, or one with calls in another way.
+        for closing in (self._closings[message["role"]], self._closings["calls"] * ("tool_calls" in message)):
+            if closing and (found := self._text.find(closing, start, limit)) >= 0:
+                return found + len(closing)
+        return start
 
     def _find_quickly(self, chat: Chat) -> _Found | None:
         roles = [message["role"] for message in chat.messages]
@@ -94,7 +95,7 @@ class Layout:
             found.append((Place(number, offset), start + common_characters(before, self._text[start:limit])))
         text = message["tool_calls"][-1].name if "tool_calls" in message else content
         # As it is, without reasoning, or as a JSON string.
-        for change in (str, lambda text: text.rpartition(END_THINK)[2], lambda text: dump(text)[1:-1]):
+        for change in (str, lambda text: text.rpartition("</think>")[2], lambda text: dump(text)[1:-1]):
             shown = change(text).strip()
             if (start := self._text.find(shown, cursor, limit)) >= 0:
                 return [*found, (Place(number), max([start + len(shown), *(end for _, end in found)]))]

@@ -16,8 +16,13 @@ _RESERVED_VARIABLES = frozenset(
 _END_OF_FINAL = secrets.token_hex(8)
 
 
+class TemplateRefusalError(RequestError):
+    """The template has raised an error of its own, which other messages might avoid."""
+
+
 class Renderer:
     def __init__(self, source: str | None, special_tokens: Mapping[str, str], markup: Markup) -> None:
+        self.source = source or ""
         self._markup = markup
         self._special_tokens = {name: markup.mark(token) for name, token in special_tokens.items()}
         self._program = None if source is None else Program(source, markup.mark)
@@ -61,12 +66,14 @@ class Renderer:
             raise RequestError(f"the chat template was stopped: {error}", "messages") from None
         except Exception as error:  # a template is a program, and can raise anything
             cause = self._markup.unmark(str(error)[:300]).partition("\n")[0] or type(error).__name__
-            raise RequestError(f"the chat template refused these messages: {cause}", "messages") from None
+            raise TemplateRefusalError(
+                f"the chat template refused these messages: {cause}", "messages"
+            ) from None
         return _cut_after_final(text, chat.messages[-1]) if chat.continue_final_message else text
 
     def _variables(self, chat: Chat) -> dict[str, Any]:
         messages = [
-            {"thinking": message["reasoning_content"], **message}
+            {**dict.fromkeys(["thinking", "reasoning"], message["reasoning_content"]), **message}
             if "reasoning_content" in message
             else message
             for message in chat.messages
@@ -75,7 +82,6 @@ class Renderer:
             messages[-1] = {**messages[-1], "content": f"{messages[-1]['content']}{_END_OF_FINAL} "}
         return {
             **self._special_tokens,
-            **({} if chat.thinking.enabled is None else {"enable_thinking": chat.thinking.enabled}),
             **chat.variables,
             "messages": messages,
             "tools": list(chat.tools) or None,

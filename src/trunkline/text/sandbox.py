@@ -7,7 +7,7 @@ import json
 import math
 import re
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from datetime import datetime
 from types import BuiltinMethodType
@@ -19,6 +19,7 @@ from jinja2.filters import do_indent, sync_do_join
 from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.visitor import NodeTransformer
 
 # Each limit is a base, plus a share for the input's size.
 _CPU_SECONDS, _CPU_SECONDS_PER_SIZE, _MAX_CPU_SECONDS = 1.0, 1e-5, 10.0
@@ -143,7 +144,7 @@ def _tojson(
 ) -> str:
     """Unlike Jinja's own, it leaves HTML's characters and the order of keys alone."""
     encoder = json.JSONEncoder(
-        ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys, default=_as_dict
+        ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys, default=_as_json
     )
     if indent is None:
         return encoder.encode(value)
@@ -151,10 +152,19 @@ def _tojson(
     return _concat(encoder.iterencode(value))
 
 
-def _as_dict(value: Any) -> dict[Any, Any]:
-    if not isinstance(value, Mapping):
+def _as_json(value: Any) -> dict[Any, Any] | list[Any]:
+    if not isinstance(value, Mapping | Iterator):  # filters such as `map` give the second
         raise TypeError(f"{type(value).__name__} cannot be written as JSON")
-    return dict(value)
+    return dict(value) if isinstance(value, Mapping) else list(value)
+
+
+class _OwnList(list[Any]):
+    """One that the template has made, and so may change. Kimi K2's keeps a queue of calls."""
+
+
+@pass_context  # or Jinja would run it at compile time, and keep a plain list
+def _own_list(context: Context, items: list[Any]) -> _OwnList:
+    return _OwnList(items)
 
 
 def _raise_exception(message: str) -> NoReturn:
@@ -178,10 +188,14 @@ class _Environment(ImmutableSandboxedEnvironment):
     def __init__(self) -> None:
         extensions = [_GenerationTag, loopcontrols]
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=extensions, finalize=_written)
-        self.filters |= {"checked": _checked, "tojson": _tojson}
+        self.filters |= {"checked": _checked, "own_list": _own_list, "tojson": _tojson}
         self.filters |= {"replace": _replace, "center": _center, "indent": _indent, "join": _join}
         self.globals["raise_exception"] = _raise_exception
         self.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        is_own_change = isinstance(obj, _OwnList) and attr in ("append", "pop")
+        return is_own_change or super().is_safe_attribute(obj, attr, value)
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         for value in (*args, *kwargs.values()):
@@ -220,6 +234,7 @@ class Program:
                 self.literals.append(constant.value)
                 constant.value = rewrite(constant.value)
         _add_checks(tree)
+        _OwnLists().visit(tree)
         self._template = _ENVIRONMENT.from_string(tree.set_environment(_ENVIRONMENT))  # type: ignore[arg-type]
 
     def run(self, variables: Mapping[str, Any], input_size: int) -> str:
@@ -228,6 +243,11 @@ class Program:
             return self._template.render(variables)
         finally:
             _budget.reset(reset)
+
+
+class _OwnLists(NodeTransformer):
+    def visit_List(self, node: nodes.List) -> nodes.Node:
+        return nodes.Filter(self.generic_visit(node), "own_list", [], [], None, None, lineno=node.lineno)
 
 
 def _add_checks(tree: nodes.Template) -> None:

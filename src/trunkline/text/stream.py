@@ -4,6 +4,7 @@ import codecs
 from bisect import bisect_left
 from collections.abc import Collection, Sequence
 from functools import cached_property
+from itertools import compress
 
 from trunkline.text.tokenizer import Tokenizer
 
@@ -21,8 +22,11 @@ class Detokenizer:
         self._markers = markers
         self._decoder = _Utf8Decoder(errors="replace")
 
+    def hides(self, token: int) -> bool:
+        return token in self._skipped and token not in self._markers
+
     def add(self, token: int) -> str:
-        if token in self._skipped and token not in self._markers:
+        if self.hides(token):
             return ""
         return self._decoder.decode(self._token_bytes(token))
 
@@ -75,3 +79,24 @@ class StopScanner:
     def flush(self) -> str:
         held, self._held = self._held, ""
         return held
+
+
+class MarkupStopScanner(StopScanner):
+    """For stops that spell a control token. It sees those that the reply hides, and passes them on no further."""
+
+    def __init__(self, stops: Sequence[str], *, include_stop: bool = False) -> None:
+        super().__init__(stops, include_stop=include_stop)
+        self._is_shown: list[bool] = []  # for each character that is held
+
+    def add(self, text: str, *, is_shown: bool = True) -> str:
+        if not self._stops:
+            return text if is_shown else ""
+        self._is_shown += [is_shown] * len(text)
+        return self._shown(super().add(text))
+
+    def flush(self) -> str:
+        return self._shown(super().flush())
+
+    def _shown(self, text: str) -> str:
+        shown, self._is_shown = "".join(compress(text, self._is_shown)), self._is_shown[len(text) :]
+        return shown

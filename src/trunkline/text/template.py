@@ -9,16 +9,24 @@ from pathlib import Path
 from jinja2 import TemplateError
 
 from trunkline.errors import RequestError, StartupError
-from trunkline.text.calls import CALL_MARKERS
 from trunkline.text.chat import Chat, Message, Place
-from trunkline.text.dialect import RESULT_MARKERS, Dialect
+from trunkline.text.dialect import Dialect
+from trunkline.text.formats.description import ReasoningFormat
+from trunkline.text.formats.table import CALL_FORMATS
+from trunkline.text.history import RESULT_MARKERS
 from trunkline.text.layout import Layout
 from trunkline.text.markup import Markup
 from trunkline.text.renderer import Renderer
-from trunkline.text.reply import END_THINK, THINK, Thinking
+from trunkline.text.reply import Start
 from trunkline.text.template_files import read_override, read_templates
 from trunkline.text.tokenizer import read_tokenizer_config
 
+# That we may write on a template's behalf.
+_OUR_MARKERS = {
+    *RESULT_MARKERS,
+    *(marker.strip() for form in CALL_FORMATS.values() for marker in form.markers),
+}
+_ENDING_CHARS = 128
 # Ways in which a chat may go on. Their texts start differently, so that a token that joins them shows.
 _SEQUELS: list[list[Message]] = [
     [{"role": "user", "content": "s"}],
@@ -42,12 +50,11 @@ class ChatTemplate:
         self.markup = markup or Markup({})
         self._renderer = Renderer(source, special_tokens, self.markup)
         self._tool_renderer = Renderer(tool_source, special_tokens, self.markup)
-        self._thinks = any(END_THINK in each for each in (source, tool_source) if each)
 
     def for_vocabulary(self, added_tokens: Mapping[str, bool]) -> "ChatTemplate":
         """The same template, but it marks the control tokens that it writes."""
         literals = [*self._renderer.literals, *self._tool_renderer.literals, *self._special_tokens.values()]
-        markup = Markup(added_tokens, literals, {*CALL_MARKERS, *RESULT_MARKERS})
+        markup = Markup(added_tokens, literals, _OUR_MARKERS)
         return ChatTemplate(self._source, self._special_tokens, self._tool_source, markup)
 
     @cached_property
@@ -55,16 +62,20 @@ class ChatTemplate:
         """That of chats with tools."""
         if self._tool_source is None:
             return self._default_dialect
-        return Dialect(self._tool_renderer.render, self.markup, is_for_tools=True)
+        return Dialect(self._tool_renderer, self.markup, is_for_tools=True)
 
     @cached_property
     def _default_dialect(self) -> Dialect:
-        return Dialect(self._renderer.render, self.markup)
+        return Dialect(self._renderer, self.markup)
 
     @property
     def rewrites_turns(self) -> bool:
         """Whether adding a turn can change how earlier ones are written."""
-        return self._thinks or self.dialect.rewrites_turns or self._default_dialect.rewrites_turns
+        return (
+            bool(self.dialect.reasoning_formats)
+            or self.dialect.rewrites_turns
+            or self._default_dialect.rewrites_turns
+        )
 
     def render(self, chat: Chat) -> str:
         try:
@@ -76,12 +87,29 @@ class ChatTemplate:
             ) from None
         return self._dialect_for(chat).render(chat)
 
-    def thinking_after(self, text: str) -> Thinking:
-        """Whether the reply to a rendered chat opens with reasoning."""
-        ending = text[-64:].rstrip()
-        if not self._thinks or ending.endswith(self.markup.mark(END_THINK)):
-            return "no"
-        return "begun" if ending.endswith(self.markup.mark(THINK)) else "maybe"
+    def reasoning_after(self, chat: Chat, text: str) -> tuple[ReasoningFormat | None, Start]:
+        """How the model reasons, if it does, and where in its reply `text` leaves off. That is `chat` rendered."""
+        forms = self._dialect_for(chat).reasoning_formats
+        if chat.continue_final_message:
+            begun = self.markup.unmark(text[-len(chat.messages[-1]["content"]) - _ENDING_CHARS :])
+            open_forms = (
+                form for form in forms if begun.rfind(form.opener.strip()) > begun.rfind(form.closer)
+            )
+            inside = next(open_forms, None) if chat.messages[-1]["role"] == "assistant" else None
+            return (inside, "reasoning") if inside else (next(iter(forms), None), "answer")
+        ending = text[-_ENDING_CHARS:].rstrip()
+
+        def ends_with(*markers: str) -> bool:
+            return ending.endswith(tuple(self.markup.mark(marker.strip()) for marker in markers))
+
+        for form in forms:
+            if ends_with(form.opener):
+                return form, "reasoning"
+            if ends_with(*form.answer_openers):
+                return form, "answer"
+            if not form.next_message and ends_with(form.closer):
+                return form, "closed"
+        return next(iter(forms), None), "open"
 
     def locate(self, chat: Chat, text: str, inner: Sequence[Place] = ()) -> dict[Place, int]:
         """Where in `text`, which is `chat` rendered, its messages and tools end and the `inner` places lie.

@@ -3,17 +3,26 @@
 llguidance cannot be interrupted, so a grammar that may be slow is tried in a process that can.
 """
 
+import re
 import signal
 import subprocess
 import sys
 
 from llguidance import LLMatcher, LLTokenizer
 
+from trunkline.text.grammar.rules import NO_FORCING
+
 _CPU_SECONDS = 0.2  # not the clock's, which a busy machine would stretch
 _REHEARSED_BYTES = 8
 
 
-def rehearse(grammar: str) -> str:
+def find_problem(grammar: str) -> str:
+    """Empty if a grammar without marker tokens can be enforced."""
+    problem = _rehearse_apart(grammar) if grammar.startswith(NO_FORCING) else _rehearse(grammar)
+    return re.sub(r"^at \d+\(\d+\): ", "", problem)[:250]
+
+
+def _rehearse(grammar: str) -> str:
     """What is wrong with it, if anything. Some are valid, and still have no finite text."""
     matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0)
     for _ in range(_REHEARSED_BYTES):
@@ -24,7 +33,7 @@ def rehearse(grammar: str) -> str:
     return matcher.get_error().partition("\n")[0]
 
 
-def rehearse_apart(grammar: str) -> str:
+def _rehearse_apart(grammar: str) -> str:
     child = subprocess.run(
         [sys.executable, "-P", "-m", __name__], input=grammar.encode(), capture_output=True
     )
@@ -36,4 +45,4 @@ def rehearse_apart(grammar: str) -> str:
 
 if __name__ == "__main__":
     signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS)  # its signal ends the process
-    sys.stdout.buffer.write(rehearse(sys.stdin.buffer.read().decode()).encode())
+    sys.stdout.buffer.write(_rehearse(sys.stdin.buffer.read().decode()).encode())

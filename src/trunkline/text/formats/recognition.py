@@ -1,0 +1,131 @@
+"""Finds out from a template's renderings which formats its model writes."""
+
+import contextlib
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+import regex
+
+from trunkline.text.calls import Call
+from trunkline.text.formats.description import (
+    CallFormat,
+    Literals,
+    Markers,
+    ReasoningFormat,
+    Tags,
+    fill,
+    pattern_of,
+)
+from trunkline.text.formats.table import CALL_FORMATS, REASONING_FORMATS
+
+PROBE_CALLS = [
+    Call("123456789", "probe_one", '{"key": "value"}'),
+    Call("987654321", "probe_two", '{"key": "value"}'),
+]
+PROBE_REASONING = "probe-reasoning"
+
+_CLOSING_TAG = re.compile(
+    r"([<\[◁])/((?:\w+[:|])?(?:think|thinking|thought|reasoning)(?:[:_]\w+)?)([>\]▷])", re.I
+)
+
+
+class _MismatchError(Exception):
+    pass
+
+
+def recognize_calls(text: str) -> CallFormat | None:
+    """The format in which `text` has the first of `PROBE_CALLS`, and perhaps the second, with its white space."""
+    for form in CALL_FORMATS.values():
+        heads = [form.head, *form.other_heads]
+        for head in heads:
+            others = tuple(other for other in heads if other != head)
+            with contextlib.suppress(_MismatchError):
+                return _Tracer(text).trace(replace(form, head=head, other_heads=others))
+    return None
+
+
+def hinted_calls(text: str) -> CallFormat | None:
+    return next((form for form in CALL_FORMATS.values() if form.hint and form.hint in text), None)
+
+
+class _Tracer:
+    """Follows a format's markers through a rendering, and notes the white space around each."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self._at = 0
+
+    def trace(self, form: CallFormat) -> CallFormat:
+        first, second = (call.name for call in PROBE_CALLS)
+        self._at = self._find([*form.opening, *form.head], first)
+        opening = self._take_each(form.opening, first)
+        traced = self._take_call(form, first)
+        end, between = self._at, None
+        with contextlib.suppress(_MismatchError):
+            self._at = self._find(form.head, second)
+            between = self._text[end : self._at]
+            self._take_call(form, second)
+        closing = self._take_each(form.closing, first, spaced=False)
+        return replace(traced, opening=opening, between=between, closing=closing)
+
+    def _find(self, markers: Collection[str], name: str) -> int:
+        """A space that the first marker begins with is the model's to write, so it counts."""
+        lead = " " * next(iter(markers)).startswith(" ")
+        pattern = lead + r"\s*".join(pattern_of(fill(marker, name=name)) for marker in markers)
+        if not (found := regex.compile(pattern).search(self._text, self._at)):
+            raise _MismatchError
+        return found.start()
+
+    def _take_call(self, form: CallFormat, name: str) -> CallFormat:
+        head, arguments = self._take_each(form.head, name), form.arguments
+        if isinstance(arguments, Tags):
+            opener = self._take_each(arguments.opener, name)
+            self._take("value")
+            (closer,) = self._take_each((arguments.closer,), name)
+            arguments = replace(arguments, opener=opener, closer=closer)
+        else:
+            self._take(_literal_probe(arguments))
+        return replace(
+            form, head=head, arguments=arguments, tail=self._take_each(form.tail, name, spaced=False)
+        )
+
+    def _take_each(self, markers: Markers, name: str, *, spaced: bool = True) -> Markers:
+        """The last takes the white space after it only if `spaced`."""
+        taken = []
+        for place, marker in enumerate(markers, start=1):
+            before = self._take(r"\s*")
+            self._take(pattern_of(fill(marker, name=name, key="key")))
+            after = self._take(r"\s*") if spaced or place < len(markers) else ""
+            taken.append(before + marker.strip() + after)
+        return tuple(taken)
+
+    def _take(self, pattern: str) -> str:
+        if not (found := regex.compile(pattern).match(self._text, self._at)):
+            raise _MismatchError
+        self._at = found.end()
+        return found[0]
+
+
+def _literal_probe(style: Literals) -> str:
+    """Some templates add the call's id after its arguments, which their models do not."""
+    quote = re.escape(style.raw_quote) or "[\"']"
+    opening, closing = map(re.escape, style.brackets)
+    member = rf"{pattern_of(fill(style.key, key='key'))}\s*{quote}value{quote}"
+    return rf'{opening}\s*{member}\s*{closing}(?:, "id": "[^"]*")?'
+
+
+def recognize_reasoning(renderings: str, source: str, vocabulary: Collection[str]) -> list[ReasoningFormat]:
+    """Those that a model may write, the likeliest first."""
+    everything = f"{renderings}\0{source}"
+    for form in REASONING_FORMATS.values():
+        if all(marker.strip() in everything for marker in (form.opener, form.closer, form.hint)):
+            return [form]
+    after_probe = "\0".join(re.findall(rf"{PROBE_REASONING}\s*(\S+)", renderings))
+    pairs = [*_tag_pairs(after_probe), *_tag_pairs(everything), *_tag_pairs("\0".join(vocabulary))]
+    return list(dict.fromkeys(pairs))
+
+
+def _tag_pairs(text: str) -> Iterator[ReasoningFormat]:
+    for found in _CLOSING_TAG.finditer(text):
+        yield ReasoningFormat("".join(found.groups()), found[0])

@@ -1,0 +1,283 @@
+"""The grammar of one tool's arguments, in any format's spelling."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from llguidance import regex_to_lark
+
+from trunkline.errors import RequestError
+from trunkline.text.calls import dump
+from trunkline.text.formats.description import JSON, Literals, Tags, fill
+from trunkline.text.formats.writing import tag_markers, write_literal, write_tag_value
+from trunkline.text.grammar.rules import ANYTHING, Rules, either, quote
+from trunkline.text.grammar.schemas import restrictions, standalone
+from trunkline.text.schema import TYPES, Option, Schema, choices_of, item_of, prefix_of, type_of, types_of
+
+_ANY_KEY = "/[A-Za-z_][A-Za-z0-9_.-]{0,63}/"
+_KEY_HOLE = "\0"
+_MAX_IN_ANY_ORDER = 63  # llguidance has a bit for each, and one says whether any has been written
+_MAX_REPEATS = 2**16
+# What we can enforce in a spelling other than JSON's. llguidance knows more.
+_KEYWORDS = {
+    "object": {"type", "nullable", "properties", "required", "additionalProperties"},
+    "array": {"type", "nullable", "items", "prefixItems", "additionalItems", "minItems", "maxItems"},
+    "string": {"type", "nullable", "pattern", "format", "minLength", "maxLength"},
+}
+_DATE = (
+    r"[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31|02-29)"
+)
+_HOURS = r"([01][0-9]|2[0-3]):[0-5][0-9]"
+_TIME = rf"{_HOURS}:[0-5][0-9](\.[0-9]{{1,9}})?(Z|[+-]{_HOURS})"
+_HOST = r"[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?"
+_OCTET = r"(25[0-5]|2[0-4][0-9]|1?[1-9]?[0-9])"
+_FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}T{_TIME}",
+    "duration": r"P([0-9]+[YMWD])+|P([0-9]+[YMD])*T([0-9]+[HMS])+",
+    "uuid": r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
+    "hostname": rf"{_HOST}(\.{_HOST})*",
+    "email": rf"[A-Za-z0-9_%+-]+(\.[A-Za-z0-9_%+-]+)*@{_HOST}(\.{_HOST})+",
+    "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
+    "ipv6": r"[0-9a-fA-F]{0,4}(:[0-9a-fA-F]{0,4}){2,7}",
+    "uri": r"[A-Za-z][A-Za-z0-9+.-]*:[!#-;=?-~]+",
+}
+_PYTHON_STRING = r"""/"([^"\\]|\\["'\\ntr])*"|'([^'\\]|\\["'\\ntr])*'/"""
+
+
+class ArgumentGrammar:
+    def __init__(self, rules: Rules, style: Literals | Tags, root: Any, field: str, *, strict: bool) -> None:
+        """Unless `strict`, keywords that cannot be enforced are passed over."""
+        self._rules = rules
+        self._style = style
+        self._root = root
+        self._field = field
+        self._strict = strict
+        # How a value is spelled inside another. Templates write Python's spelling for JSON's, so both count.
+        self._inner = style if isinstance(style, Literals) and style.raw_quote else JSON
+        self._by_node: dict[tuple[int, str | None], tuple[str, Any]] = {}
+
+    def write(self) -> str:
+        alternatives = []
+        for option in self._options(self._root):
+            # JSON Schema allows any other key by default, which no tool means.
+            is_closed = bool(option.get("properties")) or option.keys() <= {"type", "properties", "required"}
+            option = {"type": "object", **({"additionalProperties": False} if is_closed else {}), **option}
+            if self._style == JSON and not self._is_plain(option, "object"):
+                alternatives.append(self._json(option))
+                continue
+            self._insist_on_plain(option, "object")
+            if isinstance(self._style, Tags):
+                alternatives.append(self._members(option, self._tag, ""))
+            else:
+                alternatives.append(self._object(option, self._style))
+        return either(*alternatives)
+
+    def _options(self, node: Any) -> list[Option]:
+        options = Schema([node], self._root).options
+        if options is None and self._strict:
+            raise RequestError(
+                f"{self._field} has a schema that cannot be enforced: it is endless", self._field
+            )
+        self._rules.may_multiply |= len(options or ()) != 1 or (isinstance(node, Mapping) and "$ref" in node)
+        return [restrictions(option, strict=self._strict) for option in options or [{}]]
+
+    def _json(self, node: Any) -> str:
+        return self._rules.json(
+            standalone(node, self._root, self._field, strict=self._strict), strict=self._strict
+        )
+
+    def _is_plain(self, option: Option, kind: str) -> bool:
+        others = {keyword for each, keywords in _KEYWORDS.items() if each != kind for keyword in keywords}
+        missing = set(map(str, _listed(option.get("required")))) - _properties(option).keys()
+        return option.keys() <= _KEYWORDS[kind] | others and not (kind == "object" and missing)
+
+    def _insist_on_plain(self, option: Option, kind: str) -> None:
+        """Where no JSON can be written in its place."""
+        if self._strict and (beyond := option.keys() - set().union(*_KEYWORDS.values())):
+            problem = f"{min(beyond)} on this {kind}, in this model's format for calls"
+            raise RequestError(f"{self._field} has a schema that cannot be enforced: {problem}", self._field)
+
+    def _once(self, node: Any, key: str | None, write: Callable[[], str]) -> str:
+        """A rule that is named before it is written, since a schema may hold itself."""
+        if (id(node), key) not in self._by_node:
+            name = self._rules.new_name()
+            self._by_node[id(node), key] = name, node  # keeping the node keeps its id from being used again
+            self._rules.define(name, write())
+        return self._by_node[id(node), key][0]
+
+    def _members(self, option: Option, member: Callable[[str, Any], str], comma: str) -> str:
+        """In any order, since models follow their template's or their own."""
+        rules, required = self._rules, set(map(str, _listed(option.get("required"))))
+        properties = {key: node for key, node in _properties(option).items() if node is not False}
+        properties |= dict.fromkeys(sorted(required - properties.keys()), True)
+        if not properties:
+            others = option.get("additionalProperties", True)
+            other = None if others is False else member(_KEY_HOLE, others)
+            return f"({other} ({quote(comma)} {other})*)?" if other else '""'
+        members = {key: rules.rule(member(key, node)) for key, node in properties.items()}
+        if len(members) > _MAX_IN_ANY_ORDER:
+            first = later = '""'  # the members from here on, when none has been written and when some have
+            for key, written in reversed(members.items()):
+                written = rules.rule(f"{written} {later}")
+                first = written if key in required else rules.rule(f"{written} | {first}")
+                later = rules.rule(f"{quote(comma)} {written}" + ("" if key in required else f" | {later}"))
+            return first
+        # The rule's parameter has a bit for each member that has been written. The required ones come first.
+        ordered = [members[key] for key in sorted(members, key=lambda key: key not in required)]
+        rest = rules.new_name()
+        is_whole = f" %if is_ones([0:{len(required)}])" if required else ""
+        more = [
+            f"{quote(comma)} {each} {rest}::set_bit({bit}) %if bit_clear({bit})"
+            for bit, each in enumerate(ordered)
+        ]
+        rules.define(f"{rest}::_", " | ".join([f'""{is_whole}', *more]))
+        firsts = [f"{each} {rest}::{1 << bit:#x}" for bit, each in enumerate(ordered)]
+        return rules.rule(" | ".join(firsts if required else ['""', *firsts]))
+
+    def _keyed(self, marker: str) -> str:
+        return f" {_ANY_KEY} ".join(map(self._rules.marker, marker.split(_KEY_HOLE)))
+
+    def _object(self, option: Option, style: Literals) -> str:
+        is_inner_json = style == JSON and self._style != JSON
+
+        def member(key: str, node: Any) -> str:
+            shown = dump(key)[1:-1] if style == JSON and key != _KEY_HOLE else key
+            spellings = [fill(style.key, key=shown), *([f"'{shown}': "] if is_inner_json else [])]
+            return f"{either(*map(self._keyed, spellings))} {self._literal(node)}"
+
+        opening, closing = map(quote, style.brackets)
+        return f"{opening} {self._members(option, member, style.comma)} {closing}"
+
+    def _literal(self, node: Any) -> str:
+        if self._style == JSON:
+            return self._json(node)
+
+        def write() -> str:
+            options = self._options(node)
+            return either(*(self._literal_of(option, kind) for option in options for kind in _kinds(option)))
+
+        return self._once(node, None, write)
+
+    def _literal_of(self, option: Option, kind: str) -> str:
+        rules, raw_quote = self._rules, self._inner.raw_quote
+        if (choices := _choices(option, kind)) is not None:
+            spellings = [
+                each for value in choices for each in (write_literal(value, self._inner), repr(value))
+            ]
+            return either(*map(rules.marker, spellings[::2] if raw_quote and kind != "null" else spellings))
+        if kind in ("integer", "number") or not self._is_plain(option, kind):
+            return self._json({**option, "type": kind, "nullable": False})
+        if kind == "object":
+            return self._object(option, self._inner)
+        if kind == "array":
+            return f'"[" {self._items(option, self._literal, self._inner.comma)} "]"'
+        if raw_quote:
+            return f"{rules.marker(raw_quote)} {self._bare_string(option, raw_quote)}"
+        is_free = self._pattern(option) is None
+        as_json = self._json({**option, "type": kind, "nullable": False})
+        return either(as_json, _PYTHON_STRING) if is_free else as_json
+
+    def _items(self, option: Option, item: Callable[[Any], str], comma: str) -> str:
+        least, most, count = (
+            _count(option.get("minItems")) or 0,
+            _count(option.get("maxItems")),
+            len(prefix_of(option)),
+        )
+        self._rules.may_multiply |= bool(least or most)
+        count = max(count, 1)  # the first has no comma
+        if item_of(option, count) is False:
+            most = min(len(prefix_of(option)), _MAX_REPEATS if most is None else most)
+        rest = ""
+        if most is None or most > count:
+            bounds = f"{max(least - count, 0)},{'' if most is None else most - count}"
+            rest = f"({quote(comma)} {item(item_of(option, count))}){{{bounds}}}"
+        for index in reversed(range(count if most is None else min(count, most))):
+            written = f"{quote(comma) if index else ''} {item(item_of(option, index))} {rest}"
+            rest = self._rules.rule(written if index < least else f"({written})?")
+        return rest or '""'
+
+    def _tag(self, key: str, node: Any) -> str:
+        def write() -> str:
+            options = self._options(node)
+            return either(*(self._tag_of(key, option, kind) for option in options for kind in _kinds(option)))
+
+        return self._once(node, key, write)
+
+    def _tag_of(self, key: str, option: Option, kind: str) -> str:
+        tags = self._style
+        assert isinstance(tags, Tags)
+        opener, closer = tag_markers(key, kind, tags)
+        choices = _choices(option, kind)
+        if kind == "string" and choices is None:
+            self._insist_on_plain(option, kind)
+            # A key that the model makes up is not known here, so only what precedes it can end the text.
+            end, hole, after = closer.rstrip().partition(_KEY_HOLE)
+            rest = self._keyed(hole + after + closer[len(closer.rstrip()) :])
+            return f"{self._keyed(opener)} {self._bare_string(option, end)} {rest}"
+        if choices is not None and (kind == "string" or tags.nested):
+            value = either(*(self._rules.marker(write_tag_value(choice, tags)) for choice in choices))
+        elif tags.nested and kind in ("object", "array") and self._is_plain(option, kind):
+            is_object = kind == "object"
+            value = (
+                self._members(option, self._tag, "") if is_object else self._items(option, self._item_tag, "")
+            )
+        else:
+            value = self._literal_of(option, kind)
+        return f"{self._keyed(opener)} {value} {self._keyed(closer)}"
+
+    def _item_tag(self, node: Any) -> str:
+        return self._tag("item", node)
+
+    def _bare_string(self, option: Option, end: str) -> str:
+        pattern = self._pattern(option)
+        return (
+            self._rules.text_through(end) if pattern is None else self._rules.matching_through(pattern, end)
+        )
+
+    def _pattern(self, option: Option) -> str | None:
+        """A terminal for the strings that are allowed. None if all are."""
+        patterns = [f"^({_FORMATS[option['format']]})$"] if "format" in option else []
+        patterns += [str(option["pattern"])] if "pattern" in option else []
+        least, most = _count(option.get("minLength")), _count(option.get("maxLength"))
+        if least or most is not None:
+            patterns.append(f"^(?s:.){{{least or 0},{'' if most is None else most}}}$")
+        self._rules.may_multiply |= bool(patterns)
+        return " & ".join(map(_whole_match, patterns)) or None
+
+
+def _whole_match(pattern: str) -> str:
+    """A schema's pattern need only be found somewhere in the string."""
+    is_anchored = pattern.endswith("$") and not pattern.endswith("\\$")
+    inner = re.sub(r"(?<!\\)\$\|\^", "|", pattern.removeprefix("^")[: -1 if is_anchored else None])
+    before, after = ("" if anchored else ANYTHING for anchored in (pattern.startswith("^"), is_anchored))
+    return f"({before} /(?:{regex_to_lark(inner, 'dw')})/ {after})"
+
+
+def _kinds(option: Option) -> list[str]:
+    types = types_of(option) or set(TYPES)
+    return [kind for kind in TYPES if kind in types and _choices(option, kind) != []]
+
+
+def _choices(option: Option, kind: str) -> list[Any] | None:
+    """All of its values of that type, if they can be listed."""
+    listed = choices_of(option)
+    if listed is None or (kind == "null" and option.get("nullable") is True):
+        return {"boolean": [True, False], "null": [None]}.get(kind)  # type: ignore[return-value]
+    return [
+        each for each in listed if type_of(each) == kind or (kind, type_of(each)) == ("number", "integer")
+    ]
+
+
+def _properties(option: Option) -> Mapping[str, Any]:
+    properties = option.get("properties")
+    return properties if isinstance(properties, Mapping) else {}
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []
+
+
+def _count(value: Any) -> int | None:
+    return min(value, _MAX_REPEATS) if isinstance(value, int) and value >= 0 else None

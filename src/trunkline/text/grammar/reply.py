@@ -1,0 +1,108 @@
+"""The grammar of a reply that may reason freely, and then answers with a JSON value or with calls."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from trunkline.errors import RequestError
+from trunkline.text.formats.description import CallFormat, Markers, fill
+from trunkline.text.grammar.arguments import ArgumentGrammar
+from trunkline.text.grammar.rules import ANYTHING, Rules, either
+from trunkline.text.grammar.schemas import standalone
+from trunkline.text.reply import Syntax
+
+_ANY_ARGUMENTS = {"type": "object", "additionalProperties": True}
+_LINE_BREAKS = r"/\n{1,2}/?"
+
+
+def write_grammar(
+    syntax: Syntax, field: str, schema: Mapping[str, Any] | None, strict: Collection[str], *, must_call: bool
+) -> str:
+    """Without a `schema` or `must_call`, text is free. Tools that are not `syntax.bound` take any arguments."""
+    writer = _ReplyGrammar(syntax, field, strict)
+    try:
+        if must_call:
+            return writer.finish(writer.calls())
+        return writer.finish(writer.text_or_calls() if schema is None else writer.json_or_calls(schema))
+    except RecursionError:
+        raise RequestError(f"{field} has a schema that is nested too deeply", field) from None
+
+
+class _ReplyGrammar:
+    def __init__(self, syntax: Syntax, field: str, strict: Collection[str]) -> None:
+        self._syntax = syntax
+        self._field = field
+        self._strict = strict
+        self._rules = Rules(syntax.marker_tokens, field)
+        self._form = syntax.reasoning
+        is_framed = self._form is not None and bool(self._form.answer_openers)
+        self._is_in_frame = is_framed and syntax.start == "answer"
+        self._may_frame = is_framed and syntax.start != "answer"
+
+    def finish(self, answer: str) -> str:
+        rules, form, start = self._rules, self._form, self._syntax.start
+        if form is None or start == "answer":
+            return rules.finish(answer)
+        header = rules.marker(form.next_message)
+        thought = f"{rules.text_through(form.closer)} {_LINE_BREAKS} {header}"
+        if start == "open":
+            thought = f"({_LINE_BREAKS} {rules.marker(form.opener.rstrip())} {thought})?"
+        return rules.finish(f"{header}? {'' if start == 'closed' else thought} ({answer})")
+
+    def json_or_calls(self, schema: Mapping[str, Any]) -> str:
+        rules, form = self._rules, self._form
+        answer = rules.json(standalone(schema, schema, self._field, strict=True))
+        if form and self._may_frame:
+            opener = rules.marker(form.answer_openers[0]) + "?" * form.answers_only_after_reasoning
+            answer = f"{opener} {answer}"
+        if form and (self._may_frame or self._is_in_frame) and not form.next_message:
+            answer += f" ({rules.marker(form.answer_closer)})?"
+        return either(answer, self.calls()) if self._syntax.calls else answer
+
+    def text_or_calls(self) -> str:
+        rules, form, calls = self._rules, self._form, self._syntax.calls
+        assert calls is not None
+        if form and (self._may_frame or self._is_in_frame) and not form.answers_only_after_reasoning:
+            written = self._calls(calls)
+            closed = (
+                f"{rules.text_through(form.answer_closer)} ({rules.marker(form.next_message)} {written})?"
+            )
+            text = either(closed, ANYTHING)
+            return (
+                either(f"{either(*map(rules.marker, form.answer_openers))} {text}", written)
+                if self._may_frame
+                else text
+            )
+        if not calls.opener:
+            return either(self._calls(calls), r"/\s{0,8}[^{\s](?s:.*)/")
+        return either(f"{rules.text_through(calls.opener)} {self._calls(calls, after_opener=True)}", ANYTHING)
+
+    def calls(self) -> str:
+        form, calls = self._form, self._syntax.calls
+        assert calls is not None
+        closer = (
+            self._rules.marker(form.answer_closer + form.next_message) if form and self._is_in_frame else ""
+        )
+        return f"{closer} {self._calls(calls)}"
+
+    def _calls(self, form: CallFormat, *, after_opener: bool = False) -> str:
+        rules = self._rules
+        arguments = {name: self._arguments(form, name) for name in self._syntax.schemas}
+
+        def one(before: Markers, written: str = "") -> str:
+            heads = ["".join([*before, *head]) for head in (form.head, *form.other_heads)]
+            heads = [head.lstrip().removeprefix(written) if written else head for head in heads]
+            named = (
+                f"{either(*(rules.marker(fill(head, name=name)) for head in heads))} {each}"
+                for name, each in arguments.items()
+            )
+            return f"{rules.rule(either(*named))} {rules.marker(''.join(form.tail))}"
+
+        first = one(form.opening, form.opener if after_opener else "")
+        has_others = self._syntax.parallel and form.between is not None
+        others = f"({one((form.between or '',))})*" if has_others else ""
+        return rules.rule(f"{first} {others} {rules.marker(''.join(form.closing))}")
+
+    def _arguments(self, form: CallFormat, name: str) -> str:
+        root = self._syntax.schemas[name].root if name in self._syntax.bound else _ANY_ARGUMENTS
+        grammar = ArgumentGrammar(self._rules, form.arguments, root, self._field, strict=name in self._strict)
+        return self._rules.rule(grammar.write())

@@ -1,0 +1,120 @@
+"""Collects the rules of one grammar in llguidance's Lark syntax. Methods return expressions."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from trunkline.errors import RequestError
+from trunkline.text.formats.description import PLACEHOLDER
+
+MAX_GRAMMAR_CHARS = 2**18
+ANYTHING = "/(?s:.*)/"
+# Where there is no choice, llguidance holds a model to the tokenizer's own tokens, which the next turn will
+# hit. But it tokenizes all of that text again at every step, and without a limit.
+NO_FORCING = '%llguidance {"no_forcing": true}\n'
+
+# No choice of white space: a small model cannot lose itself in it, and templates write the same.
+_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_LENIENT = {"lenient": True, "coerce_one_of": True}
+_MODEST_CHARS = 2**14
+# With these, a short schema can stand for a huge grammar, or leave no choice for megabytes of text.
+_MULTIPLIES = re.compile(r'"(\$ref|\w+Of|pattern\w*|minItems|minProperties)": |"additionalProperties": \{')
+_MADE_UP = {"id": "/[A-Za-z0-9]{9}/", "index": "/[0-9]{1,4}/"}
+
+
+class Rules:
+    def __init__(self, marker_tokens: Mapping[str, int], field: str) -> None:
+        """Errors blame `field`."""
+        self._tokens = marker_tokens
+        spellings = sorted(marker_tokens, key=len, reverse=True)
+        self._token = re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
+        self._field = field
+        self._lines: list[str] = []
+        self._names: dict[tuple[str, str], str] = {}
+        self._name_count = 0
+        self._chars = 0
+        self.may_multiply = False  # for a writer to set, as `_MULTIPLIES` does for JSON
+
+    def finish(self, start: str) -> str:
+        grammar = "\n".join([f"start: {start}", *self._lines])
+        is_modest = (
+            len(grammar) <= _MODEST_CHARS and not self.may_multiply and not _MULTIPLIES.search(grammar)
+        )
+        return grammar if is_modest else NO_FORCING + grammar
+
+    def new_name(self) -> str:
+        self._name_count += 1
+        return f"rule_{self._name_count}"
+
+    def define(self, head: str, body: str) -> None:
+        self._chars += len(body)
+        if self._chars > MAX_GRAMMAR_CHARS:
+            message = f"{self._field} has over {MAX_GRAMMAR_CHARS} characters of schema to enforce"
+            raise RequestError(message, self._field)
+        self._lines.append(f"{head}: {body}")
+
+    def rule(self, body: str, attributes: str = "") -> str:
+        if (body, attributes) not in self._names:
+            name = self.new_name()
+            self._names[body, attributes] = name = name.upper() if attributes == "terminal" else name
+            self.define(name + attributes.removeprefix("terminal"), body)
+        return self._names[body, attributes]
+
+    def terminal(self, body: str) -> str:
+        """One lexeme, in which `&` and `~` are allowed."""
+        return self.rule(body, "terminal")
+
+    def json(self, schema: Any, *, strict: bool = True) -> str:
+        """Unless `strict`, keywords that cannot be enforced are passed over."""
+        style = _JSON_STYLE if strict else _JSON_STYLE | _LENIENT
+        # Piece by piece: `json.dumps` would write all of a huge schema, while no other thread runs.
+        text, room = "%json ", MAX_GRAMMAR_CHARS - self._chars
+        try:
+            for piece in json.JSONEncoder().iterencode({**schema, "x-guidance": style}):
+                text += piece
+                if len(text) > room:
+                    break
+        except (TypeError, ValueError, RecursionError) as error:
+            raise RequestError(f"{self._field} has a schema that is not JSON: {error}", self._field) from None
+        return self.rule(text)
+
+    def marker(self, marker: str) -> str:
+        """The model makes up its ids and numbers. llguidance never matches a special token by its spelling."""
+        pieces = PLACEHOLDER.split(marker)
+        pieces[::2] = map(self._literal, pieces[::2])
+        pieces[1::2] = [_MADE_UP.get(name) or quote(f"{{{name}}}") for name in pieces[1::2]]
+        return " ".join(filter(None, pieces)) or '""'
+
+    def text_through(self, marker: str) -> str:
+        """Any text, as far as the first `marker`, whether the model writes that as its token or spells it."""
+        spelled = self.rule(f"{ANYTHING} {quote(marker)}", "[lazy]")
+        before, *others = self._token.split(marker, maxsplit=1)
+        if not others:
+            return spelled
+        return self.rule(
+            f"{spelled} | {self.terminal(f'{ANYTHING} {quote(before)}')} {self._literal(''.join(others))}"
+        )
+
+    def matching_through(self, pattern: str, marker: str) -> str:
+        """Text that matches a terminal's `pattern` and does not hold `marker`, and then that."""
+        before, *others = self._token.split(marker, maxsplit=1)
+        # One lexeme, since the lexer would not give back the start of the marker.
+        text = self.terminal(
+            f"({pattern} & ~({ANYTHING} {quote(marker.strip())} {ANYTHING})) {quote(before)}"
+        )
+        return f"{text} {self._literal(''.join(others))}"
+
+    def _literal(self, text: str) -> str:
+        pieces = filter(None, self._token.split(text))
+        return " ".join(
+            f"<[{self._tokens[piece]}]>" if piece in self._tokens else quote(piece) for piece in pieces
+        )
+
+
+def quote(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def either(*expressions: str) -> str:
+    return f"({' | '.join(dict.fromkeys(expressions))})"

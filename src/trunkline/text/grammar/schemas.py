@@ -1,0 +1,67 @@
+"""Prepares a part of a JSON schema for llguidance."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from trunkline.errors import RequestError
+from trunkline.text.schema import follow
+
+_HOLDS_SCHEMAS = frozenset(
+    {"items", "prefixItems", "additionalItems", "additionalProperties", "propertyNames", "contains"}
+    | {"allOf", "anyOf", "oneOf", "not", "if", "then", "else"}
+)
+_NAMES_SCHEMAS = frozenset({"properties", "patternProperties"})
+# These restrict no value. Definitions come back with the references to them.
+_IDLE = frozenset(
+    {"$defs", "definitions", "$schema", "$id", "$comment", "title", "description", "default", "examples"}
+    | {"discriminator", "deprecated", "readOnly", "writeOnly", "contentEncoding", "contentMediaType"}
+)
+# Any other, such as pydantic's "path", is only a label.
+_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
+_BEYOND_REGULAR = re.compile(r"\(\?<?[=!]|\\[1-9bBk]")  # lookarounds, back references and word boundaries
+_MAX_NODES = 2**15
+
+
+def restrictions(node: Mapping[str, Any], *, strict: bool) -> dict[str, Any]:
+    """The keywords that are to be enforced."""
+    kept = {key: value for key, value in node.items() if key not in _IDLE}
+    if kept.get("format") not in _FORMATS:
+        kept.pop("format", None)
+    if not strict and _BEYOND_REGULAR.search(str(kept.get("pattern"))):
+        del kept["pattern"]
+    return kept
+
+
+def standalone(node: Any, root: Any, field: str, *, strict: bool) -> dict[str, Any]:
+    """`node`, with the definitions that it needs from `root` and no others."""
+    numbers: dict[str, int] = {}
+    references: list[str] = []
+    nodes_left = _MAX_NODES
+
+    def copy(node: Any) -> Any:
+        nonlocal nodes_left
+        if (nodes_left := nodes_left - 1) < 0:
+            raise RequestError(f"{field} has a schema of over {_MAX_NODES} parts to enforce", field)
+        if isinstance(node, list):
+            return [copy(each) for each in node]
+        if not isinstance(node, Mapping):
+            return node
+        copied = restrictions(node, strict=strict)
+        for key, value in copied.items():
+            if key in _HOLDS_SCHEMAS:
+                copied[key] = copy(value)
+            elif key in _NAMES_SCHEMAS and isinstance(value, Mapping):
+                copied[key] = {name: copy(each) for name, each in value.items()}
+            elif key == "$ref" and follow(value, root) is not None:
+                if numbers.setdefault(value, len(numbers)) == len(references):
+                    references.append(value)
+                copied[key] = f"#/$defs/{numbers[value]}"
+        if copied.pop("nullable", None) is True:  # OpenAPI's word
+            return {"anyOf": [copied, {"type": "null"}]}
+        return copied
+
+    copied = copy(node if isinstance(node, Mapping) else {})
+    # The list grows while it is read.
+    definitions = {str(numbers[reference]): copy(follow(reference, root)) for reference in references}
+    return {**copied, "$defs": definitions} if definitions else dict(copied)

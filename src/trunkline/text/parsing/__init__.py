@@ -1,0 +1,1 @@
+"""Reads reasoning, text and tool calls out of a reply as it arrives."""

@@ -1,0 +1,208 @@
+"""Finds the calls in a stretch of a reply.
+
+A call is passed on only once it is whole, since what cannot be read must still be able to stay text.
+"""
+
+import contextlib
+import json
+import re
+from collections.abc import Callable, Collection, Mapping
+from functools import cache
+from typing import NamedTuple
+
+from trunkline.text.calls import dump
+from trunkline.text.formats.description import (
+    GAP,
+    JSON,
+    CallFormat,
+    Tags,
+    any_of,
+    is_distinctive,
+    literal_start,
+    pattern_of,
+)
+from trunkline.text.parsing.cursor import Cursor, Pattern, Reading, UnreadableError, read_whole
+from trunkline.text.parsing.literals import LiteralReader, Value, Word
+from trunkline.text.parsing.tags import TagReader, tag_patterns
+from trunkline.text.parsing.types import conform
+from trunkline.text.schema import Schema
+
+# A call may be one JSON object, in any format: models write that when a prompt shows it.
+_NAME_KEYS, _ARGUMENT_KEYS = ("name", "tool_name"), ("arguments", "parameters", "args")
+_OTHER_KEYS = ("id", "tool_call_id", "type", "function")
+_OBJECT_START = rf"""\{{{GAP}["'](?:{"|".join(_NAME_KEYS + _ARGUMENT_KEYS + _OTHER_KEYS)})["']"""
+_OBJECT = Pattern(rf"{GAP}(?:\[{GAP})?{_OBJECT_START}")
+_BRACE = Pattern(r"\{")
+_AFTER_OBJECT = Pattern(rf"(?:{GAP}[}}\]]){{1,3}}")
+_SEPARATOR = Pattern(rf"{GAP}[,;]")
+_MORE_TEXT = Pattern(rf"{GAP}[^\s<]")
+
+
+class Found(NamedTuple):
+    name: str
+    arguments: str  # a JSON object
+    text: str  # all of the call, as it was written
+
+
+class _Patterns:
+    def __init__(self, form: CallFormat) -> None:
+        named = form.head[form.name_place].strip()
+        before, after = [*form.opening], list[str]()
+        for head in (form.head, *form.other_heads):
+            place = [marker.strip() for marker in head].index(named)
+            before += head[:place]
+            after += head[place + 1 :]
+        starts = [re.escape(start) for start in map(literal_start, [*before, named]) if is_distinctive(start)]
+        endings = [*form.tail, *form.closing]
+        if named.startswith("{") and any(is_distinctive(marker.strip()) for marker in endings):
+            starts.append(_OBJECT_START)
+        self.start = Pattern("|".join(starts) or "(?!)")
+        self.openers = Pattern(f"(?:{GAP}{any_of(before)}){{0,4}}")
+        self.name = Pattern(f"{GAP}{pattern_of(named)}(?:{GAP}{any_of(after)}){{0,5}}")
+        self.endings = Pattern(f"(?:{GAP}{any_of(endings)}){{0,4}}")
+        # The outermost, which a call in a list has only at the list's end.
+        self.last_ending = next((each.strip() for each in reversed(endings) if len(each.strip()) > 1), "")
+
+
+_patterns_of = cache(_Patterns)
+
+
+def compile_call_patterns(form: CallFormat) -> None:
+    _patterns_of(form)
+    if isinstance(form.arguments, Tags):
+        tag_patterns(form, form.arguments)
+
+
+class CallFinder:
+    """Passes on a cursor's text, with each call in it set apart."""
+
+    def __init__(
+        self,
+        cursor: Cursor,
+        form: CallFormat,
+        schemas: Mapping[str, Schema],
+        bound: Collection[str],
+        emit: Callable[[str | Found], None],
+    ) -> None:
+        """Calls of the `bound` tools count only where a grammar has held them: after their opener."""
+        self._cursor = cursor
+        self._form = form
+        self._patterns = _patterns_of(form)
+        self._schemas = schemas
+        self._bound = bound
+        self._emit = emit
+
+    def run(self) -> Reading[None]:
+        cursor = self._cursor
+        yield from cursor.skip_space()
+        self._emit(cursor.release())
+        yield from self._read_calls(is_open=not self._form.opener)
+        while start := (yield from cursor.until(self._patterns.start, self._emit)):
+            if not (yield from self._read_calls(is_open=False)):
+                cursor.take(len(start[0]))
+
+    def _read_calls(self, *, is_open: bool) -> Reading[bool]:
+        """Those that stand together. Says whether it has read anything.
+
+        What fails is passed on as text and not read again, or many openers would take quadratic time.
+        """
+        cursor, has_read = self._cursor, False
+        with contextlib.suppress(UnreadableError):
+            while True:
+                is_open = yield from self._read_call(is_open=is_open)
+                has_read = True
+                if not is_open:
+                    break
+                yield from cursor.skip(_SEPARATOR)
+        if failed := cursor.release():
+            self._emit(failed)
+        return has_read or bool(failed)
+
+    def _read_call(self, *, is_open: bool) -> Reading[bool]:
+        """`is_open` says whether an opener is in force. So does the result, for what follows."""
+        cursor, patterns, opener = self._cursor, self._patterns, self._form.opener
+        head = (yield from cursor.expect(patterns.openers))[0]
+        if (yield from cursor.peek(_OBJECT)):
+            name, given, text = yield from self._read_object()
+        else:
+            named = yield from cursor.expect(patterns.name)
+            name, head, start = named["name"], head + named[0], cursor.mark()
+            given = yield from self._read_arguments(name)
+            text = cursor.since(start).strip()
+        endings = (yield from cursor.expect(patterns.endings))[0]
+        is_open = is_open or (bool(opener) and opener in head)
+        is_closed = bool(patterns.last_ending) and patterns.last_ending in endings
+        if not is_open and (name in self._bound or not (is_closed or (yield from self._ends_reply(endings)))):
+            raise UnreadableError
+        arguments = _as_json(conform(given, self._schemas[name]), text)
+        self._emit(Found(name, arguments, cursor.release()))
+        return is_open and not is_closed
+
+    def _ends_reply(self, endings: str) -> Reading[bool]:
+        """Whether a call that lacks its outer markers is all the same no mention of one in a sentence."""
+        if not self._patterns.last_ending:
+            return True
+        return bool(endings) and not (yield from self._cursor.peek(_MORE_TEXT))
+
+    def _read_arguments(self, name: str) -> Reading[dict[str, Value]]:
+        if name not in self._schemas:
+            raise UnreadableError
+        style, keys = self._form.arguments, self._schemas[name].keys
+        if isinstance(style, Tags):
+            reader = TagReader(self._cursor, self._form, keys, self._schemas, is_exact=name in self._bound)
+            return (yield from reader.arguments())
+        yield from self._cursor.skip_space()
+        return (yield from LiteralReader(self._cursor, style).arguments())
+
+    def _read_object(self) -> Reading[tuple[str, dict[str, Value], str]]:
+        """Also gives the text of the arguments."""
+        cursor, text = self._cursor, ""
+        yield from cursor.until(_BRACE)
+
+        def check(key: str, value: Value, value_text: str) -> None:
+            nonlocal text
+            if key in _ARGUMENT_KEYS:
+                text = value_text
+            elif key not in _OTHER_KEYS and not (key in _NAME_KEYS and self._is_tool(value)):
+                raise UnreadableError
+
+        members = yield from LiteralReader(cursor, JSON).call_object(check)
+        if isinstance(function := members.get("function"), dict):
+            members = function
+        yield from cursor.skip(_AFTER_OBJECT)
+        names = [members[key] for key in _NAME_KEYS if key in members]
+        given = [members[key] for key in _ARGUMENT_KEYS if key in members]
+        if len(names) != 1 or len(given) > 1 or not self._is_tool(names[0]):
+            raise UnreadableError
+        if not given and (cursor.is_cut or not members.keys() <= {*_NAME_KEYS, *_OTHER_KEYS}):
+            raise UnreadableError
+        return str(names[0]), _as_members(given[0]) if given else {}, text
+
+    def _is_tool(self, name: Value) -> bool:
+        return isinstance(name, str) and name in self._schemas
+
+
+def _as_members(arguments: Value) -> dict[str, Value]:
+    if isinstance(arguments, str):  # as OpenAI's API has them
+        return read_whole(arguments.strip() or "{}", _read_all_arguments)
+    if isinstance(arguments, Word) and arguments.text in ("null", "None"):
+        return {}
+    if not isinstance(arguments, dict):
+        raise UnreadableError
+    return arguments
+
+
+def _read_all_arguments(cursor: Cursor) -> Reading[dict[str, Value]]:
+    arguments = yield from LiteralReader(cursor, JSON).arguments()
+    if not (yield from cursor.at_end()):
+        raise UnreadableError
+    return arguments
+
+
+def _as_json(arguments: object, written: str) -> str:
+    """As it was written, if that says the same: sent back, it then hits the cache."""
+    text = dump(arguments)
+    with contextlib.suppress(ValueError, RecursionError):
+        if dump(json.loads(written)) == text:
+            return written
+    return text

@@ -1,0 +1,132 @@
+"""Lets a parser read text that is still arriving as if it were all there.
+
+A parser is a generator, which yields to wait. No question is answered while more text could change the answer,
+so how the text is cut up makes no difference. Every pattern is of bounded length, so time is linear.
+"""
+
+from collections import deque
+from collections.abc import Callable, Generator
+from typing import TypeAlias, TypeVar
+
+import regex
+
+_T = TypeVar("_T")
+Reading: TypeAlias = Generator[None, None, _T]
+Match: TypeAlias = "regex.Match[str]"
+
+_SLICE_CHARS = 256
+
+
+class UnreadableError(Exception):
+    """What the model meant cannot be told, so it stays text."""
+
+
+class Pattern:
+    def __init__(self, source: str) -> None:
+        self.whole = regex.compile(source, regex.DOTALL)
+        # It never matches, so it tries every path, and matches partially if any of them runs out of text.
+        self.undecided = regex.compile(f"(?:{source})(*FAIL)", regex.DOTALL)
+
+
+_ANY = Pattern(".")
+_NOT_SPACE = Pattern(r"\S")
+
+
+class Cursor:
+    def __init__(self) -> None:
+        self._text = ""  # the next few hundred characters at most
+        self._queue: deque[str] = deque()  # what follows them
+        self._taken: list[str] = []  # since the last release
+        self._closed = False
+        self.is_cut = False  # whether the text was ended by a limit, and not by the model
+
+    def feed(self, text: str) -> None:
+        self._queue += _slices(text)
+
+    def close(self, *, is_cut: bool) -> None:
+        self._closed, self.is_cut = True, is_cut
+
+    def peek(self, pattern: Pattern) -> Reading["Match | None"]:
+        while not self._has_all and pattern.undecided.match(self._text, partial=True):
+            yield from self._read_more()
+        return pattern.whole.match(self._text)
+
+    def skip(self, pattern: Pattern) -> Reading["Match | None"]:
+        if found := (yield from self.peek(pattern)):
+            self.take(found.end())
+        return found
+
+    def expect(self, pattern: Pattern) -> Reading[Match]:
+        if not (found := (yield from self.skip(pattern))):
+            raise UnreadableError
+        return found
+
+    def until(self, pattern: Pattern, emit: Callable[[str], None] | None = None) -> Reading["Match | None"]:
+        """Takes all that precedes the first match, or else all. `emit` is given that as it comes."""
+        while True:
+            found = pattern.whole.search(self._text)
+            undecided = None if self._has_all else pattern.undecided.search(self._text, partial=True)
+            if found and undecided and undecided.start() <= found.start():
+                found = None
+            first = found or undecided
+            self.take(first.start() if first else len(self._text))
+            if emit and self._taken:
+                emit(self.release())
+            if found or self._has_all:
+                return found
+            yield from self._read_more()
+
+    def skip_space(self) -> Reading[None]:
+        yield from self.until(_NOT_SPACE)
+
+    def at_end(self) -> Reading[bool]:
+        return not (yield from self.peek(_ANY))
+
+    def take(self, length: int) -> str:
+        taken, self._text = self._text[:length], self._text[length:]
+        if taken:
+            self._taken.append(taken)
+        return taken
+
+    def mark(self) -> int:
+        """A place to come back to, until the next release."""
+        return len(self._taken)
+
+    def since(self, mark: int) -> str:
+        return "".join(self._taken[mark:])
+
+    def rewind(self, mark: int) -> None:
+        self._queue.extendleft(reversed(_slices(self.since(mark) + self._text)))
+        self._text = ""
+        del self._taken[mark:]
+
+    def release(self) -> str:
+        """All that has been taken since the last call."""
+        taken, self._taken = "".join(self._taken), []
+        return taken
+
+    @property
+    def _has_all(self) -> bool:
+        return self._closed and not self._queue
+
+    def _read_more(self) -> Reading[None]:
+        while not (self._queue or self._closed):
+            yield
+        if self._queue:
+            self._text += self._queue.popleft()
+
+
+def read_whole(text: str, read: Callable[[Cursor], Reading[_T]]) -> _T:
+    cursor = Cursor()
+    cursor.feed(text)
+    cursor.close(is_cut=False)
+    try:
+        next(read(cursor))
+    except StopIteration as finished:
+        result: _T = finished.value
+        return result
+    raise AssertionError("a closed cursor never waits")
+
+
+def _slices(text: str) -> list[str]:
+    return [text[start : start + _SLICE_CHARS] for start in range(0, len(text), _SLICE_CHARS)]

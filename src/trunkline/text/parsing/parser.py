@@ -1,0 +1,140 @@
+"""Sorts a reply into reasoning, text and tool calls as it arrives. How it is cut up makes no difference."""
+
+from collections.abc import Callable, Mapping
+from functools import cache
+
+from trunkline.text.formats.description import GAP, CallFormat, Markers, ReasoningFormat, any_of
+from trunkline.text.parsing.calls import CallFinder, Found, compile_call_patterns
+from trunkline.text.parsing.cursor import Cursor, Pattern, Reading
+from trunkline.text.parsing.sorter import Sorter
+from trunkline.text.reply import Part, Syntax
+from trunkline.text.schema import Schema
+
+_NO_REASONING = ReasoningFormat("", "")
+# The white space after a marker is the template's, but for the indentation of the first line.
+_LEADING_GAP = Pattern(r"(?:[ \t\r]{0,8}\n){1,8}|(?P<space> )\S")
+
+
+class _Patterns:
+    def __init__(self, form: ReasoningFormat, call_ends: Markers) -> None:
+        opener, closer, ends = any_of([form.opener]), any_of([form.closer]), any_of([*form.ends, *call_ends])
+        self.header = Pattern(GAP + any_of([form.next_message]))
+        self.opener = Pattern(GAP + opener)
+        self.stray_closer = Pattern(GAP + closer)
+        self.answer_opener = Pattern(GAP + any_of(form.answer_openers))
+        self.reasoning_end = Pattern(rf"\n{{0,8}}(?P<closer>{closer})|{ends}")
+        self.framed_end = Pattern(f"(?P<closer>{any_of([form.answer_closer])})|{ends}")
+        self.end = Pattern(f"(?P<closer>(?!))|{ends}")
+
+
+_patterns_of = cache(_Patterns)
+
+
+@cache
+def compile_patterns(reasoning: ReasoningFormat | None, calls: CallFormat | None) -> None:
+    """For a thread that may take its time. A parser would do it on first use, while other streams wait."""
+    _patterns_of(reasoning or _NO_REASONING, calls.ends if calls else ())
+    if calls:
+        compile_call_patterns(calls)
+
+
+class ReplyParser:
+    def __init__(self, syntax: Syntax) -> None:
+        self._syntax = syntax
+        self._cursor = Cursor()
+        self._steps = self._read() if syntax.reasoning or syntax.calls else None
+        self._sorter = Sorter(syntax)
+        self._has_ended = False
+        self.is_thinking = False
+
+    @property
+    def done(self) -> bool:
+        """Also after a marker that ends the reply, or the only call that is allowed."""
+        return self._has_ended or self._sorter.is_full
+
+    def add(self, text: str) -> list[Part]:
+        if self._steps is None:
+            return [Part("text", text)] if text else []
+        self._cursor.feed(text)
+        next(self._steps, None)
+        return self._sorter.take()
+
+    def finish(self, *, is_cut: bool) -> list[Part]:
+        """`is_cut` unless the model has ended the reply itself."""
+        self._cursor.close(is_cut=is_cut)
+        return self.add("")
+
+    def _read(self) -> Reading[None]:
+        syntax, cursor = self._syntax, self._cursor
+        form = syntax.reasoning or _NO_REASONING
+        patterns = _patterns_of(form, syntax.calls.ends if syntax.calls else ())
+        is_first, has_reasoned, goes_on = True, False, True
+        while goes_on:
+            is_framed = bool(form.next_message)
+            if is_first and syntax.start == "answer":
+                is_framed = not form.answers_only_after_reasoning
+            else:
+                yield from cursor.skip(patterns.header)
+                is_opened = yield from cursor.skip(patterns.opener)
+                if is_opened or (is_first and syntax.start == "reasoning"):
+                    goes_on = yield from self._read_reasoning(patterns, "" if is_opened else form.opener)
+                    is_first, has_reasoned = False, True
+                    continue
+                if (yield from cursor.skip(patterns.stray_closer)):
+                    yield from self._skip_gap()
+                    continue
+                may_frame = has_reasoned or not form.answers_only_after_reasoning
+                if may_frame and (yield from cursor.skip(patterns.answer_opener)):
+                    is_framed = True
+                    self._sorter.start_paragraph()
+                cursor.release()
+            end = patterns.framed_end if is_framed else patterns.end
+            goes_on = yield from self._pass_stretch(end, self._sorter.answer, syntax.schemas)
+            is_first = False
+        self._sorter.finish(is_cut=cursor.is_cut)
+        self._has_ended = True
+
+    def _read_reasoning(self, patterns: _Patterns, unwritten_opener: str) -> Reading[bool]:
+        syntax, cursor = self._syntax, self._cursor
+        self.is_thinking = True
+        yield from self._skip_gap()
+        opening = cursor.release()
+        if not syntax.separate_reasoning:
+            gap = "\n" * (unwritten_opener == "<think>" and not opening)  # as templates that open it have it
+            self._sorter.reasoning_marker(unwritten_opener + gap + opening)
+        # No grammar holds what is written here.
+        free = {name: schema for name, schema in syntax.schemas.items() if name not in syntax.bound}
+        goes_on = yield from self._pass_stretch(patterns.reasoning_end, self._sorter.reasoning, free)
+        self.is_thinking = False
+        if goes_on:
+            yield from self._skip_gap()
+            closing = cursor.release()
+            if not syntax.separate_reasoning:
+                self._sorter.reasoning_marker(closing)
+        return goes_on
+
+    def _pass_stretch(
+        self, end: Pattern, emit: Callable[[str | Found], None], schemas: Mapping[str, Schema]
+    ) -> Reading[bool]:
+        """As far as `end`, which it takes. Says whether the reply goes on."""
+        cursor, syntax = self._cursor, self._syntax
+        if syntax.calls and schemas:
+            inner = Cursor()
+            finding = CallFinder(inner, syntax.calls, schemas, syntax.bound, emit).run()
+
+            def feed(text: str) -> None:
+                inner.feed(text)
+                next(finding, None)
+
+            found = yield from cursor.until(end, feed)
+            inner.close(is_cut=cursor.is_cut and not found)
+            feed("")
+        else:
+            found = yield from cursor.until(end, emit)
+        if found:
+            cursor.take(len(found[0]))
+        return bool(found and found["closer"])
+
+    def _skip_gap(self) -> Reading[None]:
+        if gap := (yield from self._cursor.peek(_LEADING_GAP)):
+            self._cursor.take(len(gap["space"] or gap[0]))

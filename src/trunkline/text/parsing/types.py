@@ -1,0 +1,103 @@
+"""Gives each argument the type that its schema asks for, where that keeps what the model meant."""
+
+import contextlib
+import math
+import re
+from typing import Any
+
+from trunkline.text.calls import dump
+from trunkline.text.formats.description import JSON
+from trunkline.text.parsing.cursor import Cursor, Reading, UnreadableError, read_whole
+from trunkline.text.parsing.literals import MAX_DEPTH, Bare, LiteralReader, Value, Word
+from trunkline.text.schema import Schema, type_of
+
+_ANYTHING = Schema.of({})
+_CONSTANTS = {"true": True, "false": False, "null": None, "none": None}
+_NUMBER = re.compile(r"[-+]?(?:[0-9]+(?P<point>\.[0-9]*)?|(?P<fraction>\.[0-9]+))(?P<power>[eE][-+]?[0-9]+)?")
+_EMPTY: dict[str, Any] = {"array": list, "object": dict, "null": lambda: None}
+
+
+def conform(value: Value, schema: Schema, depth: int = 0) -> Any:
+    """Only types are checked: a value that is out of range is still what the model meant."""
+    types = schema.types
+    if depth > MAX_DEPTH:
+        raise UnreadableError
+    if isinstance(value, Word):
+        return _conform_word(value.text, schema)
+    if isinstance(value, Bare):
+        return _conform_text(value.text, schema, depth)
+    if isinstance(value, str):
+        return value if not types or "string" in types else _conform_text(value, schema, depth)
+    if types and type_of(value) not in types:
+        if "string" not in types:
+            raise UnreadableError
+        return dump(conform(value, _ANYTHING, depth))  # as for the content of a JSON file
+    if isinstance(value, list):
+        return [conform(item, schema.item(index), depth + 1) for index, item in enumerate(value)]
+    strings = {key: _text_of(item) for key, item in value.items() if isinstance(item, str | Bare)}
+    schema = schema.given(strings)
+    return {key: conform(item, schema.member(key), depth + 1) for key, item in value.items()}
+
+
+def _conform_word(text: str, schema: Schema) -> Any:
+    """Null passes anywhere, since models write it for an optional argument."""
+    with contextlib.suppress(UnreadableError):
+        value = _scalar(text, schema)
+        if value is None or _fits(value, schema):
+            return value
+    if "string" not in schema.types:
+        raise UnreadableError
+    return text
+
+
+def _conform_text(text: str, schema: Schema, depth: int) -> Any:
+    types, stripped = schema.types, text.strip()
+    for spelling in (text, stripped):
+        if spelling in schema.listed_strings:
+            return spelling
+    if types == {"string"}:
+        return text
+    if types and "string" not in types:
+        if not stripped and (kind := next((each for each in _EMPTY if each in types), None)):
+            return _EMPTY[kind]()
+        return conform(read_whole(stripped, _read_literal), schema, depth + 1)
+    with contextlib.suppress(
+        UnreadableError
+    ):  # a string will do, so only what is plainly no string is not one
+        literal = read_whole(stripped, _read_literal)
+        if isinstance(literal, Word):
+            value = _scalar(literal.text, schema)
+            if _fits(value, schema) and stripped in (dump(value), repr(value)):
+                return value
+        elif isinstance(literal, list | dict) and stripped[0] in "[{" and _fits(literal, schema):
+            return conform(literal, schema, depth + 1)
+    return text
+
+
+def _scalar(text: str, schema: Schema) -> Any:
+    if text.lower() in _CONSTANTS:
+        return _CONSTANTS[text.lower()]
+    if not (number := _NUMBER.fullmatch(text)):
+        raise UnreadableError
+    if not any(number.groups()):
+        return int(text)
+    if not math.isfinite(value := float(text)):
+        raise UnreadableError
+    is_whole = value.is_integer() and abs(value) < 2**53
+    return int(value) if is_whole and "integer" in schema.types and "number" not in schema.types else value
+
+
+def _fits(value: Any, schema: Schema) -> bool:
+    kind, types = type_of(value), schema.types
+    return not types or kind in types or (kind == "integer" and "number" in types)
+
+
+def _text_of(value: str | Bare) -> str:
+    return value if isinstance(value, str) else value.text
+
+
+def _read_literal(cursor: Cursor) -> Reading[Value]:
+    value = yield from LiteralReader(cursor, JSON).value()
+    if not (yield from cursor.at_end()):
+        raise UnreadableError
+    return value

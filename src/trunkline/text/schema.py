@@ -1,0 +1,186 @@
+"""What a JSON schema says of a value's type, however it is written."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import islice
+from typing import Any, TypeAlias
+from urllib.parse import unquote
+
+Option: TypeAlias = Mapping[str, Any]  # one way to satisfy a schema, without `$ref` or a choice at its top
+
+TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
+_TYPE_BY_CLASS = {
+    str: "string",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    list: "array",
+    dict: "object",
+}
+_TYPE_BY_KEYWORD = {"properties": "object", "items": "array", "prefixItems": "array", "pattern": "string"}
+_ANNOTATIONS = frozenset({"title", "description", "default", "examples"})
+_MAX_STEPS = 2048  # in expanding one schema, since references can make a short one endless
+
+
+def type_of(value: Any) -> str:
+    return _TYPE_BY_CLASS.get(type(value), "null")
+
+
+def choices_of(option: Option) -> list[Any] | None:
+    """Its only values, if it lists them."""
+    listed = [option["const"]] if "const" in option else option.get("enum")
+    return listed if isinstance(listed, list) else None
+
+
+def types_of(option: Option) -> set[str]:
+    """Empty if it says nothing of them."""
+    named = option.get("type")
+    types = {each for each in (named if isinstance(named, list) else [named]) if each in TYPES}
+    if not types and (choices := choices_of(option)):
+        types = set(map(type_of, choices))
+    types = types or {kind for keyword, kind in _TYPE_BY_KEYWORD.items() if keyword in option}
+    return types | {"null"} if types and option.get("nullable") is True else types
+
+
+def follow(reference: Any, root: Any) -> Any:
+    """None unless it points into `root`."""
+    if not isinstance(reference, str) or not reference.startswith("#"):
+        return None
+    node = root
+    for step in unquote(reference).split("/")[1:]:
+        name = step.replace("~1", "/").replace("~0", "~")
+        if isinstance(node, list) and name.isdecimal() and len(name) < 9 and int(name) < len(node):
+            node = node[int(name)]
+        else:
+            node = node.get(name) if isinstance(node, Mapping) else None
+    return node
+
+
+class _EndlessError(Exception):
+    pass
+
+
+class Schema:
+    """A value fits if it fits any of the `nodes`. What is malformed says nothing."""
+
+    def __init__(self, nodes: Sequence[Any], root: Any) -> None:
+        self.nodes, self.root = nodes, root
+        self._steps_left = _MAX_STEPS
+        self._children: dict[str | int, Schema] = {}
+
+    @classmethod
+    def of(cls, root: Any) -> "Schema":
+        return cls([root], root)
+
+    @cached_property
+    def options(self) -> list[Option] | None:
+        """None if there are too many to list."""
+        try:
+            return [option for node in self.nodes for option in self._expand(node)]
+        except (_EndlessError, RecursionError):
+            return None
+
+    @cached_property
+    def types(self) -> frozenset[str]:
+        """Empty if any will do."""
+        each = [types_of(option) for option in self.options or ()]
+        return frozenset().union(*each) if all(each) else frozenset()
+
+    @cached_property
+    def listed_strings(self) -> frozenset[str]:
+        listed = (choice for option in self.options or () for choice in choices_of(option) or ())
+        return frozenset(choice for choice in listed if isinstance(choice, str))
+
+    @cached_property
+    def keys(self) -> frozenset[str]:
+        return frozenset(key for option in self.options or () for key in _mapping(option.get("properties")))
+
+    def member(self, key: str) -> "Schema":
+        if key not in self._children:
+            options = self.options or ()
+            if key in self.keys:
+                nodes = [_mapping(option.get("properties")).get(key, False) for option in options]
+            else:
+                nodes = [option.get("additionalProperties", False) for option in options]
+            self._children[key] = Schema(nodes, self.root)
+        return self._children[key]
+
+    def item(self, index: int) -> "Schema":
+        index = min(index, self._longest_prefix)
+        if index not in self._children:
+            nodes = [item_of(option, index) for option in self.options or () if "array" in types_of(option)]
+            self._children[index] = Schema(nodes, self.root)
+        return self._children[index]
+
+    def given(self, members: Mapping[str, str]) -> "Schema":
+        """Without the options that an object with these strings cannot fit, as in a tagged union."""
+        if len(self.options or ()) < 2:
+            return self
+        fitting = [option for option in self.options or () if self._admits(option, members)]
+        return Schema(fitting, self.root) if fitting else self
+
+    def _admits(self, option: Option, members: Mapping[str, str]) -> bool:
+        properties = _mapping(option.get("properties"))
+        tags = ((choices_of(_mapping(properties.get(key))), value) for key, value in members.items())
+        return all(choices is None or value in map(str, choices) for choices, value in tags)
+
+    @cached_property
+    def _longest_prefix(self) -> int:
+        return max((len(prefix_of(option)) for option in self.options or ()), default=0)
+
+    def _expand(self, node: Any) -> Iterator[Option]:
+        self._steps_left -= 1
+        if self._steps_left < 0:
+            raise _EndlessError
+        if node is False:
+            return
+        node = _mapping(node)
+        keyword = next((each for each in ("$ref", "allOf", "anyOf", "oneOf") if each in node), None)
+        if keyword is None:
+            yield node
+            return
+        rest = {key: value for key, value in node.items() if key != keyword}
+        parts = [follow(node[keyword], self.root)] if keyword == "$ref" else _list(node[keyword])
+        if keyword == "allOf":
+            rest, parts = rest | ({"allOf": parts[1:]} if parts[1:] else {}), parts[:1]
+        others = list(self._expand(rest))
+        for part in parts or [{}]:
+            for option in self._expand(part):
+                self._steps_left -= len(others)
+                yield from (_merge(option, other) for other in islice(others, _MAX_STEPS))
+
+
+def prefix_of(option: Option) -> list[Any]:
+    """The schemas of an array's first items. Older drafts list them as `items`."""
+    return _list(option.get("prefixItems", option.get("items")))
+
+
+def item_of(option: Option, index: int) -> Any:
+    prefix, items = prefix_of(option), option.get("items", True)
+    if index < len(prefix):
+        return prefix[index]
+    return option.get("additionalItems", True) if isinstance(items, list) else items
+
+
+def _merge(first: Option, second: Option) -> Option:
+    """Both hold. Where they clash, the first's keyword is kept under `allOf`, for a grammar to enforce."""
+    merged = {**first, **second}
+    for key in (first.keys() & second.keys()) - _ANNOTATIONS:
+        ours, theirs = first[key], second[key]
+        if key in ("required", "allOf"):
+            merged[key] = [*_list(ours), *_list(theirs)]
+        elif key == "properties":
+            ours, theirs = _mapping(ours), _mapping(theirs)
+            shared = {name: {"allOf": [ours[name], theirs[name]]} for name in ours if name in theirs}
+            merged[key] = {**ours, **theirs, **shared}
+        elif ours != theirs:
+            merged["allOf"] = [*_list(merged.get("allOf")), {key: ours}]
+    return merged
+
+
+def _mapping(value: Any) -> Mapping[str, Any]:
+    return value if isinstance(value, Mapping) else {}
+
+
+def _list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else []
