@@ -153,7 +153,7 @@ def test_a_bad_prompt_in_a_list_is_named(llm, bad, index):
         llm.generate(["x"] * index + [bad, "y"])
 
 
-@pytest.mark.parametrize("bad", [None, "refuse me", "x" * 3000], ids=["check", "template", "length"])
+@pytest.mark.parametrize("bad", [7, "refuse me", "x" * 3000], ids=["check", "template", "length"])
 def test_a_bad_chat_in_a_list_is_named(llm, bad):
     with pytest.raises(RequestError, match=r"^chats\[57\]"):
         llm.chat([[{"role": "user", "content": content}] for content in ["hi"] * 57 + [bad, "hi"]])
@@ -212,3 +212,8 @@ def has_ended(pid):
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def test_a_chat_with_half_an_emoji_is_answered(llm):
+    cut, mended = (llm.chat([{"role": "user", "content": end}], max_tokens=1) for end in ("\ud83d", "\ufffd"))
+    assert cut.prompt_token_ids == mended.prompt_token_ids

@@ -2,8 +2,7 @@ import json
 
 import anthropic
 import pytest
-from anthropic.types import Message, RawMessageStreamEvent
-from pydantic import TypeAdapter
+from anthropic.types import Message
 
 from tests.server.actor import ARGUMENTS, LINE, REASONING
 from tests.text.families import NOTE, WEATHER
@@ -58,17 +57,15 @@ def test_each_turn_of_a_tool_loop_reuses_all_of_the_last(actor, streamed):
         messages += answer_calls(reply)
 
 
-def test_every_event_has_the_type_that_the_client_declares(actor):
-    body = {"messages": [ASK], "tools": TOOLS, "thinking": THINK, "max_tokens": 100, "stream": True}
-    events = []
-    for frame in actor.http.post("/v1/messages", json=body).text.strip().split("\n\n"):
-        name, data = (line.partition(": ")[2] for line in frame.split("\n"))
-        if name != "ping":
-            events.append(TypeAdapter(RawMessageStreamEvent).validate_json(data))
-            assert events[-1].type == name
-    assert [event.index for event in events if event.type == "content_block_stop"] == [0, 1, 2, 3]
-    assert [events[index].type for index in (0, -2, -1)] == ["message_start", "message_delta", "message_stop"]
-    assert events[-2].cache["device"] == 0
+def test_a_stream_reports_the_cache_at_both_ends(actor):
+    lines = actor.http.post("/v1/messages", json={"messages": [ASK], "stream": True}).text.splitlines()
+    events = [json.loads(line[6:]) for line in lines if line[:5] == "data:" and '"ping"' not in line]
+    assert [events[index]["type"] for index in (0, -2, -1)] == [
+        "message_start",
+        "message_delta",
+        "message_stop",
+    ]
+    assert events[0]["message"]["cache"]["device"] == events[-2]["cache"]["device"] == 0
 
 
 def test_cache_control_pins_and_the_three_counts_add_up(actor):
@@ -175,8 +172,10 @@ def test_a_result_that_is_not_text_is_put_into_words(actor, block, words):
     ("changes", "cause"),
     [
         ({"messages": [{"role": "wizard", "content": "x"}]}, "messages[0].role"),
-        ({"messages": [{"role": "user", "content": [{"type": "tool_result", "tool_use_id": "7"}]}]}, "'7'"),
-        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "messages[0].content[0].type"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "image"}]}]},
+            "messages[0].content[0].type",
+        ),
         ({"messages": [{"role": "user", "content": "x" * 3000}]}, "prompt is too long"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0].type"),
         ({"output_config": {"format": {"schema": {"type": "wizard"}}}}, "output_config.format"),

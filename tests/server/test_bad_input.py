@@ -52,7 +52,7 @@ BAD_SCHEMAS = [
 CHAT_FAULTS = [
     ({"messages": []}, "messages"),
     ({"messages": [{"role": "wizard", "content": "x"}]}, "messages[0].role"),
-    ({"messages": [{"role": "user"}]}, "messages[0].content"),
+    ({"messages": [{"role": "user", "content": 7}]}, "messages[0].content"),
     ({"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content[0].type"),
     ({"messages": [{**USER, "cache_control": {"ttl": "soon"}}]}, "messages[0].cache_control.ttl"),
     ({"messages": [{"role": "user", "content": "refuse me"}]}, "messages"),
@@ -64,7 +64,7 @@ CHAT_FAULTS = [
     ({"tools": [{"function": {"name": "f"}}] * 2}, "tools"),
     ({"tool_choice": "required"}, "tool_choice"),
     ({"tool_choice": {"type": "function", "function": {"name": "f"}}}, "tool_choice"),
-    ({"messages": [USER, {"role": "tool", "tool_call_id": "7", "content": "x"}]}, "messages[1]"),
+    ({"messages": [USER, {**USER, "tool_calls": [{"id": "7"}]}]}, "messages[1]"),
     ({"response_format": {"type": "yaml"}}, "response_format.type"),
     *(
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}, "response_format")

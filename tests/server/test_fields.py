@@ -17,6 +17,7 @@ CHATS = {
 ROUTES = {**CHATS, "/v1/completions": {"prompt": "hi"}, "/generate": {"text": "hi"}}
 ASKING = {
     "/v1/messages/count_tokens": {"messages": [USER]},
+    "/v1/responses/input_tokens": {"input": "hi"},
     "/v1/cache/explain": {"prompt": "hi"},
     "/tokenize": {"prompt": "hi"},
 }
@@ -29,7 +30,6 @@ LACKING = {
     "t_max_predict_ms": (10, 0),
     "typical_p": (0.5, 1.0),
     "min_tokens": (5, 0),
-    "thinking_token_budget": (5, -1),
     "lora_path": ("adapter", None),
     "regex": ("a+", ""),
     "stop_regex": ("a+", []),
@@ -86,6 +86,14 @@ def test_a_field_of_another_route_or_of_a_feature_that_we_lack_is_named(server, 
     assert named in server.post(path, status=400, **ROUTES.get(path, {}) | changes)["error"]["message"]
 
 
+@pytest.mark.parametrize(("path", "body"), ROUTES.items())
+def test_a_budget_for_reasoning_is_taken_only_with_a_chat(server, path, body):
+    reply = server.post(
+        path, status=200 if path in CHATS else 400, **body, max_tokens=1, thinking_token_budget=5
+    )
+    assert path in CHATS or reply["error"]["param"] == "thinking_token_budget"
+
+
 def test_every_field_of_the_sdks_is_accounted_for(server):
     paths = server.http.get("/openapi.json").json()["paths"]
     for path, params in zip(
@@ -121,9 +129,10 @@ def test_any_servers_switch_for_reasoning_reaches_the_template(actor, path, body
         assert [length(**{name: value}) for value in values] == [on, off], name
 
 
-def test_reasoning_format_sets_reasoning_apart(actor):
-    message = actor.chat([USER], max_tokens=6, reasoning_format="deepseek")["choices"][0]["message"]
-    assert message["reasoning_content"] == REASONING
+@pytest.mark.parametrize(("style", "apart"), [(None, REASONING), ("deepseek", REASONING), ("none", None)])
+def test_reasoning_format_says_whether_reasoning_is_set_apart(actor, style, apart):
+    message = actor.chat([USER], max_tokens=6, reasoning_format=style)["choices"][0]["message"]
+    assert message.get("reasoning_content") == apart
 
 
 @pytest.mark.parametrize(

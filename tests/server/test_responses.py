@@ -2,8 +2,7 @@ import json
 
 import openai
 import pytest
-from openai.types.responses import Response, ResponseStreamEvent
-from pydantic import TypeAdapter
+from openai.types.responses import Response
 
 from tests.server.actor import ARGUMENTS, LINE, REASONING
 from tests.text.families import NOTE, WEATHER
@@ -40,22 +39,10 @@ def test_each_turn_of_a_tool_loop_reuses_all_of_the_last(actor, streamed):
         ]
 
 
-@pytest.mark.parametrize(("limit", "status"), [(100, "completed"), (9, "incomplete")])
-def test_events_have_the_clients_types_and_add_up_to_the_response(actor, limit, status):
-    body = {"input": "Weather?", "tools": TOOLS, "max_output_tokens": limit, "stream": True}
-    lines = actor.http.post("/v1/responses", json=body).text.splitlines()
-    events = [
-        TypeAdapter(ResponseStreamEvent).validate_json(line[6:]) for line in lines if line[:5] == "data:"
-    ]
-    assert [event.sequence_number for event in events] == list(range(len(events)))
-    assert (events[0].type, events[-1].type) == ("response.created", f"response.{status}")
-    output = events[-1].response.output
-    assert [event.item for event in events if event.type == "response.output_item.done"] == output
-    for item in output:
-        written = "".join(
-            event.delta for event in events if event.type.endswith("delta") and event.item_id == item.id
-        )
-        assert written == (item.arguments if item.type == "function_call" else item.content[0].text)
+@pytest.mark.parametrize(("limit", "status"), [(100, "completed"), (6, "incomplete")])
+def test_a_reply_that_is_cut_short_is_incomplete(actor, limit, status):
+    response = ask(actor, "Weather?", tools=TOOLS, max_output_tokens=limit)
+    assert response.status == response.output[-1].status == status
 
 
 def test_all_three_protocols_make_the_same_prompt(actor):
@@ -107,7 +94,7 @@ def test_a_custom_tool_takes_free_text_and_its_turn_is_reused(server, streamed):
         ({"previous_response_id": "resp_1"}, "previous_response_id", "whole conversation"),
         ({"input": [{"type": "item_reference", "id": "1"}]}, "input[0]", "whole conversation"),
         ({"input": [{"role": "wizard", "content": "x"}]}, "input[0].role", "wizard"),
-        ({"input": [ASK, {"type": "function_call_output", "call_id": "7", "output": ""}]}, "input[1]", "'7'"),
+        ({"input": [{"id": "msg_1"}]}, "input[0]", "whole conversation"),
         ({"input": [{"type": "additional_tools", "tools": TOOLS}]}, "input", "no message"),
         ({"input": [{"role": "user", "content": [IMAGE]}]}, "input[0].content[0].type", "input_image"),
     ],

@@ -23,6 +23,7 @@ VALID = {
         "thinking": {"type": "enabled"},
     },
     "/v1/messages/count_tokens": CHAT,
+    "/v1/responses/input_tokens": {"input": "hi"},
     "/generate": {"text": "hi", "sampling_params": {"max_new_tokens": 2}},
     "/v1/prefixes": {"name": "drawn", "prompt": "hi"},
     "/v1/cache/explain": CHAT,
@@ -55,6 +56,8 @@ def draw(schema, rng):
         return draw(rng.choice(schema["anyOf"]), rng)
     if "enum" in schema:
         return rng.choice(schema["enum"])
+    if "type" not in schema:
+        return rng.choice(["note", 7, {"a": [None]}])
     match schema["type"]:
         case "object":
             fields, required = schema.get("properties", {}), schema.get("required", ())

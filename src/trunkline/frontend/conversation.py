@@ -2,29 +2,32 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from trunkline.errors import RequestError
+from trunkline.frontend.calls import AS_TEXT, CALL, LEGACY_CALL
 from trunkline.frontend.fields import (
     BOOLEAN,
-    DURATION,
-    STRING,
+    TEXT,
     Kind,
     converted,
     list_of,
     object_of,
     one_of,
     record,
-    string_or,
     unsupported,
 )
+from trunkline.frontend.outlines import AUDIO_NOTE, MEDIA_NOTE
+from trunkline.frontend.parts import CACHE_CONTROL, CONTENT, MARK_FIELDS, MAX_PARTS, joined, unread
+from trunkline.frontend.surrogates import has_surrogates, mend
 from trunkline.frontend.thinking import THINKING_FIELDS, read_thinking
-from trunkline.frontend.tools import CALL, FUNCTION_FIELDS, MAX_TOOLS, TOOL_CHOICE, ToolUse, read_tool_use
+from trunkline.frontend.tools import MAX_TOOLS, TOOL, TOOL_CHOICE, ToolUse, read_tool_use
 from trunkline.text.chat import Chat, Message, Place
 
 MAX_MESSAGES = 2**16
 BREAKPOINT_TTL_SECONDS = 1800.0
+_ROLES = {"developer": "system", "function": "tool"}  # those that templates know by another name
 _BREAKPOINTS_BY_MODE = {"implicit": 3, "explicit": 4}  # the latest so many count
 # Some agents open their system prompt with this line, and change it in every request.
 _BILLING_LINE = re.compile(r"\s{0,1024}x-anthropic-billing-header:[^\n]*[\r\n]*", re.IGNORECASE)
@@ -46,54 +49,36 @@ class Conversation:
     sources: Mapping[Place, str] = field(default_factory=dict)  # what the caller calls each message and tool
 
 
-def content_of(part: Kind) -> Kind:
-    """A string or a list of parts, checked into a list."""
-    return string_or(
-        converted(STRING, lambda text: [{"type": "text", "text": text}]), list_of(part, 0, MAX_MESSAGES)
-    )
+def _with_all_content(message: dict[str, Any]) -> dict[str, Any]:
+    """Moves what OpenAI and Ollama keep beside a message's content and calls into them."""
+    for key in ("refusal", "audio", "images"):
+        if parts := message.pop(key, None):
+            message["content"] = [*message.get("content", []), *parts]
+    if call := message.pop("function_call", None):
+        message.setdefault("tool_calls", []).append(call)
+    return message
 
 
-CACHE_CONTROL = record({"type": one_of("ephemeral"), "ttl": DURATION})
-# Anthropic's and OpenAI's ways to mark the end of a prefix that is to be kept.
-MARK_FIELDS = {
-    "cache_control": CACHE_CONTROL,
-    "prompt_cache_breakpoint": record({"mode": one_of("explicit"), "ttl": DURATION}),
+_IMAGE = Kind(lambda _, name: unread(MEDIA_NOTE, name, "an image"), TEXT.schema)
+_MESSAGE_FIELDS = {
+    "role": one_of("system", "developer", "user", "assistant", "tool", "function"),
+    "content": CONTENT,
+    "name": AS_TEXT,
+    "reasoning_content": TEXT,
+    "reasoning": TEXT,
+    "tool_calls": list_of(CALL, 0, MAX_TOOLS),
+    "function_call": LEGACY_CALL,
+    "tool_call_id": AS_TEXT,
+    "refusal": converted(TEXT, lambda text: [{"text": text}]),
+    "audio": converted(
+        record({"transcript": TEXT}), lambda it: [{"text": it.get("transcript") or AUDIO_NOTE}]
+    ),
+    "images": list_of(_IMAGE, 0, MAX_PARTS),
+    **MARK_FIELDS,
+    "tools": unsupported([]),
+    **dict.fromkeys(["prefix", "partial"], unsupported(False)),
 }
-TEXT_PART = record({"type": one_of("text"), "text": STRING, **MARK_FIELDS}, ["type", "text"])
-# In a tool's result. An agent cannot take one back, so a refusal would fail each of its later requests too.
-MEDIA_PART = converted(
-    record({"type": STRING, **MARK_FIELDS}),
-    lambda part: {**part, "text": "[An image or a file is left out here: this model reads only text.]"},
-)
-_MESSAGE = record(
-    {
-        "role": one_of("system", "developer", "user", "assistant", "tool"),
-        "content": content_of(TEXT_PART),
-        "name": STRING,
-        "reasoning_content": STRING,
-        "reasoning": STRING,
-        "tool_calls": list_of(CALL, 0, MAX_TOOLS),
-        "tool_call_id": STRING,
-        **MARK_FIELDS,
-        **dict.fromkeys(["function_call", "audio", "images", "tools"], unsupported([])),
-        **dict.fromkeys(["prefix", "partial"], unsupported(False)),
-    },
-    required=["role"],
-)
-_TOOL = record(
-    {
-        "type": one_of("function"),
-        "function": record(FUNCTION_FIELDS, ["name"]),
-        **MARK_FIELDS,
-    },
-    required=["function"],
-)
-
-
-def _check_tool(value: Any, name: str) -> dict[str, Any]:
-    return {**_TOOL.check(value, name), "function": value["function"]}  # with its keys in the client's order
-
-
+_MESSAGE = converted(record(_MESSAGE_FIELDS, required=["role"]), _with_all_content)
 TEMPLATE_FIELDS = {
     **THINKING_FIELDS,
     "separate_reasoning": BOOLEAN,
@@ -105,7 +90,7 @@ TEMPLATE_FIELDS = {
 }
 CHAT_FIELDS = {
     "messages": list_of(_MESSAGE, 1, MAX_MESSAGES),
-    "tools": list_of(Kind(_check_tool, _TOOL.schema), 0, MAX_TOOLS),
+    "tools": list_of(TOOL, 0, MAX_TOOLS),
     "tool_choice": TOOL_CHOICE,
     **TEMPLATE_FIELDS,
     **dict.fromkeys(["functions", "documents", "chat_template"], unsupported([])),
@@ -121,11 +106,14 @@ def read_conversation(checked: Mapping[str, Any]) -> Conversation:
         sources[Place(number, is_tool=True)] = tool.get("source", f"tools[{number}]")
         holders.append((tool, Place(number, is_tool=True)))
     messages: list[Message] = []
-    call_ids: set[str] = set()
+    _refuse_new_media(checked["messages"])
     for index, message in enumerate(checked["messages"]):
         source = message.get("source", f"messages[{index}]")
-        _check_message(message, source, call_ids)
         parts = message.get("content", [])
+        if message["role"] != "assistant":
+            if message.get("tool_calls"):
+                raise RequestError(f"{source} has tool calls, which only the assistant makes", source)
+            parts = [{**part, "text": part["thinking"]} if "thinking" in part else part for part in parts]
         if not messages and message["role"] in ("system", "developer") and parts:
             parts = _without_billing_line(parts)
             if not parts and index + 1 < len(checked["messages"]):
@@ -151,6 +139,8 @@ def read_conversation(checked: Mapping[str, Any]) -> Conversation:
         [{"type": "function", "function": tool["function"]} for tool in tools],
         read_thinking(checked),
     )
+    if any(map(has_surrogates, chat.contents.strings)):  # in tools or variables, which are taken as they are
+        chat = replace(replace(chat, messages=[]).with_strings(mend), messages=messages)
     return Conversation(chat, marks, read_tool_use(checked), checked.get("separate_reasoning", True), sources)
 
 
@@ -173,16 +163,15 @@ def _read_marks(
     return marks[::-1]
 
 
-def _check_message(message: Mapping[str, Any], source: str, call_ids: set[str]) -> None:
-    if message["role"] == "assistant":
-        call_ids.update(call.id for call in message.get("tool_calls", ()))
-    elif "content" not in message:
-        raise RequestError(f"{source}.content is required", f"{source}.content")
-    elif message.get("tool_calls"):
-        raise RequestError(f"{source} has tool calls, which only the assistant makes", source)
-    elif message["role"] == "tool" and (given := message.get("tool_call_id")) not in call_ids:
-        problem = "it names no call" if given is None else f"no earlier call has the id {given[:100]!r}"
-        raise RequestError(f"{source} has a tool result, but {problem}", source)
+def _refuse_new_media(messages: Sequence[Mapping[str, Any]]) -> None:
+    """An answer that passed over it would be wrong, and it is in no history yet, so it can be taken back."""
+    source = messages[-1].get("source")  # one message of the caller's may have become several
+    newest = [each for each in messages if each.get("source") == source] if source else messages[-1:]
+    for message in newest:
+        for part in message.get("content", []) if message["role"] == "user" else ():
+            if "unread" in part:
+                name, what = part["unread"]
+                raise RequestError(f"{name} is {what}, but this model reads only text", name)
 
 
 def _without_billing_line(parts: list[Any]) -> list[Any]:
@@ -194,10 +183,15 @@ def _without_billing_line(parts: list[Any]) -> list[Any]:
 
 
 def _read_message(message: Mapping[str, Any], parts: list[Any]) -> Message:
-    return {
-        "role": "system" if message["role"] == "developer" else message["role"],
-        "content": "".join(part["text"] for part in parts),
-        **({"reasoning_content": message["reasoning"]} if "reasoning" in message else {}),
-        **{key: message[key] for key in ("name", "reasoning_content", "tool_call_id") if key in message},
-        **({"tool_calls": message["tool_calls"]} if message.get("tool_calls") else {}),
-    }
+    role = _ROLES.get(message["role"], message["role"])
+    read = {"role": role, "content": joined(parts)}
+    if role == "tool":
+        read["tool_call_id"] = ""
+    if "reasoning" in message:
+        read["reasoning_content"] = message["reasoning"]
+    read |= {key: message[key] for key in ("name", "reasoning_content", "tool_call_id") if key in message}
+    if role == "assistant" and (thought := "".join(part.get("thinking", "") for part in parts)):
+        read["reasoning_content"] = read.get("reasoning_content") or thought  # some clients send both
+    if message.get("tool_calls"):
+        read["tool_calls"] = message["tool_calls"]
+    return read

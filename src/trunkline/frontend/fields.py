@@ -9,6 +9,7 @@ from numbers import Real
 from typing import Any, NamedTuple, NoReturn
 
 from trunkline.errors import RequestError
+from trunkline.frontend.surrogates import has_surrogates, mend
 
 INT32_MAX = 2**31 - 1
 # No other thread runs during one call of a built-in, so a long value is checked in slices of this length.
@@ -66,10 +67,7 @@ def string(shortest: int = 0, longest: int | None = None) -> Kind:
             refuse(name, "a string", value)
         if longest is not None and not shortest <= len(value) <= longest:
             refuse(name, f"{shortest} to {longest} characters long", value)
-        try:
-            for start in range(0, 0 if value.isascii() else len(value), _SLICE):
-                value[start : start + _SLICE].encode()
-        except UnicodeEncodeError:
+        if has_surrogates(value):
             refuse(name, "valid Unicode, without lone surrogates", value)
         return str(value)
 
@@ -189,6 +187,27 @@ def variant(key: str, kinds: Mapping[str, Kind], default: str | None = None) -> 
     )
 
 
+def open_variant(kinds: Mapping[str, Kind], *, other: Kind, untyped: Kind) -> Kind:
+    """An object whose "type" may be one of `kinds`, any `other`, or absent."""
+
+    def check(value: Any, name: str) -> Any:
+        if (tag := _check_object(value, name).get("type")) is None:
+            return untyped.check(value, name)
+        return kinds.get(_check_text(tag, f"{name}.type"), other).check(value, name)
+
+    def describe(kind: Kind, tag: Any) -> dict[str, Any]:
+        schema = kind.schema or {}
+        properties, required = schema.get("properties", {}), schema.get("required", ())
+        return {**schema, "properties": {**properties, "type": tag}, "required": sorted({*required, "type"})}
+
+    tags: dict[int, list[str]] = {}  # those of one kind are described together
+    for tag, kind in kinds.items():
+        if kind.schema:
+            tags.setdefault(id(kind), []).append(tag)
+    known = [describe(kinds[names[0]], one_of(*names).schema) for names in tags.values()]
+    return Kind(check, {"anyOf": [*known, describe(other, {"type": "string"}), untyped.schema]})
+
+
 def converted(kind: Kind, convert: Callable[[Any], Any]) -> Kind:
     return Kind(lambda value, name: convert(kind.check(value, name)), kind.schema)
 
@@ -215,6 +234,12 @@ def _check_boolean(value: Any, name: str) -> bool:
     if not isinstance(value, bool):
         refuse(name, "true or false", value)
     return value
+
+
+def _check_text(value: Any, name: str) -> str:
+    if not isinstance(value, str):
+        refuse(name, "a string", value)
+    return mend(str(value))
 
 
 def _check_object(value: Any, name: str) -> Mapping[str, Any]:
@@ -267,4 +292,5 @@ BOOLEAN = Kind(_check_boolean, {"type": "boolean"})
 OBJECT = Kind(_check_object, {"type": "object"})
 FREE_OBJECT = Kind(lambda value, name: check_free_json(_check_object(value, name), name), OBJECT.schema)
 STRING = string()
+TEXT = Kind(_check_text, STRING.schema)  # of a chat, where a lone surrogate is mended and not refused
 TOKEN_IDS = Kind(_check_token_ids, {"type": "array", "items": {"type": "integer", "minimum": 0}})

@@ -1,4 +1,4 @@
-"""Tools, calls and response formats: the fields that name them."""
+"""Tools and response formats: the fields that name them."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,7 @@ from trunkline.frontend.fields import (
     BOOLEAN,
     FREE_OBJECT,
     OBJECT,
-    STRING,
+    TEXT,
     Kind,
     converted,
     list_of,
@@ -20,14 +20,14 @@ from trunkline.frontend.fields import (
     string_or,
     variant,
 )
-from trunkline.text.calls import Call
+from trunkline.frontend.parts import MARK_FIELDS
 
 MAX_TOOLS = 1024
-_MAX_ARGUMENT_SEPARATORS = 2**18
+_FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 TOOL_NAME = matching(r"[\w.-]{1,128}", "1 to 128 letters, digits, dots, dashes or underscores")
 _PARAMETER_FIELDS = record(
-    {"type": one_of("object"), "properties": OBJECT, "required": list_of(STRING, 0, 2**16)}
+    {"type": one_of("object"), "properties": OBJECT, "required": list_of(TEXT, 0, 2**16)}
 )
 
 
@@ -37,7 +37,13 @@ def _check_parameters(value: Any, name: str) -> Any:
 
 
 PARAMETERS = Kind(_check_parameters, _PARAMETER_FIELDS.schema)
-FUNCTION_FIELDS = {"name": TOOL_NAME, "description": STRING, "parameters": PARAMETERS, "strict": BOOLEAN}
+FUNCTION_FIELDS = {"name": TOOL_NAME, "description": TEXT, "parameters": PARAMETERS, "strict": BOOLEAN}
+
+
+def custom_function(name: str, description: str, grammar: str | None) -> dict[str, Any]:
+    """A custom tool takes free text. A model sees it as a function of one string."""
+    guide = f"\n\nThe input follows this grammar:\n{grammar}" if grammar else ""
+    return {"name": name, "description": description + guide, "parameters": _FREE_TEXT}
 
 
 def allowed_tools(named: Kind) -> Kind:
@@ -51,38 +57,38 @@ def _inside(key: str, kind: Kind) -> Kind:
     return converted(record({key: kind}, [key]), lambda holder: holder[key])
 
 
-_NAMED = _inside("function", record({"name": TOOL_NAME}, ["name"]))
-TOOL_CHOICE = string_or(
-    one_of("none", "auto", "required"),
-    variant(
-        "type",
-        {"function": _NAMED, "allowed_tools": _inside("allowed_tools", allowed_tools(_NAMED))},
-        default="function",
-    ),
+_FUNCTION_TOOL = record({"function": record(FUNCTION_FIELDS, ["name"]), **MARK_FIELDS}, ["function"])
+_FORMAT = record({"grammar": record({"definition": TEXT})})
+_CUSTOM_TOOL = record(
+    {"custom": record({"name": TOOL_NAME, "description": TEXT, "format": _FORMAT}, ["name"]), **MARK_FIELDS},
+    ["custom"],
 )
 
 
-def _check_arguments(value: Any, name: str) -> Any:
-    """A template may need them parsed, which is one call."""
-    text = STRING.check(value, name)
-    separators = sum(text.count(sign) for sign in ",[{")
-    if separators > _MAX_ARGUMENT_SEPARATORS:
-        limit = f"{_MAX_ARGUMENT_SEPARATORS} commas and opening brackets"
-        raise RequestError(f"{name} is too long: the limit is {limit}", name)
-    return text
+def _check_function_tool(value: Any, name: str) -> dict[str, Any]:
+    # With its keys in the client's order.
+    return {**_FUNCTION_TOOL.check(value, name), "function": value["function"]}
 
 
-ARGUMENTS = Kind(_check_arguments, STRING.schema)
-CALL = converted(
-    record(
-        {
-            "id": STRING,
-            "type": one_of("function"),
-            "function": record({"name": STRING, "arguments": ARGUMENTS}, ["name"]),
-        },
-        ["id", "function"],
-    ),
-    lambda call: Call(call["id"], call["function"]["name"], call["function"].get("arguments") or "{}"),
+def _read_custom_tool(tool: Mapping[str, Any]) -> dict[str, Any]:
+    custom = tool["custom"]
+    grammar = custom.get("format", {}).get("grammar", {}).get("definition")
+    return {**tool, "function": custom_function(custom["name"], custom.get("description", ""), grammar)}
+
+
+TOOL = variant(
+    "type",
+    {
+        "function": Kind(_check_function_tool, _FUNCTION_TOOL.schema),
+        "custom": converted(_CUSTOM_TOOL, _read_custom_tool),
+    },
+    default="function",
+)
+_NAMED = {key: _inside(key, record({"name": TOOL_NAME}, ["name"])) for key in ("function", "custom")}
+_ALLOWED = _inside("allowed_tools", allowed_tools(variant("type", _NAMED, default="function")))
+TOOL_CHOICE = string_or(
+    one_of("none", "auto", "required"),
+    variant("type", {**_NAMED, "allowed_tools": _ALLOWED}, default="function"),
 )
 
 
@@ -109,6 +115,7 @@ class ToolUse:
     strict: frozenset[str] = frozenset()  # those whose arguments must fit even when the call is not forced
     parallel: bool = True
     narrowed: bool = False  # the prompt shows other tools too, so even a free call needs a grammar
+    custom: frozenset[str] = frozenset()  # those that take free text
 
 
 def read_tool_use(checked: Mapping[str, Any]) -> ToolUse:
@@ -131,6 +138,6 @@ def read_tool_use(checked: Mapping[str, Any]) -> ToolUse:
             raise RequestError("tool_choice requires a call, but there are no tools", "tool_choice")
         return ToolUse("none", names)
     strict = frozenset(function["name"] for function in functions if function.get("strict"))
-    return ToolUse(
-        mode, [name for name in names if name in allowed], strict, parallel, len(allowed) < len(names)
-    )
+    custom = frozenset(tool["function"]["name"] for tool in checked["tools"] if "custom" in tool)
+    narrowed = len(allowed) < len(names)
+    return ToolUse(mode, [name for name in names if name in allowed], strict, parallel, narrowed, custom)

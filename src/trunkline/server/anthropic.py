@@ -1,24 +1,20 @@
 """Anthropic's routes, and the fields that they read."""
 
-from collections.abc import Iterator, Mapping
-from itertools import groupby
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from fastapi import APIRouter, Response
 
+from trunkline.errors import RequestError
 from trunkline.frontend.conversation import (
-    CACHE_CONTROL,
     MAX_MESSAGES,
-    MEDIA_PART,
     TEMPLATE_FIELDS,
-    TEXT_PART,
-    content_of,
     read_conversation,
     without_reasoning,
 )
 from trunkline.frontend.fields import (
     BOOLEAN,
-    FREE_OBJECT,
     OBJECT,
     STRING,
     Kind,
@@ -32,6 +28,7 @@ from trunkline.frontend.fields import (
     unsupported,
     variant,
 )
+from trunkline.frontend.parts import CACHE_CONTROL, PLAIN_CONTENT
 from trunkline.frontend.prepare import Job
 from trunkline.frontend.refusals import request_body
 from trunkline.frontend.request import (
@@ -45,55 +42,20 @@ from trunkline.frontend.request import (
 from trunkline.frontend.thinking import read_thinking
 from trunkline.frontend.tools import HOLDS_SCHEMA, MAX_TOOLS, PARAMETERS, TOOL_NAME
 from trunkline.server import shapes
+from trunkline.server.anthropic_blocks import message_of, translate
 from trunkline.server.anthropic_replies import MessageWriter
+from trunkline.server.counting import count_prompt
 from trunkline.server.exchange import reply
 from trunkline.server.service import Authorized
 from trunkline.server.spec import operation
-from trunkline.text.calls import Call, dump
+from trunkline.text.calls import dump
 from trunkline.text.chat import Message
 
 router = APIRouter(tags=["Anthropic"])
 
 _DEFAULT_TTL_SECONDS = 300.0
-_COUNT_LIMIT = 2**20  # tokens: agents count to learn how far past the context they are
 _TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
-
-def _block(fields: Mapping[str, Kind], *required: str) -> Kind:
-    return record({"type": STRING, **fields, "cache_control": CACHE_CONTROL}, required)
-
-
-def _message(**blocks: Kind) -> Kind:
-    return record({"role": STRING, "content": content_of(variant("type", blocks))}, ["content"])
-
-
-_REFERENCE = converted(
-    _block({"tool_name": STRING}, "tool_name"),
-    lambda it: {**it, "text": f"You can call {it['tool_name']}.\n"},
-)
-_RESULT = content_of(
-    variant(
-        "type", {"text": TEXT_PART, "tool_reference": _REFERENCE, "image": MEDIA_PART, "document": MEDIA_PART}
-    )
-)
-_MESSAGE = variant(
-    "role",
-    {
-        "system": _message(text=TEXT_PART),
-        "user": _message(
-            text=TEXT_PART,
-            tool_result=_block(
-                {"tool_use_id": STRING, "content": _RESULT, "is_error": BOOLEAN}, "tool_use_id"
-            ),
-        ),
-        "assistant": _message(
-            text=TEXT_PART,
-            thinking=_block({"thinking": STRING}, "thinking"),
-            redacted_thinking=_block({}),
-            tool_use=_block({"id": STRING, "name": STRING, "input": FREE_OBJECT}, "id", "name", "input"),
-        ),
-    },
-)
 _EXAMPLES = list_of(OBJECT, 0, 256)
 _TOOL = record(
     {
@@ -125,8 +87,8 @@ _EDIT = record({"type": one_of("clear_thinking_20251015"), "keep": _KEPT_TURNS},
 MESSAGES_BODY = request_body(
     {
         "model": STRING,
-        "messages": list_of(_MESSAGE, 1, MAX_MESSAGES),
-        "system": content_of(TEXT_PART),
+        "messages": list_of(message_of(_TOOL), 1, MAX_MESSAGES),
+        "system": PLAIN_CONTENT,
         "tools": list_of(_TOOL, 0, MAX_TOOLS),
         "tool_choice": variant("type", {**dict.fromkeys(_TOOL_CHOICES, _CHOICE), "tool": _NAMED_CHOICE}),
         "output_config": record({"format": HOLDS_SCHEMA, "effort": STRING, "task_budget": unsupported()}),
@@ -153,19 +115,13 @@ async def create_message(call: Authorized) -> Response:
         return call.prepare(request), fields.get("stream", False)
 
     job, stream = await call.translate(read)
-    return reply(call, [job], MessageWriter(call.service.model_name), stream=stream)
+    return reply(call, [job], MessageWriter(call.service), stream=stream)
 
 
 @router.post("/v1/messages/count_tokens", openapi_extra=operation({"input_tokens": int}, MESSAGES_BODY))
 async def count_tokens(call: Authorized) -> dict[str, int]:
     """The length of the prompt that this body makes, even past the context."""
-    frontend = call.service.frontend
-
-    def count(body: Any) -> int:
-        _, (request,) = read_messages(body, call.tenant)
-        return frontend.preparer.count(request, max(frontend.info.max_model_len, _COUNT_LIMIT))
-
-    return {"input_tokens": await call.translate(count)}
+    return {"input_tokens": await count_prompt(call, read_messages)}
 
 
 def read_messages(body: Any, tenant: str) -> tuple[dict[str, Any], list[Request]]:
@@ -174,11 +130,10 @@ def read_messages(body: Any, tenant: str) -> tuple[dict[str, Any], list[Request]
     if any(part["text"] for part in fields.get("system", [])):
         messages.append({"role": "system", "content": fields["system"], "source": "system"})
     for index, message in enumerate(fields["messages"]):
-        messages += ({**each, "source": f"messages[{index}]"} for each in _translate(message))
+        messages += ({**each, "source": f"messages[{index}]"} for each in translate(message))
+    if not messages:
+        raise RequestError("messages has no content", "messages")
     choice, last = fields.get("tool_choice", {"type": "auto"}), messages[-1]
-    for edit in fields.get("context_management", {}).get("edits", ()):
-        if (turns := edit.get("keep", 1)) is not None:
-            _clear_thinking(messages, turns)
     variables = fields.get("chat_template_kwargs", {})
     if read_thinking(fields).enabled is None:  # as with Anthropic's models, where a template has the switch
         variables = {"enable_thinking": False, **variables}
@@ -188,11 +143,17 @@ def read_messages(body: Any, tenant: str) -> tuple[dict[str, Any], list[Request]
             "continue_final_message": last["role"] == "assistant" and not last["tool_calls"],
             **fields,
             "messages": messages,
-            "tools": [_translate_tool(tool) for tool in fields.get("tools", [])],
+            "tools": [_translate_tool(tool) for tool in _tools(fields)],
             "tool_choice": _TOOL_CHOICES.get(choice["type"], choice),
             "chat_template_kwargs": variables,
         }
     )
+    for edit in fields.get("context_management", {}).get("edits", ()):
+        if (turns := edit.get("keep", 1)) is not None:
+            chat = conversation.chat
+            conversation = replace(
+                conversation, chat=replace(chat, messages=_clear_thinking(chat.messages, turns))
+            )
     options = {
         "prefix_ttl": _DEFAULT_TTL_SECONDS,
         **fields,
@@ -203,9 +164,9 @@ def read_messages(body: Any, tenant: str) -> tuple[dict[str, Any], list[Request]
     return fields, [Request(conversation, Options.pick(options), tenant, "prompt", "output_config.format")]
 
 
-def _clear_thinking(messages: list[Message], kept_turns: int) -> None:
+def _clear_thinking(given: Sequence[Message], kept_turns: int) -> list[Message]:
     """A turn is all that the assistant says between two messages of the user's."""
-    turn_has_thought = False
+    messages, turn_has_thought = list(given), False
     for index, message in reversed(list(enumerate(messages))):
         if message["role"] == "user":
             kept_turns -= turn_has_thought
@@ -214,40 +175,15 @@ def _clear_thinking(messages: list[Message], kept_turns: int) -> None:
             messages[index] = without_reasoning(message)
         elif "reasoning_content" in message:
             turn_has_thought = True
+    return messages
 
 
-def _translate(message: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """Each tool result is a message of its own."""
-    role, blocks = message["role"], message["content"]
-    if role == "assistant":
-        yield _translate_answer(blocks)
-    elif not blocks:
-        yield dict(message)
-    else:
-        runs = [(kind, list(run)) for kind, run in groupby(blocks, lambda block: block["type"])]
-        for kind, run in runs:
-            if kind == "tool_result":
-                yield from map(_translate_result, run)
-            else:
-                yield {"role": role, "content": run}
-
-
-def _translate_result(block: Mapping[str, Any]) -> dict[str, Any]:
-    content = [{"text": "Error: "}] * block.get("is_error", False) + block.get("content", [])
-    return {**block, "role": "tool", "tool_call_id": block["tool_use_id"], "content": content}
-
-
-def _translate_answer(blocks: list[Any]) -> dict[str, Any]:
-    uses = [block for block in blocks if block["type"] == "tool_use"]
-    marks = [use["cache_control"] for use in uses if "cache_control" in use]
-    thinking = "".join(block["thinking"] for block in blocks if block["type"] == "thinking")
-    return {
-        "role": "assistant",
-        "content": [block for block in blocks if block["type"] == "text"],
-        "tool_calls": [Call(use["id"], use["name"], dump(use["input"])) for use in uses],
-        **({"reasoning_content": thinking} if thinking else {}),
-        **({"cache_control": marks[-1]} if marks else {}),
-    }
+def _tools(fields: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """Those of `tools`, and those that blocks define. A later definition takes an earlier one's place."""
+    blocks = (block for message in fields["messages"] for block in message.get("content", ()))
+    added = {block["tool"]["name"]: block["tool"] for block in blocks if "tool" in block}
+    listed = [added.pop(tool["name"], tool) for tool in fields.get("tools", [])]
+    return [*listed, *added.values()]
 
 
 def _translate_tool(tool: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,15 +1,15 @@
 """Anthropic's replies, whole and streamed."""
 
+import json
 import secrets
 from collections.abc import Sequence
 from typing import Any
-
-import pydantic_core
 
 from trunkline.errors import TrunklineError
 from trunkline.frontend.generation import Generation
 from trunkline.server.blocks import BlockWriter, Events
 from trunkline.server.errors import anthropic_error_body
+from trunkline.server.service import Service
 from trunkline.server.usage import beside_usage
 from trunkline.text.reply import Part, merge
 
@@ -25,20 +25,21 @@ _DELTAS = {
 class MessageWriter(BlockWriter):
     keep_alive = b'event: ping\ndata: {"type":"ping"}\n\n'
 
-    def __init__(self, model: str) -> None:
+    def __init__(self, service: Service) -> None:
         super().__init__()
+        self._context_tokens = service.frontend.info.max_model_len
         self._head = {
             "id": f"msg_{secrets.token_hex(12)}",
             "type": "message",
             "role": "assistant",
-            "model": model,
+            "model": service.model_name,
         }
         self._started = False
 
     def whole(self, generations: Sequence[Generation]) -> dict[str, Any]:
         (generation,) = generations
         content = [_block(part) for part in merge(generation.choices[0].parts)]
-        return {**self._head, "content": content, **_stop(generation), **_totals(generation)}
+        return {**self._head, "content": content, **self._stop(generation), **_totals(generation)}
 
     def output(self, generations: Sequence[Generation], position: int, choice: int, *, last: bool) -> bytes:
         return self._frame(self._start(generations[0])) + super().output(generations, 0, 0, last=last)
@@ -58,48 +59,36 @@ class MessageWriter(BlockWriter):
         content = _block(block) | ({"signature": ""} if block.kind == "reasoning" else {})
         yield {"type": "content_block_start", "index": self._index, "content_block": content}
 
-    def _fill(self, block: Part, new_text: str) -> Events:
-        # Anthropic's clients raise on arguments that are not the start of an object.
-        if block.kind != "call" or _read_input(block.text, partial=True) is not None:
-            kind, key = _DELTAS[block.kind]
-            yield {
-                "type": "content_block_delta",
-                "index": self._index,
-                "delta": {"type": kind, key: new_text},
-            }
+    def _fill(self, part: Part) -> Events:
+        kind, key = _DELTAS[part.kind]
+        yield {"type": "content_block_delta", "index": self._index, "delta": {"type": kind, key: part.text}}
 
-    def _close(self, block: Part) -> Events:
+    def _close(self, block: Part, *, cut: bool) -> Events:
         if block.kind == "reasoning":
             delta = {"type": "signature_delta", "signature": _SIGNATURE}
             yield {"type": "content_block_delta", "index": self._index, "delta": delta}
         yield {"type": "content_block_stop", "index": self._index}
 
     def _end(self, generation: Generation) -> Events:
-        yield {"type": "message_delta", "delta": _stop(generation), **_totals(generation)}
+        yield {"type": "message_delta", "delta": self._stop(generation), **_totals(generation)}
         yield {"type": "message_stop"}
 
-
-def _read_input(arguments: str, *, partial: bool) -> Any:
-    try:
-        return pydantic_core.from_json(arguments, allow_inf_nan=False, allow_partial=partial)
-    except (ValueError, TypeError):
-        return None
+    def _stop(self, generation: Generation) -> dict[str, str | None]:
+        (choice,) = generation.choices
+        assert choice.finish_reason is not None
+        reason = "stop_sequence" if choice.stop_string else _STOP_REASONS[choice.finish_reason]
+        is_full = len(generation.prompt) + choice.token_count >= self._context_tokens
+        if reason == "max_tokens" and is_full and choice.token_count != generation.request.options.max_tokens:
+            reason = "model_context_window_exceeded"
+        return {"stop_reason": reason, "stop_sequence": choice.stop_string}
 
 
 def _block(part: Part) -> dict[str, Any]:
     if part.kind == "call":
-        given = _read_input(part.text, partial=False) or {}
-        return {"type": "tool_use", "id": part.id, "name": part.name, "input": given}
+        return {"type": "tool_use", "id": part.id, "name": part.name, "input": json.loads(part.text or "{}")}
     if part.kind == "reasoning":
         return {"type": "thinking", "thinking": part.text, "signature": _SIGNATURE}
     return {"type": "text", "text": part.text}
-
-
-def _stop(generation: Generation) -> dict[str, str | None]:
-    (choice,) = generation.choices
-    assert choice.finish_reason is not None
-    reason = "stop_sequence" if choice.stop_string else _STOP_REASONS[choice.finish_reason]
-    return {"stop_reason": reason, "stop_sequence": choice.stop_string}
 
 
 def _totals(generation: Generation) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any, TypeAlias
 
 from trunkline.frontend.generation import Generation
@@ -14,26 +15,33 @@ Events: TypeAlias = Iterator[dict[str, Any]]
 class BlockWriter(Writer):
     def __init__(self) -> None:
         self._index = -1
-        self._block: Part | None = None  # the open one, with all of its text so far
+        self._block: Part | None = None  # the open one, without its text
+        self._pieces: list[str] = []  # its text so far
 
     def output(self, generations: Sequence[Generation], position: int, choice: int, *, last: bool) -> bytes:
         return self._frame(self._continue(generations[0].choices[0].take().parts))
 
     def ending(self, generations: Sequence[Generation]) -> bytes:
-        closing = self._frame(self._close(self._block)) if self._block else b""
-        return closing + self._frame(self._end(generations[0]))
+        cut = generations[0].choices[0].finish_reason == "length"
+        return self._frame(chain(self._close_open(cut=cut), self._end(generations[0])))
 
     def _continue(self, parts: list[Part]) -> Events:
         for part in parts:
-            block = self._block
-            if block is None or (block.kind, block.id) != (part.kind, part.id):
-                if block is not None:
-                    yield from self._close(block)
+            if self._block is None or self._block.kind != part.kind:
+                yield from self._close_open()
                 self._index += 1
-                block = part._replace(text="")
-                yield from self._open(block)
-            self._block = block._replace(text=block.text + part.text)
-            yield from self._fill(self._block, part.text)
+                self._block = part._replace(text="")
+                yield from self._open(self._block)
+            self._pieces.append(part.text)
+            yield from self._fill(part)
+            if part.kind == "call":  # it comes whole, so the client can run it at once
+                yield from self._close_open()
+
+    def _close_open(self, *, cut: bool = False) -> Events:
+        if self._block is not None:
+            block = self._block._replace(text="".join(self._pieces))
+            self._block, self._pieces = None, []
+            yield from self._close(block, cut=cut)
 
     def _frame(self, events: Events) -> bytes:
         return b"".join(b"event: %b\n%b" % (event["type"].encode(), sse(event)) for event in events)
@@ -42,10 +50,10 @@ class BlockWriter(Writer):
     def _open(self, block: Part) -> Events: ...
 
     @abstractmethod
-    def _fill(self, block: Part, new_text: str) -> Events: ...
+    def _fill(self, part: Part) -> Events: ...
 
     @abstractmethod
-    def _close(self, block: Part) -> Events: ...
+    def _close(self, block: Part, *, cut: bool) -> Events: ...
 
     @abstractmethod
     def _end(self, generation: Generation) -> Events: ...

@@ -17,6 +17,7 @@ import numpy as np
 import pydantic_core
 
 from trunkline.errors import RequestError
+from trunkline.frontend.surrogates import mend_escapes
 
 PIECE_BYTES = 2**17  # a few milliseconds' worth
 WHOLE_BYTES = 2**20  # a document up to this size is one piece
@@ -42,6 +43,15 @@ class Document:
         self._containers: deque[tuple[list[Any] | dict[str, Any], list[int]]] = deque()
 
     def parse(self) -> Any:
+        mended = mend_escapes(self._text)
+        body = self._parse()
+        if mended and not _may_be_mended(body):
+            raise RequestError(
+                "the body has a lone surrogate outside a chat's text, which is not valid Unicode"
+            )
+        return body
+
+    def _parse(self) -> Any:
         start, end = len(codecs.BOM_UTF8) * self._text.startswith(codecs.BOM_UTF8), len(self._text)
         if end <= WHOLE_BYTES:
             return self._piece(start, end)
@@ -165,6 +175,13 @@ class Document:
             tail = self._text[max(start, end - 4096) : end]
             end -= len(tail) - len(tail.rstrip(_SPACE))
         return start, end
+
+
+def _may_be_mended(body: Any) -> bool:
+    """Only a chat has a history to get past. Two salts must never become one."""
+    if not isinstance(body, dict) or not (body.get("messages") or body.get("input")):
+        return False
+    return not (isinstance(salt := body.get("cache_salt"), str) and "\ufffd" in salt)
 
 
 def _refuse(problem: str, start: int) -> NoReturn:

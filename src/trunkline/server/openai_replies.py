@@ -4,11 +4,13 @@ import secrets
 import time
 from abc import abstractmethod
 from array import array
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any, ClassVar
 
+from trunkline.frontend.calls import write_call
+from trunkline.frontend.conversation import Conversation
 from trunkline.frontend.generation import Generation, Output
 from trunkline.frontend.prepare import Job
 from trunkline.messages import Progress
@@ -16,6 +18,7 @@ from trunkline.records import Score
 from trunkline.server.service import Service
 from trunkline.server.usage import beside_usage
 from trunkline.server.writer import BATCH, Data, LargeItems, Writer, sse, sse_pieces, to_json
+from trunkline.text.calls import Call
 from trunkline.text.reply import Part, text_of
 from trunkline.text.stream import Detokenizer
 
@@ -41,7 +44,7 @@ class OpenAIWriter(Writer):
         self._begun: set[int] = set()
         self._plain_chunks: dict[int, list[bytes]] = {}  # by choice: the bytes on either side of the text
         self._is_plain = not (self._scored or fields.get("return_token_ids"))
-        self._call_ids: defaultdict[int, list[str]] = defaultdict(list)  # by choice
+        self._call_counts: Counter[int] = Counter()  # by choice
         self._head = {
             "id": f"{self._ID_PREFIX}-{secrets.token_hex(12)}",
             "object": self._CHUNK_OBJECT if self._streamed else self._WHOLE_OBJECT,
@@ -99,16 +102,16 @@ class OpenAIWriter(Writer):
             **self._content(generation, output, first),
             "finish_reason": output.finish_reason,
         }
-        if beside_text := self._beside_text(index, output.parts):
+        if beside_text := self._beside_text(generation, index, output.parts):
             body["delta" if self._streamed else "message"] |= beside_text
         if self._fields.get("return_token_ids"):
             body["token_ids"] = output.tokens
         return body
 
-    def _beside_text(self, index: int, parts: list[Part]) -> dict[str, Any]:
+    def _beside_text(self, generation: Generation, index: int, parts: list[Part]) -> dict[str, Any]:
         """A chat's reasoning and calls."""
         reasoning = text_of(parts, "reasoning")
-        calls = [self._call(self._call_ids[index], part) for part in parts if part.kind == "call"]
+        calls = [self._call(generation, index, part) for part in parts if part.kind == "call"]
         silent = calls and not self._streamed and not text_of(parts, "text")
         return {
             **({"content": None} if silent else {}),
@@ -116,12 +119,11 @@ class OpenAIWriter(Writer):
             **({"tool_calls": calls} if calls else {}),
         }
 
-    def _call(self, begun: list[str], part: Part) -> dict[str, Any]:
-        if part.id in begun:
-            return {"index": len(begun) - 1, "function": {"arguments": part.text}}
-        begun.append(part.id)
-        call = {"id": part.id, "type": "function", "function": {"name": part.name, "arguments": part.text}}
-        return {"index": len(begun) - 1, **call} if self._streamed else call
+    def _call(self, generation: Generation, index: int, part: Part) -> dict[str, Any]:
+        assert isinstance(generation.request.prompt, Conversation)
+        call = write_call(Call(part.id, part.name, part.text), generation.request.prompt.tool_use.custom)
+        self._call_counts[index] += 1
+        return {"index": self._call_counts[index] - 1, **call} if self._streamed else call
 
     @abstractmethod
     def _content(self, generation: Generation, output: Output, first: bool) -> dict[str, Any]:
@@ -231,10 +233,12 @@ def _totals(generations: Sequence[Generation]) -> dict[str, Any]:
     prompt_tokens = sum(len(generation.prompt) for generation in generations)
     output_tokens = sum(generation.output_tokens for generation in generations)
     cached_tokens = sum(generation.cache.cached_tokens for generation in generations)
+    reasoning_tokens = sum(choice.reasoning_tokens for each in generations for choice in each.choices)
     usage = {
         "prompt_tokens": prompt_tokens,
         "completion_tokens": output_tokens,
         "total_tokens": prompt_tokens + output_tokens,
         "prompt_tokens_details": {"cached_tokens": cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
     }
     return {"usage": usage, **beside_usage(generations)}

@@ -1,23 +1,35 @@
 """Reads the body of any route that generates, as that route would, for the routes that only ask about one."""
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from trunkline.errors import RequestError
 from trunkline.frontend.fields import OBJECT, Kind
 from trunkline.frontend.request import Request
 from trunkline.server.anthropic import MESSAGES_BODY, read_messages
+from trunkline.server.counting import Reader
 from trunkline.server.openai import CHAT_BODY, COMPLETION_BODY, read_chat, read_completion
 from trunkline.server.responses import RESPONSES_BODY, read_responses
 from trunkline.server.service import Call
 from trunkline.server.sglang import GENERATE_BODY, read_generate
 
-_Reader: TypeAlias = Callable[[Any, str], tuple[dict[str, Any], list[Request]]]
-
 _BODIES = (CHAT_BODY, COMPLETION_BODY, MESSAGES_BODY, RESPONSES_BODY, GENERATE_BODY)
 ANY_BODY = Kind(OBJECT.check, {"anyOf": [body.schema for body in _BODIES]})
 _ANTHROPIC_FIELDS = ("system", "stop_sequences", "output_config", "output_format", "context_management")
-_ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking", "redacted_thinking")
+# How their types end.
+_ANTHROPIC_BLOCKS = (
+    "tool_use",
+    "tool_result",
+    "tool_addition",
+    "tool_removal",
+    "thinking",
+    "document",
+    "search_result",
+    "compaction",
+    "fallback",
+)
+_OPENAI_ROLES = ("developer", "tool", "function")
+_OPENAI_KEYS = ("tool_calls", "function_call", "reasoning_content", "refusal", "function", "custom")
 _ANTHROPIC_CHOICES = ("auto", "any", "tool", "none")
 
 
@@ -30,7 +42,7 @@ def read_any_request(body: Any, call: Call) -> Request:
     return request
 
 
-def _find_reader(body: Mapping[str, Any], headers: Mapping[str, str]) -> _Reader:
+def _find_reader(body: Mapping[str, Any], headers: Mapping[str, str]) -> Reader:
     if body.get("messages") is not None:
         return read_messages if "anthropic-version" in headers or _is_anthropic(body) else read_chat
     if body.get("input") is not None:
@@ -42,13 +54,20 @@ def _find_reader(body: Mapping[str, Any], headers: Mapping[str, str]) -> _Reader
 
 def _is_anthropic(body: Mapping[str, Any]) -> bool:
     """A body that would do for both protocols is taken for OpenAI's."""
+    if any(body.get(name) is not None for name in _ANTHROPIC_FIELDS):
+        return True
+    if any(map(_is_openais, (*_objects(body["messages"]), *_objects(body.get("tools"))))):
+        return False  # though it may have Anthropic's blocks, which chat takes too
     choice = body.get("tool_choice")
-    blocks = (block for message in _objects(body["messages"]) for block in _objects(message.get("content")))
+    block_types = (
+        block.get("type")
+        for message in _objects(body["messages"])
+        for block in _objects(message.get("content"))
+    )
     if (
-        any(body.get(name) is not None for name in _ANTHROPIC_FIELDS)
-        or any("input_schema" in tool for tool in _objects(body.get("tools")))
+        any("input_schema" in tool for tool in _objects(body.get("tools")))
         or (isinstance(choice, dict) and choice.get("type") in _ANTHROPIC_CHOICES)
-        or any(block.get("type") in _ANTHROPIC_BLOCKS for block in blocks)
+        or any(isinstance(kind, str) and kind.endswith(_ANTHROPIC_BLOCKS) for kind in block_types)
     ):
         return True
     # `thinking` is Anthropic's word, but chat takes it too.
@@ -60,6 +79,10 @@ def _is_anthropic(body: Mapping[str, Any]) -> bool:
             for message in _objects(body["messages"])
         )
     )
+
+
+def _is_openais(message_or_tool: Mapping[str, Any]) -> bool:
+    return message_or_tool.get("role") in _OPENAI_ROLES or any(map(message_or_tool.get, _OPENAI_KEYS))
 
 
 def _objects(value: Any) -> Iterator[dict[str, Any]]:

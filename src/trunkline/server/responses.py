@@ -1,41 +1,33 @@
 """OpenAI's Responses route, without stored state, and the fields that it reads."""
 
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 from fastapi import APIRouter, Response
 
 from trunkline.errors import ContextError, RequestError
-from trunkline.frontend.conversation import (
-    MARK_FIELDS,
-    MAX_MESSAGES,
-    MEDIA_PART,
-    TEMPLATE_FIELDS,
-    content_of,
-    read_conversation,
-)
+from trunkline.frontend.conversation import MAX_MESSAGES, TEMPLATE_FIELDS, read_conversation
 from trunkline.frontend.fields import (
     BOOLEAN,
     OBJECT,
     STRING,
-    Kind,
+    TEXT,
     check_free_json,
     converted,
     list_of,
     one_of,
-    record,
     string_or,
-    variant,
 )
 from trunkline.frontend.prepare import Job
 from trunkline.frontend.refusals import request_body
 from trunkline.frontend.request import LENGTH_FIELDS, SHARED_OPTION_FIELDS, Options, Request, read_length
-from trunkline.frontend.tools import ARGUMENTS, HOLDS_SCHEMA, response_format
 from trunkline.server import shapes
+from trunkline.server.counting import count_prompt
 from trunkline.server.exchange import reply
 from trunkline.server.prompt_cache import PROMPT_CACHE_FIELDS, is_prewarm, with_prompt_cache
+from trunkline.server.responses_items import ITEM, STORED, TEXT_OPTIONS, Item, join_items
 from trunkline.server.responses_replies import ResponseWriter
-from trunkline.server.responses_tools import TOOL_CHOICE, TOOLS, Function, read_call
+from trunkline.server.responses_tools import TOOL_CHOICE, TOOLS, Function
 from trunkline.server.service import Authorized
 from trunkline.server.spec import operation
 
@@ -44,51 +36,18 @@ router = APIRouter(tags=["OpenAI"])
 _ECHOED = ("instructions", "max_output_tokens", "metadata", "reasoning", "temperature", "text", "top_p")
 _ECHOED_DEFAULTS = {"parallel_tool_calls": True, "tool_choice": "auto"}
 
-
-def _refuse_state(value: Any, name: str) -> NoReturn:
-    advice = "this server stores no responses, so send the whole conversation as input"
-    raise RequestError(f"{name} is not supported: {advice}", name)
-
-
-def _texts(*types: str, **others: Kind) -> Kind:
-    text = record({"text": STRING, **MARK_FIELDS}, ["text"])
-    return content_of(variant("type", {**dict.fromkeys(["text", *types], text), **others}, default="text"))
-
-
-_CALL_FIELDS = dict.fromkeys(["type", "call_id", "namespace", "name"], STRING)
-_OUTPUT = _texts("input_text", "output_text", input_image=MEDIA_PART, input_file=MEDIA_PART)
-_RESULT = record({"type": STRING, "call_id": STRING, "output": _OUTPUT}, ["call_id", "output"])
-_ITEM = variant(
-    "type",
-    {
-        "message": record(
-            {
-                "role": one_of("system", "developer", "user", "assistant"),
-                "content": _texts("input_text", "output_text"),
-            },
-            ["role", "content"],
-        ),
-        "reasoning": record({"type": STRING, "content": _texts("reasoning_text")}),
-        "function_call": record({**_CALL_FIELDS, "arguments": ARGUMENTS}, ["call_id", "name"]),
-        "custom_tool_call": record({**_CALL_FIELDS, "input": STRING}, ["call_id", "name", "input"]),
-        **dict.fromkeys(["function_call_output", "custom_tool_call_output"], _RESULT),
-        "additional_tools": record({"tools": TOOLS}, ["tools"]),
-        "item_reference": Kind(_refuse_state, None),
-    },
-    default="message",
-)
 RESPONSES_BODY = request_body(
     {
         "model": STRING,
-        **dict.fromkeys(["previous_response_id", "conversation", "prompt"], Kind(_refuse_state, None)),
+        **dict.fromkeys(["previous_response_id", "conversation", "prompt"], STORED),
         "input": string_or(
-            converted(STRING, lambda text: [{"role": "user", "content": [{"text": text}]}]),
-            list_of(_ITEM, 1, MAX_MESSAGES),
+            converted(TEXT, lambda text: [Item([{"role": "user", "content": [{"text": text}]}])]),
+            list_of(ITEM, 1, MAX_MESSAGES),
         ),
-        "instructions": STRING,
+        "instructions": TEXT,
         "tools": TOOLS,
         "tool_choice": TOOL_CHOICE,
-        "text": record({"format": response_format(HOLDS_SCHEMA)}),
+        "text": TEXT_OPTIONS,
         "truncation": one_of("auto", "disabled"),
         "metadata": OBJECT,
         "stream": BOOLEAN,
@@ -121,8 +80,16 @@ async def create_response(call: Authorized) -> Response:
     return reply(call, [job], writer, stream=stream)
 
 
+@router.post("/v1/responses/input_tokens", openapi_extra=operation(shapes.INPUT_TOKENS, RESPONSES_BODY))
+async def count_input_tokens(call: Authorized) -> dict[str, Any]:
+    """The length of the prompt that this body makes, even past the context."""
+    return {"object": "response.input_tokens", "input_tokens": await count_prompt(call, read_responses)}
+
+
 def read_responses(body: Any, tenant: str) -> tuple[dict[str, Any], list[Request]]:
     fields = RESPONSES_BODY.check(body, "")
+    for item in fields["input"]:
+        fields |= {name: fields.get(name, {}) | changes for name, changes in item.settings.items()}
     conversation = read_conversation(
         {
             **fields,
@@ -140,8 +107,11 @@ def read_responses(body: Any, tenant: str) -> tuple[dict[str, Any], list[Request
 
 
 def _functions(fields: Mapping[str, Any]) -> list[Function]:
-    holders = (fields, *fields["input"])
-    return [function for holder in holders for group in holder.get("tools", ()) for function in group]
+    """Those of `tools`, and those that items define. A later definition takes an earlier one's place."""
+    listed = [function for group in fields.get("tools", ()) for function in group]
+    added = {each.definition["name"]: each for item in fields["input"] for each in item.functions}
+    listed = [added.pop(each.definition["name"], each) for each in listed]
+    return [*listed, *added.values()]
 
 
 def _echoed(body: Mapping[str, Any], fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -160,30 +130,9 @@ def _echoed(body: Mapping[str, Any], fields: Mapping[str, Any]) -> dict[str, Any
 
 
 def _translate_input(fields: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Reasoning, text and calls that follow one another are one turn of the assistant's."""
-    messages: list[dict[str, Any]] = []
+    messages = join_items(fields["input"])
     if instructions := fields.get("instructions"):
-        messages.append({"role": "system", "content": [{"text": instructions}], "source": "instructions"})
-    for index, item in enumerate(fields["input"]):
-        source = f"input[{index}]"
-        if "tools" in item:
-            continue
-        if "output" in item:
-            result = {"role": "tool", "tool_call_id": item["call_id"], "content": item["output"]}
-            messages.append({**result, "source": source})
-            continue
-        if item.get("role", "assistant") != "assistant":
-            messages.append({**item, "source": source})
-            continue
-        if not messages or messages[-1]["role"] != "assistant":
-            messages.append({"role": "assistant", "content": [], "tool_calls": [], "source": source})
-        turn = messages[-1]
-        if "call_id" in item:
-            turn["tool_calls"].append(read_call(item))
-        elif "role" in item:
-            turn["content"] += item["content"]
-        elif thought := "".join(part["text"] for part in item.get("content", [])):
-            turn["reasoning_content"] = turn.get("reasoning_content", "") + thought
+        messages.insert(0, {"role": "system", "content": [{"text": instructions}], "source": "instructions"})
     if not messages:
         raise RequestError("input has no message", "input")
     return messages

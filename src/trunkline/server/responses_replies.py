@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trunkline.errors import RequestError, TrunklineError
+from trunkline.frontend.calls import custom_input
 from trunkline.frontend.generation import Generation
 from trunkline.server.blocks import BlockWriter, Events
 from trunkline.server.responses_tools import Function, write_call
@@ -45,7 +46,7 @@ class ResponseWriter(BlockWriter):
         (choice,) = generation.choices
         cut = choice.finish_reason == "length" and not self._prewarm
         output = [self._item(block, index, "completed") for index, block in enumerate(merge(choice.parts))]
-        if cut and output:
+        if cut and output and "call_id" not in output[-1]:  # a call is always whole
             output[-1]["status"] = "incomplete"
         return {
             **self._response,
@@ -59,11 +60,6 @@ class ResponseWriter(BlockWriter):
     def opening(self) -> bytes:
         kinds = ("response.created", "response.in_progress")
         return self._frame({"type": kind, "response": self._response} for kind in kinds)
-
-    def ending(self, generations: Sequence[Generation]) -> bytes:
-        cut = generations[0].choices[0].finish_reason == "length"
-        closing = self._close(self._block, "incomplete" if cut else "completed") if self._block else ()
-        return self._frame(itertools.chain(closing, self._end(generations[0])))
 
     def failure(self, error: TrunklineError) -> bytes:
         code = "invalid_prompt" if isinstance(error, RequestError) else "server_error"
@@ -81,15 +77,17 @@ class ResponseWriter(BlockWriter):
         if block.kind != "call":
             yield self._event("content_part.added", block, part=_content(block))
 
-    def _fill(self, block: Part, new_text: str) -> Events:
-        function = self._functions.get(block.name)
-        if not (function and function.is_custom):  # its input is known only once the arguments are whole
-            yield self._event(f"{_EVENT_STEMS[block.kind]}.delta", block, delta=new_text)
+    def _fill(self, part: Part) -> Events:
+        function = self._functions.get(part.name)
+        if function and function.is_custom:
+            yield self._event("custom_tool_call_input.delta", part, delta=custom_input(_as_call(part)))
+        else:
+            yield self._event(f"{_EVENT_STEMS[part.kind]}.delta", part, delta=part.text)
 
-    def _close(self, block: Part, status: str = "completed") -> Events:
-        done, item = f"{_EVENT_STEMS[block.kind]}.done", self._item(block, self._index, status)
+    def _close(self, block: Part, *, cut: bool) -> Events:
+        item = self._item(block, self._index, "incomplete" if cut else "completed")
+        done = f"{_EVENT_STEMS[block.kind]}.done"
         if "input" in item:
-            yield self._event("custom_tool_call_input.delta", block, delta=item["input"])
             yield self._event("custom_tool_call_input.done", block, input=item["input"])
         elif block.kind == "call":
             yield self._event(done, block, name=item["name"], arguments=block.text)
@@ -121,7 +119,11 @@ class ResponseWriter(BlockWriter):
             return {**item, "type": "message", "role": "assistant", "content": [_content(block)]}
         if block.kind == "reasoning":
             return {**item, "type": "reasoning", "summary": [], "content": [_content(block)]}
-        return item | write_call(Call(block.id, block.name, block.text), self._functions.get(block.name))
+        return item | write_call(_as_call(block), self._functions.get(block.name))
+
+
+def _as_call(part: Part) -> Call:
+    return Call(part.id, part.name, part.text)
 
 
 def _content(block: Part) -> dict[str, Any]:

@@ -1,16 +1,12 @@
 """The tools of OpenAI's Responses route. A model sees each as a function, with its namespace in its name."""
 
-import contextlib
-import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from trunkline.frontend.calls import custom_input
 from trunkline.frontend.fields import STRING, Kind, converted, list_of, one_of, record, string_or, variant
-from trunkline.frontend.tools import FUNCTION_FIELDS, MAX_TOOLS, TOOL_NAME, allowed_tools
-from trunkline.text.calls import Call, dump
-
-# A custom tool takes free text, which templates have no way to write but as an argument.
-_FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+from trunkline.frontend.tools import FUNCTION_FIELDS, MAX_TOOLS, TOOL_NAME, allowed_tools, custom_function
+from trunkline.text.calls import Call
 
 
 class Function(NamedTuple):
@@ -49,9 +45,10 @@ def _check_tool(value: Any, name: str) -> list[Function]:
     return [_as_function(_CALLABLE.check(value, name), name)] if kind in ("function", "custom") else []
 
 
-TOOLS = list_of(Kind(_check_tool, {"anyOf": [_CALLABLE.schema, _TYPED.schema]}), 0, MAX_TOOLS)
+TOOL = Kind(_check_tool, {"anyOf": [_CALLABLE.schema, _TYPED.schema]})
+TOOLS = list_of(TOOL, 0, MAX_TOOLS)
 _NAMED = converted(
-    record({"namespace": STRING, "name": STRING}, ["name"]), lambda it: {"name": _full_name(it)}
+    record({"namespace": STRING, "name": STRING}, ["name"]), lambda it: {"name": full_name(it)}
 )
 TOOL_CHOICE = string_or(
     one_of("none", "auto", "required"),
@@ -62,21 +59,15 @@ TOOL_CHOICE = string_or(
 
 
 def _as_function(tool: Mapping[str, Any], source: str) -> Function:
-    definition = {key: tool[key] for key in FUNCTION_FIELDS if key in tool} | {"name": _full_name(tool)}
+    definition = {key: tool[key] for key in FUNCTION_FIELDS if key in tool} | {"name": full_name(tool)}
     if is_custom := tool.get("type") == "custom":
         grammar = tool.get("format", {}).get("definition")
-        guide = f"\n\nThe input follows this grammar:\n{grammar}" if grammar else ""
-        definition |= {"description": tool.get("description", "") + guide, "parameters": _FREE_TEXT}
+        definition = custom_function(definition["name"], tool.get("description", ""), grammar)
     return Function(definition, source, tool.get("namespace"), is_custom)
 
 
-def _full_name(named: Mapping[str, str]) -> str:
+def full_name(named: Mapping[str, str]) -> str:
     return ".".join(named[key] for key in ("namespace", "name") if named.get(key))
-
-
-def read_call(item: Mapping[str, str]) -> Call:
-    arguments = dump({"input": item["input"]}) if "input" in item else item.get("arguments") or "{}"
-    return Call(item["call_id"], _full_name(item), arguments)
 
 
 def write_call(call: Call, function: Function | None) -> dict[str, str]:
@@ -85,13 +76,5 @@ def write_call(call: Call, function: Function | None) -> dict[str, str]:
     if function and function.namespace:
         item |= {"namespace": function.namespace, "name": call.name.removeprefix(f"{function.namespace}.")}
     if function and function.is_custom:
-        return {**item, "type": "custom_tool_call", "input": _free_text(call.arguments)}
+        return {**item, "type": "custom_tool_call", "input": custom_input(call)}
     return {**item, "type": "function_call", "arguments": call.arguments}
-
-
-def _free_text(arguments: str) -> str:
-    """What a model wrote in another shape goes to the tool as it is, which will say what is wrong."""
-    with contextlib.suppress(ValueError, KeyError, RecursionError):
-        if isinstance(text := json.loads(arguments, strict=False)["input"], str):
-            return text
-    return arguments

@@ -29,7 +29,11 @@ def _with_choices(kind: str, choice: dict[str, Shape]) -> Shape:
     return {
         **{"id": str, "object": kind, "created": int, "model": str},
         "choices": [{"index": int, **choice, "finish_reason": reason, "token_ids?": [int]}],
-        "usage": {**usage, "prompt_tokens_details": _counts("cached_tokens")},
+        "usage": {
+            **usage,
+            "prompt_tokens_details": _counts("cached_tokens"),
+            "completion_tokens_details": _counts("reasoning_tokens"),
+        },
         **_BESIDE_USAGE,
     }
 
@@ -50,7 +54,12 @@ CHAT_COMPLETION = _with_choices(
             "role": "assistant",
             "content": (str, None),
             "reasoning_content?": str,
-            "tool_calls?": [{"id": str, "type": "function", "function": {"name": str, "arguments": str}}],
+            "tool_calls?": [
+                (
+                    {"id": str, "type": "function", "function": {"name": str, "arguments": str}},
+                    {"id": str, "type": "custom", "custom": {"name": str, "input": str}},
+                )
+            ],
         },
         "logprobs": ({"content": [{**_SCORE, "top_logprobs": [_SCORE]}], "refusal": None}, None),
     },
@@ -83,6 +92,7 @@ RESPONSE = {
     **dict.fromkeys(["metadata", "reasoning", "text"], (dict, None)),
     "prompt_cache_options?": {"mode": ("implicit", "explicit"), "ttl": (str, float)},
 }
+INPUT_TOKENS = {"object": "response.input_tokens", "input_tokens": int}
 
 MESSAGE = {
     **{"id": str, "type": "message", "role": "assistant", "model": str},
@@ -93,7 +103,7 @@ MESSAGE = {
             {"type": "tool_use", "id": str, "name": str, "input": dict},
         )
     ],
-    "stop_reason": ("end_turn", "max_tokens", "stop_sequence", "tool_use"),
+    "stop_reason": ("end_turn", "max_tokens", "stop_sequence", "tool_use", "model_context_window_exceeded"),
     "stop_sequence": (str, None),
     "usage": _counts(
         "input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens", "output_tokens"
