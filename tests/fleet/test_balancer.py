@@ -96,3 +96,9 @@ def test_summed_counts_do_not_fall_when_a_replica_stops_or_restarts():
     assert scrape(one=10, other=5) == [15, 15]
     assert scrape(one=12) == [17, 12]
     assert scrape(one=12, other=2) == [19, 14]
+
+
+def test_a_chat_with_half_an_emoji_is_signed_as_its_replica_reads_it():
+    cut, mended = (sign(messages=[user(f"A tool's output {end}")]) for end in ("\ud83d", "\ufffd"))
+    assert cut == mended
+    assert cut.hashes

@@ -58,6 +58,8 @@ CASES = {
         (400, post("/v1/messages", messages=7)),
         (401, post("/v1/messages", {"x-api-key": "wrong"})),
     ],
+    "a count of input": [(200, post("/v1/responses/input_tokens", input="Hi"))],
+    "half an emoji": [(200, chat(messages=[user("Cut \ud83d")]))] * 2,
     "an offer of h2c": [(200, chat(headers=KEY | H2C))],
     "odd bodies": [
         (200, chunked(b'{"prompt": "abc"}')),

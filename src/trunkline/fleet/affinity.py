@@ -8,6 +8,8 @@ import pydantic_core
 import xxhash
 from sortedcontainers import SortedList  # type: ignore[import-untyped]
 
+from trunkline.frontend.surrogates import mend_escapes
+
 BLOCK_BYTES = 16  # of a prompt, for each hash
 HASH_BYTES = 2
 _READ_BYTES = 2**20  # a body's beginning is enough to place it, and takes milliseconds to parse
@@ -28,7 +30,8 @@ class Signature(NamedTuple):
 def sign_body(tenant: str, body: bytes | bytearray) -> Signature:
     """For any protocol's body. One that cannot be read has no hashes: its replica says what is wrong."""
     try:
-        text = body[:_READ_BYTES].decode("utf-8-sig", "ignore")
+        mend_escapes(head := bytearray(body[:_READ_BYTES]))
+        text = head.decode("utf-8-sig", "ignore")
         fields = pydantic_core.from_json(text, allow_partial="trailing-strings")
     except ValueError:
         fields = None
