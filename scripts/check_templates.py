@@ -41,26 +41,32 @@ MARKER = re.compile(
     r"<[|\uff5c][^\s<>'{}]+>|<\w+\|>|\[/?[A-Z_]{4,}\]|\]<\]minimax\[>\[|\uff5cDSML\uff5c"
     r"|</?(?:\w+:)?(?:think|tool_call|tool_response|arg_key|arg_value)>"
 )
-PROPERTIES = {
+PROPERTIES: dict[str, dict[str, Any]] = {
     "path": {"type": "string"},
     "text": {"type": "string"},
     "zip": {"type": "string"},
     "count": {"type": "integer"},
     "force": {"type": "boolean"},
     "tags": {"type": "array", "items": {"type": "string"}},
-    "owner": {"type": "object", "properties": {"name": {"type": "string"}, "id": {"type": "number"}}},
+    "owner": {
+        "type": "object",
+        "properties": {"name": {"type": "string"}, "id": {"type": "number"}},
+        "additionalProperties": {"type": "string"},
+    },
 }
 PARAMETERS = {
     "type": "object",
     "properties": {key: {**schema, "description": key} for key, schema in PROPERTIES.items()},
     "required": ["path"],
 }
-TOOLS = [{"type": "function", "function": {"name": "save", "description": "Saves.", "parameters": PARAMETERS}}]
+TOOLS: list[dict[str, Any]] = [
+    {"type": "function", "function": {"name": "save", "description": "Saves.", "parameters": PARAMETERS}}
+]
 ARGUMENTS = [
     {"path": "a.txt", "zip": "90210", "count": 3, "force": True, "tags": ["x", "7"], "owner": {"id": 1.5}},
-    {"path": "b.txt", "text": "  two\nlines, (é) <b> {c} [d]"},
+    {"path": "b.txt", "text": "  two\nlines, (a) <b> {c} [d]"},
 ]
-QUOTED = {"path": "c.txt", "text": "say \"hi\", it's <parameter>x</parameter>\n<more/> </tool_call> so"}
+QUOTED = {"path": "c.txt", "text": 'say "hi", it\'s <parameter>x</parameter>\n<more/> </tool_call> é'}
 THOUGHT = "I should save it."
 USER = {"role": "user", "content": "Save it."}
 
@@ -83,7 +89,9 @@ def calling(arguments: list[Any], turn: int = 0, **fields: Any) -> dict[str, Any
 
 
 def results_of(message: dict[str, Any]) -> list[dict[str, Any]]:
-    return [{"role": "tool", "tool_call_id": call["id"], "content": "Saved."} for call in message["tool_calls"]]
+    return [
+        {"role": "tool", "tool_call_id": call["id"], "content": "Saved."} for call in message["tool_calls"]
+    ]
 
 
 def as_sent(message: dict[str, Any]) -> dict[str, Any]:
@@ -101,10 +109,11 @@ class Trial:
         vocabulary = Tokenizer(models.BPE({piece: token for token, piece in enumerate(pieces)}, []))
         vocabulary.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         vocabulary.decoder = decoders.ByteLevel()
-        vocabulary.add_special_tokens([*SPECIAL.values(), *sorted(set(MARKER.findall(source)))])
+        markers = {each for found in MARKER.findall(source) for each in (found, found.replace("</", "<"))}
+        vocabulary.add_special_tokens([*SPECIAL.values(), *sorted(markers)])
         vocabulary.save(str(folder / "tokenizer.json"))
         (folder / "tokenizer_config.json").write_text(json.dumps({**SPECIAL, "chat_template": source}))
-        self.eos, size = vocabulary.token_to_id(SPECIAL["eos_token"]), vocabulary.get_vocab_size()
+        self.eos, size = vocabulary.get_vocab()[SPECIAL["eos_token"]], vocabulary.get_vocab_size()
         self.info = EngineInfo("", "", 2**20, 0, 16, 2**20, vocab_size=size, eos_tokens=frozenset({self.eos}))
         self.folder, self.tokenizer = folder, load_tokenizer(folder, required=True)
         self.template = load_template(folder, None)
@@ -117,12 +126,17 @@ class Trial:
             heads = sorted("".join("".join(head).split()) for head in (form.head, *form.other_heads))
             return "".join("".join(form.opening).split()), heads
 
-        return next(name for name, form in CALL_FORMATS.items() if key(form) == key(self.template.dialect.calls))
+        return next(
+            name for name, form in CALL_FORMATS.items() if key(form) == key(self.template.dialect.calls)
+        )
 
     def prepare(self, messages: list[Any], **body: Any) -> Job:
         body = {"messages": list(map(as_sent, messages)), "tools": TOOLS, "enable_thinking": True, **body}
         _, (request,) = read_chat(body, "")
         return self.preparer.prepare(request)
+
+    def encode(self, text: str) -> "array[int]":
+        return self.tokenizer.encode(text, add_special_tokens=False)
 
     def own_rendering(self, messages: list[Any], *, goes_on: bool) -> str:
         """The template's, with no help of ours. Empty if it refuses."""
@@ -141,15 +155,18 @@ class Trial:
         first, last = [*form.opening, *form.head][0], ["}", *form.tail, *form.closing][-1].strip()
         start = text.find(first.rstrip().replace("{name}", "save").partition("{i")[0])
         if start >= 0 and arguments[0]["path"] in text and last in text:
-            return text[start : text.rindex(last) + len(last)], True
-        calls = [Call(call["id"], "save", dump(call["function"]["arguments"])) for call in message["tool_calls"]]
+            written = text[start : text.rindex(last) + len(last)]
+            return re.sub(r', "id": "call\d+"', "", written), True  # models leave that out
+        calls = [
+            Call(call["id"], "save", dump(call["function"]["arguments"])) for call in message["tool_calls"]
+        ]
         return write_calls(calls, form), False
 
     def reply(self, job: Job, answer: str) -> "array[int]":
         form, start = job.syntax.reasoning, job.syntax.start
         if form and start in ("open", "reasoning"):
             answer = form.opener * (start == "open") + THOUGHT + form.closer + form.next_message + answer
-        return self.tokenizer.encode(answer, add_special_tokens=False) + array("i", [self.eos])
+        return self.encode(answer) + array("i", [self.eos])
 
     def parse(self, job: Job, tokens: "array[int]") -> dict[str, Any]:
         choice = Choice(self.tokenizer, job)
@@ -176,7 +193,7 @@ class Trial:
         job, prompt = self.prepare([USER]), self.own_rendering([USER], goes_on=True)
         whole = self.own_rendering([USER, answer], goes_on=False)
         if THOUGHT in whole and whole.startswith(prompt):
-            tokens = self.tokenizer.encode(whole[len(prompt) : whole.rindex("Done.") + 5], add_special_tokens=False)
+            tokens = self.encode(whole[len(prompt) : whole.rindex("Done.")] + "Done.")
             expect(self.parse(job, tokens + array("i", [self.eos])), answer)
 
     def check_grammar(self) -> None:
@@ -205,12 +222,16 @@ class Trial:
             later = [*messages, message, *results_of(message)]
             written, following = job.submit.prompt + reply[:-1], self.prepare(later).submit.prompt
             expect(self.tokenizer.decode(following).count("Saved."), turn + 1)
-            lost = self.tokenizer.decode(written[common_length(written, following) :])
-            own = self.own_rendering(messages, goes_on=True) + self.tokenizer.decode(reply[:-1])
-            own_following = self.own_rendering(later, goes_on=True)
-            kept = common_length(*(array("i", map(ord, text)) for text in (own, own_following)))
-            if len(lost) > len(own) - kept:
-                raise MismatchError(f"turn {turn + 1} loses {lost[:80]!r}, and the template only {own[kept:][:80]!r}")
+            own, own_following = (
+                self.encode(self.own_rendering(each, goes_on=True)) for each in (messages, later)
+            )
+            own += reply[:-1]
+            lost, own_lost = (
+                written[common_length(written, following) :],
+                own[common_length(own, own_following) :],
+            )
+            if len(lost) > len(own_lost):
+                raise MismatchError(f"turn {turn + 1} loses {self.tokenizer.decode(lost)[:80]!r}")
             messages = later
 
     def check_histories(self) -> None:
@@ -265,7 +286,9 @@ def main(folder: Path) -> None:
             writes_calls = trial.written_calls(job, ARGUMENTS[:1])[1]
             counts["write calls in a format that we know"] += writes_calls
             reasoning = job.syntax.reasoning.opener.strip() if job.syntax.reasoning else "no reasoning"
-            print(f"{path.stem}: {trial.format_name}{'' if writes_calls else ' (written by us)'}, {reasoning}")
+            print(
+                f"{path.stem}: {trial.format_name}{'' if writes_calls else ' (written by us)'}, {reasoning}"
+            )
             for name, check in checks.items():
                 try:
                     check(trial)

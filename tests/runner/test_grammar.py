@@ -6,7 +6,7 @@ from array import array
 import numpy as np
 import pytest
 
-from tests.text.families import MARKERS, NOTE, TEMPLATES, THINKING, TOOLS, WEATHER
+from tests.text.families import HARMONY, HARMONY_MARKERS, MARKERS, NOTE, TEMPLATES, THINKING, TOOLS, WEATHER
 from tests.text.vocabulary import EOS, save_byte_tokenizer
 from trunkline.errors import GrammarError, RequestError
 from trunkline.frontend.generation import Choice
@@ -14,7 +14,8 @@ from trunkline.frontend.prepare import Preparer
 from trunkline.messages import EngineInfo, Generated
 from trunkline.runner.matching import Matchers, load_vocabulary
 from trunkline.server.openai import read_chat
-from trunkline.text.calls import Call
+from trunkline.text.calls import Call, dump
+from trunkline.text.formats.writing import write_calls
 from trunkline.text.reply import merge
 from trunkline.text.template import load_template
 from trunkline.text.tokenizer import load_tokenizer
@@ -29,7 +30,8 @@ SCHEMA = {
 class Rig:
     def __init__(self, folder, template, special=True, **body):
         backend = save_byte_tokenizer(folder, template=template)
-        backend.add_special_tokens(MARKERS if special else [])
+        markers = MARKERS + HARMONY_MARKERS
+        backend.add_special_tokens(markers) if special else backend.add_tokens(markers * (special is None))
         backend.save(str(folder / "tokenizer.json"))
         self.tokenizer = load_tokenizer(folder, required=True)
         _, (request,) = read_chat({"messages": [{"role": "user", "content": "?"}], **body}, "")
@@ -44,13 +46,16 @@ class Rig:
     def encode(self, text):
         return self.tokenizer.encode(text, add_special_tokens=False).tolist()
 
+    def write(self, name, /, **arguments):
+        return write_calls([Call("123456789", name, dump(arguments))], self.job.syntax.calls)
+
     def accepts(self, text):
         tokens = [*self.encode(text), EOS]
         return all(token in self.allowed(tokens[:index]) for index, token in enumerate(tokens))
 
-    def walk(self, seed):
-        random, output = np.random.default_rng(seed), []
-        while EOS not in output:
+    def walk(self, seed, output=()):
+        random, output = np.random.default_rng(seed), list(output)
+        while self.job.submit.sampling.stop_tokens.isdisjoint(output):
             output.append(int(random.choice(self.allowed(output))))
         choice = Choice(self.tokenizer, self.job)
         choice.add(Generated(0, 0, output, None, "stop"))
@@ -64,7 +69,7 @@ def assert_fits_weather(arguments):
     assert not arguments
 
 
-@pytest.mark.parametrize("special", [True, False])
+@pytest.mark.parametrize("special", [True, False, None], ids=["special", "spelled", "added"])
 @pytest.mark.parametrize("family", TEMPLATES)
 def test_a_forced_call_ends_and_fits_its_schema_in_any_template(tmp_path, family, special):
     rig = Rig(tmp_path, TEMPLATES[family], special, tools=TOOLS[:1], tool_choice="required")
@@ -92,11 +97,13 @@ def test_reasoning_is_free_and_the_answer_is_not(tmp_path, special):
 
 
 @pytest.mark.parametrize("special", [True, False])
-@pytest.mark.parametrize("family", ["hermes", "llama", "mistral", "python"])
+@pytest.mark.parametrize("family", [*TEMPLATES, pytest.param(HARMONY, id="harmony")])
 def test_a_strict_tool_binds_its_calls_and_leaves_text_free(tmp_path, family, special):
-    rig = Rig(tmp_path, TEMPLATES[family], special, tools=[{"function": WEATHER | {"strict": True}}])
-    call = rig.job.syntax.calls.write([Call("", "get-weather", '{"city": "Oslo"}')])
-    assert rig.accepts("It < rains [a lot].")
+    rig = Rig(
+        tmp_path, TEMPLATES.get(family, family), special, tools=[{"function": WEATHER | {"strict": True}}]
+    )
+    call = rig.write("get-weather", city="Oslo")
+    assert rig.accepts("<|channel|>final<|message|>" * (family == HARMONY) + "It < rains [a lot].")
     assert rig.accepts(call)
     assert not rig.accepts(call.replace("Oslo", "Rome"))
 

@@ -7,6 +7,7 @@ from openai.types.chat import ChatCompletion
 from tests.server.actor import ARGUMENTS, LINE, REASONING
 from tests.server.support import cached, wait_until
 from tests.text.families import TOOLS, WEATHER
+from tests.text.vocabulary import TURN
 
 ASK = {"role": "user", "content": "Weather?"}
 SPOKEN = [("get-weather", ARGUMENTS[0]), ("note", ARGUMENTS[1])]
@@ -87,13 +88,54 @@ def test_tool_choice_none_makes_no_call_and_keeps_the_prompt(actor):
     assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.prompt_tokens - 1
 
 
-def test_without_tools_reasoning_is_set_apart_only_on_request(actor):
+def test_reasoning_is_set_apart_unless_the_request_wants_its_tags(actor):
     def answer(**body):
-        return actor.chat([ASK], max_tokens=7, skip_special_tokens=False, **body)["choices"][0]["message"]
+        return actor.chat([ASK], max_tokens=7, **body)["choices"][0]["message"]
 
-    assert answer() == {"role": "assistant", "content": f"<think>\n{REASONING}\n</think>\n\n{LINE}\n"}
-    assert answer(separate_reasoning=True)["reasoning_content"] == REASONING
-    assert answer(reasoning_effort="none")["content"].startswith(LINE)
+    assert answer() == {"role": "assistant", "content": f"{LINE}\n", "reasoning_content": REASONING}
+    assert answer(separate_reasoning=False)["content"] == f"<think>\n{REASONING}\n</think>\n\n{LINE}\n"
+    for off in ({"reasoning_effort": "none"}, {"enable_thinking": False}):
+        assert actor.post("/detokenize", **actor.post("/tokenize", messages=[ASK], **off))["prompt"].endswith(
+            "</think>\n\n"
+        )
+
+
+def test_reasoning_ends_at_its_budget_on_every_route(actor):
+    body = {"messages": [ASK], "max_tokens": 6, "temperature": 0}
+    message = actor.post("/v1/chat/completions", reasoning_budget=2, **body)["choices"][0]["message"]
+    assert (message["reasoning_content"], message["content"]) == ("I should", f"{LINE}\n")
+    blocks = actor.post("/v1/messages", thinking={"type": "enabled", "budget_tokens": 2}, **body)["content"]
+    assert [block.get("thinking") or block["text"] for block in blocks] == ["I should", f"{LINE}\n"]
+
+
+@pytest.mark.parametrize(
+    ("stop", "reasoning", "content", "calls"),
+    [
+        ("look", REASONING, LINE, 2),
+        ("Oslo", REASONING, LINE, 2),
+        (" mom", REASONING, "One", 0),
+        ("</think>", f"{REASONING}\n", "", 0),
+    ],
+)
+def test_a_stop_applies_to_the_answer_unless_it_spells_a_marker(actor, stop, reasoning, content, calls):
+    message = actor.chat([ASK], tools=TOOLS, max_tokens=40, stop=[stop])["choices"][0]["message"]
+    assert (message["reasoning_content"], message["content"]) == (reasoning, content)
+    assert len(message.get("tool_calls", ())) == calls
+
+
+@pytest.mark.parametrize("stop", ["<|turn|>", "<|turn|><|turn|>"])
+def test_a_stop_string_that_spells_a_hidden_token_stops(server, stop):
+    body = {"max_tokens": 9, "logit_bias": {TURN: 100}, "stop": stop}
+    for reply in (server.chat([ASK], **body), server.complete("a", **body)):
+        assert reply["choices"][0]["finish_reason"] == "stop"
+        assert reply["usage"]["completion_tokens"] == stop.count("<")
+    assert server.complete("a", **body | {"stop": "<|turn|>user"})["choices"][0]["text"] == ""
+
+
+def test_a_call_that_the_length_cuts_off_is_text(actor):
+    (choice,) = actor.chat([ASK], tools=TOOLS, max_tokens=9)["choices"]
+    assert (choice["finish_reason"], choice["message"].get("tool_calls")) == ("length", None)
+    assert choice["message"]["content"] == f'{LINE}\n<tool_call>\n{{"name": "get-weather", "arguments": {{"ci'
 
 
 def test_every_choice_follows_the_schema(server):

@@ -34,7 +34,68 @@ _KEYWORDS = (
     "{% for key, value in c.function.arguments.items() %}"
     "{{ key }}={{ value | tojson }}{{ ', ' if not loop.last }}{% endfor %}"
 )
+_VALUE = "{{ value if value is string else value | tojson }}"
+_GEMMA_VALUE = (
+    "{% macro show(v) %}{% if v is string %}<|\"|>{{ v }}<|\"|>{% elif v is mapping %}{{ '{' }}"
+    "{% for key, item in v | dictsort %}{{ key }}:{{ show(item) }}{{ ',' if not loop.last }}"
+    "{% endfor %}{{ '}' }}"
+    "{% elif v is sequence %}[{% for item in v %}{{ show(item) }}{{ ',' if not loop.last }}{% endfor %}]"
+    "{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"
+)
+
+
+def _arguments(argument):
+    return "{% for key, value in c.function.arguments.items() %}" + argument + "{% endfor %}"
+
+
+def _deepseek(text):
+    return text.replace("|", "\uff5c").replace("_", "\u2581")
+
+
 TEMPLATES = {
+    "gemma 4": _template(
+        _each(f"<|tool_call>call:{_NAME}{{{{ show(c.function.arguments) }}}}<tool_call|>"), _GEMMA_VALUE
+    ),
+    "glm": _template(
+        _each(
+            f"<tool_call>{_NAME}\n"
+            + _arguments(f"<arg_key>{{{{ key }}}}</arg_key>\n<arg_value>{_VALUE}</arg_value>\n")
+            + "</tool_call>",
+            "\\n",
+        )
+    ),
+    "deepseek": _template(
+        _deepseek("<|tool_calls_begin|>")
+        + _each(
+            _deepseek("<|tool_call_begin|>")
+            + _NAME
+            + _deepseek("<|tool_sep|>")
+            + _JSON
+            + _deepseek("<|tool_call_end|>")
+        )
+        + _deepseek("<|tool_calls_end|>"),
+        listing="",
+    ),
+    "kimi": _template(
+        "<|tool_calls_section_begin|>"
+        + _each(f"<|tool_call_begin|>{{{{ c.id }}}}<|tool_call_argument_begin|>{_JSON}<|tool_call_end|>")
+        + "<|tool_calls_section_end|>"
+    ),
+    "minimax": _template(
+        "<minimax:tool_call>\n"
+        + _each(
+            f'<invoke name="{_NAME}">'
+            + _arguments(f'<parameter name="{{{{ key }}}}">{_VALUE}</parameter>')
+            + "</invoke>"
+        )
+        + "</minimax:tool_call>"
+    ),
+    "granite": _template(
+        "", listing="{% if tools %}Answer with <|tool_call|> and JSON: {{ tools | tojson }}{% endif %}"
+    ),
+    "nemotron": _template(
+        "<TOOLCALL>[" + _each(f'{{"name": "{_NAME}", "arguments": {_JSON}}}', ", ") + "]</TOOLCALL>"
+    ),
     "hermes": _template(_HERMES_CALLS),
     "llama": _template(
         "{% if m.tool_calls | length > 1 %}{{ raise_exception('one') }}{% endif %}"
@@ -71,8 +132,30 @@ THINKING = (
     "{% if add_generation_prompt %}<|turn|>assistant\n"
     "{{ '<think>\\n\\n</think>\\n\\n' if enable_thinking is false }}{% endif %}"
 )
+# As gpt-oss's: each part of a turn is a message, which holds one call at most and names a result by the last.
+HARMONY = (
+    "<|start|>system<|message|>Effort: {{ reasoning_effort | default('medium') }}{{ tools | tojson }}<|end|>"
+    "{% set last = namespace(name='') %}{% for m in messages %}"
+    "{% if m.thinking and m.tool_calls %}{{ raise_exception('both') if m.content }}"
+    "<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>{% endif %}"
+    "{% if m.tool_calls %}{% set c = m.tool_calls[0] %}{% set last.name = c.function.name %}"
+    f"<|start|>assistant to=functions.{_NAME}<|channel|>commentary json<|message|>{_JSON}<|call|>"
+    "{% elif m.role == 'assistant' %}<|start|>assistant<|channel|>final<|message|>{{ m.content }}<|end|>"
+    "{% else %}<|start|>{{ 'functions.' + last.name if m.role == 'tool' else m.role }}"
+    "<|message|>{{ m.content }}<|end|>{% endif %}{% endfor %}"
+    "{{ '<|start|>assistant' if add_generation_prompt }}"
+)
+HARMONY_MARKERS = ["<|start|>", "<|channel|>", "<|message|>", "<|constrain|>", "<|end|>", "<|call|>"]
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"]
-MARKERS += ["<|tool_call_start|>", "<|tool_call_end|>"]
+MARKERS += [
+    "<|tool_call_start|>",
+    "<|tool_call_end|>",
+    "<|tool_call>",
+    "<tool_call|>",
+    '<|"|>',
+    "<arg_value>",
+    "</arg_value>",
+]
 
 WEATHER = {
     "name": "get-weather",

@@ -132,9 +132,9 @@ def test_no_text_passes_for_a_mark(model_of):
     model = model_of(TEMPLATES["xml"] + "{{ opening }}")
     marked = model.template.markup.mark("<|turn|>")
     escaped = say("assistant", "", tool_calls=[Call("1", "f", json.dumps({"a": marked}))])
-    for chat in (Chat([say("user", "a")], {"opening": marked}), Chat([say("user", "a"), escaped])):
-        with pytest.raises(RequestError):
-            model.encode(chat)
+    with pytest.raises(RequestError):
+        model.encode(Chat([say("user", "a")], {"opening": marked}))
+    assert "<parameter=a>\n\ufffd|turn|>" in model.read(Chat([say("user", "a"), escaped]))
     private = Chat([say("user", "\U0010fffd\0\\ud800|turn|><|turn|>")])
     assert model.read(private) == model.unguarded.render(private)
 

@@ -93,7 +93,8 @@ class Choice:
     def _read_token(self, token: int) -> None:
         if self._detokenizer.hides(token):
             spelling = self._tokenizer.token_bytes(token).decode()
-            self._keep(self._parser.add(self._markup_scanner.add(spelling, is_shown=False)))
+            is_shown = self._parser.is_in_call  # or an argument would silently lose it
+            self._keep(self._parser.add(self._markup_scanner.add(spelling, is_shown=is_shown)))
         elif text := self._detokenizer.add(token):
             self._read(text.removeprefix(" ") if self._drops_space else text)
             self._drops_space = False

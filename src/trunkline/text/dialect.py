@@ -12,7 +12,7 @@ from trunkline.text.calls import Call
 from trunkline.text.chat import Chat, Message, Tool
 from trunkline.text.efforts import Efforts
 from trunkline.text.formats.description import ReasoningFormat, literal_start
-from trunkline.text.formats.recognition import PROBE_CALLS, PROBE_REASONING, recognize_reasoning
+from trunkline.text.formats.recognition import PROBE_CALLS, PROBE_REASONING, recognize_reasoning, tag_pairs
 from trunkline.text.history import RESULT_MARKERS, History
 from trunkline.text.layout import common_characters
 from trunkline.text.markup import Markup
@@ -33,7 +33,10 @@ class Dialect:
             self._can = replace(self._can, lists_tools=True)
         self.calls = self._can.calls
         self._efforts = Efforts(lambda variables: self._try([USER], variables=variables), renderer.source)
-        self.reasoning_formats = self._find_reasoning_formats()
+        named = self._find_reasoning_formats()
+        # A model may reason all the same if its vocabulary has the markers, but nothing should invite it to.
+        self.invites_reasoning = bool(named)
+        self.reasoning_formats = named or tag_pairs("\0".join(sorted(markup.reasoning)))
         asked, answered = (self._try([SYSTEM, USER, *rest]) for rest in ([], [ANSWER, LATER]))
         self.rewrites_turns = not answered.startswith(asked)
         # Gemma 4's ends the turn after results, if their call came with text, and opens no other.
@@ -101,8 +104,7 @@ class Dialect:
         loop = probes.tool_loop(PROBE_CALLS[:1], reasoning_content=PROBE_REASONING)
         chats: list[list[Message]] = [[USER], [USER, answer], [USER, *loop]]
         renderings = "\0".join(self._try(chat, variables={"enable_thinking": True}) for chat in chats)
-        literals = "\0".join(self._renderer.literals)
-        return recognize_reasoning(renderings, literals, sorted(self._markup.reasoning))
+        return recognize_reasoning(renderings, "\0".join(self._renderer.literals))
 
     @cached_property
     def _own_markers(self) -> frozenset[str]:

@@ -7,12 +7,12 @@ import hashlib
 import re
 import secrets
 from collections.abc import Iterator, Sequence
-from itertools import count
+from itertools import count, takewhile
 from typing import Any
 
 from trunkline.text.calls import Call, dump, read_arguments
 from trunkline.text.chat import Chat, Message
-from trunkline.text.formats.description import JSON, ReasoningFormat
+from trunkline.text.formats.description import ReasoningFormat
 from trunkline.text.formats.table import HERMES
 from trunkline.text.formats.writing import write_calls
 from trunkline.text.markup import Markup
@@ -42,7 +42,9 @@ class History:
         self._marked_calls = can.calls.with_markers(markup.mark)
         self._arguments: list[str] = []
         self._call_numbers = count()
-        self._ids: dict[str, str] = {}  # the template's, by the client's, for the calls that await results
+        self._awaited: dict[
+            str, list[str]
+        ] = {}  # calls without a result: the template's ids, by the client's
 
     def translate(self) -> list[Message]:
         messages = self._join(self._translate(self._with_guide()))
@@ -84,12 +86,15 @@ class History:
         for index, message in enumerate(messages):
             role, content = message["role"], message["content"]
             leading = leading and role == "system"
-            if role in ("user", "assistant"):
-                self._ids, unwritten = {}, []
-            if role == "system" and not (can.takes_later_system if index else leading):
+            if self._ends_results(messages, index):
+                self._awaited, unwritten = {}, []
+            has_place = can.takes_later_system and (can.takes_system_among_results or not self._awaited)
+            if role == "system" and not (has_place if index else leading):
                 yield {"role": "system" if leading else "user", "content": content}, True
-            elif role == "tool" and can.takes_results and message["tool_call_id"] in self._ids:
-                given = self._ids[message["tool_call_id"]]
+            elif role == "tool" and can.takes_results and message["tool_call_id"] in self._awaited:
+                given, *others = self._awaited.pop(message["tool_call_id"])
+                if others:
+                    self._awaited[message["tool_call_id"]] = others
                 if own := next((each for each in unwritten if each["tool_calls"][0]["id"] == given), None):
                     unwritten.remove(own)
                     yield own, False
@@ -100,18 +105,33 @@ class History:
                 result = f"\n{content}\n".join(map(self._markup.mark, RESULT_MARKERS))
                 yield {"role": "user", "content": result}, True
             elif "tool_calls" in message:
-                first, *unwritten = self._translate_calls(message, _results_after(messages, index))
+                first, *unwritten = self._translate_calls(message, self._results_after(messages, index))
                 yield first, False
             else:
                 yield message, False
+
+    def _ends_results(self, messages: Sequence[Message], index: int) -> bool:
+        """A system message can join a result, but not a call."""
+        role = messages[index]["role"]
+        if role == "system":
+            return "tool_calls" in messages[index - 1] and not self._can.takes_system_among_results
+        return role in ("user", "assistant")
+
+    def _results_after(self, messages: Sequence[Message], index: int) -> list[str]:
+        """Their ids."""
+        places = takewhile(
+            lambda place: not self._ends_results(messages, place), range(index + 1, len(messages))
+        )
+        return [messages[place]["tool_call_id"] for place in places if messages[place]["role"] == "tool"]
 
     def _translate_calls(self, message: Message, results: list[str]) -> list[Message]:
         """Where a message has room for one call, each further one comes in a message of its own."""
         can, given = self._can, message["tool_calls"]
         rest = {key: value for key, value in message.items() if key != "tool_calls"}
         calls = [call._replace(id=self._new_id(call)) for call in given]
-        self._ids = {theirs.id: ours.id for theirs, ours in zip(given, calls, strict=True)}
-        is_answered = not self._ids.keys().isdisjoint(results)
+        for theirs, ours in zip(given, calls, strict=True):  # some clients give every call the same id
+            self._awaited.setdefault(theirs.id, []).append(ours.id)
+        is_answered = not self._awaited.keys().isdisjoint(results)
         if not can.writes_calls or not (is_answered or can.takes_unanswered_call):
             gap = "\n" if message["content"] and can.calls.head == HERMES.head else ""
             return [{**rest, "content": message["content"] + gap + write_calls(calls, self._marked_calls)}]
@@ -121,7 +141,9 @@ class History:
         if can.calls.between is not None:
             return [{**rest, "tool_calls": written}]
         # Such a template takes a result for the last call's, so the first to be answered goes first.
-        first_id = next((self._ids[result] for result in results if result in self._ids), calls[0].id)
+        first_id = next(
+            (self._awaited[result][0] for result in results if result in self._awaited), calls[0].id
+        )
         written.sort(key=lambda call: call["id"] != first_id)
         others = ({"role": "assistant", "content": "", "tool_calls": [call]} for call in written[1:])
         return [{**rest, "tool_calls": written[:1]}, *others]
@@ -130,7 +152,7 @@ class History:
         arguments: Any = {_STAND_IN: len(self._arguments)}
         if self._can.takes_arguments_as_text:
             arguments = call.arguments
-        elif self._can.calls.arguments == JSON:
+        elif self._can.calls.arguments.is_json:
             self._arguments.append(call.arguments)
         else:
             arguments = read_arguments(call.arguments)
@@ -176,14 +198,3 @@ class History:
         if not (content or "tool_calls" in message or self._can.takes_empty_answer):
             content = " "
         return {**message, "content": content}
-
-
-def _results_after(messages: Sequence[Message], index: int) -> list[str]:
-    """The ids of those that come before anyone speaks again."""
-    ids = []
-    for place in range(index + 1, len(messages)):
-        if messages[place]["role"] in ("user", "assistant"):
-            break
-        if messages[place]["role"] == "tool":
-            ids.append(messages[place]["tool_call_id"])
-    return ids

@@ -16,23 +16,23 @@ _ROLES = frozenset({"system", "user", "assistant", "tool"})
 _WORD = re.compile(r"[^\W\d_]+")
 _SIGN = re.compile(r"\W")
 _BRACKETED = re.compile(r"[^\w\s].*[^\W\d_].*[^\w\s]")
+_ENCLOSED = re.compile(r"[<\[\]\uff5c].{2,}[>\[\]\uff5c]")
 _BARRED = re.compile(r"<[|\uff5c].*[|\uff5c]>")
 _REASONING = re.compile("think|thought|reason", re.IGNORECASE)
 _PLACEHOLDER = re.compile(r"[{%]")
 
 
 class Markup:
-    def __init__(
-        self, added: Mapping[str, bool], literals: Sequence[str] = (), ours: Collection[str] = ()
-    ) -> None:
+    def __init__(self, added: Mapping[str, bool], literals: Sequence[str] = (), ours: str = "") -> None:
         """`added` has a vocabulary's added tokens, and whether each is special.
 
-        `literals` are the strings in a template's source, and `ours` what we write on its behalf.
+        `literals` are the strings in a template's source, and `ours` has what we write on its behalf.
         """
         special = {token for token in added if added[token] and token.strip() and token not in _ROLES}
         # Of the others, some are markup, as Qwen's <tool_call>, and some are words, as Gemma's <table>.
         bracketed = set(filter(_BRACKETED.fullmatch, added)) - special
-        candidates = special | bracketed
+        own = {token for token in added if _ENCLOSED.fullmatch(token) and token in ours}
+        candidates = special | bracketed | own
         source = "\0".join(literals)
         written = {found[0] for found in Words(candidates).find(source)}
         pieces = _Pieces(source, written)
@@ -40,7 +40,7 @@ class Markup:
             token for token in candidates if pieces.spell(token) and (token in special or pieces.begin(token))
         )
         self.reasoning = frozenset(filter(_REASONING.search, candidates))
-        known = written | self.composable | self.reasoning | candidates.intersection(ours)
+        known = written | self.composable | self.reasoning | own
         # A model can write these in a reply's text, and they have no part in its chats' structure.
         self.idle = frozenset(filter(_BARRED.fullmatch, bracketed)) - known
         self.writable = frozenset(known | self.idle)

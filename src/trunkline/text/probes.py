@@ -38,6 +38,7 @@ class Abilities:
     takes_results: bool = False
     takes_system: bool = False
     takes_later_system: bool = False
+    takes_system_among_results: bool = False
     loses_system_in_loops: bool = (
         False  # Mistral's older templates show it only if the user has the last word
     )
@@ -53,6 +54,7 @@ class Abilities:
         return replace(
             self,
             takes_later_system=False,
+            takes_system_among_results=False,
             takes_repeats=False,
             takes_assistant_first=False,
             takes_empty_answer=False,
@@ -95,6 +97,9 @@ def find_abilities(render: Try, source: str) -> Abilities:
         takes_system="probe-0" in render([SYSTEM, USER], ()),
         takes_later_system=bool(
             re.search("probe-2.*probe-3.*probe-4", render([USER, ANSWER, _REMINDER, LATER], ()), re.DOTALL)
+        ),
+        takes_system_among_results=bool(
+            re.search("probe-3.*probe-result", render([USER, loop[0], _REMINDER, loop[1]], TOOLS), re.DOTALL)
         ),
         loses_system_in_loops=takes_results and "probe-0" not in render([SYSTEM, USER, *loop], TOOLS),
         takes_repeats=bool(render([USER, LATER], ())),

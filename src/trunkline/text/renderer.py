@@ -1,5 +1,6 @@
 """Gives a chat to one template as it is, with the variables that transformers would give it."""
 
+import contextlib
 import secrets
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +14,9 @@ _RESERVED_VARIABLES = frozenset(
     {"messages", "tools", "documents", "conversations", "chat_template", "return_assistant_tokens_mask"}
     | {"add_generation_prompt", "continue_final_message"}
 )
+_REASONING_NAMES = ("reasoning_content", "reasoning", "thinking")  # templates differ in which they read
 _END_OF_FINAL = secrets.token_hex(8)
+_PLAIN_CHAT = Chat([{"role": role, "content": "?"} for role in ("user", "assistant", "user")])
 
 
 class TemplateRefusalError(RequestError):
@@ -27,6 +30,14 @@ class Renderer:
         self._special_tokens = {name: markup.mark(token) for name, token in special_tokens.items()}
         self._program = None if source is None else Program(source, markup.mark)
         self.literals = self._program.literals if self._program else []
+        # Some templates fail without a list of tools, or on an answer without reasoning. Empty ones will do.
+        self._fills_blanks = False
+        self._fills_blanks = not self._takes(_PLAIN_CHAT)
+
+    def _takes(self, chat: Chat) -> bool:
+        with contextlib.suppress(RequestError):
+            return bool(self._run(chat))
+        return False
 
     def render(self, chat: Chat) -> str:
         """With the control tokens that the template writes marked."""
@@ -72,22 +83,22 @@ class Renderer:
         return _cut_after_final(text, chat.messages[-1]) if chat.continue_final_message else text
 
     def _variables(self, chat: Chat) -> dict[str, Any]:
-        messages = [
-            {**dict.fromkeys(["thinking", "reasoning"], message["reasoning_content"]), **message}
-            if "reasoning_content" in message
-            else message
-            for message in chat.messages
-        ]
+        messages = list(map(self._with_reasoning_names, chat.messages))
         if chat.continue_final_message:
             messages[-1] = {**messages[-1], "content": f"{messages[-1]['content']}{_END_OF_FINAL} "}
         return {
             **self._special_tokens,
             **chat.variables,
             "messages": messages,
-            "tools": list(chat.tools) or None,
+            "tools": list(chat.tools) if chat.tools or self._fills_blanks else None,
             "documents": None,
             "add_generation_prompt": chat.add_generation_prompt and not chat.continue_final_message,
         }
+
+    def _with_reasoning_names(self, message: Message) -> Message:
+        blank = "" if self._fills_blanks and message["role"] == "assistant" else None
+        thought = message.get("reasoning_content", blank)
+        return message if thought is None else {**dict.fromkeys(_REASONING_NAMES, thought), **message}
 
 
 def _cut_after_final(text: str, final: Message) -> str:

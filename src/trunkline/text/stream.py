@@ -82,7 +82,7 @@ class StopScanner:
 
 
 class MarkupStopScanner(StopScanner):
-    """For stops that spell a control token. It sees those that the reply hides, and passes them on no further."""
+    """For stops that spell a control token. It also sees those that the reply hides, and drops them."""
 
     def __init__(self, stops: Sequence[str], *, include_stop: bool = False) -> None:
         super().__init__(stops, include_stop=include_stop)

@@ -22,10 +22,9 @@ from trunkline.text.template_files import read_override, read_templates
 from trunkline.text.tokenizer import read_tokenizer_config
 
 # That we may write on a template's behalf.
-_OUR_MARKERS = {
-    *RESULT_MARKERS,
-    *(marker.strip() for form in CALL_FORMATS.values() for marker in form.markers),
-}
+_OUR_MARKERS = "\0".join(
+    [*RESULT_MARKERS, *(each for form in CALL_FORMATS.values() for each in form.markers)]
+)
 _ENDING_CHARS = 128
 # Ways in which a chat may go on. Their texts start differently, so that a token that joins them shows.
 _SEQUELS: list[list[Message]] = [
@@ -88,8 +87,9 @@ class ChatTemplate:
         return self._dialect_for(chat).render(chat)
 
     def reasoning_after(self, chat: Chat, text: str) -> tuple[ReasoningFormat | None, Start]:
-        """How the model reasons, if it does, and where in its reply `text` leaves off. That is `chat` rendered."""
-        forms = self._dialect_for(chat).reasoning_formats
+        """How the model reasons, if it does, and where `text`, which is `chat` rendered, leaves off."""
+        dialect = self._dialect_for(chat)
+        forms = dialect.reasoning_formats
         if chat.continue_final_message:
             begun = self.markup.unmark(text[-len(chat.messages[-1]["content"]) - _ENDING_CHARS :])
             open_forms = (
@@ -109,7 +109,7 @@ class ChatTemplate:
                 return form, "answer"
             if not form.next_message and ends_with(form.closer):
                 return form, "closed"
-        return next(iter(forms), None), "open"
+        return next(iter(forms), None), "open" if dialect.invites_reasoning else "closed"
 
     def locate(self, chat: Chat, text: str, inner: Sequence[Place] = ()) -> dict[Place, int]:
         """Where in `text`, which is `chat` rendered, its messages and tools end and the `inner` places lie.

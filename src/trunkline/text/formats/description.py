@@ -61,8 +61,13 @@ class Literals:
     comma: str = ", "
     raw_quote: str = ""  # encloses strings that have no escapes
 
+    @property
+    def is_json(self) -> bool:
+        return self.key.startswith('"')
+
 
 JSON = Literals(("{", "}"), '"{key}": ')
+COMPACT_JSON = Literals(("{", "}"), '"{key}":', ",")
 PYTHON = Literals(("(", ")"), "{key}=")
 
 
@@ -74,6 +79,8 @@ class Tags:
     closer: str
     nested: bool = False  # objects and arrays are tags too, and an array's are all named "item"
     cdata: bool = False  # a string may be wrapped as in XML
+
+    is_json = False
 
     @property
     def padding(self) -> tuple[str, str]:

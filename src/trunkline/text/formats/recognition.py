@@ -2,13 +2,15 @@
 
 import contextlib
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import replace
 
 import regex
 
 from trunkline.text.calls import Call
 from trunkline.text.formats.description import (
+    COMPACT_JSON,
+    JSON,
     CallFormat,
     Literals,
     Markers,
@@ -20,8 +22,8 @@ from trunkline.text.formats.description import (
 from trunkline.text.formats.table import CALL_FORMATS, REASONING_FORMATS
 
 PROBE_CALLS = [
-    Call("123456789", "probe_one", '{"key": "value"}'),
-    Call("987654321", "probe_two", '{"key": "value"}'),
+    Call("123456789", "probe_one", '{"key": "value", "more": "value"}'),
+    Call("987654321", "probe_two", '{"key": "value", "more": "value"}'),
 ]
 PROBE_REASONING = "probe-reasoning"
 
@@ -35,7 +37,7 @@ class _MismatchError(Exception):
 
 
 def recognize_calls(text: str) -> CallFormat | None:
-    """The format in which `text` has the first of `PROBE_CALLS`, and perhaps the second, with its white space."""
+    """The format in which `text` has one or both of `PROBE_CALLS`, with its white space."""
     for form in CALL_FORMATS.values():
         heads = [form.head, *form.other_heads]
         for head in heads:
@@ -59,14 +61,14 @@ class _Tracer:
     def trace(self, form: CallFormat) -> CallFormat:
         first, second = (call.name for call in PROBE_CALLS)
         self._at = self._find([*form.opening, *form.head], first)
-        opening = self._take_each(form.opening, first)
+        opening = self._take_each(form.opening)
         traced = self._take_call(form, first)
         end, between = self._at, None
         with contextlib.suppress(_MismatchError):
             self._at = self._find(form.head, second)
             between = self._text[end : self._at]
             self._take_call(form, second)
-        closing = self._take_each(form.closing, first, spaced=False)
+        closing = self._take_each(form.closing, spaced=False)
         return replace(traced, opening=opening, between=between, closing=closing)
 
     def _find(self, markers: Collection[str], name: str) -> int:
@@ -78,24 +80,35 @@ class _Tracer:
         return found.start()
 
     def _take_call(self, form: CallFormat, name: str) -> CallFormat:
-        head, arguments = self._take_each(form.head, name), form.arguments
-        if isinstance(arguments, Tags):
-            opener = self._take_each(arguments.opener, name)
-            self._take("value")
-            (closer,) = self._take_each((arguments.closer,), name)
-            arguments = replace(arguments, opener=opener, closer=closer)
-        else:
-            self._take(_literal_probe(arguments))
-        return replace(
-            form, head=head, arguments=arguments, tail=self._take_each(form.tail, name, spaced=False)
-        )
+        head, style = self._take_each(form.head, name=name), form.arguments
+        arguments = self._take_tags(style) if isinstance(style, Tags) else self._take_literals(style)
+        tail = self._take_each(form.tail, spaced=False)
+        return replace(form, head=head, arguments=arguments, tail=tail)
 
-    def _take_each(self, markers: Markers, name: str, *, spaced: bool = True) -> Markers:
+    def _take_tags(self, tags: Tags) -> Tags:
+        opener = self._take_each(tags.opener, key="key")
+        self._take("value")
+        (closer,) = self._take_each((tags.closer,), key="key")
+        self._take_each(opener, key="more")
+        self._take("value" + re.escape(fill(closer, key="more")))
+        return replace(tags, opener=opener, closer=closer)
+
+    def _take_literals(self, style: Literals) -> Literals:
+        """Some templates add the call's id after its arguments, which their models do not."""
+        quote = re.escape(style.raw_quote) or "[\"']"
+        opening, closing = map(re.escape, style.brackets)
+        first, second = (
+            rf"{pattern_of(fill(style.key, key=key))}\s*{quote}value{quote}" for key in ("key", "more")
+        )
+        written = self._take(rf'{opening}\s*{first},\s*{second}\s*{closing}(?:, "id": "[^"]*")?')
+        return COMPACT_JSON if style == JSON and " " not in written else style
+
+    def _take_each(self, markers: Markers, *, spaced: bool = True, **values: str) -> Markers:
         """The last takes the white space after it only if `spaced`."""
         taken = []
         for place, marker in enumerate(markers, start=1):
             before = self._take(r"\s*")
-            self._take(pattern_of(fill(marker, name=name, key="key")))
+            self._take(pattern_of(fill(marker, **values)))
             after = self._take(r"\s*") if spaced or place < len(markers) else ""
             taken.append(before + marker.strip() + after)
         return tuple(taken)
@@ -107,25 +120,17 @@ class _Tracer:
         return found[0]
 
 
-def _literal_probe(style: Literals) -> str:
-    """Some templates add the call's id after its arguments, which their models do not."""
-    quote = re.escape(style.raw_quote) or "[\"']"
-    opening, closing = map(re.escape, style.brackets)
-    member = rf"{pattern_of(fill(style.key, key='key'))}\s*{quote}value{quote}"
-    return rf'{opening}\s*{member}\s*{closing}(?:, "id": "[^"]*")?'
-
-
-def recognize_reasoning(renderings: str, source: str, vocabulary: Collection[str]) -> list[ReasoningFormat]:
-    """Those that a model may write, the likeliest first."""
+def recognize_reasoning(renderings: str, source: str) -> list[ReasoningFormat]:
+    """Those that a template names, the likeliest first."""
     everything = f"{renderings}\0{source}"
     for form in REASONING_FORMATS.values():
         if all(marker.strip() in everything for marker in (form.opener, form.closer, form.hint)):
             return [form]
-    after_probe = "\0".join(re.findall(rf"{PROBE_REASONING}\s*(\S+)", renderings))
-    pairs = [*_tag_pairs(after_probe), *_tag_pairs(everything), *_tag_pairs("\0".join(vocabulary))]
+    after_probe = re.findall(rf"{PROBE_REASONING}\s*(\S+)", renderings)
+    return tag_pairs("\0".join([*after_probe, everything]))
+
+
+def tag_pairs(text: str) -> list[ReasoningFormat]:
+    """One for each closing tag such as </think> or [/THINK]."""
+    pairs = (ReasoningFormat("".join(found.groups()), found[0]) for found in _CLOSING_TAG.finditer(text))
     return list(dict.fromkeys(pairs))
-
-
-def _tag_pairs(text: str) -> Iterator[ReasoningFormat]:
-    for found in _CLOSING_TAG.finditer(text):
-        yield ReasoningFormat("".join(found.groups()), found[0])

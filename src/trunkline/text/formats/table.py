@@ -159,7 +159,9 @@ CALL_FORMATS = {
     "Functionary": CallFormat(head=("<function={name}>",), tail=("</function>",)),
     "GigaChat": CallFormat(head=("<|function_call|>", _OBJECT), tail=("}",), between=None),
     "Inkling": CallFormat(
-        head=("{name}<|content_invoke_tool_json|>", '{"name":"{name}","args":'), tail=("}",)
+        head=("{name}<|content_invoke_tool_json|>", '{"name":"{name}","args":'),
+        tail=("}",),
+        between="<|end_message|><|message_model|>",
     ),
     "MiniCPM 5": CallFormat(
         head=('<function name="{name}">',),
@@ -171,6 +173,7 @@ CALL_FORMATS = {
         opening=(),
         head=(" to={name}<|message|>", *_MUSE.opening, *_MUSE.head),
         tail=(*_MUSE.tail, *_MUSE.closing),
+        between="<|eom|><|start|>assistant",
         closing=(),
     ),
     "Solar": CallFormat(

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from trunkline.text.calls import Call, dump, read_arguments
-from trunkline.text.formats.description import JSON, CallFormat, Literals, Tags, fill
+from trunkline.text.formats.description import CallFormat, Literals, Tags, fill
 from trunkline.text.schema import type_of
 
 
@@ -19,7 +19,7 @@ def write_calls(calls: Sequence[Call], form: CallFormat) -> str:
 
 
 def _write_arguments(arguments: str, style: Literals | Tags) -> str:
-    if style == JSON:
+    if style.is_json:
         return arguments
     members = read_arguments(arguments)
     if isinstance(style, Tags):

@@ -8,7 +8,7 @@ from llguidance import regex_to_lark
 
 from trunkline.errors import RequestError
 from trunkline.text.calls import dump
-from trunkline.text.formats.description import JSON, Literals, Tags, fill
+from trunkline.text.formats.description import COMPACT_JSON, JSON, Literals, Tags, fill
 from trunkline.text.formats.writing import tag_markers, write_literal, write_tag_value
 from trunkline.text.grammar.rules import ANYTHING, Rules, either, quote
 from trunkline.text.grammar.schemas import restrictions, standalone
@@ -20,9 +20,9 @@ _MAX_IN_ANY_ORDER = 63  # llguidance has a bit for each, and one says whether an
 _MAX_REPEATS = 2**16
 # What we can enforce in a spelling other than JSON's. llguidance knows more.
 _KEYWORDS = {
-    "object": {"type", "nullable", "properties", "required", "additionalProperties"},
-    "array": {"type", "nullable", "items", "prefixItems", "additionalItems", "minItems", "maxItems"},
-    "string": {"type", "nullable", "pattern", "format", "minLength", "maxLength"},
+    *("type", "nullable", "properties", "required", "additionalProperties"),
+    *("items", "prefixItems", "additionalItems", "minItems", "maxItems"),
+    *("pattern", "format", "minLength", "maxLength"),
 }
 _DATE = (
     r"[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31|02-29)"
@@ -30,7 +30,7 @@ _DATE = (
 _HOURS = r"([01][0-9]|2[0-3]):[0-5][0-9]"
 _TIME = rf"{_HOURS}:[0-5][0-9](\.[0-9]{{1,9}})?(Z|[+-]{_HOURS})"
 _HOST = r"[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?"
-_OCTET = r"(25[0-5]|2[0-4][0-9]|1?[1-9]?[0-9])"
+_OCTET = r"(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
 _FORMATS = {
     "date": _DATE,
     "time": _TIME,
@@ -64,10 +64,10 @@ class ArgumentGrammar:
             # JSON Schema allows any other key by default, which no tool means.
             is_closed = bool(option.get("properties")) or option.keys() <= {"type", "properties", "required"}
             option = {"type": "object", **({"additionalProperties": False} if is_closed else {}), **option}
-            if self._style == JSON and not self._is_plain(option, "object"):
+            if self._style.is_json and not self._is_plain(option):
                 alternatives.append(self._json(option))
                 continue
-            self._insist_on_plain(option, "object")
+            self._insist_on_plain(option)
             if isinstance(self._style, Tags):
                 alternatives.append(self._members(option, self._tag, ""))
             else:
@@ -84,19 +84,16 @@ class ArgumentGrammar:
         return [restrictions(option, strict=self._strict) for option in options or [{}]]
 
     def _json(self, node: Any) -> str:
-        return self._rules.json(
-            standalone(node, self._root, self._field, strict=self._strict), strict=self._strict
-        )
+        schema = standalone(node, self._root, self._field, strict=self._strict)
+        return self._rules.json(schema, strict=self._strict, compact=self._style == COMPACT_JSON)
 
-    def _is_plain(self, option: Option, kind: str) -> bool:
-        others = {keyword for each, keywords in _KEYWORDS.items() if each != kind for keyword in keywords}
-        missing = set(map(str, _listed(option.get("required")))) - _properties(option).keys()
-        return option.keys() <= _KEYWORDS[kind] | others and not (kind == "object" and missing)
+    def _is_plain(self, option: Option) -> bool:
+        return not self._strict or option.keys() <= _KEYWORDS
 
-    def _insist_on_plain(self, option: Option, kind: str) -> None:
+    def _insist_on_plain(self, option: Option) -> None:
         """Where no JSON can be written in its place."""
-        if self._strict and (beyond := option.keys() - set().union(*_KEYWORDS.values())):
-            problem = f"{min(beyond)} on this {kind}, in this model's format for calls"
+        if not self._is_plain(option):
+            problem = f"{min(option.keys() - _KEYWORDS)}, in this model's format for calls"
             raise RequestError(f"{self._field} has a schema that cannot be enforced: {problem}", self._field)
 
     def _once(self, node: Any, key: str | None, write: Callable[[], str]) -> str:
@@ -140,10 +137,10 @@ class ArgumentGrammar:
         return f" {_ANY_KEY} ".join(map(self._rules.marker, marker.split(_KEY_HOLE)))
 
     def _object(self, option: Option, style: Literals) -> str:
-        is_inner_json = style == JSON and self._style != JSON
+        is_inner_json = style.is_json and not self._style.is_json
 
         def member(key: str, node: Any) -> str:
-            shown = dump(key)[1:-1] if style == JSON and key != _KEY_HOLE else key
+            shown = dump(key)[1:-1] if style.is_json and key != _KEY_HOLE else key
             spellings = [fill(style.key, key=shown), *([f"'{shown}': "] if is_inner_json else [])]
             return f"{either(*map(self._keyed, spellings))} {self._literal(node)}"
 
@@ -151,7 +148,7 @@ class ArgumentGrammar:
         return f"{opening} {self._members(option, member, style.comma)} {closing}"
 
     def _literal(self, node: Any) -> str:
-        if self._style == JSON:
+        if self._style.is_json:
             return self._json(node)
 
         def write() -> str:
@@ -167,7 +164,7 @@ class ArgumentGrammar:
                 each for value in choices for each in (write_literal(value, self._inner), repr(value))
             ]
             return either(*map(rules.marker, spellings[::2] if raw_quote and kind != "null" else spellings))
-        if kind in ("integer", "number") or not self._is_plain(option, kind):
+        if kind in ("integer", "number") or not self._is_plain(option):
             return self._json({**option, "type": kind, "nullable": False})
         if kind == "object":
             return self._object(option, self._inner)
@@ -211,14 +208,14 @@ class ArgumentGrammar:
         opener, closer = tag_markers(key, kind, tags)
         choices = _choices(option, kind)
         if kind == "string" and choices is None:
-            self._insist_on_plain(option, kind)
+            self._insist_on_plain(option)
             # A key that the model makes up is not known here, so only what precedes it can end the text.
             end, hole, after = closer.rstrip().partition(_KEY_HOLE)
             rest = self._keyed(hole + after + closer[len(closer.rstrip()) :])
             return f"{self._keyed(opener)} {self._bare_string(option, end)} {rest}"
         if choices is not None and (kind == "string" or tags.nested):
             value = either(*(self._rules.marker(write_tag_value(choice, tags)) for choice in choices))
-        elif tags.nested and kind in ("object", "array") and self._is_plain(option, kind):
+        elif tags.nested and kind in ("object", "array") and self._is_plain(option):
             is_object = kind == "object"
             value = (
                 self._members(option, self._tag, "") if is_object else self._items(option, self._item_tag, "")

@@ -17,7 +17,7 @@ _LINE_BREAKS = r"/\n{1,2}/?"
 def write_grammar(
     syntax: Syntax, field: str, schema: Mapping[str, Any] | None, strict: Collection[str], *, must_call: bool
 ) -> str:
-    """Without a `schema` or `must_call`, text is free. Tools that are not `syntax.bound` take any arguments."""
+    """Without a `schema` or `must_call`, text is free. Only `syntax.bound` tools have a schema."""
     writer = _ReplyGrammar(syntax, field, strict)
     try:
         if must_call:
@@ -46,13 +46,13 @@ class _ReplyGrammar:
         thought = f"{rules.text_through(form.closer)} {_LINE_BREAKS} {header}"
         if start == "open":
             thought = f"({_LINE_BREAKS} {rules.marker(form.opener.rstrip())} {thought})?"
-        return rules.finish(f"{header}? {'' if start == 'closed' else thought} ({answer})")
+        return rules.finish(f"({header})? {'' if start == 'closed' else thought} ({answer})")
 
     def json_or_calls(self, schema: Mapping[str, Any]) -> str:
         rules, form = self._rules, self._form
         answer = rules.json(standalone(schema, schema, self._field, strict=True))
         if form and self._may_frame:
-            opener = rules.marker(form.answer_openers[0]) + "?" * form.answers_only_after_reasoning
+            opener = f"({rules.marker(form.answer_openers[0])})" + "?" * form.answers_only_after_reasoning
             answer = f"{opener} {answer}"
         if form and (self._may_frame or self._is_in_frame) and not form.next_message:
             answer += f" ({rules.marker(form.answer_closer)})?"

@@ -15,7 +15,8 @@ ANYTHING = "/(?s:.*)/"
 NO_FORCING = '%llguidance {"no_forcing": true}\n'
 
 # No choice of white space: a small model cannot lose itself in it, and templates write the same.
-_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_JSON_STYLE = {"whitespace_flexible": False}
+_SPACED = {"item_separator": ", ", "key_separator": ": "}
 _LENIENT = {"lenient": True, "coerce_one_of": True}
 _MODEST_CHARS = 2**14
 # With these, a short schema can stand for a huge grammar, or leave no choice for megabytes of text.
@@ -65,9 +66,9 @@ class Rules:
         """One lexeme, in which `&` and `~` are allowed."""
         return self.rule(body, "terminal")
 
-    def json(self, schema: Any, *, strict: bool = True) -> str:
+    def json(self, schema: Any, *, strict: bool = True, compact: bool = False) -> str:
         """Unless `strict`, keywords that cannot be enforced are passed over."""
-        style = _JSON_STYLE if strict else _JSON_STYLE | _LENIENT
+        style = _JSON_STYLE | ({} if compact else _SPACED) | ({} if strict else _LENIENT)
         # Piece by piece: `json.dumps` would write all of a huge schema, while no other thread runs.
         text, room = "%json ", MAX_GRAMMAR_CHARS - self._chars
         try:
@@ -80,7 +81,7 @@ class Rules:
         return self.rule(text)
 
     def marker(self, marker: str) -> str:
-        """The model makes up its ids and numbers. llguidance never matches a special token by its spelling."""
+        """The model makes up ids and numbers. llguidance never matches a special token by its spelling."""
         pieces = PLACEHOLDER.split(marker)
         pieces[::2] = map(self._literal, pieces[::2])
         pieces[1::2] = [_MADE_UP.get(name) or quote(f"{{{name}}}") for name in pieces[1::2]]

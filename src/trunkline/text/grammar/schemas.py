@@ -26,6 +26,8 @@ _MAX_NODES = 2**15
 def restrictions(node: Mapping[str, Any], *, strict: bool) -> dict[str, Any]:
     """The keywords that are to be enforced."""
     kept = {key: value for key, value in node.items() if key not in _IDLE}
+    if "discriminator" in node and "oneOf" in kept:  # its tag keeps them apart, which llguidance cannot see
+        kept["anyOf"] = kept.pop("oneOf")
     if kept.get("format") not in _FORMATS:
         kept.pop("format", None)
     if not strict and _BEYOND_REGULAR.search(str(kept.get("pattern"))):

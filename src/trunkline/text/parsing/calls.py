@@ -61,7 +61,8 @@ class _Patterns:
         self.name = Pattern(f"{GAP}{pattern_of(named)}(?:{GAP}{any_of(after)}){{0,5}}")
         self.endings = Pattern(f"(?:{GAP}{any_of(endings)}){{0,4}}")
         # The outermost, which a call in a list has only at the list's end.
-        self.last_ending = next((each.strip() for each in reversed(endings) if len(each.strip()) > 1), "")
+        outer = [marker.strip() for marker in (form.closing if form.opening else form.tail)]
+        self.last_ending = next((marker for marker in reversed(outer) if len(marker) > 1), "")
 
 
 _patterns_of = cache(_Patterns)
@@ -91,6 +92,7 @@ class CallFinder:
         self._schemas = schemas
         self._bound = bound
         self._emit = emit
+        self.is_in_call = False
 
     def run(self) -> Reading[None]:
         cursor = self._cursor
@@ -114,6 +116,7 @@ class CallFinder:
                 if not is_open:
                     break
                 yield from cursor.skip(_SEPARATOR)
+        self.is_in_call = False
         if failed := cursor.release():
             self._emit(failed)
         return has_read or bool(failed)
@@ -129,6 +132,7 @@ class CallFinder:
             name, head, start = named["name"], head + named[0], cursor.mark()
             given = yield from self._read_arguments(name)
             text = cursor.since(start).strip()
+        self.is_in_call = False
         endings = (yield from cursor.expect(patterns.endings))[0]
         is_open = is_open or (bool(opener) and opener in head)
         is_closed = bool(patterns.last_ending) and patterns.last_ending in endings
@@ -147,6 +151,7 @@ class CallFinder:
     def _read_arguments(self, name: str) -> Reading[dict[str, Value]]:
         if name not in self._schemas:
             raise UnreadableError
+        self.is_in_call = True
         style, keys = self._form.arguments, self._schemas[name].keys
         if isinstance(style, Tags):
             reader = TagReader(self._cursor, self._form, keys, self._schemas, is_exact=name in self._bound)
@@ -156,7 +161,7 @@ class CallFinder:
 
     def _read_object(self) -> Reading[tuple[str, dict[str, Value], str]]:
         """Also gives the text of the arguments."""
-        cursor, text = self._cursor, ""
+        cursor, text, self.is_in_call = self._cursor, "", True
         yield from cursor.until(_BRACE)
 
         def check(key: str, value: Value, value_text: str) -> None:

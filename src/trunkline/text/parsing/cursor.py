@@ -1,6 +1,6 @@
 """Lets a parser read text that is still arriving as if it were all there.
 
-A parser is a generator, which yields to wait. No question is answered while more text could change the answer,
+A parser is a generator, which yields to wait. Nothing is answered while more text could change the answer,
 so how the text is cut up makes no difference. Every pattern is of bounded length, so time is linear.
 """
 
@@ -82,11 +82,13 @@ class Cursor:
     def at_end(self) -> Reading[bool]:
         return not (yield from self.peek(_ANY))
 
-    def take(self, length: int) -> str:
-        taken, self._text = self._text[:length], self._text[length:]
-        if taken:
-            self._taken.append(taken)
-        return taken
+    def take(self, length: int) -> None:
+        """Of text that has been seen."""
+        while len(self._text) < length:  # after a rewind
+            self._text += self._queue.popleft()
+        if length:
+            self._taken.append(self._text[:length])
+            self._text = self._text[length:]
 
     def mark(self) -> int:
         """A place to come back to, until the next release."""

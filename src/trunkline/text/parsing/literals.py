@@ -60,7 +60,7 @@ class LiteralReader:
         return (yield from self._members(closer, 0, are_keywords=self._style == PYTHON))
 
     def call_object(self, check: Callable[[str, Value, str], None]) -> Reading[dict[str, Value]]:
-        """An object that may lack its last brace. `check` sees each key, value and its text, and may give up."""
+        """An object that may lack its last brace. `check` sees each key, value and text, and may raise."""
         cursor, members = self._cursor, dict[str, Value]()
         yield from cursor.expect(_SIGN["{"])
         while True:
@@ -130,7 +130,7 @@ class LiteralReader:
                 return _unescape(cursor.since(start)[: -len(quote)])
 
     def _ends_keyword(self) -> Reading[bool]:
-        """LFM2's templates do not escape a string's quotes, so only what follows one tells whether it ends."""
+        """LFM2's templates do not escape a string's quotes, so what follows one tells whether it ends."""
         if (yield from self._cursor.peek(_AFTER_KEYWORD)):
             return True
         if (yield from self._cursor.peek(_SLIP)):
@@ -163,7 +163,7 @@ def _add(members: dict[str, Value], key: str, value: Value) -> None:
 
 
 def _unescape(text: str) -> str:
-    """A backslash that begins no escape is itself, as in `\\d`. Beside one, `\\n` could be meant either way."""
+    """A backslash that begins no escape is itself, as in `\\d`. Beside one, `\\n` is ambiguous."""
     escapes = set(_ESCAPE.findall(text))
     unknown = {each for each in escapes if len(each) == 1 and each not in "\"'/"} - _CONTROL_ESCAPES.keys()
     if unknown and not escapes.isdisjoint(_CONTROL_ESCAPES):

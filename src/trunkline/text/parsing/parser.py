@@ -44,8 +44,13 @@ class ReplyParser:
         self._cursor = Cursor()
         self._steps = self._read() if syntax.reasoning or syntax.calls else None
         self._sorter = Sorter(syntax)
+        self._finder: CallFinder | None = None
         self._has_ended = False
         self.is_thinking = False
+
+    @property
+    def is_in_call(self) -> bool:
+        return self._finder is not None and self._finder.is_in_call
 
     @property
     def done(self) -> bool:
@@ -120,7 +125,8 @@ class ReplyParser:
         cursor, syntax = self._cursor, self._syntax
         if syntax.calls and schemas:
             inner = Cursor()
-            finding = CallFinder(inner, syntax.calls, schemas, syntax.bound, emit).run()
+            self._finder = CallFinder(inner, syntax.calls, schemas, syntax.bound, emit)
+            finding = self._finder.run()
 
             def feed(text: str) -> None:
                 inner.feed(text)

@@ -38,9 +38,9 @@ class _Patterns:
         before_call = any_of([*form.opening, *form.head[: form.name_place + 1 - len(named)]])
         self.opener, self.next_opener = Pattern(opener), Pattern(GAP + opener)
         self.closer, self.exact_closer = Pattern(closer), Pattern(re.escape(tags.padding[1]) + closer)
+        self.rest_of_opener = Pattern(f"(?:{GAP}{any_of(rest)}){{{len(rest) or 1}}}")
         self.padding = Pattern(re.escape(tags.padding[0]))
         self.endings = Pattern(f"(?:{GAP}{ending}){{1,4}}")
-        self.first_ending = Pattern(pattern_of(form.tail[0]))
         self.next_call = Pattern(f"(?:{GAP}{before_call}){{0,3}}{GAP}{call}")
         self.marker = Pattern(f"(?P<call>{call})|(?P<ending>{ending})|(?P<closer>{closer})|{opener}")
 
@@ -93,7 +93,7 @@ class TagReader:
             return (yield from self._children(opener["key"], depth))
         exact = self._is_exact or depth
         text = yield from (self._exact_text(opener["key"]) if exact else self._text(opener["key"]))
-        if self._tags.cdata and not self._is_exact and (wrapped := _CDATA.fullmatch(text)):
+        if self._tags.cdata and (wrapped := _CDATA.fullmatch(text)):
             return wrapped[1]
         said = opener.groupdict()
         return text if said.get("is_string") == "true" or said.get("type") == "string" else Bare(text)
@@ -127,8 +127,6 @@ class TagReader:
             marker = yield from cursor.until(patterns.marker)
             pieces.append(cursor.since(start))
             if marker is None:
-                if len(pieces) > 1:  # one of its markers may have been markup after all
-                    raise UnreadableError
                 break
             start = cursor.mark()
             if marker["ending"] and not open_calls and (yield from self._call_ends(has_closer=False)):
@@ -137,7 +135,9 @@ class TagReader:
             if marker["call"]:
                 open_calls += bool((yield from cursor.peek(patterns.next_opener)))
             elif marker["ending"]:
-                open_calls -= bool(open_calls and patterns.first_ending.whole.match(marker[0]))
+                if open_calls:
+                    yield from cursor.skip(patterns.endings)
+                    open_calls -= 1
             elif open_calls or (marker["closer"] and marker["key"] not in (None, key)):
                 pass
             elif marker["closer"]:
@@ -149,10 +149,14 @@ class TagReader:
                 break
             else:
                 open_tags += 1
-            pieces.append(marker[0])
+            pieces.append(cursor.since(start))
         text = "".join(pieces)
         if marker and marker["closer"]:
             return text.removesuffix(self._tags.padding[1])
+        if (
+            len(pieces) > 1
+        ):  # with its closer missing, one of the markers in it may have been markup after all
+            raise UnreadableError
         gap = self._tags.closer[len(self._tags.closer.rstrip()) :]  # that follows the closer which is missing
         return text.removesuffix(self._tags.padding[1] or gap)
 
@@ -166,6 +170,8 @@ class TagReader:
             return True
         if opener := (yield from cursor.peek(self._patterns.next_opener)):
             return self._is_due(opener["key"]) or not open_tags
+        if not open_tags and (yield from cursor.peek(self._patterns.rest_of_opener)):
+            raise UnreadableError
         damaged = yield from cursor.peek(_DAMAGED_OPENER)
         if damaged and not open_tags and damaged["key"] in self._keys and damaged["key"] not in self._seen:
             raise UnreadableError
