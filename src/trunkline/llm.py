@@ -214,13 +214,6 @@ class LLM:
         return [_make_reply(generation) for generation in self._run(jobs)]
 
     def _run(self, jobs: list[Job]) -> list[Generation]:
-        with self._frontend.read_ahead.paused():
-            generations = self._wait_for(jobs)
-            for generation in generations:
-                self._frontend.read_ahead.offer(generation)
-        return generations
-
-    def _wait_for(self, jobs: list[Job]) -> list[Generation]:
         router = self._frontend.router
         ended: queue.SimpleQueue[Generation] = queue.SimpleQueue()
 
@@ -233,6 +226,7 @@ class LLM:
             for _ in jobs:
                 if (generation := ended.get()).error:
                     raise error_in(generation.request, generation.error)
+                self._frontend.read_ahead.offer(generation)
             return generations
         finally:  # also on KeyboardInterrupt
             for job in jobs:

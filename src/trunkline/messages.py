@@ -22,6 +22,7 @@ from trunkline.records import (
 
 MAX_CHOICES = 128
 MAX_PIN_NAMES = 256  # for each tenant. Overlapping pins cost no budget, but a name is stored with its tokens.
+MAX_READINGS = 256  # that wait, for each tenant
 EXCERPT_TOKENS = 48  # of a text that is quoted to people
 
 
@@ -44,7 +45,17 @@ class Submit:
     pins: tuple[PinRequest, ...] = ()
     boundaries: tuple[int, ...] = ()  # ascending positions at which a later prompt is likely to part
     batch_size: int = 1  # the prompts that its caller sent together, this one included
-    repeats: int | None = None  # the request whose text this is. A flush since that one erases this one too.
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """Compute how a chat's next turn will begin, if and when there is room. It is not answered."""
+
+    prompt: Tokens  # checked as a `Submit`'s is
+    namespace: Namespace
+    repeats: int  # the request whose text this is. A flush since that one cancels this.
+    known: int = 0  # leading tokens that that request computed. If they have left memory, this is dropped.
+    boundaries: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,7 +138,9 @@ class Stop:
     """Drop open requests, write what the disk tier lacks, and exit."""
 
 
-Command: TypeAlias = Submit | Abort | Flush | Unpin | ListPins | Explain | Survey | Peek | CatchUp | Stop
+Command: TypeAlias = (
+    Submit | Reading | Abort | Flush | Unpin | ListPins | Explain | Survey | Peek | CatchUp | Stop
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -294,6 +307,7 @@ class Stats:
     speculation: Speculation = field(default_factory=Speculation)  # since start-up
     running: int = 0
     waiting: int = 0
+    readings: int = 0  # begun or not. They are no requests, and count as neither of the above.
     locked_tokens: int = 0  # held by live requests
     device_tokens: int = 0
     host_tokens: int = 0

@@ -1,115 +1,216 @@
+import json
 import queue
+import threading
+from dataclasses import replace
 
 import pytest
 
 from tests.server.support import wait_until
-from tests.text.families import THINKING
+from tests.text.families import TEMPLATES, THINKING
 from tests.text.vocabulary import EOS, TEMPLATE, save_byte_tokenizer
+from trunkline.frontend import read_ahead
 from trunkline.frontend.prepare import Preparer
 from trunkline.frontend.read_ahead import ReadAhead
 from trunkline.frontend.router import Router
-from trunkline.messages import Abort, EngineInfo, Flushed, Generated, Report, Stats
+from trunkline.messages import MAX_READINGS, EngineInfo, Flushed, Generated, Reading, Report, Stats
 from trunkline.server.openai import read_chat
-from trunkline.text.template import load_template
+from trunkline.text.template import ChatTemplate, load_template
 from trunkline.text.tokenizer import load_tokenizer
 
-INFO = EngineInfo("cpu", "float32", 200, 0, 16, 200, vocab_size=320, eos_tokens=frozenset({EOS}))
+INFO = EngineInfo("cpu", "float32", 900, 0, 16, 900, vocab_size=320, eos_tokens=frozenset({EOS}))
+HYBRID = replace(INFO, checkpoint_tokens=4)
+ASK = {"role": "user", "content": "?"}
+THOUGHT = "<think>hm</think>Yes."
+# As Mistral's older ones: the system prompt moves to the last user message.
+MOVING = (
+    "{% set last = namespace(user=0) %}"
+    "{% for m in messages %}{% if m.role == 'user' %}{% set last.user = loop.index0 %}{% endif %}{% endfor %}"
+    "{% for m in messages %}<|turn|>{{ m.role + '\\n' }}{{ 'Be brief. ' if loop.index0 == last.user }}"
+    "{{ m.content }}</s>{% endfor %}{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
+)
+
+
+@pytest.fixture(autouse=True)
+def no_lingering(monkeypatch):
+    monkeypatch.setattr(read_ahead, "_LINGER_SECONDS", 0)
 
 
 class Rig:
-    """The test plays the engine."""
+    """The test plays the engine. Its vocabulary has "xy" as one token."""
 
-    def __init__(self, folder, template=THINKING):
-        save_byte_tokenizer(folder, template=template)
+    def __init__(self, folder, template=THINKING, info=INFO):
+        save_byte_tokenizer(folder, template=template, merges=[("x", "y")])
         self.tokenizer = load_tokenizer(folder, required=True)
-        self.preparer = Preparer(self.tokenizer, load_template(folder, None), INFO)
+        self.preparer = Preparer(self.tokenizer, load_template(folder, None), info)
         self.commands = queue.SimpleQueue()
         self.router = Router(self.commands.put, self.tokenizer)
         self.read_ahead = ReadAhead(self.preparer, self.router)
 
-    def answer(self, text, meanwhile=lambda: None, **body):
-        _, (request,) = read_chat({"messages": [{"role": "user", "content": "?"}], **body}, "ann")
-        with self.read_ahead.paused():
-            generation = self.router.submit(self.preparer.prepare(request), lambda *_: None)
-            self.finish(self.next(), [*self.tokenizer.encode(text, add_special_tokens=False), EOS])
-            meanwhile()
-            self.read_ahead.offer(generation)
+    def generate(self, text, reason="stop", tenant="ann", **body):
+        """Each of the pieces of `text` between bars is tokenized alone."""
+        _, (request,) = read_chat({"messages": [ASK], **body}, tenant)
+        generation = self.router.submit(self.preparer.prepare(request), lambda *_: None)
+        pieces = (self.tokenizer.encode(piece, add_special_tokens=False) for piece in text.split("|"))
+        tokens = [token for piece in pieces for token in piece] + [EOS] * (reason == "stop")
+        events = [Generated(generation.id, n, tokens, None, reason) for n in range(len(generation.choices))]
+        self.router.dispatch(Report(events, Stats()))
+        return generation
 
-    def next(self):
-        return self.commands.get(timeout=60)
+    def answer(self, text, **options):
+        self.read_ahead.offer(self.generate(text, **options))
+        return self.readings()
 
-    def finish(self, submit, tokens):
-        self.router.dispatch(Report([Generated(submit.request_id, 0, tokens, None, "stop")], Stats()))
+    def flush(self, tenant):
+        self.router.dispatch(Report([Flushed(-1, tenant)], Stats()))
 
-    def assert_rests(self):
+    def readings(self):
         wait_until(lambda: not self.read_ahead._working)
-        assert self.commands.empty()
+        commands = [self.commands.get() for _ in range(self.commands.qsize())]
+        return [command for command in commands if isinstance(command, Reading)]
+
+    def text_of(self, readings):
+        (reading,) = readings
+        return self.tokenizer.decode(reading.prompt)
 
 
-def test_a_reading_gives_way_to_a_request_and_goes_on_after_it(tmp_path):
+def test_a_turn_that_the_template_rewrites_is_read_in_its_namespace_and_takes_no_place_in_the_queue(tmp_path):
     rig = Rig(tmp_path)
-    rig.answer("<think>hm</think>Yes.", cache_salt="pepper")
-    first = rig.next()
-    assert rig.tokenizer.decode(first.prompt) == "<|turn|>user\n?</s>\n<|turn|>assistant\nYes.</s>\n"
-    assert (first.sampling.max_tokens, first.namespace) == (0, ("ann", "pepper"))
-    with rig.read_ahead.paused():
-        assert rig.next() == Abort(first.request_id)
-        rig.assert_rests()
-    again = rig.next()
-    assert again.prompt == first.prompt
-    rig.finish(again, [])
-    rig.assert_rests()
+    (reading,) = rig.answer(THOUGHT, cache_salt="pepper")
+    assert rig.text_of([reading]) == "<|turn|>user\n?</s>\n<|turn|>assistant\nYes.</s>\n"
+    assert reading.namespace == ("ann", "pepper")
+    assert rig.tokenizer.decode(reading.prompt[: reading.known]).endswith("assistant\n")
+    assert not rig.router.waiting_by_tenant["ann"]
 
 
-def test_a_flush_is_not_undone_by_a_reading(tmp_path):
+@pytest.mark.parametrize(
+    ("text", "options", "content"),
+    [
+        ("a x|y b", {}, "a xy b"),
+        ("a x|y", {"reason": "length"}, "a xy"),
+        ("a x|y b STOP c", {"stop": "STOP"}, "a xy b "),
+        ("a xyz b", {"stop": "yz"}, "a x"),
+        (
+            "y b",
+            {"messages": [ASK, {"role": "assistant", "content": "a x"}], "continue_final_message": True},
+            "a xy b",
+        ),
+    ],
+    ids=["ended", "cut by length", "cut by a stop string", "cut inside a token", "continued"],
+)
+def test_a_reply_is_read_as_its_visible_text_tokenizes(tmp_path, text, options, content):
+    rig = Rig(tmp_path, TEMPLATE)
+    (reading,) = rig.answer(text, **options)
+    _, (request,) = read_chat({"messages": [ASK, {"role": "assistant", "content": content}, ASK]}, "ann")
+    assert rig.text_of([reading]).endswith(f"assistant\n{content}</s>\n")
+    assert rig.preparer.prepare(request).submit.prompt[: len(reading.prompt)] == reading.prompt
+
+
+def test_a_turn_before_the_reply_that_the_template_rewrites_is_read(tmp_path):
+    rig = Rig(tmp_path, MOVING)
+    assert rig.text_of(rig.answer("Yes.")) == "<|turn|>user\n?</s><|turn|>assistant\nYes.</s>"
+
+
+def test_arguments_that_a_protocol_parses_are_read_as_they_will_be_dumped(tmp_path):
+    rig = Rig(tmp_path, TEMPLATES["hermes"])
+    call = '<tool_call>\n{"name": "f", "arguments": {"a":1}}\n</tool_call>'
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    assert not rig.answer(call, tools=tools)
+    rig.read_ahead.offer(rig.generate(call, tools=tools), parsed_arguments=True)
+    assert json.dumps({"a": 1}) in rig.text_of(rig.readings())
+
+
+def test_a_model_that_cannot_rewind_reads_a_reply_that_the_engine_ran_past(tmp_path):
+    rig = Rig(tmp_path, TEMPLATE, HYBRID)
+    assert not rig.answer("Yes.")
+    assert not rig.answer("Yes.", reason="length")
+    (reading,) = rig.answer("Yes.!", stop="!")
+    assert rig.text_of([reading]).endswith("Yes.</s>\n")
+    assert reading.boundaries[-1] == len(reading.prompt)
+
+
+@pytest.mark.parametrize(
+    ("template", "text", "options"),
+    [
+        (TEMPLATE, "a xy b", {}),
+        (TEMPLATE, "a xy b", {"reason": "length"}),
+        (TEMPLATE, "a xy b STOP c", {"stop": "STOP"}),
+        (THINKING, "Yes.", {}),
+        (THINKING, "", {}),
+        (THINKING, THOUGHT, {"cache_prompt": False}),
+        (THINKING, THOUGHT, {"n": 5}),
+        (THINKING, THOUGHT + "too long for the context " * 40, {}),
+    ],
+    ids=[
+        "same",
+        "cut by length",
+        "cut by a stop string",
+        "no reasoning",
+        "empty",
+        "uncached",
+        "many",
+        "too long",
+    ],
+)
+def test_nothing_is_read_that_the_next_turn_has_already_or_could_not_use(tmp_path, template, text, options):
+    assert not Rig(tmp_path, template).answer(text, **options)
+
+
+def test_a_reply_that_hits_anyway_costs_one_rendering_on_another_thread(tmp_path, monkeypatch):
+    rig, threads, render = Rig(tmp_path, TEMPLATE), [], ChatTemplate.render
+    generation = rig.generate("Yes.", messages=[ASK, {"role": "assistant", "content": "No."}] * 9 + [ASK])
+
+    def noting_render(*arguments):
+        threads.append(threading.current_thread().name)
+        return render(*arguments)
+
+    monkeypatch.setattr(ChatTemplate, "render", noting_render)
+    rig.read_ahead.offer(generation)
+    assert (rig.readings(), threads) == ([], ["trunkline-read-ahead"])
+
+
+def test_a_flood_of_replies_costs_only_its_own_tenants_oldest(tmp_path):
     rig = Rig(tmp_path)
-    rig.answer("<think>hm</think>Yes.")
-    reading = rig.next()
-    rig.read_ahead.forget("bob")
-    assert rig.commands.empty()
-    rig.read_ahead.forget("ann")
-    assert rig.next() == Abort(reading.request_id)
-    rig.assert_rests()
+    generations = [rig.generate(THOUGHT, tenant=tenant) for tenant in ["bob", *["ann"] * (MAX_READINGS + 3)]]
+    with rig.read_ahead._changed:  # holds the thread back
+        for generation in generations:
+            rig.read_ahead.offer(generation)
+    assert [each.repeats for each in rig.readings()] == [
+        each.id for each in generations[:1] + generations[4:]
+    ]
 
 
-@pytest.mark.parametrize(("tenant", "is_read"), [("ann", False), ("bob", True)])
-def test_a_reply_that_was_open_at_its_tenants_flush_is_not_read(tmp_path, tenant, is_read):
+@pytest.mark.parametrize(("tenant", "readings"), [("ann", 0), ("bob", 1)])
+def test_a_reply_that_was_open_or_pending_at_its_tenants_flush_is_not_read(tmp_path, tenant, readings):
     rig = Rig(tmp_path)
-    rig.answer("<think>hm</think>Yes.", lambda: rig.router.dispatch(Report([Flushed(-1, tenant)], Stats())))
-    if is_read:
-        reading = rig.next()
-        assert reading.repeats is not None
-        rig.finish(reading, [])
-    rig.assert_rests()
+    generation = rig.generate(THOUGHT)
+    rig.flush(tenant)
+    rig.read_ahead.offer(generation)
+    assert len(rig.readings()) == readings
+    with rig.read_ahead._changed:
+        rig.read_ahead.offer(rig.generate(THOUGHT))
+        rig.flush(tenant)
+    assert len(rig.readings()) == readings
 
 
 def test_a_flush_while_the_next_turn_is_tokenized_erases_that_text_too(tmp_path, monkeypatch):
     rig, calls = Rig(tmp_path), []
     prepare = rig.preparer.prepare_next_turn
 
-    def flush_and_prepare(*arguments):
-        rig.router.dispatch(Report([Flushed(-1, "ann")], Stats()))
+    def flush_and_prepare(*arguments, **options):
+        rig.flush("ann")
         calls.append("prepared")
-        return prepare(*arguments)
+        return prepare(*arguments, **options)
 
     monkeypatch.setattr(rig.preparer, "prepare_next_turn", flush_and_prepare)
     monkeypatch.setattr(rig.tokenizer, "forget", calls.append)
-    rig.answer("<think>hm</think>Yes.")
-    rig.assert_rests()
+    assert not rig.answer(THOUGHT)
     assert calls == ["ann", "prepared", "ann"]
 
 
-@pytest.mark.parametrize(
-    ("template", "text", "body"),
-    [
-        (TEMPLATE, "<think>hm</think>Yes.", {}),
-        (THINKING, "Yes.", {}),
-        (THINKING, "<think>hm</think>Yes.", {"cache_prompt": False}),
-        (THINKING, "<think>hm</think>" + "too long for the context " * 9, {}),
-    ],
-    ids=["kept", "no reasoning", "uncached", "too long"],
-)
-def test_nothing_is_read_that_the_next_turn_could_not_use(tmp_path, template, text, body):
-    rig = Rig(tmp_path, template)
-    rig.answer(text, **body)
-    rig.assert_rests()
+def test_a_fault_in_one_check_does_not_stop_the_next(tmp_path, monkeypatch, caplog):
+    rig = Rig(tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr(rig.preparer, "prepare_next_turn", None)
+        assert not rig.answer(THOUGHT)
+    assert "could not be read ahead" in caplog.text
+    assert rig.answer(THOUGHT)

@@ -32,8 +32,9 @@ def test_a_request_that_repeats_a_flushed_one_leaves_nothing():
     flushed = world.ask(prompt(20, 0))
     world.flush()
     later = world.ask(prompt(30, 1))
-    world.ask(prompt(25, 0), repeats=flushed.submit.request_id)
-    world.ask(prompt(35, 1), repeats=later.submit.request_id)
+    world.read_ahead(flushed, prompt(25, 0))
+    world.read_ahead(later, prompt(35, 1))
+    world.settle()
     assert world.stats.device_tokens == 35
 
 

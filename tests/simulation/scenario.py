@@ -32,6 +32,7 @@ def random_world(random, policy):
         policy=policy,
         drafts=random.choice([None, None, SpareNeeds(1, 1), SpareNeeds(4, 7)]),
         states=states,
+        row_seconds=random.choice([0, 0.02]),
         long_rope_after=None if states else random.choice([None, None, 14]),
     )
 
@@ -74,6 +75,48 @@ def submit_at_random(random, world):
     )
 
 
+def read_ahead_at_random(random, world):
+    """A recent reply, flushed or not, whose tokens come back otherwise from some point on."""
+    calls = [call for call in world.calls.values() if call.done and call.cache and call.submit.use_cache]
+    if not calls:
+        return
+    call = random.choice(calls[-3:])
+    written = [*call.submit.prompt, *call.outputs[0][:-1]]
+    known = random.randint(len(call.submit.prompt) // 2, len(written))
+    rest = [random.randrange(VOCABULARY) for _ in range(random.choice([0, 1, 5, 30]))]
+    if random.random() < 0.03:
+        rest.insert(0, POISON)
+    prompt = (written[:known] + rest)[: world.cache.placement.device.capacity - 1] or [0]
+    world.read_ahead(call, prompt, known=min(known, len(prompt)), boundaries=(len(prompt) // 2 + 1,))
+
+
+def send_next_turn(random, world):
+    """Of the reading that is in flight, if one is, or else of a recent one."""
+    current = world.engine.scheduler.reader._current
+    reading = current[0] if current else random.choice(world.readings[-3:])
+    prompt = [token for token in reading.prompt if token != POISON] + [0] * random.choice([0, 1, 5])
+    prompt = prompt[: world.cache.placement.device.capacity - 2] or [0]
+    world.submit(prompt, 2, tenant=reading.namespace.tenant)
+
+
+def count_readings(world, seen):
+    """What the scheduler's reader does is counted where it does it."""
+    reader = world.engine.scheduler.reader
+    fill, give_way = reader.fill, reader.give_way
+
+    def counted_fill(step):
+        seen["readings shared with a request"] += bool(reader._current and reader._current[2].tip.holders > 1)
+        fill(step)
+        seen["steps that read " + ("beside requests" if len(step.spans) > 1 else "alone")] += step.reads
+
+    def counted_give_way():
+        held, done = reader._current, give_way()
+        seen["readings that gave way"] += held is not reader._current
+        return done
+
+    reader.fill, reader.give_way = counted_fill, counted_give_way
+
+
 def assert_pins_agree(world):
     """So an acknowledged change is in storage, and a refused one is in neither place."""
     if world.storage and not world.storage.is_behind:
@@ -91,6 +134,11 @@ def assert_flushes_hold(world):
         if not call.flushed or any(pin.name for pin in submit.pins):
             texts = [[*submit.prompt, *answer_without_cache(submit, n)] for n in range(submit.choices)]
         allowed |= {(submit.namespace.tenant, *text[:n]) for text in texts for n in range(len(text) + 1)}
+    for reading in world.readings:
+        if not world.calls[reading.repeats].flushed:
+            allowed |= {
+                (reading.namespace.tenant, *reading.prompt[:n]) for n in range(len(reading.prompt) + 1)
+            }
     nodes = [node for root in world.cache.tree.roots.values() for node in root.subtree()]
     cached = [(node.namespace, node.prefix()) for node in nodes if not node.children]
     if world.storage and not world.storage.has_peers:
@@ -114,11 +162,16 @@ def _simulate(seed):
     world = random_world(random, POLICIES[seed % 2])
     if world.storage:
         world.storage.has_peers = seed % 3 > 0
+    count_readings(world, seen)
     load = random.choice([0.04, 0.15, 0.4])
     for _ in range(200):
         world.now += random.random()
         if random.random() < load:
             submit_at_random(random, world)
+        if random.random() < 0.08:
+            read_ahead_at_random(random, world)
+        if world.readings and random.random() < (0.2 if world.engine.scheduler.reader._current else 0.01):
+            send_next_turn(random, world)
         open_calls = [call for call in world.calls.values() if not call.done]
         if open_calls and random.random() < load / 4:
             call = random.choice(open_calls)

@@ -10,4 +10,6 @@ def test_every_request_ends_with_the_answer_of_no_cache():
     happenings = ["preemptions", "pin_budget", "not_finite", "accepted", "waits", "early saves", *SOURCES]
     happenings += ["not_stored", "pin changes refused, full", "pin changes refused, unreadable"]
     happenings += ["grammar", "flushes during a reply", "NaN after a cached prefix"]
+    happenings += ["steps that read alone", "steps that read beside requests"]
+    happenings += ["readings that gave way", "readings shared with a request"]
     assert all(seen[name] >= 10 for name in happenings + [f"{source} state" for source in SOURCES]), seen

@@ -21,7 +21,18 @@ from trunkline.cache.eviction import Lru
 from trunkline.cache.placement import host_pool_slots
 from trunkline.cache.prefix_cache import PrefixCache
 from trunkline.engine.engine import Engine
-from trunkline.messages import Abort, Failed, Flush, Generated, Pins, Prefilled, Progress, Submit, Unpin
+from trunkline.messages import (
+    Abort,
+    Failed,
+    Flush,
+    Generated,
+    Pins,
+    Prefilled,
+    Progress,
+    Reading,
+    Submit,
+    Unpin,
+)
 from trunkline.plan import Draw, StepBudget
 from trunkline.records import NamedPin, Namespace, Sampling
 from trunkline.scheduler.scheduler import Scheduler
@@ -37,6 +48,7 @@ class Call:
     progress: list = field(default_factory=list)
     finished: set = field(default_factory=set)
     cache: object = None
+    miss: object = None
     failure: str | None = None
     flushed: bool = False
     first_token_step: int | None = None
@@ -79,10 +91,12 @@ class World:
         states=None,
         storage_fault=None,
         long_rope_after=None,
+        row_seconds=0.0,
     ):
         """`storage` is True for an empty one, or an earlier world's to go on with."""
         random = Random(seed)
         self.now = 0.0
+        self.row_seconds = row_seconds
         self._long_rope_after = long_rope_after
         self.cache = PrefixCache(
             policy(),
@@ -113,16 +127,28 @@ class World:
         launcher = self.runner
         if drafts:
             launcher = Speculator(self.runner, FakeDrafter(random, self.runner.pool), FixedSize(drafts.slots))
-        self.engine = Engine(scheduler, launcher, self.copier, self.storage)
+        self.engine = Engine(scheduler, launcher, self.copier, self.storage, clock=self.busy_seconds)
         self.steps = 0
+        self.readings = []
         self.calls = {}
         self.replies = []
         self._unpins = {}
+        self._held_at_preemptions = None
         self._ids = count()
 
     @property
     def stats(self):
         return self.engine.stats()
+
+    def busy_seconds(self):
+        """The engine's clock: a step takes a second, and `row_seconds` for each row."""
+        return len(self.runner.steps) + self.row_seconds * self.runner.tokens_run
+
+    def read_ahead(self, call, prompt, **options):
+        """Has `prompt` read as the next turn of `call`."""
+        reading = Reading(array("i", prompt), call.submit.namespace, call.submit.request_id, **options)
+        self.readings.append(reading)
+        self.engine.handle(reading)
 
     def submit(self, prompt, max_tokens=1, *, sampling=None, tenant="", salt="", **options):
         sampling = sampling or Sampling(max_tokens, temperature=0)
@@ -161,6 +187,7 @@ class World:
             self.runner.masker.work()
             self.engine.step()
             self.steps += 1
+            self._check_reading_is_in_nobodys_way()
             audit(self.cache)
             for event in self.engine.report().events:
                 self._receive(event)
@@ -174,6 +201,18 @@ class World:
                 assert not self.runner.masker.open_requests
                 return
         raise AssertionError("the engine never became idle")
+
+    def _check_reading_is_in_nobodys_way(self):
+        """No request is refused or preempted while a reading holds anything."""
+        scheduler = self.engine.scheduler
+        if scheduler.reader._current is None:
+            self._held_at_preemptions = None
+            return
+        admission = scheduler._admission
+        assert admission._refused is None or not admission._refused[0].queued
+        if self._held_at_preemptions and self._held_at_preemptions[0] is scheduler.reader._current:
+            assert self._long_rope_after or self._held_at_preemptions[1] == scheduler.preemptions
+        self._held_at_preemptions = scheduler.reader._current, scheduler.preemptions
 
     def _receive(self, event):
         if event.request_id < 0:  # the engine's own
@@ -221,4 +260,5 @@ class World:
         if call.submit.sampling.prompt_logprobs is not None:
             rows = rows_of(prompt)
             assert event.prompt_scores == [fake_score(rows[:at], prompt[at]) for at in range(1, len(prompt))]
+        call.miss = event.miss
         call.cache, call.first_token_step = event.cache, len(self.runner.steps)

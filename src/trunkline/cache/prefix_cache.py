@@ -59,6 +59,7 @@ class PrefixCache:
         headroom: int = 0,
         *,
         resumed: bool = False,
+        ahead: bool = False,
         prefix_length: int | None = None,
         resume_by: int = 0,
         marks: Iterable[int] = (),
@@ -68,14 +69,17 @@ class PrefixCache:
         Eviction learns from the look-up, unless it is `resumed`: a request finding its own work again.
         The path holds the deepest checkpoint up to `resume_by`. Beyond that one, more are asked for at
         `marks`, and where the tokens part from those that the tree had.
+
+        Tokens that are read `ahead` are no reuse and no sign of a branch, and no pin yields to them.
         """
         match = self.tree.match(namespace, tokens)
         checkpoint = _deepest_checkpoint(match, resume_by) if resume_by else None
-        if not self._fits(match, len(tokens) + headroom, checkpoint):
-            if self.paths or not self._fits(match, len(tokens) + headroom, None):
+        alone = not (self.paths or ahead)  # pins yield only to a request that has the cache to itself
+        if not self._fits(match, len(tokens) + headroom, checkpoint, with_pins=alone):
+            if not (alone and self._fits(match, len(tokens) + headroom, None, with_pins=True)):
                 return None
             checkpoint = None  # a request that fits alone has to run
-        if not resumed:
+        if not (resumed or ahead):
             self._policy.requested(namespace, tokens, prefix_length)
         tip = self.tree.end_of(namespace, match)
         if match.length < len(tokens):
@@ -98,7 +102,8 @@ class PrefixCache:
         path = Path(tip, tip.end, bill, slots[: tip.end], self.placement.fence(slots), checkpoints=held)
         self.paths.add(path)
         if self.checkpoint_tokens:
-            start, branch = checkpoint.start if checkpoint else 0, min(match.length, len(tokens) - 1)
+            start = checkpoint.start if checkpoint else 0
+            branch = 0 if ahead else min(match.length, len(tokens) - 1)
             self.checkpoints.mark(tip, {mark for mark in (*marks, branch) if mark > start})
         return path
 
@@ -229,9 +234,7 @@ class PrefixCache:
         ranking = self._policy.ranking(capacity)
         return OvertakenFirst(ranking, capacity) if self.checkpoint_tokens else ranking
 
-    def _fits(self, match: Match, tokens: int, checkpoint: Node | None) -> bool:
-        # Pins yield only to a request that has the cache to itself.
-        with_pins = not self.paths
+    def _fits(self, match: Match, tokens: int, checkpoint: Node | None, *, with_pins: bool) -> bool:
         # Its own nodes are neither needed again nor there to be evicted, so only those kept anyway help.
         found = {node: match.overlap(node) for node in match.nodes}
         if checkpoint:

@@ -22,6 +22,7 @@ from trunkline.messages import (
     ListPins,
     Peek,
     Pins,
+    Reading,
     Report,
     Stats,
     Submit,
@@ -55,6 +56,7 @@ class Engine:
         storage: Storage | None,
         peers: Peers | None = None,
         can_restore: Callable[[NamedPin], bool] = lambda pin: True,
+        clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         """`can_restore` says whether a stored pin is one that this engine could be asked for."""
         self.scheduler = scheduler
@@ -64,6 +66,7 @@ class Engine:
         self._flushes = Flushes(scheduler, self.named_pins, self.surveyor, self._own_ids)
         self._relay = Relay(peers, self.named_pins) if peers else None
         self._runner = runner
+        self._clock = clock
         self._copier = copier
         self._storage = storage
         self._launched: deque[_Launched] = deque()
@@ -81,7 +84,7 @@ class Engine:
     def busy(self) -> bool:
         if self.serving or self.scheduler.transfers.busy or self.named_pins.busy or self._flushes.busy:
             return True
-        return bool(self._explaining or (self._relay and self._relay.catching_up))
+        return bool(self.scheduler.reader or self._explaining or (self._relay and self._relay.catching_up))
 
     @property
     def between_steps(self) -> bool:
@@ -101,6 +104,8 @@ class Engine:
                 self.named_pins.submit(command, *named)
             case Submit():
                 scheduler.submit(command)
+            case Reading():
+                scheduler.read_ahead(command)
             case Abort():
                 self.named_pins.abort(command)
                 scheduler.abort(command)
@@ -128,7 +133,7 @@ class Engine:
         advanced |= self._flushes.advance(self._launched_steps)
         if self.between_steps and (step := self.scheduler.plan()):
             self._start_transfers()
-            started = time.perf_counter()
+            started = self._clock()
             self._launched.append(_Launched(self._runner.launch(step.spans), step.prompt_tokens, started))
             advanced = True
         if self._launched and self._launched[0].outputs.ready():
@@ -149,7 +154,8 @@ class Engine:
             speculation=self._speculation,
             running=running,
             waiting=len(scheduler.requests) - running,
-            locked_tokens=cache.placement.held_tokens,
+            readings=len(scheduler.reader),
+            locked_tokens=cache.placement.held_tokens - scheduler.reader.held_tokens,
             device_tokens=cache.placement.device_tokens,
             host_tokens=cache.placement.host_tokens,
             pinned_tokens=cache.pins.charged.total(),
@@ -164,6 +170,7 @@ class Engine:
         self._hear_peers()
         self._relay = None
         self.named_pins.close()
+        self.scheduler.reader.clear()
         for request_id in list(self.scheduler.requests):
             self.scheduler.abort(Abort(request_id))
         if not self._storage:
@@ -197,16 +204,16 @@ class Engine:
         pending, prompt_tokens, started = self._launched.popleft()
         self._committed_steps += 1
         result, earlier = pending.result(), len(self.scheduler.events)
-        self.scheduler.commit(result)
+        now = self._clock()
+        seconds, self._last_commit = now - max(started, self._last_commit), now
+        self.scheduler.commit(result, seconds)
         if result.accepted:
             outputs = [event for event in self.scheduler.events[earlier:] if isinstance(event, Generated)]
             lengths = [len(output.tokens) for output in outputs if output.verified]
             self._speculation += Speculation(len(lengths), sum(lengths))
-        now = time.perf_counter()
-        if self._storage and prompt_tokens >= _RATE_SAMPLE_TOKENS:
-            rate = prompt_tokens / (now - max(started, self._last_commit))
+        if self._storage and prompt_tokens >= _RATE_SAMPLE_TOKENS and seconds:
+            rate = prompt_tokens / seconds
             self._storage.compute_rate = 0.75 * (self._storage.compute_rate or rate) + 0.25 * rate
-        self._last_commit = now
 
     def _step_while(self, condition: Callable[[], bool]) -> None:
         while condition():

@@ -14,13 +14,12 @@ import numpy as np
 from trunkline.errors import ContextError, RequestError
 from trunkline.frontend.constraints import Constraints
 from trunkline.frontend.conversation import Conversation
-from trunkline.frontend.fields import INT32_MAX
 from trunkline.frontend.request import Options, Prefix, Prompt, Request
 from trunkline.frontend.sampling import choose_sampling, with_model_stops
-from trunkline.messages import EngineInfo, Submit
+from trunkline.messages import EngineInfo, Reading, Submit
 from trunkline.records import Namespace, PinRequest, Sampling, Tokens, common_length
 from trunkline.text.chat import Chat, Message, Place
-from trunkline.text.reply import Part, Syntax
+from trunkline.text.reply import Syntax
 from trunkline.text.template import ChatTemplate
 from trunkline.text.tokenizer import Tokenizer
 
@@ -123,30 +122,32 @@ class Preparer:
         pin = PinRequest(len(job.submit.prompt), prefix.ttl, prefix.name, stored)
         return replace(job, submit=replace(job.submit, pins=(pin,)))
 
-    def may_rewrite(self, job: Job, reply: Sequence[Part]) -> bool:
-        """Whether the next turn may hold this reply in another form than it was written in."""
-        return (
-            isinstance(job.request.prompt, Conversation)
-            and job.request.prompt.chat.add_generation_prompt
-            and not job.request.prompt.chat.continue_final_message
-            and job.submit.use_cache
-            and bool(reply)
-            and (self._template.rewrites_turns or any(part.kind != "text" for part in reply))
-        )
+    def prepare_next_turn(self, job: Job, reply: Message, output: Tokens, *, ran_on: bool) -> Reading | None:
+        """A finished chat as its next turn will begin. None if that turn will hit anyway, or cannot fit.
 
-    def prepare_next_turn(self, job: Job, reply: Message, output: Tokens) -> Job | None:
-        """A job that computes a finished chat as the next turn will begin. None if it begins as it is."""
+        `ran_on` says that the engine may have gone past `output` before it was stopped.
+        """
         assert isinstance(job.request.prompt, Conversation)
-        chat, options = job.request.prompt.chat, job.request.options
-        chat = replace(chat, messages=[*chat.messages, reply])
-        ((sequel, text),) = self._template.render_sequels(chat, thorough=False)
-        tokens, ends = self._encode_opening(sequel, text, len(chat.messages), job.submit.namespace)
+        chat, namespace = _with_reply(job.request.prompt.chat, reply), job.submit.namespace
+        sequel, text = self._template.render_sequels(chat, thorough=False)[0]
+        self._refuse_huge_text(self._chat_tokenizer, text, "messages", self._info.max_model_len, namespace)
         written = job.submit.prompt + output[:-1]  # the last token has not been through the model
-        if common_length(tokens, written) == min(len(tokens), len(written)):
-            return None
-        quiet = Options(max_tokens=0, priority=INT32_MAX, cache_salt=options.cache_salt)
-        ahead = self.prepare(Request(tokens, quiet, job.request.tenant))
-        return replace(ahead, submit=replace(ahead.submit, boundaries=self._boundaries(ends)))
+        known = common_length(self._encode_chat(text, {}, namespace)[0], written)
+        rewinds = not self._info.checkpoint_tokens  # or the only checkpoint is where the engine stopped
+        if known == len(written) and (rewinds or not ran_on):
+            return None  # most replies end here, at the cost of one rendering and their own tokens
+        last = chat.messages[-1]
+        text_end = Place(len(chat.messages) - 1, len(last["content"]))
+        is_plain = last["content"].strip() and not last.keys() & {"reasoning_content", "tool_calls"}
+        places = self._template.locate(sequel, text, [text_end] if is_plain else [])
+        tokens, lengths = self._encode_chat(text, places, namespace)
+        ends = _opening_ends(lengths, len(chat.messages))
+        length = ends[-1].tokens if ends else 0
+        if not 0 < length < self._info.max_model_len or (rewinds and known >= lengths.get(text_end, length)):
+            return None  # after a stop string, no more than the closing markup may be new
+        self.check_vocabulary(tokens, "messages")
+        known, boundaries = min(known, length), self._boundaries(ends)
+        return Reading(tokens[:length], namespace, job.submit.request_id, known, boundaries)
 
     def count(self, request: Request, limit: int) -> int:
         return len(self._encode(request, limit, with_places=False).tokens)
@@ -197,16 +198,12 @@ class Preparer:
         )
         return tokens, dict(zip(places, lengths, strict=True))
 
-    def _encode_opening(
-        self, chat: Chat, text: str, messages: int, namespace: Namespace | None
-    ) -> tuple[Tokens, list[End]]:
+    def _encode_opening(self, chat: Chat, text: str, messages: int) -> Tokens:
         """As far as the end of a chat's first `messages`."""
-        self._refuse_huge_text(self._chat_tokenizer, text, "messages", self._info.max_model_len, namespace)
-        tokens, lengths = self._encode_chat(text, self._template.locate(chat, text), namespace)
-        ends = list(
-            itertools.takewhile(lambda end: end.place.is_tool or end.place.number < messages, _ends(lengths))
-        )
-        return tokens[: ends[-1].tokens if ends else 0], ends
+        self._refuse_huge_text(self._chat_tokenizer, text, "messages", self._info.max_model_len, None)
+        tokens, lengths = self._encode_chat(text, self._template.locate(chat, text), None)
+        ends = _opening_ends(lengths, messages)
+        return tokens[: ends[-1].tokens if ends else 0]
 
     def _refuse_huge_chat(self, chat: Chat, field: str, limit: int) -> None:
         """Before the template has to read it."""
@@ -237,9 +234,7 @@ class Preparer:
         """The tokens of `chat`'s messages with which every longer chat will begin too."""
         self._refuse_huge_chat(chat, "messages", self._info.max_model_len)
         sequels = self._template.render_sequels(chat)
-        return _common_prefix(
-            self._encode_opening(*sequel, len(chat.messages), None)[0] for sequel in sequels
-        )
+        return _common_prefix(self._encode_opening(*sequel, len(chat.messages)) for sequel in sequels)
 
     def _boundaries(self, ends: Sequence[End]) -> tuple[int, ...]:
         """One message starts where another ends, or the last tool. So does the reply's header."""
@@ -258,6 +253,26 @@ class Preparer:
 
 def _ends(lengths: dict[Place, int]) -> list[End]:
     return [End(length, place) for place, length in lengths.items() if place.offset is None]
+
+
+def _opening_ends(lengths: dict[Place, int], messages: int) -> list[End]:
+    """Those up to the end of the first `messages`."""
+    return list(
+        itertools.takewhile(lambda end: end.place.is_tool or end.place.number < messages, _ends(lengths))
+    )
+
+
+def _with_reply(chat: Chat, reply: Message) -> Chat:
+    """A message that was continued comes back as one with the reply."""
+    if not chat.continue_final_message:
+        return replace(chat, messages=[*chat.messages, reply])
+    *earlier, begun = chat.messages
+    joined = {
+        key: begun[key] + reply[key]
+        for key in ("content", "reasoning_content")
+        if key in begun and key in reply
+    }
+    return replace(chat, messages=[*earlier, {**reply, **begun, **joined}])
 
 
 def _first_chars(texts: Iterable[str], chars: int) -> str:

@@ -1,111 +1,115 @@
-"""Computes finished turns in the form that the next turn will send them, while the engine is idle."""
+"""Has the engine compute finished replies in the form in which the next turn will send them."""
 
 import contextlib
+import json
+import logging
 import threading
 from collections import deque
-from collections.abc import Iterator
-from dataclasses import replace
+from typing import NamedTuple
 
 from trunkline.errors import TrunklineError
-from trunkline.frontend.generation import Generation
-from trunkline.frontend.prepare import Job, Preparer
+from trunkline.frontend.conversation import Conversation
+from trunkline.frontend.generation import Choice, Generation
+from trunkline.frontend.prepare import Preparer
 from trunkline.frontend.router import Router
-from trunkline.messages import Event
+from trunkline.messages import MAX_READINGS
+from trunkline.text.chat import Message
 from trunkline.text.reply import as_message
 
-_MAX_PENDING = 8
+logger = logging.getLogger(__name__)
+
+_MAX_CHOICES = 4  # at most one of them comes back, so more are not worth reading
+_LINGER_SECONDS = 1.0  # so that a busy event loop need not start a thread for each reply
+
+
+class _Reply(NamedTuple):
+    generation: Generation
+    choice: Choice
+    parsed_arguments: bool
 
 
 class ReadAhead:
-    """Safe from any thread. Its own thread lives only while there is something to read."""
+    """Safe from any thread. Replies are checked on its own, which lives only while they keep coming."""
 
     def __init__(self, preparer: Preparer, router: Router) -> None:
         self._preparer = preparer
         self._router = router
-        self._lock = threading.Lock()
-        self._pending: deque[Generation] = deque(maxlen=_MAX_PENDING)
-        self._callers = 0
+        self._changed = threading.Condition()
+        self._pending: dict[str, deque[_Reply]] = {}  # by tenant, the next to be served first
         self._working = False
-        self._job: Job | None = None
-        self._job_over = threading.Event()
         router.on_flush += [self.forget, preparer.forget]
 
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """Around a real request. An interrupted reading keeps its finished chunks, and goes on afterwards."""
-        with self._lock:
-            self._callers += 1
-            self._interrupt()
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._callers -= 1
-                if self._pending and not self._callers and not self._working:
-                    self._working = True
-                    threading.Thread(target=self._work, name="trunkline-read-ahead", daemon=True).start()
+    def offer(self, generation: Generation, *, parsed_arguments: bool = False) -> None:
+        """Takes a generation that has ended well, and returns at once.
 
-    def offer(self, generation: Generation) -> None:
-        """Call it while paused, with a generation that has ended well."""
-        choice, *others = generation.choices
-        if not others and self._preparer.may_rewrite(generation.job, choice.parts):
-            with self._lock:
-                if not self._router.was_flushed(generation):
-                    self._pending.append(generation)
+        `parsed_arguments` says that the client gets a call's arguments as an object, without their spacing.
+        """
+        submit = generation.job.submit
+        is_chat = isinstance(generation.request.prompt, Conversation)
+        if not (is_chat and submit.use_cache and submit.choices <= _MAX_CHOICES):
+            return
+        replies = [_Reply(generation, each, parsed_arguments) for each in generation.choices if each.parts]
+        with self._changed:
+            if not replies or self._router.was_flushed(generation):
+                return
+            self._pending.setdefault(generation.request.tenant, deque(maxlen=MAX_READINGS)).extend(replies)
+            self._changed.notify()
+            if not self._working:
+                threading.Thread(target=self._work, name="trunkline-read-ahead", daemon=True).start()
+                self._working = True
 
     def forget(self, tenant: str) -> None:
-        """At a flush, which a later reading would undo."""
-        with self._lock:
-            for generation in [each for each in self._pending if each.request.tenant == tenant]:
-                self._pending.remove(generation)
-            if self._job is not None and self._job.request.tenant == tenant:
-                self._interrupt()
-
-    def _interrupt(self) -> None:
-        if self._job is not None:
-            self._router.abort(self._job)
-            self._job = None
-            self._job_over.set()
+        """At a flush. The engine drops the readings that it has, and those that are on their way."""
+        with self._changed:
+            self._pending.pop(tenant, None)
 
     def _work(self) -> None:
-        while True:
-            with self._lock:
-                if self._callers or not self._pending:
-                    self._working = False
-                    return
-                generation = self._pending[-1]
-            finished = True
-            with contextlib.suppress(TrunklineError):  # the turn no longer fits, or the engine has stopped
-                finished = self._read(generation)
-            with self._lock:
-                if finished and generation in self._pending:
-                    self._pending.remove(generation)
+        while reply := self._take():
+            try:
+                with contextlib.suppress(TrunklineError):  # the turn does not fit, or the engine has stopped
+                    self._read(reply)
+            except Exception:
+                logger.exception("a reply could not be read ahead")
+            del reply  # its text is not kept while waiting
 
-    def _read(self, generation: Generation) -> bool:
-        """False if it was interrupted."""
-        (choice,) = generation.choices
+    def _take(self) -> _Reply | None:
+        with self._changed:
+            if not self._changed.wait_for(lambda: self._pending, _LINGER_SECONDS):
+                self._working = False
+                return None
+            tenant = next(iter(self._pending))
+            line = self._pending.pop(tenant)
+            reply = line.popleft()
+            if line:
+                self._pending[tenant] = line
+            return reply
+
+    def _read(self, reply: _Reply) -> None:
+        generation, choice, _ = reply
+        job, output = generation.job, choice.all_tokens
+        ran_on = choice.finish_reason != "length" and output[-1] not in job.submit.sampling.stop_tokens
         try:
-            job = self._preparer.prepare_next_turn(
-                generation.job, as_message(choice.parts), choice.all_tokens
-            )
+            reading = self._preparer.prepare_next_turn(job, _as_sent_back(reply), output, ran_on=ran_on)
         finally:
-            if self._router.was_flushed(generation):  # meanwhile, and its text has been remembered again
+            flushed = self._router.was_flushed(generation)
+            if flushed:  # meanwhile, and its text has been remembered again
                 self._preparer.forget(generation.request.tenant)
-        if job is None:
-            return True
-        # The engine hears of another replica's flush before this process does.
-        job = replace(job, submit=replace(job.submit, repeats=generation.id))
-        with self._lock:
-            if self._callers or generation not in self._pending:
-                return False
-            self._job_over.clear()
-            reading = self._router.submit(job, self._listen)
-            self._job = job
-        self._job_over.wait()
-        with self._lock:
-            self._job = None
-        return reading.ended
+        if reading and not flushed:
+            self._router.read_ahead(reading)
 
-    def _listen(self, generation: Generation, event: Event | None) -> None:
-        if generation.ended:
-            self._job_over.set()
+
+def _as_sent_back(reply: _Reply) -> Message:
+    message = as_message(reply.choice.parts)
+    if reply.parsed_arguments and (calls := message.get("tool_calls")):
+        return {
+            **message,
+            "tool_calls": [call._replace(arguments=_respaced(call.arguments)) for call in calls],
+        }
+    return message
+
+
+def _respaced(arguments: str) -> str:
+    try:
+        return json.dumps(json.loads(arguments), ensure_ascii=False)
+    except (ValueError, RecursionError):  # a call that was cut short is given no arguments
+        return "{}"

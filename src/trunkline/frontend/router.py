@@ -27,6 +27,7 @@ from trunkline.messages import (
     ListPins,
     Peek,
     Prefilled,
+    Reading,
     Report,
     Stats,
     Survey,
@@ -73,6 +74,11 @@ class Router:
             self.waiting_by_tenant[job.request.tenant] += 1
             self._send(job.submit)
         return generation
+
+    def read_ahead(self, reading: Reading) -> None:
+        with self._lock:
+            self._check_open()
+            self._send(reading)
 
     def was_flushed(self, generation: Generation) -> bool:
         """Whether its tenant has flushed since it was submitted, so that nothing of it may be kept."""
@@ -167,7 +173,7 @@ class Router:
         job = generation.job
         generation.cache, generation.prompt_scores = event.cache, event.prompt_scores
         generation.miss = describe_miss(event.miss, job, self._tokenizer)
-        # Pins and reading ahead ask for no token, and are nobody's wait.
+        # A pin asks for no token, and is nobody's wait.
         if job.submit.sampling.max_tokens and not self.was_flushed(generation):
             self.journals[job.request.tenant].add(generation, generation.submitted_at)
 

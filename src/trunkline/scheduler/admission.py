@@ -2,6 +2,7 @@
 
 from bisect import insort
 from collections import Counter
+from collections.abc import Collection
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -46,6 +47,12 @@ class Admission:
         self._congested = False  # whether some had to go on waiting at the last step
         self._refused: tuple[Sequence, int] | None = None  # the last that did not fit, and the room then
 
+    @property
+    def queued(self) -> Collection[Sequence]:
+        """All that wait, preempted or new."""
+        queued: Collection[Sequence] = self._shortest_first
+        return queued
+
     def enqueue(self, sequence: Sequence) -> None:
         cached = self._cache.resumable_length(sequence.namespace, sequence.tokens)
         sequence.backlog, sequence.queued = len(sequence.tokens) - cached, True
@@ -70,7 +77,7 @@ class Admission:
         """Admits in order until one does not fit. To pass that one by could starve it."""
         admitted = {}
         for sequence in chain(self._preempted, self._waiting.order(self._full_tenants)):
-            if not self._states.has_place(len(self.running)):
+            if not self._states.free_places(len(self.running)):
                 break
             if sequence.request.namespace.tenant in self._full_tenants:
                 continue
@@ -158,7 +165,7 @@ class Admission:
 
     def _has_place(self, sequence: Sequence) -> bool:
         is_full = sequence.request.namespace.tenant in self._full_tenants
-        return self._states.has_place(len(self.running)) and not is_full
+        return self._states.free_places(len(self.running)) > 0 and not is_full
 
     def _headroom(self) -> int:
         """A slot for everyone's next token, or a newcomer would be preempted at once."""

@@ -42,8 +42,8 @@ class CarriedStates(States):
         self._unready: set[_Working | Node] = set()  # what the step being planned has yet to write
         self._snapshots = 0
 
-    def has_place(self, running: int) -> bool:
-        return bool(self._free_slots)
+    def free_places(self, running: int) -> int:
+        return len(self._free_slots)
 
     def reached(self, sequence: Sequence, tokens: int, computed: int = 0) -> int:
         """No further than its own state has come, or than the checkpoint that it is about to start from."""

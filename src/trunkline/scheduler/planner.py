@@ -4,6 +4,7 @@ from array import array
 from dataclasses import dataclass, field
 
 from trunkline.cache.path import Path
+from trunkline.cache.tree import Fetch
 from trunkline.messages import Progress
 from trunkline.plan import MAX_RUNNING, Draw, Span, StepBudget, awaited_token
 from trunkline.records import Slots
@@ -22,6 +23,7 @@ class Step:
     first_draws: list[int] = field(default_factory=list)  # of each span; -1 if it has none
     draws: int = 0
     prompt_tokens: int = 0
+    reads: bool = False  # whether its last span reads ahead
     progress: list[Progress] = field(default_factory=list)  # true once the step is done
     frontiers: list[tuple[Claim, int]] = field(default_factory=list)  # likewise
     closed: list[tuple[Sequence, Path]] = field(default_factory=list)  # had ended, but for a span here
@@ -75,6 +77,16 @@ class Planner:
         if self._lagging:
             self._share_budget(step)
         return step
+
+    def add_reading(self, step: Step, sequence: Sequence, most: int) -> bool:
+        """Adds a span of up to `most` tokens to a step that is planned, unless it has to wait."""
+        path = sequence.path
+        assert path is not None
+        if not sequence.draws_left or step.draws >= MAX_RUNNING or self._draws_owed:
+            return False
+        if path.fence > self._transfers.copies_finished or path.frontier()[1] is not Fetch.SETTLED:
+            return False
+        return self._catch_up(step, sequence, path, most) > 0
 
     def _line_up(self, step: Step, sequence: Sequence, path: Path) -> None:
         """One token behind, a sequence runs now. Further behind, it waits for a share of the budget."""

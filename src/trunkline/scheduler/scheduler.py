@@ -16,6 +16,7 @@ from trunkline.messages import (
     Generated,
     Prefilled,
     Progress,
+    Reading,
     Submit,
 )
 from trunkline.plan import NOT_FINITE, Accepted, Masker, SpareNeeds, StateNeeds, StepBudget, StepResult
@@ -26,6 +27,7 @@ from trunkline.scheduler.masks import await_masks
 from trunkline.scheduler.misses import Misses
 from trunkline.scheduler.overtaking import Overtaking
 from trunkline.scheduler.planner import Planner, Step
+from trunkline.scheduler.reader import Reader
 from trunkline.scheduler.sequence import Request, Sequence, in_its_namespace
 from trunkline.scheduler.spares import Spares
 from trunkline.scheduler.states import States
@@ -60,6 +62,10 @@ class Scheduler:
         overtaking = Overtaking(cache, budget.shared)
         self._admission = Admission(cache, self.transfers, self._states, overtaking, tenants)
         self._planner = Planner(self.transfers, budget, self._spares, self._states)
+        draft_slots = spares.slots if spares else 0
+        self.reader = Reader(
+            cache, self.transfers, self._states, self._admission, self._planner, budget, draft_slots
+        )
         self._launched: deque[Step] = deque()
         self._arrivals = count()
         self._highest_id = -1
@@ -78,10 +84,7 @@ class Scheduler:
         arrival = next(self._arrivals)
         request = Request(submit, arrival, checkpoints=checkpoints, long_rope_after=self.long_rope_after)
         self._highest_id = max(self._highest_id, request.id)
-        flushed_through = self._highest_id_at_flush.get(submit.namespace.tenant, -1)
-        if submit.repeats is not None and submit.repeats <= flushed_through:
-            request.leave_no_trace()
-        elif submit.use_cache:
+        if submit.use_cache:
             request.sighting = self.misses.look(submit)
         self.requests[request.id] = request
         for pin in submit.pins:  # refused now, rather than after its tokens are computed
@@ -91,6 +94,10 @@ class Scheduler:
             if self.cache.pins.room(request.namespace, tokens, pin.name) < len(tokens):
                 return self._refuse_pin(request, pin)
         self._admission.enqueue(request.sequences[0])
+
+    def read_ahead(self, reading: Reading) -> None:
+        if reading.repeats > self._highest_id_at_flush.get(reading.namespace.tenant, -1):
+            self.reader.add(in_its_namespace(reading, self.long_rope_after))
 
     def abort(self, abort: Abort) -> None:
         if request := self.requests.get(abort.request_id):
@@ -103,6 +110,7 @@ class Scheduler:
             if request.namespace.tenant == flush.tenant and request.id not in spared_requests:
                 request.leave_no_trace()
         self._highest_id_at_flush[flush.tenant] = self._highest_id
+        self.reader.forget(flush.tenant)
         self.cache.forget(flush.tenant)
         self.misses.trail.forget(flush.tenant)
         if self._spares:
@@ -115,7 +123,7 @@ class Scheduler:
     def plan(self) -> Step | None:
         self.cache.pins.expire()
         self.transfers.short_of_slots = False
-        if (resting := self._share_memory()) is None:
+        if not self.reader.give_way() or (resting := self._share_memory()) is None:
             return None
         running = self._admission.running
         if self._masker:
@@ -124,6 +132,7 @@ class Scheduler:
             for failure in failures:
                 self._fail(failure)
         step = self._planner.plan([s for s in running if s not in resting] if resting else running)
+        self.reader.fill(step)
         if not step.spans:
             return None
         for sequence in running:
@@ -135,7 +144,8 @@ class Scheduler:
         self._launched.append(step)
         return step
 
-    def commit(self, result: StepResult) -> None:
+    def commit(self, result: StepResult, seconds: float = 0.0) -> None:
+        """`seconds` is how long the step took."""
         step = self._launched[0]
         self.prefill_tokens += step.prompt_tokens
         self.events += [progress for progress in step.progress if progress.request_id in self.requests]
@@ -144,6 +154,7 @@ class Scheduler:
             if (prompt_scores := step.owners[index].request.prompt_scores) is not None:
                 prompt_scores.extend(found)
         self._take_tokens(step, result)
+        self.reader.ran(step, seconds)
         self.transfers.claims.publish(step.frontiers)
         for sequence, path in step.closed:
             self._release(sequence, path)
@@ -188,7 +199,9 @@ class Scheduler:
                 continue
             request, token = sequence.request, tokens[at]
             sequence.draws_in_flight -= 1
-            if not request.prefilled:
+            if request.is_reading:
+                self._finish_reading(sequence, token)
+            elif not request.prefilled:
                 draws = range(at, at + request.submit.choices)
                 self._finish_prompt(sequence, [tokens[n] for n in draws], [scores.get(n) for n in draws])
             elif token in request.last_tokens or not sequence.draws_left or at in scores or index in accepted:
@@ -226,6 +239,19 @@ class Scheduler:
                 self._end(choice)
             if choice is not sequence and not choice.ended:
                 self._admission.enqueue(choice)
+
+    def _finish_reading(self, sequence: Sequence, token: int) -> None:
+        """Its draw only shows whether its state is finite."""
+        request, path = sequence.request, sequence.path
+        assert path is not None
+        sequence.ended = True
+        if token != NOT_FINITE:
+            request.prefilled = True
+            self.misses.trail.add(request.namespace, request.submit.prompt)
+            return
+        if hold := self._hold_sound_prefix(request, path):
+            self._launched[-1].retired.append((hold, 0))
+        path.keep = False
 
     def _append(
         self, sequence: Sequence, token: int, score: Score | None, more: list[Accepted] | None

@@ -4,16 +4,18 @@ import secrets
 import struct
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 from xxhash import xxh3_64_intdigest
 
 from trunkline.cache.explanation import Sighting
 from trunkline.cache.path import Path
 from trunkline.cache.tree import Bill
-from trunkline.messages import Submit
+from trunkline.messages import Reading, Submit
 from trunkline.plan import NOT_FINITE, Span
 from trunkline.records import CacheUsage, Namespace, PackedScores, PinRequest, Tokens
 
+_Prompted = TypeVar("_Prompted", Submit, Reading)
 _pack = struct.Struct("<qq").pack
 
 
@@ -21,13 +23,22 @@ class Request:
     """Choice 0 computes the prompt and draws every choice's first token. The others then look it up."""
 
     def __init__(
-        self, submit: Submit, arrival: int, *, checkpoints: bool = False, long_rope_after: int | None = None
+        self,
+        submit: Submit,
+        arrival: int,
+        *,
+        checkpoints: bool = False,
+        long_rope_after: int | None = None,
+        is_reading: bool = False,
     ) -> None:
         self.id = submit.request_id
         self.submit = submit
         self.sampling = submit.sampling
         self.prompt_length = len(submit.prompt)
         self.arrival = arrival
+        self.is_reading = is_reading
+        # A reading must claim nothing in the shared store, or other replicas' requests would wait for it.
+        self.asks_storage = submit.use_cache and not is_reading
         self.namespace = submit.namespace
         if not submit.use_cache:
             private = Namespace(submit.namespace.tenant, secrets.token_hex())
@@ -70,7 +81,7 @@ class Request:
         return CacheUsage(device, cached - device - host - disk - shared, host, disk, pinned_tokens, shared)
 
 
-def in_its_namespace(submit: Submit, long_rope_after: int | None) -> Submit:
+def in_its_namespace(submit: _Prompted, long_rope_after: int | None) -> _Prompted:
     """State computed with one set of rotary factors must never serve a prompt that needs the other."""
     if long_rope_after is None or len(submit.prompt) <= long_rope_after:
         return submit

@@ -18,8 +18,8 @@ class States:
         self.closing: list[Sequence] = []  # ended, with their last checkpoint still to be taken
         self._transfers = transfers
 
-    def has_place(self, running: int) -> bool:
-        return running < self.places
+    def free_places(self, running: int) -> int:
+        return self.places - running
 
     def wishes(self, sequence: Sequence) -> tuple[int, list[int]]:
         """How deep a checkpoint it could start from, and where others are likely to want one."""

@@ -57,14 +57,14 @@ class Transfers:
         """Has storage asked for the rows that a new path brought, once the frontier reaches them."""
         # The last token runs anyway, so alone it is not worth asking for.
         lacking = path.length - path.frontier()[0]
-        worthwhile = self.has_storage and sequence.request.submit.use_cache and lacking > 1
+        worthwhile = self.has_storage and sequence.request.asks_storage and lacking > 1
         for node in path.unwritten():
             if node.holders == 1:
                 node.fetch = Fetch.WANTED if worthwhile else Fetch.SETTLED
 
     def locate(self, sequence: Sequence, by: int) -> Locate | None:
         """Asks storage for its deepest checkpoint up to position `by`."""
-        if not (self.has_storage and sequence.request.submit.use_cache):
+        if not (self.has_storage and sequence.request.asks_storage):
             return None
         path = sequence.path
         assert path is not None

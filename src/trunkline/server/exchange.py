@@ -14,6 +14,7 @@ from trunkline.frontend.generation import Generation
 from trunkline.frontend.prepare import Job
 from trunkline.frontend.request import error_in
 from trunkline.messages import Event, Generated, Prefilled, Progress
+from trunkline.server.anthropic_replies import MessageWriter
 from trunkline.server.errors import as_answerable
 from trunkline.server.service import Call
 from trunkline.server.writer import Writer, json_pieces
@@ -29,7 +30,9 @@ _STREAM_HEADERS = [
 
 
 def reply(call: Call, jobs: Sequence[Job], writer: Writer, *, stream: bool) -> Response:
-    return StreamedReply(call, jobs, writer) if stream else WholeReply(call, jobs, writer.whole)
+    exchange = StreamedReply(call, jobs, writer) if stream else WholeReply(call, jobs, writer.whole)
+    exchange.parsed_arguments = isinstance(writer, MessageWriter)
+    return exchange
 
 
 class _Exchange(Response, ABC):
@@ -40,6 +43,7 @@ class _Exchange(Response, ABC):
 
     def __init__(self, call: Call, jobs: Sequence[Job]) -> None:
         super().__init__()
+        self.parsed_arguments = False  # whether the protocol gives a call's arguments as an object
         self._call = call
         self._metrics = call.service.metrics
         self._jobs = jobs
@@ -52,12 +56,11 @@ class _Exchange(Response, ABC):
         self._turn_end = 0.0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        read_ahead = self._call.service.frontend.read_ahead
         try:
-            with read_ahead.paused():
-                await self._run(receive, send)
-                if self._open_generations == 0 and self._error is None:
-                    read_ahead.offer(self._generations[-1])
+            await self._run(receive, send)
+            if self._open_generations == 0 and self._error is None:
+                read_ahead = self._call.service.frontend.read_ahead
+                read_ahead.offer(self._generations[-1], parsed_arguments=self.parsed_arguments)
         finally:
             await self._free_generations()
 
@@ -84,10 +87,9 @@ class _Exchange(Response, ABC):
         """They refer back to us, so a collection would otherwise find them, and free them all at once."""
         while self._generations:
             choices = self._generations.pop().choices
-            while len(choices) > 1:  # reading ahead may keep a generation that has only one
+            while choices:
                 choices.pop()
                 await self._take_turns()
-            await self._take_turns()
 
     def _begin_turn(self) -> None:
         self._turn_end = time.monotonic() + _TURN_SECONDS
