@@ -1,5 +1,8 @@
 """Reading ahead uses only what is spare. Time is counted by the fake model's steps and rows."""
 
+from array import array
+from dataclasses import replace
+
 import pytest
 
 from tests.scheduler.test_checkpoints import checkpoints
@@ -7,9 +10,9 @@ from tests.scheduler.test_order import prompt
 from tests.simulation.fakes import POISON
 from tests.simulation.world import World
 from trunkline.cache.adaptive import Adaptive
-from trunkline.messages import MAX_READINGS
+from trunkline.messages import MAX_READINGS, Explain
 from trunkline.plan import MAX_RUNNING, SpareNeeds, StateNeeds
-from trunkline.records import PinRequest
+from trunkline.records import CacheUsage, PinRequest
 
 CHAT = prompt(10, 0)
 TURN = CHAT + prompt(200, 1)
@@ -164,6 +167,16 @@ def test_nothing_is_read_once_the_next_turn_has_come(options):
     world.read_ahead(chat, TURN)
     world.settle()
     assert world.stats.prefill_tokens == len(NEXT)
+
+
+def test_an_explanation_counts_only_what_has_been_read_so_far():
+    world, chat = after_a_chat()
+    world.read_ahead(chat, TURN)
+    world.step(2)
+    world.engine.handle(Explain(replace(chat.submit, request_id=99, prompt=array("i", NEXT))))
+    (answer,) = world.engine.report().events
+    call = world.ask(NEXT)
+    assert (answer.cache, answer.miss) == (call.cache, call.miss) == (CacheUsage(device=74), None)
 
 
 def test_it_goes_on_if_the_turn_that_took_it_over_hangs_up():

@@ -4,8 +4,9 @@ from contextlib import contextmanager
 
 import pytest
 
+from tests.server.actor import save_actor
 from tests.server.support import Server, cached, wait_until
-from tests.text.vocabulary import save_byte_tokenizer
+from tests.text.vocabulary import TURN, save_byte_tokenizer
 from tests.tiny import save_tiny
 from trunkline import LLM
 
@@ -105,6 +106,24 @@ def test_responses_and_messages_are_read(server, sampling):
 
 def without_limit(sampling):
     return {name: value for name, value in sampling.items() if name != "max_tokens"}
+
+
+def test_a_call_comes_back_through_messages_with_other_spacing(tmp_path):
+    """The model writes its arguments without spaces."""
+    folder = save_actor(tmp_path)
+    vocabulary = folder / "tokenizer.json"
+    vocabulary.write_text(vocabulary.read_text().replace(r"ty\": \"Oslo", r"ty\":\"Oslo"))
+    tools = [{"name": name, "input_schema": {"type": "object"}} for name in ("get-weather", "note")]
+    body = {"tools": tools, "max_tokens": 40, "temperature": 0}
+    with Server(folder, "--cache-tokens", 4096) as server:
+        content = server.post("/v1/messages", messages=[ASK], **body)["content"]
+        results = [{"type": "tool_result", "tool_use_id": each["id"]} for each in content if "id" in each]
+        assert len(results) == 2
+        body["messages"] = [ASK, said(content), {"role": "user", "content": results}]
+        tokens = server.post("/tokenize", **body)["tokens"]
+        length = [at for at, token in enumerate(tokens) if token == TURN][-3]  # to the first result
+        wait_until(lambda: server.post("/v1/cache/explain", **body)["cached_tokens"] >= length)
+        assert server.post("/v1/messages", **body)["usage"]["cache_read_input_tokens"] == length
 
 
 def test_every_chat_of_a_list_is_read(model, sampling):

@@ -4,7 +4,7 @@ from array import array
 from typing import NamedTuple
 
 from trunkline.cache.recent import RecentTree
-from trunkline.cache.tree import Match, Node, Tier, Tree
+from trunkline.cache.tree import Match, Tree
 from trunkline.messages import EXCERPT_TOKENS, Miss
 from trunkline.records import CHECKPOINT, Namespace, Tokens
 from trunkline.tier_jobs import Divergence
@@ -52,7 +52,7 @@ def look(tree: Tree, trail: Trail, namespace: Namespace, prompt: Tokens) -> Sigh
     known = max(live.length, past.length)
     sequels = [_other_sequel(match, prompt) for match in (past, live) if match.length == known]
     written = sum(min(node.written, live.overlap(node)) for node in live.nodes)
-    present = sum(min(_promised(node), live.overlap(node)) for node in live.nodes)
+    present = sum(min(node.promised, live.overlap(node)) for node in live.nodes)
     return Sighting(known, sequels[0] or sequels[-1], max(past.length, written), present)
 
 
@@ -72,12 +72,6 @@ def judge(
         has_rows = checkpoints and present >= reach
         return Miss("no_checkpoint" if has_rows else "evicted", reused, known, instead)
     return Miss("diverged", known, known, instead) if instead else None
-
-
-def _promised(node: Node) -> int:
-    """The tokens that have rows, or will get them on another request's account. A reading promises none."""
-    is_owed = node.tier is not Tier.NOWHERE and (node.bill is None or node.bill.open)
-    return node.size if is_owed else node.written
 
 
 def _other_sequel(match: Match, prompt: Tokens) -> Tokens:

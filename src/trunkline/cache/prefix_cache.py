@@ -46,8 +46,7 @@ class PrefixCache:
         """The deepest position before the last token at which a request could start, from memory."""
         match, last = self.tree.match(namespace, tokens), len(tokens) - 1
         if not self.checkpoint_tokens:
-            present = [node for node in match.nodes if node.tier is not Tier.NOWHERE]
-            return min(last, sum(map(match.overlap, present)))
+            return min(last, sum(min(node.promised, match.overlap(node)) for node in match.nodes))
         checkpoint = _deepest_checkpoint(match, last)
         return checkpoint.start if checkpoint else 0
 

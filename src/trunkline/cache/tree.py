@@ -93,6 +93,12 @@ class Node:
     def end(self) -> int:
         return self.start + len(self.tokens)
 
+    @property
+    def promised(self) -> int:
+        """Its tokens that have rows, or will get them on some request's account. A reading promises none."""
+        is_owed = self.tier is not Tier.NOWHERE and (self.bill is None or self.bill.open)
+        return len(self.tokens) if is_owed else self.written
+
     def upwards(self) -> Iterator["Node"]:
         """This node and those above it, but for the root."""
         node = self
