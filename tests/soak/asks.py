@@ -47,6 +47,11 @@ def document(seed, number):
     return {"role": "system", "content": words(dice, dice.randrange(30, 480))}
 
 
+def garbled(model):
+    """Options for a reply of stray bytes. Their text has other tokens, so the reply is read ahead."""
+    return {"max_tokens": 12, "temperature": 0, "logit_bias": {model.encode("é")[1]: 100}}
+
+
 def lone_ask(model, tenant, dice, system, length=20, **options):
     messages = [system, {"role": "user", "content": words(dice, length)}]
     return Ask(tenant, messages, model.render(messages), **options)

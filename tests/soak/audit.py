@@ -6,7 +6,8 @@ from collections import Counter
 from contextlib import closing
 from statistics import median
 
-from tests.soak.asks import TENANTS
+from tests.server.support import cached
+from tests.soak.asks import STEADY, TENANTS, garbled
 from tests.soak.node import wait_for
 
 _SETTLING_SECONDS = 60
@@ -26,6 +27,21 @@ def _wait_for_zero(life, *names):
 def holds_no_request(life, figures):
     """Though some clients are still connected, with their replies unread."""
     _wait_for_zero(life, "requests_running", "requests_waiting", "cache_locked_tokens")
+
+
+def reads_ahead(life, figures):
+    """Under load it may find no room, but an idle server has."""
+    body = {"messages": [{"role": "user", "content": "Say it."}], "cache_salt": "audit", "key": STEADY}
+    reply = life.server.chat(**body, **garbled(life.model))
+    body["messages"] += [reply["choices"][0]["message"]]
+    length = life.server.post("/v1/cache/explain", **body, add_generation_prompt=False)["prompt_tokens"]
+    body["messages"] += body["messages"][:1]
+
+    def hits():
+        return life.server.post("/v1/cache/explain", **body)["cached_tokens"] >= length
+
+    wait_for(hits, "a reply was not read ahead", _SETTLING_SECONDS)
+    assert cached(life.server.chat(**body)) == length, "what was read ahead did not hit"
 
 
 def has_flat_memory(life, figures):

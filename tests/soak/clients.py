@@ -8,7 +8,7 @@ from dataclasses import replace
 from http.client import HTTPException
 from itertools import cycle, islice
 
-from tests.soak.asks import COSTLY_SCHEMA, FLUSHED, TENANTS, Conversation, document, lone_ask
+from tests.soak.asks import COSTLY_SCHEMA, FLUSHED, TENANTS, Ask, Conversation, document, garbled, lone_ask
 from tests.soak.caller import Caller, cached_tokens
 from tests.soak.models import POISON
 from tests.soak.protocols import RefusedError
@@ -58,6 +58,7 @@ class Client:
             self._acts = [self._break_a_grammar, self._yield_nan_beside_another]
         else:
             self._acts = [self._converse] * 6 + [self._pin, self._explain, self._use_a_new_salt]
+            self._acts += [self._send_back_other_tokens]
 
     def run(self):
         crowd = self._crowd
@@ -89,6 +90,18 @@ class Client:
         for _ in range(conversation.turns):
             ask = conversation.ask()
             conversation.hear(ask, caller.ask(ask))
+
+    def _send_back_other_tokens(self, caller, dice):
+        """The next turn comes before, during or after the reading, and is judged."""
+        first = lone_ask(caller.model, dice.choice(TENANTS), dice, self._document(dice))
+        body = {"messages": first.messages, **garbled(caller.model)}
+        (choice,) = caller.call(first.tenant, "/v1/chat/completions", body)["choices"]
+        self._crowd.leaving.wait(dice.choice([0, 0.01, 0.1, 1]))
+        messages = [*first.messages, {"role": "assistant", "content": choice["message"]["content"]}]
+        messages.append(first.messages[-1])
+        ask = Ask(first.tenant, messages, caller.model.render(messages), seed=dice.getrandbits(32))
+        is_read = cached_tokens(caller.ask(ask, judge=True).cache) > len(first.prompt)
+        caller.count("calls", "reply read ahead" if is_read else "reply not read in time")
 
     def _squeeze(self, caller, dice):
         """Its choices outgrow the device tier, so that somebody is preempted."""

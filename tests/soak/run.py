@@ -79,7 +79,7 @@ def _audit(nodes, crowd, store, tally):
                 with tally.noting_faults(node.life.name):
                     check(node.life, tally.figures[node.name])
 
-    apply(audit.has_flat_memory, audit.holds_no_request)
+    apply(audit.has_flat_memory, audit.holds_no_request, audit.reads_ahead)
     for caller in crowd.lingering:
         caller.close()
     with tally.noting_faults("the store"):
