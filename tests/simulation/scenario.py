@@ -64,6 +64,7 @@ def submit_at_random(random, world):
         prompt_logprobs=random.choice([None] * 7 + [0]),
     )
     pin = PinRequest(random.randrange(60), random.choice([5, 50, None]), random.choice([None, "x", "y"]))
+    pin_share = 0.4 if world.storage and world.storage.fault else 0.2  # so that enough are refused
     world.submit(
         prompt,
         sampling=sampling,
@@ -71,7 +72,7 @@ def submit_at_random(random, world):
         choices=random.choice([1, 1, 1, 3]),
         use_cache=random.random() > 0.1,
         priority=random.choice([0, 0, -1, 1]),
-        pins=(pin,) if random.random() < 0.2 else (),
+        pins=(pin,) if random.random() < pin_share else (),
     )
 
 
