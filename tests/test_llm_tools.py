@@ -1,7 +1,7 @@
 import json
 
 from tests.server.actor import ARGUMENTS, LINE, REASONING, save_actor
-from tests.server.support import save_tiny_chat_model
+from tests.server.support import save_tiny_chat_model, wait_until
 from tests.text.families import TOOLS
 from trunkline import LLM
 
@@ -16,6 +16,8 @@ def test_a_reply_holds_reasoning_and_calls_that_can_be_sent_back(tmp_path):
         assert tuple(call["function"]["arguments"] for call in first.tool_calls) == ARGUMENTS
         turn = {"role": "assistant", "content": LINE, "reasoning": REASONING, "tool_calls": first.tool_calls}
         result = {"role": "tool", "tool_call_id": first.tool_calls[0]["id"], "content": "rain"}
+        # The actor spells its second call's marker in pieces, so the reply is read ahead.
+        wait_until(lambda: llm._frontend.router.stats.prefill_tokens > len(first.prompt_token_ids))
         second = llm.chat([ASK, turn, result], tools=TOOLS)
         assert second.cached_tokens >= len(first.prompt_token_ids) + len(first.token_ids) - 1
         assert second.miss is None

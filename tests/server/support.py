@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import contextmanager
 
 import httpx
 import psutil
@@ -15,6 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.text.vocabulary import save_byte_tokenizer
 from tests.tiny import save_tiny_llama
+from trunkline.records import CACHE_SOURCES
 
 _random = random.Random(0)
 
@@ -103,6 +105,18 @@ class Server:
         samples = [sample for family in families for sample in family.samples]
         (value,) = [s.value for s in samples if s.name == f"trunkline_{name}" and s.labels == labels]
         return value
+
+    @contextmanager
+    def reading_ahead(self):
+        """Around a chat whose short reply comes back as other tokens. Waits until that has been read."""
+
+        def tokens_read():
+            hits = sum(self.metric("cached_tokens_total", source=source) for source in CACHE_SOURCES)
+            return self.metric("prefill_tokens_total") - (self.metric("prompt_tokens_total") - hits)
+
+        before = tokens_read()
+        yield
+        wait_until(lambda: tokens_read() > before)
 
 
 def cached(reply):

@@ -48,7 +48,8 @@ def answer_calls(reply, *more):
 def test_each_turn_of_a_tool_loop_reuses_all_of_the_last(actor, streamed):
     messages, computed = [ASK], 0
     for _ in range(3):
-        reply = ask(actor, messages, streamed, tools=TOOLS, thinking=THINK)
+        with actor.reading_ahead():
+            reply = ask(actor, messages, streamed, tools=TOOLS, thinking=THINK)
         thought, line, *uses = reply.content
         assert (thought.thinking, line.text, reply.stop_reason) == (REASONING, LINE, "tool_use")
         assert [use.input for use in uses] == [json.loads(arguments) for arguments in ARGUMENTS]

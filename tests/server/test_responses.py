@@ -25,7 +25,10 @@ def ask(server, items, streamed=False, **options):
 def test_each_turn_of_a_tool_loop_reuses_all_of_the_last(actor, streamed):
     items, computed = [ASK], 0
     for _ in range(3):
-        reply = ask(actor, items, streamed, tools=[{"type": "web_search"}, *TOOLS], instructions="Be brief.")
+        with actor.reading_ahead():
+            reply = ask(
+                actor, items, streamed, tools=[{"type": "web_search"}, *TOOLS], instructions="Be brief."
+            )
         thought, _, *calls = reply.output
         assert (thought.content[0].text, reply.output_text, reply.status) == (REASONING, LINE, "completed")
         assert tuple(call.arguments for call in calls) == ARGUMENTS

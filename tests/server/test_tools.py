@@ -37,7 +37,8 @@ def results_for(message):
 def test_each_turn_of_a_tool_loop_reuses_all_of_the_last(actor, streamed):
     messages, computed = [ASK], 0
     for _ in range(3):
-        reply = ask(actor, streamed, messages, tools=TOOLS)
+        with actor.reading_ahead():
+            reply = ask(actor, streamed, messages, tools=TOOLS)
         message = reply.choices[0].message
         assert (message.reasoning_content, message.content, calls_of(reply)) == (REASONING, LINE, SPOKEN)
         assert reply.choices[0].finish_reason == "tool_calls"
