@@ -96,7 +96,7 @@ class Client:
         first = lone_ask(caller.model, dice.choice(TENANTS), dice, self._document(dice))
         body = {"messages": first.messages, **garbled(caller.model)}
         (choice,) = caller.call(first.tenant, "/v1/chat/completions", body)["choices"]
-        self._crowd.leaving.wait(dice.choice([0, 0.01, 0.1, 1]))
+        self._crowd.leaving.wait(dice.choice([0, 0.1, 1, 5]))
         messages = [*first.messages, {"role": "assistant", "content": choice["message"]["content"]}]
         messages.append(first.messages[-1])
         ask = Ask(first.tenant, messages, caller.model.render(messages), seed=dice.getrandbits(32))
