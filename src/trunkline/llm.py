@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any, Self, TypeAlias, overload
 
 from trunkline.errors import EngineError
-from trunkline.frontend.conversation import CHAT_FIELDS, read_conversation
+from trunkline.frontend.calls import write_call
+from trunkline.frontend.conversation import CHAT_FIELDS, Conversation, read_conversation
 from trunkline.frontend.fields import record
 from trunkline.frontend.flags import make_settings
 from trunkline.frontend.generation import FinishReason, Generation
@@ -247,15 +248,14 @@ def _read_chat(messages: Any, chat_options: Mapping[str, Any], options: Options,
 
 def _make_reply(generation: Generation) -> Reply:
     scored = generation.request.options.logprobs is not None
+    prompt = generation.request.prompt
+    custom_tools = prompt.tool_use.custom if isinstance(prompt, Conversation) else ()
     choices = []
     for choice in generation.choices:
         _, tokens, scores, _, reason = choice.take()
         assert reason is not None
         message = as_message(choice.parts)
-        calls = [
-            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-            for call in message.get("tool_calls", ())
-        ]
+        calls = [write_call(call, custom_tools) for call in message.get("tool_calls", ())]
         choices.append(
             Completion(
                 text=message["content"],

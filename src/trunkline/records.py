@@ -141,6 +141,11 @@ class CacheUsage:
     shared: int = 0
 
     @property
+    def newly_pinned_tokens(self) -> int:
+        """Those that were computed and pinned, which the protocols count as written to the cache."""
+        return max(0, self.pinned_tokens - self.cached_tokens)
+
+    @property
     def cached_tokens(self) -> int:
         return self.device + self.in_flight + self.host + self.disk + self.shared
 

@@ -33,6 +33,11 @@ def test_the_models_setting_applies_unless_the_request_has_its_own(choose, name,
     assert getattr(choose({name: None}), name) == neutral
 
 
+def test_a_model_without_that_file_has_its_settings_in_its_config(tmp_path):
+    (tmp_path / "config.json").write_text('{"top_k": 1}')
+    assert read_sampling_defaults(tmp_path)["top_k"] == 1
+
+
 def test_a_model_that_does_not_sample_is_greedy_unless_asked(choose):
     config = {"do_sample": False, "temperature": 0.6}
     assert (choose(config).temperature, choose(config, temperature=0.9).temperature) == (0, 0.9)

@@ -12,6 +12,7 @@ from trunkline.errors import GrammarError, RequestError
 from trunkline.frontend.generation import Choice
 from trunkline.frontend.prepare import Preparer
 from trunkline.messages import EngineInfo, Generated
+from trunkline.records import Sampling
 from trunkline.runner.matching import Matchers, load_vocabulary
 from trunkline.server.openai import read_chat
 from trunkline.text.calls import Call, dump
@@ -148,3 +149,9 @@ def test_a_short_schema_that_dictates_a_gigabyte_is_followed_a_token_at_a_time(t
 def test_a_schema_that_is_endless_or_slow_to_compile_is_refused_behind_reasoning_too(tmp_path, schema, cause):
     with pytest.raises(RequestError, match=cause):
         Rig(tmp_path, THINKING, response_format=held_to(schema))
+
+
+def test_a_vocabulary_may_lack_the_last_of_the_tokenizers_ordinary_tokens(tmp_path):
+    size = save_byte_tokenizer(tmp_path, merges=[("{", "}")]).get_vocab_size() - 1
+    matchers = Matchers(load_vocabulary(tmp_path, size, [EOS]), size, Sampling(1, grammar="start: /[{}]+/"))
+    assert np.unpackbits(np.frombuffer(matchers.mask_after(0, array("i")), np.uint8)).sum() == 2

@@ -38,6 +38,15 @@ def test_a_reply_of_unknown_length_goes_ahead_of_many_choices_and_stays_ahead():
     assert steps_until_done(world, world.submit(prompt(8, 1), 150)) <= 155
 
 
+def test_a_reply_whose_limit_is_the_whole_context_does_not_wait_for_a_list_in_every_place():
+    world = World(device=12_000, budget=(2048, 2048))
+    listed = [world.submit(prompt(1, mark), 30, batch_size=MAX_RUNNING) for mark in range(MAX_RUNNING)]
+    world.step(3)
+    chat = world.submit([9, 9, 9], sampling=Sampling(11_000, temperature=0, stop_tokens=frozenset(range(99))))
+    assert steps_until_done(world, chat) <= 3
+    assert not any(call.done for call in listed)
+
+
 @pytest.mark.parametrize("choices", [1, 64], ids=["one", "many"])
 def test_long_requests_in_every_place_make_room(choices):
     world = World(device=40_000, budget=(2048, 2048))

@@ -65,16 +65,17 @@ def test_one_call_ends_the_reply_unless_calls_may_be_parallel(actor):
 
 @pytest.mark.parametrize("mode", ["auto", "required"])
 def test_allowed_tools_narrows_the_calls_and_keeps_the_prompt(actor, mode):
-    first = actor.chat([ASK], tools=TOOLS, max_tokens=40)["choices"][0]["message"]
+    tools = [TOOLS[0], {"type": "function", "function": {"name": "note"}}]  # held to it, a call soon ends
+    first = actor.chat([ASK], tools=tools, max_tokens=40)["choices"][0]["message"]
     assert [call["function"]["name"] for call in first["tool_calls"]] == ["get-weather", "note"]
     allowed = {"mode": mode, "tools": [{"type": "function", "function": {"name": "note"}}]}
     choice = {"type": "allowed_tools", "allowed_tools": allowed}
-    reply = actor.chat([ASK], tools=TOOLS, tool_choice=choice, max_tokens=80)
+    reply = actor.chat([ASK], tools=tools, tool_choice=choice, max_tokens=80)
     assert {call["function"]["name"] for call in reply["choices"][0]["message"]["tool_calls"]} == {"note"}
     assert cached(reply) == reply["usage"]["prompt_tokens"] - 1
 
     choice = {"type": "allowed_tools", "mode": mode, "tools": [{"type": "function", "name": "note"}]}
-    tools = [{"type": "function", **tool["function"]} for tool in TOOLS]
+    tools = [{"type": "function", **tool["function"]} for tool in tools]
     body = {"input": "Weather?", "tools": tools, "max_output_tokens": 80, "temperature": 0}
     response = actor.post("/v1/responses", tool_choice=choice, **body)
     assert {item["name"] for item in response["output"] if "name" in item} == {"note"}
@@ -96,9 +97,8 @@ def test_reasoning_is_set_apart_unless_the_request_wants_its_tags(actor):
     assert answer() == {"role": "assistant", "content": f"{LINE}\n", "reasoning_content": REASONING}
     assert answer(separate_reasoning=False)["content"] == f"<think>\n{REASONING}\n</think>\n\n{LINE}\n"
     for off in ({"reasoning_effort": "none"}, {"enable_thinking": False}):
-        assert actor.post("/detokenize", **actor.post("/tokenize", messages=[ASK], **off))["prompt"].endswith(
-            "</think>\n\n"
-        )
+        tokens = actor.post("/tokenize", messages=[ASK], **off)["tokens"]
+        assert actor.post("/detokenize", tokens=tokens)["prompt"].endswith("</think>\n\n")
 
 
 def test_reasoning_ends_at_its_budget_on_every_route(actor):

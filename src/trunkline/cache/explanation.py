@@ -46,24 +46,28 @@ class Sighting(NamedTuple):
             present = max(present, stored.known)
         return Sighting(known, instead, max(computed, stored.known), present)
 
+    def extended(
+        self, tree: Tree, namespace: Namespace, prompt: Tokens, known: int, *, may_quote: bool
+    ) -> "Sighting":
+        match = tree.match(namespace, prompt[:known])
+        instead = _other_sequel(match, prompt) if may_quote and match.length == known else array("i")
+        return self._replace(known=known, instead=instead)
 
-def look(tree: Tree, trail: Trail, namespace: Namespace, prompt: Tokens) -> Sighting:
+
+def look(tree: Tree, trail: Trail, namespace: Namespace, prompt: Tokens, *, may_quote: bool) -> Sighting:
+    """`may_quote` is about the tree. The trail never has flushed text."""
     live, past = tree.match(namespace, prompt), trail.tree.match(namespace, prompt)
     known = max(live.length, past.length)
-    sequels = [_other_sequel(match, prompt) for match in (past, live) if match.length == known]
+    quotable = [past, live] if may_quote else [past]
+    sequels = (_other_sequel(match, prompt) for match in quotable if match.length == known)
     written = sum(min(node.written, live.overlap(node)) for node in live.nodes)
     present = sum(min(node.promised, live.overlap(node)) for node in live.nodes)
-    return Sighting(known, sequels[0] or sequels[-1], max(past.length, written), present)
+    return Sighting(known, next(filter(None, sequels), array("i")), max(past.length, written), present)
 
 
-def judge(
-    tree: Tree, namespace: Namespace, prompt: Tokens, sighting: Sighting, reused: int, *, checkpoints: bool
-) -> Miss | None:
+def judge(prompt: Tokens, sighting: Sighting, reused: int, *, checkpoints: bool) -> Miss | None:
     """Explains why only `reused` tokens of the prompt were, given what was seen on its arrival."""
     known, instead, computed, present = sighting
-    if reused > known:  # from the disk, or from a request that was admitted in the meantime
-        match = tree.match(namespace, prompt[:reused])
-        known, instead = reused, _other_sequel(match, prompt) if match.length == reused else array("i")
     if not known:
         return Miss("new", 0, 0, instead)
     reach = min(max(computed, present) if checkpoints else computed, len(prompt) - 1)  # the last token runs

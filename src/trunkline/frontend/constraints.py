@@ -8,6 +8,7 @@ from typing import Any
 from trunkline.errors import RequestError
 from trunkline.frontend.conversation import Conversation
 from trunkline.frontend.request import Request
+from trunkline.frontend.sampling import BANNED
 from trunkline.frontend.tools import ToolUse
 from trunkline.frontend.verdicts import Verdicts
 from trunkline.records import Namespace, ReasoningBudget, Sampling
@@ -19,8 +20,6 @@ from trunkline.text.reply import Syntax
 from trunkline.text.schema import Schema
 from trunkline.text.template import ChatTemplate
 from trunkline.text.tokenizer import Tokenizer
-
-_BANNED = -100.0  # as a logit bias
 
 
 class Constraints:
@@ -66,9 +65,7 @@ class Constraints:
             sampling = self._with_budget(sampling, prompt.chat.thinking, syntax)
         if use.mode == "none" and use.names:  # the tools stay in the prompt, so that it stays cached
             openers = self._single_tokens([self._template.dialect.calls.opener]).values()
-            sampling = replace(
-                sampling, logit_bias={**sampling.logit_bias, **dict.fromkeys(openers, _BANNED)}
-            )
+            sampling = replace(sampling, logit_bias={**sampling.logit_bias, **dict.fromkeys(openers, BANNED)})
         ends = [end for form in (syntax.reasoning, syntax.calls) if form for end in form.ends]
         end_tokens = set(self._single_tokens(ends).values())
         if use.mode == "required":

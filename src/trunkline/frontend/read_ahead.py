@@ -13,6 +13,7 @@ from trunkline.frontend.generation import Choice, Generation
 from trunkline.frontend.prepare import Preparer
 from trunkline.frontend.router import Router
 from trunkline.messages import MAX_READINGS
+from trunkline.text.calls import dump
 from trunkline.text.chat import Message
 from trunkline.text.reply import as_message
 
@@ -103,13 +104,6 @@ def _as_sent_back(reply: _Reply) -> Message:
     if reply.parsed_arguments and (calls := message.get("tool_calls")):
         return {
             **message,
-            "tool_calls": [call._replace(arguments=_respaced(call.arguments)) for call in calls],
+            "tool_calls": [call._replace(arguments=dump(json.loads(call.arguments))) for call in calls],
         }
     return message
-
-
-def _respaced(arguments: str) -> str:
-    try:
-        return json.dumps(json.loads(arguments), ensure_ascii=False)
-    except (ValueError, RecursionError):  # a call that was cut short is given no arguments
-        return "{}"

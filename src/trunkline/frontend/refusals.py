@@ -91,7 +91,7 @@ _REPLY_FIELDS = {
     # llama.cpp
     **_each("grammar json_schema response_fields", *_EMPTY),
     **_each("n_probs n_indent return_tokens post_sampling_probs", 0),
-    **_each("n_cmpl", 1),
+    **_each("n_cmpl parse_tool_calls", 1),
     **_each("min_keep", 0, 1),
     **_each("samplers", [], *_LLAMA_CPP_SAMPLERS),
     **_each("adaptive_target", -1),

@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 _GREEDY_BELOW = 1e-5  # dividing logits by a smaller temperature could overflow
 _RANDOM_SEED = -1
-_BANNED = -100.0  # as a logit bias
+BANNED = -100.0  # as a logit bias
 _FIELD_BY_SETTING = {
     **{name: name for name in SamplingValues._fields},
     "max_new_tokens": "max_tokens",
@@ -25,16 +25,18 @@ _FIELD_BY_SETTING = {
 _WORDS = list_of(TOKEN_IDS, 0, 2**19)
 # Settings for which requests have no field, each with the value at which it does nothing.
 _UNSUPPORTED = {
-    **dict.fromkeys(["num_beams", "typical_p", "guidance_scale"], 1),
+    **dict.fromkeys(["num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"], 1),
     **dict.fromkeys(["no_repeat_ngram_size", "min_length", "min_new_tokens", "penalty_alpha"], 0),
-    **dict.fromkeys(["epsilon_cutoff", "eta_cutoff", "top_h"], 0),
-    **dict.fromkeys(["begin_suppress_tokens", "sequence_bias"]),
+    **dict.fromkeys(["epsilon_cutoff", "eta_cutoff", "top_h", "encoder_no_repeat_ngram_size"], 0),
+    **dict.fromkeys(["begin_suppress_tokens", "sequence_bias", "exponential_decay_length_penalty"]),
+    **dict.fromkeys(["forced_bos_token_id", "forced_eos_token_id", "watermarking_config", "dola_layers"]),
 }
 
 
 def read_sampling_defaults(folder: Path) -> dict[str, Any]:
     """The model's values for the fields of `Options` that a request leaves out, and its `banned_tokens`."""
     path = folder / "generation_config.json"
+    path = path if path.is_file() else folder / "config.json"  # where older models keep these
     config = read_json(path) if path.is_file() else {}
     try:
         defaults = {
@@ -72,7 +74,7 @@ def choose_sampling(
     chosen = options.sampling({name: defaults[name] for name in SamplingValues._fields if name in defaults})
     max_tokens = defaults.get("max_tokens", room) if options.max_tokens is None else options.max_tokens
     greedy = chosen.temperature < _GREEDY_BELOW or chosen.top_p == 0
-    bans = {token: _BANNED for token in defaults.get("banned_tokens", ()) if 0 <= token < vocab_size}
+    bans = {token: BANNED for token in defaults.get("banned_tokens", ()) if 0 <= token < vocab_size}
     return Sampling(
         max_tokens=min(max_tokens, room),
         temperature=0.0 if greedy else chosen.temperature,

@@ -17,11 +17,14 @@ _BUDGET_GRACE_TOKENS = 32  # in which to finish a character, or to open the reas
 
 
 def load_vocabulary(folder: Path, vocab_size: int, eos_tokens: Collection[int]) -> LLTokenizer:
-    """A model may pad its tokenizer's vocabulary, or lack the last of its added tokens."""
+    """A model may pad its tokenizer's vocabulary, or lack the last of its tokens."""
     source = (folder / "tokenizer.json").read_text(encoding="utf-8-sig")
     eos = sorted(eos_tokens) or None
-    added = (token["id"] for token in json.loads(source).get("added_tokens") or ())
-    return LLTokenizer(source, n_vocab=max(vocab_size, max(added, default=0) + 1), eos_token=eos)
+    described = json.loads(source)
+    pieces = described.get("model", {}).get("vocab", ())  # a list, if it is Unigram's
+    ids = [*(pieces.values() if isinstance(pieces, dict) else [len(pieces) - 1])]
+    ids += (token["id"] for token in described.get("added_tokens") or ())
+    return LLTokenizer(source, n_vocab=max(vocab_size, max(ids) + 1), eos_token=eos)
 
 
 class Matchers:

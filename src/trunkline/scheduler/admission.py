@@ -43,7 +43,9 @@ class Admission:
         self._full_tenants: set[str] = set()
         self._preempted: list[Sequence] = []  # oldest first, and ahead of all that have yet to run
         self._waiting = Turns()
-        self._shortest_first = SortedKeyList(key=lambda s: (overtaking.steps_left(s), s.age_rank))  # of both
+        self._shortest_first = SortedKeyList(
+            key=lambda s: (overtaking.likely_steps(s), s.age_rank)
+        )  # of both
         self._congested = False  # whether some had to go on waiting at the last step
         self._refused: tuple[Sequence, int] | None = None  # the last that did not fit, and the room then
 

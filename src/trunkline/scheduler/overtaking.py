@@ -13,6 +13,7 @@ from trunkline.scheduler.sequence import Sequence
 # A preemption can cost a recomputation, so it has to save a wait that is both far longer and long.
 _TIMES_LONGER = 4
 _STEPS_LONGER = 32
+_FIRST_GUESS_TOKENS = 128
 
 
 class Overtaking:
@@ -20,19 +21,21 @@ class Overtaking:
         self._cache = cache
         self._prompt_tokens_a_step = prompt_tokens_a_step
 
-    def steps_left(self, sequence: Sequence) -> int:
-        """At most, and counted for every choice and prompt that its caller sent with it."""
-        submit = sequence.request.submit
-        own = sequence.backlog // self._prompt_tokens_a_step + sequence.draws_left
-        return own * submit.choices * submit.batch_size
+    def likely_steps(self, sequence: Sequence) -> int:
+        """A reply that may stop by itself is taken to go on for as long again, whatever its limit."""
+        if not sequence.request.sampling.stop_tokens:
+            return self._most_steps(sequence)
+        return self._steps(sequence, min(sequence.draws_left, max(_FIRST_GUESS_TOKENS, sequence.produced)))
 
     def far_longer(self, sequence: Sequence, running: list[Sequence]) -> list[Sequence]:
         """Those that `sequence` should not wait for: never its own choices, or its tenant's more urgent."""
-        request, least = sequence.request, _TIMES_LONGER * self.steps_left(sequence) + _STEPS_LONGER
+        request = sequence.request
+        by_limit = _TIMES_LONGER * self._most_steps(sequence) + _STEPS_LONGER
+        by_guess = _TIMES_LONGER * self.likely_steps(sequence) + _STEPS_LONGER
         return [
             other
             for other in running
-            if self.steps_left(other) >= least
+            if (self._most_steps(other) >= by_limit or self.likely_steps(other) >= by_guess)
             and other.request is not request
             and not other.request.outranks(request)
         ]
@@ -51,3 +54,11 @@ class Overtaking:
         )
         needed = len(sequence.tokens) - kept + cache.checkpoint_tokens + headroom
         return needed <= cache.placement.available(with_pins=False) + freed
+
+    def _most_steps(self, sequence: Sequence) -> int:
+        return self._steps(sequence, sequence.draws_left)
+
+    def _steps(self, sequence: Sequence, tokens: int) -> int:
+        """Counted for every choice and prompt that its caller sent with it."""
+        submit = sequence.request.submit
+        return (sequence.backlog // self._prompt_tokens_a_step + tokens) * submit.choices * submit.batch_size

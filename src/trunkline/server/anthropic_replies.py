@@ -25,6 +25,8 @@ _DELTAS = {
 class MessageWriter(BlockWriter):
     keep_alive = b'event: ping\ndata: {"type":"ping"}\n\n'
 
+    parses_arguments = True
+
     def __init__(self, service: Service) -> None:
         super().__init__()
         self._context_tokens = service.frontend.info.max_model_len
@@ -94,7 +96,7 @@ def _block(part: Part) -> dict[str, Any]:
 def _totals(generation: Generation) -> dict[str, Any]:
     """Each prompt token is read from the cache, computed and pinned, or only computed."""
     read = generation.cache.cached_tokens
-    created = max(0, generation.cache.pinned_tokens - read)
+    created = generation.cache.newly_pinned_tokens
     usage = {
         "input_tokens": len(generation.prompt) - read - created,
         "cache_creation_input_tokens": created,

@@ -1,10 +1,10 @@
 """Reads a request's JSON body, within limits, and without holding up the streams."""
 
-import asyncio
 import contextlib
 import re
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from fastapi import HTTPException, Request
@@ -12,6 +12,7 @@ from starlette.requests import ClientDisconnect
 
 from trunkline.errors import RequestError, TrunklineError
 from trunkline.server.json_reader import Document
+from trunkline.server.lanes import Lanes
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_HELD_BYTES = 512 * 2**20  # of one tenant's bodies that are arriving, or waiting to be tokenized
@@ -20,6 +21,7 @@ _INLINE_BYTES = 2048  # tokenized in about a millisecond
 _INLINE_STRINGS_AND_LISTS = 64  # each may be a prompt
 # However short, a chat runs a template and a schema is compiled. Any key may be spelled with escapes.
 _MAY_BE_SLOW = re.compile(rb'(?:messages|input|schema|parameters)"|\\u00[67]')
+_MAY_HAVE_GRAMMAR = re.compile(rb'(?:[_"]format|"strict|"tool_choice)"')
 
 _T = TypeVar("_T")
 
@@ -27,7 +29,7 @@ _T = TypeVar("_T")
 class BodyReader:
     def __init__(self) -> None:
         self._held_bytes: Counter[str] = Counter()
-        self._turns = asyncio.Semaphore(2)
+        self._lanes = Lanes()
 
     async def read(self, http: Request, tenant: str, translate: Callable[[Any], _T]) -> _T:
         """Gives the parsed body to `translate`: on another thread, if that could take long."""
@@ -36,8 +38,8 @@ class BodyReader:
         async with self.receive(http, tenant) as body:
             if _is_quick(body):
                 return _translate(body, translate)
-            async with self._turns if len(body) > _LARGE_BYTES else contextlib.nullcontext():
-                return await asyncio.to_thread(_translate, body, translate)
+            work, is_huge = partial(_translate, body, translate), len(body) > _LARGE_BYTES
+            return await self._lanes.run(work, tenant, None if is_huge else _kind_of(body), is_huge=is_huge)
 
     @contextlib.asynccontextmanager
     async def receive(self, http: Request, tenant: str) -> AsyncIterator[bytearray]:
@@ -71,6 +73,11 @@ def _is_quick(body: bytearray) -> bool:
         and body.count(b'"') // 2 + body.count(b"[") <= _INLINE_STRINGS_AND_LISTS
         and not _MAY_BE_SLOW.search(body)
     )
+
+
+def _kind_of(body: bytearray) -> tuple[int, bool]:
+    """Bodies of one kind take about as long: their sizes are within eight times each other."""
+    return (len(body) // _INLINE_BYTES).bit_length() // 3, bool(_MAY_HAVE_GRAMMAR.search(body))
 
 
 def _translate(body: bytearray, translate: Callable[[Any], _T]) -> _T:

@@ -14,7 +14,6 @@ from trunkline.frontend.generation import Generation
 from trunkline.frontend.prepare import Job
 from trunkline.frontend.request import error_in
 from trunkline.messages import Event, Generated, Prefilled, Progress
-from trunkline.server.anthropic_replies import MessageWriter
 from trunkline.server.errors import as_answerable
 from trunkline.server.service import Call
 from trunkline.server.writer import Writer, json_pieces
@@ -31,7 +30,7 @@ _STREAM_HEADERS = [
 
 def reply(call: Call, jobs: Sequence[Job], writer: Writer, *, stream: bool) -> Response:
     exchange = StreamedReply(call, jobs, writer) if stream else WholeReply(call, jobs, writer.whole)
-    exchange.parsed_arguments = isinstance(writer, MessageWriter)
+    exchange.parsed_arguments = writer.parses_arguments
     return exchange
 
 
@@ -43,7 +42,7 @@ class _Exchange(Response, ABC):
 
     def __init__(self, call: Call, jobs: Sequence[Job]) -> None:
         super().__init__()
-        self.parsed_arguments = False  # whether the protocol gives a call's arguments as an object
+        self.parsed_arguments = False
         self._call = call
         self._metrics = call.service.metrics
         self._jobs = jobs

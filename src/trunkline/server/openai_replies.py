@@ -234,11 +234,15 @@ def _totals(generations: Sequence[Generation]) -> dict[str, Any]:
     output_tokens = sum(generation.output_tokens for generation in generations)
     cached_tokens = sum(generation.cache.cached_tokens for generation in generations)
     reasoning_tokens = sum(choice.reasoning_tokens for each in generations for choice in each.choices)
+    written = sum(generation.cache.newly_pinned_tokens for generation in generations)
     usage = {
         "prompt_tokens": prompt_tokens,
         "completion_tokens": output_tokens,
         "total_tokens": prompt_tokens + output_tokens,
-        "prompt_tokens_details": {"cached_tokens": cached_tokens},
+        "prompt_tokens_details": {
+            "cached_tokens": cached_tokens,
+            **({"cache_write_tokens": written} if written else {}),
+        },
         "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
     }
     return {"usage": usage, **beside_usage(generations)}

@@ -138,7 +138,7 @@ def _usage(generation: Generation) -> dict[str, Any]:
         "input_tokens": len(generation.prompt),
         "input_tokens_details": {
             "cached_tokens": cache.cached_tokens,
-            "cache_write_tokens": max(0, cache.pinned_tokens - cache.cached_tokens),
+            "cache_write_tokens": cache.newly_pinned_tokens,
         },
         "output_tokens": generation.output_tokens,
         "output_tokens_details": {"reasoning_tokens": generation.choices[0].reasoning_tokens},

@@ -31,7 +31,7 @@ def _with_choices(kind: str, choice: dict[str, Shape]) -> Shape:
         "choices": [{"index": int, **choice, "finish_reason": reason, "token_ids?": [int]}],
         "usage": {
             **usage,
-            "prompt_tokens_details": _counts("cached_tokens"),
+            "prompt_tokens_details": _counts("cached_tokens", "cache_write_tokens?"),
             "completion_tokens_details": _counts("reasoning_tokens"),
         },
         **_BESIDE_USAGE,

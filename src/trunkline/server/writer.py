@@ -68,6 +68,7 @@ class Writer(ABC):
     """One reply: `whole`, or a stream made of the rest. `position` is a prompt's place in the request."""
 
     keep_alive = b": keep-alive\n\n"
+    parses_arguments = False  # whether the protocol gives a call's arguments as an object, and not as text
 
     @abstractmethod
     def whole(self, generations: Sequence[Generation]) -> Any:

@@ -37,8 +37,6 @@ class Dialect:
         # A model may reason all the same if its vocabulary has the markers, but nothing should invite it to.
         self.invites_reasoning = bool(named)
         self.reasoning_formats = named or tag_pairs("\0".join(sorted(markup.reasoning)))
-        asked, answered = (self._try([SYSTEM, USER, *rest]) for rest in ([], [ANSWER, LATER]))
-        self.rewrites_turns = not answered.startswith(asked)
         # Gemma 4's ends the turn after results, if their call came with text, and opens no other.
         looped = self._try(
             [USER, *probes.tool_loop(PROBE_CALLS[:1], content=ANSWER["content"])], probes.TOOLS

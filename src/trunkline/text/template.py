@@ -67,15 +67,6 @@ class ChatTemplate:
     def _default_dialect(self) -> Dialect:
         return Dialect(self._renderer, self.markup)
 
-    @property
-    def rewrites_turns(self) -> bool:
-        """Whether adding a turn can change how earlier ones are written."""
-        return (
-            bool(self.dialect.reasoning_formats)
-            or self.dialect.rewrites_turns
-            or self._default_dialect.rewrites_turns
-        )
-
     def render(self, chat: Chat) -> str:
         try:
             for text in chat.contents.strings:
