@@ -1,5 +1,7 @@
 """What the scheduler asks of the tiers, and what they answer."""
 
+import hashlib
+import json
 from array import array
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
@@ -11,6 +13,11 @@ PinKey: TypeAlias = tuple[str, str]  # the tenant and the name
 
 def key_of_pin(pin: NamedPin) -> PinKey:
     return pin.namespace.tenant, pin.name
+
+
+def hash_of_name(name: str) -> bytes:
+    """What is kept of a pin's name once the pin has been removed."""
+    return hashlib.sha256(json.dumps(name).encode()).hexdigest()[:32].encode()
 
 
 class Divergence(NamedTuple):
@@ -97,8 +104,10 @@ class ChangePin:
     pin: NamedPin | None = None  # None removes
     all_models: bool = False  # whether a removal reaches the pins of other fingerprints
     known_names: list[str] = field(default_factory=list)  # those covered that the asker has
+    stamp: int = 0  # its place among all replicas' changes; set by a shared tier
     refusal: str | None = None  # the cause, if it was not stored
     replaced: list[NamedPin] = field(default_factory=list)  # what the disk had for this fingerprint
+    replaced_stamps: dict[PinKey, int] = field(default_factory=dict)
     removed: list[NamedPin] = field(default_factory=list)  # from any tier, under any fingerprint
 
     def covers(self, key: PinKey) -> bool:
@@ -110,6 +119,7 @@ class RecordPins:
     """Changes that hold already, as when a pin lapses. The disk writes them as soon as it can."""
 
     pins: dict[PinKey, NamedPin | None]
+    stamps: dict[PinKey, int] = field(default_factory=dict)  # the other keys keep theirs
 
 
 PinJob: TypeAlias = ChangePin | RecordPins
@@ -126,6 +136,16 @@ class PinNotice(NamedTuple):
     name: str
     pin: NamedPin | None  # None removes it
     lapsed_ttl: float | None = None  # set if nobody removed it, but it was made longer ago than its ttl
+    stamp: int = 0
+
+
+class PinOffer(NamedTuple):
+    """The last change to one name that a disk has been through."""
+
+    tenant: str
+    name_hash: bytes
+    stamp: int  # 0 if the pin was made without a shared tier
+    pin: NamedPin | None  # None if it was removed
 
 
 Notice: TypeAlias = FlushNotice | PinNotice

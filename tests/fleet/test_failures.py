@@ -97,3 +97,21 @@ def test_a_killed_replica_loses_only_its_own_streams_and_a_drained_one_loses_not
 def is_alive(process):
     with suppress(psutil.NoSuchProcess):
         return process.status() != psutil.STATUS_ZOMBIE
+
+
+def test_changes_that_a_stopped_replica_missed_hold_when_it_starts_without_the_other(actor, tmp_path):
+    flags = ["--disk-cache", tmp_path]
+    secret, chat = "A secret. " * 20, "Some chat. " * 20
+    with Fleet(actor, *flags) as fleet:
+        for name in ("replaced", "removed"):
+            fleet.post("/v1/prefixes", name=name, prompt=secret)
+        fleet.complete(chat, at=fleet.replicas[0])
+        (stopped := fleet.process_at(fleet.replicas[0])).terminate()
+        wait_until(lambda: not is_alive(stopped))
+        tokens = fleet.post("/v1/prefixes", name="replaced", prompt="New")["tokens"]
+        assert fleet.http.delete("/v1/prefixes/removed").status_code == 200
+        fleet.post("/flush_cache")
+    with Fleet(actor, *flags, "--replicas", 1) as fleet:
+        assert fleet.pins() == {"replaced": tokens}
+        for prompt in (secret, chat):
+            assert fleet.post("/v1/cache/explain", prompt=prompt)["cached_tokens"] <= 1  # the first is <s>

@@ -11,10 +11,8 @@ import pytest
 from tests.fleet.rig import KEYS, Router, fresh_text, served_by
 from tests.fleet.stand_in import StandIn
 from tests.server.support import wait_until
-from trunkline.errors import EngineError
 from trunkline.fleet import replica
 from trunkline.fleet.balancer import Balancer
-from trunkline.fleet.changes import Changes
 
 
 @pytest.fixture(scope="module")
@@ -162,22 +160,6 @@ def test_a_replica_that_missed_a_flush_takes_no_request_until_it_has_caught_up(r
     away.has_store = True
     assert served_by(router.send("/v1/completions", prompt="Hi")) == away.url
     assert away.lines() == ["POST /fleet/catch_up", "POST /fleet/catch_up", "POST /v1/completions"]
-
-
-def test_a_flush_is_an_error_if_a_stopped_replicas_disk_will_outlast_the_store(stand_ins):
-    stand_ins[0].respond, stand_ins[1].has_store = die, True
-
-    async def flush():
-        replicas = [replica.Replica(stand_in.url, has_keys=False) for stand_in in stand_ins]
-        try:
-            await Changes(replicas, disks_outlast_store=True).flush(
-                "", replica.Message("POST", "/flush_cache")
-            )
-        finally:
-            await asyncio.gather(*(each.close() for each in replicas))
-
-    with pytest.raises(EngineError, match=stand_ins[0].url):
-        asyncio.run(flush())
 
 
 def test_a_request_leaves_a_replica_that_has_frozen(stand_ins, monkeypatch):

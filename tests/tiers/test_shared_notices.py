@@ -10,7 +10,8 @@ from tests.engine.rig import random_tokens
 from tests.server.support import wait_until
 from trunkline.messages import Done, Failed, Flush
 from trunkline.records import CacheUsage
-from trunkline.tiers import shared, shared_board, shared_pins
+from trunkline.tier_jobs import ChangePin
+from trunkline.tiers import shared, shared_board, shared_notices, shared_pins
 from trunkline.tiers.flush_record import FlushRecord
 
 DOCUMENT = random_tokens(600, 0)
@@ -243,12 +244,46 @@ def test_a_pin_on_its_way_does_not_undo_an_unpin(replica):
     one.wait_until(lambda: not one.pins())
 
 
-def test_removals_do_not_pile_up(replica, store, monkeypatch):
-    monkeypatch.setattr(shared_pins, "_MOST_REMOVALS", 3)
-    one = replica()
-    for number in range(10):
-        one.pin(str(number), OTHER[:20])
-        one.unpin(str(number))
-    one.engine.close()
-    [key] = store.client.keys("*:pins")
-    assert store.client.hlen(key) == 2 * 3
+@pytest.mark.parametrize("first", ["stale", "current"])
+def test_the_later_change_wins_after_the_store_has_been_lost(replica, store, tmp_path, first):
+    stale, current = replica(disk_cache=tmp_path / "stale"), replica(disk_cache=tmp_path / "current")
+    for name in ("replaced", "removed", "made brief"):
+        stale.pin(name, DOCUMENT)
+    stale.engine.close()
+    current.wait_until(lambda: len(current.pins()) == 3)
+    current.pin("replaced", OTHER)
+    current.pin("made brief", OTHER[:20], ttl=3600)
+    current.unpin("removed")
+    current.engine.close()
+    store.client.flushall()
+
+    folders = sorted(["stale", "current"], key=lambda name: name != first)
+    both = [replica(disk_cache=tmp_path / name) for name in folders]
+    for each in both:
+        each.wait_until(lambda each=each: each.pins() == {"replaced": 300, "made brief": 20})
+    for each in both:
+        each.engine.close()
+    store.client.flushall()
+    assert replica(disk_cache=tmp_path / "stale").pins() == {"replaced": 300, "made brief": 20}
+
+
+def test_no_number_or_age_of_removals_hides_a_change(replica, store, tmp_path, monkeypatch):
+    away, one = replica(disk_cache=tmp_path), replica()
+    away.pin("old", DOCUMENT)
+    away.engine.close()
+    one.wait_until(one.pins)
+    one.unpin("old")
+    monkeypatch.setattr(shared_pins, "age_seconds", lambda stamp: 1e9)
+    notices = shared_notices.Notices(one.link, one.tier.board._tenants[""].pins.notices.key)
+    names = [str(number) for number in range(4200)]
+    shared_pins.PinNotices(notices, "", 0).change(ChangePin("", None, known_names=names))
+    for name in "abcdefgh":
+        one.pin(name, OTHER[:20])
+    back = replica(disk_cache=tmp_path)
+    back.wait_until(lambda: back.pins() == dict.fromkeys("abcdefgh", 20))
+
+    unchanged = shared_notices.read_stamps(one.link, [notices])[notices]
+    assert len(unchanged) == 1 + 4200 + 8
+    assert shared_notices.read_stamps(one.link, [notices])[notices] is unchanged  # and not sent again
+    one.pin("a", OTHER)
+    back.wait_until(lambda: back.pins()["a"] == 300)

@@ -49,6 +49,7 @@ class NamedPins:
         self._own_ids = own_ids
         self._stored: dict[PinKey, NamedPin] = {}  # what a restart would give
         self._unrecorded: set[PinKey] = set()  # changed in `_stored` unasked, so the disk has yet to hear
+        self._heard_stamps: dict[PinKey, int] = {}  # for those of them that a peer changed
         self._lapses_at: dict[PinKey, float] = {}  # for dormant pins that came from a peer with a ttl
         self._requests: dict[PinKey, deque[_PinRequest]] = {}  # the first of each is with the scheduler
         self._changes: deque[_Change] = deque()
@@ -112,6 +113,7 @@ class NamedPins:
             self._book.remove(*key)
         self._set_stored(key, pin)
         self._unrecorded.add(key)
+        self._heard_stamps[key] = notice.stamp
         if pin:
             self.restore(pin)
             if pin.ttl is not None:
@@ -151,6 +153,8 @@ class NamedPins:
         if isinstance(job, RecordPins):
             return
         self._take_lapsed()
+        if not job.refusal:  # it is later than what was heard, and the disk has its stamp
+            self._heard_stamps = {key: at for key, at in self._heard_stamps.items() if not job.covers(key)}
         request_id = self._changes.popleft().request_id
         if job.pin:
             self._pinned(job.pin, job.refusal)
@@ -238,7 +242,8 @@ class NamedPins:
         changing = [job for job in self._jobs if isinstance(job, ChangePin)]
         if keys := {key for key in self._unrecorded if not any(job.covers(key) for job in changing)}:
             self._unrecorded -= keys
-            self._submit(RecordPins({key: self._stored.get(key) for key in keys}))
+            stamps = {key: self._heard_stamps.pop(key) for key in keys & self._heard_stamps.keys()}
+            self._submit(RecordPins({key: self._stored.get(key) for key in keys}, stamps))
 
     def _set_stored(self, key: PinKey, pin: NamedPin | None) -> None:
         self._lapses_at.pop(key, None)
@@ -253,8 +258,9 @@ class NamedPins:
         new = [pin for pin in found if key_of_pin(pin) not in known]
         for pin in new:
             self._stored[key_of_pin(pin)] = pin
-            if self._peers and pin.ttl is None:
-                self._peers.offer(pin)
+        if self._storage and self._peers:
+            for offer in self._storage.found_offers():
+                self._peers.offer(offer)
         return new
 
     def _take_lapsed(self) -> None:

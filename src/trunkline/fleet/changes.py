@@ -12,17 +12,15 @@ from trunkline.fleet.replica import Answer, Message, Replica, ask_each
 
 
 class Changes:
-    def __init__(self, replicas: Sequence[Replica], *, disks_outlast_store: bool) -> None:
-        """If the replicas' disks outlast the store, it cannot bring an erasure to one that has stopped."""
+    def __init__(self, replicas: Sequence[Replica]) -> None:
         self._replicas = replicas
-        self._disks_outlast_store = disks_outlast_store
         self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # one order on all replicas
 
     async def pin(self, tenant: str, message: Message, name: str) -> list[Answer]:
         """For a pin that one replica has made. The others load its state, if there is a store."""
         async with self._turns[tenant]:
             answers = await ask_each(self._replicas, message)
-            has_store = await self._settle(tenant, message, _senders(answers), erases=False)
+            has_store = await self._settle(tenant, message, _senders(answers))
             if not has_store:  # unnamed pins may have taken up a replica's budget
                 await _unpin_older(_senders([each for each in answers if each.status == 409]), message, name)
         return [answer for answer in answers if answer.status != 409] or answers
@@ -40,16 +38,16 @@ class Changes:
     async def unpin(self, tenant: str, message: Message) -> list[Answer]:
         async with self._turns[tenant]:
             answers = await ask_each(self._replicas, message)
-            await self._settle(tenant, message, _senders(answers), erases=True)
+            await self._settle(tenant, message, _senders(answers))
         # The store may have been quicker than we were to tell a replica.
         return [answer for answer in answers if answer.status != 404] or answers
 
     async def flush(self, tenant: str, message: Message) -> list[Answer]:
         answers = await ask_each(self._replicas, message)
-        await self._settle(tenant, message, _senders(answers), erases=True)
+        await self._settle(tenant, message, _senders(answers))
         return answers
 
-    async def _settle(self, tenant: str, message: Message, reached: list[Replica], *, erases: bool) -> bool:
+    async def _settle(self, tenant: str, message: Message, reached: list[Replica]) -> bool:
         """Whether the store has the change. Raises if a replica has missed it and cannot learn of it there.
 
         Each replica also tells the others through the store. Left to arrive in its own time, that word would
@@ -67,7 +65,7 @@ class Changes:
                 replica.missed_changes[tenant] += 1
         if not reached:
             raise EngineError("no replica can take the request")
-        if absent and (not has_store or (erases and self._disks_outlast_store)):
+        if absent and not has_store:
             urls = ", ".join(replica.url for replica in absent)
             raise EngineError(f"this has not reached {urls}, only the other replicas: send it again later")
         return has_store

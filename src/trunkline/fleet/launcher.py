@@ -48,6 +48,11 @@ def run(settings: Settings, arguments: Sequence[str], count: int) -> None:
             _free_port(settings.port + 1 + index)
         store_url = settings.shared_cache or stack.enter_context(store()).url
         flags = [[*arguments, *_own_flags(settings, index, count)] for index in range(count)]
+        if settings.disk_cache is not None:
+            from trunkline.tiers.disk_family import divide  # it imports torch, which a router does without
+
+            for own, folder in zip(flags, divide(settings.disk_cache, count), strict=True):
+                own += ["--disk-cache", str(folder)]
         supervisor = _Supervisor(settings, stack.enter_context(replicas(flags, store_url)))
         supervisor.run_on(listener)
         supervisor.wait_for_replicas()
@@ -58,10 +63,7 @@ class _Supervisor(RouterServer):
 
     def __init__(self, settings: Settings, servers: Sequence[Part]) -> None:
         super().__init__(
-            settings,
-            [part.url for part in servers],
-            settings.served_model_name or settings.model,
-            disks_outlast_store=settings.disk_cache is not None and not settings.shared_cache,
+            settings, [part.url for part in servers], settings.served_model_name or settings.model
         )
         self._running = list(servers)
         self._were_all_placed = False
@@ -151,8 +153,6 @@ def _own_flags(settings: Settings, index: int, count: int) -> list[str]:
         flags += ["--threads", str(max(1, available_cores() // count))]
     if settings.cache_size is None and settings.cache_tokens is None:
         flags += ["--cache-size", _CACHE_SIZE]
-    if settings.disk_cache is not None:
-        flags += ["--disk-cache", str(settings.disk_cache / f"replica-{index + 1}")]
     return flags
 
 

@@ -35,14 +35,12 @@ _T = TypeVar("_T")
 class Router:
     """An ASGI application."""
 
-    def __init__(
-        self, replicas: Sequence[Replica], settings: Settings, drain: Drain, *, disks_outlast_store: bool
-    ) -> None:
+    def __init__(self, replicas: Sequence[Replica], settings: Settings, drain: Drain) -> None:
         self.unplaced_requests = 0  # those that replicas would refuse if they began to drain now
         self._replicas = replicas
         self._drain = drain
         self._balancer = Balancer(replicas)
-        self._changes = Changes(replicas, disks_outlast_store=disks_outlast_store)
+        self._changes = Changes(replicas)
         self._metrics = FleetMetrics()
         self._scraping = asyncio.Lock()  # counts that came out of order would look like a restart
         self._signing = asyncio.Semaphore(2)  # more threads would only take the streams' turns

@@ -29,13 +29,11 @@ def route(settings: Settings, urls: Sequence[str]) -> None:
 
 
 class RouterServer(DrainingServer):
-    def __init__(
-        self, settings: Settings, urls: Sequence[str], name: str, *, disks_outlast_store: bool = False
-    ) -> None:
+    def __init__(self, settings: Settings, urls: Sequence[str], name: str) -> None:
         self._name = name
         self._replicas = [Replica(url, has_keys=bool(settings.api_key)) for url in urls]
         drain = Drain()
-        self._router = Router(self._replicas, settings, drain, disks_outlast_store=disks_outlast_store)
+        self._router = Router(self._replicas, settings, drain)
         self._probes: list[asyncio.Task[None]] = []
         app: ASGIApp = DrainGate(ErrorBoundary(self._router), drain)
         if not settings.api_key:

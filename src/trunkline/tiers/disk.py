@@ -20,10 +20,12 @@ from trunkline.tier_jobs import (
     Load,
     Locate,
     PinJob,
+    PinOffer,
     RecordPins,
     Save,
     StorageJob,
 )
+from trunkline.tiers import disk_family
 from trunkline.tiers.disk_loader import Loader
 from trunkline.tiers.disk_store import DiskStore
 from trunkline.tiers.fault_log import FaultLog
@@ -50,6 +52,8 @@ class DiskTier:
         self.compute_rate = 0.0
         self.paced = True
         self._log = FaultLog(logging.getLogger(__name__), "disk cache")
+        self._folder = folder
+        disk_family.reconcile(folder, [folder], self._log)
         self._store = DiskStore(folder, max_bytes, fingerprint, rows, self._log, checkpoint_tokens)
         self._store.open()
         self._loader = Loader(self._store, rows, self._log)
@@ -107,6 +111,12 @@ class DiskTier:
         self._store.has_found_pins = False
         return self.named_pins()
 
+    def found_offers(self) -> list[PinOffer]:
+        if self._pin_jobs or not self._store.has_found_offers:
+            return []
+        self._store.has_found_offers = False
+        return self._store.offers()
+
     def named_pins(self) -> list[NamedPin]:
         return self._store.named_pins()
 
@@ -163,6 +173,10 @@ class DiskTier:
             outcome = ERASE_REFUSED
             with self._log.surviving("cannot erase yet, so the tenant's files remain but are not used"):
                 self._store.erase(job)
+                if not job.relayed:
+                    with disk_family.others(self._folder) as folders:
+                        for folder in folders:
+                            self._store.erase_idle(folder, job.tenant)
                 outcome = 0
         with self._changed:
             self._writes.popleft()
@@ -180,7 +194,7 @@ class DiskTier:
                 if isinstance(job, ChangePin):
                     self._store.change_pin(job)
                 else:
-                    self._store.record_pins(job.pins)
+                    self._store.record_pins(job)
             except Exception as error:  # someone waits for the answer, whatever went wrong
                 self._log.report("cannot record the named pins", error)
                 if isinstance(job, ChangePin):

@@ -37,6 +37,7 @@ class Folder:
 
     def __init__(self, parent: Path) -> None:
         self.path = Path(os.path.expanduser(parent)).absolute() / f"trunkline-v{FORMAT_VERSION}"
+        self.flush_record = self.path / "shared-flushes.txt"
         self._draft = self.path / "payload.partial"
         self._descriptor: int | None = None
 

@@ -13,8 +13,10 @@ from typing import Any
 import xxhash
 
 from trunkline.records import NamedPin, Namespace
+from trunkline.tier_jobs import key_of_pin
 from trunkline.tiers.catalog import Entry
 from trunkline.tiers.disk_folder import private_opener, sync
+from trunkline.tiers.disk_pins import PinTable, StampKey, stamp_key
 from trunkline.tiers.segments import Segment
 
 LOG_BYTES = 2**18  # about the most that the write-ahead log takes
@@ -24,9 +26,11 @@ _SCHEMA = """
 CREATE TABLE segments (key PRIMARY KEY, parent, start, ids, owner, file_bytes, used, checksum);
 CREATE TABLE fingerprints (fingerprint, checksum);
 CREATE TABLE pins (fingerprint, description, ids, checksum);
+CREATE TABLE stamps (name PRIMARY KEY, stamp, is_pinned, checksum);
 """
 _PUT_SEGMENT = "INSERT OR REPLACE INTO segments VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
 _PUT_PIN = "INSERT INTO pins VALUES (?, ?, ?, ?)"
+_PUT_STAMP = "INSERT OR REPLACE INTO stamps VALUES (?, ?, ?, ?)"
 # Any other error, such as a lock, a lack of memory or of descriptors, says nothing about the file.
 _DAMAGE_CODES = {sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR, sqlite3.SQLITE_TOOBIG}
 
@@ -35,6 +39,7 @@ _DAMAGE_CODES = {sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_E
 class Contents:
     entries: list[Entry] = field(default_factory=list)
     pins: dict[bytes, list[NamedPin]] = field(default_factory=dict)  # for each fingerprint that has been used
+    stamps: dict[StampKey, int] = field(default_factory=dict)
     damage: str | None = None  # why some or all of the rows are missing
 
 
@@ -52,6 +57,7 @@ class Index:
         self._is_damaged = False
         self._connection: sqlite3.Connection | None = None
         self._last_seen: tuple[int, ...] = ()
+        self._written_stamps: dict[StampKey, tuple[int, bool]] = {}
 
     def read(self) -> Contents:
         """Whatever rows are sound. Raises if the file cannot be read now, which is not damage."""
@@ -66,8 +72,9 @@ class Index:
         self._is_damaged = contents.damage is not None
         return contents
 
-    def rewrite(self, entries: list[Entry], pins: dict[bytes, list[NamedPin]]) -> None:
+    def rewrite(self, entries: list[Entry], table: PinTable) -> None:
         """Swaps in a new file, so that neither damage nor a trace of a removed row survives."""
+        pins, stamps = table.lists(), _stamps_of(table)
         self.close()
         self._draft.unlink(missing_ok=True)
         os.close(private_opener(self._draft, os.O_CREAT | os.O_WRONLY))  # SQLite's log copies this mode
@@ -77,12 +84,14 @@ class Index:
                 fingerprints = [(fingerprint, _checksum((fingerprint,))) for fingerprint in pins]
                 connection.executemany("INSERT INTO fingerprints VALUES (?, ?)", fingerprints)
                 connection.executemany(_PUT_PIN, _pin_rows(pins))
+                connection.executemany(_PUT_STAMP, map(_stamp_row, stamps.items()))
                 connection.executemany(_PUT_SEGMENT, map(_segment_row, entries))
             sync(self._draft)
             self._draft.replace(self._successor)
         finally:
             self._draft.unlink(missing_ok=True)
         sync(self._path.parent)
+        self._written_stamps = stamps
         with suppress(OSError, sqlite3.Error):  # it is stored; the next update fails, and leads back here
             self._install_successor()
             self._open()
@@ -102,11 +111,16 @@ class Index:
                 else:
                     connection.execute(_PUT_SEGMENT, _segment_row(entry))
 
-    def replace_pins(self, pins: dict[bytes, list[NamedPin]]) -> None:
+    def replace_pins(self, table: PinTable) -> None:
         """Once this returns, they outlast a power cut."""
+        stamps, written = _stamps_of(table), self._written_stamps
         with self._transaction("FULL") as connection:
             connection.execute("DELETE FROM pins")
-            connection.executemany(_PUT_PIN, _pin_rows(pins))
+            connection.executemany(_PUT_PIN, _pin_rows(table.lists()))
+            for key in written.keys() - stamps.keys():
+                connection.execute("DELETE FROM stamps WHERE name = ?", [_stamp_name(key)])
+            connection.executemany(_PUT_STAMP, map(_stamp_row, stamps.items() - written.items()))
+        self._written_stamps = stamps
 
     def close(self) -> None:
         if self._connection is not None:
@@ -175,6 +189,13 @@ def _read(path: Path) -> Contents:
             contents.pins.setdefault(fingerprint, []).append(pin)
         for *segment, owner, file_bytes, used in _sound_rows(connection, "segments", contents):
             contents.entries.append(Entry(Segment(*segment), owner, file_bytes, used))
+        if connection.execute("PRAGMA table_info(stamps)").fetchall():  # the first release has no such table
+            pinned = _pinned(contents.pins)
+            for name, stamp, is_pinned in _sound_rows(connection, "stamps", contents):
+                model, tenant, name_hash = json.loads(name)
+                key = StampKey(bytes.fromhex(model), tenant, name_hash.encode())
+                if is_pinned == (key in pinned):  # a pin's lost row must not pass for its removal
+                    contents.stamps[key] = stamp
     return contents
 
 
@@ -204,6 +225,25 @@ def _pin_rows(pins: dict[bytes, list[NamedPin]]) -> Iterator[tuple[object, ...]]
         for pin in models_pins:
             values = (fingerprint, json.dumps([pin.namespace, pin.name, pin.ttl]), pin.tokens.tobytes())
             yield (*values, _checksum(values))
+
+
+def _pinned(pins: dict[bytes, list[NamedPin]]) -> set[StampKey]:
+    return {stamp_key(model, key_of_pin(pin)) for model, models_pins in pins.items() for pin in models_pins}
+
+
+def _stamps_of(table: PinTable) -> dict[StampKey, tuple[int, bool]]:
+    pinned = _pinned(table.lists())
+    return {key: (stamp, key in pinned) for key, stamp in table.stamps.items()}
+
+
+def _stamp_name(key: StampKey) -> str:
+    return json.dumps([key.model.hex(), key.tenant, key.name_hash.decode()])
+
+
+def _stamp_row(item: tuple[StampKey, tuple[int, bool]]) -> tuple[object, ...]:
+    key, (stamp, is_pinned) = item
+    values = (_stamp_name(key), stamp, int(is_pinned))
+    return (*values, _checksum(values))
 
 
 def _sound_rows(connection: sqlite3.Connection, table: str, contents: Contents) -> list[tuple[Any, ...]]:

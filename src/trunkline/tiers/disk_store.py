@@ -7,14 +7,16 @@ nothing in the folder is deleted or overwritten.
 
 import os
 import sqlite3
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from torch import Tensor
 
+from trunkline.errors import StartupError
 from trunkline.records import NamedPin, Namespace, Tokens, with_checkpoint
-from trunkline.tier_jobs import ChangePin, Divergence, Erase, PinKey, Save, key_of_pin
+from trunkline.tier_jobs import ChangePin, Divergence, Erase, PinKey, PinOffer, RecordPins, Save, key_of_pin
 from trunkline.tiers.catalog import Catalog, Entry, Match, Stray, footprint
 from trunkline.tiers.disk_folder import Folder
 from trunkline.tiers.disk_index import LOG_BYTES, Index
@@ -35,6 +37,7 @@ from trunkline.tiers.segments import (
 from trunkline.tiers.stored_paths import diverge, paths_of_pin
 
 _LOCK_PATIENCE_SECONDS = 2.0  # a killed server takes a moment to let go
+_STAMP_BYTES = 320  # of the index: a row, and its name again in the primary key
 _FAULTS = (OSError, sqlite3.Error, MemoryError)
 
 
@@ -53,6 +56,7 @@ class DiskStore:
         self._checkpoint_tokens = checkpoint_tokens
         self.catalog = Catalog()
         self.has_found_pins = False  # set whenever the index has been read
+        self.has_found_offers = False  # likewise
         self._folder = Folder(folder)
         self._index = Index(self._folder.path)
         self._max_bytes = self._limit_bytes = max_bytes - min(LOG_BYTES, max_bytes // 4)
@@ -60,7 +64,7 @@ class DiskStore:
         self._rows = rows
         self._log = log
         self._pins = PinTable({fingerprint: {}})
-        self._unwritten_pins: dict[PinKey, NamedPin | None] = {}  # these overrule what the index has
+        self._unwritten_pins: dict[PinKey, NamedPin | None] = {}  # these overrule the index's older ones
         self._owed_erases: dict[bytes, list[tuple[Namespace, Tokens]]] = {}  # what each owner keeps
         self._index_is_read = False
         self._in_step = False
@@ -149,23 +153,28 @@ class DiskStore:
     def named_pins(self) -> list[NamedPin]:
         return self._pins.of(self._fingerprint)
 
+    def offers(self) -> list[PinOffer]:
+        return self._pins.offers(self._fingerprint)
+
     def change_pin(self, job: ChangePin) -> None:
         """If this raises, the pins are as they were."""
         self._read_folder()
         pins = self._pins.after(job, self._fingerprint)
         covered = [(model, pin) for model, pin in self._pins if job.covers(key_of_pin(pin))]
+        keys = [key_of_pin(job.pin)] if job.pin else [key_of_pin(pin) for _, pin in covered]
+        job.replaced_stamps = {key: self._pins.stamp(self._fingerprint, key) for key in keys}
         if job.pin or pins != self._pins or self._unwritten_pins:
             self._write_pins(pins)
         job.replaced = [pin for model, pin in covered if model == self._fingerprint]
         if not job.pin:
             job.removed += [pin for _, pin in covered] if job.all_models else job.replaced
 
-    def record_pins(self, changes: dict[PinKey, NamedPin | None]) -> None:
+    def record_pins(self, job: RecordPins) -> None:
         """If this raises, a later `repair` writes them."""
-        pins = self._pins.with_changes(self._fingerprint, changes)
+        pins = self._pins.with_changes(self._fingerprint, job.pins, job.stamps)
         if pins != self._pins or not self._index_is_read:
             self._pins = pins
-            self._unwritten_pins |= changes
+            self._unwritten_pins |= job.pins
             self._read_folder()
             self._write_pins(self._pins)
 
@@ -176,13 +185,27 @@ class DiskStore:
         if owner in self._owed_erases:
             raise OSError("a file that a pin ends in cannot be cut down to the pin's tokens")
 
+    def erase_idle(self, folder: Path, tenant: str) -> None:
+        """In another folder, unless a server has it. That folder first takes our changes to the pins."""
+        self._read_folder()
+        idle = DiskStore(
+            folder, sys.maxsize, self._fingerprint, self._rows, self._log, self._checkpoint_tokens
+        )
+        idle._pins = self._pins.without_unstamped()
+        try:
+            with suppress(StartupError):
+                idle.erase(Erase(tenant, []))
+        finally:
+            idle._index.close()
+            idle._folder.release()
+
     def repair(self) -> None:
         self._in_step = False
         self._read_folder()
         erased = [owner for owner in self._owed_erases if self._forget(owner)]
         self._sweep()
         self.catalog.take_changes()
-        self._index.rewrite(self.catalog.entries(), self._pins.lists())
+        self._index.rewrite(self.catalog.entries(), self._pins)
         self._unwritten_pins = {}
         for owner in erased:
             self._index.remove_copies()
@@ -234,9 +257,9 @@ class DiskStore:
     def _write_pins(self, pins: PinTable) -> None:
         was_in_step, self._in_step = self._in_step, False
         try:
-            self._index.replace_pins(pins.lists())
+            self._index.replace_pins(pins)
         except _FAULTS:
-            self._index.rewrite(self.catalog.entries(), pins.lists())
+            self._index.rewrite(self.catalog.entries(), pins)
         self._pins, self._unwritten_pins, self._in_step = pins, {}, was_in_step
         self._protect_pins()
 
@@ -260,16 +283,20 @@ class DiskStore:
         self._owed_erases = {owner: [] for owner in self._folder.erase_marks()} | self._owed_erases
         self.catalog.restore(contents.entries)
         self._take_in_strays()
-        self._pins = self._pins.with_found(contents.pins).with_changes(
-            self._fingerprint, self._unwritten_pins
-        )
+        found = PinTable.read(contents.pins, contents.stamps)
+        unwritten = {
+            key: pin
+            for key, pin in self._unwritten_pins.items()
+            if self._pins.stamp(self._fingerprint, key) >= found.stamp(self._fingerprint, key)
+        }
+        self._pins = self._pins.merged(found).with_changes(self._fingerprint, unwritten, {})
         self._protect_pins()
         if not self.catalog.shrink(self._limit_bytes):
             self._log.report(
                 "--disk-cache-size is below the named pins' state", "some will be computed again"
             )
             self.catalog.shrink(self._limit_bytes, spare_pins=False)
-        self._index_is_read = self.has_found_pins = True
+        self._index_is_read = self.has_found_pins = self.has_found_offers = True
 
     def _take_in_strays(self) -> None:
         sizes = self._folder.payload_sizes()
@@ -293,6 +320,7 @@ class DiskStore:
         self.catalog.set_pinned(pinned)
         pinned_ids = sum(len(pin.tokens) for _, pin in self._pins)
         self._limit_bytes = self._max_bytes - 2 * ID_BYTES * pinned_ids  # in the index, and again in its log
+        self._limit_bytes -= _STAMP_BYTES * len(self._pins.stamps)
 
     def _paths_of(self, model: bytes, pin: NamedPin) -> Iterator[Tokens]:
         return paths_of_pin(pin.tokens, lambda tokens: _end(self._match(model, pin.namespace, tokens)))

@@ -18,6 +18,9 @@ class FlushRecord:
     def stamp(self, key: str) -> int:
         return self._stamps.get(key, 0)
 
+    def stamps(self) -> dict[str, int]:
+        return dict(self._stamps)
+
     def note(self, key: str, stamp: int) -> None:
         self._stamps[key] = stamp
 

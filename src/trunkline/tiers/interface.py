@@ -6,7 +6,7 @@ from typing import Protocol
 from torch import Tensor
 
 from trunkline.records import NamedPin, Namespace, Slots, Tokens
-from trunkline.tier_jobs import Divergence, HostCopy, Notice, Save, StorageJob
+from trunkline.tier_jobs import Divergence, HostCopy, Notice, PinOffer, Save, StorageJob
 
 HURRY_SECONDS = 0.25
 
@@ -63,6 +63,9 @@ class Storage(Protocol):
     def found_pins(self) -> list[NamedPin]:
         """All of this model's, once after each time that they are read: at start-up, or after a fault."""
 
+    def found_offers(self) -> list[PinOffer]:
+        """Likewise, with their stamps and with the removals, for the other replicas."""
+
     def close(self, last: Iterable[Save] = ()) -> None:
         """Finishes every job and then `last`, one at a time and at full speed, and lets go of the store."""
 
@@ -73,8 +76,8 @@ class Peers(Protocol):
     def news(self) -> list[Notice]:
         """What they have done since the last call. Each flush must be followed by a relayed `Erase`."""
 
-    def offer(self, pin: NamedPin) -> None:
-        """Tells them of a pin from an earlier run, which yields to any other word on its name."""
+    def offer(self, offer: PinOffer) -> None:
+        """Tells them of a change from an earlier run. Of it and their word on its name, the later holds."""
 
     def hurry(self) -> None:
         """Starts the next exchange of notices at once."""

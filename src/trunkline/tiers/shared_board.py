@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 
 import redis
 
-from trunkline.records import NamedPin, Namespace, Tokens
-from trunkline.tier_jobs import ChangePin, Erase, FlushNotice, Notice
+from trunkline.records import Namespace, Tokens
+from trunkline.tier_jobs import ChangePin, Erase, FlushNotice, Notice, PinOffer
 from trunkline.tiers.flush_record import FlushRecord
 from trunkline.tiers.shared_link import Link, key_of
 from trunkline.tiers.shared_notices import Notices, read_stamps, stamp_after
@@ -79,10 +79,14 @@ class Board:
         flushes = [self._heard.popleft() for _ in range(len(self._heard))]
         return [*(notice for state in self._tenants.values() for notice in state.pins.news()), *flushes]
 
-    def offer(self, pin: NamedPin) -> None:
-        if state := self._tenants.get(pin.namespace.tenant):
-            state.pins.offer(pin)
+    def offer(self, offer: PinOffer) -> None:
+        if state := self._tenants.get(offer.tenant):
+            state.pins.offer(offer)
+            self._has_news = True
             self.changed.set()
+
+    def next_pin_stamp(self, tenant: str) -> int:
+        return stamp_after(self._tenants[tenant].pins.last_stamp)
 
     def hurry(self) -> None:
         self.changed.set()

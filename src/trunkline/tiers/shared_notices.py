@@ -4,6 +4,7 @@ The later stamp wins. Each replica remembers the latest that it knows and writes
 has less, so a notice outlives eviction, damage, a restart and a lost connection.
 """
 
+import secrets
 import time
 from collections.abc import Iterable
 
@@ -13,18 +14,20 @@ import xxhash
 from trunkline.tiers.shared_link import Link
 
 _TTL_SECONDS = 30 * 86400  # after the last replica has left
-_MOST_NOTICES = 2**12  # far more than replicas write, so only damage meets it
+_ALWAYS_READ_FIELDS = 2**11  # a larger hash is read only when its version or its size has changed
 _SEAL_BYTES = 16
 _STAMPS = f"""
-local found = {{}}
+redis.call('EXPIRE', KEYS[1], {_TTL_SECONDS})
+local size = redis.call('HLEN', KEYS[1])
+local version = size .. ':' .. (redis.call('HGET', KEYS[1], 'version') or ''):sub(1, 32)
+if version == ARGV[1] and size > tonumber(ARGV[2]) then return nil end
+local found = {{version}}
 for _, name in ipairs(redis.call('HKEYS', KEYS[1])) do
-  if #found == 2 * {_MOST_NOTICES} then break end
   if #name <= 32 and redis.call('HSTRLEN', KEYS[1], name) == {_SEAL_BYTES} then
     found[#found + 1] = name
     found[#found + 1] = redis.call('HGET', KEYS[1], name)
   end
 end
-redis.call('EXPIRE', KEYS[1], {_TTL_SECONDS})
 return found
 """
 _READ = "return (redis.call('HGET', KEYS[1], ARGV[1]) or ''):sub(1, tonumber(ARGV[2]))"
@@ -49,7 +52,9 @@ class Notices:
 
     def __init__(self, link: Link, key: str) -> None:
         self.key = key
+        self.version = b""  # of the hash, when its stamps were last read
         self._link = link
+        self._stamps: dict[bytes, int] = {}
 
     def stamp(self, name: bytes) -> int:
         return self._unseal(name, self._link.call("EVAL", _READ, 1, self.key, name, _SEAL_BYTES))
@@ -74,13 +79,18 @@ class Notices:
             fields += [name, self._seal(name, stamp, b"")]
             fields += [b"body:" + name, self._seal(name, stamp, body)] if body else []
         if fields:
-            self._link.call("EVAL", _WRITE, 1, self.key, *fields)
+            self._link.call("EVAL", _WRITE, 1, self.key, *fields, "version", secrets.token_hex(16))
 
     def remove(self, name: bytes) -> None:
         self._link.call("HDEL", self.key, name, b"body:" + name)
 
-    def stamps_in(self, flat: list[bytes]) -> dict[bytes, int]:
-        return {name: self._unseal(name, value) for name, value in zip(flat[::2], flat[1::2], strict=True)}
+    def stamps_in(self, answer: list[bytes] | None) -> dict[bytes, int]:
+        """The same object as last time, if the store has answered that nothing has changed."""
+        if answer is not None:
+            self.version, *flat = answer
+            pairs = zip(flat[::2], flat[1::2], strict=True)
+            self._stamps = {name: self._unseal(name, value) for name, value in pairs}
+        return self._stamps
 
     def _seal(self, name: bytes, stamp: int, body: bytes) -> bytes:
         content = stamp.to_bytes(8, "little") + body
@@ -94,5 +104,5 @@ class Notices:
 def read_stamps(link: Link, hashes: Iterable[Notices]) -> dict[Notices, dict[bytes, int]]:
     """In one round trip, and in the order given."""
     hashes = list(hashes)
-    answers = link.run(("EVAL", _STAMPS, 1, notices.key) for notices in hashes)
-    return {notices: notices.stamps_in(flat) for notices, flat in zip(hashes, answers, strict=True)}
+    answers = link.run(("EVAL", _STAMPS, 1, each.key, each.version, _ALWAYS_READ_FIELDS) for each in hashes)
+    return {notices: notices.stamps_in(answer) for notices, answer in zip(hashes, answers, strict=True)}

@@ -1,21 +1,24 @@
-"""One tenant's named pins, as notices between the replicas of one model."""
+"""One tenant's named pins, as notices between the replicas of one model.
+
+A removal is never forgotten, since a replica that has the pin may return at any time.
+"""
 
 import contextlib
-import hashlib
 import json
+import math
 import threading
+import time
 from array import array
 
 import redis
 
 from trunkline.records import NamedPin, Namespace
-from trunkline.tier_jobs import ChangePin, PinNotice
-from trunkline.tiers.shared_notices import Notices, age_seconds, stamp_after
+from trunkline.tier_jobs import ChangePin, PinNotice, PinOffer, hash_of_name
+from trunkline.tiers.shared_notices import Notices, age_seconds
 
-_REMOVAL_SECONDS = 7 * 86400  # how long a removal is passed on
-_MOST_REMOVALS = 512  # every replica reads every stamp at each exchange
 _MOST_DESCRIPTION_BYTES = 2**16
-_OLDEST = 1  # the stamp of a pin found on disk, so that any notice overrules it
+_OLDEST = 1  # for a pin that was made without a shared tier, so that any notice overrules it
+_NO_NAME = ""  # in a removal from a disk, which keeps only the name's hash
 
 
 class PinNotices:
@@ -25,11 +28,14 @@ class PinNotices:
         self.notices = notices
         self.superseded = 0  # how many pins that it knew of, others have removed or replaced
         self.superseded_in_news = 0  # the same, as of the last `news`
+        self.last_stamp = 0
         self._tenant = tenant
         self._most_body_bytes = _MOST_DESCRIPTION_BYTES + 4 * most_tokens
         self._lock = threading.Lock()  # never held across the network
         self._latest: dict[bytes, tuple[int, PinNotice]] = {}
         self._news: dict[bytes, PinNotice] = {}
+        self._compared: dict[bytes, int] | None = None  # the store's stamps, if they lacked nothing of ours
+        self._next_lapse_at = 0.0
 
     def news(self) -> list[PinNotice]:
         with self._lock:
@@ -37,26 +43,31 @@ class PinNotices:
             self.superseded_in_news = self.superseded
         return list(news.values())
 
-    def offer(self, pin: NamedPin) -> None:
+    def offer(self, offer: PinOffer) -> None:
+        pin, field, stamp = offer.pin, offer.name_hash, offer.stamp or _OLDEST
+        if pin and pin.ttl is not None and not offer.stamp:  # its age is unknown
+            return
         with self._lock:
-            self._latest.setdefault(_field_of(pin.name), (_OLDEST, PinNotice(self._tenant, pin.name, pin)))
+            known_stamp, known = self._latest.get(field, (0, None))
+            if stamp > known_stamp:
+                self._learn(field, stamp, PinNotice(self._tenant, pin.name if pin else _NO_NAME, pin))
+                if known is None:  # the engine has it from the disk, and has heard nothing else
+                    self._news.pop(field, None)
+            elif stamp < known_stamp and pin and known and known.name == _NO_NAME:
+                self._learn(field, known_stamp, known._replace(name=pin.name))
 
     def pins(self) -> list[NamedPin]:
         return [notice.pin for _, notice in list(self._latest.values()) if notice.pin]
 
     def exchange(self, theirs: dict[bytes, int]) -> None:
-        for name, stamp in theirs.items():
-            if stamp > self._stamp(name):
-                self._hear(name)
-        for name in self._forget_old_removals():
-            self.notices.remove(name)
-        for name, (stamp, notice) in list(self._latest.items()):
-            if _has_lapsed(stamp, notice):  # nobody will take it up now, so its tokens leave the store
-                notice = _lapsed(notice)
-                if self.notices.write(name, stamp, _encode(notice)):
-                    self._latest[name] = stamp, notice
-            elif stamp > theirs.get(name, 0):
-                self.notices.write(name, stamp, _encode(notice))
+        if theirs is self._compared and time.monotonic() < self._next_lapse_at:
+            return
+        self._compared, self._next_lapse_at = theirs, math.inf
+        try:
+            self._compare(theirs)
+        except BaseException:
+            self._compared = None
+            raise
 
     def change(self, job: ChangePin) -> None:
         """Follows an `exchange`. If this raises, the pins are as they were, or will be after the next."""
@@ -65,8 +76,10 @@ class PinNotices:
             if job.covers((self._tenant, notice.name)) and (notice.pin or notice.lapsed_ttl is not None):
                 names.add(notice.name)
         removed = [pin for pin in self.pins() if pin.name in names and not job.pin]
-        notices = {_field_of(name): PinNotice(self._tenant, name, job.pin) for name in names}
-        changes = {field: (stamp_after(self._stamp(field)), notice) for field, notice in notices.items()}
+        notices = {hash_of_name(name): PinNotice(self._tenant, name, job.pin) for name in names}
+        changes = {field: (max(job.stamp, self._stamp(field) + 1), new) for field, new in notices.items()}
+        self.last_stamp = max([self.last_stamp, *(stamp + 1 for stamp, _ in changes.values())])
+        self._compared = None
         try:
             self.notices.write_all({field: (stamp, _encode(new)) for field, (stamp, new) in changes.items()})
         except (redis.ConnectionError, redis.TimeoutError):  # it may have arrived, so it must be overruled
@@ -81,6 +94,26 @@ class PinNotices:
                 self._news.pop(field, None)
         job.removed += removed
 
+    def _compare(self, theirs: dict[bytes, int]) -> None:
+        for name, stamp in theirs.items():
+            if stamp > self._stamp(name):
+                self._hear(name)
+        for name, (stamp, notice) in list(self._latest.items()):
+            if _has_lapsed(stamp, notice):  # nobody will take it up now, so its tokens leave the store
+                if self._write(name, stamp, lapsed := _lapsed(notice)):
+                    with self._lock:
+                        if self._stamp(name) == stamp:
+                            self._latest[name] = stamp, lapsed
+            elif stamp > theirs.get(name, 0):
+                self._write(name, stamp, notice)
+            elif notice.pin and notice.pin.ttl is not None:
+                lapses_at = time.monotonic() + notice.pin.ttl - age_seconds(stamp)
+                self._next_lapse_at = min(self._next_lapse_at, lapses_at)
+
+    def _write(self, name: bytes, stamp: int, notice: PinNotice) -> bool:
+        self._compared = None
+        return self.notices.write(name, stamp, _encode(notice))
+
     def _stamp(self, name: bytes) -> int:
         return self._latest[name][0] if name in self._latest else 0
 
@@ -92,26 +125,20 @@ class PinNotices:
             return
         with self._lock:
             if stamp > self._stamp(name):
-                if name in self._latest and self._latest[name][1].pin not in (None, notice.pin):
-                    self.superseded += 1
-                self._latest[name] = stamp, notice
-                self._news[name] = _lapsed(notice) if _has_lapsed(stamp, notice) else notice
+                self._learn(name, stamp, notice)
 
-    def _forget_old_removals(self) -> list[bytes]:
-        with self._lock:
-            removals = [(stamp, name) for name, (stamp, notice) in self._latest.items() if not notice.pin]
-            old = [
-                name
-                for rank, (stamp, name) in enumerate(sorted(removals, reverse=True))
-                if rank >= _MOST_REMOVALS or age_seconds(stamp) > _REMOVAL_SECONDS
-            ]
-            for name in old:
-                del self._latest[name]
-        return old
-
-
-def _field_of(name: str) -> bytes:
-    return hashlib.sha256(json.dumps(name).encode()).hexdigest()[:32].encode()
+    def _learn(self, field: bytes, stamp: int, notice: PinNotice) -> None:
+        """With the lock held."""
+        if field in self._latest:
+            _, old = self._latest[field]
+            self.superseded += old.pin not in (None, notice.pin)
+            notice = notice._replace(name=notice.name or old.name)
+        self._latest[field] = stamp, notice
+        self.last_stamp = max(self.last_stamp, stamp)
+        self._compared = None
+        if notice.name != _NO_NAME:
+            news = _lapsed(notice) if _has_lapsed(stamp, notice) else notice
+            self._news[field] = news._replace(stamp=stamp)
 
 
 def _has_lapsed(stamp: int, notice: PinNotice) -> bool:

@@ -12,6 +12,7 @@ from trunkline.tier_jobs import (
     Load,
     Locate,
     PinJob,
+    PinOffer,
     RecordPins,
     Save,
     StorageJob,
@@ -92,6 +93,9 @@ class Stack:
     def found_pins(self) -> list[NamedPin]:
         return self._disk.found_pins() if self._disk else []
 
+    def found_offers(self) -> list[PinOffer]:
+        return self._disk.found_offers() if self._disk else []
+
     def close(self, last: Iterable[Save] = ()) -> None:
         self._shared.close()
         if self._disk:
@@ -103,6 +107,8 @@ class Stack:
         return self._disk if self._shared.board.record.is_read else None
 
     def _submit_pins(self, job: PinJob) -> None:
+        if isinstance(job, ChangePin):
+            job.stamp = self._shared.board.next_pin_stamp(job.tenant)
         if isinstance(job, ChangePin) and not self._shared.is_reachable:
             job.refusal = STORE_IS_AWAY
             self._ended.append((job, 0))
@@ -114,7 +120,7 @@ class Stack:
             self._ended.append((job, 0))
 
     def _undo(self, job: ChangePin, disk: Storage) -> None:
-        undo = RecordPins({key_of_pin(job.pin): None} if job.pin else {})
+        undo = RecordPins({key_of_pin(job.pin): None} if job.pin else {}, job.replaced_stamps)
         undo.pins.update({key_of_pin(pin): pin for pin in job.replaced})
         self._undoing[undo] = job
         disk.submit(undo)
