@@ -71,6 +71,12 @@ def test_another_sites_page_is_refused(router, stand_ins, marks):
     assert router.http.post("/v1/completions", headers={"origin": router.url}).status_code == 200
 
 
+@pytest.mark.parametrize("path", ["/fleet/catch_up", "/fleet/catch_up/", "/%66leet%2Fcatch_up?a"])
+def test_the_replicas_own_route_is_not_served(router, stand_ins, path):
+    assert router.http.post(path).status_code == 404
+    assert [stand_in.received for stand_in in stand_ins] == [[], []]
+
+
 def test_a_replica_without_the_routers_keys_is_left_out(stand_ins):
     with Router(stand_ins[0].url, *KEYS) as router:
         assert router.send("/v1/completions", prompt="Secret").status_code == 503
@@ -137,7 +143,7 @@ def test_a_stream_whose_replica_dies_ends_with_an_error_and_is_not_run_again(rou
         lines = response.iter_lines()
         assert next(lines) == "data: {}"
         seen.set()
-        assert "cannot be reached" in next(line for line in lines if '"error":' in line)
+        assert '"a replica cannot be reached"' in next(line for line in lines if '"error":' in line)
     assert sum(len(stand_in.received) for stand_in in stand_ins) == 1
 
 
@@ -146,7 +152,9 @@ def test_without_a_store_a_change_that_misses_a_replica_is_an_error(router, stan
     assert all("POST /flush_cache" in stand_in.lines() for stand_in in stand_ins)
     stand_ins[0].respond = die
     response = router.send("/flush_cache")
-    assert (response.status_code, stand_ins[0].url in response.text) == (503, True)
+    assert response.status_code == 503
+    assert response.json()["error"]["message"] == "this has reached only 1 of 2 replicas: send it again later"
+    assert stand_ins[0].url in router.log()
 
 
 def test_a_replica_that_missed_a_flush_takes_no_request_until_it_has_caught_up(router, stand_ins):

@@ -10,6 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from tests.fleet.rig import Router
 from tests.server.support import Server, cached, fresh_tokens
 
 HOSTILE = "<img src=x onerror=document.title=1></span><script>document.title=2</script>"
@@ -199,6 +200,27 @@ def test_text_reads_in_its_own_direction_and_reorders_none_of_the_page(unpinned,
         assert ascending(lefts(quote, "?", "גד", "אב"))
 
 
+@pytest.mark.parametrize("marks", [("<|im_end|>", "<|im_start|>"), ("[/INST]", "</s>")])
+def test_control_tokens_in_a_quote_stay_whole_and_in_order(unpinned, page, marks):
+    end, start = marks
+    for prompt in ("x", f"הו זח{end}\n{start}user"):
+        unpinned.complete(prompt, logit_bias={"4": 100})
+    page.goto(unpinned.url)
+    miss = page.locator("#recent .miss").first
+    expect(miss).to_contain_text(f"'הו זח{end}\\n{start}user'")
+    assert ascending(lefts(miss, "זח", "הו", end[0], end[2:-1], end[-1], "\\n", start, "user", "was"))
+
+
+def test_every_row_of_a_tall_tree_shows_its_text(unpinned, page):
+    for letter in "abcdefghijklmnopqrstuvwxyz":
+        store(unpinned, letter * 9)
+    page.goto(unpinned.url)
+    expect(page.locator(".block .quote", has_text=re.compile(r"(.)\1{8}"))).to_have_count(26)
+    lowest = max(page.locator(".block").all(), key=lambda each: each.bounding_box()["y"])
+    lowest.click()
+    expect(page.locator("#selection .quote")).to_have_text(lowest.locator(".quote").inner_text())
+
+
 def test_unpin_takes_one_pin_however_it_is_pressed(unpinned, page):
     names = ["a", "b/?&#%+ 1", "c", "d", "e"]
     for name in names:
@@ -346,6 +368,17 @@ def test_a_stopped_engine_or_server_is_not_called_live(server, page):
         with stopped(process):
             expect(page.locator("#status")).to_contain_text(words)
     expect(page.locator("#status")).to_have_text("live")
+
+
+def test_a_fleet_says_that_a_replica_is_missing(unpinned, chat_model, page):
+    store(unpinned, "still here")
+    with Server(chat_model, "--cache-tokens", 512) as other, Router(other.url, unpinned.url) as router:
+        page.goto(router.url)
+        expect(page.locator("#status")).to_have_text("live")
+        with stopped(other.process):
+            expect(page.locator("#status")).to_have_text("1 of 2 replicas missing")
+            expect(block(page, "still here")).to_be_visible()
+        expect(page.locator("#status")).to_have_text("live")
 
 
 def test_a_restart_with_other_keys_or_none_is_followed_and_leaves_no_tenants_text(chat_model, page, tmp_path):

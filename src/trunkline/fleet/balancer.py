@@ -8,7 +8,7 @@ import aiohttp
 
 from trunkline.errors import EngineError
 from trunkline.fleet.affinity import HASH_BYTES, Affinity, Signature
-from trunkline.fleet.replica import Answer, Message, Replica, UnreachableError
+from trunkline.fleet.replica import NO_REPLICA, Answer, Message, Replica, UnreachableError
 
 _FOLLOWED_SHARE = 0.25  # of a prompt: a match this long is worth a busier replica
 _LEAST_BLOCKS = 4  # a shorter match is a stock opening, which would draw every new conversation
@@ -78,7 +78,7 @@ class Balancer:
                 continue
             if not refusal or answer.status == 429:  # a full queue says more than a drain elsewhere
                 refusal = answer
-        raise RefusedError(refusal) if refusal else EngineError("no replica can take the request")
+        raise RefusedError(refusal) if refusal else EngineError(NO_REPLICA)
 
     def _shared_blocks(self, replica: Replica, signature: Signature) -> int:
         blocks = self._affinity.shared_blocks(replica, signature)

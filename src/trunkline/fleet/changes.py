@@ -1,6 +1,7 @@
 """Pins, their deletion and flushes, which have reached every replica by the time that they are answered."""
 
 import asyncio
+import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,7 +9,9 @@ from typing import Any
 from urllib.parse import urlencode
 
 from trunkline.errors import EngineError
-from trunkline.fleet.replica import Answer, Message, Replica, ask_each
+from trunkline.fleet.replica import NO_REPLICA, Answer, Message, Replica, ask_each
+
+_log = logging.getLogger(__name__)
 
 
 class Changes:
@@ -64,10 +67,13 @@ class Changes:
             for replica in absent:
                 replica.missed_changes[tenant] += 1
         if not reached:
-            raise EngineError("no replica can take the request")
+            raise EngineError(NO_REPLICA)
         if absent and not has_store:
-            urls = ", ".join(replica.url for replica in absent)
-            raise EngineError(f"this has not reached {urls}, only the other replicas: send it again later")
+            urls, count = " ".join(replica.url for replica in absent), len(reached) + len(absent)
+            _log.warning("trunkline: a pin or a flush has not reached %s", urls)
+            raise EngineError(
+                f"this has reached only {len(reached)} of {count} replicas: send it again later"
+            )
         return has_store
 
 

@@ -17,7 +17,7 @@ def join_trees(answers: Sequence[Answer]) -> Answer:
     return answers[0].with_json({**ChainMap(*trees), **joined, "blocks": blocks})
 
 
-def join_activities(answers: Sequence[Answer]) -> Answer:
+def join_activities(answers: Sequence[Answer], replicas: int) -> Answer:
     activities = [answer.json() for answer in answers]
     recent = [
         entry | {"number": f"{activity['epoch']}-{entry['number']}"}
@@ -30,6 +30,7 @@ def join_activities(answers: Sequence[Answer]) -> Answer:
     joined = {
         "epoch": " ".join(activity["epoch"] for activity in activities),
         "engine": max(engines, key=lambda engine: (bool(engine["ended_because"]), engine["silent_seconds"])),
+        "replicas": {"missing": replicas - len(answers), "all": replicas},
         "capacity": {tier: sum(activity["capacity"][tier] for activity in activities) for tier in tiers},
         "periods": sorted(periods, key=lambda period: -period["age"]),
         "recent": sorted(recent, key=lambda entry: entry["age"])[:_RECENT_REQUESTS],

@@ -15,6 +15,8 @@ import aiohttp
 from starlette.types import Scope
 from yarl import URL
 
+NO_REPLICA = "no replica can take the request"
+
 _PROBE_SECONDS = 0.5
 _CONNECT_SECONDS = 3.0
 _SILENT_SECONDS = 10.0  # without an answer to a probe; then requests that have no reply yet go elsewhere
@@ -100,7 +102,7 @@ class Replica:
         try:
             async with timeout:
                 if not await self._has_our_keys():
-                    raise UnreachableError(f"the replica at {self.url} lacks the router's keys")
+                    raise UnreachableError("a replica lacks the router's keys")
                 async with self._request(message) as response:
                     self._patience[timeout] = _LOST_SECONDS
                     if _is_draining(response):
@@ -108,7 +110,7 @@ class Replica:
                     yield response
         except (aiohttp.ClientError, TimeoutError) as error:
             self.is_ready = self._are_keys_checked = False
-            raise UnreachableError(f"the replica at {self.url} cannot be reached") from error
+            raise UnreachableError("a replica cannot be reached") from error
         finally:
             del self._patience[timeout]
             self.open_requests -= 1

@@ -4,7 +4,7 @@ import asyncio
 import re
 import socket
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -20,14 +20,14 @@ from trunkline.fleet.call import Call
 from trunkline.fleet.changes import Changes, join_pins
 from trunkline.fleet.dashboard import join_activities, join_trees
 from trunkline.fleet.metrics import FleetMetrics
-from trunkline.fleet.replica import Answer, Message, Replica, UnreachableError, ask_each
+from trunkline.fleet.replica import NO_REPLICA, Answer, Message, Replica, UnreachableError, ask_each
 from trunkline.server.body import BodyReader
 from trunkline.server.drain import Drain
 from trunkline.server.keys import Keys
 from trunkline.settings import Settings
 
 _INLINE_BYTES = 2**14  # signed in under a millisecond
-_NO_REPLICA = "no replica can take the request"
+_ACTIVITY_SECONDS = 2.0  # less than the page waits before it says that the server does not answer
 
 _T = TypeVar("_T")
 
@@ -42,6 +42,7 @@ class Router:
         self._balancer = Balancer(replicas)
         self._changes = Changes(replicas)
         self._metrics = FleetMetrics()
+        self._missing: set[Replica] = set()  # from the dashboard's last activity
         self._scraping = asyncio.Lock()  # counts that came out of order would look like a restart
         self._signing = asyncio.Semaphore(2)  # more threads would only take the streams' turns
         self._keys = Keys(settings)
@@ -83,6 +84,8 @@ class Router:
             handler.cancel()
 
     async def _handle(self, call: Call) -> None:
+        if call.http.scope["path"].startswith("/fleet/"):  # between us and the replicas
+            raise HTTPException(404, "Not Found")
         line = f"{call.http.method} {call.http.scope['path']}"
         # With `$`, as the replicas' own routes are matched.
         route = next(
@@ -123,7 +126,7 @@ class Router:
             await call.relay(*opened)
 
     async def _list_pins(self, call: Call) -> None:
-        await call.answer(join_pins(await self._gather(call)))
+        await call.answer(join_pins(await self._gather(call, self._replicas)))
 
     async def _pin(self, call: Call) -> None:
         """One replica goes first, so that a refusal changes nothing and the state is computed once."""
@@ -147,12 +150,12 @@ class Router:
     async def _find_block(self, call: Call) -> Answer:
         """The answer of the first replica that has the block."""
         last = None
-        for replica in await self._current_replicas(call):
+        for replica in await _current(self._replicas, call):
             last = await replica.ask(call.message) or last
             if last and last.status != 404:
                 break
         if last is None:
-            raise EngineError(_NO_REPLICA)
+            raise EngineError(NO_REPLICA)
         return last
 
     async def _unpin(self, call: Call) -> None:
@@ -166,10 +169,24 @@ class Router:
         await call.answer(answers[0])
 
     async def _show_tree(self, call: Call) -> None:
-        await call.answer(await asyncio.to_thread(join_trees, await self._gather(call)))
+        present = [replica for replica in self._replicas if replica not in self._missing]
+        answers = await self._gather(call, present or self._replicas)
+        await call.answer(await asyncio.to_thread(join_trees, answers))
 
     async def _show_activity(self, call: Call) -> None:
-        await call.answer(await asyncio.to_thread(join_activities, await self._gather(call)))
+        """It tells the page of the fleet's state, so it does not wait for a replica that may have frozen."""
+
+        async def ask(replica: Replica) -> Answer | None:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_ACTIVITY_SECONDS):
+                    if await replica.is_current(call.tenant, call.message):
+                        return await replica.ask(call.message)
+            return None
+
+        answers = [answer for answer in await asyncio.gather(*map(ask, self._replicas)) if answer]
+        self._missing = set(self._replicas) - {answer.replica for answer in answers}
+        joined = await asyncio.to_thread(join_activities, _require_success(answers), len(self._replicas))
+        await call.answer(joined)
 
     async def _show_metrics(self, call: Call) -> None:
         async with self._scraping:
@@ -178,11 +195,8 @@ class Router:
             page = await _finish(asyncio.to_thread(self._metrics.render, pages))
         await call.answer(answers[0].with_body(page))
 
-    async def _gather(self, call: Call) -> list[Answer]:
-        return _require_success(await ask_each(await self._current_replicas(call), call.message))
-
-    async def _current_replicas(self, call: Call) -> list[Replica]:
-        return [each for each in self._replicas if await each.is_current(call.tenant, call.message)]
+    async def _gather(self, call: Call, replicas: Sequence[Replica]) -> list[Answer]:
+        return _require_success(await ask_each(await _current(replicas, call), call.message))
 
     async def _sign(self, call: Call) -> Signature:
         if label := call.http.headers.get("x-smg-routing-tokens"):
@@ -216,9 +230,13 @@ class Router:
             self.unplaced_requests -= 1
 
 
+async def _current(replicas: Sequence[Replica], call: Call) -> list[Replica]:
+    return [each for each in replicas if await each.is_current(call.tenant, call.message)]
+
+
 def _require_success(answers: list[Answer]) -> list[Answer]:
     if not answers:
-        raise EngineError(_NO_REPLICA)
+        raise EngineError(NO_REPLICA)
     for answer in answers:
         if answer.status != 200:
             raise RefusedError(answer)

@@ -13,7 +13,7 @@ const PAUSE_MS = 1000;
 const PATIENCE_MS = 3000; // an idle engine reports every second, and the front end answers at once
 const GIVE_UP_MS = 10000; // a connection may have died without a word
 
-const troubles = { server: null, engine: null, cache: null }; // the first one explains the others
+const troubles = { server: null, replicas: null, engine: null, cache: null }; // the first one explains the others
 let shown = null; // the tenant and the epoch of the text on the page
 let cacheDueAt = 0;
 let timer;
@@ -55,7 +55,7 @@ async function refreshActivity(signal) {
   const overdue = setTimeout(report, PATIENCE_MS, "server", "the server does not answer");
   const limit = AbortSignal.any([signal, AbortSignal.timeout(GIVE_UP_MS)]);
   const activity = await ask("POST", "dashboard/activity", {}, limit).finally(() => clearTimeout(overdue));
-  const { tenant, epoch, engine } = activity;
+  const { tenant, epoch, engine, replicas } = activity;
   const stale = troubles.server || epoch !== shown?.epoch;
   if (tenant !== shown?.tenant) forgetTenant();
   else if (epoch !== shown.epoch) forgetText();
@@ -68,6 +68,7 @@ async function refreshActivity(signal) {
   setCapacity(activity.capacity);
   drawCharts(activity);
   drawRequests(activity.recent);
+  report("replicas", replicas?.missing ? `${replicas.missing} of ${replicas.all} replicas missing` : null);
   const silent = 1000 * engine.silent_seconds > PATIENCE_MS;
   report("engine", engine.ended_because ?? (silent ? `no word from the engine for ${Math.floor(engine.silent_seconds)} s` : null));
   if (stale || performance.now() >= cacheDueAt) pollCache();

@@ -5,6 +5,7 @@ import { element, percent, quotation, sum, update, whole } from "./page.js";
 const MOST_BLOCKS = 80; // each adds at most one row
 const MOST_ROW_PIXELS = 34;
 const LINE_PIXELS = 16;
+const LEAST_ROW_PIXELS = LINE_PIXELS + 4; // so that each row has its text, and more rows scroll
 
 const favoured = (block) => block.pinned || block.requests > 0;
 // By the square root, so that a short question can be read beside a long document.
@@ -48,7 +49,7 @@ function contents(block, widthPixels, heightPixels, selectionEnd) {
   const words = block.rest
     ? [quotation(`${whole(block.rest)} more tokens`, style)]
     : [element("b", {}, whole(block.end - block.start)), widthPixels > 76 && quotation(block.quote, style)];
-  const label = lines > 0 && widthPixels > 40 && element("span", {}, ...words);
+  const label = widthPixels > 40 && element("span", {}, ...words);
   if (block.rest) return [label];
   const share = (position) => percent((position - block.start) / (block.end - block.start));
   return [
@@ -80,7 +81,7 @@ export function drawIcicle(container, outline, top, selection) {
   const toFocus = lineage(outline, container.contains(document.activeElement) && Number(document.activeElement.value));
   const rows = place(choose(outline, top, new Map([...toSelection, ...toFocus])).children, 0, 0, placed);
   const length = Math.max(...placed.map((block) => block.left + lengthOf(block)));
-  const rowPixels = Math.min(container.clientHeight / rows, MOST_ROW_PIXELS);
+  const rowPixels = Math.max(LEAST_ROW_PIXELS, Math.min(container.clientHeight / rows, MOST_ROW_PIXELS));
   const fullWidth = container.clientWidth;
   const unused = new Map([...container.children].map((button) => [button.value, button]));
   for (const block of placed) {
@@ -88,7 +89,7 @@ export function drawIcicle(container, outline, top, selection) {
     const button = unused.get(id) ?? container.appendChild(element("button", { value: id, disabled: !!block.rest }));
     const [width, height] = [lengthOf(block) / length, block.rows * rowPixels];
     const selected = toSelection.has(block.id) && block.end > selection.start;
-    const marks = { rest: block.rest, pinned: block.pinned, held: block.requests, selected, thin: height < 12 };
+    const marks = { rest: block.rest, pinned: block.pinned, held: block.requests, selected };
     unused.delete(id);
     button.className = ["block", block.tier ?? "", ...Object.keys(marks).filter((name) => marks[name])].join(" ");
     button.title = block.rest ? `${whole(block.rest)} more tokens` : `${describe(block)}\n\u2068${block.quote}\u2069`;

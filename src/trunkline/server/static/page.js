@@ -38,26 +38,30 @@ export function bar(shares) {
   return element("div", { className: "bar" }, ...parts);
 }
 
-/**
- * An excerpt as a paragraph of its own, which no control character in it can reach out of.
- * Each of its lines and turns reads in its own direction, and the longest gives the paragraph's.
- */
-export function quotation(text, style) {
-  const pieces = text.split(/( · |\n)/);
-  const lengths = pieces.map((piece, index) => (index % 2 ? 0 : piece.length));
+/** Each piece, and each `separator` between them, reads in its own direction. The longest piece gives the whole's. */
+function isolated(text, separator) {
+  const parts = text.split(separator);
+  const lengths = parts.map((part, index) => (index % 2 ? 0 : part.length));
   const longest = lengths.indexOf(Math.max(...lengths));
-  const parts = pieces.map((piece, index) => (index % 2 ? piece : element(index === longest ? "span" : "bdi", {}, piece)));
-  return element("div", { className: "quote", dir: "auto", style }, ...parts);
+  return parts.map((part, index) => (index === longest ? part : part && element("bdi", {}, part)));
+}
+
+/** An excerpt as a paragraph of its own, which no control character in it can reach out of. */
+export function quotation(text, style) {
+  return element("div", { className: "quote", dir: "auto", style }, ...isolated(text, /( · |\n)/));
 }
 
 const QUOTED = /('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")/;
 const ESCAPE = /(\\(?:x..|u.{4}|U.{8}|.))/;
+const CONTROL_TOKEN = /(<[|｜/a-z][^<>\s\\]*>?|\[\/?[A-Z_]+\]?)/; // the quote's end may have cut it short
 
-/** The server's own words, with what they quote in its own direction. It has escaped the control characters. */
+/**
+ * The server's own words, with what they quote in its own direction. It has escaped the control characters.
+ * Control tokens, and the turns between them, follow one another from left to right.
+ */
 export function sentence(text) {
-  const alternate = (parts, odd) => parts.flatMap((part, index) => (index % 2 ? odd(part) : part));
-  const inside = (quoted) => alternate(quoted.split(ESCAPE), (escape) => element("bdi", {}, escape));
-  return alternate(text.split(QUOTED), (quoted) => [quoted[0], element("bdi", {}, ...inside(quoted.slice(1, -1))), quoted[0]]);
+  const turns = (quoted) => quoted.split(CONTROL_TOKEN).map((part) => part && element("bdi", {}, ...isolated(part, ESCAPE)));
+  return text.split(QUOTED).flatMap((part, index) => (index % 2 ? [part[0], ...turns(part.slice(1, -1)), part[0]] : part));
 }
 
 export function missLine(miss) {

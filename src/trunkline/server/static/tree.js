@@ -100,7 +100,10 @@ async function flush() {
 }
 
 // Not `click`, whose target is neither block if the tree is redrawn while the button is down.
-icicle.addEventListener("mousedown", ({ target, button }) => (pressed = button === 0 ? { block: blockAt(target) } : null));
+icicle.addEventListener("mousedown", ({ target, button, offsetX }) => {
+  const onScrollbar = target === icicle && offsetX >= icicle.clientWidth;
+  pressed = button === 0 && !onScrollbar ? { block: blockAt(target) } : null;
+});
 icicle.addEventListener("mouseleave", () => (pressed = null));
 icicle.addEventListener("mouseup", ({ detail }) => {
   if (pressed && detail === 1) select(pressed.block);
