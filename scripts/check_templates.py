@@ -155,7 +155,13 @@ class Trial:
         first, last = [*form.opening, *form.head][0], ["}", *form.tail, *form.closing][-1].strip()
         start = text.find(first.rstrip().replace("{name}", "save").partition("{i")[0])
         if start >= 0 and arguments[0]["path"] in text and last in text:
-            written = text[start : text.rindex(last) + len(last)]
+            final_value = text.rindex(arguments[-1]["path"])
+            end = (
+                text.rindex(last)
+                if len(last) == 1 or last in str(arguments)
+                else text.index(last, final_value)
+            )
+            written = text[start : end + len(last)]
             return re.sub(r', "id": "call\d+"', "", written), True  # models leave that out
         calls = [
             Call(call["id"], "save", dump(call["function"]["arguments"])) for call in message["tool_calls"]

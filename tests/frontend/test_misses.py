@@ -91,3 +91,12 @@ def test_no_quote_begins_or_ends_inside_a_character(tokenizer, character):
 def test_a_reply_that_ended_inside_a_character_is_quoted_as_far_as_it_is_whole(tokenizer):
     now, before = (tokenizer.encode(text, add_special_tokens=False) for text in ("so, 👍", "so, 🎉"))
     assert detail(tokenizer, now, before[:-1]) == "prompt: '👍' was ''"
+
+
+def test_a_quote_that_its_tokens_cut_short_says_so(tokenizer):
+    now, before = (
+        tokenizer.encode(text, add_special_tokens=False)
+        for text in ("مرحبا بكم في هذا العالم الجميل " * 9, "x")
+    )
+    assert detail(tokenizer, now, before).endswith("…' was 'x'")
+    assert detail(tokenizer, now, array("i"), "new").endswith("…'")

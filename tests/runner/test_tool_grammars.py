@@ -99,8 +99,7 @@ def test_whatever_a_strict_grammar_allows_is_read_as_a_call_that_fits(name):
 )
 def test_a_strict_tool_takes_its_arguments_in_any_order_and_only_those_that_fit(name, arguments, fits):
     syntax = strict_syntax(name, Order.model_json_schema())
-    written = json.dumps(arguments, separators=(", ", ": "))
-    assert allows(syntax, write_calls([Call("1", "save", written)], syntax.calls)) == fits
+    assert allows(syntax, write_calls([Call("1", "save", dump(arguments))], syntax.calls)) == fits
 
 
 @pytest.mark.parametrize("name", ["Qwen3.5", "LFM2"])
@@ -141,6 +140,16 @@ def test_a_tool_that_is_not_strict_can_be_required_whatever_its_schema(tmp_path,
     assert extra or not rig.accepts(rig.write("buy", price="1.50"))
     with pytest.raises(RequestError, match="cannot be enforced"):
         Rig(tmp_path, TEMPLATES[family], tools=[{"function": function | {"strict": True}}])
+
+
+@pytest.mark.parametrize("name", STYLES)
+def test_pydantics_decimal_and_zods_email_are_enforced_despite_their_lookaheads(name):
+    email = {"type": "string", "format": "email", "pattern": r"^(?!\.)(?!.*\.\.)[a-z.]+@[a-z]+\.com$"}
+    price = Awkward.model_json_schema()["properties"]["price"]
+    syntax = strict_syntax(name, {"properties": {"price": price, "email": email}})
+    for address, fits in [("a.b@c.com", True), ("a..b@c.com", False), ("a@c.org", False)]:
+        call = Call("1", "save", dump({"price": 1.5, "email": address}))
+        assert allows(syntax, write_calls([call], syntax.calls)) == fits
 
 
 def test_a_tool_with_more_arguments_than_can_come_in_any_order_takes_them_in_its_own():

@@ -93,7 +93,7 @@ def _open_storage(
     identity, disk, record = _fingerprint(settings, folder, drafts_from, info), None, None
     if settings.disk_cache is not None:
         disk = DiskTier(settings.disk_cache, settings.disk_cache_size, identity, rows, info.checkpoint_tokens)
-        record = Folder(settings.disk_cache).path / "shared-flushes.txt"
+        record = Folder(settings.disk_cache).flush_record
     if settings.shared_cache is None:
         return disk, None
     link = Link(settings.shared_cache)

@@ -53,7 +53,7 @@ def _opening(tokenizer: Tokenizer, prompt: Tokens, position: int) -> str:
     end, horizon = position + EXCERPT_TOKENS, position + 2 * EXCERPT_TOKENS
     own, sequel = spell(tokenizer, prompt[position:end]), spell(tokenizer, prompt[end:horizon])
     lead = _lead(tokenizer, prompt, position)
-    return "".join(cut_characters(lead, own, [sequel], goes_on=horizon < len(prompt)))
+    return "".join(cut_characters(lead, own, [sequel], goes_on=horizon < len(prompt))) + "…" * bool(sequel)
 
 
 def _lead(tokenizer: Tokenizer, prompt: Tokens, position: int) -> bytes:
@@ -81,7 +81,12 @@ def _difference(tokenizer: Tokenizer, prompt: Tokens, position: int, instead: To
     our_end, their_end = _back_in_step(ours, theirs)
     if not (our_end and their_end):  # something was only put in or left out, so show what follows it
         our_end, their_end = our_end + _AGREEING_WORDS, their_end + _AGREEING_WORDS
-    return _near_the_parting("".join(ours[:our_end]), "".join(theirs[:their_end]))
+    return _near_the_parting(_up_to(our_end, ours, sequel), _up_to(their_end, theirs, instead))
+
+
+def _up_to(end: int, words: list[str], side: Tokens) -> str:
+    """The last of the words may be only the start of one, since a side has `EXCERPT_TOKENS` at most."""
+    return "".join(words[:end]) + "…" * (end >= len(words) and len(side) == EXCERPT_TOKENS)
 
 
 def _same_bytes(tokenizer: Tokenizer, ours: Tokens, theirs: Tokens) -> bool:

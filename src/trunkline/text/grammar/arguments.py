@@ -11,7 +11,7 @@ from trunkline.text.calls import dump
 from trunkline.text.formats.description import COMPACT_JSON, JSON, Literals, Tags, fill
 from trunkline.text.formats.writing import tag_markers, write_literal, write_tag_value
 from trunkline.text.grammar.rules import ANYTHING, Rules, either, quote
-from trunkline.text.grammar.schemas import restrictions, standalone
+from trunkline.text.grammar.schemas import is_beyond_regular, restrictions, standalone
 from trunkline.text.schema import TYPES, Option, Schema, choices_of, item_of, prefix_of, type_of, types_of
 
 _ANY_KEY = "/[A-Za-z_][A-Za-z0-9_.-]{0,63}/"
@@ -81,7 +81,8 @@ class ArgumentGrammar:
                 f"{self._field} has a schema that cannot be enforced: it is endless", self._field
             )
         self._rules.may_multiply |= len(options or ()) != 1 or (isinstance(node, Mapping) and "$ref" in node)
-        return [restrictions(option, strict=self._strict) for option in options or [{}]]
+        restricted: list[Option] = [restrictions(option, strict=self._strict) for option in options or [{}]]
+        return [option for option in restricted if not is_beyond_regular(option)] or restricted
 
     def _json(self, node: Any) -> str:
         schema = standalone(node, self._root, self._field, strict=self._strict)

@@ -20,6 +20,7 @@ _IDLE = frozenset(
 # Any other, such as pydantic's "path", is only a label.
 _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 _BEYOND_REGULAR = re.compile(r"\(\?<?[=!]|\\[1-9bBk]")  # lookarounds, back references and word boundaries
+_DOTS_IN_EMAIL = r"(?!\.)(?!.*\.\.)"  # in zod's pattern; the format says as much
 _MAX_NODES = 2**15
 
 
@@ -30,9 +31,20 @@ def restrictions(node: Mapping[str, Any], *, strict: bool) -> dict[str, Any]:
         kept["anyOf"] = kept.pop("oneOf")
     if kept.get("format") not in _FORMATS:
         kept.pop("format", None)
-    if not strict and _BEYOND_REGULAR.search(str(kept.get("pattern"))):
+    if kept.get("format") == "email" and isinstance(kept.get("pattern"), str):
+        kept["pattern"] = kept["pattern"].replace(_DOTS_IN_EMAIL, "", 1)
+    if not strict and is_beyond_regular(kept):
         del kept["pattern"]
+    elif strict and isinstance(options := kept.get("anyOf"), list):  # the others still fit, as for a Decimal
+        kept["anyOf"] = [option for option in options if not is_beyond_regular(option)] or options
     return kept
+
+
+def is_beyond_regular(node: Any) -> bool:
+    """Whether it has a pattern that no grammar can enforce."""
+    pattern = str(node.get("pattern")) if isinstance(node, Mapping) else ""
+    is_email = isinstance(node, Mapping) and node.get("format") == "email"
+    return bool(_BEYOND_REGULAR.search(pattern.replace(_DOTS_IN_EMAIL, "", 1) if is_email else pattern))
 
 
 def standalone(node: Any, root: Any, field: str, *, strict: bool) -> dict[str, Any]:
