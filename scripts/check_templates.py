@@ -75,6 +75,10 @@ class MismatchError(Exception):
     pass
 
 
+class NothingToCheckError(Exception):
+    pass
+
+
 def expect(found: Any, wanted: Any) -> None:
     if found != wanted:
         raise MismatchError(f"{found!r} for {wanted!r}"[:300])
@@ -198,9 +202,10 @@ class Trial:
         answer = {"role": "assistant", "content": "Done.", "reasoning_content": THOUGHT}
         job, prompt = self.prepare([USER]), self.own_rendering([USER], goes_on=True)
         whole = self.own_rendering([USER, answer], goes_on=False)
-        if THOUGHT in whole and whole.startswith(prompt):
-            tokens = self.encode(whole[len(prompt) : whole.rindex("Done.")] + "Done.")
-            expect(self.parse(job, tokens + array("i", [self.eos])), answer)
+        if not (THOUGHT in whole and whole.startswith(prompt)):
+            raise NothingToCheckError
+        tokens = self.encode(whole[len(prompt) : whole.rindex("Done.")] + "Done.")
+        expect(self.parse(job, tokens + array("i", [self.eos])), answer)
 
     def check_grammar(self) -> None:
         """The grammar allows the call, whether it is required or strict."""
@@ -299,6 +304,8 @@ def main(folder: Path) -> None:
                 try:
                     check(trial)
                     counts[f"pass {name}"] += 1
+                except NothingToCheckError:
+                    counts[f"have no {name} to check"] += 1
                 except (TrunklineError, MismatchError, KeyError) as error:
                     print(f"    FAILS {name}: {error!r}")
     print(*(f"{count:4} {name}" for name, count in counts.items()), sep="\n")

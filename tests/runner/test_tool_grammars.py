@@ -106,7 +106,7 @@ def test_a_strict_tool_takes_its_arguments_in_any_order_and_only_those_that_fit(
 def test_pythons_spelling_is_allowed_where_templates_write_it(name):
     syntax = strict_syntax(name, Order.model_json_schema())
     text = write_calls(
-        [Call("1", "save", dump({"colour": None, "pair": [True, "7"], "urgent": True}))], syntax.calls
+        [Call("1", "save", dump({"colour": None, "pair": [True, "7"], "note": "7"}))], syntax.calls
     )
     assert allows(syntax, text.replace("true", "True").replace("null", "None").replace('"7"', "'7'"))
 
@@ -152,6 +152,25 @@ def test_pydantics_decimal_and_zods_email_are_enforced_despite_their_lookaheads(
         assert allows(syntax, write_calls([call], syntax.calls)) == fits
 
 
+@pytest.mark.parametrize("name", STYLES)
+def test_a_free_object_takes_keys_that_are_no_identifiers_and_a_pattern_binds_branch_by_branch(name):
+    files, word = {"type": "object", "additionalProperties": {"type": "integer"}}, {"pattern": "^foo|bar$"}
+    syntax = strict_syntax(name, {"properties": {"files": files, "word": word}})
+    for word, fits in [("foox", True), ("xbar", True), ("xfoo", False)]:
+        call = Call("1", "save", dump({"files": {"src/a.py": 1, "2024 é": 2}, "word": word}))
+        assert allows(syntax, write_calls([call], syntax.calls)) == fits
+
+
+@pytest.mark.parametrize("family", ["llama", "hermes", "mistral"])
+def test_an_answer_in_json_is_allowed_beside_calls(tmp_path, family):
+    tools = [{"function": NOTE | {"strict": True}}]
+    for body in ({}, {"response_format": {"type": "json_object"}}):
+        rig = Rig(tmp_path, TEMPLATES[family], tools=tools, **body)
+        assert rig.accepts('{"name": "Bob", "age": 1}')
+        assert rig.accepts('{"age": 1}')
+        assert rig.accepts(rig.write("note", text="a"))
+
+
 def test_a_tool_with_more_arguments_than_can_come_in_any_order_takes_them_in_its_own():
     syntax = strict_syntax("Hermes", {"properties": {f"k{n}": {"type": "integer"} for n in range(70)}})
     assert allows(syntax, write_calls([Call("1", "save", dump({"k3": 1, "k69": 2}))], syntax.calls))
@@ -189,6 +208,11 @@ def test_reasoning_is_closed_at_its_budget_between_two_characters(tmp_path, spec
 @pytest.mark.parametrize("text", ["It needs no thought.", "<think>a</think>And so on, at length."])
 def test_a_budget_leaves_an_answer_alone(tmp_path, text):
     assert Rig(tmp_path, THINKING, thinking={"type": "enabled", "budget_tokens": 4}).accepts(text)
+
+
+def test_a_model_that_opens_its_own_reasoning_has_it_closed_on_request(tmp_path):
+    rig = Rig(tmp_path, TEMPLATES["hermes"] + "{{ '</think>' if false }}", enable_thinking=False)
+    assert rig.allowed(rig.encode("<think>")) == rig.encode("</think>")
 
 
 def test_a_template_that_always_opens_reasoning_has_it_closed_on_request(tmp_path):

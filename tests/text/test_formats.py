@@ -43,12 +43,12 @@ KEYS = ["path", "text", "from", "name", "arguments", "max-size", "x1"]
 
 
 def random_string(random, form):
-    """A word follows each marker. Without one, some strings would be another call's very text."""
+    """Words surround each marker. Without them, some strings would be another call's very text."""
     markers = [
         fill(marker, name="other", key="other", id="1", index="1", type="string", is_string="true")
         for marker in form.markers
     ]
-    markers = [f"{marker.strip()} w" for marker in markers if marker not in form.ends]
+    markers = [f"w{marker.strip()} w" for marker in markers if marker not in form.ends]
     return (
         "w"
         + "".join(random.choice(random.choice([WORDS, markers])) for _ in range(random.randrange(6)))

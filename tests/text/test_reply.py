@@ -22,6 +22,7 @@ def tag(key, value):
 
 PATH = tag("path", "a.txt")
 CALL = tags(PATH)
+NO_TOOL = CALL.replace("save", "no_tool")
 SAVED = ("save", {"path": "a.txt"})
 OBJECT = '{"name": "save", "arguments": {"path": "a.txt"}}'
 
@@ -51,7 +52,10 @@ def test_calls_are_read_back_from_what_the_template_writes(family):
         tags(f"{PATH}\n{tag('text', 'hi')}", closer="\n</tool_call>"),
         tags(f"{PATH}\n{tag('text', 'hi')}", closer="\n</function>"),
         tags(f"{PATH}\n{tag('text', 'hi')}", closer=""),
-        tags(f"{PATH}\n<parameter=text>\nhi", closer=""),
+        tags("<parameter=path>a.txt<parameter=text>hi</parameter>"),
+        tags(f"{PATH}\n{tag('text', 'hi')}").replace("\n", "\n  "),
+        tags("<parameter=path>\na.txt\n  <parameter=text >\nhi\n</parameter>"),
+        tags(f"{PATH}\n{tag('text', 'hi')}").replace("\n", "\r\n"),
         tags(f"{PATH}\n{tag('text', 'hi')}", opener="<function=save>\n"),
         tags(f"{PATH}\n{tag('text', 'hi')}", "<function=save>\n", "\n</function>"),
         tags("<parameter=path>a.txt</parameter><parameter=text>hi</parameter>"),
@@ -123,6 +127,10 @@ PETS = [
         ({"type": "array", "prefixItems": [STRING], "items": {"type": "integer"}}, '(1, "2")', ["1", 2]),
         (PLACE, '{"zip": 90210, "other": None}', {"zip": "90210", "other": None}),
         ({"oneOf": PETS}, '{"kind": "dog", "tag": 7}', {"kind": "dog", "tag": "7"}),
+        ({"anyOf": [{"not": {}}, STRING]}, "90210", "90210"),
+        ({"allOf": [STRING, {"type": ["integer", "string"]}]}, "3", "3"),
+        ({"type": "object", "patternProperties": {"^a": STRING}}, '{"a": 1.10}', {"a": "1.10"}),
+        ({"anyOf": [{"type": "integer"}, {"enum": ["auto"]}]}, "3.0", 3),
         ({}, "12", 12),
         ({}, "007", "007"),
         ({"$ref": "#/properties/key"}, "a", "a"),
@@ -141,6 +149,11 @@ def test_a_value_has_the_type_of_its_schema_however_that_is_written(schema, writ
         ("LFM2", 'save(text="""a\n"b" c""", path=\'\\d+\\u00e9\')', {"text": 'a\n"b" c', "path": "\\d+é"}),
         ("LFM2", "save(path=3.10, on=true, off=False)", {"path": "3.10", "on": True, "off": False}),
         ("LFM2", OBJECT, SAVED[1]),
+        (
+            "LFM2",
+            "save(text='open('f', mode='w')\nx = [g('a')]\nh()')",
+            {"text": "open('f', mode='w')\nx = [g('a')]\nh()"},
+        ),
         ("Hermes", '{"name": "save", "arguments": {"text": "a\nb\t\\\'"}}', {"text": "a\nb\t'"}),
         ("Hermes", "{'name': 'save', 'arguments': {'text': 'a', 'on': True,},}", {"text": "a", "on": True}),
         (
@@ -184,6 +197,20 @@ def test_arguments_that_need_no_mending_stay_as_they_were_written():
         ("Qwen3.5", tags(f"{PATH}\nparameter=text>\nhi\n</parameter>")),
         ("Qwen3.5", tags(f"<parameter=path>\na.txt\n<function=save>\n{tag('text', 'hi')}")),
         ("Qwen3.5", CALL.replace("save", "no_tool")),
+        ("Qwen3.5", tags(tag("text", CALL), opener="<tool_call>\n<function=no_tool>\n")),
+        ("Qwen3.5", tags("<parameter=text>\nhalf a sen", closer="")),
+        ("Qwen3.5", tags(f"<parameter=path>\na.txt\n{tag('mode', 'w')}")),
+        ("Qwen3.5", tags("<parameter=path>\na.txt\n</path>")),
+        ("Qwen3.5", tags("<parameter=path>\na.txt\n</parameter")),
+        ("GLM", "<tool_call>save<arg_key>path</arg_key><arg_value>a</arg_key></tool_call>"),
+        ("Llama 3", '{"name": "save", "type": "button"}'),
+        ("Hermes", '<tool_call>{"name": "save", "arguments": {"path": ...}}</tool_call>'),
+        ("LFM2", '<|tool_call_start|>[save(path="a", count:3, text="b")]<|tool_call_end|>'),
+        ("Mistral", 'save {"path": "a"} is the call to make'),
+        ("Mistral", '[TOOL_CALLS]save[ARGS]{"path": "a"}, "text": "b"}'),
+        ("Hermes", '<tool_call>{"name": "save", "arguments": {"path": "a"}}, "text": "b"}</tool_call>'),
+        ("Gemma 4", '<|tool_call>call:save{path:<|"|>a<|"|> text:<|"|>b<|"|>}<tool_call|>'),
+        ("Gemma 4", '<|tool_call>call:save{path:<|"|>a, text: <|"|>b<|"|>}<tool_call|>'),
         (
             "GLM",
             "<tool_call>save<arg_key>path</arg_key><arg_value>a</arg_value>text</arg_key><arg_value>b</arg_value></tool_call>",
@@ -227,6 +254,25 @@ def test_what_is_no_call_or_cannot_be_read_is_text_and_unchanged(calls, text):
         ("Llama 3", f"<|python_tag|>{OBJECT}; {OBJECT}", [SAVED, SAVED]),
         ("LFM2", '[save(path="a.txt")]', [SAVED]),
         ("GLM", "<tool_call>look</tool_call>", [("look", {})]),
+        (
+            "GLM",
+            "So. save<arg_key>path</arg_key><arg_value>a.txt</arg_value></tool_call>",
+            [("text", "So."), SAVED],
+        ),
+        ("Mistral", 'So.save[ARGS]{"path": "a.txt"}', [("text", "So."), SAVED]),
+        ("Qwen3.5", f"{CALL}\n{NO_TOOL}\n{CALL}", [SAVED, ("text", NO_TOOL), SAVED]),
+        ("Qwen3.5", f"{CALL}\nIt ends with </function>.", [SAVED, ("text", "It ends with </function>.")]),
+        ("Qwen3.5", f"{CALL}\n{tag('count', 1)}", [SAVED, ("text", tag("count", 1))]),
+        (
+            "Hermes",
+            f'As {{"name": "x and so on.\n<tool_call>{OBJECT}',
+            [("text", 'As {"name": "x and so on.'), SAVED],
+        ),
+        (
+            "LFM2",
+            '<|tool_call_start|>[no(), save(path="a.txt"); look()]',
+            [("text", "<|tool_call_start|>[no()"), SAVED, ("look", {})],
+        ),
         ("Gemma 4", "<|tool_call>call:look{}<tool_call|><|tool_response>made up", [("look", {})]),
     ],
 )
@@ -289,6 +335,16 @@ ARGUMENTS = '<|message|>{"path": "a.txt"}'
             [THOUGHT, ANSWER, SAVED],
         ),
         ("Harmony", f"<|channel|>analysis to=functions.save code{ARGUMENTS}", [SAVED]),
+        (
+            "Harmony",
+            "<|channel|>analysis<|message|>hm<|start|>assistant<|channel|>final json<|message|>yes",
+            [THOUGHT, ANSWER],
+        ),
+        (
+            "Harmony",
+            "<|channel|>final<|message|>So to=functions.save {}",
+            [("text", "So to=functions.save {}")],
+        ),
         ("Gemma 4", "<|channel>thought\nhm\n<channel|>yes", [THOUGHT, ANSWER]),
         ("Granite 3", "<think>hm</think><response>yes</response>", [THOUGHT, ANSWER]),
         ("Granite 3", "<response>yes</response>", [("text", "<response>yes</response>")]),
@@ -308,6 +364,17 @@ def test_only_the_first_call_counts_unless_calls_may_be_parallel():
 def test_a_strict_tool_is_called_only_where_its_grammar_holds(text):
     assert SAVED in parse(text)
     assert SAVED not in parse(text, bound=frozenset({"save"}))
+
+
+@pytest.mark.parametrize("text", [f"[{OBJECT}]", OBJECT, '{"name":"save","parameters":{"path":"a.txt"}}'])
+def test_a_format_without_an_opener_calls_a_strict_tool_only_in_its_grammars_words(text):
+    assert parse(text, "Llama 3") == [SAVED]
+    assert parse(text, "Llama 3", bound=frozenset({"save"})) == [("text", text)]
+
+
+def test_a_schema_that_multiplies_is_read_only_so_far():
+    schema = Schema.of({"anyOf": [{"$ref": "#/$defs/e"}] * 400, "$defs": {"e": {"enum": [0] * 100_000}}})
+    assert (schema.options, schema.types) == (None, frozenset())
 
 
 def test_text_streams_at_once_and_a_call_as_soon_as_the_next_begins():

@@ -105,9 +105,10 @@ class Constraints:
             return checked(replace(syntax, bound=use.strict))  # only a strict tool's schema was promised
 
     def _with_budget(self, sampling: Sampling, thinking: Thinking, syntax: Syntax) -> Sampling:
-        """A template with no switch for reasoning is obeyed by a budget of nothing."""
+        """Reasoning that is turned off gets a budget of nothing, unless the lowest effort stands for that."""
         is_begun, form = syntax.start == "reasoning", syntax.reasoning
-        tokens = 0 if thinking.enabled is False and is_begun else thinking.budget_tokens
+        is_off = thinking.enabled is False and (is_begun or not self._template.dialect.efforts.has_levels)
+        tokens = 0 if is_off else thinking.budget_tokens
         if (
             form is None
             or tokens is None

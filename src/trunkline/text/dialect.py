@@ -32,7 +32,7 @@ class Dialect:
         if is_for_tools:
             self._can = replace(self._can, lists_tools=True)
         self.calls = self._can.calls
-        self._efforts = Efforts(lambda variables: self._try([USER], variables=variables), renderer.source)
+        self.efforts = Efforts(lambda variables: self._try([USER], variables=variables), renderer.source)
         named = self._find_reasoning_formats()
         # A model may reason all the same if its vocabulary has the markers, but nothing should invite it to.
         self.invites_reasoning = bool(named)
@@ -51,7 +51,7 @@ class Dialect:
             self._with_own_markers(each) if each["role"] == "assistant" else each for each in chat.messages
         ]
         chat = replace(
-            chat, messages=messages, variables=self._efforts.variables(chat.thinking) | {**chat.variables}
+            chat, messages=messages, variables=self.efforts.variables(chat.thinking) | {**chat.variables}
         )
         try:
             return self._render(chat, self._can)

@@ -37,6 +37,10 @@ class Efforts:
         ]
         self._is_off_by_effort = not (has_usual_switch or self._switch)
 
+    @property
+    def has_levels(self) -> bool:
+        return bool(self._taken)
+
     def variables(self, thinking: Thinking) -> dict[str, Any]:
         variables = {} if thinking.enabled is None else self._switch_to(thinking.enabled)
         effort, has_none = thinking.effort, any(_LEVELS[each] == 0 for each in self._taken)
@@ -55,7 +59,5 @@ class Efforts:
     def _nearest(self, effort: str) -> str:
         """Of two that are as near, the higher. A little reasoning is never taken for none."""
         wanted = _LEVELS.get(effort, _LEVELS["medium"])
-        return min(
-            self._taken,
-            key=lambda each: (wanted > 0 == _LEVELS[each], abs(_LEVELS[each] - wanted), -_LEVELS[each]),
-        )
+        candidates = [each for each in self._taken if _LEVELS[each] or not wanted] or self._taken
+        return min(candidates, key=lambda each: (abs(_LEVELS[each] - wanted), -_LEVELS[each]))

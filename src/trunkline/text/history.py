@@ -42,9 +42,8 @@ class History:
         self._marked_calls = can.calls.with_markers(markup.mark)
         self._arguments: list[str] = []
         self._call_numbers = count()
-        self._awaited: dict[
-            str, list[str]
-        ] = {}  # calls without a result: the template's ids, by the client's
+        # The calls that have no result yet: the template's ids, by the client's.
+        self._awaited: dict[str, list[str]] = {}
 
     def translate(self) -> list[Message]:
         messages = self._join(self._translate(self._with_guide()))

@@ -39,9 +39,8 @@ class Abilities:
     takes_system: bool = False
     takes_later_system: bool = False
     takes_system_among_results: bool = False
-    loses_system_in_loops: bool = (
-        False  # Mistral's older templates show it only if the user has the last word
-    )
+    # Mistral's older templates show it only if the user has the last word
+    loses_system_in_loops: bool = False
     takes_repeats: bool = False  # of one role
     takes_assistant_first: bool = False
     takes_empty_answer: bool = False

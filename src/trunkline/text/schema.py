@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import islice
 from typing import Any, TypeAlias
 from urllib.parse import unquote
 
@@ -18,8 +17,12 @@ _TYPE_BY_CLASS = {
     dict: "object",
 }
 _TYPE_BY_KEYWORD = {"properties": "object", "items": "array", "prefixItems": "array", "pattern": "string"}
+_OTHER_KEYS = -1
+_MAX_TAGGED = 256  # options in a union that a tag chooses from
 _ANNOTATIONS = frozenset({"title", "description", "default", "examples"})
-_MAX_STEPS = 2048  # in expanding one schema, since references can make a short one endless
+# References can make a short schema endless, and the parser reads it on the event loop. So a tool's schema
+# has an allowance of work, in which a listed value or key counts 1.
+_MAX_WORK, _WORK_FOR_A_STEP = 2**20, 64
 
 
 def type_of(value: Any) -> str:
@@ -60,13 +63,22 @@ class _EndlessError(Exception):
     pass
 
 
+class _Allowance:
+    left = _MAX_WORK
+
+    def spend(self, work: int) -> None:
+        self.left -= work
+        if self.left < 0:
+            raise _EndlessError
+
+
 class Schema:
     """A value fits if it fits any of the `nodes`. What is malformed says nothing."""
 
-    def __init__(self, nodes: Sequence[Any], root: Any) -> None:
+    def __init__(self, nodes: Sequence[Any], root: Any, allowance: _Allowance | None = None) -> None:
         self.nodes, self.root = nodes, root
-        self._steps_left = _MAX_STEPS
-        self._children: dict[str | int, Schema] = {}
+        self._allowance = allowance or _Allowance()
+        self._children: dict[str | int | tuple[int, ...], Schema] = {}
 
     @classmethod
     def of(cls, root: Any) -> "Schema":
@@ -92,67 +104,95 @@ class Schema:
         return frozenset(choice for choice in listed if isinstance(choice, str))
 
     @cached_property
+    def takes_any_string(self) -> bool:
+        listed = (choices_of(option) for option in self.options or () if "string" in types_of(option))
+        return not self.types or None in listed
+
+    @cached_property
     def keys(self) -> frozenset[str]:
-        return frozenset(key for option in self.options or () for key in _mapping(option.get("properties")))
+        return frozenset(key for option in self.options or () for key in as_mapping(option.get("properties")))
 
     def member(self, key: str) -> "Schema":
-        if key not in self._children:
+        """Patterns for keys are not run: another key may have the type of any of them."""
+        name = key if key in self.keys else _OTHER_KEYS
+        if name not in self._children:
             options = self.options or ()
-            if key in self.keys:
-                nodes = [_mapping(option.get("properties")).get(key, False) for option in options]
+            if name == key:
+                nodes = [as_mapping(option.get("properties")).get(key, False) for option in options]
             else:
                 nodes = [option.get("additionalProperties", False) for option in options]
-            self._children[key] = Schema(nodes, self.root)
-        return self._children[key]
+                nodes += (
+                    node
+                    for option in options
+                    for node in as_mapping(option.get("patternProperties")).values()
+                )
+            self._children[name] = Schema(nodes, self.root, self._allowance)
+        return self._children[name]
 
     def item(self, index: int) -> "Schema":
         index = min(index, self._longest_prefix)
         if index not in self._children:
             nodes = [item_of(option, index) for option in self.options or () if "array" in types_of(option)]
-            self._children[index] = Schema(nodes, self.root)
+            self._children[index] = Schema(nodes, self.root, self._allowance)
         return self._children[index]
 
     def given(self, members: Mapping[str, str]) -> "Schema":
         """Without the options that an object with these strings cannot fit, as in a tagged union."""
-        if len(self.options or ()) < 2:
+        options = self.options or ()
+        if not 1 < len(options) <= _MAX_TAGGED:
             return self
-        fitting = [option for option in self.options or () if self._admits(option, members)]
-        return Schema(fitting, self.root) if fitting else self
+        fitting = tuple(
+            place
+            for place, tags in enumerate(self._tags)
+            if all(members[key] in tags[key] for key in members.keys() & tags.keys())
+        )
+        if fitting not in self._children:
+            self._children[fitting] = Schema(
+                [options[place] for place in fitting], self.root, self._allowance
+            )
+        return self._children[fitting] if fitting else self
 
-    def _admits(self, option: Option, members: Mapping[str, str]) -> bool:
-        properties = _mapping(option.get("properties"))
-        tags = ((choices_of(_mapping(properties.get(key))), value) for key, value in members.items())
-        return all(choices is None or value in map(str, choices) for choices, value in tags)
+    @cached_property
+    def _tags(self) -> list[dict[str, set[str]]]:
+        """For each option, the keys that have one value or a few."""
+        properties = (as_mapping(option.get("properties")).items() for option in self.options or ())
+        listed = ([(key, choices_of(as_mapping(node))) for key, node in each] for each in properties)
+        return [
+            {key: set(map(str, tags)) for key, tags in each if tags and len(tags) <= 8} for each in listed
+        ]
 
     @cached_property
     def _longest_prefix(self) -> int:
         return max((len(prefix_of(option)) for option in self.options or ()), default=0)
 
     def _expand(self, node: Any) -> Iterator[Option]:
-        self._steps_left -= 1
-        if self._steps_left < 0:
-            raise _EndlessError
-        if node is False:
+        if node is False or node == {"not": {}}:  # the second is zod's "undefined"
             return
-        node = _mapping(node)
+        node = as_mapping(node)
+        sizes = (
+            len(node[key]) for key in ("enum", "properties") if isinstance(node.get(key), list | Mapping)
+        )
+        self._allowance.spend(_WORK_FOR_A_STEP + sum(sizes))
         keyword = next((each for each in ("$ref", "allOf", "anyOf", "oneOf") if each in node), None)
         if keyword is None:
             yield node
             return
         rest = {key: value for key, value in node.items() if key != keyword}
-        parts = [follow(node[keyword], self.root)] if keyword == "$ref" else _list(node[keyword])
+        parts = [follow(node[keyword], self.root)] if keyword == "$ref" else as_list(node[keyword])
         if keyword == "allOf":
             rest, parts = rest | ({"allOf": parts[1:]} if parts[1:] else {}), parts[:1]
         others = list(self._expand(rest))
         for part in parts or [{}]:
             for option in self._expand(part):
-                self._steps_left -= len(others)
-                yield from (_merge(option, other) for other in islice(others, _MAX_STEPS))
+                for other in others:
+                    merged = _merge(option, other)
+                    self._allowance.spend(_WORK_FOR_A_STEP + len(choices_of(merged) or ()))
+                    yield merged
 
 
 def prefix_of(option: Option) -> list[Any]:
     """The schemas of an array's first items. Older drafts list them as `items`."""
-    return _list(option.get("prefixItems", option.get("items")))
+    return as_list(option.get("prefixItems", option.get("items")))
 
 
 def item_of(option: Option, index: int) -> Any:
@@ -168,19 +208,21 @@ def _merge(first: Option, second: Option) -> Option:
     for key in (first.keys() & second.keys()) - _ANNOTATIONS:
         ours, theirs = first[key], second[key]
         if key in ("required", "allOf"):
-            merged[key] = [*_list(ours), *_list(theirs)]
+            merged[key] = [*as_list(ours), *as_list(theirs)]
         elif key == "properties":
-            ours, theirs = _mapping(ours), _mapping(theirs)
+            ours, theirs = as_mapping(ours), as_mapping(theirs)
             shared = {name: {"allOf": [ours[name], theirs[name]]} for name in ours if name in theirs}
             merged[key] = {**ours, **theirs, **shared}
+        elif key == "type" and (common := types_of({key: ours}) & types_of({key: theirs})):
+            merged[key] = sorted(common)
         elif ours != theirs:
-            merged["allOf"] = [*_list(merged.get("allOf")), {key: ours}]
+            merged["allOf"] = [*as_list(merged.get("allOf")), {key: ours}]
     return merged
 
 
-def _mapping(value: Any) -> Mapping[str, Any]:
+def as_mapping(value: Any) -> Mapping[str, Any]:
     return value if isinstance(value, Mapping) else {}
 
 
-def _list(value: Any) -> list[Any]:
+def as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else []

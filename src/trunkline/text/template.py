@@ -96,7 +96,7 @@ class ChatTemplate:
         for form in forms:
             if ends_with(form.opener):
                 return form, "reasoning"
-            if ends_with(*form.answer_openers):
+            if ends_with(*form.answer_openers[:1]):
                 return form, "answer"
             if not form.next_message and ends_with(form.closer):
                 return form, "closed"

@@ -4,7 +4,7 @@ A *marker* is a piece of markup that a model may leave out as a whole, with the 
 writes around it. It can hold these placeholders:
 
     {name}       the tool's name
-    {id}         a call's id, and {index} its number
+    {id}         a call's id or another word, and {index} its number
     {key}        an argument's name
     {type}       its JSON type, and {is_string} whether that is a string
 """
@@ -102,6 +102,10 @@ class CallFormat:
     ends: Markers = ()  # after which a result is due, so the reply is over
     ids: Literal["any", "nine characters", "name and index"] = "any"  # as the template needs them
     hint: str = ""  # in a template that leaves it to the caller to write earlier calls
+
+    @property
+    def heads(self) -> tuple[Markers, ...]:
+        return self.head, *self.other_heads
 
     @property
     def name_place(self) -> int:

@@ -39,9 +39,8 @@ class _MismatchError(Exception):
 def recognize_calls(text: str) -> CallFormat | None:
     """The format in which `text` has one or both of `PROBE_CALLS`, with its white space."""
     for form in CALL_FORMATS.values():
-        heads = [form.head, *form.other_heads]
-        for head in heads:
-            others = tuple(other for other in heads if other != head)
+        for head in form.heads:
+            others = tuple(other for other in form.heads if other != head)
             with contextlib.suppress(_MismatchError):
                 return _Tracer(text).trace(replace(form, head=head, other_heads=others))
     return None

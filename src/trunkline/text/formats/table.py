@@ -192,7 +192,8 @@ REASONING_FORMATS = {
         answer_openers=(
             "<|channel|>final<|message|>",
             "<|channel|>commentary<|message|>",
-            "<|channel|>final <|constrain|> json<|message|>",
+            "<|channel|>final {id}<|message|>",
+            "<|channel|>final <|constrain|> {id}<|message|>",
         ),
         answer_closer="<|end|>",
         next_message="<|start|>assistant",

@@ -10,11 +10,25 @@ from trunkline.errors import RequestError
 from trunkline.text.calls import dump
 from trunkline.text.formats.description import COMPACT_JSON, JSON, Literals, Tags, fill
 from trunkline.text.formats.writing import tag_markers, write_literal, write_tag_value
+from trunkline.text.grammar.keywords import is_beyond_regular, restrictions, standalone
 from trunkline.text.grammar.rules import ANYTHING, Rules, either, quote
-from trunkline.text.grammar.schemas import is_beyond_regular, restrictions, standalone
-from trunkline.text.schema import TYPES, Option, Schema, choices_of, item_of, prefix_of, type_of, types_of
+from trunkline.text.schema import (
+    TYPES,
+    Option,
+    Schema,
+    as_list,
+    as_mapping,
+    choices_of,
+    item_of,
+    prefix_of,
+    type_of,
+    types_of,
+)
 
-_ANY_KEY = "/[A-Za-z_][A-Za-z0-9_.-]{0,63}/"
+# The keys that a model may make up, by what follows them.
+_QUOTED_KEY = r"""/[^"'\\\x00-\x1f]{1,128}/"""
+_KEY_IN_TAG = r'/[^\s<>"\/\x00-\x1f]([^<>"\x00-\x1f]{0,126}[^\s<>"\x00-\x1f])?/'
+_BARE_KEY = r"""/[^\s,:(){}\[\]<>"'=\x00-\x1f][^,:(){}\[\]<>"'=\x00-\x1f]{0,127}/"""
 _KEY_HOLE = "\0"
 _MAX_IN_ANY_ORDER = 63  # llguidance has a bit for each, and one says whether any has been written
 _MAX_REPEATS = 2**16
@@ -43,6 +57,7 @@ _FORMATS = {
     "ipv6": r"[0-9a-fA-F]{0,4}(:[0-9a-fA-F]{0,4}){2,7}",
     "uri": r"[A-Za-z][A-Za-z0-9+.-]*:[!#-;=?-~]+",
 }
+_PATTERN_PIECE = re.compile(r"\\.|\[(?:\\.|[^]\\])*+\]?|[()|]", re.DOTALL)
 _PYTHON_STRING = r"""/"([^"\\]|\\["'\\ntr])*"|'([^'\\]|\\["'\\ntr])*'/"""
 
 
@@ -107,8 +122,10 @@ class ArgumentGrammar:
 
     def _members(self, option: Option, member: Callable[[str, Any], str], comma: str) -> str:
         """In any order, since models follow their template's or their own."""
-        rules, required = self._rules, set(map(str, _listed(option.get("required"))))
-        properties = {key: node for key, node in _properties(option).items() if node is not False}
+        rules, required = self._rules, set(map(str, as_list(option.get("required"))))
+        properties = {
+            key: node for key, node in as_mapping(option.get("properties")).items() if node is not False
+        }
         properties |= dict.fromkeys(sorted(required - properties.keys()), True)
         if not properties:
             others = option.get("additionalProperties", True)
@@ -134,8 +151,8 @@ class ArgumentGrammar:
         firsts = [f"{each} {rest}::{1 << bit:#x}" for bit, each in enumerate(ordered)]
         return rules.rule(" | ".join(firsts if required else ['""', *firsts]))
 
-    def _keyed(self, marker: str) -> str:
-        return f" {_ANY_KEY} ".join(map(self._rules.marker, marker.split(_KEY_HOLE)))
+    def _keyed(self, marker: str, any_key: str = _KEY_IN_TAG) -> str:
+        return f" {any_key} ".join(map(self._rules.marker, marker.split(_KEY_HOLE)))
 
     def _object(self, option: Option, style: Literals) -> str:
         is_inner_json = style.is_json and not self._style.is_json
@@ -143,7 +160,8 @@ class ArgumentGrammar:
         def member(key: str, node: Any) -> str:
             shown = dump(key)[1:-1] if style.is_json and key != _KEY_HOLE else key
             spellings = [fill(style.key, key=shown), *([f"'{shown}': "] if is_inner_json else [])]
-            return f"{either(*map(self._keyed, spellings))} {self._literal(node)}"
+            keyed = (self._keyed(each, _QUOTED_KEY if style.is_json else _BARE_KEY) for each in spellings)
+            return f"{either(*keyed)} {self._literal(node)}"
 
         opening, closing = map(quote, style.brackets)
         return f"{opening} {self._members(option, member, style.comma)} {closing}"
@@ -173,9 +191,10 @@ class ArgumentGrammar:
             return f'"[" {self._items(option, self._literal, self._inner.comma)} "]"'
         if raw_quote:
             return f"{rules.marker(raw_quote)} {self._bare_string(option, raw_quote)}"
-        is_free = self._pattern(option) is None
-        as_json = self._json({**option, "type": kind, "nullable": False})
-        return either(as_json, _PYTHON_STRING) if is_free else as_json
+        pattern, as_json = self._pattern(option), self._json({**option, "type": kind, "nullable": False})
+        if pattern is None:
+            return either(as_json, _PYTHON_STRING)
+        return either(as_json, rules.terminal(rf""""'" ({pattern} & /[^'\\]*/) "'" """))
 
     def _items(self, option: Option, item: Callable[[Any], str], comma: str) -> str:
         least, most, count = (
@@ -246,10 +265,20 @@ class ArgumentGrammar:
 
 
 def _whole_match(pattern: str) -> str:
-    """A schema's pattern need only be found somewhere in the string."""
-    is_anchored = pattern.endswith("$") and not pattern.endswith("\\$")
-    inner = re.sub(r"(?<!\\)\$\|\^", "|", pattern.removeprefix("^")[: -1 if is_anchored else None])
-    before, after = ("" if anchored else ANYTHING for anchored in (pattern.startswith("^"), is_anchored))
+    """A schema's pattern need only be found somewhere in the string, but for each branch's own anchors."""
+    branches, depth, start = [], 0, 0
+    for piece in _PATTERN_PIECE.finditer(pattern):
+        depth += (piece[0] == "(") - (piece[0] == ")")
+        if piece[0] == "|" and not depth:
+            branches.append(pattern[start : piece.start()])
+            start = piece.end()
+    return either(*map(_whole_branch, [*branches, pattern[start:]]))
+
+
+def _whole_branch(branch: str) -> str:
+    is_anchored = branch.endswith("$") and not branch.endswith("\\$")
+    inner = branch.removeprefix("^")[: -1 if is_anchored else None]
+    before, after = ("" if anchored else ANYTHING for anchored in (branch.startswith("^"), is_anchored))
     return f"({before} /(?:{regex_to_lark(inner, 'dw')})/ {after})"
 
 
@@ -266,15 +295,6 @@ def _choices(option: Option, kind: str) -> list[Any] | None:
     return [
         each for each in listed if type_of(each) == kind or (kind, type_of(each)) == ("number", "integer")
     ]
-
-
-def _properties(option: Option) -> Mapping[str, Any]:
-    properties = option.get("properties")
-    return properties if isinstance(properties, Mapping) else {}
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else []
 
 
 def _count(value: Any) -> int | None:

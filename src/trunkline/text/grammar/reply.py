@@ -1,16 +1,18 @@
 """The grammar of a reply that may reason freely, and then answers with a JSON value or with calls."""
 
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from trunkline.errors import RequestError
-from trunkline.text.formats.description import CallFormat, Markers, fill
+from trunkline.text.formats.description import PLACEHOLDER, CallFormat, Markers, fill
 from trunkline.text.grammar.arguments import ArgumentGrammar
-from trunkline.text.grammar.rules import ANYTHING, Rules, either
-from trunkline.text.grammar.schemas import standalone
+from trunkline.text.grammar.keywords import standalone
+from trunkline.text.grammar.rules import ANYTHING, Rules, either, quote
 from trunkline.text.reply import Syntax
 
 _ANY_ARGUMENTS = {"type": "object", "additionalProperties": True}
+_JSON_LEXEME = re.compile(r'"[^"]*"|[,:] ?|.')
 _LINE_BREAKS = r"/\n{1,2}/?"
 
 
@@ -34,6 +36,7 @@ class _ReplyGrammar:
         self._strict = strict
         self._rules = Rules(syntax.marker_tokens, field)
         self._form = syntax.reasoning
+        self._beside_json = False
         is_framed = self._form is not None and bool(self._form.answer_openers)
         self._is_in_frame = is_framed and syntax.start == "answer"
         self._may_frame = is_framed and syntax.start != "answer"
@@ -56,6 +59,7 @@ class _ReplyGrammar:
             answer = f"{opener} {answer}"
         if form and (self._may_frame or self._is_in_frame) and not form.next_message:
             answer += f" ({rules.marker(form.answer_closer)})?"
+        self._beside_json = True
         return either(answer, self.calls()) if self._syntax.calls else answer
 
     def text_or_calls(self) -> str:
@@ -63,17 +67,16 @@ class _ReplyGrammar:
         assert calls is not None
         if form and (self._may_frame or self._is_in_frame) and not form.answers_only_after_reasoning:
             written = self._calls(calls)
+            openers = [rules.marker(each) for each in form.answer_openers if not PLACEHOLDER.search(each)]
             closed = (
                 f"{rules.text_through(form.answer_closer)} ({rules.marker(form.next_message)} {written})?"
             )
             text = either(closed, ANYTHING)
-            return (
-                either(f"{either(*map(rules.marker, form.answer_openers))} {text}", written)
-                if self._may_frame
-                else text
-            )
+            return either(f"{either(*openers)} {text}", written) if self._may_frame else text
         if not calls.opener:
-            return either(self._calls(calls), r"/\s{0,8}[^{\s](?s:.*)/")
+            heads = (fill("".join(head), name=name) for head in calls.heads for name in self._syntax.schemas)
+            text = rules.terminal(rf"{ANYTHING} & ~(/\s*/ {either(*map(quote, heads))} {ANYTHING})")
+            return either(self._calls(calls), text)
         return either(f"{rules.text_through(calls.opener)} {self._calls(calls, after_opener=True)}", ANYTHING)
 
     def calls(self) -> str:
@@ -89,10 +92,10 @@ class _ReplyGrammar:
         arguments = {name: self._arguments(form, name) for name in self._syntax.schemas}
 
         def one(before: Markers, written: str = "") -> str:
-            heads = ["".join([*before, *head]) for head in (form.head, *form.other_heads)]
+            heads = ["".join([*before, *head]) for head in form.heads]
             heads = [head.lstrip().removeprefix(written) if written else head for head in heads]
             named = (
-                f"{either(*(rules.marker(fill(head, name=name)) for head in heads))} {each}"
+                f"{either(*(self._head(fill(head, name=name)) for head in heads))} {each}"
                 for name, each in arguments.items()
             )
             return f"{rules.rule(either(*named))} {rules.marker(''.join(form.tail))}"
@@ -101,6 +104,11 @@ class _ReplyGrammar:
         has_others = self._syntax.parallel and form.between is not None
         others = f"({one((form.between or '',))})*" if has_others else ""
         return rules.rule(f"{first} {others} {rules.marker(''.join(form.closing))}")
+
+    def _head(self, head: str) -> str:
+        """The lexer never gives text back, so a call that begins like a JSON answer needs its lexemes."""
+        pieces = _JSON_LEXEME.findall(head) if self._beside_json and head.startswith("{") else [head]
+        return " ".join(map(self._rules.marker, pieces))
 
     def _arguments(self, form: CallFormat, name: str) -> str:
         root = self._syntax.schemas[name].root if name in self._syntax.bound else _ANY_ARGUMENTS

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from trunkline.errors import RequestError
@@ -55,16 +55,19 @@ class Rules:
             raise RequestError(message, self._field)
         self._lines.append(f"{head}: {body}")
 
-    def rule(self, body: str, attributes: str = "") -> str:
-        if (body, attributes) not in self._names:
-            name = self.new_name()
-            self._names[body, attributes] = name = name.upper() if attributes == "terminal" else name
-            self.define(name + attributes.removeprefix("terminal"), body)
-        return self._names[body, attributes]
+    def rule(self, body: str) -> str:
+        return self._named(body, str.lower)
 
     def terminal(self, body: str) -> str:
         """One lexeme, in which `&` and `~` are allowed."""
-        return self.rule(body, "terminal")
+        return self._named(body, str.upper)
+
+    def _named(self, body: str, case: Callable[[str], str], attributes: str = "") -> str:
+        key = body, case("name") + attributes
+        if key not in self._names:
+            self._names[key] = case(self.new_name())
+            self.define(self._names[key] + attributes, body)
+        return self._names[key]
 
     def json(self, schema: Any, *, strict: bool = True, compact: bool = False) -> str:
         """Unless `strict`, keywords that cannot be enforced are passed over."""
@@ -89,7 +92,7 @@ class Rules:
 
     def text_through(self, marker: str) -> str:
         """Any text, as far as the first `marker`, whether the model writes that as its token or spells it."""
-        spelled = self.rule(f"{ANYTHING} {quote(marker)}", "[lazy]")
+        spelled = self._named(f"{ANYTHING} {quote(marker)}", str.lower, "[lazy]")
         before, *others = self._token.split(marker, maxsplit=1)
         if not others:
             return spelled

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cache
 from typing import NamedTuple, TypeAlias
 
@@ -37,19 +37,21 @@ _WORD = Pattern(r"""[^\s,:(){}\[\]<>"'=]{1,512}""")
 _BARE_KEY = Pattern(r"""[^\n,:(){}\[\]<>"'=]{1,128}""")
 _ASSIGNMENT = Pattern("[:=]")
 _AFTER_RAW_STRING = Pattern(rf"{GAP}[,:}}\]]")
-_AFTER_KEYWORD = Pattern(
-    rf"{GAP}(?:,{GAP}[\w.-]{{1,128}}{GAP}=|,?{GAP}\){GAP}(?:[\]<]|,{GAP}[\w.-]{{1,128}}\())"
+_NEXT_NAME = Pattern(
+    rf"{GAP}(?:,{GAP}(?P<name>[\w.-]{{1,128}}){GAP}=|,?{GAP}\){GAP}[,;]?{GAP}(?P<name>[\w.-]{{1,128}})\()"
 )
-_LAST_BRACKET = Pattern(rf"{GAP}\){GAP}(?P<more>.)?")
+_LAST_BRACKETS = Pattern(rf"{GAP},?{GAP}\){GAP}(?P<list>\])?{GAP}(?P<next>.)?")
 # After a quote, these show a slip of the model's, and not a quote that belongs to the string.
-_SLIP = Pattern(rf"""\s{{1,8}}["']|{GAP}[+,]{GAP}["']|\s{{0,8}}\w{{1,128}}=["']""")
-_KEY_BEFORE_QUOTE = re.compile(r"[,{]\s*\w+:\[?$")
+_SLIP = Pattern(rf"""\s{{1,8}}["']|{GAP}[+,]{GAP}["']|\s{{0,8}}\w{{1,128}}=["']|,{GAP}\w{{1,128}}:""")
+_KEY_BEFORE_QUOTE = re.compile(r"(?:^|[,{\s])\w+:[\s\[]*$")
 _ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|U[0-9a-fA-F]{8}|.)", re.DOTALL)
 _CONTROL_ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "b": "\b", "f": "\f", "\\": "\\"}
 
 
 class LiteralReader:
-    def __init__(self, cursor: Cursor, style: Literals) -> None:
+    def __init__(self, cursor: Cursor, style: Literals, names: Collection[str] = ()) -> None:
+        """`names` are those of the tools and of this one's parameters."""
+        self._names = names
         self._cursor = cursor
         self._style = style
         self._raw_quote = _pattern_for(style.raw_quote) if style.raw_quote else None
@@ -122,21 +124,27 @@ class LiteralReader:
             return (yield from self._raw_string(self._raw_quote))
         if not (opening := (yield from cursor.skip(_QUOTE))):
             return None
-        quote, start = opening[0], cursor.mark()
+        quote, start, has_inner_quotes = opening[0], cursor.mark(), False
         while True:
             yield from cursor.until(_IN_STRING[quote])
             is_quote = (yield from cursor.expect(_IN_STRING[quote]))[0] == quote
-            if is_quote and (not is_keyword or (yield from self._ends_keyword())):
+            if is_quote and (not is_keyword or (yield from self._ends_keyword(has_inner_quotes))):
                 return _unescape(cursor.since(start)[: -len(quote)])
+            has_inner_quotes |= is_quote
 
-    def _ends_keyword(self) -> Reading[bool]:
-        """LFM2's templates do not escape a string's quotes, so what follows one tells whether it ends."""
-        if (yield from self._cursor.peek(_AFTER_KEYWORD)):
-            return True
-        if (yield from self._cursor.peek(_SLIP)):
+    def _ends_keyword(self, has_inner_quotes: bool) -> Reading[bool]:
+        """LFM2's templates do not escape a string's quotes, so what follows one tells whether it ends.
+
+        A string with quotes in it may be code, which has keywords and brackets of its own.
+        """
+        cursor = self._cursor
+        if following := (yield from cursor.peek(_NEXT_NAME)):
+            return not has_inner_quotes or following["name"] in self._names
+        if brackets := (yield from cursor.peek(_LAST_BRACKETS)):
+            return brackets["next"] in (None, "<") or bool(brackets["list"] and not has_inner_quotes)
+        if not has_inner_quotes and (yield from cursor.peek(_SLIP)):
             raise UnreadableError
-        bracket = yield from self._cursor.peek(_LAST_BRACKET)
-        return bool(bracket and not bracket["more"])
+        return False
 
     def _raw_string(self, quote: Pattern) -> Reading[str]:
         cursor, pieces = self._cursor, []

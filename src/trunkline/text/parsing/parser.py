@@ -1,14 +1,13 @@
 """Sorts a reply into reasoning, text and tool calls as it arrives. How it is cut up makes no difference."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import cache
 
 from trunkline.text.formats.description import GAP, CallFormat, Markers, ReasoningFormat, any_of
-from trunkline.text.parsing.calls import CallFinder, Found, compile_call_patterns
 from trunkline.text.parsing.cursor import Cursor, Pattern, Reading
+from trunkline.text.parsing.finder import CallFinder, Found, compile_call_patterns
 from trunkline.text.parsing.sorter import Sorter
 from trunkline.text.reply import Part, Syntax
-from trunkline.text.schema import Schema
 
 _NO_REASONING = ReasoningFormat("", "")
 # The white space after a marker is the template's, but for the indentation of the first line.
@@ -22,8 +21,11 @@ class _Patterns:
         self.opener = Pattern(GAP + opener)
         self.stray_closer = Pattern(GAP + closer)
         self.answer_opener = Pattern(GAP + any_of(form.answer_openers))
-        self.reasoning_end = Pattern(rf"\n{{0,8}}(?P<closer>{closer})|{ends}")
-        self.framed_end = Pattern(f"(?P<closer>{any_of([form.answer_closer])})|{ends}")
+        # The next message ends this one, even if its closer is missing.
+        self.reasoning_end = Pattern(
+            rf"\n{{0,8}}(?P<closer>{any_of([form.closer, form.next_message])})|{ends}"
+        )
+        self.framed_end = Pattern(f"(?P<closer>{any_of([form.answer_closer, form.next_message])})|{ends}")
         self.end = Pattern(f"(?P<closer>(?!))|{ends}")
 
 
@@ -75,9 +77,9 @@ class ReplyParser:
         patterns = _patterns_of(form, syntax.calls.ends if syntax.calls else ())
         is_first, has_reasoned, goes_on = True, False, True
         while goes_on:
-            is_framed = bool(form.next_message)
+            is_framed = False
             if is_first and syntax.start == "answer":
-                is_framed = not form.answers_only_after_reasoning
+                is_framed = bool(form.answer_closer) and not form.answers_only_after_reasoning
             else:
                 yield from cursor.skip(patterns.header)
                 is_opened = yield from cursor.skip(patterns.opener)
@@ -93,8 +95,9 @@ class ReplyParser:
                     is_framed = True
                     self._sorter.start_paragraph()
                 cursor.release()
-            end = patterns.framed_end if is_framed else patterns.end
-            goes_on = yield from self._pass_stretch(end, self._sorter.answer, syntax.schemas)
+            end = patterns.framed_end if is_framed or form.next_message else patterns.end
+            is_free = is_framed and not form.answers_only_after_reasoning
+            goes_on = yield from self._pass_stretch(end, self._sorter.answer, is_free=is_free)
             is_first = False
         self._sorter.finish(is_cut=cursor.is_cut)
         self._has_ended = True
@@ -107,9 +110,7 @@ class ReplyParser:
         if not syntax.separate_reasoning:
             gap = "\n" * (unwritten_opener == "<think>" and not opening)  # as templates that open it have it
             self._sorter.reasoning_marker(unwritten_opener + gap + opening)
-        # No grammar holds what is written here.
-        free = {name: schema for name, schema in syntax.schemas.items() if name not in syntax.bound}
-        goes_on = yield from self._pass_stretch(patterns.reasoning_end, self._sorter.reasoning, free)
+        goes_on = yield from self._pass_stretch(patterns.reasoning_end, self._sorter.reasoning, is_free=True)
         self.is_thinking = False
         if goes_on:
             yield from self._skip_gap()
@@ -119,10 +120,14 @@ class ReplyParser:
         return goes_on
 
     def _pass_stretch(
-        self, end: Pattern, emit: Callable[[str | Found], None], schemas: Mapping[str, Schema]
+        self, end: Pattern, emit: Callable[[str | Found], None], *, is_free: bool
     ) -> Reading[bool]:
-        """As far as `end`, which it takes. Says whether the reply goes on."""
-        cursor, syntax = self._cursor, self._syntax
+        """Up to and with `end`. Says whether the reply goes on. No grammar holds a free stretch."""
+        cursor, syntax, schemas = self._cursor, self._syntax, self._syntax.schemas
+        if is_free and syntax.reasoning and syntax.reasoning.next_message:  # a call is a message of its own
+            schemas = {}
+        elif is_free:
+            schemas = {name: schema for name, schema in schemas.items() if name not in syntax.bound}
         if syntax.calls and schemas:
             inner = Cursor()
             self._finder = CallFinder(inner, syntax.calls, schemas, syntax.bound, emit)

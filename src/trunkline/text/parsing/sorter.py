@@ -2,7 +2,7 @@
 
 import secrets
 
-from trunkline.text.parsing.calls import Found
+from trunkline.text.parsing.finder import Found
 from trunkline.text.reply import Kind, Part, Syntax
 
 

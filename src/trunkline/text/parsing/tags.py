@@ -13,6 +13,7 @@ from trunkline.text.formats.description import (
     CallFormat,
     Tags,
     any_of,
+    fill,
     is_distinctive,
     literal_start,
     pattern_of,
@@ -21,6 +22,8 @@ from trunkline.text.parsing.cursor import Cursor, Match, Pattern, Reading, Unrea
 from trunkline.text.parsing.literals import MAX_DEPTH, Bare, Value
 
 _CDATA = re.compile(r"<!\[CDATA\[(.*)\]\]>", re.DOTALL)
+_LINE_START = re.compile(r"\r?\n[ \t]*\Z")
+_LAST_TAG = re.compile(r"(</[^\s<]+)\s*\Z")
 # What is left of an opener that has lost a piece, such as `path</arg_key>` or `<parameter path>`.
 _DAMAGED_OPENER = Pattern(
     rf'{GAP}(?:[^\w\n]{{0,2}}(?:\w{{1,16}}[ =:"]{{1,2}}){{0,2}})(?P<key>\w{{1,128}})"?[<>]'
@@ -39,7 +42,8 @@ class _Patterns:
         self.opener, self.next_opener = Pattern(opener), Pattern(GAP + opener)
         self.closer, self.exact_closer = Pattern(closer), Pattern(re.escape(tags.padding[1]) + closer)
         self.rest_of_opener = Pattern(f"(?:{GAP}{any_of(rest)}){{{len(rest) or 1}}}")
-        self.padding = Pattern(re.escape(tags.padding[0]))
+        self.padding = Pattern(rf"\r?{re.escape(tags.padding[0])}" if tags.padding[0] else "")
+        self.closer_text = fill(tags.closer, key="").strip()
         self.endings = Pattern(f"(?:{GAP}{ending}){{1,4}}")
         self.next_call = Pattern(f"(?:{GAP}{before_call}){{0,3}}{GAP}{call}")
         self.marker = Pattern(f"(?P<call>{call})|(?P<ending>{ending})|(?P<closer>{closer})|{opener}")
@@ -51,33 +55,25 @@ tag_patterns = cache(_Patterns)
 class TagReader:
     """Reads from after a call's head to before its tail."""
 
-    def __init__(
-        self,
-        cursor: Cursor,
-        form: CallFormat,
-        keys: Collection[str],
-        names: Collection[str],
-        *,
-        is_exact: bool,
-    ) -> None:
-        """`keys` are the tool's parameters, and `names` the tools. An exact call was held to a grammar."""
+    def __init__(self, cursor: Cursor, form: CallFormat, keys: Collection[str], *, is_exact: bool) -> None:
+        """`keys` are the tool's parameters. An exact call was held to a grammar."""
         assert isinstance(form.arguments, Tags)
         self._cursor = cursor
         self._tags = form.arguments
         self._patterns = tag_patterns(form, self._tags)
-        self._last_ending = [*form.tail, *form.closing][-1].strip()
-        self._keys, self._names = keys, names
+        self._keys = keys
         self._is_exact = is_exact
         self._seen: set[str] = set()
+        self._padding = ""  # that the model has put after the last opener
 
     def arguments(self) -> Reading[dict[str, Value]]:
-        cursor, arguments = self._cursor, dict[str, Value]()
-        while not (yield from self._call_follows()) and (opener := (yield from self._open())):
-            if opener["key"] in self._seen:
+        cursor, patterns, arguments = self._cursor, self._patterns, dict[str, Value]()
+        while not (yield from cursor.peek(patterns.next_call)) and (opener := (yield from self._open())):
+            if (key := _key_of(opener)) in self._seen:
                 raise UnreadableError
-            self._seen.add(opener["key"])
-            arguments[opener["key"]] = yield from self._value(opener, 0)
-        if not (yield from cursor.peek(self._patterns.endings)) and not (yield from self._call_follows()):
+            self._seen.add(key)
+            arguments[key] = yield from self._value(opener, 0)
+        if not ((yield from cursor.peek(patterns.endings)) or (yield from cursor.peek(patterns.next_call))):
             yield from cursor.skip_space()
             if cursor.is_cut or not arguments or not (yield from cursor.at_end()):
                 raise UnreadableError
@@ -85,14 +81,15 @@ class TagReader:
 
     def _open(self) -> Reading["Match | None"]:
         if opener := (yield from self._cursor.skip(self._patterns.next_opener)):
-            yield from self._cursor.skip(self._patterns.padding)
+            padding = yield from self._cursor.skip(self._patterns.padding)
+            self._padding = padding[0] if padding else ""
         return opener
 
     def _value(self, opener: Match, depth: int) -> Reading[Value]:
+        key = _key_of(opener)
         if self._tags.nested and (yield from self._cursor.peek(self._patterns.opener)):
-            return (yield from self._children(opener["key"], depth))
-        exact = self._is_exact or depth
-        text = yield from (self._exact_text(opener["key"]) if exact else self._text(opener["key"]))
+            return (yield from self._children(key, depth))
+        text = yield from (self._exact_text(key) if self._is_exact or depth else self._text(key))
         if self._tags.cdata and (wrapped := _CDATA.fullmatch(text)):
             return wrapped[1]
         said = opener.groupdict()
@@ -101,8 +98,8 @@ class TagReader:
     def _children(self, key: str, depth: int) -> Reading[Value]:
         children = []
         while depth < MAX_DEPTH and (opener := (yield from self._open())):
-            children.append((opener["key"], (yield from self._value(opener, depth + 1))))
-        if (yield from self._cursor.expect(self._patterns.closer))["key"] != key:
+            children.append((_key_of(opener), (yield from self._value(opener, depth + 1))))
+        if _key_of((yield from self._cursor.expect(self._patterns.closer))) != key:
             raise UnreadableError
         if all(name == "item" for name, _ in children):
             return [value for _, value in children]
@@ -115,85 +112,105 @@ class TagReader:
         while True:
             yield from cursor.until(self._patterns.exact_closer)
             closer = yield from cursor.expect(self._patterns.exact_closer)
-            if closer.groupdict().get("key", key) == key:
+            if _key_of(closer) in ("", key):
                 return cursor.since(start)[: -len(closer[0])]
 
     def _text(self, key: str) -> Reading[str]:
         """Takes the value's closer too, if it has one."""
         cursor, patterns, pieces = self._cursor, self._patterns, list[str]()
-        open_tags = open_calls = 0  # that the value itself holds, as when it describes this format
+        # What the value itself has opened, as when it describes this format.
+        open_calls = 0
+        open_tags: list[bool] = []  # for each, whether it stands where an argument's own opener would
         while True:
             start = cursor.mark()
-            marker = yield from cursor.until(patterns.marker)
+            if not (marker := (yield from cursor.until(patterns.marker))):
+                raise UnreadableError
             pieces.append(cursor.since(start))
-            if marker is None:
-                break
             start = cursor.mark()
             if marker["ending"] and not open_calls and (yield from self._call_ends(has_closer=False)):
-                break
+                return self._without_closer(pieces, key)
             cursor.take(len(marker[0]))
             if marker["call"]:
                 open_calls += bool((yield from cursor.peek(patterns.next_opener)))
-            elif marker["ending"]:
-                if open_calls:
-                    yield from cursor.skip(patterns.endings)
-                    open_calls -= 1
-            elif open_calls or (marker["closer"] and marker["key"] not in (None, key)):
+            elif marker["ending"] and open_calls:
+                yield from cursor.skip(patterns.endings)
+                open_calls -= 1
+            elif marker["ending"] or open_calls or (marker["closer"] and _key_of(marker) not in ("", key)):
                 pass
+            elif marker["closer"] and (yield from self._value_ends(is_nested=bool(open_tags))):
+                if any(open_tags):  # that was either an argument after a missing closer, or the value's
+                    raise UnreadableError
+                return self._unpadded("".join(pieces))
             elif marker["closer"]:
-                if (yield from self._value_ends(open_tags)):
-                    break
-                open_tags = max(open_tags - 1, 0)
-            elif self._is_due(marker["key"]) and pieces[-1].endswith(self._tags.padding[1]):
+                del open_tags[-1:]
+            elif self._is_due(_key_of(marker)) and (
+                not self._padding or _LINE_START.search(pieces[-1][-65:])
+            ):
                 cursor.rewind(start)
-                break
+                return self._without_closer(pieces, key)
             else:
-                open_tags += 1
+                open_tags.append((yield from self._looks_like_an_argument(pieces[-1])))
             pieces.append(cursor.since(start))
-        text = "".join(pieces)
-        if marker and marker["closer"]:
-            return text.removesuffix(self._tags.padding[1])
-        if (
-            len(pieces) > 1
-        ):  # with its closer missing, one of the markers in it may have been markup after all
+
+    def _unpadded(self, text: str) -> str:
+        """A model may indent its tags, and the value between them alike."""
+        line_end = _LINE_START.search(text[-65:]) if self._padding else None
+        if line_end and (indent := line_end[0].lstrip("\r\n")):
+            return "\n".join(line.removeprefix(indent) for line in text[: -len(line_end[0])].split("\n"))
+        return text.removesuffix(self._padding or self._tags.padding[1])
+
+    def _without_closer(self, pieces: list[str], key: str) -> str:
+        """Only a value that has no markup of its own, whole or damaged, can do without one."""
+        text, *more = pieces
+        last_tag = _LAST_TAG.search(text[-200:])
+        damaged = (f"</{key}>", self._patterns.closer_text, *(each.strip() for each in self._tags.opener))
+        if more or (last_tag and any(each.startswith(last_tag[1]) for each in damaged)):
             raise UnreadableError
-        gap = self._tags.closer[len(self._tags.closer.rstrip()) :]  # that follows the closer which is missing
-        return text.removesuffix(self._tags.padding[1] or gap)
+        has_lines = "\n" in self._tags.closer
+        line_end = _LINE_START.search(text[-65:]) if has_lines else None
+        return text[: -len(line_end[0])] if line_end else text
 
     def _is_due(self, key: str) -> bool:
         return key not in self._seen and (key in self._keys or not self._keys)
 
-    def _value_ends(self, open_tags: int) -> Reading[bool]:
+    def _looks_like_an_argument(self, before: str) -> Reading[bool]:
+        """Of an opener just taken: it has several markers, or is laid out in lines as the others are."""
+        if len(self._tags.opener) > 1:
+            return True
+        has_own_line = "\n" in self._tags.closer and _LINE_START.search(before[-65:])
+        return bool(has_own_line and (yield from self._cursor.peek(self._patterns.padding)))
+
+    def _value_ends(self, *, is_nested: bool) -> Reading[bool]:
         """Whether the closer just taken is the value's own."""
         cursor = self._cursor
-        if (yield from self._call_follows()):
+        if (yield from cursor.peek(self._patterns.next_call)):
             return True
         if opener := (yield from cursor.peek(self._patterns.next_opener)):
-            return self._is_due(opener["key"]) or not open_tags
-        if not open_tags and (yield from cursor.peek(self._patterns.rest_of_opener)):
-            raise UnreadableError
+            return self._is_due(_key_of(opener)) or not is_nested
         damaged = yield from cursor.peek(_DAMAGED_OPENER)
-        if damaged and not open_tags and damaged["key"] in self._keys and damaged["key"] not in self._seen:
+        is_damaged = damaged and damaged["key"] in self._keys and damaged["key"] not in self._seen
+        if not is_nested and (is_damaged or (yield from cursor.peek(self._patterns.rest_of_opener))):
             raise UnreadableError
         return (yield from self._call_ends(has_closer=True))
 
     def _call_ends(self, *, has_closer: bool) -> Reading[bool]:
-        """Looks ahead. Text may follow a call, but if that has a marker which closes, it was the value's."""
+        """Looks ahead. Text may follow a call, but if a stray closer comes in it, it was still the value."""
         cursor, patterns, start = self._cursor, self._patterns, self._cursor.mark()
         endings = yield from cursor.skip(patterns.endings)
         yield from cursor.skip_space()
         if (yield from cursor.at_end()):
             ends = has_closer or not cursor.is_cut
-        elif (yield from self._call_follows()):
+        elif (yield from cursor.peek(patterns.next_call)):
             ends = True
-        elif endings and (has_closer or endings[0].endswith(self._last_ending)):
-            marker = yield from cursor.until(patterns.marker)
-            ends = marker["name"] in self._names if marker else has_closer or not cursor.is_cut
+        elif endings and has_closer:
+            while (marker := (yield from cursor.until(patterns.marker))) and marker["ending"]:
+                cursor.take(len(marker[0]))
+            ends = not (marker and marker["closer"])
         else:
             ends = False
         cursor.rewind(start)
         return ends
 
-    def _call_follows(self) -> Reading[bool]:
-        call = yield from self._cursor.peek(self._patterns.next_call)
-        return bool(call and call["name"] in self._names)
+
+def _key_of(marker: Match) -> str:
+    return (marker.groupdict().get("key") or "").strip()

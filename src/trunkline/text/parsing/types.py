@@ -1,6 +1,7 @@
 """Gives each argument the type that its schema asks for, where that keeps what the model meant."""
 
 import contextlib
+import json
 import math
 import re
 from typing import Any
@@ -14,16 +15,19 @@ from trunkline.text.schema import Schema, type_of
 _ANYTHING = Schema.of({})
 _CONSTANTS = {"true": True, "false": False, "null": None, "none": None}
 _NUMBER = re.compile(r"[-+]?(?:[0-9]+(?P<point>\.[0-9]*)?|(?P<fraction>\.[0-9]+))(?P<power>[eE][-+]?[0-9]+)?")
+_MAX_DIGITS = 512
 _EMPTY: dict[str, Any] = {"array": list, "object": dict, "null": lambda: None}
 
 
-def conform(value: Value, schema: Schema, depth: int = 0) -> Any:
+def conform(value: "Value | bool | None", schema: Schema, depth: int = 0) -> Any:
     """Only types are checked: a value that is out of range is still what the model meant."""
     types = schema.types
     if depth > MAX_DEPTH:
         raise UnreadableError
     if isinstance(value, Word):
         return _conform_word(value.text, schema)
+    if value is None or isinstance(value, bool):  # as `json` reads them
+        return _conform_word(dump(value), schema)
     if isinstance(value, Bare):
         return _conform_text(value.text, schema, depth)
     if isinstance(value, str):
@@ -40,11 +44,10 @@ def conform(value: Value, schema: Schema, depth: int = 0) -> Any:
 
 
 def _conform_word(text: str, schema: Schema) -> Any:
-    """Null passes anywhere, since models write it for an optional argument."""
-    with contextlib.suppress(UnreadableError):
-        value = _scalar(text, schema)
-        if value is None or _fits(value, schema):
-            return value
+    """Null passes anywhere, since models write it for an optional argument. A name is no value."""
+    value = _scalar(text, schema)
+    if value is None or _fits(value, schema):
+        return value
     if "string" not in schema.types:
         raise UnreadableError
     return text
@@ -60,16 +63,17 @@ def _conform_text(text: str, schema: Schema, depth: int) -> Any:
     if types and "string" not in types:
         if not stripped and (kind := next((each for each in _EMPTY if each in types), None)):
             return _EMPTY[kind]()
-        return conform(read_whole(stripped, _read_literal), schema, depth + 1)
-    with contextlib.suppress(
-        UnreadableError
-    ):  # a string will do, so only what is plainly no string is not one
-        literal = read_whole(stripped, _read_literal)
+        return conform(_literal_in(stripped), schema, depth + 1)
+    # A string will do, so only what is plainly no string is taken for something else.
+    with contextlib.suppress(UnreadableError):
+        literal = _literal_in(stripped) if stripped.startswith(("[", "{")) else Word(stripped)
         if isinstance(literal, Word):
             value = _scalar(literal.text, schema)
-            if _fits(value, schema) and stripped in (dump(value), repr(value)):
+            if _fits(value, schema) and (
+                stripped in (dump(value), repr(value)) or not schema.takes_any_string
+            ):
                 return value
-        elif isinstance(literal, list | dict) and stripped[0] in "[{" and _fits(literal, schema):
+        elif _fits(literal, schema):
             return conform(literal, schema, depth + 1)
     return text
 
@@ -78,6 +82,8 @@ def _scalar(text: str, schema: Schema) -> Any:
     if text.lower() in _CONSTANTS:
         return _CONSTANTS[text.lower()]
     if not (number := _NUMBER.fullmatch(text)):
+        raise UnreadableError
+    if len(text) > _MAX_DIGITS:
         raise UnreadableError
     if not any(number.groups()):
         return int(text)
@@ -94,6 +100,13 @@ def _fits(value: Any, schema: Schema) -> bool:
 
 def _text_of(value: str | Bare) -> str:
     return value if isinstance(value, str) else value.text
+
+
+def _literal_in(text: str) -> Value:
+    with contextlib.suppress(ValueError, RecursionError):  # far quicker, and a value may be long
+        value: Value = json.loads(text, strict=False, parse_int=Word, parse_float=Word, parse_constant=Word)
+        return value
+    return read_whole(text, _read_literal)
 
 
 def _read_literal(cursor: Cursor) -> Reading[Value]:

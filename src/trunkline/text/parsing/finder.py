@@ -10,13 +10,14 @@ from collections.abc import Callable, Collection, Mapping
 from functools import cache
 from typing import NamedTuple
 
-from trunkline.text.calls import dump
+from trunkline.text.calls import dump, whole_characters
 from trunkline.text.formats.description import (
     GAP,
     JSON,
     CallFormat,
     Tags,
     any_of,
+    fill,
     is_distinctive,
     literal_start,
     pattern_of,
@@ -32,6 +33,9 @@ _NAME_KEYS, _ARGUMENT_KEYS = ("name", "tool_name"), ("arguments", "parameters", 
 _OTHER_KEYS = ("id", "tool_call_id", "type", "function")
 _OBJECT_START = rf"""\{{{GAP}["'](?:{"|".join(_NAME_KEYS + _ARGUMENT_KEYS + _OTHER_KEYS)})["']"""
 _OBJECT = Pattern(rf"{GAP}(?:\[{GAP})?{_OBJECT_START}")
+# Where no opener has come first, a string that is never closed must not swallow the rest of a reply.
+_NAMED_OBJECT = rf"""\{{{GAP}["']name["']{GAP}:{GAP}["'][\w.-]{{1,128}}["']"""
+_MORE_MEMBERS = Pattern(rf"""{GAP},{GAP}["'](?P<key>[^\n"']{{1,128}})["']{GAP}:""")
 _BRACE = Pattern(r"\{")
 _AFTER_OBJECT = Pattern(rf"(?:{GAP}[}}\]]){{1,3}}")
 _SEPARATOR = Pattern(rf"{GAP}[,;]")
@@ -48,14 +52,18 @@ class _Patterns:
     def __init__(self, form: CallFormat) -> None:
         named = form.head[form.name_place].strip()
         before, after = [*form.opening], list[str]()
-        for head in (form.head, *form.other_heads):
+        for head in form.heads:
             place = [marker.strip() for marker in head].index(named)
             before += head[:place]
             after += head[place + 1 :]
         starts = [re.escape(start) for start in map(literal_start, [*before, named]) if is_distinctive(start)]
         endings = [*form.tail, *form.closing]
-        if named.startswith("{") and any(is_distinctive(marker.strip()) for marker in endings):
-            starts.append(_OBJECT_START)
+        if named.startswith('{"') and any(is_distinctive(marker.strip()) for marker in endings):
+            starts.append(_NAMED_OBJECT)
+        elif named == "{name}":  # only what follows it tells it from a word
+            sequels = [*after, *(form.arguments.opener[:1] if isinstance(form.arguments, Tags) else ())]
+            if distinctive := list(filter(is_distinctive, map(literal_start, sequels))):
+                starts.append(f"[A-Za-z0-9_-]{{1,64}}\n?{any_of(distinctive)}")
         self.start = Pattern("|".join(starts) or "(?!)")
         self.openers = Pattern(f"(?:{GAP}{any_of(before)}){{0,4}}")
         self.name = Pattern(f"{GAP}{pattern_of(named)}(?:{GAP}{any_of(after)}){{0,5}}")
@@ -85,13 +93,14 @@ class CallFinder:
         bound: Collection[str],
         emit: Callable[[str | Found], None],
     ) -> None:
-        """Calls of the `bound` tools count only where a grammar has held them: after their opener."""
+        """Calls of the `bound` tools count only where a grammar has held them."""
         self._cursor = cursor
         self._form = form
         self._patterns = _patterns_of(form)
         self._schemas = schemas
         self._bound = bound
         self._emit = emit
+        self._is_at_start = True
         self.is_in_call = False
 
     def run(self) -> Reading[None]:
@@ -106,17 +115,17 @@ class CallFinder:
     def _read_calls(self, *, is_open: bool) -> Reading[bool]:
         """Those that stand together. Says whether it has read anything.
 
-        What fails is passed on as text and not read again, or many openers would take quadratic time.
+        What fails is passed on as text and not read again: a call that is quoted in it is no call.
         """
         cursor, has_read = self._cursor, False
         with contextlib.suppress(UnreadableError):
             while True:
                 is_open = yield from self._read_call(is_open=is_open)
-                has_read = True
+                has_read, self._is_at_start = True, False
                 if not is_open:
                     break
                 yield from cursor.skip(_SEPARATOR)
-        self.is_in_call = False
+        self.is_in_call = self._is_at_start = False
         if failed := cursor.release():
             self._emit(failed)
         return has_read or bool(failed)
@@ -125,50 +134,78 @@ class CallFinder:
         """`is_open` says whether an opener is in force. So does the result, for what follows."""
         cursor, patterns, opener = self._cursor, self._patterns, self._form.opener
         head = (yield from cursor.expect(patterns.openers))[0]
+        has_opener = bool(opener) and (is_open or opener in head)
         if (yield from cursor.peek(_OBJECT)):
-            name, given, text = yield from self._read_object()
+            name, given, text = yield from self._read_object(has_opener=has_opener)
         else:
-            named = yield from cursor.expect(patterns.name)
-            name, head, start = named["name"], head + named[0], cursor.mark()
+            if not (named := (yield from cursor.peek(patterns.name))):
+                raise UnreadableError
+            name, head = named["name"], head + named[0]
+            has_opener = has_opener or (bool(opener) and opener in head)
+            if name not in self._schemas and not has_opener:
+                raise UnreadableError
+            cursor.take(len(named[0]))
+            start = cursor.mark()
             given = yield from self._read_arguments(name)
             text = cursor.since(start).strip()
         self.is_in_call = False
-        endings = (yield from cursor.expect(patterns.endings))[0]
-        is_open = is_open or (bool(opener) and opener in head)
-        is_closed = bool(patterns.last_ending) and patterns.last_ending in endings
-        if not is_open and (name in self._bound or not (is_closed or (yield from self._ends_reply(endings)))):
+        if (more := (yield from cursor.peek(_MORE_MEMBERS))) and more["key"] != "id":  # closed too soon
             raise UnreadableError
-        arguments = _as_json(conform(given, self._schemas[name]), text)
-        self._emit(Found(name, arguments, cursor.release()))
+        endings = (yield from cursor.expect(patterns.endings))[0]
+        is_open, is_closed = (
+            is_open or has_opener,
+            bool(patterns.last_ending) and patterns.last_ending in endings,
+        )
+        if not (is_open or is_closed or (yield from self._is_no_mention(head.strip() != name, endings))):
+            raise UnreadableError
+        written = cursor.release()
+        try:
+            if name not in self._schemas or (
+                name in self._bound and not (has_opener or self._was_held(name, written))
+            ):
+                raise UnreadableError
+            self._emit(Found(name, _as_json(conform(given, self._schemas[name]), text), written))
+        except UnreadableError:  # the calls beside it still count
+            self._emit(written)
         return is_open and not is_closed
 
-    def _ends_reply(self, endings: str) -> Reading[bool]:
-        """Whether a call that lacks its outer markers is all the same no mention of one in a sentence."""
+    def _was_held(self, name: str, written: str) -> bool:
+        """A format without an opener has its grammar begin only at the start of a message, with this text."""
+        heads = tuple(fill("".join(head), name=name).lstrip() for head in self._form.heads)
+        return self._is_at_start and not self._form.opener and written.startswith(heads)
+
+    def _is_no_mention(self, has_markers: bool, endings: str) -> Reading[bool]:
+        """Whether a call that lacks its outer markers is all the same not one that a sentence speaks of."""
         if not self._patterns.last_ending:
-            return True
+            return has_markers
         return bool(endings) and not (yield from self._cursor.peek(_MORE_TEXT))
 
     def _read_arguments(self, name: str) -> Reading[dict[str, Value]]:
-        if name not in self._schemas:
-            raise UnreadableError
         self.is_in_call = True
-        style, keys = self._form.arguments, self._schemas[name].keys
+        style, keys = self._form.arguments, self._schemas[name].keys if name in self._schemas else ()
         if isinstance(style, Tags):
-            reader = TagReader(self._cursor, self._form, keys, self._schemas, is_exact=name in self._bound)
-            return (yield from reader.arguments())
+            return (
+                yield from TagReader(self._cursor, self._form, keys, is_exact=name in self._bound).arguments()
+            )
         yield from self._cursor.skip_space()
-        return (yield from LiteralReader(self._cursor, style).arguments())
+        return (yield from LiteralReader(self._cursor, style, {*keys, *self._schemas}).arguments())
 
-    def _read_object(self) -> Reading[tuple[str, dict[str, Value], str]]:
+    def _read_object(self, *, has_opener: bool) -> Reading[tuple[str, dict[str, Value], str]]:
         """Also gives the text of the arguments."""
         cursor, text, self.is_in_call = self._cursor, "", True
         yield from cursor.until(_BRACE)
 
         def check(key: str, value: Value, value_text: str) -> None:
+            """An answer in JSON is let go of at the first sign that it is one."""
             nonlocal text
+            is_name = isinstance(value, str) and (has_opener or value in self._schemas)
             if key in _ARGUMENT_KEYS:
                 text = value_text
-            elif key not in _OTHER_KEYS and not (key in _NAME_KEYS and self._is_tool(value)):
+            elif not (
+                is_name
+                if key in _NAME_KEYS
+                else key in _OTHER_KEYS and (key != "type" or value == "function")
+            ):
                 raise UnreadableError
 
         members = yield from LiteralReader(cursor, JSON).call_object(check)
@@ -177,14 +214,13 @@ class CallFinder:
         yield from cursor.skip(_AFTER_OBJECT)
         names = [members[key] for key in _NAME_KEYS if key in members]
         given = [members[key] for key in _ARGUMENT_KEYS if key in members]
-        if len(names) != 1 or len(given) > 1 or not self._is_tool(names[0]):
+        if len(names) != 1 or len(given) > 1 or not isinstance(names[0], str):
             raise UnreadableError
-        if not given and (cursor.is_cut or not members.keys() <= {*_NAME_KEYS, *_OTHER_KEYS}):
+        if not given and (
+            cursor.is_cut or not has_opener or not members.keys() <= {*_NAME_KEYS, *_OTHER_KEYS}
+        ):
             raise UnreadableError
-        return str(names[0]), _as_members(given[0]) if given else {}, text
-
-    def _is_tool(self, name: Value) -> bool:
-        return isinstance(name, str) and name in self._schemas
+        return names[0], _as_members(given[0]) if given else {}, text
 
 
 def _as_members(arguments: Value) -> dict[str, Value]:
@@ -206,7 +242,7 @@ def _read_all_arguments(cursor: Cursor) -> Reading[dict[str, Value]]:
 
 def _as_json(arguments: object, written: str) -> str:
     """As it was written, if that says the same: sent back, it then hits the cache."""
-    text = dump(arguments)
+    text = whole_characters(dump(arguments))
     with contextlib.suppress(ValueError, RecursionError):
         if dump(json.loads(written)) == text:
             return written

@@ -33,6 +33,8 @@ def restrictions(node: Mapping[str, Any], *, strict: bool) -> dict[str, Any]:
         kept.pop("format", None)
     if kept.get("format") == "email" and isinstance(kept.get("pattern"), str):
         kept["pattern"] = kept["pattern"].replace(_DOTS_IN_EMAIL, "", 1)
+    if isinstance(kept.get("anyOf"), list):  # zod's "undefined"
+        kept["anyOf"] = [option for option in kept["anyOf"] if option != {"not": {}}]
     if not strict and is_beyond_regular(kept):
         del kept["pattern"]
     elif strict and isinstance(options := kept.get("anyOf"), list):  # the others still fit, as for a Decimal
