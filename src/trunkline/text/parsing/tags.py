@@ -23,7 +23,8 @@ from trunkline.text.parsing.literals import MAX_DEPTH, Bare, Value
 
 _CDATA = re.compile(r"<!\[CDATA\[(.*)\]\]>", re.DOTALL)
 _LINE_START = re.compile(r"\r?\n[ \t]*\Z")
-_LAST_TAG = re.compile(r"(</[^\s<]+)\s*\Z")
+_TELLING_CHARS = 6  # of a closer, for a value that ends with them to have a damaged one
+_EMPTY_LINE = Pattern(r"\n\n")
 # What is left of an opener that has lost a piece, such as `path</arg_key>` or `<parameter path>`.
 _DAMAGED_OPENER = Pattern(
     rf'{GAP}(?:[^\w\n]{{0,2}}(?:\w{{1,16}}[ =:"]{{1,2}}){{0,2}})(?P<key>\w{{1,128}})"?[<>]'
@@ -43,7 +44,6 @@ class _Patterns:
         self.closer, self.exact_closer = Pattern(closer), Pattern(re.escape(tags.padding[1]) + closer)
         self.rest_of_opener = Pattern(f"(?:{GAP}{any_of(rest)}){{{len(rest) or 1}}}")
         self.padding = Pattern(rf"\r?{re.escape(tags.padding[0])}" if tags.padding[0] else "")
-        self.closer_text = fill(tags.closer, key="").strip()
         self.endings = Pattern(f"(?:{GAP}{ending}){{1,4}}")
         self.next_call = Pattern(f"(?:{GAP}{before_call}){{0,3}}{GAP}{call}")
         self.marker = Pattern(f"(?P<call>{call})|(?P<ending>{ending})|(?P<closer>{closer})|{opener}")
@@ -162,13 +162,18 @@ class TagReader:
     def _without_closer(self, pieces: list[str], key: str) -> str:
         """Only a value that has no markup of its own, whole or damaged, can do without one."""
         text, *more = pieces
-        last_tag = _LAST_TAG.search(text[-200:])
-        damaged = (f"</{key}>", self._patterns.closer_text, *(each.strip() for each in self._tags.opener))
-        if more or (last_tag and any(each.startswith(last_tag[1]) for each in damaged)):
+        closer = fill(self._tags.closer, key=key).strip()
+        remains = [closer[:length] for length in range(_TELLING_CHARS, len(closer))]
+        remains += [closer[-length:] for length in range(_TELLING_CHARS, len(closer))]
+        remains += [f"</{key}>", *(marker.strip() for marker in self._tags.opener)]
+        if more or text.rstrip().endswith(tuple(remains)):
             raise UnreadableError
-        has_lines = "\n" in self._tags.closer
-        line_end = _LINE_START.search(text[-65:]) if has_lines else None
-        return text[: -len(line_end[0])] if line_end else text
+        if "\n" not in self._tags.closer:
+            return text
+        line_end = _LINE_START.search(text[-65:])
+        text = text[: -len(line_end[0])] if line_end else text
+        # After a value of one line, an empty one is more likely the closer's.
+        return text if "\n" in text[:-1] else text.removesuffix("\n")
 
     def _is_due(self, key: str) -> bool:
         return key not in self._seen and (key in self._keys or not self._keys)
@@ -191,7 +196,13 @@ class TagReader:
         is_damaged = damaged and damaged["key"] in self._keys and damaged["key"] not in self._seen
         if not is_nested and (is_damaged or (yield from cursor.peek(self._patterns.rest_of_opener))):
             raise UnreadableError
-        return (yield from self._call_ends(has_closer=True))
+        if (yield from self._call_ends(has_closer=True)):
+            return True
+        if (
+            self._padding and not is_nested and (yield from cursor.peek(_EMPTY_LINE))
+        ):  # where an opener was due
+            raise UnreadableError
+        return False
 
     def _call_ends(self, *, has_closer: bool) -> Reading[bool]:
         """Looks ahead. Text may follow a call, but if a stray closer comes in it, it was still the value."""
