@@ -1,5 +1,6 @@
 """One server through its lives: it is started, killed, and must come back with its state."""
 
+import random
 import resource
 import sqlite3
 import threading
@@ -13,7 +14,7 @@ import httpx
 import psutil
 
 from tests.server.support import Server
-from tests.soak.asks import STEADY, TENANTS
+from tests.soak.asks import STEADY, TENANTS, document, lone_ask
 from tests.soak.caller import Caller
 from tests.soak.tally import HANG_SECONDS
 
@@ -90,6 +91,8 @@ class Node:
         self._tally, self._kills = tally, deque(kills)
         self._flags = [*_FLAGS, *model.flags, "--disk-cache", self.disk, "--shared-cache", store.url]
         self._flags += [f"--api-key={tenant}:{tenant}" for tenant in TENANTS]
+        # It is saved before the clients come. Under their load, any other save may be given up.
+        self._first_ask = lone_ask(model, STEADY, random.Random(name), document(name, 0))
         self._retiring = threading.Event()
         self.thread = threading.Thread(target=self._run, daemon=True)
         self.thread.start()
@@ -128,10 +131,15 @@ class Node:
         self.lives.append(life := Life(f"{self.name}, life {len(self.lives) + 1}", self.model, server))
         with closing(Caller(life, self._tally)) as caller, self._tally.noting_faults(life.name):
             if len(self.lives) == 1:
+                caller.ask(self._first_ask)
+                wait_for(self._has_payload, "nothing was saved")
                 caller.call(STEADY, "/v1/prefixes", _KEEPSAKE)
             else:
-                self._check_return(caller, list(self.lives[-2].answered))
+                self._check_return(caller, [self._first_ask, *self.lives[-2].answered])
         self.life = life
+
+    def _has_payload(self):
+        return any(self.disk.glob("*/*.safetensors"))
 
     def _watch(self, life):
         life.sample()
