@@ -237,17 +237,17 @@ def test_reasoning_text_and_calls_may_come_in_any_order(path, parts_per_chunk, l
 def test_a_custom_tool_in_chat_takes_free_text_and_its_turn_is_reused(server):
     grammar = {"type": "grammar", "grammar": {"syntax": "regex", "definition": "a+b"}}
     named = {"type": "custom", "custom": {"name": "patch"}}
-    (quote,) = server.post("/tokenize", prompt='"', add_special_tokens=False)["tokens"]
+    quote, last = server.post("/tokenize", prompt='"b', add_special_tokens=False)["tokens"]
     body = {
         "tools": [{"type": "custom", "custom": {"name": "patch", "format": grammar}}],
         "tool_choice": named,
     }
-    body |= {"logit_bias": {quote: 100}, "max_tokens": 200, "temperature": 0}
+    body |= {"logit_bias": {quote: 100, last: 50}, "max_tokens": 200, "temperature": 0}
     assert "a+b" in server.post("/detokenize", **server.post("/tokenize", messages=[ASK], **body))["prompt"]
     whole = validate(WHOLE[CHAT], server.chat([ASK], **body))
     message = whole["choices"][0]["message"]
     assert without_ids(message["tool_calls"]) == [
-        {"type": "custom", "custom": {"name": "patch", "input": ""}}
+        {"type": "custom", "custom": {"name": "patch", "input": "ab"}}
     ]
     assert choices_in(server.stream(CHAT, messages=[ASK], **body)) == choices_in([whole])
     body["tool_choice"] = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [named]}}

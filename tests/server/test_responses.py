@@ -85,7 +85,7 @@ def test_a_custom_tool_takes_free_text_and_its_turn_is_reused(server, streamed):
     first = ask(server, items, streamed, **options)
     (call,) = first.output
     assert (call.type, call.namespace, call.name) == ("custom_tool_call", "files", "patch")
-    assert not call.input.startswith('{"input"')
+    assert set(call.input) == {"a"}
     result = {"type": "custom_tool_call_output", "call_id": call.call_id, "output": [IMAGE]}
     second = ask(server, [*items, call, result], streamed, **options)
     assert second.usage.input_tokens_details.cached_tokens >= first.usage.total_tokens - 1

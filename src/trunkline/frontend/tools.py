@@ -1,5 +1,6 @@
 """Tools and response formats: the fields that name them."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -23,7 +24,7 @@ from trunkline.frontend.fields import (
 from trunkline.frontend.parts import MARK_FIELDS
 
 MAX_TOOLS = 1024
-_FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+_ANCHORS = re.compile(r"\A\^|(?<!\\)\$\Z")
 
 TOOL_NAME = matching(r"[\w.-]{1,128}", "1 to 128 letters, digits, dots, dashes or underscores")
 _PARAMETER_FIELDS = record(
@@ -40,10 +41,19 @@ PARAMETERS = Kind(_check_parameters, _PARAMETER_FIELDS.schema)
 FUNCTION_FIELDS = {"name": TOOL_NAME, "description": TEXT, "parameters": PARAMETERS, "strict": BOOLEAN}
 
 
-def custom_function(name: str, description: str, grammar: str | None) -> dict[str, Any]:
+GRAMMAR = record({"syntax": TEXT, "definition": TEXT})
+
+
+def custom_function(name: str, description: str, grammar: Mapping[str, str]) -> dict[str, Any]:
     """A custom tool takes free text. A model sees it as a function of one string."""
-    guide = f"\n\nThe input follows this grammar:\n{grammar}" if grammar else ""
-    return {"name": name, "description": description + guide, "parameters": _FREE_TEXT}
+    text, strict = {"type": "string"}, {}
+    if definition := grammar.get("definition"):
+        description += f"\n\nThe input follows this grammar:\n{definition}"
+        if grammar.get("syntax") == "regex":
+            text["pattern"] = f"^(?:{_ANCHORS.sub('', definition)})$"
+            strict = {"strict": True}
+    parameters = {"type": "object", "properties": {"input": text}, "required": ["input"]}
+    return {"name": name, "description": description, "parameters": parameters, **strict}
 
 
 def allowed_tools(named: Kind) -> Kind:
@@ -58,7 +68,7 @@ def _inside(key: str, kind: Kind) -> Kind:
 
 
 _FUNCTION_TOOL = record({"function": record(FUNCTION_FIELDS, ["name"]), **MARK_FIELDS}, ["function"])
-_FORMAT = record({"grammar": record({"definition": TEXT})})
+_FORMAT = record({"grammar": GRAMMAR})
 _CUSTOM_TOOL = record(
     {"custom": record({"name": TOOL_NAME, "description": TEXT, "format": _FORMAT}, ["name"]), **MARK_FIELDS},
     ["custom"],
@@ -72,7 +82,7 @@ def _check_function_tool(value: Any, name: str) -> dict[str, Any]:
 
 def _read_custom_tool(tool: Mapping[str, Any]) -> dict[str, Any]:
     custom = tool["custom"]
-    grammar = custom.get("format", {}).get("grammar", {}).get("definition")
+    grammar = custom.get("format", {}).get("grammar", {})
     return {**tool, "function": custom_function(custom["name"], custom.get("description", ""), grammar)}
 
 

@@ -5,7 +5,14 @@ from typing import Any, NamedTuple
 
 from trunkline.frontend.calls import custom_input
 from trunkline.frontend.fields import STRING, Kind, converted, list_of, one_of, record, string_or, variant
-from trunkline.frontend.tools import FUNCTION_FIELDS, MAX_TOOLS, TOOL_NAME, allowed_tools, custom_function
+from trunkline.frontend.tools import (
+    FUNCTION_FIELDS,
+    GRAMMAR,
+    MAX_TOOLS,
+    TOOL_NAME,
+    allowed_tools,
+    custom_function,
+)
 from trunkline.text.calls import Call
 
 
@@ -26,7 +33,7 @@ _CALLABLE = variant(
                 "type": STRING,
                 "name": TOOL_NAME,
                 "description": STRING,
-                "format": record({"definition": STRING}),
+                "format": GRAMMAR,
             },
             ["name"],
         ),
@@ -61,7 +68,7 @@ TOOL_CHOICE = string_or(
 def _as_function(tool: Mapping[str, Any], source: str) -> Function:
     definition = {key: tool[key] for key in FUNCTION_FIELDS if key in tool} | {"name": full_name(tool)}
     if is_custom := tool.get("type") == "custom":
-        grammar = tool.get("format", {}).get("definition")
+        grammar = tool.get("format", {})
         definition = custom_function(definition["name"], tool.get("description", ""), grammar)
     return Function(definition, source, tool.get("namespace"), is_custom)
 
