@@ -41,6 +41,27 @@ def test_a_retry_goes_on_from_where_its_prompt_was_given_up():
     assert world.ask(DOCUMENT).cache.device == 96
 
 
+def test_the_checkpoint_of_a_request_that_hangs_up_waits_for_its_slots_to_be_copied_out():
+    """Its slots are let go of when the running step ends, and those that it gets next are another's."""
+    world = make_world(device=160, host=1000, lookahead=1)
+    earlier = [[100 + n, *DOCUMENT[:70]] for n in range(3)]
+    for prompt in earlier:
+        world.ask(prompt)
+    call = world.submit([200, *DOCUMENT[:20]], 25)
+    while not (len(call.outputs[0]) > 2 and world.engine.scheduler._launched):
+        world.step()
+    world.hang_up(call)
+    while world.engine.scheduler._launched:
+        world.step()
+    world.copier.speed = 0
+    world.submit([201, *DOCUMENT[:30]])
+    world.step(5)
+    assert world.copier.busy_slots()
+    world.copier.speed = 1
+    world.settle()
+    assert all(world.ask([*prompt, 0]).cache.cached_tokens == len(prompt) for prompt in earlier)
+
+
 @pytest.mark.parametrize("steps", [7, 20], ids=["in its prefill", "in its decode"])
 def test_latecomers_pay_the_gap_after_a_checkpoint_once(steps):
     world = make_world()

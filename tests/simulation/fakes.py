@@ -114,6 +114,7 @@ class FakeRunner:
         self.states = {}  # by working slot: the row of the last token that it has seen
         self.model = SimpleNamespace(state=self)
         self._last_spans = []
+        self.slots_in_copies = set  # the world replaces it with its copier's
 
     def keep(self, carries):
         """A span's first row is given out as its index."""
@@ -125,6 +126,10 @@ class FakeRunner:
 
     def launch(self, spans):
         self.steps.append([(span.start, span.end) for span in spans])
+        if copying := self.slots_in_copies():
+            used = [span.slots for span in spans]
+            used += [slots for span in spans if span.state for _, slots in span.state.checkpoints]
+            assert all(map(copying.isdisjoint, used)), "a step uses a slot whose copy has not finished"
         outputs = FakeOutputs(self, [_copy(span) for span in spans])
         self._queue.append(outputs)
         if not self.slow or self.random.random() < 0.3:
@@ -239,6 +244,9 @@ class FakeCopier:
     def submit(self, copy):
         self._queue.append(copy)
         self.finished()
+
+    def busy_slots(self):
+        return {slot for copy in self._queue for slot in copy.device_slots.tolist()}
 
     def finished(self):
         while self._queue and self._random.random() < self.speed:

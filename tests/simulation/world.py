@@ -109,6 +109,7 @@ class World:
         )
         self.runner = FakeRunner(random, device, 0 if states else lookahead, lookahead, long_rope_after)
         self.copier = FakeCopier(random, self.runner.pool, host_pool_slots(host), speed)
+        self.runner.slots_in_copies = self.copier.busy_slots
         kept = (storage.rows, storage.pins) if isinstance(storage, FakeStorage) else ()
         self.storage = FakeStorage(random, self.copier, speed, failure_rate, *kept) if storage else None
         if self.storage:

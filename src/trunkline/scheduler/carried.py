@@ -91,11 +91,14 @@ class CarriedStates(States):
         self._unready.clear()
         self._snapshots = 0
         spans = []
-        for sequence in [s for s in self.closing if self._is_ready(self._working[s].path)]:
-            self.closing.remove(sequence)
+        for sequence in self.closing[:]:
             working = self._working[sequence]
             path, position, use = working.path, working.position, StateUse(working.slot)
-            if not has_checkpoint(path.tip, position) and self._reserve(path, 1):
+            has_room = not has_checkpoint(path.tip, position) and self._reserve(path, 1)
+            if not self._is_ready(path):  # only now, since the slots just reserved may still be being copied
+                continue
+            self.closing.remove(sequence)
+            if has_room:
                 self._take(path, position, use)
             span = Span(path.table[:position], position, sequence.tokens[:0], position, state=use)
             spans.append((sequence, path, span))
