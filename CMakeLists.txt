@@ -14,8 +14,9 @@ execute_process(
   COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
   OUTPUT_STRIP_TRAILING_WHITESPACE OUTPUT_VARIABLE nanobind_ROOT)
 find_package(nanobind CONFIG REQUIRED)
+include_directories(csrc)
 
-nanobind_add_module(_native NOMINSIZE csrc/module.cpp csrc/attention_plan.cpp csrc/experts.cpp csrc/threads.cpp)
+nanobind_add_module(_native NOMINSIZE csrc/module.cpp csrc/attention/plan.cpp csrc/experts.cpp csrc/threads.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
 # The kernels are compiled once for each instruction set, and module.cpp chooses at run time.

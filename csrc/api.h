@@ -97,7 +97,7 @@ struct Attention {
 };
 
 // As in kernels/interface.py.
-struct Carry {
+struct StateUpdate {
   int first_row;
   int rows;
   int position;
@@ -105,9 +105,9 @@ struct Carry {
   int target;
 };
 
-// A step's carries, in chains that may run at once, and one layer's states.
+// A step's updates, in chains that may run at once, and one layer's states.
 struct Recurrence {
-  const Carry* carries;
+  const StateUpdate* updates;
   const int32_t* chain_starts;  // and then the last chain's end
   int chains;
   float* states;

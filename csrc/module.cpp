@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "api.h"
-#include "attention_plan.h"
+#include "attention/plan.h"
 #include "experts.h"
 #include "threads.h"
 
@@ -36,7 +36,7 @@ std::vector<const Variant*> runnable_variants() {
 
 // Copies between a pool, [planes, slots, row], and rows laid out [tokens, planes, row]. It runs on the
 // tiers' threads, so it leaves the kernels' pool alone.
-void move_rows(Address pool, int64_t planes, int64_t pool_slots, int64_t row_bytes, Address slots, int64_t tokens,
+void move_slots(Address pool, int64_t planes, int64_t pool_slots, int64_t row_bytes, Address slots, int64_t tokens,
                Address rows, bool into_pool) {
   constexpr int64_t kTokensAtOnce = 16;  // so that both sides are touched in runs
   for (int64_t first = 0; first < tokens; first += kTokensAtOnce) {
@@ -102,21 +102,21 @@ void bind_recurrences(nb::class_<Variant>& variant) {
   variant
       .def(
           "convolve",
-          [](const Variant& self, Address carries, Address chain_starts, int chains, Address tails, int64_t slot_stride,
+          [](const Variant& self, Address updates, Address chain_starts, int chains, Address tails, int64_t slot_stride,
              Address input, Address weight, int taps, int channels, bool gated, Address output) {
             self.convolve({at<float>(input), at<float>(weight), taps, channels, gated, at<float>(output)},
-                          {at<Carry>(carries), at<int32_t>(chain_starts), chains, at<float>(tails), slot_stride});
+                          {at<StateUpdate>(updates), at<int32_t>(chain_starts), chains, at<float>(tails), slot_stride});
           },
           unlocked)
       .def(
           "delta_rule",
-          [](const Variant& self, Address carries, Address chain_starts, int chains, Address states,
+          [](const Variant& self, Address updates, Address chain_starts, int chains, Address states,
              int64_t slot_stride, Address qkv, Address gates, Address z, Address decay_rate, Address decay_bias,
              Address norm, float eps, int key_heads, int key_dim, int value_heads, int value_dim, Address output) {
             self.delta_rule(
                 {at<float>(qkv), at<float>(gates), at<float>(z), at<float>(decay_rate), at<float>(decay_bias),
                  at<float>(norm), eps, key_heads, key_dim, value_heads, value_dim, at<float>(output)},
-                {at<Carry>(carries), at<int32_t>(chain_starts), chains, at<float>(states), slot_stride});
+                {at<StateUpdate>(updates), at<int32_t>(chain_starts), chains, at<float>(states), slot_stride});
           },
           unlocked);
 }
@@ -173,5 +173,5 @@ NB_MODULE(_native, module) {
               [](const Variant& self, Address memory, size_t bytes) { self.read_memory(at<char>(memory), bytes); });
   module.def("runnable_variants", runnable_variants, nb::rv_policy::reference);
   module.def("set_threads", set_threads);
-  module.def("move_rows", move_rows, unlocked);
+  module.def("move_slots", move_slots, unlocked);
 }

@@ -1,7 +1,7 @@
 // Loops that find what the processor can do at best, for benchmarks to compare the kernels with.
 #pragma once
 
-#include "dot.h"
+#include "matmul/dot.h"
 #include "threads.h"
 
 namespace trunkline {

@@ -1,5 +1,5 @@
-// Layers that carry a state along a sequence. A task takes one part of the state through a whole chain of
-// carries, so the part stays in the cache and a row's result does not depend on how rows were chunked.
+// Layers that update a state along a sequence. A task takes one part of the state through a whole chain of
+// updates, so the part stays in the cache and a row's result does not depend on how rows were chunked.
 #pragma once
 
 #include "rowwise.h"
@@ -11,15 +11,15 @@ struct Chain {
   const Recurrence& step;
   const int index;
 
-  const Carry* begin() const { return step.carries + step.chain_starts[index]; }
-  const Carry* end() const { return step.carries + step.chain_starts[index + 1]; }
+  const StateUpdate* begin() const { return step.updates + step.chain_starts[index]; }
+  const StateUpdate* end() const { return step.updates + step.chain_starts[index + 1]; }
   int first_row() const { return begin()->first_row; }
   int rows() const { return end()[-1].first_row + end()[-1].rows - first_row(); }
 
   // Null for a state of zeros, and for one that is not kept.
   const float* source(size_t offset) const { return begin()->position ? slot(begin()->source) + offset : nullptr; }
-  float* target(const Carry& carry, size_t offset) const {
-    return carry.target >= 0 ? slot(carry.target) + offset : nullptr;
+  float* target(const StateUpdate& update, size_t offset) const {
+    return update.target >= 0 ? slot(update.target) + offset : nullptr;
   }
   float* slot(int number) const { return step.states + number * step.slot_stride; }
 };
@@ -34,8 +34,8 @@ template <int Taps> void convolve_channels(const Convolution job, const Chain& c
   if (const float* source = chain.source(first)) {
     for (int tap = 0; tap < Taps - 1; ++tap) memcpy(tail[tap], source + tap * channels, count * sizeof(float));
   }
-  for (const Carry& carry : chain) {
-    for (int row = carry.first_row; row < carry.first_row + carry.rows; ++row) {
+  for (const StateUpdate& update : chain) {
+    for (int row = update.first_row; row < update.first_row + update.rows; ++row) {
       const float* const input = job.input + row * channels * (job.gated ? 3 : 1) + first;
       for (int at = 0; at < count; at += kLanes) {
         const auto part = [=](const float* rows, int index) { return load(rows + index * channels + at, count - at); };
@@ -48,7 +48,7 @@ template <int Taps> void convolve_channels(const Convolution job, const Chain& c
         store(job.output + row * channels + first + at, job.gated ? part(input, 1) * sum : silu(sum), count - at);
       }
     }
-    if (float* target = chain.target(carry, first)) {
+    if (float* target = chain.target(update, first)) {
       for (int tap = 0; tap < Taps - 1; ++tap) memcpy(target + tap * channels, tail[tap], count * sizeof(float));
     }
   }
@@ -120,7 +120,7 @@ class DeltaHead {
     gates_[row] = {exponent < -40 ? 0 : __builtin_expf(exponent), 1 / (1 + __builtin_expf(-gates[0]))};
   }
 
-  // The first row reads the source and a carry's last row writes its target, so decoding copies nothing.
+  // The first row reads the source and a update's last row writes its target, so decoding copies nothing.
   template <bool Whole> NOINLINE void run_strip(int column) const {
     const int dim = job_.key_dim, width = Whole ? kStrip : job_.value_dim - column;
     const auto stride_of = [&](const float* strip) { return strip == local_ ? kStrip : job_.value_dim; };
@@ -133,9 +133,9 @@ class DeltaHead {
       }
     }
     int row = 0;
-    for (const Carry& carry : chain_) {
-      float* const target = chain_.target(carry, state_offset_ + column);
-      for (int left = carry.rows; left--; ++row) {
+    for (const StateUpdate& update : chain_) {
+      float* const target = chain_.target(update, state_offset_ + column);
+      for (int left = update.rows; left--; ++row) {
         float* const to = target && !left ? target : local_;
         advance(row, column, width, {from, stride_of(from), to, stride_of(to)}, recalled);
         from = to;

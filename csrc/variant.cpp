@@ -1,6 +1,6 @@
 // Compiled once for each instruction set, with VARIANT as its name.
-#include "attention.h"
-#include "matmul.h"
+#include "attention/attention.h"
+#include "matmul/matmul.h"
 #include "peaks.h"
 #include "recurrent.h"
 #include "rowwise.h"

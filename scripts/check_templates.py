@@ -21,12 +21,12 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from trunkline.errors import RequestError, TrunklineError
 from trunkline.frontend.generation import Choice
-from trunkline.frontend.prepare import Job, Preparer
+from trunkline.frontend.prepare import PreparedRequest, Preparer
 from trunkline.messages import EngineInfo, Generated
 from trunkline.records import common_length
 from trunkline.runner.matching import Matchers, load_vocabulary
-from trunkline.server.openai import read_chat
-from trunkline.text.calls import Call, dump
+from trunkline.server.openai.routes import read_chat
+from trunkline.text.calls import ToolCall, dump
 from trunkline.text.chat import Chat
 from trunkline.text.formats.table import CALL_FORMATS
 from trunkline.text.formats.writing import write_calls
@@ -134,7 +134,7 @@ class Trial:
             name for name, form in CALL_FORMATS.items() if key(form) == key(self.template.dialect.calls)
         )
 
-    def prepare(self, messages: list[Any], **body: Any) -> Job:
+    def prepare(self, messages: list[Any], **body: Any) -> PreparedRequest:
         body = {"messages": list(map(as_sent, messages)), "tools": TOOLS, "enable_thinking": True, **body}
         _, (request,) = read_chat(body, "")
         return self.preparer.prepare(request)
@@ -150,7 +150,7 @@ class Trial:
         except RequestError:
             return ""
 
-    def written_calls(self, job: Job, arguments: list[Any]) -> tuple[str, bool]:
+    def written_calls(self, job: PreparedRequest, arguments: list[Any]) -> tuple[str, bool]:
         """Also says whether the template has written them."""
         form = job.syntax.calls
         assert form is not None
@@ -168,22 +168,23 @@ class Trial:
             written = text[start : end + len(last)]
             return re.sub(r', "id": "call\d+"', "", written), True  # models leave that out
         calls = [
-            Call(call["id"], "save", dump(call["function"]["arguments"])) for call in message["tool_calls"]
+            ToolCall(call["id"], "save", dump(call["function"]["arguments"]))
+            for call in message["tool_calls"]
         ]
         return write_calls(calls, form), False
 
-    def reply(self, job: Job, answer: str) -> "array[int]":
+    def reply(self, job: PreparedRequest, answer: str) -> "array[int]":
         form, start = job.syntax.reasoning, job.syntax.start
         if form and start in ("open", "reasoning"):
             answer = form.opener * (start == "open") + THOUGHT + form.closer + form.next_message + answer
         return self.encode(answer) + array("i", [self.eos])
 
-    def parse(self, job: Job, tokens: "array[int]") -> dict[str, Any]:
+    def parse(self, job: PreparedRequest, tokens: "array[int]") -> dict[str, Any]:
         choice = Choice(self.tokenizer, job)
         choice.add(Generated(0, 0, tokens.tolist(), None, "stop"))
         return as_message(choice.parts)
 
-    def arguments_for(self, job: Job) -> list[Any]:
+    def arguments_for(self, job: PreparedRequest) -> list[Any]:
         return ARGUMENTS[:1] if job.syntax.calls and job.syntax.calls.between is None else ARGUMENTS
 
     def check_chat(self) -> None:

@@ -14,7 +14,7 @@ from trunkline.frontend.conversation import CHAT_FIELDS, Conversation, read_conv
 from trunkline.frontend.fields import record
 from trunkline.frontend.flags import make_settings
 from trunkline.frontend.generation import FinishReason, Generation
-from trunkline.frontend.prepare import Job, new_request_id
+from trunkline.frontend.prepare import PreparedRequest, new_request_id
 from trunkline.frontend.request import (
     ANY_PIN_NAME,
     OPTION_FIELDS,
@@ -28,7 +28,7 @@ from trunkline.frontend.request import (
 )
 from trunkline.frontend.startup import Frontend, start_frontend
 from trunkline.messages import Event, ListPins, Pins, Stop, Unpin
-from trunkline.records import CacheUsage, Score, Speculation
+from trunkline.records import CacheUsage, Score, SpeculationCounts
 from trunkline.text.reply import as_message
 
 _Path: TypeAlias = str | os.PathLike[str]
@@ -59,7 +59,7 @@ class Reply(Completion):
     prompt_token_ids: list[int]
     prompt_logprobs: list[Score] | None  # for each prompt token but the first, if asked for
     cache: CacheUsage
-    speculation: Speculation = field(default_factory=Speculation)
+    speculation: SpeculationCounts = field(default_factory=SpeculationCounts)
     miss: dict[str, Any] | None = None  # why the prompt did not simply extend what was cached
 
     @property
@@ -214,7 +214,7 @@ class LLM:
         jobs = list(self._frontend.prepare_each(requests))
         return [_make_reply(generation) for generation in self._run(jobs)]
 
-    def _run(self, jobs: list[Job]) -> list[Generation]:
+    def _run(self, jobs: list[PreparedRequest]) -> list[Generation]:
         router = self._frontend.router
         ended: queue.SimpleQueue[Generation] = queue.SimpleQueue()
 

@@ -16,7 +16,7 @@ from trunkline.records import (
     PinRequest,
     Sampling,
     Score,
-    Speculation,
+    SpeculationCounts,
     Tokens,
 )
 
@@ -48,7 +48,7 @@ class Submit:
 
 
 @dataclass(frozen=True, slots=True)
-class Reading:
+class ReadAheadRequest:
     """Compute how a chat's next turn will begin, if and when there is room. It is not answered."""
 
     prompt: Tokens  # checked as a `Submit`'s is
@@ -108,16 +108,16 @@ class Explain:
 
 
 @dataclass(frozen=True, slots=True)
-class Survey:
-    """Draw a tenant's part of the tree. Answered by `Surveyed`, some steps later if the tree is large."""
+class TakeSnapshot:
+    """Answered by `SnapshotTaken`, some steps later if the tenant's part of the tree is large."""
 
     request_id: int
     tenant: str
 
 
 @dataclass(frozen=True, slots=True)
-class Peek:
-    """Answered by `Peeked`: the prefix that a survey showed with this digest, if it is still cached."""
+class LookUpPrefix:
+    """Answered by `PrefixFound`: the prefix that a survey showed with this digest, if it is still cached."""
 
     request_id: int
     tenant: str
@@ -139,7 +139,17 @@ class Stop:
 
 
 Command: TypeAlias = (
-    Submit | Reading | Abort | Flush | Unpin | ListPins | Explain | Survey | Peek | CatchUp | Stop
+    Submit
+    | ReadAheadRequest
+    | Abort
+    | Flush
+    | Unpin
+    | ListPins
+    | Explain
+    | TakeSnapshot
+    | LookUpPrefix
+    | CatchUp
+    | Stop
 )
 
 
@@ -247,7 +257,7 @@ class Explained:
     miss: Miss | None
 
 
-class Block(NamedTuple):
+class SnapshotBlock(NamedTuple):
     """A run of tokens in the tree that has no fork and looks the same throughout."""
 
     id: int  # the digest of the prefix that ends with its first token, so it lasts while the block grows
@@ -266,21 +276,21 @@ class Block(NamedTuple):
     before: Tokens  # what leads up to it, since its first character may begin there
 
 
-class Outline(NamedTuple):
-    blocks: list[Block]  # only some of a large tree's; parents come before their children
+class TreeSnapshot(NamedTuple):
+    blocks: list[SnapshotBlock]  # only some of a large tree's; parents come before their children
     tokens: int
     device_tokens: int  # with the slots of checkpoints
     host_tokens: int
 
 
 @dataclass(frozen=True, slots=True)
-class Surveyed:
+class SnapshotTaken:
     request_id: int
-    outline: Outline
+    outline: TreeSnapshot
 
 
 @dataclass(frozen=True, slots=True)
-class Peeked:
+class PrefixFound:
     request_id: int
     prefix: tuple[Namespace, Tokens] | None
     block: int | None = None  # the id of the one that has its last token, if the latest survey has it
@@ -294,7 +304,7 @@ class CaughtUp:
     exchanged: bool  # false if there is no store, or it is away
 
 
-Answer: TypeAlias = Done | Pins | Explained | Surveyed | Peeked | CaughtUp
+Answer: TypeAlias = Done | Pins | Explained | SnapshotTaken | PrefixFound | CaughtUp
 Event: TypeAlias = Progress | Prefilled | Generated | Failed | Flushed | Answer
 
 
@@ -304,7 +314,7 @@ class Stats:
 
     prefill_tokens: int = 0  # since start-up: prompt tokens that went through the model
     preemptions: int = 0  # since start-up
-    speculation: Speculation = field(default_factory=Speculation)  # since start-up
+    speculation: SpeculationCounts = field(default_factory=SpeculationCounts)  # since start-up
     running: int = 0
     waiting: int = 0
     readings: int = 0  # begun or not. They are no requests, and count as neither of the above.
@@ -314,7 +324,7 @@ class Stats:
     pinned_tokens: int = 0
 
 
-class Drawn(NamedTuple):
+class PlainTokens(NamedTuple):
     """In columns, a step's `Generated` that each have one token and nothing else: far cheaper to send."""
 
     request_ids: list[int]
@@ -324,14 +334,14 @@ class Drawn(NamedTuple):
 
 @dataclass(frozen=True)
 class Report:
-    packed: Sequence[Event | Drawn]
+    packed: Sequence[Event | PlainTokens]
     stats: Stats
 
     @cached_property
     def events(self) -> list[Event]:
         events: list[Event] = []
         for event in self.packed:
-            if isinstance(event, Drawn):
+            if isinstance(event, PlainTokens):
                 rows = zip(*event, strict=True)
                 events += [Generated(request, choice, [token], None, None) for request, choice, token in rows]
             else:

@@ -12,12 +12,12 @@ MAX_DRAFTED = 512  # in one step, for all sequences together
 MAX_SNAPSHOTS = 8  # checkpoints that one step takes in the middle of its spans
 
 
-def awaited_token(draw_index: int) -> int:
+def awaited_token(sample_index: int) -> int:
     """Stands for the token that the previous step draws, in a step planned before that is known.
 
     The mapping is its own inverse.
     """
-    return -1 - draw_index
+    return -1 - sample_index
 
 
 class StepBudget(NamedTuple):
@@ -27,7 +27,7 @@ class StepBudget(NamedTuple):
     shared: int  # when some request is waiting for this step's token
 
 
-class SpareNeeds(NamedTuple):
+class DraftNeeds(NamedTuple):
     """What each decoding sequence should be given for its draft."""
 
     depth: int
@@ -36,7 +36,7 @@ class SpareNeeds(NamedTuple):
 
 
 @dataclass(slots=True)
-class SpareRoom:
+class DraftSlots:
     """Leave to guess what follows a one-token span, and to verify the guess in the same step."""
 
     slots: list[int]  # private, and the runner's to write
@@ -63,7 +63,7 @@ class StateUse:
 
 
 @dataclass(slots=True)
-class Draw:
+class SampleRequest:
     """Choose one token from the logits at a span's last position."""
 
     sampling: Sampling
@@ -104,11 +104,11 @@ class Span:
     start: int
     tokens: Tokens  # the last may be an `awaited_token`
     write_from: int  # earlier positions have their rows already, and are replayed read-only
-    draws: list[Draw] = field(default_factory=list)
+    samples: list[SampleRequest] = field(default_factory=list)
     score_targets: Tokens | None = None  # score these tokens as what follows the span's leading positions
     score_top: int = 0
     context: Tokens | None = None  # the sequence's tokens, at least to the span's end; valid during launch
-    room: SpareRoom | None = None
+    draft_slots: DraftSlots | None = None
     state: StateUse | None = None  # with this, a span may have no tokens and only take a checkpoint
     long_rope: bool = False  # see `Namespace.long_rope`
 
@@ -130,7 +130,7 @@ class StepResult:
     """Draws are numbered through the step's spans in order."""
 
     tokens: list[int]  # for each draw; NOT_FINITE if its logits held NaN or infinity
-    draw_scores: dict[int, Score] = field(default_factory=dict)  # by draw, where asked for
+    sample_scores: dict[int, Score] = field(default_factory=dict)  # by draw, where asked for
     span_scores: dict[int, list[Score]] = field(default_factory=dict)  # by span, where asked for
     accepted: dict[int, list[Accepted]] = field(default_factory=dict)  # by span, where a draft was verified
 

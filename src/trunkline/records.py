@@ -151,7 +151,7 @@ class CacheUsage:
 
 
 @dataclass(frozen=True, slots=True)
-class Speculation:
+class SpeculationCounts:
     """The steps that verified a draft, and the tokens that they produced."""
 
     steps: int = 0
@@ -162,8 +162,8 @@ class Speculation:
         """Tokens for each verifying step, the free one included."""
         return self.tokens / self.steps if self.steps else None
 
-    def __add__(self, other: "Speculation") -> "Speculation":
-        return Speculation(self.steps + other.steps, self.tokens + other.tokens)
+    def __add__(self, other: "SpeculationCounts") -> "SpeculationCounts":
+        return SpeculationCounts(self.steps + other.steps, self.tokens + other.tokens)
 
 
 @dataclass(frozen=True, slots=True)

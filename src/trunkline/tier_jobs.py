@@ -42,7 +42,9 @@ class Claim:
 
     waiting: bool = False  # another engine is at it: ask again
     end: int = 0  # or others may wait for us, up to this position
-    wishes: list[int] = field(default_factory=list)  # where they would like checkpoints; replaced at any time
+    wanted_checkpoints: list[int] = field(
+        default_factory=list
+    )  # where they would like checkpoints; replaced at any time
     closed: bool = False  # set by the scheduler: nothing more will be saved for it
 
 

@@ -7,7 +7,7 @@ from collections import deque
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import takewhile
 
-from trunkline.bench.client import Reply
+from trunkline.bench.client import TimedReply
 
 VOCAB_SIZE = 1000
 
@@ -100,4 +100,6 @@ class ScriptedServer:
         sent_at = time.perf_counter()
         first_at = sent_at + next(self.first_token_seconds)
         last_at = first_at + (max_tokens - 1) * self.token_seconds
-        return Reply(sent_at, first_at, last_at, prompt.length, max_tokens, 0, None, "", [1] * max_tokens)
+        return TimedReply(
+            sent_at, first_at, last_at, prompt.length, max_tokens, 0, None, "", [1] * max_tokens
+        )

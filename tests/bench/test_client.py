@@ -5,14 +5,14 @@ import sys
 import pytest
 
 from trunkline.bench.client import BenchError, Server
-from trunkline.bench.prompts import Prompt
+from trunkline.bench.prompts import TokenPrompt
 
 
 @pytest.mark.parametrize("spelling", ["http://{}", "{}", "http://{}/v1/"])
 def test_a_url_may_be_spelled_as_people_do(start_mock, spelling):
     with Server(spelling.format(start_mock().url.removeprefix("http://"))) as server:
         assert server.model == "mock"
-        assert server.complete(Prompt.of([5, 6]), 2).token_ids == [11, 12]
+        assert server.complete(TokenPrompt.of([5, 6]), 2).token_ids == [11, 12]
 
 
 def test_a_dead_url_is_named():
@@ -49,7 +49,7 @@ def test_a_reply_that_would_spoil_the_figures_is_an_error(start_mock, edit, mess
     mock = start_mock()
     mock.edit_chunks = edit
     with Server(mock.url) as server, pytest.raises(BenchError, match=message):
-        server.complete(Prompt.of([5, 6]), 3)
+        server.complete(TokenPrompt.of([5, 6]), 3)
 
 
 @pytest.mark.parametrize(

@@ -2,11 +2,11 @@ import json
 import subprocess
 import sys
 
-from trunkline.bench import peaks
+from benchmarks import peaks
 
 # In a process of its own, since the rig changes how Python collects garbage.
 _SMALL_RUN = """
-from trunkline.bench.growth import __main__ as growth
+from benchmarks.growth import __main__ as growth
 
 sizes = {"Prompt": 2000, "Nodes,": 2000, "Remembered": 50, "Waiting": 5, "Decoding": 3, "Segments": 80}
 growth.CASES = [case._replace(sizes=(sizes[case.name.split()[0]],) * 2) for case in growth.CASES]

@@ -4,7 +4,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from trunkline.bench import plot
+from benchmarks import plot
 
 
 def run(*arguments):

@@ -6,8 +6,8 @@ import pytest
 
 from tests.cache import workloads
 from tests.cache.workloads import Writer, hit_rate, multiturn, open_cache, play
-from trunkline.cache.adaptive import Adaptive
-from trunkline.cache.eviction import Lru
+from trunkline.cache.eviction.adaptive import Adaptive
+from trunkline.cache.eviction.interface import Lru
 from trunkline.records import Namespace
 
 TURN = 64

@@ -9,8 +9,8 @@ import pytest
 from tests.cache.workloads import Writer, chats, open_cache, play
 from tests.simulation.world import World
 from trunkline.cache import recent
-from trunkline.cache.adaptive import Adaptive
-from trunkline.cache.eviction import Lru
+from trunkline.cache.eviction.adaptive import Adaptive
+from trunkline.cache.eviction.interface import Lru
 from trunkline.cache.tree import Node
 from trunkline.records import Namespace, Sampling
 
@@ -54,7 +54,7 @@ def test_a_flush_during_a_request_leaves_no_history():
     world.step(3)
     assert policy.history.recent.tokens
     world.flush()
-    world.settle()
+    world.run_until_idle()
     assert (policy.history.recent.tokens, policy.history.recent.tree.roots) == (0, {})
 
 
@@ -73,7 +73,7 @@ def test_forks_and_resumed_sequences_are_not_taken_for_reuse():
     world = World(device=60, policy=lambda: policy)
     for first in range(3):
         world.submit([first] * 10, sampling=Sampling(25, temperature=1, seed=first), choices=3)
-    world.settle()
+    world.run_until_idle()
     assert world.stats.preemptions
     assert policy.lifetimes.now == 3
     assert {node.stretch.uses for node in nodes_of(policy.history.recent.tree)} == {1}

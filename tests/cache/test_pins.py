@@ -50,7 +50,7 @@ def test_requests_that_fit_one_at_a_time_queue_instead_of_taking_a_pins_room():
     world.ask(DOCUMENT[:50], pins=(PinRequest(50),))
     for mark in range(6):
         world.submit([mark] * 15, 35)
-    world.settle()
+    world.run_until_idle()
     assert world.stats.preemptions
     assert world.ask(DOCUMENT).cache.device == 50
 
@@ -82,7 +82,7 @@ def test_a_named_pin_is_all_or_nothing_and_its_replacement_may_use_its_room():
     world.submit([8] * 45, 0, pins=(PinRequest(45, None, "manual"),))
     world.step()
     assert [list(pin.tokens) for pin in world.cache.pins.named("")] == [DOCUMENT[:40]]
-    world.settle()
+    world.run_until_idle()
     assert [list(pin.tokens) for pin in world.cache.pins.named("")] == [[8] * 45]
     assert world.stats.pinned_tokens == 45
 

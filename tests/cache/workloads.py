@@ -7,7 +7,7 @@ from itertools import accumulate
 from random import Random
 
 from trunkline.cache.prefix_cache import PrefixCache
-from trunkline.cache.tree import Bill
+from trunkline.cache.tree import ReuseRecord
 from trunkline.records import Namespace
 
 BARRIER = None  # between prompts: everything in flight ends first
@@ -116,11 +116,11 @@ def play(cache, prompts, in_flight=1, tenant="", **options):
         while len(paths) > (in_flight - 1 if prompt else 0):
             cache.release(paths.popleft())
         if prompt:
-            bill = Bill()
-            paths.append(cache.acquire(Namespace(tenant, ""), prompt, bill, **options))
+            reuse = ReuseRecord()
+            paths.append(cache.acquire(Namespace(tenant, ""), prompt, reuse, **options))
             paths[-1].advance(len(prompt))
             cache.placement.copies.clear()
-            counts.append((bill.device + bill.host, len(prompt)))
+            counts.append((reuse.device + reuse.host, len(prompt)))
     return counts
 
 

@@ -10,7 +10,7 @@ from typer.main import get_command
 from tests.server.support import Server, cached, fresh_tokens, read_events, save_tiny_chat_model, wait_until
 from tests.tiny import save_tiny_llama
 from trunkline.cli import app
-from trunkline.server.listening import reserve_port
+from trunkline.server.http.listening import reserve_port
 from trunkline.settings import Settings
 
 ENDLESS = {"prompt": [5], "max_tokens": 2000, "ignore_eos": True, "n": 16, "stream": True}

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from tests.tiny import VOCAB_SIZE
 from trunkline.engine.assembly import assemble
 from trunkline.messages import Abort, Failed, Flush, Generated, Prefilled, Submit
-from trunkline.records import Namespace, Sampling, Speculation
+from trunkline.records import Namespace, Sampling, SpeculationCounts
 from trunkline.settings import Settings
 
 
@@ -37,7 +37,7 @@ class Reply:
     scores: list
     cache: object = None
     prompt_scores: list | None = None
-    speculation: Speculation = field(default_factory=Speculation)
+    speculation: SpeculationCounts = field(default_factory=SpeculationCounts)
     failure: str | None = None
     finish_reasons: list = field(default_factory=list)
 
@@ -128,7 +128,9 @@ class Rig:
                 reply.cache, reply.prompt_scores = event.cache, event.prompt_scores
             elif isinstance(event, Generated):
                 reply.outputs[event.choice] += event.tokens
-                reply.speculation += Speculation(1, len(event.tokens)) if event.verified else Speculation()
+                reply.speculation += (
+                    SpeculationCounts(1, len(event.tokens)) if event.verified else SpeculationCounts()
+                )
                 reply.scores[event.choice] += event.scores or []
                 reply.finish_reasons += [event.finish_reason] if event.finish_reason else []
             elif isinstance(event, Failed):

@@ -1,7 +1,7 @@
 import gc
 import weakref
 
-from trunkline.engine.collector import Collector
+from trunkline.engine.garbage import StepGarbageCollector
 
 
 class Loop:
@@ -12,7 +12,7 @@ class Loop:
 def test_collections_never_walk_all_that_is_kept_and_still_find_new_garbage():
     threshold, kept = gc.get_threshold(), []
     try:
-        collector = Collector()
+        collector = StepGarbageCollector()
         for _ in range(640):
             kept.append([[] for _ in range(300)])
             collector.collect()

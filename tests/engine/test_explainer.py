@@ -5,8 +5,8 @@ import pytest
 
 from tests.simulation.world import World
 from trunkline.cache import recent
-from trunkline.cache.explanation import Trail
-from trunkline.cache.policies import POLICIES
+from trunkline.cache.eviction.policies import POLICIES
+from trunkline.cache.miss_diagnosis import ComputedHistory
 from trunkline.messages import Explain, Prefilled, Submit
 from trunkline.records import CacheUsage, Namespace, PinRequest, Sampling
 
@@ -84,7 +84,7 @@ def test_a_few_evicted_tokens_do_not_hide_that_a_prompt_is_different():
 def test_requests_that_arrive_together_part_from_the_one_that_computes():
     world, document = Explaining(), run(100, 200)
     calls = [world.submit([*document, *run(400, 40)]), world.submit([*document, 2, 2])]
-    world.settle()
+    world.run_until_idle()
     payer, sharer = sorted(calls, key=lambda call: call.cache.cached_tokens)
     assert sharer.cache.in_flight == 200
     assert world.miss(payer) == ("new", 0)
@@ -95,11 +95,11 @@ def test_a_prompt_that_was_never_computed_or_never_kept_leaves_no_trail():
     world = Explaining()
     world.hang_up(world.submit(run(100, 50)))
     assert world.miss(world.ask(run(100, 50), 5, use_cache=False)) is None
-    assert world.engine.scheduler.misses.trail.tokens == 0
+    assert world.engine.scheduler.misses.history.tokens == 0
     running = world.submit(run(100, 50), 20)
     world.step(5)
     world.flush()
-    world.settle()
+    world.run_until_idle()
     assert len(running.outputs[0]) == 20
     assert world.miss(world.ask(run(100, 50))) == ("new", 0)
 
@@ -115,7 +115,7 @@ def test_another_tenant_learns_nothing_from_any_tier(tier):
     world = Explaining(device=200, host=200 * (tier == "host"), storage=tier == "disk", budget=(8, 8))
     secret = run(100, 60)
     world.submit(secret, tenant="ann")
-    world.step(2) if tier == "in_flight" else world.settle()
+    world.step(2) if tier == "in_flight" else world.run_until_idle()
     if tier in ("host", "disk", "evicted"):
         world.ask(run(300, 200), tenant="ann")
     own, other = (world.explain([*secret[:40], 1, 1], tenant) for tenant in ("ann", "bob"))
@@ -152,11 +152,11 @@ def test_explaining_foretells_a_request_and_changes_nothing(policy, storage):
 
 def test_the_trail_keeps_the_newest_within_its_bounds(monkeypatch):
     monkeypatch.setattr(recent, "MAX_NODES", 20)
-    random, trail = Random(0), Trail(200)
+    random, history = Random(0), ComputedHistory(200)
     for _ in range(500):
         tokens = array("i", [random.randrange(3) for _ in range(random.choice([3, 3, 60]))])
-        trail.add(Namespace(), tokens)
-        nodes = trail.tree.roots[Namespace()].subtree()[1:]
+        history.add(Namespace(), tokens)
+        nodes = history.tree.roots[Namespace()].subtree()[1:]
         assert len(nodes) <= 20
-        assert sum(node.size for node in nodes) == trail.tokens <= 200
-        assert trail.tree.match(Namespace(), tokens).length == len(tokens)
+        assert sum(node.size for node in nodes) == history.tokens <= 200
+        assert history.tree.match(Namespace(), tokens).length == len(tokens)

@@ -70,7 +70,7 @@ def test_from_disk_after_a_restart(folder, oracle, tmp_path):
 def test_rejected_drafts_leave_no_trace(family, folder, oracle, tmp_path, drafter):
     options = {"speculate": "lookup"}
     if drafter == "tree":
-        head = PlainHead(oracle.model, taps=[1, 2, 4], vocabulary=FEW_TOKENS).save(tmp_path)
+        head = PlainHead(oracle.model, aux_layers=[1, 2, 4], vocabulary=FEW_TOKENS).save(tmp_path)
         options = {"speculate": "eagle3", "draft_model": str(head), "draft_topk": 2}
     options |= {"cache_tokens": 32768, "draft_steps": 4, "disk_cache": tmp_path / "cache"}
     rig = Rig(folder, **options)

@@ -4,7 +4,7 @@ import pytest
 
 from tests.simulation.world import World
 from trunkline.cache import erased
-from trunkline.cache.adaptive import Adaptive
+from trunkline.cache.eviction.adaptive import Adaptive
 from trunkline.messages import Done
 from trunkline.records import Namespace
 
@@ -21,7 +21,7 @@ def world(monkeypatch):
 
 
 def test_the_histories_are_forgotten_at_once_and_freed_in_slices(world):
-    histories = [world.engine.scheduler.misses.trail, *world.cache.histories]
+    histories = [world.engine.scheduler.misses.history, *world.cache.histories]
     before = [history.tokens for history in histories]
     world.flush("large")
     assert [set(history.tree.roots) for history in histories] == [{Namespace("small")}] * 2
@@ -39,7 +39,7 @@ def test_a_small_flush_is_answered_before_another_tenants_large_one(world):
     world.step(3)
     assert world.replies == [Done(108)]
     assert world.engine.busy
-    world.settle()
+    world.run_until_idle()
     assert (world.replies, world.stats.device_tokens) == ([Done(108), Done(109)], 0)
 
 

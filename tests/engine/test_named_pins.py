@@ -18,7 +18,7 @@ def world():
     """The budget has room for the old pin or the new one, not for both."""
     world = World(device=100, pin_tokens=50, storage=True)
     pin(world, OLD)
-    world.settle()
+    world.run_until_idle()
     return world
 
 
@@ -33,7 +33,7 @@ def test_the_answer_waits_for_storage_and_other_requests_do_not(world):
     assert (replacing.cache is not None, replacing.done, world.replies) == (True, False, [])
     assert world.pins() == {"manual": OLD}
     world.storage.holds_pin_jobs = False
-    world.settle()
+    world.run_until_idle()
     assert (replacing.failure, world.pins(), world.stored_pins()) == (None, {"manual": NEW}, {"manual": NEW})
     assert world.stats.pinned_tokens == len(NEW)
 
@@ -43,7 +43,7 @@ def test_refused_changes_leave_the_old_pin_holding_its_tokens(world):
     calls = [pin(world, NEW), pin(world, OLD[:5], "other")]
     world.unpin("manual")
     world.unpin(None)
-    world.settle()
+    world.run_until_idle()
     assert [call.failure for call in calls] == ["not_stored"] * 2
     assert [(type(reply), reply.cause) for reply in world.replies] == [(Failed, "not_stored")] * 2
     world.ask([0] * 55)
@@ -53,27 +53,27 @@ def test_refused_changes_leave_the_old_pin_holding_its_tokens(world):
 def test_requests_for_one_name_take_turns_and_one_that_hangs_up_meanwhile_is_dropped(world):
     calls = [pin(world, tokens) for tokens in (NEW, [0] * 48, OLD)]
     world.hang_up(calls[2])
-    world.settle()
+    world.run_until_idle()
     assert [call.failure for call in calls] == [None] * 3
     assert world.pins() == world.stored_pins() == {"manual": [0] * 48}
 
 
 def test_a_pin_from_a_flag_hides_the_stored_one_of_its_name_for_this_run_only(world):
     pin(world, NEW, ttl=5, stored=False)
-    world.settle()
+    world.run_until_idle()
     assert (world.pins(), world.stored_pins()) == ({"manual": NEW}, {"manual": OLD})
     world.now += 6
-    world.settle()
+    world.run_until_idle()
     assert world.stored_pins() == {"manual": OLD}
 
 
 def test_pins_return_once_storage_can_be_read(world):
     world = World(pin_tokens=50, storage=world.storage, storage_fault="unreadable")
     world.unpin("manual")
-    world.settle()
+    world.run_until_idle()
     assert (world.pins(), type(world.replies[0])) == ({}, Failed)
     world.storage.fault = None
-    world.settle()
+    world.run_until_idle()
     assert (world.pins(), world.stats.pinned_tokens) == ({"manual": OLD}, len(OLD))
 
 
@@ -83,7 +83,7 @@ def test_a_flush_erases_what_an_unpin_before_it_frees(world):
     world.flush()
     world.step(5)
     world.storage.holds_pin_jobs = False
-    world.settle()
+    world.run_until_idle()
     assert [type(reply) for reply in world.replies] == [Pins, Done]
     assert (world.stats.device_tokens, world.storage.rows) == (0, {})
 
@@ -91,10 +91,10 @@ def test_a_flush_erases_what_an_unpin_before_it_frees(world):
 def test_a_flush_erases_a_pin_that_has_just_lapsed():
     world = World(pin_tokens=50, storage=True)
     pin(world, OLD, ttl=5)
-    world.settle()
+    world.run_until_idle()
     world.now += 6
     world.flush()
-    world.settle()
+    world.run_until_idle()
     assert (world.stored_pins(), world.storage.rows) == ({}, {})
 
 
@@ -105,5 +105,5 @@ def test_the_state_of_a_pin_that_is_computed_during_a_flush_is_saved():
     assert call.progress
     assert not call.cache
     world.flush()
-    world.settle()
+    world.run_until_idle()
     assert len(world.storage.rows) == len(OLD)

@@ -6,7 +6,7 @@ from openai.types.responses import ResponseErrorEvent
 from starlette.requests import Request
 
 from trunkline.errors import EngineError
-from trunkline.fleet.call import Call
+from trunkline.fleet.call import RoutedRequest
 
 STREAM = b'data: {"sequence_number":9}\n\ndata: {"sequence_number":10}\n\n: keep-alive\n\n'
 
@@ -25,7 +25,7 @@ def test_a_broken_stream_of_responses_ends_with_the_next_numbered_event(piece_by
         raise ConnectionError
 
     async def relay():
-        call = Call(Request({"type": "http", "path": "/v1/responses"}), send, None)
+        call = RoutedRequest(Request({"type": "http", "path": "/v1/responses"}), send, None)
         response = SimpleNamespace(
             content_type="text/event-stream", status=200, content=SimpleNamespace(iter_any=pieces)
         )

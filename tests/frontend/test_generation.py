@@ -6,7 +6,7 @@ from tests.text.vocabulary import EOS, save_sentencepiece_tokenizer
 from trunkline.frontend.generation import Choice
 from trunkline.frontend.prepare import Preparer
 from trunkline.messages import Generated
-from trunkline.server.openai import read_chat, read_completion
+from trunkline.server.openai.routes import read_chat, read_completion
 from trunkline.text.reply import merge
 from trunkline.text.template import load_template
 from trunkline.text.tokenizer import load_tokenizer

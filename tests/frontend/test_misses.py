@@ -4,7 +4,7 @@ import pytest
 
 from tests.text.vocabulary import save_byte_tokenizer
 from trunkline.frontend.misses import describe_miss
-from trunkline.frontend.prepare import Job
+from trunkline.frontend.prepare import PreparedRequest
 from trunkline.frontend.request import Options, Request
 from trunkline.messages import EXCERPT_TOKENS, Miss, Submit
 from trunkline.records import Sampling, common_length
@@ -21,9 +21,9 @@ def tokenizer(tmp_path_factory):
 def detail(tokenizer, now, before, reason="diverged"):
     known = common_length(now, before)
     miss = Miss(reason, known * (reason == "diverged"), known, before[known : known + EXCERPT_TOKENS])
-    return describe_miss(miss, Job(Request(now, Options(), ""), Submit(0, now, Sampling(1))), tokenizer)[
-        "detail"
-    ]
+    return describe_miss(
+        miss, PreparedRequest(Request(now, Options(), ""), Submit(0, now, Sampling(1))), tokenizer
+    )["detail"]
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_no_quote_begins_or_ends_inside_a_character(tokenizer, character):
         texts = [f"{character * 30}{'x' * shift}{digit}{'x' * shift}{character * 30}" for digit in "12"]
         now, before = (tokenizer.encode(text, add_special_tokens=False) for text in texts)
         known = common_length(now, before)
-        job = Job(Request(now, Options(), ""), Submit(0, now, Sampling(1)))
+        job = PreparedRequest(Request(now, Options(), ""), Submit(0, now, Sampling(1)))
         miss = Miss("evicted", shift, known, before[known : known + EXCERPT_TOKENS])
         quotes = describe_miss(miss, job, tokenizer)["detail"].split("'")[1::2]
         assert len(quotes) == 3

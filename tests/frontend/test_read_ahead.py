@@ -9,11 +9,11 @@ from tests.server.support import wait_until
 from tests.text.families import TEMPLATES, THINKING
 from tests.text.vocabulary import EOS, TEMPLATE, save_byte_tokenizer
 from trunkline.frontend import read_ahead
+from trunkline.frontend.dispatcher import EventDispatcher
 from trunkline.frontend.prepare import Preparer
 from trunkline.frontend.read_ahead import ReadAhead
-from trunkline.frontend.router import Router
-from trunkline.messages import MAX_READINGS, EngineInfo, Flushed, Generated, Reading, Report, Stats
-from trunkline.server.openai import read_chat
+from trunkline.messages import MAX_READINGS, EngineInfo, Flushed, Generated, ReadAheadRequest, Report, Stats
+from trunkline.server.openai.routes import read_chat
 from trunkline.text.template import ChatTemplate, load_template
 from trunkline.text.tokenizer import load_tokenizer
 
@@ -43,7 +43,7 @@ class Rig:
         self.tokenizer = load_tokenizer(folder, required=True)
         self.preparer = Preparer(self.tokenizer, load_template(folder, None), info)
         self.commands = queue.SimpleQueue()
-        self.router = Router(self.commands.put, self.tokenizer)
+        self.router = EventDispatcher(self.commands.put, self.tokenizer)
         self.read_ahead = ReadAhead(self.preparer, self.router)
 
     def generate(self, text, reason="stop", tenant="ann", **body):
@@ -66,7 +66,7 @@ class Rig:
     def readings(self):
         wait_until(lambda: not self.read_ahead._working)
         commands = [self.commands.get() for _ in range(self.commands.qsize())]
-        return [command for command in commands if isinstance(command, Reading)]
+        return [command for command in commands if isinstance(command, ReadAheadRequest)]
 
     def text_of(self, readings):
         (reading,) = readings

@@ -23,12 +23,12 @@ from triton.runtime import interpreter
 from trunkline.kernels.cuda import dense, tuning
 from trunkline.kernels.cuda.backend import CudaKernels
 from trunkline.kernels.cuda.tuning import Card
-from trunkline.models.config import read_config
-from trunkline.models.families import FAMILIES
-from trunkline.models.layers import Loader
+from trunkline.models.families.table import FAMILIES
+from trunkline.models.layers.dense import LayerLoader
 from trunkline.models.weights import SafetensorsWeights
-from trunkline.plan import Draw, Span
+from trunkline.plan import SampleRequest, Span
 from trunkline.records import Sampling
+from trunkline.sources.config import read_config
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 HAS_CARD = torch.cuda.is_available() and not INTERPRETED
@@ -151,12 +151,12 @@ def round_llama(model):
 
 def load_model(folder, kernels):
     config = read_config(folder, list(FAMILIES))
-    return FAMILIES[config.family](Loader(config, SafetensorsWeights(folder), kernels))
+    return FAMILIES[config.family](LayerLoader(config, SafetensorsWeights(folder), kernels))
 
 
-def span(tokens, slots, start=0, draws=()):
+def span(tokens, slots, start=0, samples=()):
     """Runs tokens[start:]."""
-    return Span(np.array(slots, np.int32), start, array("i", tokens[start:]), start, list(draws))
+    return Span(np.array(slots, np.int32), start, array("i", tokens[start:]), start, list(samples))
 
 
 def varied_steps(count):
@@ -171,9 +171,11 @@ def varied_steps(count):
         spans = []
         for _ in range(rng.choice([1, 1, 2, 3, 17])):
             start, rows = rng.choice([0, 1, 16, 777, 4099]), rng.choice([1, 1, 1, 2, 16, 33, 1025])
-            samples = rng.choices(samplings, k=rng.choice([0, 1, 1, 2]))
-            draws = [Draw(how, 0.5, array("i", [1, 2]) if how.penalized else None, 1) for how in samples]
-            spans.append(span([1] * (start + rows), np.arange(start + rows) % 64, start, draws))
+            chosen = rng.choices(samplings, k=rng.choice([0, 1, 1, 2]))
+            samples = [
+                SampleRequest(how, 0.5, array("i", [1, 2]) if how.penalized else None, 1) for how in chosen
+            ]
+            spans.append(span([1] * (start + rows), np.arange(start + rows) % 64, start, samples))
             if rng.random() < 0.2:
                 spans[-1].score_targets = spans[-1].tokens[:70]
         yield spans

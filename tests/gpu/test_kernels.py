@@ -6,8 +6,9 @@ import torch
 
 from tests.gpu.rig import DEVICE, DTYPES, HAS_CARD, assert_near, cuda_kernels, needs_card, needs_triton, noise
 from trunkline.kernels.cuda import dense
-from trunkline.kernels.interface import Filters, HeadNorms, Heads, Read
+from trunkline.kernels.interface import Filters, HeadNorms, Read
 from trunkline.kernels.reference import ReferenceKernels
+from trunkline.sources.config import Heads
 
 pytestmark = needs_triton
 
@@ -178,9 +179,9 @@ def attend_densely(queries, keys, values, scale):
 def test_rows_move_between_layouts(kernels):
     pool, slots = noise(kernels, 40, 11, 10), torch.tensor([7, 0, 10], dtype=torch.int32, device=DEVICE)
     rows, target = torch.zeros_like(noise(kernels, 3, 40, 10)), torch.zeros_like(pool)
-    kernels.gather_rows(pool, slots, rows)
+    kernels.gather_slots(pool, slots, rows)
     assert torch.equal(rows, pool[:, slots].transpose(0, 1))
-    kernels.scatter_rows(target, slots, rows)
+    kernels.scatter_slots(target, slots, rows)
     assert torch.equal(target[:, slots], pool[:, slots])
     assert target.count_nonzero() == rows.count_nonzero()
 
@@ -195,7 +196,7 @@ def test_offsets_pass_two_to_the_31():
     rows = noise(kernels, 40, 2, 128)
     queries = kernels.rotate_and_store(qkv, rotation, kernels.upload(slots), pool, pool)
     assert pool[:, -40:].count_nonzero() > 10000
-    kernels.scatter_rows(pool, kernels.upload(slots), rows)
+    kernels.scatter_slots(pool, kernels.upload(slots), rows)
     assert torch.equal(pool[:, -40:], rows.transpose(0, 1))
     reads = [Read(0, 40, slots, causal=True)]
     expected = reference.attend(queries, pool, pool, reference.plan_attention(reads, 40, heads))

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.gpu.rig import DEVICE, DTYPES, HAS_CARD, assert_near, cuda_kernels, needs_triton, noise
-from trunkline.kernels.interface import NOWHERE, Carry, DeltaWeights
+from trunkline.kernels.interface import NOWHERE, DeltaWeights, StateUpdate
 from trunkline.kernels.reference import ReferenceKernels
 
 pytestmark = needs_triton
@@ -33,11 +33,11 @@ def kernels(request):
 
 def carries_of(step):
     """Row 0 lies in no carry. Returns the number of rows too."""
-    carries, row = [], 1
+    updates, row = [], 1
     for fields in step:
-        carries.append(Carry(row, *fields))
+        updates.append(StateUpdate(row, *fields))
         row += fields[0]
-    return carries, row
+    return updates, row
 
 
 def two_pools(*shape):
@@ -50,26 +50,26 @@ def two_pools(*shape):
 @pytest.mark.parametrize("step", STEPS)
 @pytest.mark.parametrize(("taps", "channels", "gated"), [(4, 140, False), (3, 24, True), (2, 8, False)])
 def test_convolution(kernels, step, taps, channels, gated):
-    carries, rows = carries_of(STEPS[step])
+    updates, rows = carries_of(STEPS[step])
     x, weight = noise(kernels, rows, channels * (1 + 2 * gated)), torch.randn(taps, channels, device=DEVICE)
     pool, expected_pool = two_pools(taps - 1, channels)
-    expected = REFERENCE.convolve(x, weight, expected_pool[:, 1], carries, gated)
+    expected = REFERENCE.convolve(x, weight, expected_pool[:, 1], updates, gated)
     assert_near(
-        kernels.convolve(x, weight, pool[:, 1], kernels.plan_carries(carries), gated)[1:], expected[1:]
+        kernels.convolve(x, weight, pool[:, 1], kernels.plan_state_updates(updates), gated)[1:], expected[1:]
     )
     assert_near(pool, expected_pool)
 
 
 def check_delta_rule(kernels, step, key_heads, shape, adjust=lambda qkv, gates: None):
-    (carries, rows), (heads, key_dim, value_dim) = carries_of(step), shape
+    (updates, rows), (heads, key_dim, value_dim) = carries_of(step), shape
     qkv = noise(kernels, rows, 2 * key_heads * key_dim + heads * value_dim)
     gates, z = noise(kernels, rows, 2 * heads), noise(kernels, rows, heads * value_dim)
     adjust(qkv, gates)
     rate, bias = torch.logspace(-2, 0.5, heads, device=DEVICE), torch.randn(heads, device=DEVICE)
     weights = DeltaWeights(rate, bias, torch.rand(value_dim, device=DEVICE), 1e-3)
     pool, expected_pool = two_pools(*shape)
-    expected = REFERENCE.delta_rule(qkv, gates, z, weights, expected_pool[:, 1], carries)
-    found = kernels.delta_rule(qkv, gates, z, weights, pool[:, 1], kernels.plan_carries(carries))
+    expected = REFERENCE.delta_rule(qkv, gates, z, weights, expected_pool[:, 1], updates)
+    found = kernels.delta_rule(qkv, gates, z, weights, pool[:, 1], kernels.plan_state_updates(updates))
     # On a card, 16-bit models multiply in TF32. The interpreter always does so in float32.
     tolerance = 2e-2 if HAS_CARD and kernels.dtype.itemsize == 2 else 1e-4
     torch.testing.assert_close(pool, expected_pool, atol=tolerance, rtol=tolerance, equal_nan=True)

@@ -19,7 +19,7 @@ from tests.gpu.rig import (
     widen_interpreted_tiles,
 )
 from tests.tiny import VOCAB_SIZE, Oracle, save_tiny_llama
-from trunkline.plan import Draw, awaited_token
+from trunkline.plan import SampleRequest, awaited_token
 from trunkline.records import Sampling
 from trunkline.runner.cuda.graphs import FixedBatches
 from trunkline.runner.cuda.runner import CudaRunner
@@ -27,7 +27,7 @@ from trunkline.runner.layout import lay_out
 from trunkline.runner.runner import Runner
 
 pytestmark = needs_triton
-GREEDY = Draw(Sampling(1, temperature=0, logprobs=2), 0.0)
+GREEDY = SampleRequest(Sampling(1, temperature=0, logprobs=2), 0.0)
 SLOTS = 40_000 if HAS_CARD else 400
 
 
@@ -87,7 +87,7 @@ def test_questions_on_a_shared_document(runner, folder):
     for index, (tokens, _) in enumerate(questions):
         best = Oracle(folder).logprobs(tokens)[-1].max(dim=0)
         assert result.tokens[index] == best.indices
-        assert result.draw_scores[index].logprob == pytest.approx(best.values.item(), abs=1e-3)
+        assert result.sample_scores[index].logprob == pytest.approx(best.values.item(), abs=1e-3)
 
 
 def test_a_padded_batch_gives_the_same_rows(runner):
@@ -126,7 +126,7 @@ def test_steps_launched_ahead_await_their_tokens(runner, folder, requests):
     results, oracle = list(map(result_of, steps)), Oracle(folder)
     for at, (tokens, _) in enumerate(questions):
         expected = oracle.scores(tokens, [result.tokens[at] for result in results])
-        assert [result.draw_scores[at].logprob for result in results] == pytest.approx(expected, abs=1e-3)
+        assert [result.sample_scores[at].logprob for result in results] == pytest.approx(expected, abs=1e-3)
 
 
 @needs_card
@@ -152,6 +152,6 @@ def test_no_step_compiles_or_waits_for_the_card(bfloat16_runner, monkeypatch):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert [len(result_of(step).tokens) for step in steps] == [
-        sum(len(one.draws) for one in step.spans) for step in steps
+        sum(len(one.samples) for one in step.spans) for step in steps
     ]
     assert compiled == []

@@ -153,7 +153,7 @@ def test_drafts_are_accepted_and_rejected_without_a_trace(family, speculate, tmp
     folder = save_tiny(family, tmp_path / "model")
     oracle, options = Oracle(folder), {}
     if speculate == "eagle3":  # the biased replies keep to tokens that this head knows
-        head = PlainHead(oracle.model, taps=[1, 2, 4], vocabulary=FEW_TOKENS).save(tmp_path / "head")
+        head = PlainHead(oracle.model, aux_layers=[1, 2, 4], vocabulary=FEW_TOKENS).save(tmp_path / "head")
         options = {"draft_model": str(head), "draft_topk": 2}
     how = {"logit_bias": dict.fromkeys(FEW_TOKENS, 30.0), "temperature": 3.0, "seed": 0}
     if speculate == "draft":  # the model itself, which only the penalty makes wrong

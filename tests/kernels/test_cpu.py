@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from trunkline.kernels.cpu import VARIANTS, CpuKernels
-from trunkline.kernels.interface import Filters, HeadNorms, Heads, Read
+from trunkline.kernels.interface import Filters, HeadNorms, Read
 from trunkline.kernels.reference import ReferenceKernels
+from trunkline.sources.config import Heads
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -284,12 +285,12 @@ def test_sampling_draws_the_references_tokens(variant, vocabulary):
 def test_rows_move_between_layouts(kernels, reference):
     pool, slots = torch.randn(6, 50, 10).to(kernels.dtype), torch.randperm(50)[:37].int()
     ours, theirs = torch.empty(2, 37, 6, 10, dtype=kernels.dtype)
-    kernels.gather_rows(pool, slots, ours)
-    reference.gather_rows(pool, slots, theirs)
+    kernels.gather_slots(pool, slots, ours)
+    reference.gather_slots(pool, slots, theirs)
     assert torch.equal(ours, theirs)
     filled, expected = torch.zeros(2, *pool.shape, dtype=kernels.dtype)
-    kernels.scatter_rows(filled, slots, ours)
-    reference.scatter_rows(expected, slots, ours)
+    kernels.scatter_slots(filled, slots, ours)
+    reference.scatter_slots(expected, slots, ours)
     assert torch.equal(filled, expected)
 
 

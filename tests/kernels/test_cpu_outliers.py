@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from trunkline.kernels.cpu import VARIANTS, CpuKernels
-from trunkline.kernels.interface import Heads, Read
+from trunkline.kernels.interface import Read
 from trunkline.kernels.reference import ReferenceKernels
+from trunkline.sources.config import Heads
 
 REFERENCE = ReferenceKernels(torch.float32)
 SCALES = [8192, 1 / 8192, 3e9]

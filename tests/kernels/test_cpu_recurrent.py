@@ -4,20 +4,20 @@ import pytest
 import torch
 
 from trunkline.kernels.cpu import VARIANTS, CpuKernels
-from trunkline.kernels.interface import NOWHERE, Carry, DeltaWeights
+from trunkline.kernels.interface import NOWHERE, DeltaWeights, StateUpdate
 from trunkline.kernels.reference import ReferenceKernels
 
 REFERENCE = ReferenceKernels(torch.float32)
 SLOTS, UNREAD_SLOTS, ROWS = 10, [0, 4, 5, 6, 9], 90
 CARRIES = [
-    Carry(0, 1, 7, 1, 1),  # decoding, in place
-    Carry(1, 1, 0, 9, 0),  # a first token ignores its source
-    Carry(2, 3, 5, 2, NOWHERE),  # drafts
-    Carry(5, 2, 5, 2, 4),  # a fork of the same source
-    Carry(7, 40, 9, 3, 5),  # a chain that leaves checkpoints and ends where it began
-    Carry(47, 1, 49, 5, 6),
-    Carry(48, 22, 50, 6, 3),
-    Carry(75, 15, 0, NOWHERE, 7),  # after some rows that lie in no carry
+    StateUpdate(0, 1, 7, 1, 1),  # decoding, in place
+    StateUpdate(1, 1, 0, 9, 0),  # a first token ignores its source
+    StateUpdate(2, 3, 5, 2, NOWHERE),  # drafts
+    StateUpdate(5, 2, 5, 2, 4),  # a fork of the same source
+    StateUpdate(7, 40, 9, 3, 5),  # a chain that leaves checkpoints and ends where it began
+    StateUpdate(47, 1, 49, 5, 6),
+    StateUpdate(48, 22, 50, 6, 3),
+    StateUpdate(75, 15, 0, NOWHERE, 7),  # after some rows that lie in no carry
 ]
 CARRIED_ROWS = [*range(70), *range(75, ROWS)]
 
@@ -40,8 +40,8 @@ def assert_matches_reference(kernels, shape, run):
 
 def convolution(taps, channels, gated):
     x, weight = torch.randn(ROWS, channels * (3 if gated else 1)), torch.randn(taps, channels)
-    return (taps - 1, channels), lambda kernels, tails, carries: kernels.convolve(
-        x, weight, tails, kernels.plan_carries(carries), gated
+    return (taps - 1, channels), lambda kernels, tails, updates: kernels.convolve(
+        x, weight, tails, kernels.plan_state_updates(updates), gated
     )
 
 
@@ -52,8 +52,8 @@ def delta_layer(key_heads, key_dim, value_heads, value_dim):
     gates[20], gates[30] = 200, -200
     rates = torch.logspace(-2, 1, value_heads)
     weights = DeltaWeights(rates, torch.randn(value_heads), torch.randn(value_dim), 1e-5)
-    return (value_heads, key_dim, value_dim), lambda kernels, states, carries: kernels.delta_rule(
-        qkv, gates, z, weights, states, kernels.plan_carries(carries)
+    return (value_heads, key_dim, value_dim), lambda kernels, states, updates: kernels.delta_rule(
+        qkv, gates, z, weights, states, kernels.plan_state_updates(updates)
     )
 
 
@@ -72,7 +72,7 @@ def test_delta_rule_carries_its_state(kernels, sizes):
 def test_a_step_for_each_row_gives_exactly_what_one_chunk_does(kernels, layer, sizes):
     shape, run = layer(*sizes)
     states = torch.empty(2, *shape)
-    whole = run(kernels, states, [Carry(0, ROWS, 0, NOWHERE, 0)])
-    stepped = [run(kernels, states, [Carry(row, 1, row, 1, 1)])[row] for row in range(ROWS)]
+    whole = run(kernels, states, [StateUpdate(0, ROWS, 0, NOWHERE, 0)])
+    stepped = [run(kernels, states, [StateUpdate(row, 1, row, 1, 1)])[row] for row in range(ROWS)]
     assert torch.equal(torch.stack(stepped), whole)
     assert torch.equal(states[0], states[1])

@@ -21,12 +21,13 @@ from trunkline.kernels.cuda import attention, elementwise, matmul, sampling
 from trunkline.kernels.cuda.backend import CudaKernels
 from trunkline.kernels.cuda.planning import divide, roomy_extent
 from trunkline.kernels.cuda.tuning import Card
-from trunkline.kernels.interface import Heads, Read
+from trunkline.kernels.interface import Read
 from trunkline.runner.cuda import warming
 from trunkline.runner.cuda.copier import LastUsers
 from trunkline.runner.loading import load_runner
 from trunkline.runner.runner import Runner
 from trunkline.settings import Settings
+from trunkline.sources.config import Heads
 
 H100 = Card("H100", 132, hopper=True)
 H100_SHARED_BYTES = 227 * 1024

@@ -14,10 +14,11 @@ pytest.importorskip("triton")
 
 from tests.gpu.rig import compile_only
 from trunkline.kernels.cuda.backend import CudaKernels
-from trunkline.kernels.cuda.experts import Experts
-from trunkline.kernels.cuda.quantization import Matrix, Scales
+from trunkline.kernels.cuda.experts import StackedExperts
+from trunkline.kernels.cuda.quantization import CudaMatrix, Scales
 from trunkline.kernels.cuda.tuning import Card
-from trunkline.kernels.interface import Carry, DeltaWeights, HeadNorms, Heads, Read
+from trunkline.kernels.interface import DeltaWeights, HeadNorms, Read, StateUpdate
+from trunkline.sources.config import Heads
 
 # Ampere's kernels must also fit sm_86 and sm_89, which have the least.
 SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
@@ -40,7 +41,7 @@ def blank(*shape):
 
 def int8_matrix(outputs, inputs):
     scales = Scales(torch.empty(outputs), blank(outputs, inputs // 64), blank(1, inputs))
-    return Matrix(torch.empty(outputs, inputs, dtype=torch.int8), scales)
+    return CudaMatrix(torch.empty(outputs, inputs, dtype=torch.int8), scales)
 
 
 def test_int8_matmuls(capability):
@@ -68,8 +69,8 @@ def test_carried_state_in_steps_of_any_size(capability):
     with compiling(capability) as (kernels, names):
         weights = DeltaWeights(*torch.empty(2, 32), torch.empty(128), 1e-6)
         for lengths in ([1], [1, 40], [16, 3, 1, 100]):
-            carries = [Carry(sum(lengths[:at]), rows, 5, at, at) for at, rows in enumerate(lengths)]
-            plan, rows = kernels.plan_carries(carries), sum(lengths)
+            updates = [StateUpdate(sum(lengths[:at]), rows, 5, at, at) for at, rows in enumerate(lengths)]
+            plan, rows = kernels.plan_state_updates(updates), sum(lengths)
             kernels.convolve(blank(rows, 3 * 1024), torch.empty(3, 1024), torch.empty(4, 2, 1024), plan, True)
             qkv = kernels.convolve(
                 blank(rows, 8192), torch.empty(4, 8192), torch.empty(4, 3, 8192), plan, False
@@ -82,7 +83,7 @@ def test_carried_state_in_steps_of_any_size(capability):
 
 def test_experts_in_steps_of_any_size(capability):
     with compiling(capability) as (kernels, names):
-        experts = Experts(int8_matrix(128 * 2 * 768, 2048), Matrix(blank(128 * 2048, 768)))
+        experts = StackedExperts(int8_matrix(128 * 2 * 768, 2048), CudaMatrix(blank(128 * 2048, 768)))
         for rows in (1, 4, 5, 16, 64, 65, 2048):
             kernels.mix_experts(blank(rows, 2048), blank(rows, 128), experts, 8, True)
     assert names == ["choose", "combine", "group", "group", *["grouped_matmul"] * 6]

@@ -4,10 +4,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from benchmarks.accuracy import OUTLIERS, with_outliers
 from tests.models import rig
 from tests.models.rig import ModelRig, Piece, random_tokens
 from tests.tiny import Oracle, save_tiny
-from trunkline.bench.accuracy import OUTLIERS, with_outliers
 from trunkline.kernels.cpu import VARIANTS, CpuKernels
 
 

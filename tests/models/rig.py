@@ -11,11 +11,11 @@ from tests.tiny import VOCAB_SIZE
 from trunkline.kernels.cpu import CpuKernels
 from trunkline.kernels.interface import Read
 from trunkline.kernels.reference import ReferenceKernels
-from trunkline.models.config import read_config
-from trunkline.models.families import FAMILIES
-from trunkline.models.interface import Batch, Carry
-from trunkline.models.layers import Loader
+from trunkline.models.families.table import FAMILIES
+from trunkline.models.interface import Batch, StateUpdate
+from trunkline.models.layers.dense import LayerLoader
 from trunkline.models.weights import DummyWeights, SafetensorsWeights
+from trunkline.sources.config import read_config
 
 BACK_ENDS = {"reference": ReferenceKernels, "cpu": lambda dtype: CpuKernels(dtype, threads=1)}
 LANE = 256  # pool slots for each sequence
@@ -55,8 +55,10 @@ class ModelRig:
         self.kernels = BACK_ENDS[back_end](dtype)
         config = read_config(folder, list(FAMILIES))
         weights = DummyWeights(self.kernels.device) if dummy else SafetensorsWeights(folder)
-        self.model = FAMILIES[config.family](Loader(config, weights, self.kernels))
-        self.pools = [self.kernels.empty_pool(planes, 3 * LANE, dim) for planes, dim in self.model.row_groups]
+        self.model = FAMILIES[config.family](LayerLoader(config, weights, self.kernels))
+        self.pools = [
+            self.kernels.empty_pool(planes, 3 * LANE, dim) for planes, dim in self.model.pool_shapes
+        ]
         self.model.bind(self.pools)
         self.state = self.model.state
         if self.state:
@@ -68,13 +70,13 @@ class ModelRig:
     def views(self, slot):
         return self.state.views(slot) if self.state else []
 
-    def forward(self, *pieces, output_rows=None, taps=()):
-        rows, reads, carries, long_rope = [], [], [], []
+    def forward(self, *pieces, output_rows=None, aux_layers=()):
+        rows, reads, updates, long_rope = [], [], [], []
         for piece in pieces:
             tokens, first_slot = piece.tokens[piece.start : piece.end], piece.lane * LANE
             slots = np.arange(first_slot, first_slot + piece.start + len(tokens), dtype=np.int32)
             reads.append(Read(len(rows), len(tokens), slots, causal=True))
-            carries.append(Carry(len(rows), len(tokens), piece.start, piece.source, piece.target))
+            updates.append(StateUpdate(len(rows), len(tokens), piece.start, piece.source, piece.target))
             long_rope += [piece.long_rope] * len(tokens)
             for token, position in zip(tokens, count(piece.start)):
                 rows.append((token, position, -1 if piece.replay else first_slot + position))
@@ -82,8 +84,8 @@ class ModelRig:
             *torch.tensor(rows, dtype=torch.int32).T.contiguous(),
             self.kernels.plan_attention(reads, len(rows), self.model.config.heads),
             None if output_rows is None else torch.tensor(output_rows, dtype=torch.int32),
-            taps,
-            self.state.plan(carries) if self.state else None,
+            aux_layers,
+            self.state.plan(updates) if self.state else None,
             torch.tensor(long_rope) if any(long_rope) else None,
         )
         return self.model.forward(batch)

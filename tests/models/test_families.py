@@ -8,8 +8,8 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 from tests.models.rig import BACK_ENDS, ModelRig, Piece, assert_close, edit_config, random_tokens
 from tests.tiny import FAMILIES, STATEFUL_FAMILIES, Oracle, save_tiny, tiny_config
 from trunkline.errors import StartupError
-from trunkline.models import families
-from trunkline.models.config import read_config
+from trunkline.models.families import table as families
+from trunkline.sources.config import read_config
 
 TOKENS = random_tokens(100)
 
@@ -45,7 +45,7 @@ def test_taps_are_the_hidden_states_and_embeddings_are_unscaled(tiny, family):
     rig = ModelRig(folder)
     with torch.inference_mode():
         hidden = oracle.model(torch.tensor([TOKENS]), output_hidden_states=True).hidden_states
-    features = rig.forward(Piece(TOKENS), output_rows=[99], taps=(2, 0, 4)).features
+    features = rig.forward(Piece(TOKENS), output_rows=[99], aux_layers=(2, 0, 4)).features
     torch.testing.assert_close(
         features, torch.cat([hidden[i][0] for i in (2, 0, 4)], 1), rtol=1e-3, atol=1e-3
     )

@@ -6,10 +6,10 @@ from transformers import AutoTokenizer
 from tests.models.rig import ModelRig, Piece, assert_close, edit_config, random_tokens
 from tests.tiny import LONG_ROPE_AFTER, Oracle, save_tiny, tiny_config
 from trunkline.errors import StartupError
-from trunkline.hub import locate_model
-from trunkline.models import generic
-from trunkline.models.config import read_config
-from trunkline.models.families import FAMILIES, check_without_weights
+from trunkline.models.families import generic
+from trunkline.models.families.table import FAMILIES, check_without_weights
+from trunkline.sources.config import read_config
+from trunkline.sources.hub import locate_model
 
 SMALL = {"num_hidden_layers": 2, "head_dim": None, "pad_token_id": 0}
 DECODERS = {

@@ -5,8 +5,8 @@ from tests.engine.rig import Rig, random_tokens
 from tests.models.rig import edit_config
 from tests.tiny import Oracle, save_tiny_llama
 from trunkline.errors import StartupError
-from trunkline.hub import locate_model
 from trunkline.kernels import cpu
+from trunkline.sources.hub import locate_model
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",

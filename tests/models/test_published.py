@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 from tests.models.rig import ModelRig, Piece, assert_close, edit_config, random_tokens
 from tests.tiny import Oracle, save_tiny, save_tiny_llama, tiny_config
 from trunkline.errors import StartupError
-from trunkline.hub import locate_model
+from trunkline.sources.hub import locate_model
 
 TOKENS = random_tokens(60)
 

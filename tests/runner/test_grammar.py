@@ -14,8 +14,8 @@ from trunkline.frontend.prepare import Preparer
 from trunkline.messages import EngineInfo, Generated
 from trunkline.records import Sampling
 from trunkline.runner.matching import Matchers, load_vocabulary
-from trunkline.server.openai import read_chat
-from trunkline.text.calls import Call, dump
+from trunkline.server.openai.routes import read_chat
+from trunkline.text.calls import ToolCall, dump
 from trunkline.text.formats.writing import write_calls
 from trunkline.text.reply import merge
 from trunkline.text.template import load_template
@@ -48,7 +48,7 @@ class Rig:
         return self.tokenizer.encode(text, add_special_tokens=False).tolist()
 
     def write(self, name, /, **arguments):
-        return write_calls([Call("123456789", name, dump(arguments))], self.job.syntax.calls)
+        return write_calls([ToolCall("123456789", name, dump(arguments))], self.job.syntax.calls)
 
     def accepts(self, text):
         tokens = [*self.encode(text), EOS]

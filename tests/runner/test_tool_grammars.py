@@ -16,7 +16,7 @@ from tests.runner.test_grammar import Rig
 from tests.text.families import HARMONY, NOTE, TEMPLATES, THINKING, WEATHER
 from tests.text.replies import parse_pieces, syntax_of
 from trunkline.errors import RequestError
-from trunkline.text.calls import Call, dump
+from trunkline.text.calls import ToolCall, dump
 from trunkline.text.formats.table import CALL_FORMATS
 from trunkline.text.formats.writing import write_calls
 from trunkline.text.grammar.reply import write_grammar
@@ -99,14 +99,14 @@ def test_whatever_a_strict_grammar_allows_is_read_as_a_call_that_fits(name):
 )
 def test_a_strict_tool_takes_its_arguments_in_any_order_and_only_those_that_fit(name, arguments, fits):
     syntax = strict_syntax(name, Order.model_json_schema())
-    assert allows(syntax, write_calls([Call("1", "save", dump(arguments))], syntax.calls)) == fits
+    assert allows(syntax, write_calls([ToolCall("1", "save", dump(arguments))], syntax.calls)) == fits
 
 
 @pytest.mark.parametrize("name", ["Qwen3.5", "LFM2"])
 def test_pythons_spelling_is_allowed_where_templates_write_it(name):
     syntax = strict_syntax(name, Order.model_json_schema())
     text = write_calls(
-        [Call("1", "save", dump({"colour": None, "pair": [True, "7"], "note": "7"}))], syntax.calls
+        [ToolCall("1", "save", dump({"colour": None, "pair": [True, "7"], "note": "7"}))], syntax.calls
     )
     assert allows(syntax, text.replace("true", "True").replace("null", "None").replace('"7"', "'7'"))
 
@@ -148,7 +148,7 @@ def test_pydantics_decimal_and_zods_email_are_enforced_despite_their_lookaheads(
     price = Awkward.model_json_schema()["properties"]["price"]
     syntax = strict_syntax(name, {"properties": {"price": price, "email": email}})
     for address, fits in [("a.b@c.com", True), ("a..b@c.com", False), ("a@c.org", False)]:
-        call = Call("1", "save", dump({"price": 1.5, "email": address}))
+        call = ToolCall("1", "save", dump({"price": 1.5, "email": address}))
         assert allows(syntax, write_calls([call], syntax.calls)) == fits
 
 
@@ -157,7 +157,7 @@ def test_a_free_object_takes_keys_that_are_no_identifiers_and_a_pattern_binds_br
     files, word = {"type": "object", "additionalProperties": {"type": "integer"}}, {"pattern": "^foo|bar$"}
     syntax = strict_syntax(name, {"properties": {"files": files, "word": word}})
     for word, fits in [("foox", True), ("xbar", True), ("xfoo", False)]:
-        call = Call("1", "save", dump({"files": {"src/a.py": 1, "2024 é": 2}, "word": word}))
+        call = ToolCall("1", "save", dump({"files": {"src/a.py": 1, "2024 é": 2}, "word": word}))
         assert allows(syntax, write_calls([call], syntax.calls)) == fits
 
 
@@ -173,7 +173,7 @@ def test_an_answer_in_json_is_allowed_beside_calls(tmp_path, family):
 
 def test_a_tool_with_more_arguments_than_can_come_in_any_order_takes_them_in_its_own():
     syntax = strict_syntax("Hermes", {"properties": {f"k{n}": {"type": "integer"} for n in range(70)}})
-    assert allows(syntax, write_calls([Call("1", "save", dump({"k3": 1, "k69": 2}))], syntax.calls))
+    assert allows(syntax, write_calls([ToolCall("1", "save", dump({"k3": 1, "k69": 2}))], syntax.calls))
 
 
 @pytest.mark.parametrize("special", [True, False])

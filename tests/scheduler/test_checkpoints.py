@@ -5,9 +5,9 @@ from random import Random
 import pytest
 
 from tests.simulation.world import World
-from trunkline.cache.adaptive import Adaptive
-from trunkline.cache.eviction import Lru
-from trunkline.plan import SpareNeeds, StateNeeds
+from trunkline.cache.eviction.adaptive import Adaptive
+from trunkline.cache.eviction.interface import Lru
+from trunkline.plan import DraftNeeds, StateNeeds
 from trunkline.records import PinRequest
 
 SIZE, INTERVAL = 10, 64
@@ -28,7 +28,7 @@ def test_one_document_is_computed_once_even_if_its_first_request_hangs_up():
     calls = [world.submit([*DOCUMENT, 100 + n, 0]) for n in range(8)]
     world.step(3)
     world.hang_up(calls[0])
-    world.settle()
+    world.run_until_idle()
     assert world.runner.tokens_run == 300 + 7 * 2
 
 
@@ -37,7 +37,7 @@ def test_a_retry_goes_on_from_where_its_prompt_was_given_up():
     call = world.submit(DOCUMENT)
     world.step(3)
     world.hang_up(call)
-    world.settle()
+    world.run_until_idle()
     assert world.ask(DOCUMENT).cache.device == 96
 
 
@@ -58,7 +58,7 @@ def test_the_checkpoint_of_a_request_that_hangs_up_waits_for_its_slots_to_be_cop
     world.step(5)
     assert world.copier.busy_slots()
     world.copier.speed = 1
-    world.settle()
+    world.run_until_idle()
     assert all(world.ask([*prompt, 0]).cache.cached_tokens == len(prompt) for prompt in earlier)
 
 
@@ -68,7 +68,7 @@ def test_latecomers_pay_the_gap_after_a_checkpoint_once(steps):
     world.submit(DOCUMENT, 50)
     world.step(steps)
     late = [world.submit([*DOCUMENT[:150], 100 + n]) for n in range(3)]
-    world.settle()
+    world.run_until_idle()
     assert [call.cache.cached_tokens for call in late] == [128, 150, 150]
     assert world.stats.prefill_tokens == 300 + (150 - 128) + 3
 
@@ -103,7 +103,7 @@ def chat(world, turns, seed=0):
     return tokens[:-5], tuple(boundaries)
 
 
-@pytest.mark.parametrize("drafts", [None, SpareNeeds(3, 3)])
+@pytest.mark.parametrize("drafts", [None, DraftNeeds(3, 3)])
 def test_a_chat_is_recomputed_only_from_the_message_that_changed(drafts):
     world = make_world(drafts=drafts)
     tokens, boundaries = chat(world, 20)
@@ -114,7 +114,7 @@ def test_a_chat_is_recomputed_only_from_the_message_that_changed(drafts):
 
 
 def test_a_long_reply_leaves_checkpoints_at_intervals_and_at_its_end():
-    world = make_world(drafts=SpareNeeds(4, 7))
+    world = make_world(drafts=DraftNeeds(4, 7))
     world.ask(DOCUMENT[:10], 200)
     assert checkpoints(world) == [9, 64, 128, 192, 209]
 
@@ -151,7 +151,7 @@ def test_requests_wait_for_a_working_state():
         1,
         4,
     )  # one of two places is kept for another tenant
-    world.settle()
+    world.run_until_idle()
 
 
 def test_a_request_that_fills_the_cache_with_its_pins_checkpoint_still_decodes():
@@ -175,7 +175,7 @@ def test_pins_that_an_agent_has_left_behind_expire():
 
 def test_the_hit_rate_of_many_chats_in_a_small_cache_is_the_same_with_drafts():
     rates = []
-    for drafts in (None, SpareNeeds(2, 2)):
+    for drafts in (None, DraftNeeds(2, 2)):
         world, random = World(device=3000, host=1000, page_size=16, drafts=drafts), Random(0)
         chats, calls = [[] for _ in range(12)], []
         for _ in range(8):

@@ -14,7 +14,7 @@ def test_a_request_that_is_open_at_a_flush_leaves_nothing(steps):
     world.submit(prompt(100, 0), 9)
     world.step(steps)
     world.flush()
-    world.settle()
+    world.run_until_idle()
     assert (world.stats.device_tokens, world.storage.rows) == (0, {})
 
 
@@ -23,7 +23,7 @@ def test_a_flush_is_not_undone_by_a_pin_that_has_yet_to_take_hold():
     world.submit(prompt(100, 0), pins=(PinRequest(80),))
     world.step()
     world.flush()
-    world.settle()
+    world.run_until_idle()
     assert (world.stats.device_tokens, world.stats.pinned_tokens) == (0, 0)
 
 
@@ -34,7 +34,7 @@ def test_a_request_that_repeats_a_flushed_one_leaves_nothing():
     later = world.ask(prompt(30, 1))
     world.read_ahead(flushed, prompt(25, 0))
     world.read_ahead(later, prompt(35, 1))
-    world.settle()
+    world.run_until_idle()
     assert world.stats.device_tokens == 35
 
 

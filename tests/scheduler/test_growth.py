@@ -7,12 +7,12 @@ from array import array
 from tests.cache.workloads import open_cache
 from tests.simulation.world import World
 from trunkline.cache import erased
-from trunkline.cache.adaptive import Adaptive
-from trunkline.cache.eviction import Lru
-from trunkline.cache.tree import Bill, Node
+from trunkline.cache.eviction.adaptive import Adaptive
+from trunkline.cache.eviction.interface import Lru
+from trunkline.cache.tree import Node, ReuseRecord
 from trunkline.messages import Abort, Done
 from trunkline.records import Namespace, PinRequest
-from trunkline.scheduler.sequence import Request, Sequence
+from trunkline.scheduler.sequence import ScheduledRequest, Sequence
 
 
 def calls_of(work):
@@ -42,7 +42,7 @@ def test_one_pins_expiry_does_not_visit_the_others():
     def calls_with(pins):
         cache = open_cache(Lru(), pins, pin_tokens=pins)
         for index in range(pins):
-            path = cache.acquire(Namespace(), array("i", [index]), Bill())
+            path = cache.acquire(Namespace(), array("i", [index]), ReuseRecord())
             path.advance(1)
             cache.pins.add(path.tip, PinRequest(1, ttl=index))
             cache.release(path)
@@ -57,7 +57,7 @@ def test_a_request_that_keeps_nothing_does_not_visit_every_salt():
     def calls_with(salts):
         cache = open_cache(Adaptive(), salts)
         for salt in range(salts):
-            path = cache.acquire(Namespace("", str(salt)), array("i", [1]), Bill())
+            path = cache.acquire(Namespace("", str(salt)), array("i", [1]), ReuseRecord())
             path.advance(1)
             cache.release(path)
         return calls_of(lambda: cache.forget("", "7"))
@@ -87,11 +87,11 @@ def test_the_books_leave_no_cycles_for_the_collector_which_may_have_frozen_them(
     try:
         for index in range(12):
             world.submit([0] * index + [1, 2] * 5, 12, choices=2, pins=(PinRequest(4),), use_cache=index != 5)
-        world.settle()
+        world.run_until_idle()
         world.flush()
-        world.settle()
+        world.run_until_idle()
         gc.collect()
-        assert not [item for item in gc.garbage if isinstance(item, Node | Request | Sequence)]
+        assert not [item for item in gc.garbage if isinstance(item, Node | ScheduledRequest | Sequence)]
     finally:
         gc.set_debug(0)
         gc.garbage.clear()

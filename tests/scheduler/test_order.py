@@ -1,7 +1,7 @@
 """Who is served when, counted in steps of the fake model."""
 
 from tests.simulation.world import World
-from trunkline.scheduler.turns import PATIENCE
+from trunkline.scheduler.fair_queue import PATIENCE
 
 
 def prompt(length, mark):
@@ -32,7 +32,7 @@ def test_priority_goes_first_and_then_what_is_short_or_well_cached():
     world.ask(prompt(200, 0))
     plain, short = world.submit(prompt(30, 1)), world.submit(prompt(20, 2))
     cached, urgent = world.submit(prompt(210, 0)), world.submit(prompt(40, 3), priority=-1)
-    world.settle()
+    world.run_until_idle()
     assert urgent.first_token_step < cached.first_token_step < short.first_token_step < plain.first_token_step
 
 
@@ -73,7 +73,7 @@ def test_the_oldest_request_is_never_the_one_preempted():
     world.step(50)
     assert calls[0].done
     assert world.stats.preemptions == 2
-    world.settle()
+    world.run_until_idle()
 
 
 def test_a_request_as_large_as_the_cache_fits_at_any_page_size():
@@ -102,4 +102,4 @@ def test_one_tenants_choices_cannot_take_every_place():
     quiet = world.submit(prompt(3, 0), tenant="quiet")
     world.step()
     assert quiet.done
-    world.settle()
+    world.run_until_idle()

@@ -4,7 +4,7 @@ import pytest
 
 from tests.scheduler.test_order import prompt
 from tests.simulation.world import World
-from trunkline.plan import MAX_RUNNING, SpareNeeds, StateNeeds
+from trunkline.plan import MAX_RUNNING, DraftNeeds, StateNeeds
 from trunkline.records import Sampling
 
 
@@ -17,7 +17,7 @@ def steps_until_done(world, call):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"lookahead": 1}, {"storage": True}, {"drafts": SpareNeeds(2, 2)}, {"states": StateNeeds(4, 2, 16)}],
+    [{}, {"lookahead": 1}, {"storage": True}, {"drafts": DraftNeeds(2, 2)}, {"states": StateNeeds(4, 2, 16)}],
     ids=["plain", "planned ahead", "storage", "drafts", "carried state"],
 )
 def test_preempted_choices_do_not_keep_a_short_request_out_of_memory(options):
@@ -28,7 +28,7 @@ def test_preempted_choices_do_not_keep_a_short_request_out_of_memory(options):
         assert steps_until_done(world, world.submit(prompt(8, mark), 4)) <= 12
     assert world.stats.preemptions
     assert not long.done
-    world.settle()
+    world.run_until_idle()
 
 
 def test_a_reply_of_unknown_length_goes_ahead_of_many_choices_and_stays_ahead():
@@ -82,7 +82,7 @@ def test_a_short_request_passes_a_large_one_that_waits_for_memory():
     for mark in range(2, 30):
         assert steps_until_done(world, world.submit(prompt(8, mark), 2)) <= 3
     assert (large.done, world.stats.preemptions) == (False, 0)
-    world.settle()
+    world.run_until_idle()
 
 
 def test_nobody_is_displaced_for_an_equal_or_for_what_is_less_urgent_or_cannot_fit():

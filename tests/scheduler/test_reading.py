@@ -9,9 +9,9 @@ from tests.scheduler.test_checkpoints import checkpoints
 from tests.scheduler.test_order import prompt
 from tests.simulation.fakes import POISON
 from tests.simulation.world import World
-from trunkline.cache.adaptive import Adaptive
+from trunkline.cache.eviction.adaptive import Adaptive
 from trunkline.messages import MAX_READINGS, Explain
-from trunkline.plan import MAX_RUNNING, SpareNeeds, StateNeeds
+from trunkline.plan import MAX_RUNNING, DraftNeeds, StateNeeds
 from trunkline.records import CacheUsage, PinRequest
 
 CHAT = prompt(10, 0)
@@ -22,7 +22,7 @@ KINDS = {
     "plain": {},
     "planned ahead": {"lookahead": 1},
     "storage": {"storage": True},
-    "drafts": {"drafts": SpareNeeds(2, 2)},
+    "drafts": {"drafts": DraftNeeds(2, 2)},
     "carried state": CARRIED,
 }
 every_kind = pytest.mark.parametrize("options", KINDS.values(), ids=KINDS)
@@ -50,7 +50,7 @@ def test_an_idle_engine_reads_in_short_steps_and_the_next_turn_hits(options):
     world, chat = after_a_chat(**options)
     began = len(world.runner.steps)
     world.read_ahead(chat, TURN, known=10)
-    world.settle()
+    world.run_until_idle()
     assert rows(world.runner.steps[began:]) == [32] * 6 + [8]
     assert world.ask(NEXT).cache.device == len(TURN)
 
@@ -118,7 +118,7 @@ def first_token_delays(options, sizes, *, reads):
     while not all(call.done for call in calls):
         world.step()
     assert not world.stats.preemptions
-    world.settle()
+    world.run_until_idle()
     assert not reads or world.ask(NEXT).cache.device == len(TURN), "it goes on afterwards"
     return [call.first_token_step - began for call in calls]
 
@@ -144,7 +144,7 @@ def test_it_gives_way_in_the_next_step_even_if_that_is_planned_ahead(seed):
     world.read_ahead(chat, TURN)
     world.step(4)
     began, call = len(world.runner.steps), world.submit(prompt(200, 3))
-    world.settle()
+    world.run_until_idle()
     assert world.runner.steps[began] == [(0, 200)]
     assert call.done
 
@@ -165,7 +165,7 @@ def test_nothing_is_read_once_the_next_turn_has_come(options):
     world, chat = after_a_chat(**options)
     world.submit(NEXT, boundaries=(len(TURN),))
     world.read_ahead(chat, TURN)
-    world.settle()
+    world.run_until_idle()
     assert world.stats.prefill_tokens == len(NEXT)
 
 
@@ -186,7 +186,7 @@ def test_it_goes_on_if_the_turn_that_took_it_over_hangs_up():
     call = world.submit(NEXT)
     world.step()
     world.hang_up(call)
-    world.settle()
+    world.run_until_idle()
     assert world.ask(NEXT).cache.device == len(TURN)
 
 
@@ -194,7 +194,7 @@ def test_it_leaves_one_checkpoint_at_its_end_and_none_where_it_parts():
     world, chat = after_a_chat(**CARRIED)
     before = checkpoints(world)
     world.read_ahead(chat, [*CHAT, chat.outputs[0][0], *prompt(50, 1)])
-    world.settle()
+    world.run_until_idle()
     assert checkpoints(world) == [*before, 61]
 
 
@@ -202,7 +202,7 @@ def test_a_chat_that_has_been_evicted_is_not_computed_again():
     world, chat = after_a_chat(device=250)
     world.ask(prompt(249, 5))
     world.read_ahead(chat, TURN, known=10)
-    world.settle()
+    world.run_until_idle()
     assert world.stats.prefill_tokens == 10 + 249
 
 
@@ -210,7 +210,7 @@ def test_no_pin_yields_to_it():
     world, chat = after_a_chat(device=250, pin_tokens=100)
     world.ask(prompt(100, 5), pins=(PinRequest(100, None, "kept"),))
     world.read_ahead(chat, TURN)
-    world.settle()
+    world.run_until_idle()
     assert world.ask(prompt(101, 5)).cache.device == 100
 
 
@@ -236,7 +236,7 @@ def test_a_flush_wins(options, steps):
     world.flush()
     if steps is None:
         world.read_ahead(chat, TURN)
-    world.settle()
+    world.run_until_idle()
     assert world.stats.device_tokens == 0
     assert world.ask(NEXT).cache.cached_tokens == 0
 
@@ -245,7 +245,7 @@ def test_state_that_is_not_finite_is_dropped_and_the_chat_is_kept():
     world, chat = after_a_chat(storage=True)
     before = world.stats.device_tokens
     world.read_ahead(chat, [*CHAT, 101, POISON, 101])
-    world.settle()
+    world.run_until_idle()
     assert (world.stats.prefill_tokens, world.stats.device_tokens) == (13, before)
 
 
@@ -255,7 +255,7 @@ def test_it_is_saved_like_a_request_and_claims_nothing_that_peers_would_wait_for
     chat = world.ask(CHAT)
     claims = len(world.storage.claims)
     world.read_ahead(chat, TURN)
-    world.settle()
+    world.run_until_idle()
     assert len(world.storage.claims) == claims
     assert World(storage=world.storage).ask(NEXT).cache.disk == len(TURN)
 
@@ -263,7 +263,7 @@ def test_it_is_saved_like_a_request_and_claims_nothing_that_peers_would_wait_for
 def test_what_was_read_and_evicted_is_explained_as_evicted():
     world, chat = after_a_chat(device=250)
     world.read_ahead(chat, TURN)
-    world.settle()
+    world.run_until_idle()
     world.ask(prompt(249, 5))
     miss = world.ask(NEXT).miss
     assert (miss.reason, miss.known_tokens, list(miss.instead)) == ("evicted", len(TURN), [])
@@ -273,6 +273,6 @@ def test_eviction_does_not_take_it_for_a_reuse():
     world, chat = after_a_chat(policy=Adaptive)
     requests = world.cache._policy.lifetimes.now
     world.read_ahead(chat, TURN)
-    world.settle()
+    world.run_until_idle()
     assert world.cache._policy.lifetimes.now == requests
     assert world.ask(NEXT).cache.device == len(TURN)

@@ -16,7 +16,7 @@ def test_only_the_request_being_restored_waits_for_its_copy():
     world.step(20)
     assert (decoding.done, restored.done) == (True, False)
     world.copier.speed = 1
-    world.settle()
+    world.run_until_idle()
     assert restored.cache == CacheUsage(host=60)
 
 
@@ -25,7 +25,7 @@ def test_two_requests_load_a_stored_document_once():
     before.ask(DOCUMENT)
     world = World(storage=before.storage)
     first, second = world.submit([*DOCUMENT[:50], 1]), world.submit([*DOCUMENT[:50], 2])
-    world.settle()
+    world.run_until_idle()
     assert (first.cache, second.cache) == (CacheUsage(disk=50), CacheUsage(in_flight=50))
     assert world.runner.tokens_run == 2
 
@@ -47,12 +47,12 @@ def test_unpinning_and_flushing_erases_a_document_from_every_tier():
     world.ask([7] * 55)
     world.ask([9] * 10, tenant="other")
     world.flush()
-    world.settle()
+    world.run_until_idle()
     assert [type(reply) for reply in world.replies] == [Done]
     assert world.ask(DOCUMENT).cache == CacheUsage(device=40, pinned_tokens=40)
     world.engine.handle(Unpin(-1, "", "manual"))
     world.flush()
-    world.settle()
+    world.run_until_idle()
     assert world.stats.device_tokens + world.stats.host_tokens == len(world.storage.rows) == 10
     assert not world.storage.pins
 
@@ -62,7 +62,7 @@ def test_what_was_running_during_a_flush_is_not_kept():
     world.submit(DOCUMENT, 20)
     world.step(5)
     world.flush()
-    world.settle()
+    world.run_until_idle()
     assert (world.stats.device_tokens, world.storage.rows) == (0, {})
 
 
@@ -70,7 +70,7 @@ def test_tenants_salts_and_uncached_requests_share_nothing():
     world = World(host=100, storage=True)
     others = [{}, {"tenant": "b"}, {"salt": "s"}, {"use_cache": False}]
     calls = [world.submit(DOCUMENT, choices=2, **options) for options in others]
-    world.settle()
+    world.run_until_idle()
     assert [call.cache.cached_tokens for call in calls] == [0, 0, 0, 0]
     assert world.stats.device_tokens == len(world.storage.rows) == 3 * 60
     assert [world.ask(DOCUMENT, **options).cache.cached_tokens for options in others] == [59, 59, 59, 0]
@@ -82,7 +82,7 @@ def test_a_flush_still_applies_after_preemption():
         world.submit([mark] * 10, 50)
     world.step(5)
     world.flush()
-    world.settle()
+    world.run_until_idle()
     assert world.stats.preemptions
     assert (world.stats.device_tokens, world.stats.host_tokens, world.storage.rows) == (0, 0, {})
 

@@ -6,7 +6,7 @@ from anthropic.types import Message
 
 from tests.server.actor import ARGUMENTS, LINE, REASONING
 from tests.text.families import NOTE, WEATHER
-from trunkline.server.anthropic import read_messages
+from trunkline.server.anthropic.routes import read_messages
 
 ASK = {"role": "user", "content": "Weather?"}
 TOOLS = [{"name": tool["name"], "input_schema": tool["parameters"]} for tool in (WEATHER, NOTE)]

@@ -1,13 +1,13 @@
 from unittest.mock import Mock
 
-from trunkline.server import collector
+from trunkline.server.http import garbage
 
 
 def test_a_full_collection_waits_for_a_light_heap_or_an_idle_server_but_not_for_ever(monkeypatch):
     gc, clock = Mock(**{"get_threshold.return_value": (700, 10, 10)}), Mock(**{"monotonic.return_value": 0})
-    monkeypatch.setattr(collector, "gc", gc)
-    monkeypatch.setattr(collector, "time", clock)
-    timer = collector.Collector()
+    monkeypatch.setattr(garbage, "gc", gc)
+    monkeypatch.setattr(garbage, "time", clock)
+    timer = garbage.IdleGarbageCollector()
 
     def collects(after_seconds, *, idle=False):
         gc.reset_mock()

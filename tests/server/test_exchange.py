@@ -21,7 +21,9 @@ FAULTS = """
 import logging
 from trunkline.frontend.generation import Choice
 from trunkline.frontend.prepare import Preparer
-from trunkline.server import anthropic_replies, exchange, responses_replies
+from trunkline.server.anthropic import replies as anthropic_replies
+from trunkline.server import exchange
+from trunkline.server.responses import replies as responses_replies
 
 class Panic(BaseException): ...
 

@@ -14,10 +14,10 @@ from tests.server.sdk_samples import samples
 from trunkline.errors import RequestError
 from trunkline.frontend.outlines import AUDIO_NOTE, MEDIA_NOTE
 from trunkline.frontend.request import read_prefix
-from trunkline.server.anthropic import read_messages
-from trunkline.server.openai import read_chat
-from trunkline.server.responses import read_responses
-from trunkline.text.calls import Call
+from trunkline.server.anthropic.routes import read_messages
+from trunkline.server.openai.routes import read_chat
+from trunkline.server.responses.routes import read_responses
+from trunkline.text.calls import ToolCall
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 READERS = {CHAT: read_chat, RESPONSES: read_responses, MESSAGES: read_messages}
@@ -53,7 +53,7 @@ def turn(role, content="", **fields):
 
 
 def calling(*call):
-    return turn("assistant", tool_calls=[Call(*call)])
+    return turn("assistant", tool_calls=[ToolCall(*call)])
 
 
 def result(call_id, content):
@@ -203,7 +203,7 @@ def test_an_old_calls_arguments_may_be_anything(given, kept):
         (
             CHAT,
             [{"role": "assistant", "tool_calls": [{"id": 7, "function": {"name": None}}] * 2}],
-            [turn("assistant", tool_calls=[Call("7", "", "{}")] * 2)],
+            [turn("assistant", tool_calls=[ToolCall("7", "", "{}")] * 2)],
         ),
         (CHAT, [turn("function", "4", name="add")], [result("", "4") | {"name": "add"}]),
         (CHAT, [turn("assistant", None, refusal="No.")], [turn("assistant", "No.")]),

@@ -5,9 +5,9 @@ import pydantic_core
 import pytest
 
 from trunkline.errors import RequestError
-from trunkline.server import json_reader
-from trunkline.server.body import _translate
-from trunkline.server.json_reader import Document
+from trunkline.server.http import json_reader
+from trunkline.server.http.body import _translate
+from trunkline.server.http.json_reader import Document
 
 PIECE = 32
 TEXTS = ["", "a", "é", "😀", "\\", '"', ",", ":", "[", "}", "\n", " ", "\\\\u"]

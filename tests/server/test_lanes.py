@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from trunkline.server.body import BodyReader
+from trunkline.server.http.body import BodyReader
 
 CHAT = b'{"messages": "%b"}'
 

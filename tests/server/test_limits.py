@@ -10,7 +10,7 @@ import uvicorn
 from fastapi import HTTPException, Request
 from uvicorn.server import ServerState
 
-from trunkline.server import body, connection
+from trunkline.server.http import body, connection
 
 UNFIT = "x" * 3000  # if it were tokenized, the refusal would be about the context
 IDS = list(range(320))

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.server.support import wait_until
-from trunkline.server.openai import read_chat
+from trunkline.server.openai.routes import read_chat
 
 MARK = {"prompt_cache_breakpoint": {"mode": "explicit"}}
 RULES = "Answer in one line."

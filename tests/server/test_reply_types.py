@@ -15,10 +15,10 @@ from tests.server.actor import REASONING
 from tests.server.support import Server
 from tests.text.families import NOTE, TOOLS, WEATHER
 from trunkline.frontend.generation import Output
-from trunkline.records import CacheUsage, Speculation
-from trunkline.server.anthropic_replies import MessageWriter
-from trunkline.server.responses_replies import ResponseWriter
-from trunkline.text.reply import Part, merge
+from trunkline.records import CacheUsage, SpeculationCounts
+from trunkline.server.anthropic.replies import MessageWriter
+from trunkline.server.responses.replies import ResponseWriter
+from trunkline.text.reply import ReplyPart, merge
 
 COMPLETIONS, CHAT, RESPONSES, MESSAGES = (
     "/v1/completions",
@@ -202,8 +202,8 @@ def test_a_stream_that_fails_ends_with_the_sdks_type_of_error(actor_model):
 @pytest.mark.parametrize("parts_per_chunk", [1, 2, 9])
 @pytest.mark.parametrize("length", [7, 9])
 def test_reasoning_text_and_calls_may_come_in_any_order(path, parts_per_chunk, length):
-    thought, words = Part("reasoning", "Hm."), Part("text", "So.")
-    first, second, third = (Part("call", '{"a": 1}', "f", f"call_{number}") for number in range(3))
+    thought, words = ReplyPart("reasoning", "Hm."), ReplyPart("text", "So.")
+    first, second, third = (ReplyPart("call", '{"a": 1}', "f", f"call_{number}") for number in range(3))
     parts = [words, first, second, thought, thought, words, third, words, thought][:length]
     choice = SimpleNamespace(
         parts=parts, finish_reason="length", stop_string=None, token_count=9, reasoning_tokens=3
@@ -213,7 +213,7 @@ def test_reasoning_text_and_calls_may_come_in_any_order(path, parts_per_chunk, l
         prompt=[1],
         output_tokens=9,
         cache=CacheUsage(),
-        speculation=Speculation(),
+        speculation=SpeculationCounts(),
         miss=None,
     )
     if path == MESSAGES:

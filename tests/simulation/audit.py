@@ -3,7 +3,7 @@
 from collections import Counter
 from itertools import product
 
-from trunkline.cache.adaptive import Adaptive
+from trunkline.cache.eviction.adaptive import Adaptive
 from trunkline.cache.tree import Tier, slots_of
 
 _DEPTH = {Tier.DEVICE: 0, Tier.HOST: 1, Tier.NOWHERE: 2}
@@ -15,8 +15,8 @@ def audit(cache):
     erased = _nodes_of(placement.erased)
     on = {tier: [node for node in nodes + erased if node.tier is tier] for tier in Tier}
 
-    spare = [slot for path in cache.paths for slot in path.spare]
-    spare += [slot for path in cache.paths for slots in path.reserved for slot in slots]
+    spare = [slot for path in cache.paths for slot in path.reserved_slots]
+    spare += [slot for path in cache.paths for slots in path.checkpoint_slots for slot in slots]
     device_owners = [*slots_of(on[Tier.DEVICE]), *spare, *placement.device.free_slots()]
     host_owners = [*slots_of(on[Tier.HOST]), *placement.host.free_slots()]
     assert sorted(device_owners) == list(range(placement.device.capacity)), "each slot has one owner"

@@ -46,12 +46,12 @@ def checkpoint_rows(state, size):
     return [state := next_row(state, CHECKPOINT) for _ in range(size)]
 
 
-def choose(rows, draw):
+def choose(rows, sample):
     if -1 in rows:
         return NOT_FINITE
-    chance = draw.uniform if draw.sampling.temperature else 0
-    allowed = draw.mask or range(VOCABULARY)
-    return allowed[hash((tuple(rows), chance, tuple(draw.history or ()))) % len(allowed)]
+    chance = sample.uniform if sample.sampling.temperature else 0
+    allowed = sample.mask or range(VOCABULARY)
+    return allowed[hash((tuple(rows), chance, tuple(sample.history or ()))) % len(allowed)]
 
 
 def fake_mask(sampling, output):
@@ -67,8 +67,8 @@ def fake_score(rows, token):
 
 def _copy(span):
     """A real runner too has read all this by the time that `launch` returns."""
-    draws = [replace(draw) for draw in span.draws]
-    return replace(span, slots=span.slots.copy(), tokens=span.tokens[:], draws=draws)
+    samples = [replace(sample) for sample in span.samples]
+    return replace(span, slots=span.slots.copy(), tokens=span.tokens[:], samples=samples)
 
 
 class FakeMasker:
@@ -136,7 +136,7 @@ class FakeRunner:
             self.work()
         return outputs
 
-    def settle(self):
+    def finish_deferred_writes(self):
         pass
 
     def work(self):
@@ -176,12 +176,14 @@ class FakeRunner:
                     self.pool[span.slots[position]] = row
                 assert self.pool[span.slots[position]] == row, "a replayed position has another row"
             rows = self.pool[span.slots].tolist()
-            for draw in span.draws:
+            for sample in span.samples:
                 # A pin that is restored keeps the factors of the longer prompt that it came from.
-                if draw.sampling.max_tokens:
-                    assert span.long_rope == (span.end - draw.back > self._long_rope_after)
-                history = draw.history and self._resolve(draw.history)
-                result.tokens.append(choose(rows[: len(rows) - draw.back], replace(draw, history=history)))
+                if sample.sampling.max_tokens:
+                    assert span.long_rope == (span.end - sample.back > self._long_rope_after)
+                history = sample.history and self._resolve(sample.history)
+                result.tokens.append(
+                    choose(rows[: len(rows) - sample.back], replace(sample, history=history))
+                )
             for position, slots in span.state.checkpoints if span.state else ():
                 assert span.start <= position <= span.end
                 self.pool[slots] = checkpoint_rows(rows[position - 1], len(slots))
@@ -206,12 +208,12 @@ class FakeDrafter:
     def after_step(self, spans, trace):
         pass
 
-    def settle(self):
+    def finish_deferred_writes(self):
         pass
 
     def grow(self, drafts):
         for draft in drafts:
-            self._pool[draft.room.slots] = 6
+            self._pool[draft.draft_slots.slots] = 6
             parents, draft.frontier = draft.frontier[:2], []
             for parent in parents:
                 for token in self._random.sample(range(VOCABULARY), self._random.randint(0, VOCABULARY)):
@@ -309,7 +311,7 @@ class FakeStorage:
             if self.has_peers and isinstance(job, Load | Locate):
                 self._answer_for_peers(*ended[-1])
         for claim in self.claims[-3:]:
-            claim.wishes = [self._random.randint(0, claim.end)] * (self._random.random() < 0.1)
+            claim.wanted_checkpoints = [self._random.randint(0, claim.end)] * (self._random.random() < 0.1)
         return ended
 
     def stored_length(self, namespace, tokens):

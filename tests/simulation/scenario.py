@@ -5,9 +5,9 @@ from random import Random
 
 from tests.simulation.fakes import POISON, VOCABULARY
 from tests.simulation.world import World, answer_without_cache
-from trunkline.cache.adaptive import Adaptive
-from trunkline.cache.eviction import Lru
-from trunkline.plan import SpareNeeds, StateNeeds
+from trunkline.cache.eviction.adaptive import Adaptive
+from trunkline.cache.eviction.interface import Lru
+from trunkline.plan import DraftNeeds, StateNeeds
 from trunkline.records import CHECKPOINT, PinRequest, Sampling
 
 POLICIES = (Lru, Adaptive)
@@ -30,7 +30,7 @@ def random_world(random, policy):
         speed=random.choice([0.1, 0.5, 1.0]),
         failure_rate=random.choice([0, 0.3]),
         policy=policy,
-        drafts=random.choice([None, None, SpareNeeds(1, 1), SpareNeeds(4, 7)]),
+        drafts=random.choice([None, None, DraftNeeds(1, 1), DraftNeeds(4, 7)]),
         states=states,
         row_seconds=random.choice([0, 0.02]),
         long_rope_after=None if states else random.choice([None, None, 14]),
@@ -189,7 +189,7 @@ def _simulate(seed):
         assert_pins_agree(world)
     if world.storage:
         world.storage.fault = None
-    world.settle()
+    world.run_until_idle()
     assert_pins_agree(world)
     world.engine.close()
     if any(call.flushed for call in world.calls.values()):

@@ -17,7 +17,7 @@ from tests.simulation.fakes import (
     fake_score,
     rows_of,
 )
-from trunkline.cache.eviction import Lru
+from trunkline.cache.eviction.interface import Lru
 from trunkline.cache.placement import host_pool_slots
 from trunkline.cache.prefix_cache import PrefixCache
 from trunkline.engine.engine import Engine
@@ -29,14 +29,14 @@ from trunkline.messages import (
     Pins,
     Prefilled,
     Progress,
-    Reading,
+    ReadAheadRequest,
     Submit,
     Unpin,
 )
-from trunkline.plan import Draw, StepBudget
+from trunkline.plan import SampleRequest, StepBudget
 from trunkline.records import NamedPin, Namespace, Sampling
 from trunkline.scheduler.scheduler import Scheduler
-from trunkline.scheduler.sequence import Request, in_its_namespace
+from trunkline.scheduler.sequence import ScheduledRequest, in_its_namespace
 from trunkline.speculation.sizing import FixedSize
 from trunkline.speculation.speculator import Speculator
 
@@ -59,16 +59,16 @@ class Call:
 
 
 def answer_without_cache(submit, choice):
-    request, tokens, output = Request(submit, 0), list(submit.prompt), []
+    request, tokens, output = ScheduledRequest(submit, 0), list(submit.prompt), []
     request.sequences.clear()  # a cycle, which would be taken for one that the scheduler left
     while len(output) < submit.sampling.max_tokens and not submit.sampling.stop_tokens & set(output[-1:]):
         history = tokens + output if submit.sampling.penalized else None
-        draw = Draw(submit.sampling, request.uniform(choice, len(output)), history)
+        sample = SampleRequest(submit.sampling, request.uniform(choice, len(output)), history)
         if submit.sampling.grammar:
             if len(output) == int(submit.sampling.grammar):
                 break
-            draw.mask = fake_mask(submit.sampling, output)
-        output.append(choose(rows_of(tokens + output), draw))
+            sample.mask = fake_mask(submit.sampling, output)
+        output.append(choose(rows_of(tokens + output), sample))
     return output
 
 
@@ -120,7 +120,7 @@ class World:
             StepBudget(*budget),
             has_storage=bool(storage),
             tenants=2,
-            spares=drafts,
+            drafts=drafts,
             states=states,
             masker=self.runner.masker,
             long_rope_after=long_rope_after,
@@ -147,7 +147,9 @@ class World:
 
     def read_ahead(self, call, prompt, **options):
         """Has `prompt` read as the next turn of `call`."""
-        reading = Reading(array("i", prompt), call.submit.namespace, call.submit.request_id, **options)
+        reading = ReadAheadRequest(
+            array("i", prompt), call.submit.namespace, call.submit.request_id, **options
+        )
         self.readings.append(reading)
         self.engine.handle(reading)
 
@@ -161,7 +163,7 @@ class World:
 
     def ask(self, prompt, max_tokens=1, **options):
         call = self.submit(prompt, max_tokens, **options)
-        self.settle()
+        self.run_until_idle()
         return call
 
     def hang_up(self, call, choice=None):
@@ -193,7 +195,7 @@ class World:
             for event in self.engine.report().events:
                 self._receive(event)
 
-    def settle(self, limit=20_000):
+    def run_until_idle(self, limit=20_000):
         for _ in range(limit):
             self.step()
             if not self.engine.busy:

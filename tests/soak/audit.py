@@ -33,7 +33,11 @@ def holds_no_request(life, figures):
 def reads_ahead(life, figures):
     """Under load it may find no room, but an idle server has."""
     # A salt of its own, or a replica would find the next turn in the shared store, where another left it.
-    body = {"messages": [{"role": "user", "content": "Say it."}], "cache_salt": uuid.uuid4().hex, "key": STEADY}
+    body = {
+        "messages": [{"role": "user", "content": "Say it."}],
+        "cache_salt": uuid.uuid4().hex,
+        "key": STEADY,
+    }
     reply = life.server.chat(**body, **garbled(life.model))
     body["messages"] += [reply["choices"][0]["message"]]
     length = life.server.post("/v1/cache/explain", **body, add_generation_prompt=False)["prompt_tokens"]

@@ -27,7 +27,7 @@ class Model:
         self._judging = threading.Lock()
         self.flags = ["--disk-cache-size", _DISK_BYTES[name], "--speculate", drafter, "--draft-steps", 3]
         if drafter == "eagle3":
-            head = PlainHead(self._oracle.model, taps=(0, 1, 2), vocabulary=self.encode(FEW_LETTERS))
+            head = PlainHead(self._oracle.model, aux_layers=(0, 1, 2), vocabulary=self.encode(FEW_LETTERS))
             self.flags += ["--draft-model", head.save(folder / "head"), "--draft-topk=2", "--draft-tokens=6"]
 
     def encode(self, text):

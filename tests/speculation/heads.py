@@ -12,13 +12,13 @@ WIDTH, INNER, HEADS, KV_HEADS, DIM, THETA, EPS = 96, 64, 4, 2, 16, 500.0, 1e-5
 
 
 class PlainHead:
-    """`taps` are inputs of layers. Without a `vocabulary`, it borrows the model's lm_head."""
+    """`aux_layers` are inputs of layers. Without a `vocabulary`, it borrows the model's lm_head."""
 
     def __init__(
         self,
         model,
         *,
-        taps=None,
+        aux_layers=None,
         vocabulary=None,
         own_embedding=False,
         head_norms=False,
@@ -33,9 +33,9 @@ class PlainHead:
         self.model, self.vocabulary, self.norms, self.dtype = model, vocabulary, norms, dtype
         self.window, self.theta, self.turned = window, theta, turned
         layers = model.config.num_hidden_layers
-        self.explicit_taps, self.taps = taps, taps or (2, layers // 2, layers - 3)
+        self.explicit_taps, self.aux_layers = aux_layers, aux_layers or (2, layers // 2, layers - 3)
         shapes = {
-            "fc": (WIDTH, len(self.taps) * WIDTH),
+            "fc": (WIDTH, len(self.aux_layers) * WIDTH),
             "LAYER.self_attn.q_proj": (HEADS * DIM, 2 * WIDTH),
             "LAYER.self_attn.k_proj": (KV_HEADS * DIM, 2 * WIDTH),
             "LAYER.self_attn.v_proj": (KV_HEADS * DIM, 2 * WIDTH),
@@ -51,8 +51,8 @@ class PlainHead:
         self.weights["fc"] *= 0.1
         for name in ("LAYER.input_layernorm", "LAYER.hidden_norm", "LAYER.post_attention_layernorm", "norm"):
             self.weights[name] = 1 + 0.2 * torch.randn(WIDTH, generator=random)
-        gains = {"input_norm": len(self.taps) * WIDTH} if norms.get("norm_before_fc") else {}
-        gains |= {f"fc_norm.{i}": WIDTH for i in range(len(self.taps))} if norms.get("fc_norm") else {}
+        gains = {"input_norm": len(self.aux_layers) * WIDTH} if norms.get("norm_before_fc") else {}
+        gains |= {f"fc_norm.{i}": WIDTH for i in range(len(self.aux_layers))} if norms.get("fc_norm") else {}
         gains |= {f"LAYER.self_attn.{x}_norm": DIM for x in "qk"} if head_norms else {}
         self.weights |= {name: 1 + 0.2 * torch.randn(size, generator=random) for name, size in gains.items()}
         self.weights = {name: weight.to(dtype).float() for name, weight in self.weights.items()}
@@ -106,7 +106,7 @@ class PlainHead:
         if layout == "authors":  # which names no RoPE, and means a base of 10,000
             return config | layer | {"architectures": ["LlamaForCausalLM"], "torch_dtype": "float16"}
         config |= layer | {"architectures": ["LlamaForCausalLMEagle3"], "rope_theta": self.theta}
-        outputs = {"eagle_aux_hidden_state_layer_ids": [tap - 1 for tap in self.taps]}
+        outputs = {"eagle_aux_hidden_state_layer_ids": [aux_layer - 1 for aux_layer in self.aux_layers]}
         if layout == "modelopt":
             options = {"use_aux_hidden_state": True, "use_last_layernorm": True, "next_layer_regular": True}
             return config | {
@@ -120,10 +120,12 @@ class PlainHead:
     @torch.inference_mode()
     def features(self, tokens):
         states = list(self.model(torch.tensor([tokens]), output_hidden_states=True).hidden_states)
-        if len(states) - 1 in self.taps:  # transformers' last one is normalized; a head reads it before that
+        if (
+            len(states) - 1 in self.aux_layers
+        ):  # transformers' last one is normalized; a head reads it before that
             with self.model.model.norm.register_forward_pre_hook(lambda _, x: states.insert(-1, x[0])):
                 self.model(torch.tensor([tokens]))
-        parts = [states[tap][0] for tap in self.taps]
+        parts = [states[aux_layer][0] for aux_layer in self.aux_layers]
         if self.norms.get("fc_norm"):
             parts = [self._norm(part, f"fc_norm.{index}") for index, part in enumerate(parts)]
         features = torch.cat(parts, dim=1)
@@ -152,10 +154,10 @@ class PlainHead:
         return torch.cat([turned.real, turned.imag, x[..., self.turned :]], dim=2)
 
     @torch.inference_mode()
-    def logits(self, tokens, guesses):
-        """After the model has read all but the last of `tokens`, and the head has gone on with `guesses`."""
+    def logits(self, tokens, draft_tokens):
+        """After the model has read all but the last of `tokens`, and the head `draft_tokens`."""
         states, read = self.features(tokens[:-1]), tokens[1:]
-        for guess in [*guesses, None]:
+        for draft_token in [*draft_tokens, None]:
             q, k, v = self.rows(states, read)
             k, v = (x[:, -(self.window or 0) :].repeat_interleave(HEADS // KV_HEADS, dim=0) for x in (k, v))
             attended = ((q[:, -1:] @ k.mT / DIM**0.5).softmax(dim=2) @ v).flatten()
@@ -168,7 +170,7 @@ class PlainHead:
                 silu(self._linear(x, "mlp.gate_proj")) * self._linear(x, "mlp.up_proj"), "mlp.down_proj"
             )
             handed_on = self._norm(state, "norm") if self.norms.get("norm_output") else state
-            states, read = torch.cat([states, handed_on[None]]), [*read, guess]
+            states, read = torch.cat([states, handed_on[None]]), [*read, draft_token]
         return self._norm(state, "norm") @ self.weights.get("lm_head", self.model.lm_head.weight).T
 
     def _linear(self, x, name):

@@ -7,7 +7,7 @@ import torch
 
 from tests.engine.rig import Rig, random_tokens
 from tests.speculation.conftest import FEW_TOKENS
-from trunkline.records import Speculation
+from trunkline.records import SpeculationCounts
 from trunkline.speculation import costs
 
 BIAS = dict.fromkeys(FEW_TOKENS, 12.0)
@@ -49,7 +49,7 @@ def test_a_batch_gets_the_same_tokens_and_scores(folder, plain, oracle, options,
         reply.assert_matches(oracle)
         for score, other in zip(reply.scores[0], expected.scores[0], strict=True):
             assert [token for token, _ in score.top] == [token for token, _ in other.top]
-    assert sum((reply.speculation for reply in replies), Speculation()).acceptance_length > 1.1
+    assert sum((reply.speculation for reply in replies), SpeculationCounts()).acceptance_length > 1.1
 
 
 def test_a_reply_ends_in_the_middle_of_a_draft(folder, plain, drafters):
@@ -58,7 +58,7 @@ def test_a_reply_ends_in_the_middle_of_a_draft(folder, plain, drafters):
         assert rig.ask(DOCUMENT, length).output == whole[:length]
         stopped = rig.ask(DOCUMENT, 12, stop_tokens=frozenset([whole[length]]))
         assert (stopped.output, stopped.finish_reasons) == (whole[: whole.index(whole[length]) + 1], ["stop"])
-    assert rig.ask(DOCUMENT, 9).speculation == Speculation(steps=2, tokens=8)
+    assert rig.ask(DOCUMENT, 9).speculation == SpeculationCounts(steps=2, tokens=8)
 
 
 def test_only_verified_tokens_are_cached(folder, oracle, options):

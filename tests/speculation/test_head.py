@@ -12,7 +12,7 @@ from tests.tiny import VOCAB_SIZE, save_tiny
 from trunkline.errors import StartupError
 from trunkline.runner.loading import read_model_config
 from trunkline.speculation.eagle import Eagle
-from trunkline.speculation.head import Head
+from trunkline.speculation.head import EagleHead
 from trunkline.speculation.head_config import read_head_config
 
 REDUCED = list(range(3, VOCAB_SIZE, 5))
@@ -52,7 +52,7 @@ def test_logits_at_every_depth_of_every_draft(folder, oracle, tmp_path, monkeypa
     layout, options, config = HEADS[case]
     plain = PlainHead(oracle.model, **options)
     logits, wanted = [], []
-    step, grow = Head.step, Eagle.grow
+    step, grow = EagleHead.step, Eagle.grow
 
     def recording_step(self, *arguments):
         states, found = step(self, *arguments)
@@ -64,15 +64,19 @@ def test_logits_at_every_depth_of_every_draft(folder, oracle, tmp_path, monkeypa
         parents = draft.frontier[:]
         grow(self, drafts)
         for parent in parents:
-            wanted.append(plain.logits(list(draft.span.context), [guess.token for guess in parent.lineage()]))
+            wanted.append(
+                plain.logits(
+                    list(draft.span.context), [draft_token.token for draft_token in parent.lineage()]
+                )
+            )
             best = wanted[-1].topk(topk).indices.tolist()
-            assert [guess.token for guess in parent.children] == [
+            assert [draft_token.token for draft_token in parent.children] == [
                 (plain.vocabulary or range(VOCAB_SIZE))[i] for i in best
             ]
 
     head = str(plain.save(tmp_path, layout, **config))
     rig = Rig(folder, speculate="eagle3", draft_model=head, draft_steps=3, draft_topk=topk)
-    monkeypatch.setattr(Head, "step", recording_step)
+    monkeypatch.setattr(EagleHead, "step", recording_step)
     monkeypatch.setattr(Eagle, "grow", recording_grow)
     rig.ask(random_tokens(70, 0), 6).assert_matches(oracle)
     assert len(logits) >= 6
@@ -124,7 +128,7 @@ IDS = "eagle_aux_hidden_state_layer_ids"
 )
 def test_layer_ids_mean_what_their_exporter_meant(folder, plain_head, tmp_path, layout, config, inputs_of):
     model = replace(read_model_config(folder), layers=32)
-    assert read_head_config(plain_head.save(tmp_path, layout, **config), model).taps == inputs_of
+    assert read_head_config(plain_head.save(tmp_path, layout, **config), model).aux_layers == inputs_of
 
 
 def test_a_tensor_that_would_be_left_out_is_named(folder, oracle, tmp_path):

@@ -5,7 +5,7 @@ from array import array
 import numpy as np
 import pytest
 
-from trunkline.plan import Draw, Span, SpareRoom
+from trunkline.plan import DraftSlots, SampleRequest, Span
 from trunkline.records import Sampling
 from trunkline.speculation import sizing
 from trunkline.speculation.costs import StepCosts
@@ -39,35 +39,39 @@ def drafter(monkeypatch):
     return drafter
 
 
-def run(sizer, drafter, steps, drawn, batch=1, other_rows=0):
+def run(sizer, drafter, steps, sampled, batch=1, other_rows=0):
     """Returns how many guesses each step verified."""
     verified = []
     for _ in range(steps):
-        span = Span(np.zeros(2, np.int32), 1, array("i", [0]), 1, [Draw(Sampling(9, temperature=0), 0.0)])
-        drafts = [Draft(span, SpareRoom(list(range(8)), [0.0] * 8)) for _ in range(batch)]
+        span = Span(
+            np.zeros(2, np.int32), 1, array("i", [0]), 1, [SampleRequest(Sampling(9, temperature=0), 0.0)]
+        )
+        drafts = [Draft(span, DraftSlots(list(range(8)), [0.0] * 8)) for _ in range(batch)]
         sizer.draft(drafter, drafts, other_rows)
-        verified.append(sum(guess.slot is not None for draft in drafts for guess in draft.guesses))
+        verified.append(
+            sum(draft_token.slot is not None for draft in drafts for draft_token in draft.draft_tokens)
+        )
         for draft in drafts:
-            sizer.learn(draft, draft.root, drawn)
+            sizer.learn(draft, draft.root, sampled)
     return verified
 
 
 def test_it_stops_drafting_while_guesses_fail_and_starts_again_when_they_hold(drafter):
     sizer = FastestSize(8, COSTS)
-    assert run(sizer, drafter, 50, drawn=1)[-1] >= 3
-    run(sizer, drafter, 400, drawn=0)
+    assert run(sizer, drafter, 50, sampled=1)[-1] >= 3
+    run(sizer, drafter, 400, sampled=0)
     before = drafter.levels
-    assert sum(run(sizer, drafter, 400, drawn=0)) < 40
+    assert sum(run(sizer, drafter, 400, sampled=0)) < 40
     assert 0 < (drafter.levels - before) * 0.1 < 0.01 * 400, "looking costs under a hundredth of the time"
-    assert run(sizer, drafter, 2000, drawn=1)[-1] >= 3
+    assert run(sizer, drafter, 2000, sampled=1)[-1] >= 3
 
 
 @pytest.mark.parametrize("crowd", [{"batch": 32}, {"other_rows": 128}])
 def test_nothing_is_verified_once_every_row_costs_as_much_as_a_token(drafter, crowd):
-    assert not any(run(FastestSize(8, COSTS), drafter, 100, drawn=1, **crowd))
+    assert not any(run(FastestSize(8, COSTS), drafter, 100, sampled=1, **crowd))
 
 
 def test_a_long_context_shortens_the_draft(drafter):
-    short = run(FastestSize(8, COSTS), drafter, 50, drawn=1)[-1]
+    short = run(FastestSize(8, COSTS), drafter, 50, sampled=1)[-1]
     costly_keys = StepCosts({1: 1.0, 4: 1.1, 16: 4.0}, seconds_per_key=50.0)
-    assert run(FastestSize(8, costly_keys), drafter, 50, drawn=1)[-1] < short
+    assert run(FastestSize(8, costly_keys), drafter, 50, sampled=1)[-1] < short

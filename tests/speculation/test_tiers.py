@@ -105,7 +105,7 @@ def test_these_checks_notice_a_row_under_the_wrong_key(folder, drafters, plain_h
     def one_slot_early(self, spans, trace):
         (span,), rows = spans, rig.runner.pools[2]
         after_step(self, spans, trace)
-        self.settle()
+        self.finish_deferred_writes()
         first = max(1, span.start)
         rows[:, span.slots[first - 1 : -1].tolist()] = rows[:, span.slots[first:].tolist()]
 
@@ -128,7 +128,7 @@ def test_a_draft_model_makes_up_the_rows_of_a_reply_that_it_did_not_draft(folder
 
 
 def test_another_head_does_not_read_this_ones_rows_from_disk(folder, drafters, oracle, tmp_path):
-    other = str(PlainHead(oracle.model, taps=[1, 2, 3], vocabulary=FEW_TOKENS).save(tmp_path / "head"))
+    other = str(PlainHead(oracle.model, aux_layers=[1, 2, 3], vocabulary=FEW_TOKENS).save(tmp_path / "head"))
     found = []
     for options in (drafters["chain"], drafters["chain"] | {"draft_model": other}, drafters["tree"]):
         rig = Rig(folder, disk_cache=tmp_path / "cache", **options)

@@ -1,6 +1,6 @@
 """Small templates with the habits of the families that we serve."""
 
-from trunkline.text.calls import Call
+from trunkline.text.calls import ToolCall
 from trunkline.text.template import ChatTemplate
 
 _ALTERNATE = (
@@ -173,8 +173,8 @@ WEATHER = {
 NOTE = {"name": "note", "parameters": {"type": "object", "properties": {"text": {"type": "string"}}}}
 TOOLS = [{"type": "function", "function": function} for function in (WEATHER, NOTE)]
 CALLS = [
-    Call("call_1", "get-weather", '{"city": "7", "days": 7, "from": [true, false]}'),
-    Call("call_2", "note", '{"text": "a \\"}\\", (b), \\\\ \'c\'\\n  <d> é"}'),
+    ToolCall("call_1", "get-weather", '{"city": "7", "days": 7, "from": [true, false]}'),
+    ToolCall("call_2", "note", '{"text": "a \\"}\\", (b), \\\\ \'c\'\\n  <d> é"}'),
 ]
 
 

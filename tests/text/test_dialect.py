@@ -3,9 +3,9 @@ import re
 import pytest
 
 from tests.text.families import CALLS, HARMONY, TEMPLATES, THINKING, TOOLS, template_of
-from trunkline.text.calls import Call
+from trunkline.text.boundaries import MessageBoundaries
+from trunkline.text.calls import ToolCall
 from trunkline.text.chat import Chat, Place
-from trunkline.text.layout import Layout
 
 
 def say(role, content, **extra):
@@ -52,7 +52,7 @@ def test_adding_a_turn_changes_no_earlier_text(family):
 @pytest.mark.parametrize("family", ["hermes", "llama", "mistral", "mistral list", "no tools"])
 @pytest.mark.parametrize("arguments", ['{"b":1.50,\n "a":"\\u00e9"}', '{"cut": "sho'])
 def test_arguments_reach_the_prompt_as_the_client_wrote_them(family, arguments):
-    chat = Chat([LOOP[1], say("assistant", "", tool_calls=[Call("call_1", "f", arguments)]), LOOP[3]])
+    chat = Chat([LOOP[1], say("assistant", "", tool_calls=[ToolCall("call_1", "f", arguments)]), LOOP[3]])
     assert arguments in template_of(family).render(chat)
 
 
@@ -83,7 +83,7 @@ def test_a_long_chat_is_not_rendered_twice_and_its_places_are_those_that_tags_gi
     monkeypatch.setattr(template, "render", lambda chat: lengths.append(len(chat.messages)) or render(chat))
     quick = template.locate(chat, text, inner)
     assert lengths == [2]
-    monkeypatch.setattr(Layout, "_find_quickly", lambda *_: None)
+    monkeypatch.setattr(MessageBoundaries, "_find_quickly", lambda *_: None)
     tagged = template.locate(chat, text, inner)
     assert quick.keys() == tagged.keys()
     assert all(text[: quick[place]].rstrip() == text[: tagged[place]].rstrip() for place in tagged)
@@ -165,7 +165,7 @@ FUSSY = {
         [QUESTION, say("assistant", ""), LATER],
         [
             QUESTION,
-            say("assistant", "", tool_calls=[Call("", "", '{"cut'), Call("", "a b", "[1]")]),
+            say("assistant", "", tool_calls=[ToolCall("", "", '{"cut'), ToolCall("", "a b", "[1]")]),
             *({**each, "tool_call_id": ""} for each in (FIRST, SECOND)),
         ],
     ],
@@ -182,7 +182,7 @@ def test_any_order_of_turns_is_shown_whole_and_in_that_order(family, messages):
 @pytest.mark.parametrize("family", TEMPLATES)
 def test_arguments_that_are_cut_off_are_shown_as_far_as_they_go(family):
     chat = Chat(
-        [QUESTION, say("assistant", "", tool_calls=[Call("call_1", "note", '{"text": "so far')]), FIRST]
+        [QUESTION, say("assistant", "", tool_calls=[ToolCall("call_1", "note", '{"text": "so far')]), FIRST]
     )
     assert "so far" in template_of(family).render(chat)
 

@@ -6,7 +6,7 @@ from random import Random
 import pytest
 
 from tests.text.replies import parse_pieces, syntax_of
-from trunkline.text.calls import Call, dump
+from trunkline.text.calls import ToolCall, dump
 from trunkline.text.formats.description import Tags, fill
 from trunkline.text.formats.table import CALL_FORMATS, REASONING_FORMATS
 from trunkline.text.formats.writing import write_calls
@@ -101,7 +101,7 @@ def random_calls(random, form):
     definitions = {}
     schema, arguments = random_object(random, form, definitions)
     count = 1 if form.between is None else random.randrange(1, 3)
-    return schema | {"$defs": definitions}, [Call("123456789", "save", dump(arguments))] * count
+    return schema | {"$defs": definitions}, [ToolCall("123456789", "save", dump(arguments))] * count
 
 
 def cut_up(random, text):
@@ -126,7 +126,7 @@ def test_random_calls_survive_writing_and_reading_in_any_chunks(name):
 def test_a_call_that_is_cut_short_is_whole_or_text(name):
     random, form = Random(name), CALL_FORMATS[name]
     arguments = {"path": "a b", "count": 123, "text": "c\nd"}
-    text = write_calls([Call("123456789", "save", dump(arguments))], form)
+    text = write_calls([ToolCall("123456789", "save", dump(arguments))], form)
     for length in range(1, len(text)):
         read = parse_pieces(cut_up(random, text[:length]), syntax_of(name), is_cut=True)
         assert read == [("text", text[:length])] or read[0] == ("save", arguments)
@@ -135,7 +135,7 @@ def test_a_call_that_is_cut_short_is_whole_or_text(name):
 @formats
 def test_a_call_without_any_one_of_its_markers_is_the_same_call_or_text(name):
     form, arguments = CALL_FORMATS[name], {"path": "a b", "text": "c"}
-    text, calls = write_calls([Call("123456789", "save", dump(arguments))], form), 0
+    text, calls = write_calls([ToolCall("123456789", "save", dump(arguments))], form), 0
     # Without the whole of its opener, an argument reads exactly as a closer within the value before it would.
     sole_opener = (
         form.arguments.opener[0] if isinstance(form.arguments, Tags) and not form.arguments.opener[1:] else ""
@@ -160,7 +160,7 @@ def test_any_jumble_of_markers_reads_the_same_in_any_chunks(name):
         for key in ("path", "text")
     ]
     pieces += [
-        write_calls([Call("1", "save", '{"path": "a"}')], form),
+        write_calls([ToolCall("1", "save", '{"path": "a"}')], form),
         '{"path": "a"}',
         " ",
         "\n",
@@ -190,7 +190,7 @@ def test_the_work_is_linear_in_the_reply(name, monkeypatch):
 
     for method in ("take", "_read_more"):
         monkeypatch.setattr(cursor.Cursor, method, counting(getattr(cursor.Cursor, method)))
-    begun, _, rest = write_calls([Call("1", "save", '{"text": "HOLE"}')], form).partition("HOLE")
+    begun, _, rest = write_calls([ToolCall("1", "save", '{"text": "HOLE"}')], form).partition("HOLE")
     closer = fill(form.arguments.closer, key="text") if isinstance(form.arguments, Tags) else '"'
     replies = [
         ("", "\n"),

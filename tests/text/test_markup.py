@@ -11,7 +11,7 @@ from tests.text.test_stretches import FRAGMENTS, pair  # noqa: F401
 from tests.text.vocabulary import SPECIAL_TOKENS, TEMPLATE, save_byte_tokenizer
 from trunkline.errors import RequestError
 from trunkline.records import Namespace
-from trunkline.text.calls import Call
+from trunkline.text.calls import ToolCall
 from trunkline.text.chat import Chat
 from trunkline.text.markup import Markup
 from trunkline.text.template import ChatTemplate
@@ -64,7 +64,7 @@ def model_of(tmp_path):
 def chat_with(text):
     """`text` is in every string that is not the assistant's own."""
     schema = {"type": "object", "properties": {text: {"description": text, "enum": [text]}}}
-    call = Call(text, "f" + text, json.dumps({text: [text], "b": text}))
+    call = ToolCall(text, "f" + text, json.dumps({text: [text], "b": text}))
     messages = [
         say("system", text),
         say("user", text, name=text),
@@ -131,7 +131,7 @@ def test_a_reply_keeps_the_models_own_markers_but_cannot_leave_its_turn(model_of
 def test_no_text_passes_for_a_mark(model_of):
     model = model_of(TEMPLATES["xml"] + "{{ opening }}")
     marked = model.template.markup.mark("<|turn|>")
-    escaped = say("assistant", "", tool_calls=[Call("1", "f", json.dumps({"a": marked}))])
+    escaped = say("assistant", "", tool_calls=[ToolCall("1", "f", json.dumps({"a": marked}))])
     with pytest.raises(RequestError):
         model.encode(Chat([say("user", "a")], {"opening": marked}))
     assert "<parameter=a>\n\ufffd|turn|>" in model.read(Chat([say("user", "a"), escaped]))

@@ -3,8 +3,8 @@ from transformers import PreTrainedTokenizerFast
 
 from tests.text.vocabulary import save_byte_tokenizer
 from trunkline.errors import RequestError, StartupError
-from trunkline.hub import locate_model
 from trunkline.records import Namespace
+from trunkline.sources.hub import locate_model
 from trunkline.text.stream import Detokenizer
 from trunkline.text.template import Chat, load_template
 from trunkline.text.tokenizer import load_tokenizer

@@ -3,7 +3,8 @@ import pytest
 from tests.tiers.disk_rig import Rig
 from tests.tiers.shared_rig import Replica, Store
 from tests.tiny import Oracle, save_tiny_llama
-from trunkline.tiers import disk, shared
+from trunkline.tiers.disk import tier as disk
+from trunkline.tiers.shared import tier as shared
 
 
 @pytest.fixture

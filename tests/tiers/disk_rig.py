@@ -11,7 +11,7 @@ import torch
 
 from trunkline.records import NamedPin, Namespace
 from trunkline.tier_jobs import ChangePin, Erase, Load, Save
-from trunkline.tiers.disk import DiskTier
+from trunkline.tiers.disk.tier import DiskTier
 from trunkline.tiers.segments import SEGMENT_TOKENS
 
 SEGMENT = SEGMENT_TOKENS

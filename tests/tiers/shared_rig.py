@@ -66,7 +66,7 @@ class Replica(Rig):
         self.answers = []
         super().__init__(folder, **{"threads": 1, "cache_tokens": 8192, "shared_cache": store.url} | options)
         self.tier = self.engine._storage._shared
-        self.link = self.tier._link
+        self.connection = self.tier._connection
 
     def wait_until(self, condition):
         wait_until(lambda: self.step() or condition())

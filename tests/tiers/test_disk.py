@@ -13,9 +13,10 @@ from safetensors.torch import load_file
 from tests.tiers.disk_rig import HOME, SEGMENT, SEGMENT_BYTES, pinning, text, true_state, until
 from trunkline.errors import StartupError
 from trunkline.records import CHECKPOINT, NamedPin, Namespace
+from trunkline.sources.fingerprint import fingerprint
 from trunkline.tier_jobs import ChangePin
-from trunkline.tiers import disk, disk_store
-from trunkline.tiers.fingerprint import fingerprint
+from trunkline.tiers.disk import store as disk_store
+from trunkline.tiers.disk import tier as disk
 
 ALICE, BOB = Namespace("alice"), Namespace("bob")
 DOCUMENT = text(0, 3 * SEGMENT + 40)

@@ -14,7 +14,8 @@ import pytest
 from tests.tiers.disk_rig import HOME, SEGMENT, pinning, text, until
 from trunkline.records import NamedPin
 from trunkline.tier_jobs import ERASE_REFUSED, ChangePin, RecordPins
-from trunkline.tiers import disk, disk_index
+from trunkline.tiers.disk import index as disk_index
+from trunkline.tiers.disk import tier as disk
 
 DOCUMENT = text(0, 3 * SEGMENT + 40)
 OTHER = text(1, 300)

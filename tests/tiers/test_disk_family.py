@@ -10,10 +10,10 @@ import pytest
 from tests.tiers.disk_rig import HOME, pinning, text
 from trunkline.records import NamedPin, Namespace
 from trunkline.tier_jobs import ERASE_REFUSED, ChangePin
-from trunkline.tiers.disk_family import divide
-from trunkline.tiers.disk_folder import Folder
-from trunkline.tiers.flush_record import FlushRecord
-from trunkline.tiers.shared_link import key_of
+from trunkline.tiers.disk.folder import DiskFolder
+from trunkline.tiers.disk.replica_folders import divide
+from trunkline.tiers.shared.connection import key_of
+from trunkline.tiers.shared.flush_record import FlushRecord
 
 SECRET, MANUAL, CHAT = text(1, 300), text(2, 200), text(3, 150)
 OTHERS = Namespace("another tenant")
@@ -75,7 +75,7 @@ def test_a_replica_that_starts_alone_has_the_changes_that_it_missed(start, tmp_p
     pin(second, "replaced", MANUAL, stamp=200)
     second.change(ChangePin("", "removed", stamp=200))
     second.erase()  # while the first has its folder, and is frozen
-    record = FlushRecord(Folder(second.folder).flush_record)
+    record = FlushRecord(DiskFolder(second.folder).flush_record)
     record.read()
     record.note(key_of("flushes", ""), 300)
     record.write()
@@ -107,7 +107,7 @@ def test_a_flush_is_refused_if_an_idle_folder_cannot_be_erased(start, monkeypatc
         raise PermissionError
 
     with monkeypatch.context() as patch:
-        patch.setattr(Folder, "remove", refuse)
+        patch.setattr(DiskFolder, "remove", refuse)
         assert running.wait(running.start_erase()) == ERASE_REFUSED
     assert (running.wait(running.start_erase()), idle.payloads()) == (0, [])
 

@@ -6,7 +6,7 @@ from contextlib import closing
 
 from tests.tiers.disk_rig import SEGMENT
 from trunkline.records import Namespace
-from trunkline.tiers.fingerprint import fingerprint
+from trunkline.sources.fingerprint import fingerprint
 
 
 def digest(value):

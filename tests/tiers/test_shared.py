@@ -18,9 +18,10 @@ from tests.tiers.shared_rig import TENANTS, run_together
 from tests.tiny import STATEFUL_FAMILIES, Oracle, save_tiny
 from trunkline.messages import Done, Explain, Submit
 from trunkline.records import CacheUsage, Sampling
-from trunkline.tiers import shared, shared_leases
-from trunkline.tiers.finite import FiniteCheck
-from trunkline.tiers.shared_store import SharedStore
+from trunkline.tiers.shared import leases as shared_leases
+from trunkline.tiers.shared import tier as shared
+from trunkline.tiers.shared.finite import FiniteCheck
+from trunkline.tiers.shared.store import SharedStore
 
 DOCUMENT = random_tokens(600, 0)
 OTHER = random_tokens(300, 1)
@@ -65,7 +66,9 @@ def test_the_store_gives_what_the_disk_lacks(replica, oracle, tmp_path):
 
 def test_a_heads_rows_travel_too(replica, tmp_path):
     folder = save_tiny("llama", tmp_path / "model")
-    head = PlainHead(Oracle(folder).model, taps=[1, 2, 3], vocabulary=FEW_TOKENS).save(tmp_path / "head")
+    head = PlainHead(Oracle(folder).model, aux_layers=[1, 2, 3], vocabulary=FEW_TOKENS).save(
+        tmp_path / "head"
+    )
     options = {"speculate": "eagle3", "draft_model": str(head), "draft_steps": 3}
     how = {"max_tokens": 60, "logit_bias": dict.fromkeys(FEW_TOKENS, 12.0)}
     cold, warm = (replica(folder, **options).ask(DOCUMENT, **how) for _ in range(2))

@@ -12,13 +12,13 @@ from tests.server.support import Server, save_tiny_chat_model, wait_until
 from tests.tiers.shared_rig import PASSWORD
 from trunkline.errors import StartupError
 from trunkline.settings import Settings
-from trunkline.tiers import shared_link
+from trunkline.tiers.shared import connection
 
 DOCUMENT = random_tokens(600, 0)
 
 
 def assert_shares_again(one, other):
-    wait_until(lambda: one.link.up and other.link.up)
+    wait_until(lambda: one.connection.up and other.connection.up)
     for seed in range(100, 200):
         one.ask(prompt := random_tokens(200, seed))
         if other.ask(prompt).cache.shared == 199:
@@ -27,7 +27,7 @@ def assert_shares_again(one, other):
 
 
 def test_a_frozen_store_is_left_behind(replica, store, oracle, monkeypatch):
-    monkeypatch.setattr(shared_link, "_SOCKET_SECONDS", 3600)  # so no socket's timeout ends the wait
+    monkeypatch.setattr(connection, "_SOCKET_SECONDS", 3600)  # so no socket's timeout ends the wait
     one, other = replica(), replica()
     one.ask(DOCUMENT)
     store.freeze()
@@ -136,7 +136,7 @@ def test_a_bad_url_is_refused_without_being_quoted(url):
 @pytest.mark.parametrize("option", ["socket_timeout=soon", "{}=1", "protocol=9"])
 def test_a_bad_option_is_refused_without_being_quoted(store, option):
     with pytest.raises(StartupError, match="unknown option") as refusal:
-        shared_link.Link(f"{store.url}?{option.format(PASSWORD)}")
+        connection.StoreConnection(f"{store.url}?{option.format(PASSWORD)}")
     assert PASSWORD not in "".join(traceback.format_exception(refusal.value))
 
 

@@ -11,8 +11,11 @@ from tests.server.support import wait_until
 from trunkline.messages import Done, Failed, Flush
 from trunkline.records import CacheUsage
 from trunkline.tier_jobs import ChangePin
-from trunkline.tiers import shared, shared_board, shared_notices, shared_pins
-from trunkline.tiers.flush_record import FlushRecord
+from trunkline.tiers.shared import notices as shared_notices
+from trunkline.tiers.shared import pins as shared_pins
+from trunkline.tiers.shared import sync
+from trunkline.tiers.shared import tier as shared
+from trunkline.tiers.shared.flush_record import FlushRecord
 
 DOCUMENT = random_tokens(600, 0)
 OTHER = random_tokens(300, 1)
@@ -45,7 +48,7 @@ def test_a_replica_that_has_not_heard_of_a_flush_cannot_undo_it(replica, store, 
     deaf.ask(DOCUMENT)
     missed = threading.Event()
     with monkeypatch.context() as patch:
-        patch.setattr(deaf.tier.board, "exchange", missed.set)
+        patch.setattr(deaf.tier.sync, "exchange", missed.set)
         missed.wait()
         one.flush()
         assert deaf.ask(DOCUMENT).cache.device == 599
@@ -104,13 +107,13 @@ def test_a_save_asked_for_as_a_flush_is_heard_cannot_undo_it(replica, store, mon
 
     def flush_meanwhile(spans):
         one.flush()
-        wait_until(lambda: other.tier.board._heard)
+        wait_until(lambda: other.tier.sync._heard)
         return launch(spans)
 
     monkeypatch.setattr(other.runner, "launch", flush_meanwhile)
     second = other.submit(DOCUMENT[:100], 1)
     wait_until(lambda: other.step() or second.finish_reasons)
-    wait_until(lambda: other.step() or other.tier.board.epoch(""))
+    wait_until(lambda: other.step() or other.tier.sync.epoch(""))
     resume.set()
     other.finish()
     assert not store.payloads()
@@ -134,7 +137,7 @@ def test_a_flush_that_the_store_refuses_is_reported_and_done_later(replica, stor
     store.client.execute_command("ACL", "SETUSER", "default", f"-{command}")
     assert one.flush() == Failed(ANY, "not_erased", ANY)
     store.client.execute_command("ACL", "SETUSER", "default", f"+{command}")
-    wait_until(lambda: one.tier.board.epoch("") and not store.payloads())
+    wait_until(lambda: one.tier.sync.epoch("") and not store.payloads())
 
 
 def test_a_flush_spares_another_models_pin_until_it_is_removed_for_all_models(replica, store):
@@ -162,13 +165,13 @@ def test_a_flush_spares_a_pin_that_its_replica_has_no_room_for(replica):
 
 
 def test_a_flush_erases_what_another_replica_has_just_unpinned(replica, store, monkeypatch):
-    monkeypatch.setattr(shared_board, "_SWEEP_PATIENCE_SECONDS", 60)
+    monkeypatch.setattr(sync, "_SWEEP_PATIENCE_SECONDS", 60)
     one, other = replica(), replica()
     one.pin("manual", DOCUMENT)
     other.wait_until(lambda: in_memory(other) == 600)
     missed = threading.Event()
     with monkeypatch.context() as patch:
-        patch.setattr(other.tier.board, "exchange", missed.set)
+        patch.setattr(other.tier.sync, "exchange", missed.set)
         missed.wait()
         one.unpin("manual")
         other.engine.handle(Flush(1000, ""))
@@ -210,7 +213,7 @@ def test_a_record_of_flushes_that_cannot_be_read_now_erases_nothing(replica, tmp
         patch.setattr(FlushRecord, "read", lambda record: False)
         back = replica(disk_cache=tmp_path)
         assert back.ask(DOCUMENT[:200]).cache.disk == 0  # it may have missed a flush
-    back.wait_until(lambda: back.tier.board.record.is_read)
+    back.wait_until(lambda: back.tier.sync.record.is_read)
     assert back.ask(DOCUMENT).cache.disk == 399
 
 
@@ -274,7 +277,7 @@ def test_no_number_or_age_of_removals_hides_a_change(replica, store, tmp_path, m
     one.wait_until(one.pins)
     one.unpin("old")
     monkeypatch.setattr(shared_pins, "age_seconds", lambda stamp: 1e9)
-    notices = shared_notices.Notices(one.link, one.tier.board._tenants[""].pins.notices.key)
+    notices = shared_notices.Notices(one.connection, one.tier.sync._tenants[""].pins.notices.key)
     names = [str(number) for number in range(4200)]
     shared_pins.PinNotices(notices, "", 0).change(ChangePin("", None, known_names=names))
     for name in "abcdefgh":
@@ -282,8 +285,8 @@ def test_no_number_or_age_of_removals_hides_a_change(replica, store, tmp_path, m
     back = replica(disk_cache=tmp_path)
     back.wait_until(lambda: back.pins() == dict.fromkeys("abcdefgh", 20))
 
-    unchanged = shared_notices.read_stamps(one.link, [notices])[notices]
+    unchanged = shared_notices.read_stamps(one.connection, [notices])[notices]
     assert len(unchanged) == 1 + 4200 + 8
-    assert shared_notices.read_stamps(one.link, [notices])[notices] is unchanged  # and not sent again
+    assert shared_notices.read_stamps(one.connection, [notices])[notices] is unchanged  # and not sent again
     one.pin("a", OTHER)
     back.wait_until(lambda: back.pins()["a"] == 300)

@@ -13,7 +13,7 @@ from trunkline.errors import StartupError
 from trunkline.messages import Generated
 from trunkline.settings import Settings
 from trunkline.training import run, teacher
-from trunkline.training.folder import Folder, open_folder
+from trunkline.training.folder import TrainingFolder, open_folder
 from trunkline.training.learner import Learner
 
 
@@ -40,7 +40,7 @@ def train(model, out, seconds, *, pause_at=None, kill_at=None, prompts=None, dat
         patch.setattr(run, "_HELD_OUT_SHARE", 0.3)
         patch.setattr(teacher, "_CONVERSATIONS_AT_ONCE", 16)
         patch.setattr(Learner, "batch_tokens", 200)
-        return run.train(run.Job(settings, out, seconds, prompts, data_bytes, 0.0, stop, show)), shown
+        return run.train(run.TrainingJob(settings, out, seconds, prompts, data_bytes, 0.0, stop, show)), shown
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +63,7 @@ def test_the_engine_accepts_as_many_tokens_as_the_report_says(model, trained):
     out, outcome, _ = trained
     rig = Rig(model, threads=1, speculate="eagle3", draft_model=str(out), draft_steps=2)
     verified = []
-    for tokens, _, hidden in Folder(out, None).held_out():
+    for tokens, _, hidden in TrainingFolder(out, None).held_out():
         rig.submit(tokens[: -len(hidden)].tolist(), len(hidden), logprobs=None)
         events = rig.engine.run_until_idle().events
         verified += [event for event in events if isinstance(event, Generated)][1:]
@@ -80,14 +80,14 @@ def test_the_vocabulary_is_reduced_and_mapped_both_ways(make_model, tmp_path):
     tensors = load_file(tmp_path / "model.safetensors")
     assert tensors["lm_head.weight"].shape == (8192, 96)
     assert torch.equal(tensors["d2t"] + torch.arange(8192), tensors["t2d"].nonzero()[:, 0])
-    assert all(tensors["t2d"][sample.tokens[-1]] for sample in Folder(tmp_path, None).samples())
+    assert all(tensors["t2d"][sample.tokens[-1]] for sample in TrainingFolder(tmp_path, None).samples())
 
 
 def test_a_run_goes_on_after_a_pause_a_kill_and_its_end(model, tmp_path):
     assert train(model, tmp_path, 600, pause_at=250)[0] is None
     assert (
         ledger(tmp_path)["generated_tokens"]
-        == sum(len(s.hidden) for s in Folder(tmp_path, None).samples())
+        == sum(len(s.hidden) for s in TrainingFolder(tmp_path, None).samples())
         > 0
     )
 
@@ -101,11 +101,11 @@ def test_a_run_goes_on_after_a_pause_a_kill_and_its_end(model, tmp_path):
     assert before["seconds"] == shown[0][0] < shown[-1][0] <= 600
     assert first.generated_tokens == before["generated_tokens"]
 
-    basis = Folder(tmp_path, None).state()["basis.features"].clone()
+    basis = TrainingFolder(tmp_path, None).state()["basis.features"].clone()
     second, _ = train(model, tmp_path, 400)
     assert second.minutes > first.minutes + 5
     assert second.trained_tokens > first.trained_tokens > before["trained_tokens"]
-    assert torch.equal(Folder(tmp_path, None).state()["basis.features"], basis)
+    assert torch.equal(TrainingFolder(tmp_path, None).state()["basis.features"], basis)
 
 
 def test_samples_stay_within_their_room_and_are_renewed(model, tmp_path):

@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar
 
 import httpx
 
-from trunkline.bench.prompts import Prompt
+from trunkline.bench.prompts import TokenPrompt
 from trunkline.errors import TrunklineError
 
 _T = TypeVar("_T")
@@ -23,7 +23,7 @@ class BenchError(TrunklineError):
 
 
 @dataclass(frozen=True, slots=True)
-class Reply:
+class TimedReply:
     """Times are `time.perf_counter()` readings."""
 
     sent_at: float
@@ -43,7 +43,7 @@ class Reply:
         return self.first_token_at - self.sent_at
 
 
-def total_cached(replies: Sequence[Reply]) -> int | None:
+def total_cached(replies: Sequence[TimedReply]) -> int | None:
     """Some servers leave the count out when it is zero, so only silence throughout means unknown."""
     counts = [reply.cached_tokens for reply in replies if reply.cached_tokens is not None]
     return sum(counts) if counts else None
@@ -90,7 +90,7 @@ class Server:
     def __exit__(self, *exception: object) -> None:
         self._http.close()
 
-    def complete(self, prompt: Prompt, max_tokens: int, **extra_fields: object) -> Reply:
+    def complete(self, prompt: TokenPrompt, max_tokens: int, **extra_fields: object) -> TimedReply:
         """Exactly `max_tokens` greedy tokens, streamed."""
         fields = json.dumps(self._fields(max_tokens) | {"ignore_eos": True} | extra_fields)
         reply = self._stream("/v1/completions", f'{fields[:-1]}, "prompt": [{prompt.ids_text}]}}')
@@ -101,7 +101,7 @@ class Server:
             )
         return reply
 
-    def chat(self, text: str, max_tokens: int) -> Reply:
+    def chat(self, text: str, max_tokens: int) -> TimedReply:
         """A greedy reply that ends where the model ends it. The server is asked to remember none of it."""
         fields = {"messages": [{"role": "user", "content": text}], "cache_prompt": False}
         return self._stream("/v1/chat/completions", json.dumps(self._fields(max_tokens) | fields))
@@ -116,7 +116,7 @@ class Server:
         streamed = {"stream": True, "stream_options": {"include_usage": True}}
         return {"model": self.model, "max_tokens": max_tokens, "temperature": 0, **streamed}
 
-    def _stream(self, path: str, body: str) -> Reply:
+    def _stream(self, path: str, body: str) -> TimedReply:
         content, sent_at = body.encode(), time.perf_counter()
         try:
             with self._http.stream("POST", self.url + path, content=content) as response:
@@ -153,7 +153,7 @@ class Server:
         advice = " (see --api-key)" if response.status_code == httpx.codes.UNAUTHORIZED else ""
         return BenchError(f"{response.url} answered {response.status_code}: {cause}{advice}")
 
-    def _read_stream(self, sent_at: float, lines: list[tuple[float, str]]) -> Reply:
+    def _read_stream(self, sent_at: float, lines: list[tuple[float, str]]) -> TimedReply:
         arrivals, choices, usage, cache = [], [], None, None
         speculation: dict[str, Any] = {}
         for arrived_at, line in lines:
@@ -174,7 +174,7 @@ class Server:
                 choices.append(chunk["choices"][0])
         if not choices or usage is None:
             raise BenchError(f"{self.url} ended its stream without {'usage' if choices else 'any tokens'}")
-        return Reply(
+        return TimedReply(
             sent_at=sent_at,
             first_token_at=arrivals[0],
             last_token_at=arrivals[-1],

@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trunkline.bench.client import Reply, Server, in_background, total_cached
+from trunkline.bench.client import Server, TimedReply, in_background, total_cached
 from trunkline.bench.comparison import Figure, Progress, silent
-from trunkline.bench.prompts import Prompt, PromptSource
+from trunkline.bench.prompts import PromptSource, TokenPrompt
 
 
 @dataclass(frozen=True, slots=True)
-class Turns:
+class RoundFigures:
     """The figures of one round's requests, or of all."""
 
     prompt_tokens: int
@@ -32,8 +32,8 @@ class MultiturnResult:
     seconds: float
     requests: int
     output_tokens: int
-    overall: Turns
-    rounds: list[Turns]
+    overall: RoundFigures
+    rounds: list[RoundFigures]
 
     def figures(self) -> list[Figure]:
         turns, seconds = self.overall, self.seconds
@@ -52,13 +52,13 @@ class MultiturnResult:
 
 class _Conversation(NamedTuple):
     round: int
-    history: Prompt
+    history: TokenPrompt
 
 
 class _Answered(NamedTuple):
     round: int
-    prompt: Prompt
-    reply: Reply
+    prompt: TokenPrompt
+    reply: TimedReply
     reply_ids: list[int]
 
 
@@ -77,10 +77,10 @@ class Multiturn:
         return self.turn_tokens, self.output_tokens
 
     def run(self, server: Server, prompts: PromptSource, progress: Progress = silent) -> MultiturnResult:
-        ready = deque(_Conversation(0, Prompt.of([])) for _ in range(self.clients))
+        ready = deque(_Conversation(0, TokenPrompt.of([])) for _ in range(self.clients))
         following: deque[_Conversation] = deque() if self.barrier else ready
         running: set[Future[_Answered]] = set()
-        replies: list[list[Reply]] = [[] for _ in range(self.rounds)]
+        replies: list[list[TimedReply]] = [[] for _ in range(self.rounds)]
         began = time.perf_counter()
         while ready or running:
             if ready and len(running) < self.in_flight:
@@ -106,17 +106,17 @@ class Multiturn:
             ready.rotate(int(prompts.random.integers(len(ready))))
         return ready.popleft()
 
-    def _ask(self, server: Server, number: int, prompt: Prompt) -> _Answered:
+    def _ask(self, server: Server, number: int, prompt: TokenPrompt) -> _Answered:
         reply = server.complete(prompt, self.output_tokens, return_token_ids=True)
         return _Answered(number, prompt, reply, reply.token_ids or server.tokenize(reply.text))
 
-    def _history(self, answered: _Answered, prompts: PromptSource) -> Prompt:
+    def _history(self, answered: _Answered, prompts: PromptSource) -> TokenPrompt:
         """Text does not always tokenize back to as many ids, and every server is owed the same lengths."""
         ids = answered.reply_ids[: self.output_tokens]
-        history = answered.prompt + Prompt.of(ids)
+        history = answered.prompt + TokenPrompt.of(ids)
         return history + prompts.draw(missing) if (missing := self.output_tokens - len(ids)) else history
 
-    def _sum_up(self, replies: list[list[Reply]], began: float) -> MultiturnResult:
+    def _sum_up(self, replies: list[list[TimedReply]], began: float) -> MultiturnResult:
         everything = [reply for of_round in replies for reply in of_round]
         # All earlier turns but for the last output token, which never went through the model.
         exchange_tokens = self.turn_tokens + self.output_tokens
@@ -131,10 +131,10 @@ class Multiturn:
         )
 
 
-def _turns(replies: list[Reply], reusable_tokens: int, is_reported: bool) -> Turns:
+def _turns(replies: list[TimedReply], reusable_tokens: int, is_reported: bool) -> RoundFigures:
     prompt_tokens = sum(reply.prompt_tokens for reply in replies)
     waits = [reply.first_token_seconds for reply in replies]
-    return Turns(
+    return RoundFigures(
         prompt_tokens=prompt_tokens,
         hit_rate=(total_cached(replies) or 0) / prompt_tokens if is_reported else None,
         ideal_hit_rate=reusable_tokens / prompt_tokens,

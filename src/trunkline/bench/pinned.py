@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from trunkline.bench.client import BenchError, Reply, Server
+from trunkline.bench.client import BenchError, Server, TimedReply
 from trunkline.bench.comparison import Figure, Progress, silent
-from trunkline.bench.prompts import Prompt, PromptSource
+from trunkline.bench.prompts import PromptSource, TokenPrompt
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +51,7 @@ class Pinned:
         pinned, control = prompts.draw(self.prefix_tokens), prompts.draw(self.prefix_tokens)
         pin = {"prefix_length": self.prefix_tokens, "prefix_ttl": self.pin_seconds}
 
-        def ask(prefix: Prompt, **fields: int) -> Reply:
+        def ask(prefix: TokenPrompt, **fields: int) -> TimedReply:
             return server.complete(prefix + prompts.draw(self.question_tokens), 1, **fields)
 
         granted_tokens = ask(pinned, **pin).pinned_tokens

@@ -8,18 +8,18 @@ import numpy as np
 
 
 @dataclass(frozen=True, slots=True)
-class Prompt:
+class TokenPrompt:
     """Token ids, kept as JSON text so that a long conversation is encoded only once."""
 
     length: int
     ids_text: str  # separated by commas
 
     @classmethod
-    def of(cls, ids: Sequence[int]) -> "Prompt":
+    def of(cls, ids: Sequence[int]) -> "TokenPrompt":
         return cls(len(ids), ",".join(map(str, ids)))
 
-    def __add__(self, more: "Prompt") -> "Prompt":
-        return Prompt(self.length + more.length, ",".join(filter(None, [self.ids_text, more.ids_text])))
+    def __add__(self, more: "TokenPrompt") -> "TokenPrompt":
+        return TokenPrompt(self.length + more.length, ",".join(filter(None, [self.ids_text, more.ids_text])))
 
 
 class PromptSource:
@@ -31,5 +31,5 @@ class PromptSource:
         self._ids = np.arange(vocab_size // 20, vocab_size - vocab_size // 10)
         self._first_ids = itertools.cycle(self.random.permutation(self._ids).tolist())
 
-    def draw(self, length: int) -> Prompt:
-        return Prompt.of([next(self._first_ids), *self.random.choice(self._ids, length - 1).tolist()])
+    def draw(self, length: int) -> TokenPrompt:
+        return TokenPrompt.of([next(self._first_ids), *self.random.choice(self._ids, length - 1).tolist()])

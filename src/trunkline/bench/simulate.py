@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import Decimal
 
-from trunkline.bench.simulate_trace import Prompt
-from trunkline.cache.policies import POLICIES
+from trunkline.bench.simulate_trace import TracedPrompt
+from trunkline.cache.eviction.policies import POLICIES
 from trunkline.cache.prefix_cache import PrefixCache
-from trunkline.cache.tree import Bill
+from trunkline.cache.tree import ReuseRecord
 from trunkline.errors import StartupError
 from trunkline.records import Namespace
 
@@ -17,7 +17,7 @@ _PAGE_SIZE = 16  # has no bearing on the hit rate
 
 
 @dataclass(frozen=True)
-class Outcome:
+class SimulationOutcome:
     cache_tokens: int
     hit_rate: float
     cached_tokens: int
@@ -37,13 +37,15 @@ def parse_tokens(text: str) -> int:
     return int(count)
 
 
-def replay(prompts: list[Prompt], cache_tokens: int, eviction: str, advance: Callable[[], None]) -> Outcome:
+def replay(
+    prompts: list[TracedPrompt], cache_tokens: int, eviction: str, advance: Callable[[], None]
+) -> SimulationOutcome:
     """Serves one request at a time. One too long for the cache is a miss: a server would refuse it."""
     total = sum(prompt.length for prompt in prompts)
     # Room that the trace could never fill would only cost memory.
     room = min(cache_tokens, total)
     cache = PrefixCache(POLICIES[eviction](), lambda: 0.0, device_tokens=room, page_size=_PAGE_SIZE)
-    bill, oversized = Bill(), 0
+    bill, oversized = ReuseRecord(), 0
     for prompt in prompts:
         if prompt.length > cache_tokens:
             oversized += 1
@@ -53,4 +55,4 @@ def replay(prompts: list[Prompt], cache_tokens: int, eviction: str, advance: Cal
             path.advance(prompt.length)
             cache.release(path)
         advance()
-    return Outcome(cache_tokens, bill.device / total, bill.device, oversized)
+    return SimulationOutcome(cache_tokens, bill.device / total, bill.device, oversized)

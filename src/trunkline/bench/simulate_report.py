@@ -9,11 +9,11 @@ from rich.bar import Bar
 from rich.table import Column, Table
 
 from trunkline.bench.images import save_image
-from trunkline.bench.simulate import Outcome
-from trunkline.bench.simulate_trace import Prompt
+from trunkline.bench.simulate import SimulationOutcome
+from trunkline.bench.simulate_trace import TracedPrompt
 
 
-def as_json(prompts: list[Prompt], eviction: str, outcomes: list[Outcome]) -> dict[str, Any]:
+def as_json(prompts: list[TracedPrompt], eviction: str, outcomes: list[SimulationOutcome]) -> dict[str, Any]:
     return {
         "eviction": eviction,
         "requests": len(prompts),
@@ -23,7 +23,7 @@ def as_json(prompts: list[Prompt], eviction: str, outcomes: list[Outcome]) -> di
     }
 
 
-def as_table(outcomes: list[Outcome]) -> Table:
+def as_table(outcomes: list[SimulationOutcome]) -> Table:
     """With several sizes, each has a bar, and the best one's is full."""
     columns = [Column(heading, justify="right") for heading in ("Cache, tokens", "Reused", "Hit rate")]
     table = Table(*columns, box=box.SIMPLE_HEAD)
@@ -35,7 +35,7 @@ def as_table(outcomes: list[Outcome]) -> Table:
     return table
 
 
-def plot(outcomes: list[Outcome], title: str, file: Path) -> None:
+def plot(outcomes: list[SimulationOutcome], title: str, file: Path) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter
 

@@ -11,7 +11,7 @@ from trunkline.records import Tokens
 MAX_PROMPT_TOKENS = 2**24
 
 
-class Prompt(NamedTuple):
+class TracedPrompt(NamedTuple):
     length: int
     blocks: list[int]  # renumbered from 0, so that each can stand as a token id
     block_size: int
@@ -24,7 +24,7 @@ class Prompt(NamedTuple):
         return tokens
 
 
-def read_trace(path: Path, block_size: int) -> list[Prompt]:
+def read_trace(path: Path, block_size: int) -> list[TracedPrompt]:
     numbers: dict[object, int] = {}
     prompts = []
     try:
@@ -37,7 +37,7 @@ def read_trace(path: Path, block_size: int) -> list[Prompt]:
                 except (ValueError, RecursionError) as error:
                     raise StartupError(f"{path}, line {line_number}: {error}") from None
                 blocks = [numbers.setdefault(block, len(numbers)) for block in ids]
-                prompts.append(Prompt(length, blocks, block_size))
+                prompts.append(TracedPrompt(length, blocks, block_size))
     except OSError as error:
         raise StartupError(f"cannot read {path}: {error.strerror}") from None
     if not any(prompt.length for prompt in prompts):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import cycle, islice
 
-from trunkline.bench.client import Reply, Server, in_background
+from trunkline.bench.client import Server, TimedReply, in_background
 from trunkline.bench.comparison import Figure, Progress, silent
 from trunkline.bench.prompts import PromptSource
 from trunkline.bench.speculation_prompts import CHATS, EDITS
@@ -38,7 +38,7 @@ class SpeculationResult:
 
 
 @dataclass(frozen=True, slots=True)
-class Speculation:
+class SpeculationWorkload:
     work: tuple[str, ...] = tuple(WORK)
     users: tuple[int, ...] = (1,)
     output_tokens: int = 128
@@ -68,7 +68,7 @@ class Speculation:
         return Batches(work, users, tokens / seconds if seconds else None, _acceptance_length(replies))
 
 
-def _acceptance_length(replies: Sequence[Reply]) -> float | None:
+def _acceptance_length(replies: Sequence[TimedReply]) -> float | None:
     steps = sum(reply.verifying_steps for reply in replies)
     tokens = sum(reply.verifying_steps * reply.acceptance_length for reply in replies)
     return tokens / steps if steps else None

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from trunkline.cache.path import Path
-from trunkline.cache.pins import PinBook
+from trunkline.cache.pins import PinAccounting
 from trunkline.cache.placement import Placement
 from trunkline.cache.tree import Fetch, Node, Tier, Tree, slots_of
 from trunkline.records import with_checkpoint
@@ -29,7 +29,7 @@ def _exists(checkpoint: Node | None) -> bool:
 
 
 class Checkpoints:
-    def __init__(self, tree: Tree, placement: Placement, pins: PinBook, size: int) -> None:
+    def __init__(self, tree: Tree, placement: Placement, pins: PinAccounting, size: int) -> None:
         self.size = size  # in slots; 0 for a model that needs none
         self._tree = tree
         self._placement = placement
@@ -59,10 +59,10 @@ class Checkpoints:
 
     def reserve(self, path: Path, count: int, headroom: int) -> int:
         """Gets the path slots for as many of `count` checkpoints as fit, and returns how many."""
-        while len(path.reserved) < count and self._fits(headroom):
-            path.reserved.append(self._placement.allocate(self.size, self._pins.ends()))
-            path.fence = max(path.fence, self._placement.fence(path.reserved[-1]))
-        return min(count, len(path.reserved))
+        while len(path.checkpoint_slots) < count and self._fits(headroom):
+            path.checkpoint_slots.append(self._placement.allocate(self.size, self._pins.ends()))
+            path.fence = max(path.fence, self._placement.fence(path.checkpoint_slots[-1]))
+        return min(count, len(path.checkpoint_slots))
 
     def add(self, path: Path, position: int, *, to_load: bool = False) -> Node:
         """Hangs a checkpoint in reserved slots, and holds it. Unless `to_load`, it counts as written."""
@@ -71,7 +71,7 @@ class Checkpoints:
         checkpoint = parent.checkpoint or self._tree.add_child(parent, with_checkpoint(array("i"), self.size))
         checkpoint.last_used = self._last_use
         self.hold(path, checkpoint)
-        self._placement.assign(checkpoint, array("i", path.reserved.pop().tobytes()))
+        self._placement.assign(checkpoint, array("i", path.checkpoint_slots.pop().tobytes()))
         if to_load:
             checkpoint.written, checkpoint.fetch = 0, Fetch.LOADING
         self._overtake(parent)
@@ -94,8 +94,8 @@ class Checkpoints:
 
     def let_go(self, path: Path, but_at: Iterable[int] = ()) -> None:
         """Gives up the path's checkpoints and reserved slots, once no launched step uses them."""
-        while path.reserved:
-            self._placement.device.release(path.reserved.pop())
+        while path.checkpoint_slots:
+            self._placement.device.release(path.checkpoint_slots.pop())
         held, path.checkpoints = path.checkpoints, []
         for checkpoint in held:
             if checkpoint.start in but_at:

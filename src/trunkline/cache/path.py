@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from trunkline.cache.tree import Bill, Fetch, Node
+from trunkline.cache.tree import Fetch, Node, ReuseRecord
 from trunkline.records import Slots
 
-_SETTLED = Fetch.SETTLED  # an enum's member is slow to look up, and this one is wanted for every token
+_NO_FETCH = Fetch.NOT_NEEDED  # an enum's member is slow to look up, and this one is wanted for every token
 
 
 @dataclass(slots=True, eq=False)
@@ -16,13 +16,15 @@ class Path:
 
     tip: Node
     length: int  # the tip's end
-    bill: Bill
+    reuse: ReuseRecord
     table: Slots  # a slot for each position, and room to grow
     fence: int  # host copies that must be finished before the slots are used
-    spare: list[int] = field(default_factory=list)  # private slots for output; the last is next
+    reserved_slots: list[int] = field(default_factory=list)  # private slots for output; the last is next
     keep: bool = True  # whether its nodes stay cached when it is released
     checkpoints: list[Node] = field(default_factory=list)  # that it holds, besides the way to its tip
-    reserved: list[Slots] = field(default_factory=list)  # private slots for checkpoints still to be taken
+    checkpoint_slots: list[Slots] = field(
+        default_factory=list
+    )  # private slots for checkpoints still to be taken
 
     def unwritten(self) -> list[Node]:
         """The nodes that still lack rows, from the frontier down."""
@@ -37,7 +39,7 @@ class Path:
         """How many leading tokens are written, and whether storage has been asked for what follows."""
         if nodes := self.unwritten():
             return nodes[0].start + nodes[0].written, nodes[0].fetch
-        return self.length, _SETTLED
+        return self.length, _NO_FETCH
 
     def advance(self, end: int, *, loaded: bool = False, shared: bool = False) -> None:
         """Moves the frontier to `end`, and charges each token to the request that brought it."""
@@ -46,21 +48,21 @@ class Path:
                 break
             count = min(node.size, end - node.start) - node.written
             node.written += count
-            node.fetch = _SETTLED
-            bill = node.bill if node.bill and node.bill.open else self.bill
+            node.fetch = _NO_FETCH
+            reuse = node.reuse if node.reuse and node.reuse.open else self.reuse
             if node.is_checkpoint:
                 break
             if shared:
-                bill.shared += count
+                reuse.shared += count
             elif loaded:
-                bill.disk += count
+                reuse.disk += count
             else:
-                bill.computed += count
+                reuse.computed += count
 
     def advance_by_last_token(self) -> bool:
         """Moves the frontier to the end, if only the last token lacks rows and nobody else holds it."""
         tip = self.tip
-        if 0 < tip.written == len(tip.tokens) - 1 and tip.holders == 1 and tip.fetch is _SETTLED:
+        if 0 < tip.written == len(tip.tokens) - 1 and tip.holders == 1 and tip.fetch is _NO_FETCH:
             tip.written += 1
             return True
         return False
@@ -76,8 +78,8 @@ class Path:
 
     def put_next(self, slot: int) -> None:
         """Makes one of the spare slots the next."""
-        self.spare.remove(slot)
-        self.spare.append(slot)
+        self.reserved_slots.remove(slot)
+        self.reserved_slots.append(slot)
 
     def pinned_tokens(self) -> int:
         return next((node.end for node in self.tip.upwards() if node.pins), 0)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import chain, takewhile
 
-from trunkline.cache.ordering import LowestFirst
+from trunkline.cache.eviction.ordering import LowestFirst
 from trunkline.cache.placement import Placement
 from trunkline.cache.tree import Node, Tier, Tree
 from trunkline.messages import MAX_PIN_NAMES
@@ -27,7 +27,7 @@ class _Pin:
         return NamedPin(self.end.namespace, self.name or "", self.end.prefix()[:length], ttl)
 
 
-class PinBook:
+class PinAccounting:
     """A pin keeps its nodes in the tree, and its charge, even while its rows have had to yield.
 
     Where the model needs checkpoints, a pin runs on through the one at its end, and is of use only whole.

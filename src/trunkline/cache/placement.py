@@ -14,7 +14,7 @@ import numpy as np
 
 from trunkline.cache.allocator import SlotAllocator
 from trunkline.cache.erased import ErasedNodes
-from trunkline.cache.eviction import Ranking
+from trunkline.cache.eviction.interface import Ranking
 from trunkline.cache.tree import Node, Tier, Tree, slots_of
 from trunkline.records import Slots
 from trunkline.tier_jobs import HostCopy

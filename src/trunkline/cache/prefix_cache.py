@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 
 from trunkline.cache.checkpoints import Checkpoints, on_the_way
-from trunkline.cache.eviction import Policy, Ranking
-from trunkline.cache.overtaken import OvertakenFirst
+from trunkline.cache.eviction.interface import Policy, Ranking
+from trunkline.cache.eviction.overtaken import OvertakenFirst
 from trunkline.cache.path import Path
-from trunkline.cache.pins import PinBook
+from trunkline.cache.pins import PinAccounting
 from trunkline.cache.placement import Placement
-from trunkline.cache.tree import Bill, Match, Node, Tier, Tree, slots_of
+from trunkline.cache.tree import Node, PrefixMatch, ReuseRecord, Tier, Tree, slots_of
 from trunkline.records import Namespace, Tokens
 from trunkline.tier_jobs import Save
 
@@ -38,7 +38,7 @@ class PrefixCache:
         self.page_size = page_size
         self.tree = Tree()
         self.placement = Placement(self.tree, self._ranking, device_tokens, host_tokens, page_size)
-        self.pins = PinBook(self.tree, self.placement, pin_tokens, clock, checkpoint_tokens)
+        self.pins = PinAccounting(self.tree, self.placement, pin_tokens, clock, checkpoint_tokens)
         self.checkpoints = Checkpoints(self.tree, self.placement, self.pins, checkpoint_tokens)
         self.paths: set[Path] = set()
 
@@ -54,7 +54,7 @@ class PrefixCache:
         self,
         namespace: Namespace,
         tokens: Tokens,
-        bill: Bill,
+        reuse: ReuseRecord,
         headroom: int = 0,
         *,
         resumed: bool = False,
@@ -87,18 +87,18 @@ class PrefixCache:
         for node in nodes:
             self.placement.change(node, holders=1)
             if node.tier is Tier.DEVICE:
-                bill.device += node.written
+                reuse.device += node.written
             elif node.tier is Tier.HOST:
-                bill.host += node.size
+                reuse.host += node.size
             else:
-                node.bill = bill
+                node.reuse = reuse
         self.pins.touch(nodes)
         held = [checkpoint] if checkpoint else []
         for node in held:
             self.placement.change(node, holders=1)
         self.placement.bring_in(nodes + held, self.pins.ends())
         slots = slots_of(nodes + held)
-        path = Path(tip, tip.end, bill, slots[: tip.end], self.placement.fence(slots), checkpoints=held)
+        path = Path(tip, tip.end, reuse, slots[: tip.end], self.placement.fence(slots), checkpoints=held)
         self.paths.add(path)
         if self.checkpoint_tokens:
             start = checkpoint.start if checkpoint else 0
@@ -112,13 +112,13 @@ class PrefixCache:
         for node in nodes:
             self.placement.change(node, holders=1)
         fence = max(path.fence, self.placement.fence(slots_of(nodes[-1:])))
-        twin = Path(nodes[-1], nodes[-1].end, path.bill, slots_of(nodes), fence, keep=path.keep)
+        twin = Path(nodes[-1], nodes[-1].end, path.reuse, slots_of(nodes), fence, keep=path.keep)
         self.paths.add(twin)
         return twin
 
     def reserve(self, path: Path, most: int) -> bool:
         """Sees that the path has a spare slot, taking a page of them if it may need that many."""
-        if path.spare:
+        if path.reserved_slots:
             return True
         available = self.placement.available(with_pins=False)
         if not available and not (len(self.paths) == 1 and self.placement.available(with_pins=True)):
@@ -130,17 +130,17 @@ class PrefixCache:
         """If there is plenty of room, gives a page to each path that is low, by one eviction for all."""
         size = self.page_size
         enough = 1 if self.placement.host_capacity else size  # or it waits early for a page to be copied
-        low = [path for path in paths if len(path.spare) < enough]
+        low = [path for path in paths if len(path.reserved_slots) < enough]
         if low and self.placement.available(with_pins=False) >= 4 * size * len(self.paths):
             slots = self.placement.allocate(size * len(low), ())
             fence = self.placement.fence(slots)
             for path, page in zip(low, slots.reshape(-1, size)[:, ::-1].tolist(), strict=True):
-                path.spare[:0] = page
+                path.reserved_slots[:0] = page
                 path.fence = max(path.fence, fence)
 
     def reserve_ahead(self, path: Path, wanted: int) -> None:
         """Brings the path's spare slots up to `wanted`, as far as leaves the other paths as much."""
-        if (missing := wanted - len(path.spare)) > 0:
+        if (missing := wanted - len(path.reserved_slots)) > 0:
             share = self.placement.available(with_pins=False) // len(self.paths)
             self._add_spare(path, min(max(missing, self.page_size), share))
 
@@ -153,7 +153,7 @@ class PrefixCache:
         path.length += 1
         written = written and tip.written == len(tip.tokens)  # rows count only once all before them do
         if tip.holders == 1 and not (tip.children or tip.pins or tip.marked):
-            slot = path.spare.pop()
+            slot = path.reserved_slots.pop()
             self.placement.append(tip, token, slot)
             tip.written += written
             return path.set_slot(position, slot)
@@ -161,9 +161,9 @@ class PrefixCache:
         path.tip = child = self.tree.boundary(child, position + 1)
         self.placement.change(child, holders=1)
         if child.tier is not Tier.DEVICE and written:
-            self.placement.assign(child, array("i", [path.spare.pop()]))
+            self.placement.assign(child, array("i", [path.reserved_slots.pop()]))
         elif child.tier is not Tier.DEVICE:
-            self.placement.device.release(np.array([path.spare.pop()], np.int32))
+            self.placement.device.release(np.array([path.reserved_slots.pop()], np.int32))
             self.placement.bring_in([child], ())
         path.set_slot(position, child.slots[0])
         path.fence = max(path.fence, self.placement.fence(path.table[position : position + 1]))
@@ -177,7 +177,7 @@ class PrefixCache:
         if path not in self.paths:
             return
         self.paths.remove(path)
-        self.placement.device.release(np.array(path.spare, np.int32))
+        self.placement.device.release(np.array(path.reserved_slots, np.int32))
         self.checkpoints.let_go(path)
         if path.keep and not path.tip.is_checkpoint:
             self._policy.used(self.tree, path.tip)
@@ -226,14 +226,14 @@ class PrefixCache:
 
     def _add_spare(self, path: Path, count: int) -> None:
         slots = self.placement.allocate(count, self.pins.ends())
-        path.spare[:0] = slots[::-1].tolist()
+        path.reserved_slots[:0] = slots[::-1].tolist()
         path.fence = max(path.fence, self.placement.fence(slots))
 
     def _ranking(self, capacity: int) -> Ranking:
         ranking = self._policy.ranking(capacity)
         return OvertakenFirst(ranking, capacity) if self.checkpoint_tokens else ranking
 
-    def _fits(self, match: Match, tokens: int, checkpoint: Node | None, *, with_pins: bool) -> bool:
+    def _fits(self, match: PrefixMatch, tokens: int, checkpoint: Node | None, *, with_pins: bool) -> bool:
         # Its own nodes are neither needed again nor there to be evicted, so only those kept anyway help.
         found = {node: match.overlap(node) for node in match.nodes}
         if checkpoint:
@@ -247,7 +247,7 @@ class PrefixCache:
         return tokens - kept <= self.placement.available(with_pins=with_pins)
 
 
-def _deepest_checkpoint(match: Match, by: int) -> Node | None:
+def _deepest_checkpoint(match: PrefixMatch, by: int) -> Node | None:
     """Of those that are complete."""
     found = on_the_way(match.nodes[-1], min(by, match.length)) if match.nodes else iter(())
     return next((checkpoint for checkpoint in found if checkpoint.written), None)

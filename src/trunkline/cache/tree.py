@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trunkline.cache.lifetimes import Kind
+from trunkline.cache.eviction.lifetimes import StretchKind
 from trunkline.records import CHECKPOINT, Namespace, Slots, Tokens, common_length
 from trunkline.tier_jobs import Divergence
 
@@ -24,13 +24,13 @@ class Tier(IntEnum):
 class Fetch(Enum):
     """Whether storage has been asked for a node's unwritten rows."""
 
-    SETTLED = auto()
+    NOT_NEEDED = auto()
     WANTED = auto()
     LOADING = auto()
 
 
 @dataclass(slots=True, eq=False)
-class Bill:
+class ReuseRecord:
     """What a request found cached, and what was computed for it, in prompt tokens."""
 
     device: int = 0
@@ -46,7 +46,7 @@ class Bill:
 class Stretch:
     """Consecutive nodes that adaptive eviction expects to be reused together."""
 
-    kind: Kind
+    kind: StretchKind
     uses: int  # requests that used it, or the turns that led up to it
     size: int = 0  # tokens, in the history
     row: int | None = None  # in `Lifetimes`, once a request has let go of it
@@ -66,8 +66,8 @@ class Node:
     tier: Tier = Tier.NOWHERE
     slots: "array[int]" = field(default_factory=lambda: array("i"))  # in its tier's pool
     written: int = 0  # leading tokens whose rows exist or are launched; all of them, unless it is held
-    fetch: Fetch = Fetch.SETTLED
-    bill: Bill | None = None  # who pays for the unwritten tokens
+    fetch: Fetch = Fetch.NOT_NEEDED
+    reuse: ReuseRecord | None = None  # who pays for the unwritten tokens
     holders: int = 0  # paths through this node
     pins: int = 0  # pins through this node
     last_used: int = 0
@@ -96,7 +96,7 @@ class Node:
     @property
     def promised(self) -> int:
         """Its tokens that have rows, or will get them on some request's account. A reading promises none."""
-        is_owed = self.tier is not Tier.NOWHERE and (self.bill is None or self.bill.open)
+        is_owed = self.tier is not Tier.NOWHERE and (self.reuse is None or self.reuse.open)
         return len(self.tokens) if is_owed else self.written
 
     def upwards(self) -> Iterator["Node"]:
@@ -124,7 +124,7 @@ def slots_of(nodes: list[Node]) -> Slots:
     return np.frombuffer(bytearray().join(node.slots for node in nodes), np.int32)
 
 
-class Match(NamedTuple):
+class PrefixMatch(NamedTuple):
     nodes: list[Node]  # the last may run on past `length`
     length: int
 
@@ -136,7 +136,7 @@ class Tree:
     def __init__(self) -> None:
         self.roots: dict[Namespace, Node] = {}
 
-    def match(self, namespace: Namespace, tokens: Tokens) -> Match:
+    def match(self, namespace: Namespace, tokens: Tokens) -> PrefixMatch:
         """The longest prefix of `tokens` in the tree. Changes nothing."""
         nodes: list[Node] = []
         node, length = self.roots.get(namespace), 0
@@ -145,7 +145,7 @@ class Tree:
                 nodes.append(node)
                 wanted = tokens[length : node.end]
                 length += node.size if wanted == node.tokens else common_length(node.tokens, wanted)
-        return Match(nodes, length)
+        return PrefixMatch(nodes, length)
 
     def root(self, namespace: Namespace) -> Node:
         if namespace not in self.roots:
@@ -171,7 +171,7 @@ class Tree:
         self.roots |= spared
         return taken
 
-    def end_of(self, namespace: Namespace, match: Match) -> Node:
+    def end_of(self, namespace: Namespace, match: PrefixMatch) -> Node:
         """The node at which a match ends, split off or made a root if need be."""
         return self.boundary(match.nodes[-1], match.length) if match.nodes else self.root(namespace)
 
@@ -220,7 +220,7 @@ class Tree:
             slots=node.slots,
             written=min(node.written, size),
             fetch=node.fetch,
-            bill=node.bill,
+            reuse=node.reuse,
             holders=node.holders,
             pins=node.pins,
             last_used=node.last_used,

@@ -168,12 +168,14 @@ def speculation(
     as_json: AsJson = False,
 ) -> None:
     """Decode speed and acceptance length on real text, best beside a server that does not speculate."""
-    from trunkline.bench.speculation import WORK, Speculation
+    from trunkline.bench.speculation import WORK, SpeculationWorkload
 
     kinds = tuple(dict.fromkeys(part.strip().lower() for part in work.split(",")))
     if not set(kinds) <= set(WORK):
         raise typer.BadParameter(f"takes any of {', '.join(WORK)}", param_hint="--work")
-    _measure(context, Speculation(kinds, _numbers(users, "--users"), output_tokens), _connect(context))
+    _measure(
+        context, SpeculationWorkload(kinds, _numbers(users, "--users"), output_tokens), _connect(context)
+    )
 
 
 def _numbers(text: str, flag: str) -> tuple[int, ...]:

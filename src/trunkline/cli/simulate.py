@@ -11,8 +11,8 @@ from trunkline.errors import StartupError
 from trunkline.settings import CHOICES, Settings
 
 if TYPE_CHECKING:
-    from trunkline.bench.simulate import Outcome
-    from trunkline.bench.simulate_trace import Prompt
+    from trunkline.bench.simulate import SimulationOutcome
+    from trunkline.bench.simulate_trace import TracedPrompt
 
 
 def simulate(
@@ -54,7 +54,7 @@ def simulate(
         report.plot(outcomes, title, plot)
 
 
-def _replay_with_progress(prompts: "list[Prompt]", size: int, eviction: str) -> "Outcome":
+def _replay_with_progress(prompts: "list[TracedPrompt]", size: int, eviction: str) -> "SimulationOutcome":
     from rich.console import Console
     from rich.progress import Progress
 

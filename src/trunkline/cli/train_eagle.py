@@ -46,10 +46,10 @@ def train_eagle(
     settings, out = Settings(model=model, device=device, threads=threads), out.expanduser()
     _tune_process()
     from trunkline.training.report import REPORTED_STEPS
-    from trunkline.training.run import Job, train
+    from trunkline.training.run import TrainingJob, train
 
     with _progress(minutes * 60) as show:
-        job = Job(settings, out, minutes * 60, prompts, data_bytes, started, _pause_on_signal(), show)
+        job = TrainingJob(settings, out, minutes * 60, prompts, data_bytes, started, _pause_on_signal(), show)
         outcome = train(job)
     if outcome is None:
         typer.echo("Paused. Run the same command to continue.", err=True)

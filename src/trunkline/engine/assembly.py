@@ -5,31 +5,22 @@ import time
 from functools import partial
 from pathlib import Path
 
+from trunkline.cache.eviction.policies import POLICIES
 from trunkline.cache.placement import host_pool_slots
-from trunkline.cache.policies import POLICIES
 from trunkline.cache.prefix_cache import PrefixCache
 from trunkline.engine.engine import Engine
+from trunkline.engine.fetching import fetch_models
 from trunkline.engine.revisions import revisions
-from trunkline.engine.sources import fetch_models
 from trunkline.messages import EngineInfo
 from trunkline.records import NamedPin
 from trunkline.runner.loading import allocate_cache, open_runner
 from trunkline.runner.runner import Runner
 from trunkline.scheduler.scheduler import Scheduler
 from trunkline.settings import Settings
+from trunkline.sources.fingerprint import fingerprint
 from trunkline.speculation.loading import draft_needs, load_speculator
-from trunkline.tiers.disk import DiskTier
-from trunkline.tiers.disk_folder import Folder
-from trunkline.tiers.fingerprint import fingerprint
-from trunkline.tiers.finite import FiniteCheck
-from trunkline.tiers.flush_record import FlushRecord
 from trunkline.tiers.host import open_host_tier
-from trunkline.tiers.interface import Peers, Rows, Storage
-from trunkline.tiers.shared import SharedTier
-from trunkline.tiers.shared_board import Board
-from trunkline.tiers.shared_link import Link
-from trunkline.tiers.shared_store import SharedStore
-from trunkline.tiers.stack import Stack
+from trunkline.tiers.opening import open_storage
 
 logger = logging.getLogger(__name__)
 
@@ -68,13 +59,16 @@ def assemble(settings: Settings, folder: Path, runner: Runner | None = None) -> 
         checkpoint_tokens=info.checkpoint_tokens,
     )
     host = open_host_tier(runner, host_pool_slots(info.host_cache_tokens))
-    storage, peers = _open_storage(settings, folder, drafts_from, info, host, runner)
+    storage, peers = None, None
+    if settings.disk_cache or settings.shared_cache:
+        identity = _fingerprint(settings, folder, drafts_from, info)
+        storage, peers = open_storage(settings, identity, info, host, runner)
     scheduler = Scheduler(
         cache,
         runner.budget,
         has_storage=storage is not None,
         tenants=len(settings.tenants()),
-        spares=draft_needs(settings) if speculator else None,
+        drafts=draft_needs(settings) if speculator else None,
         states=states,
         masker=runner.masker,
         long_rope_after=config.long_rope_after,
@@ -83,24 +77,6 @@ def assemble(settings: Settings, folder: Path, runner: Runner | None = None) -> 
     engine = Engine(scheduler, speculator or runner, host, storage, peers, can_restore)
     _restore_pins(engine)
     return engine, info
-
-
-def _open_storage(
-    settings: Settings, folder: Path, drafts_from: Path | None, info: EngineInfo, rows: Rows, runner: Runner
-) -> tuple[Storage | None, Peers | None]:
-    if settings.disk_cache is None and settings.shared_cache is None:
-        return None, None
-    identity, disk, record = _fingerprint(settings, folder, drafts_from, info), None, None
-    if settings.disk_cache is not None:
-        disk = DiskTier(settings.disk_cache, settings.disk_cache_size, identity, rows, info.checkpoint_tokens)
-        record = Folder(settings.disk_cache).flush_record
-    if settings.shared_cache is None:
-        return disk, None
-    link = Link(settings.shared_cache)
-    store = SharedStore(link, identity, rows)
-    board = Board(link, store, identity, settings.tenants(), info.max_model_len, FlushRecord(record))
-    shared = SharedTier(link, store, board, rows, FiniteCheck(runner), info.checkpoint_tokens)
-    return Stack(disk, shared), board
 
 
 def _fingerprint(settings: Settings, folder: Path, drafts_from: Path | None, info: EngineInfo) -> bytes:

@@ -10,7 +10,7 @@ from trunkline.engine.flushes import Flushes
 from trunkline.engine.forecast import forecast
 from trunkline.engine.named_pins import NamedPins
 from trunkline.engine.relay import Relay
-from trunkline.engine.surveyor import Surveyor
+from trunkline.engine.snapshots import TreeSnapshots
 from trunkline.messages import (
     Abort,
     CatchUp,
@@ -20,16 +20,16 @@ from trunkline.messages import (
     Flush,
     Generated,
     ListPins,
-    Peek,
+    LookUpPrefix,
     Pins,
-    Reading,
+    ReadAheadRequest,
     Report,
     Stats,
     Submit,
-    Survey,
+    TakeSnapshot,
     Unpin,
 )
-from trunkline.records import NamedPin, Speculation
+from trunkline.records import NamedPin, SpeculationCounts
 from trunkline.runner.interface import Launcher, Pending
 from trunkline.scheduler.scheduler import Scheduler
 from trunkline.scheduler.sequence import in_its_namespace
@@ -62,8 +62,8 @@ class Engine:
         self.scheduler = scheduler
         self._own_ids = count(-1, -1)  # the front end's are not negative, so it passes over the answers
         self.named_pins = NamedPins(scheduler, storage, peers, can_restore, self._own_ids)
-        self.surveyor = Surveyor(scheduler)
-        self._flushes = Flushes(scheduler, self.named_pins, self.surveyor, self._own_ids)
+        self.snapshots = TreeSnapshots(scheduler)
+        self._flushes = Flushes(scheduler, self.named_pins, self.snapshots, self._own_ids)
         self._relay = Relay(peers, self.named_pins) if peers else None
         self._runner = runner
         self._clock = clock
@@ -74,7 +74,7 @@ class Engine:
         self._committed_steps = 0
         self._copies_submitted = 0
         self._last_commit = 0.0
-        self._speculation = Speculation()
+        self._speculation = SpeculationCounts()
 
     @property
     def serving(self) -> bool:
@@ -104,7 +104,7 @@ class Engine:
                 self.named_pins.submit(command, *named)
             case Submit():
                 scheduler.submit(command)
-            case Reading():
+            case ReadAheadRequest():
                 scheduler.read_ahead(command)
             case Abort():
                 self.named_pins.abort(command)
@@ -121,10 +121,10 @@ class Engine:
                 self._relay.catch_up(command)
             case CatchUp():
                 scheduler.events.append(CaughtUp(command.request_id, exchanged=False))
-            case Survey():
-                self.surveyor.ask(command)
-            case Peek():
-                scheduler.events.append(self.surveyor.peek(command))
+            case TakeSnapshot():
+                self.snapshots.ask(command)
+            case LookUpPrefix():
+                scheduler.events.append(self.snapshots.peek(command))
 
     def step(self) -> bool:
         """Does whatever can be done now, and says whether there was anything."""
@@ -177,7 +177,7 @@ class Engine:
             return
         self._storage.hurry()  # what that gives up on is saved below
         self._step_while(lambda: self.busy or self._copier.finished() < self._copies_submitted)
-        self._runner.settle()
+        self._runner.finish_deferred_writes()
         self._storage.close(self.scheduler.cache.stored())
 
     def _explain(self, submit: Submit) -> None:
@@ -210,7 +210,7 @@ class Engine:
         if result.accepted:
             outputs = [event for event in self.scheduler.events[earlier:] if isinstance(event, Generated)]
             lengths = [len(output.tokens) for output in outputs if output.verified]
-            self._speculation += Speculation(len(lengths), sum(lengths))
+            self._speculation += SpeculationCounts(len(lengths), sum(lengths))
         if self._storage and prompt_tokens >= _RATE_SAMPLE_TOKENS and seconds:
             rate = prompt_tokens / seconds
             self._storage.compute_rate = 0.75 * (self._storage.compute_rate or rate) + 0.25 * rate
@@ -224,7 +224,7 @@ class Engine:
         transfers = self.scheduler.transfers
         jobs = self._storage.collect() if self._storage else []
         theirs = [(job, outcome) for job, outcome in jobs if job not in self._explaining]
-        self.scheduler.events += transfers.settle(self._copier.finished(), theirs)
+        self.scheduler.events += transfers.collect_finished(self._copier.finished(), theirs)
         for job, _ in jobs:
             if isinstance(job, ChangePin | RecordPins):
                 self.named_pins.ended(job)
@@ -236,7 +236,7 @@ class Engine:
         transfers = self.scheduler.transfers
         copies, jobs = transfers.take()
         if copies or jobs:
-            self._runner.settle()
+            self._runner.finish_deferred_writes()
         for copy in copies:
             self._copier.submit(copy)
         self._copies_submitted += len(copies)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from trunkline.cache.placement import Placement
 from trunkline.cache.recent import RecentTree
 from trunkline.engine.named_pins import NamedPins
-from trunkline.engine.surveyor import Surveyor
-from trunkline.messages import Done, Drawn, Event, Failed, Flush, Flushed
+from trunkline.engine.snapshots import TreeSnapshots
+from trunkline.messages import Done, Event, Failed, Flush, Flushed, PlainTokens
 from trunkline.scheduler.scheduler import Scheduler
 
 
@@ -20,17 +20,17 @@ class _Unanswered(NamedTuple):
 
 class Flushes:
     def __init__(
-        self, scheduler: Scheduler, named_pins: NamedPins, surveyor: Surveyor, own_ids: Iterator[int]
+        self, scheduler: Scheduler, named_pins: NamedPins, snapshots: TreeSnapshots, own_ids: Iterator[int]
     ) -> None:
         self._scheduler = scheduler
         self._named_pins = named_pins
-        self._surveyor = surveyor
+        self._snapshots = snapshots
         self._own_ids = own_ids
         cache = scheduler.cache
         self._trees: list[Placement | RecentTree] = [
             cache.placement,
             *cache.histories,
-            scheduler.misses.trail,
+            scheduler.misses.history,
         ]
         self._unanswered: dict[int, _Unanswered] = {}
         self._behind_unpins: list[Flush] = []
@@ -56,12 +56,12 @@ class Flushes:
         swept = [tree.sweep() for tree in self._trees]
         return any(swept)
 
-    def take_events(self, committed_steps: int) -> list[Event | Drawn]:
+    def take_events(self, committed_steps: int) -> list[Event | PlainTokens]:
         """All but the answers of flushes that the counts do not show yet, which stay with the scheduler."""
         events, self._scheduler.events = self._scheduler.events, []
         if not self._unanswered:
             return events
-        ready: list[Event | Drawn] = []
+        ready: list[Event | PlainTokens] = []
         for event in events:
             if isinstance(event, Done | Failed) and (flush := self._unanswered.get(event.request_id)):
                 if flush.steps > committed_steps or any(flush.tenant in tree.erased for tree in self._trees):
@@ -73,6 +73,6 @@ class Flushes:
 
     def _flush(self, flush: Flush, launched_steps: int) -> None:
         spared = self._named_pins.before_flush(flush.tenant)
-        self._surveyor.flush(flush.tenant)
+        self._snapshots.flush(flush.tenant)
         self._scheduler.flush(flush, spared)
         self._unanswered[flush.request_id] = _Unanswered(flush.tenant, launched_steps)

@@ -19,7 +19,9 @@ def forecast(
     stored = storage.divergence(submit.namespace, submit.prompt) if storage else Divergence()
     if shared and shared.divergence.known > stored.known:
         stored = shared.divergence
-    miss = scheduler.misses.judge(submit, scheduler.misses.look(submit), stored, usage.cached_tokens)
+    miss = scheduler.misses.diagnose_miss(
+        submit, scheduler.misses.match_on_arrival(submit), stored, usage.cached_tokens
+    )
     return Explained(submit.request_id, usage, miss)
 
 

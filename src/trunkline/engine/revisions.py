@@ -8,10 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from trunkline.errors import StartupError
-from trunkline.hub import SHARD_INDEX, WHOLE_WEIGHTS, read_json
-from trunkline.models.config import ModelConfig
 from trunkline.runner.loading import read_model_config
 from trunkline.settings import Settings
+from trunkline.sources.config import ModelConfig
+from trunkline.sources.hub import SHARD_INDEX, WHOLE_WEIGHTS, read_json
 from trunkline.speculation.head_config import LAYER_IDS, read_head_config
 from trunkline.speculation.head_weights import HeadWeights
 
@@ -69,7 +69,8 @@ def _head(folder: Path, model: ModelConfig, dummy: bool) -> list[str]:
     # A pickled head has no earlier state, and is too slow to read twice.
     tensors = HeadWeights(folder).names if not dummy and any(folder.glob("*.safetensors")) else ()
     changed = {
-        f"taps {config.taps}": config.taps != (once_read or (2, model.layers // 2, model.layers - 3)),
+        f"taps {config.aux_layers}": config.aux_layers
+        != (once_read or (2, model.layers // 2, model.layers - 3)),
         "fc_norm": config.fc_norm,
         "rope": config.rotary_dim != config.layer.heads.dim
         or "sliding_attention" in (options.get("rope_parameters") or {}),

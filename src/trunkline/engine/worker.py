@@ -9,8 +9,8 @@ import time
 from multiprocessing.connection import Connection
 
 from trunkline.engine.assembly import assemble
-from trunkline.engine.collector import Collector
 from trunkline.engine.engine import POLL_SECONDS, Engine
+from trunkline.engine.garbage import StepGarbageCollector
 from trunkline.errors import StartupError
 from trunkline.messages import Stats, Stop
 
@@ -20,7 +20,7 @@ _READING_SECONDS = 0.02  # of commands between two steps, so that a long list of
 _PARENT_POLL_SECONDS = 0.5
 
 
-def serve(engine: Engine, connection: Connection, collector: Collector) -> None:
+def serve(engine: Engine, connection: Connection, collector: StepGarbageCollector) -> None:
     """Returns when told to stop."""
     reported, reported_at, wait = Stats(), 0.0, 0.0
     while True:
@@ -34,7 +34,7 @@ def serve(engine: Engine, connection: Connection, collector: Collector) -> None:
                 break
             wait = 0.0
         advanced = engine.step()
-        wait = 0.0 if engine.surveyor.advance() or advanced else _pause(engine)
+        wait = 0.0 if engine.snapshots.advance() or advanced else _pause(engine)
         report, now = engine.report(), time.monotonic()
         # An engine that has requests and makes no headway falls silent, which is how health is judged.
         heartbeat = (advanced or not engine.serving) and now - reported_at >= _HEARTBEAT_SECONDS / 2
@@ -56,7 +56,7 @@ def main(connection: Connection) -> None:
         engine, info = assemble(*connection.recv())
     except StartupError as error:
         return connection.send(error)
-    collector = Collector()
+    collector = StepGarbageCollector()
     connection.send(info)
     serve(engine, connection, collector)
     engine.close()

@@ -17,7 +17,7 @@ _TAIL_BYTES = 64  # enough for that
 
 
 @dataclass
-class Call:
+class RoutedRequest:
     http: Request
     send: Send
     message: Message

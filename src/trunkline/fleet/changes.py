@@ -23,7 +23,7 @@ class Changes:
         """For a pin that one replica has made. The others load its state, if there is a store."""
         async with self._turns[tenant]:
             answers = await ask_each(self._replicas, message)
-            has_store = await self._settle(tenant, message, _senders(answers))
+            has_store = await self._propagate(tenant, message, _senders(answers))
             if not has_store:  # unnamed pins may have taken up a replica's budget
                 await _unpin_older(_senders([each for each in answers if each.status == 409]), message, name)
         return [answer for answer in answers if answer.status != 409] or answers
@@ -41,16 +41,16 @@ class Changes:
     async def unpin(self, tenant: str, message: Message) -> list[Answer]:
         async with self._turns[tenant]:
             answers = await ask_each(self._replicas, message)
-            await self._settle(tenant, message, _senders(answers))
+            await self._propagate(tenant, message, _senders(answers))
         # The store may have been quicker than we were to tell a replica.
         return [answer for answer in answers if answer.status != 404] or answers
 
     async def flush(self, tenant: str, message: Message) -> list[Answer]:
         answers = await ask_each(self._replicas, message)
-        await self._settle(tenant, message, _senders(answers))
+        await self._propagate(tenant, message, _senders(answers))
         return answers
 
-    async def _settle(self, tenant: str, message: Message, reached: list[Replica]) -> bool:
+    async def _propagate(self, tenant: str, message: Message, reached: list[Replica]) -> bool:
         """Whether the store has the change. Raises if a replica has missed it and cannot learn of it there.
 
         Each replica also tells the others through the store. Left to arrive in its own time, that word would

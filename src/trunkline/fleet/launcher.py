@@ -21,7 +21,7 @@ import redis
 from trunkline.errors import EngineError, StartupError
 from trunkline.fleet.serving import RouterServer
 from trunkline.runner.machine import available_cores
-from trunkline.server.listening import raise_open_file_limit, reserve_port
+from trunkline.server.http.listening import raise_open_file_limit, reserve_port
 from trunkline.settings import Settings
 
 LOOPBACK = "127.0.0.1"
@@ -33,7 +33,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 @dataclass(frozen=True)
-class Part:
+class ChildProcess:
     url: str
     process: subprocess.Popen[str]
 
@@ -49,7 +49,9 @@ def run(settings: Settings, arguments: Sequence[str], count: int) -> None:
         store_url = settings.shared_cache or stack.enter_context(store()).url
         flags = [[*arguments, *_own_flags(settings, index, count)] for index in range(count)]
         if settings.disk_cache is not None:
-            from trunkline.tiers.disk_family import divide  # it imports torch, which a router does without
+            from trunkline.tiers.disk.replica_folders import (
+                divide,  # it imports torch, which a router does without
+            )
 
             for own, folder in zip(flags, divide(settings.disk_cache, count), strict=True):
                 own += ["--disk-cache", str(folder)]
@@ -61,7 +63,7 @@ def run(settings: Settings, arguments: Sequence[str], count: int) -> None:
 class _Supervisor(RouterServer):
     """A router that stops its replicas with itself. Nothing is restarted."""
 
-    def __init__(self, settings: Settings, servers: Sequence[Part]) -> None:
+    def __init__(self, settings: Settings, servers: Sequence[ChildProcess]) -> None:
         super().__init__(
             settings, [part.url for part in servers], settings.served_model_name or settings.model
         )
@@ -108,7 +110,7 @@ class _Supervisor(RouterServer):
 
 
 @contextmanager
-def store() -> Iterator[Part]:
+def store() -> Iterator[ChildProcess]:
     # `make fleet` puts one beside our own command, if the machine has none.
     program = shutil.which("redis-server", path=sysconfig.get_path("scripts")) or shutil.which("redis-server")
     if program is None:
@@ -124,26 +126,26 @@ def store() -> Iterator[Part]:
         url = f"redis://:{password}@{LOOPBACK}:{port}"
         with redis.Redis.from_url(url) as client:
             _wait_for_store(process, client)
-        yield Part(url, process)
+        yield ChildProcess(url, process)
 
 
 @contextmanager
-def replicas(arguments: Sequence[Sequence[str]], store_url: str | None) -> Iterator[list[Part]]:
+def replicas(arguments: Sequence[Sequence[str]], store_url: str | None) -> Iterator[list[ChildProcess]]:
     """One server for each list of arguments. They load side by side."""
     environment = os.environ | {"TRUNKLINE_SHARED_CACHE": store_url or ""}
     with ExitStack() as stack:
         commands = ([*_TRUNKLINE, "serve", *own] for own in arguments)
         children = (_child(command, stdout=subprocess.PIPE, env=environment) for command in commands)
         processes = [stack.enter_context(child) for child in children]
-        yield [Part(_read_url(process), process) for process in processes]
+        yield [ChildProcess(_read_url(process), process) for process in processes]
 
 
 @contextmanager
-def router(servers: Sequence[Part]) -> Iterator[Part]:
+def router(servers: Sequence[ChildProcess]) -> Iterator[ChildProcess]:
     """`trunkline route`, on any free port."""
     command = [*_TRUNKLINE, "route", *(part.url for part in servers), "--port", "0"]
     with _child(command, stdout=subprocess.PIPE) as process:
-        yield Part(_read_url(process), process)
+        yield ChildProcess(_read_url(process), process)
 
 
 def _own_flags(settings: Settings, index: int, count: int) -> list[str]:

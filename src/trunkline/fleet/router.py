@@ -16,14 +16,14 @@ from starlette.types import Receive, Scope, Send
 from trunkline.errors import EngineError, TrunklineError
 from trunkline.fleet.affinity import Signature, sign_body, sign_label
 from trunkline.fleet.balancer import Balancer, RefusedError
-from trunkline.fleet.call import Call
+from trunkline.fleet.call import RoutedRequest
 from trunkline.fleet.changes import Changes, join_pins
 from trunkline.fleet.dashboard import join_activities, join_trees
 from trunkline.fleet.metrics import FleetMetrics
 from trunkline.fleet.replica import NO_REPLICA, Answer, Message, Replica, UnreachableError, ask_each
-from trunkline.server.body import BodyReader
-from trunkline.server.drain import Drain
-from trunkline.server.keys import Keys
+from trunkline.server.http.body import BodyReader
+from trunkline.server.http.drain import Drain
+from trunkline.server.http.keys import Keys
 from trunkline.settings import Settings
 
 _INLINE_BYTES = 2**14  # signed in under a millisecond
@@ -32,7 +32,7 @@ _ACTIVITY_SECONDS = 2.0  # less than the page waits before it says that the serv
 _T = TypeVar("_T")
 
 
-class Router:
+class FleetRouter:
     """An ASGI application."""
 
     def __init__(self, replicas: Sequence[Replica], settings: Settings, drain: Drain) -> None:
@@ -49,7 +49,7 @@ class Router:
         self._bodies = BodyReader()
         self._own_names = set() if settings.api_key else {settings.host.lower(), socket.gethostname().lower()}
         self._handlers: set[asyncio.Task[None]] = set()
-        self._keyed_routes: dict[str, Callable[[Call], Awaitable[None]]] = {
+        self._keyed_routes: dict[str, Callable[[RoutedRequest], Awaitable[None]]] = {
             "POST /(v1/(chat/completions|completions|responses|messages)|generate)": self._generate,
             "POST /v1/cache/explain": self._explain,
             "GET /v1/prefixes": self._list_pins,
@@ -63,7 +63,7 @@ class Router:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         http = Request(scope, receive)
-        call = Call(http, send, self._vouch_for_host(http, Message.of(scope)))
+        call = RoutedRequest(http, send, self._vouch_for_host(http, Message.of(scope)))
         self._handlers.add(handler := asyncio.create_task(self._handle(call)))
         try:
             await handler
@@ -83,7 +83,7 @@ class Router:
         for handler in self._handlers:
             handler.cancel()
 
-    async def _handle(self, call: Call) -> None:
+    async def _handle(self, call: RoutedRequest) -> None:
         if call.http.scope["path"].startswith("/fleet/"):  # between us and the replicas
             raise HTTPException(404, "Not Found")
         line = f"{call.http.method} {call.http.scope['path']}"
@@ -104,7 +104,7 @@ class Router:
             with _cancelled_by_hang_up(call.http):
                 await (route or self._pass_on)(call)
 
-    async def _pass_on(self, call: Call) -> None:
+    async def _pass_on(self, call: RoutedRequest) -> None:
         match call.http.method, call.http.scope["path"]:
             case "GET", "/metrics":
                 return await self._show_metrics(call)
@@ -115,20 +115,22 @@ class Router:
         # A body is work, such as tokenizing, and goes to the replica that has the least.
         await self._forward(call, sign_body(call.tenant, b"") if call.message.body else None)
 
-    async def _generate(self, call: Call) -> None:
+    async def _generate(self, call: RoutedRequest) -> None:
         await self._forward(call, await self._sign(call), caches=True)
 
-    async def _explain(self, call: Call) -> None:
+    async def _explain(self, call: RoutedRequest) -> None:
         await self._forward(call, await self._sign(call))
 
-    async def _forward(self, call: Call, signature: Signature | None, *, caches: bool = False) -> None:
+    async def _forward(
+        self, call: RoutedRequest, signature: Signature | None, *, caches: bool = False
+    ) -> None:
         async with self._balancer.open(call.tenant, call.message, signature, caches=caches) as opened:
             await call.relay(*opened)
 
-    async def _list_pins(self, call: Call) -> None:
+    async def _list_pins(self, call: RoutedRequest) -> None:
         await call.answer(join_pins(await self._gather(call, self._replicas)))
 
-    async def _pin(self, call: Call) -> None:
+    async def _pin(self, call: RoutedRequest) -> None:
         """One replica goes first, so that a refusal changes nothing and the state is computed once."""
         with self._unplaced():
             signature = await self._sign(call)
@@ -140,14 +142,14 @@ class Router:
             self._balancer.note_sent(answer.replica, signature)
         await call.answer(first)
 
-    async def _pin_block(self, call: Call) -> None:
+    async def _pin_block(self, call: RoutedRequest) -> None:
         with self._unplaced():
             first = await self._find_block(call)
             name = _require_success([first])[0].json()["name"]
             await _finish(self._changes.pass_on_pin(call.tenant, call.message, first.replica, name))
         await call.answer(first)
 
-    async def _find_block(self, call: Call) -> Answer:
+    async def _find_block(self, call: RoutedRequest) -> Answer:
         """The answer of the first replica that has the block."""
         last = None
         for replica in await _current(self._replicas, call):
@@ -158,22 +160,22 @@ class Router:
             raise EngineError(NO_REPLICA)
         return last
 
-    async def _unpin(self, call: Call) -> None:
+    async def _unpin(self, call: RoutedRequest) -> None:
         with self._unplaced():
             answers = _require_success(await _finish(self._changes.unpin(call.tenant, call.message)))
         await call.answer(join_pins(answers) if "data" in answers[0].json() else answers[0])
 
-    async def _flush(self, call: Call) -> None:
+    async def _flush(self, call: RoutedRequest) -> None:
         with self._unplaced():
             answers = _require_success(await _finish(self._changes.flush(call.tenant, call.message)))
         await call.answer(answers[0])
 
-    async def _show_tree(self, call: Call) -> None:
+    async def _show_tree(self, call: RoutedRequest) -> None:
         present = [replica for replica in self._replicas if replica not in self._missing]
         answers = await self._gather(call, present or self._replicas)
         await call.answer(await asyncio.to_thread(join_trees, answers))
 
-    async def _show_activity(self, call: Call) -> None:
+    async def _show_activity(self, call: RoutedRequest) -> None:
         """It tells the page of the fleet's state, so it does not wait for a replica that may have frozen."""
 
         async def ask(replica: Replica) -> Answer | None:
@@ -188,17 +190,17 @@ class Router:
         joined = await asyncio.to_thread(join_activities, _require_success(answers), len(self._replicas))
         await call.answer(joined)
 
-    async def _show_metrics(self, call: Call) -> None:
+    async def _show_metrics(self, call: RoutedRequest) -> None:
         async with self._scraping:
             answers = _require_success(await ask_each(self._replicas, call.message))
             pages = [(answer.replica.url, answer.body.decode()) for answer in answers]
             page = await _finish(asyncio.to_thread(self._metrics.render, pages))
         await call.answer(answers[0].with_body(page))
 
-    async def _gather(self, call: Call, replicas: Sequence[Replica]) -> list[Answer]:
+    async def _gather(self, call: RoutedRequest, replicas: Sequence[Replica]) -> list[Answer]:
         return _require_success(await ask_each(await _current(replicas, call), call.message))
 
-    async def _sign(self, call: Call) -> Signature:
+    async def _sign(self, call: RoutedRequest) -> Signature:
         if label := call.http.headers.get("x-smg-routing-tokens"):
             return sign_label(call.tenant, label)
         if len(call.message.body) <= _INLINE_BYTES:
@@ -230,7 +232,7 @@ class Router:
             self.unplaced_requests -= 1
 
 
-async def _current(replicas: Sequence[Replica], call: Call) -> list[Replica]:
+async def _current(replicas: Sequence[Replica], call: RoutedRequest) -> list[Replica]:
     return [each for each in replicas if await each.is_current(call.tenant, call.message)]
 
 

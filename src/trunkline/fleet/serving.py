@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from starlette.types import ASGIApp
 
 from trunkline.fleet.replica import Replica
-from trunkline.fleet.router import Router
-from trunkline.server.cross_site import CrossSiteGuard
-from trunkline.server.drain import Drain, DrainGate
+from trunkline.fleet.router import FleetRouter
 from trunkline.server.errors import ErrorBoundary
-from trunkline.server.listening import DrainingServer, raise_open_file_limit, reserve_port, url_of
+from trunkline.server.http.cross_site import CrossSiteGuard
+from trunkline.server.http.drain import Drain, DrainGate
+from trunkline.server.http.listening import DrainingServer, raise_open_file_limit, reserve_port, url_of
 from trunkline.settings import Settings
 
 _LAST_WORD_SECONDS = 0.5  # for replicas that are stopping too, so that clients get their errors
@@ -33,7 +33,7 @@ class RouterServer(DrainingServer):
         self._name = name
         self._replicas = [Replica(url, has_keys=bool(settings.api_key)) for url in urls]
         drain = Drain()
-        self._router = Router(self._replicas, settings, drain)
+        self._router = FleetRouter(self._replicas, settings, drain)
         self._probes: list[asyncio.Task[None]] = []
         app: ASGIApp = DrainGate(ErrorBoundary(self._router), drain)
         if not settings.api_key:

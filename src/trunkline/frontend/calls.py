@@ -5,9 +5,9 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from trunkline.errors import RequestError
-from trunkline.frontend.fields import Kind, check_free_json, converted, record, refuse
+from trunkline.frontend.fields import FieldType, check_free_json, converted, record, refuse
 from trunkline.frontend.surrogates import mend, mend_escapes
-from trunkline.text.calls import Call, dump
+from trunkline.text.calls import ToolCall, dump
 
 _MAX_ARGUMENT_SEPARATORS = 2**18
 
@@ -35,32 +35,32 @@ def _check_arguments(value: Any, name: str) -> str:
     return text
 
 
-AS_TEXT = Kind(_check_as_text, {"description": "Text, or any other JSON value, which is written out."})
-ARGUMENTS = Kind(_check_arguments, AS_TEXT.schema)
+AS_TEXT = FieldType(_check_as_text, {"description": "Text, or any other JSON value, which is written out."})
+ARGUMENTS = FieldType(_check_arguments, AS_TEXT.schema)
 
 
-def function_call(call_id: str, name: str, arguments: str | None) -> Call:
-    return Call(call_id, name, arguments or "{}")
+def function_call(call_id: str, name: str, arguments: str | None) -> ToolCall:
+    return ToolCall(call_id, name, arguments or "{}")
 
 
-def custom_call(call_id: str, name: str, text: str) -> Call:
+def custom_call(call_id: str, name: str, text: str) -> ToolCall:
     """A custom tool takes free text, which templates have no way to write but as an argument."""
-    return Call(call_id, name, dump({"input": text}))
+    return ToolCall(call_id, name, dump({"input": text}))
 
 
-def custom_input(call: Call) -> str:
+def custom_input(call: ToolCall) -> str:
     """What a model wrote in another shape goes to the tool as it is, which will say what is wrong."""
     text = json.loads(call.arguments or "{}").get("input")
     return text if isinstance(text, str) else call.arguments
 
 
-def write_call(call: Call, custom_names: Collection[str]) -> dict[str, Any]:
+def write_call(call: ToolCall, custom_names: Collection[str]) -> dict[str, Any]:
     if call.name in custom_names:
         return {"id": call.id, "type": "custom", "custom": {"name": call.name, "input": custom_input(call)}}
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
 
-def _read_call(call: Mapping[str, Any]) -> Call:
+def _read_call(call: Mapping[str, Any]) -> ToolCall:
     call_id, function = call.get("id", ""), call.get("function", {})
     if custom := call.get("custom"):
         return custom_call(call_id, custom.get("name", ""), custom.get("input", ""))

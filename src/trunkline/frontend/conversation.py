@@ -10,7 +10,7 @@ from trunkline.frontend.calls import AS_TEXT, CALL, LEGACY_CALL
 from trunkline.frontend.fields import (
     BOOLEAN,
     TEXT,
-    Kind,
+    FieldType,
     converted,
     list_of,
     object_of,
@@ -59,7 +59,7 @@ def _with_all_content(message: dict[str, Any]) -> dict[str, Any]:
     return message
 
 
-_IMAGE = Kind(lambda _, name: unread(MEDIA_NOTE, name, "an image"), TEXT.schema)
+_IMAGE = FieldType(lambda _, name: unread(MEDIA_NOTE, name, "an image"), TEXT.schema)
 _MESSAGE_FIELDS = {
     "role": one_of("system", "developer", "user", "assistant", "tool", "function"),
     "content": CONTENT,

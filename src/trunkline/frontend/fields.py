@@ -19,7 +19,7 @@ _SECONDS_BY_UNIT = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _DURATION = r"^\s*([0-9]{1,9}(?:\.[0-9]+)?) ?([smhdSMHD]?)\s*$"
 
 
-class Kind(NamedTuple):
+class FieldType(NamedTuple):
     check: Callable[[Any, str], Any]  # (value, the field's name) to the clean value; raises RequestError
     schema: dict[str, Any] | None  # None if every value is refused
 
@@ -43,25 +43,25 @@ def _is_number_within(value: Any, low: float, high: float) -> bool:
     return is_number and bool(low <= value <= high)  # NaN fails every comparison
 
 
-def integer(low: int, high: int = INT32_MAX) -> Kind:
+def integer(low: int, high: int = INT32_MAX) -> FieldType:
     def check(value: Any, name: str) -> int:
         if not _is_number_within(value, low, high) or value != int(value):
             refuse(name, f"an integer from {low} to {high}", value)
         return int(value)
 
-    return Kind(check, {"type": "integer", "minimum": low, "maximum": high})
+    return FieldType(check, {"type": "integer", "minimum": low, "maximum": high})
 
 
-def number(low: float, high: float) -> Kind:
+def number(low: float, high: float) -> FieldType:
     def check(value: Any, name: str) -> float:
         if not _is_number_within(value, low, high):
             refuse(name, f"a number from {low} to {high}", value)
         return float(value)
 
-    return Kind(check, {"type": "number", "minimum": low, "maximum": high})
+    return FieldType(check, {"type": "number", "minimum": low, "maximum": high})
 
 
-def string(shortest: int = 0, longest: int | None = None) -> Kind:
+def string(shortest: int = 0, longest: int | None = None) -> FieldType:
     def check(value: Any, name: str) -> str:
         if not isinstance(value, str):
             refuse(name, "a string", value)
@@ -72,60 +72,62 @@ def string(shortest: int = 0, longest: int | None = None) -> Kind:
         return str(value)
 
     bounds = {} if longest is None else {"minLength": shortest, "maxLength": longest}
-    return Kind(check, {"type": "string", **bounds})
+    return FieldType(check, {"type": "string", **bounds})
 
 
-def matching(pattern: str, expected: str) -> Kind:
+def matching(pattern: str, expected: str) -> FieldType:
     def check(value: Any, name: str) -> str:
         if not isinstance(value, str) or not re.fullmatch(pattern, value):
             refuse(name, expected, value)
         return value
 
-    return Kind(check, {"type": "string", "pattern": f"^{pattern}$"})
+    return FieldType(check, {"type": "string", "pattern": f"^{pattern}$"})
 
 
-def one_of(*choices: str) -> Kind:
+def one_of(*choices: str) -> FieldType:
     def check(value: Any, name: str) -> str:
         if value not in choices:
             refuse(name, " or ".join(map(repr, choices)), value)
         return str(value)
 
-    return Kind(check, {"type": "string", "enum": list(choices)})
+    return FieldType(check, {"type": "string", "enum": list(choices)})
 
 
-def list_of(kind: Kind, shortest: int, longest: int) -> Kind:
+def list_of(kind: FieldType, shortest: int, longest: int) -> FieldType:
     def check(value: Any, name: str) -> list[Any]:
         if not isinstance(value, list | tuple) or not shortest <= len(value) <= longest:
             refuse(name, f"a list of {shortest} to {longest} items", value)
         return [kind.check(item, f"{name}[{index}]") for index, item in enumerate(value)]
 
-    return Kind(check, {"type": "array", "items": kind.schema, "minItems": shortest, "maxItems": longest})
+    return FieldType(
+        check, {"type": "array", "items": kind.schema, "minItems": shortest, "maxItems": longest}
+    )
 
 
-def object_of(most_keys: int) -> Kind:
+def object_of(most_keys: int) -> FieldType:
     def check(value: Any, name: str) -> Any:
         if len(_check_object(value, name)) > most_keys:
             raise RequestError(f"{name} has {len(value)} entries, past the limit of {most_keys}", name)
         return value
 
-    return Kind(check, {"type": "object", "maxProperties": most_keys})
+    return FieldType(check, {"type": "object", "maxProperties": most_keys})
 
 
-def string_or(text: Kind, other: Kind) -> Kind:
+def string_or(text: FieldType, other: FieldType) -> FieldType:
     def check(value: Any, name: str) -> Any:
         return (text if isinstance(value, str) else other).check(value, name)
 
-    return Kind(check, {"anyOf": [text.schema, other.schema]})
+    return FieldType(check, {"anyOf": [text.schema, other.schema]})
 
 
-def boolean_or(other: Kind) -> Kind:
+def boolean_or(other: FieldType) -> FieldType:
     def check(value: Any, name: str) -> Any:
         return value if isinstance(value, bool) else other.check(value, name)
 
-    return Kind(check, {"anyOf": [{"type": "boolean"}, other.schema]})
+    return FieldType(check, {"anyOf": [{"type": "boolean"}, other.schema]})
 
 
-def record(fields: Mapping[str, Kind], required: Collection[str] = ()) -> Kind:
+def record(fields: Mapping[str, FieldType], required: Collection[str] = ()) -> FieldType:
     """An object, checked into a dict of the known fields that are present. Null counts as absent."""
 
     def check(value: Any, name: str) -> dict[str, Any]:
@@ -145,14 +147,14 @@ def record(fields: Mapping[str, Kind], required: Collection[str] = ()) -> Kind:
     properties = {
         key: kind.schema if key in required else _or_null(kind.schema) for key, kind in fields.items()
     }
-    return Kind(check, {"type": "object", "properties": properties, "required": list(required)})
+    return FieldType(check, {"type": "object", "properties": properties, "required": list(required)})
 
 
 def _or_null(schema: dict[str, Any] | None) -> dict[str, Any]:
     return {"anyOf": [*schema.get("anyOf", [schema]), {"type": "null"}]} if schema else {"type": "null"}
 
 
-def with_either(first: str, second: str, kind: Kind) -> Kind:
+def with_either(first: str, second: str, kind: FieldType) -> FieldType:
     """A record that must have exactly one of two fields."""
 
     def check(value: Any, name: str) -> Any:
@@ -162,10 +164,10 @@ def with_either(first: str, second: str, kind: Kind) -> Kind:
         return checked
 
     given = [{"required": [key], "properties": {key: {"not": {"type": "null"}}}} for key in (first, second)]
-    return Kind(check, {**(kind.schema or {}), "oneOf": given})
+    return FieldType(check, {**(kind.schema or {}), "oneOf": given})
 
 
-def variant(key: str, kinds: Mapping[str, Kind], default: str | None = None) -> Kind:
+def variant(key: str, kinds: Mapping[str, FieldType], default: str | None = None) -> FieldType:
     """An object whose `key` says of which kind it is."""
     tag = record({key: one_of(*kinds)}, [] if default else [key])
 
@@ -182,12 +184,12 @@ def variant(key: str, kinds: Mapping[str, Kind], default: str | None = None) -> 
             "required": sorted({*schema.get("required", ()), *own["required"]}),
         }
 
-    return Kind(
+    return FieldType(
         check, {"anyOf": [describe(name, kind.schema) for name, kind in kinds.items() if kind.schema]}
     )
 
 
-def open_variant(kinds: Mapping[str, Kind], *, other: Kind, untyped: Kind) -> Kind:
+def open_variant(kinds: Mapping[str, FieldType], *, other: FieldType, untyped: FieldType) -> FieldType:
     """An object whose "type" may be one of `kinds`, any `other`, or absent."""
 
     def check(value: Any, name: str) -> Any:
@@ -195,7 +197,7 @@ def open_variant(kinds: Mapping[str, Kind], *, other: Kind, untyped: Kind) -> Ki
             return untyped.check(value, name)
         return kinds.get(_check_text(tag, f"{name}.type"), other).check(value, name)
 
-    def describe(kind: Kind, tag: Any) -> dict[str, Any]:
+    def describe(kind: FieldType, tag: Any) -> dict[str, Any]:
         schema = kind.schema or {}
         properties, required = schema.get("properties", {}), schema.get("required", ())
         return {**schema, "properties": {**properties, "type": tag}, "required": sorted({*required, "type"})}
@@ -205,18 +207,18 @@ def open_variant(kinds: Mapping[str, Kind], *, other: Kind, untyped: Kind) -> Ki
         if kind.schema:
             tags.setdefault(id(kind), []).append(tag)
     known = [describe(kinds[names[0]], one_of(*names).schema) for names in tags.values()]
-    return Kind(check, {"anyOf": [*known, describe(other, {"type": "string"}), untyped.schema]})
+    return FieldType(check, {"anyOf": [*known, describe(other, {"type": "string"}), untyped.schema]})
 
 
-def converted(kind: Kind, convert: Callable[[Any], Any]) -> Kind:
-    return Kind(lambda value, name: convert(kind.check(value, name)), kind.schema)
+def converted(kind: FieldType, convert: Callable[[Any], Any]) -> FieldType:
+    return FieldType(lambda value, name: convert(kind.check(value, name)), kind.schema)
 
 
 def refuse_unsupported(name: str) -> NoReturn:
     raise RequestError(f"{name} is not supported here, and ignoring it would change the answer", name)
 
 
-def unsupported(*harmless: Any, or_if: Callable[[Any], bool] | None = None) -> Kind:
+def unsupported(*harmless: Any, or_if: Callable[[Any], bool] | None = None) -> FieldType:
     """A field that would change the answer, unless it has one of these values or `or_if` holds of it."""
 
     def check(value: Any, name: str) -> None:
@@ -227,7 +229,7 @@ def unsupported(*harmless: Any, or_if: Callable[[Any], bool] | None = None) -> K
     values = [each for each in harmless if each not in (0, 1)] + [
         each for each in (0, 1, False, True) if each in harmless
     ]
-    return Kind(check, {"enum": values, "description": "Not supported."} if values else None)
+    return FieldType(check, {"enum": values, "description": "Not supported."} if values else None)
 
 
 def _check_boolean(value: Any, name: str) -> bool:
@@ -287,10 +289,10 @@ def _check_duration(value: str, name: str) -> float:
 
 
 SECONDS = number(0, INT32_MAX)
-DURATION = string_or(Kind(_check_duration, {"type": "string", "pattern": _DURATION}), SECONDS)
-BOOLEAN = Kind(_check_boolean, {"type": "boolean"})
-OBJECT = Kind(_check_object, {"type": "object"})
-FREE_OBJECT = Kind(lambda value, name: check_free_json(_check_object(value, name), name), OBJECT.schema)
+DURATION = string_or(FieldType(_check_duration, {"type": "string", "pattern": _DURATION}), SECONDS)
+BOOLEAN = FieldType(_check_boolean, {"type": "boolean"})
+OBJECT = FieldType(_check_object, {"type": "object"})
+FREE_OBJECT = FieldType(lambda value, name: check_free_json(_check_object(value, name), name), OBJECT.schema)
 STRING = string()
-TEXT = Kind(_check_text, STRING.schema)  # of a chat, where a lone surrogate is mended and not refused
-TOKEN_IDS = Kind(_check_token_ids, {"type": "array", "items": {"type": "integer", "minimum": 0}})
+TEXT = FieldType(_check_text, STRING.schema)  # of a chat, where a lone surrogate is mended and not refused
+TOKEN_IDS = FieldType(_check_token_ids, {"type": "array", "items": {"type": "integer", "minimum": 0}})

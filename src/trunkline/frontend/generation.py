@@ -10,11 +10,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from trunkline.errors import TrunklineError
-from trunkline.frontend.prepare import Job
+from trunkline.frontend.prepare import PreparedRequest
 from trunkline.messages import Event, Generated
-from trunkline.records import CacheUsage, PackedScores, Score, Speculation
+from trunkline.records import CacheUsage, PackedScores, Score, SpeculationCounts
 from trunkline.text.parsing.parser import ReplyParser
-from trunkline.text.reply import Part, merge
+from trunkline.text.reply import ReplyPart, merge
 from trunkline.text.stream import Detokenizer, MarkupStopScanner, StopScanner
 from trunkline.text.tokenizer import Tokenizer
 
@@ -27,7 +27,7 @@ _NO_SCORES = PackedScores()  # never added to: it spares each chunk of a stream 
 class Output(NamedTuple):
     """A stretch of one choice. `parts` can lag behind `tokens`, until the choice ends."""
 
-    parts: list[Part]
+    parts: list[ReplyPart]
     tokens: list[int]
     scores: Sequence[Score]  # empty unless asked for
     offsets: list[int]  # where each token starts in the choice's whole text
@@ -35,7 +35,7 @@ class Output(NamedTuple):
 
 
 class Choice:
-    def __init__(self, tokenizer: Tokenizer, job: Job) -> None:
+    def __init__(self, tokenizer: Tokenizer, job: PreparedRequest) -> None:
         options, syntax = job.request.options, job.syntax
         self._tokenizer = tokenizer
         self._detokenizer = Detokenizer(
@@ -51,7 +51,7 @@ class Choice:
         self._shows_stop_token = options.include_stop_str_in_output
         self._scored = options.logprobs is not None
         self._decoded_chars = 0
-        self.parts: list[Part] = []  # the whole reply so far
+        self.parts: list[ReplyPart] = []  # the whole reply so far
         self.all_tokens = array("i")
         self.reasoning_tokens = 0
         self.finish_reason: FinishReason | None = None
@@ -103,7 +103,7 @@ class Choice:
         self._decoded_chars += len(text)
         self._keep(self._parser.add(self._markup_scanner.add(text)))
 
-    def _keep(self, parts: list[Part]) -> None:
+    def _keep(self, parts: list[ReplyPart]) -> None:
         """Stop strings apply to the answer's text, and not to reasoning or inside calls."""
         for part in parts:
             if self._scanner.stopped:
@@ -113,12 +113,12 @@ class Choice:
                 continue
             self._keep_text(self._scanner.flush())
             self.parts.append(
-                part if part.kind == "call" or self._separates_reasoning else Part("text", part.text)
+                part if part.kind == "call" or self._separates_reasoning else ReplyPart("text", part.text)
             )
 
     def _keep_text(self, text: str) -> None:
         if text:
-            self.parts.append(Part("text", text))
+            self.parts.append(ReplyPart("text", text))
 
     def _finish(self, reason: FinishReason) -> None:
         self._keep(self._parser.add(self._markup_scanner.flush()))
@@ -136,7 +136,7 @@ class Choice:
 
 
 class Generation:
-    def __init__(self, job: Job, tokenizer: Tokenizer, listener: Listener) -> None:
+    def __init__(self, job: PreparedRequest, tokenizer: Tokenizer, listener: Listener) -> None:
         self.job = job
         self.request = job.request
         self.id = job.submit.request_id
@@ -149,7 +149,7 @@ class Generation:
         self.waiting = True  # in the engine's queue
         self.cache = CacheUsage()
         self.miss: dict[str, Any] | None = None
-        self.speculation = Speculation()
+        self.speculation = SpeculationCounts()
         self.prompt_scores: Sequence[Score] | None = None
         self.error: TrunklineError | None = None
 

@@ -14,7 +14,7 @@ KEPT_SECONDS = 1800
 _RECENT_REQUESTS = 40
 
 
-class Entry(NamedTuple):
+class JournalEntry(NamedTuple):
     number: int  # counts the tenant's requests
     time: float  # on the monotonic clock
     prompt_tokens: int
@@ -28,7 +28,7 @@ class Entry(NamedTuple):
 
 class Journal:
     def __init__(self) -> None:
-        self.recent: deque[Entry] = deque(maxlen=_RECENT_REQUESTS)
+        self.recent: deque[JournalEntry] = deque(maxlen=_RECENT_REQUESTS)
         # Each period in which there were requests: its start, and their sums.
         self.periods: deque[tuple[float, Counter[str]]] = deque(maxlen=KEPT_SECONDS // PERIOD_SECONDS)
         self.epoch = secrets.token_hex(8)  # text that was read under another one has been erased
@@ -46,7 +46,7 @@ class Journal:
         kept = prompt if generation.request.options.cache_prompt else prompt[:0]
         self._requests += 1
         self.recent.append(
-            Entry(
+            JournalEntry(
                 number=self._requests,
                 time=now,
                 prompt_tokens=len(prompt),

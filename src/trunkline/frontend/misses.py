@@ -13,7 +13,7 @@ from trunkline.frontend.excerpts import (
     whole_characters,
     without_broken_start,
 )
-from trunkline.frontend.prepare import Job
+from trunkline.frontend.prepare import PreparedRequest
 from trunkline.messages import EXCERPT_TOKENS, Miss
 from trunkline.records import Tokens
 from trunkline.text.tokenizer import Tokenizer
@@ -26,7 +26,7 @@ _UNPRINTABLE = regex.compile(r"(?! )[\p{Cc}\p{Z}\p{Grapheme_Cluster_Break=Contro
 _INVISIBLE = regex.compile(r"\p{Default_Ignorable_Code_Point}")
 
 
-def describe_miss(miss: Miss | None, job: Job, tokenizer: Tokenizer) -> dict[str, Any] | None:
+def describe_miss(miss: Miss | None, job: PreparedRequest, tokenizer: Tokenizer) -> dict[str, Any] | None:
     if miss is None:
         return None
     prompt = job.submit.prompt

@@ -12,7 +12,7 @@ from typing import Any
 from trunkline.frontend.fields import (
     DURATION,
     TEXT,
-    Kind,
+    FieldType,
     converted,
     list_of,
     one_of,
@@ -32,12 +32,14 @@ MARK_FIELDS = {
 _BINARY_TYPES = ("application/pdf", "image/", "audio/", "video/")
 
 
-def content_of(part: Kind) -> Kind:
+def content_of(part: FieldType) -> FieldType:
     """A string or a list of parts, checked into a list."""
     return string_or(converted(TEXT, lambda text: [{"text": text}]), list_of(part, 0, MAX_PARTS))
 
 
-def part_of(fields: Mapping[str, Kind], read: Callable[[dict[str, Any], str], dict[str, Any]]) -> Kind:
+def part_of(
+    fields: Mapping[str, FieldType], read: Callable[[dict[str, Any], str], dict[str, Any]]
+) -> FieldType:
     """`read` takes the checked `fields` and the part's name."""
     known = record({"type": TEXT, **fields, **MARK_FIELDS})
 
@@ -45,7 +47,7 @@ def part_of(fields: Mapping[str, Kind], read: Callable[[dict[str, Any], str], di
         checked = known.check(value, name)
         return {"text": "", **read(checked, name), **marks_of(checked)}
 
-    return Kind(check, known.schema)
+    return FieldType(check, known.schema)
 
 
 def marks_of(holder: Mapping[str, Any]) -> dict[str, Any]:
@@ -67,7 +69,7 @@ def _read_media(part: Mapping[str, Any], name: str) -> dict[str, Any]:
     return unread(NOTES_BY_TYPE.get(kind, MEDIA_NOTE), f"{name}.type", what)
 
 
-def _text_in(key: str) -> Kind:
+def _text_in(key: str) -> FieldType:
     return part_of({key: TEXT}, lambda part, _: {"text": part.get(key, "")})
 
 
@@ -125,9 +127,9 @@ def _check_other(value: Any, name: str) -> dict[str, Any]:
     return {**_MARKS.check(value, name), "text": describe(value, name)}
 
 
-def any_part(kinds: Mapping[str, Kind]) -> Kind:
+def any_part(kinds: Mapping[str, FieldType]) -> FieldType:
     """One of `kinds`, text that has no type, or a part of any other type."""
-    return open_variant(kinds, other=Kind(_check_other, _MARKS.schema), untyped=_UNTYPED)
+    return open_variant(kinds, other=FieldType(_check_other, _MARKS.schema), untyped=_UNTYPED)
 
 
 _MARKS = record(MARK_FIELDS)

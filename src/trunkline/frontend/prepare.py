@@ -16,7 +16,7 @@ from trunkline.frontend.constraints import Constraints
 from trunkline.frontend.conversation import Conversation
 from trunkline.frontend.request import Options, Prefix, Prompt, Request
 from trunkline.frontend.sampling import choose_sampling, with_model_stops
-from trunkline.messages import EngineInfo, Reading, Submit
+from trunkline.messages import EngineInfo, ReadAheadRequest, Submit
 from trunkline.records import Namespace, PinRequest, Sampling, Tokens, common_length
 from trunkline.text.chat import Chat, Message, Place
 from trunkline.text.reply import Syntax
@@ -42,7 +42,7 @@ class End(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Job:
+class PreparedRequest:
     """A request that is ready for the engine."""
 
     request: Request
@@ -87,7 +87,7 @@ class Preparer:
         self._tokenizer.forget(tenant)
         self._constraints.verdicts.forget(tenant)
 
-    def prepare(self, request: Request) -> Job:
+    def prepare(self, request: Request) -> PreparedRequest:
         request = replace(request, options=with_model_stops(request.options, self._defaults))
         options, field = request.options, request.prompt_field
         context = self._info.max_model_len
@@ -110,9 +110,9 @@ class Preparer:
             pins=tuple(pin for pin in pins if pin.length and pin.ttl and options.cache_prompt),
             boundaries=self._boundaries(ends),
         )
-        return Job(request, submit, syntax, ends)
+        return PreparedRequest(request, submit, syntax, ends)
 
-    def prepare_pin(self, prefix: Prefix, tenant: str, *, stored: bool = True) -> Job:
+    def prepare_pin(self, prefix: Prefix, tenant: str, *, stored: bool = True) -> PreparedRequest:
         prompt, field = prefix.prompt, "prompt"
         if isinstance(prompt, Conversation):
             prompt, field = self._stable_tokens(prompt.chat), "messages"
@@ -122,7 +122,9 @@ class Preparer:
         pin = PinRequest(len(job.submit.prompt), prefix.ttl, prefix.name, stored)
         return replace(job, submit=replace(job.submit, pins=(pin,)))
 
-    def prepare_next_turn(self, job: Job, reply: Message, output: Tokens, *, ran_on: bool) -> Reading | None:
+    def prepare_next_turn(
+        self, job: PreparedRequest, reply: Message, output: Tokens, *, ran_on: bool
+    ) -> ReadAheadRequest | None:
         """A finished chat as its next turn will begin. None if that turn will hit anyway, or cannot fit.
 
         `ran_on` says that the engine may have gone past `output` before it was stopped.
@@ -147,7 +149,7 @@ class Preparer:
             return None  # after a stop string, no more than the closing markup may be new
         self.check_vocabulary(tokens, "messages")
         known, boundaries = min(known, length), self._boundaries(ends)
-        return Reading(tokens[:length], namespace, job.submit.request_id, known, boundaries)
+        return ReadAheadRequest(tokens[:length], namespace, job.submit.request_id, known, boundaries)
 
     def count(self, request: Request, limit: int) -> int:
         return len(self._encode(request, limit, with_places=False).tokens)

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from trunkline.errors import TrunklineError
 from trunkline.frontend.conversation import Conversation
+from trunkline.frontend.dispatcher import EventDispatcher
 from trunkline.frontend.generation import Choice, Generation
 from trunkline.frontend.prepare import Preparer
-from trunkline.frontend.router import Router
 from trunkline.messages import MAX_READINGS
 from trunkline.text.calls import dump
 from trunkline.text.chat import Message
@@ -32,7 +32,7 @@ class _Reply(NamedTuple):
 class ReadAhead:
     """Safe from any thread. Replies are checked on its own, which lives only while they keep coming."""
 
-    def __init__(self, preparer: Preparer, router: Router) -> None:
+    def __init__(self, preparer: Preparer, router: EventDispatcher) -> None:
         self._preparer = preparer
         self._router = router
         self._changed = threading.Condition()

@@ -8,11 +8,11 @@ that another field turns on (`mirostat_tau`, `dry_base`).
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from trunkline.frontend.fields import Kind, record, refuse_unsupported, unsupported
+from trunkline.frontend.fields import FieldType, record, refuse_unsupported, unsupported
 from trunkline.frontend.thinking import BUDGET_FIELDS
 
 
-def _each(names: str, *harmless: Any) -> dict[str, Kind]:
+def _each(names: str, *harmless: Any) -> dict[str, FieldType]:
     return dict.fromkeys(names.split(), unsupported(*harmless))
 
 
@@ -118,7 +118,7 @@ _REPLY_FIELDS = {
 }
 
 
-def request_body(fields: Mapping[str, Kind], required: Collection[str] = ()) -> Kind:
+def request_body(fields: Mapping[str, FieldType], required: Collection[str] = ()) -> FieldType:
     """A record of a route's own `fields`, which refuses the others above."""
     others = {name: kind for name, kind in (PROMPT_FIELDS | _REPLY_FIELDS).items() if name not in fields}
     body = record({**fields, **others}, required)
@@ -130,4 +130,4 @@ def request_body(fields: Mapping[str, Kind], required: Collection[str] = ()) -> 
             refuse_unsupported("repeat_last_n")
         return checked
 
-    return Kind(check, body.schema)
+    return FieldType(check, body.schema)

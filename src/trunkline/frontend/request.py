@@ -17,7 +17,7 @@ from trunkline.frontend.fields import (
     SECONDS,
     STRING,
     TOKEN_IDS,
-    Kind,
+    FieldType,
     converted,
     integer,
     list_of,
@@ -63,7 +63,7 @@ def _check_stop_tokens(value: Any, name: str) -> Any:
     return tokens
 
 
-_LOGIT_BIAS = Kind(
+_LOGIT_BIAS = FieldType(
     _check_logit_bias,
     {
         **(_BIASES.schema or {}),
@@ -104,7 +104,7 @@ class Options:
     repetition_penalty: Annotated[float | None, number(0.01, 100)] = None
     logit_bias: Annotated[Mapping[int, float], _LOGIT_BIAS] = field(default_factory=dict)
     stop: Annotated[Sequence[str], converted(_STOPS, lambda stops: [stop for stop in stops if stop])] = ()
-    stop_token_ids: Annotated[Sequence[int], Kind(_check_stop_tokens, TOKEN_IDS.schema)] = ()
+    stop_token_ids: Annotated[Sequence[int], FieldType(_check_stop_tokens, TOKEN_IDS.schema)] = ()
     include_stop_str_in_output: Annotated[bool, BOOLEAN] = False
     ignore_eos: Annotated[bool, BOOLEAN] = False
     add_special_tokens: Annotated[bool, BOOLEAN] = True  # to text prompts; a chat template writes its own
@@ -129,7 +129,7 @@ class Options:
         return SamplingValues(**{**defaults, **given})
 
 
-OPTION_FIELDS: dict[str, Kind] = {
+OPTION_FIELDS: dict[str, FieldType] = {
     name: hint.__metadata__[0] for name, hint in get_type_hints(Options, include_extras=True).items()
 }
 # Those that the protocols which lack them take under the same names.
@@ -240,7 +240,7 @@ def _check_prompts(value: Any, name: str) -> Any:
     return _PROMPT_LIST.check(value, name) if is_prompt_list(value) else [PROMPT.check(value, name)]
 
 
-PROMPTS = Kind(_check_prompts, {"anyOf": [STRING.schema, TOKEN_IDS.schema, _PROMPT_LIST.schema]})
+PROMPTS = FieldType(_check_prompts, {"anyOf": [STRING.schema, TOKEN_IDS.schema, _PROMPT_LIST.schema]})
 
 ANY_PIN_NAME = string(1, 256)
 _DOT_SEGMENTS = {".", ".."}
@@ -252,7 +252,7 @@ def _check_new_pin_name(value: Any, name: str) -> Any:
     return value
 
 
-PIN_NAME = Kind(_check_new_pin_name, ANY_PIN_NAME.schema)
+PIN_NAME = FieldType(_check_new_pin_name, ANY_PIN_NAME.schema)
 PREFIX = with_either(
     "prompt",
     "messages",

@@ -9,8 +9,8 @@ from typing import Any
 from trunkline.errors import RequestError, StartupError
 from trunkline.frontend.fields import TOKEN_IDS, list_of
 from trunkline.frontend.request import OPTION_FIELDS, Options, SamplingValues
-from trunkline.hub import read_json
 from trunkline.records import Sampling
+from trunkline.sources.hub import read_json
 
 logger = logging.getLogger(__name__)
 

@@ -8,15 +8,15 @@ from pathlib import Path
 
 from trunkline.engine.client import EngineClient
 from trunkline.errors import EngineError, StartupError
+from trunkline.frontend.dispatcher import EventDispatcher
 from trunkline.frontend.fields import OBJECT
-from trunkline.frontend.prepare import Job, Preparer
+from trunkline.frontend.prepare import PreparedRequest, Preparer
 from trunkline.frontend.read_ahead import ReadAhead
 from trunkline.frontend.request import Prefix, Request, naming, read_prefix
-from trunkline.frontend.router import Router
 from trunkline.frontend.sampling import read_sampling_defaults
-from trunkline.hub import MAX_FILE_BYTES, locate_model, read_text
 from trunkline.messages import EngineInfo
 from trunkline.settings import Settings
+from trunkline.sources.hub import MAX_FILE_BYTES, locate_model, read_text
 from trunkline.text.template import load_template
 from trunkline.text.tokenizer import Tokenizer, load_tokenizer
 
@@ -30,10 +30,10 @@ class Frontend:
     info: EngineInfo
     tokenizer: Tokenizer
     preparer: Preparer
-    router: Router
+    router: EventDispatcher
     read_ahead: ReadAhead
 
-    def prepare_each(self, requests: Sequence[Request]) -> Iterator[Job]:
+    def prepare_each(self, requests: Sequence[Request]) -> Iterator[PreparedRequest]:
         """For prompts that a caller sent together."""
         for request in requests:
             with naming(request.item, request.prompt_field):
@@ -54,7 +54,7 @@ def start_frontend(settings: Settings) -> Frontend:
         sampling_defaults = read_sampling_defaults(folder)
         info = engine.wait_until_ready()
         preparer = Preparer(tokenizer, template, info, sampling_defaults)
-        router = Router(engine.send, tokenizer)
+        router = EventDispatcher(engine.send, tokenizer)
         frontend = Frontend(settings, engine, info, tokenizer, preparer, router, ReadAhead(preparer, router))
         for path, prefix in prefixes.items():
             with _blaming(path):

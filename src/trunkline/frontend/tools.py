@@ -12,7 +12,7 @@ from trunkline.frontend.fields import (
     FREE_OBJECT,
     OBJECT,
     TEXT,
-    Kind,
+    FieldType,
     converted,
     list_of,
     matching,
@@ -37,7 +37,7 @@ def _check_parameters(value: Any, name: str) -> Any:
     return value
 
 
-PARAMETERS = Kind(_check_parameters, _PARAMETER_FIELDS.schema)
+PARAMETERS = FieldType(_check_parameters, _PARAMETER_FIELDS.schema)
 FUNCTION_FIELDS = {"name": TOOL_NAME, "description": TEXT, "parameters": PARAMETERS, "strict": BOOLEAN}
 
 
@@ -56,14 +56,14 @@ def custom_function(name: str, description: str, grammar: Mapping[str, str]) -> 
     return {"name": name, "description": description, "parameters": parameters, **strict}
 
 
-def allowed_tools(named: Kind) -> Kind:
+def allowed_tools(named: FieldType) -> FieldType:
     """`named` checks one tool's mention into {"name": ...}."""
     return record(
         {"mode": one_of("auto", "required"), "tools": list_of(named, 0, MAX_TOOLS)}, ["mode", "tools"]
     )
 
 
-def _inside(key: str, kind: Kind) -> Kind:
+def _inside(key: str, kind: FieldType) -> FieldType:
     return converted(record({key: kind}, [key]), lambda holder: holder[key])
 
 
@@ -89,7 +89,7 @@ def _read_custom_tool(tool: Mapping[str, Any]) -> dict[str, Any]:
 TOOL = variant(
     "type",
     {
-        "function": Kind(_check_function_tool, _FUNCTION_TOOL.schema),
+        "function": FieldType(_check_function_tool, _FUNCTION_TOOL.schema),
         "custom": converted(_CUSTOM_TOOL, _read_custom_tool),
     },
     default="function",
@@ -102,7 +102,7 @@ TOOL_CHOICE = string_or(
 )
 
 
-def response_format(json_schema: Kind) -> Kind:
+def response_format(json_schema: FieldType) -> FieldType:
     """Checks into a JSON schema, or None for free text. Protocols differ in where the schema lies."""
     kinds = {
         "text": converted(OBJECT, lambda _: None),

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trunkline.kernels.interface import Carry, DeltaWeights, Filters, HeadNorms, Heads, Read, chains
+from trunkline.kernels.interface import DeltaWeights, Filters, HeadNorms, Read, StateUpdate, chains
+from trunkline.sources.config import Heads
 
 _native: Any = import_module("trunkline.kernels._native")
 
@@ -21,24 +22,24 @@ _ARENA_BYTES = 256 * 2**20
 _NO_WINDOW = 2**30
 
 
-class Matrix(NamedTuple):
+class CpuMatrix(NamedTuple):
     native: Any
     outputs: int
     inputs: int
     memory: Tensor  # that `native` points into
 
 
-class Experts(NamedTuple):
+class CpuExperts(NamedTuple):
     native: Any
-    matrices: list[Matrix]  # that `native` points into
+    matrices: list[CpuMatrix]  # that `native` points into
 
 
-class CarryPlan(NamedTuple):
-    carries: Tensor
+class StateUpdatePlan(NamedTuple):
+    updates: Tensor
     chain_starts: Tensor  # and then the last chain's end
 
     def over(self, states: Tensor) -> tuple[int, ...]:
-        plan = self.carries.data_ptr(), self.chain_starts.data_ptr(), self.chain_starts.shape[0] - 1
+        plan = self.updates.data_ptr(), self.chain_starts.data_ptr(), self.chain_starts.shape[0] - 1
         return *plan, states.data_ptr(), states.stride(0)
 
 
@@ -62,24 +63,24 @@ class CpuKernels:
         memory = _huge_pages(planes * slots * dim * self.dtype.itemsize)
         return memory.view(self.dtype).view(planes, slots, dim)
 
-    def pack(self, weight: Tensor, exact: bool = False) -> Matrix:
+    def pack(self, weight: Tensor, exact: bool = False) -> CpuMatrix:
         return self._pack([weight], self._int8 and not exact)
 
-    def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix:
+    def pack_gated(self, gate: Tensor, up: Tensor) -> CpuMatrix:
         return self._pack([gate, up], self._int8)
 
-    def pack_experts(self, gate: Tensor, up: Tensor, down: Tensor) -> Experts:
+    def pack_experts(self, gate: Tensor, up: Tensor, down: Tensor) -> CpuExperts:
         first, second = list(map(self.pack_gated, gate, up)), list(map(self.pack, down))
         native = _native.Experts([each.native for each in first], [each.native for each in second])
-        return Experts(native, first + second)
+        return CpuExperts(native, first + second)
 
-    def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
+    def embed(self, table: CpuMatrix, tokens: Tensor) -> Tensor:
         rows = tokens.shape[0]
         output = torch.empty(rows, table.inputs)
         self._variant.embed(table.native, tokens.data_ptr(), rows, output.data_ptr())
         return output
 
-    def linear(self, x: Tensor, weight: Matrix, gelu: bool = False) -> Tensor:
+    def linear(self, x: Tensor, weight: CpuMatrix, gelu: bool = False) -> Tensor:
         rows = x.shape[0]
         output = torch.empty(rows, weight.outputs)
         self._variant.linear(weight.native, x.data_ptr(), rows, gelu, output.data_ptr())
@@ -88,7 +89,7 @@ class CpuKernels:
     gated_linear = linear  # the matrix knows that it is gated
 
     def mix_experts(
-        self, x: Tensor, router_logits: Tensor, experts: Experts, top_k: int, rescale: bool
+        self, x: Tensor, router_logits: Tensor, experts: CpuExperts, top_k: int, rescale: bool
     ) -> Tensor:
         rows, count = router_logits.shape
         output = torch.empty(x.shape)
@@ -151,11 +152,13 @@ class CpuKernels:
             self._variant.gate(output.data_ptr(), gate.data_ptr(), rows, heads * dim)
         return output
 
-    def plan_carries(self, carries: Sequence[Carry]) -> CarryPlan:
-        starts = np.cumsum([0, *map(len, chains(carries))], dtype=np.int32)
-        return CarryPlan(torch.tensor(carries, dtype=torch.int32), torch.from_numpy(starts))
+    def plan_state_updates(self, updates: Sequence[StateUpdate]) -> StateUpdatePlan:
+        starts = np.cumsum([0, *map(len, chains(updates))], dtype=np.int32)
+        return StateUpdatePlan(torch.tensor(updates, dtype=torch.int32), torch.from_numpy(starts))
 
-    def convolve(self, x: Tensor, weight: Tensor, tails: Tensor, plan: CarryPlan, gated: bool) -> Tensor:
+    def convolve(
+        self, x: Tensor, weight: Tensor, tails: Tensor, plan: StateUpdatePlan, gated: bool
+    ) -> Tensor:
         taps, channels = weight.shape
         output = torch.empty(x.shape[0], channels)
         inputs = x.data_ptr(), weight.data_ptr()
@@ -163,7 +166,13 @@ class CpuKernels:
         return output
 
     def delta_rule(
-        self, qkv: Tensor, gates: Tensor, z: Tensor, weights: DeltaWeights, states: Tensor, plan: CarryPlan
+        self,
+        qkv: Tensor,
+        gates: Tensor,
+        z: Tensor,
+        weights: DeltaWeights,
+        states: Tensor,
+        plan: StateUpdatePlan,
     ) -> Tensor:
         _, value_heads, key_dim, value_dim = states.shape
         key_heads = (qkv.shape[1] - value_heads * value_dim) // (2 * key_dim)
@@ -180,13 +189,13 @@ class CpuKernels:
         self._variant.sample(logits.data_ptr(), *logits.shape, address, tokens.data_ptr())
         return tokens
 
-    def gather_rows(self, pool: Tensor, slots: Tensor, out: Tensor) -> None:
-        _move_rows(pool, slots, out, into_pool=False)
+    def gather_slots(self, pool: Tensor, slots: Tensor, out: Tensor) -> None:
+        _move_slots(pool, slots, out, into_pool=False)
 
-    def scatter_rows(self, pool: Tensor, slots: Tensor, rows: Tensor) -> None:
-        _move_rows(pool, slots, rows.contiguous(), into_pool=True)
+    def scatter_slots(self, pool: Tensor, slots: Tensor, rows: Tensor) -> None:
+        _move_slots(pool, slots, rows.contiguous(), into_pool=True)
 
-    def _pack(self, halves: list[Tensor], int8: bool) -> Matrix:
+    def _pack(self, halves: list[Tensor], int8: bool) -> CpuMatrix:
         outputs, inputs = halves[0].shape
         native = _native.Matrix(self._dtype, int8, outputs, inputs, len(halves) == 2)
         memory = self._zeros(self._variant.packed_bytes(native))
@@ -199,7 +208,7 @@ class CpuKernels:
         if self._last_packed:
             self._variant.link(self._last_packed, native)
         self._last_packed = native
-        return Matrix(native, outputs, inputs, memory)
+        return CpuMatrix(native, outputs, inputs, memory)
 
     def _zeros(self, size: int) -> Tensor:
         """Weights lie end to end, so that small matrices get huge pages too."""
@@ -223,10 +232,10 @@ def _huge_pages(size: int) -> Tensor:
     return torch.frombuffer(memory, dtype=torch.uint8)
 
 
-def _move_rows(pool: Tensor, slots: Tensor, rows: Tensor, *, into_pool: bool) -> None:
+def _move_slots(pool: Tensor, slots: Tensor, rows: Tensor, *, into_pool: bool) -> None:
     planes, pool_slots, dim = pool.shape
     assert (rows.shape, rows.dtype, slots.dtype) == ((len(slots), planes, dim), pool.dtype, torch.int32)
     assert rows.is_contiguous()
     slots = slots.contiguous()
     layout = planes, pool_slots, dim * pool.itemsize
-    _native.move_rows(pool.data_ptr(), *layout, slots.data_ptr(), len(slots), rows.data_ptr(), into_pool)
+    _native.move_slots(pool.data_ptr(), *layout, slots.data_ptr(), len(slots), rows.data_ptr(), into_pool)

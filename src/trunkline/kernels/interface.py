@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from trunkline.records import Slots
+from trunkline.sources.config import Heads
 
 Matrix = TypeVar("Matrix")
 AttentionPlan = TypeVar("AttentionPlan")
@@ -37,12 +38,6 @@ class Read(NamedTuple):
 MAX_SHARED_READS = 3
 
 
-class Heads(NamedTuple):
-    query: int
-    key_value: int
-    dim: int
-
-
 class HeadNorms(NamedTuple):
     """An RMS norm over each query head and each key head. The weights are float32 [dim]."""
 
@@ -51,7 +46,7 @@ class HeadNorms(NamedTuple):
     eps: float
 
 
-class Carry(NamedTuple):
+class StateUpdate(NamedTuple):
     """Consecutive rows that continue one state, and leave the result in another or the same.
 
     Each of a step's rows lies in exactly one carry. `source` is the `target` of an earlier carry of the
@@ -68,19 +63,19 @@ class Carry(NamedTuple):
 NOWHERE = -1
 
 
-def chains(carries: Sequence[Carry]) -> list[list[Carry]]:
+def chains(updates: Sequence[StateUpdate]) -> list[list[StateUpdate]]:
     """Groups a step's carries, given in row order, so that each starts from the result of the one before.
 
     Chains are independent: none writes a slot that another reads or writes. Within one, a later carry
     may write the slot that the first one read.
     """
-    groups: list[list[Carry]] = []
+    groups: list[list[StateUpdate]] = []
     handed_on = None
-    for carry in carries:
-        if not carry.position or (carry.first_row, carry.source) != handed_on:
+    for update in updates:
+        if not update.position or (update.first_row, update.source) != handed_on:
             groups.append([])
-        groups[-1].append(carry)
-        handed_on = carry.first_row + carry.rows, carry.target
+        groups[-1].append(update)
+        handed_on = update.first_row + update.rows, update.target
     return groups
 
 
@@ -178,7 +173,7 @@ class Kernels(Protocol[Matrix, AttentionPlan]):
         Scores are scaled by `scale`, or else by dim ** -0.5. Slots that no read lists may hold NaN.
         """
 
-    def plan_carries(self, carries: Sequence[Carry]) -> Any:
+    def plan_state_updates(self, updates: Sequence[StateUpdate]) -> Any:
         """Prepares a step's carries, in row order and none empty, once for all calls of the next two.
 
         Both act as if they took the carries one by one: start from the source's state, or at position 0
@@ -223,8 +218,8 @@ class Kernels(Protocol[Matrix, AttentionPlan]):
         the one at which the kept probabilities, summed in vocabulary order, pass `uniform` of their total.
         """
 
-    def gather_rows(self, pool: Tensor, slots: Tensor, out: Tensor) -> None:
+    def gather_slots(self, pool: Tensor, slots: Tensor, out: Tensor) -> None:
         """Copies from a pool, [planes, slots, dim], to the tiers' layout, [tokens, planes, dim]."""
 
-    def scatter_rows(self, pool: Tensor, slots: Tensor, rows: Tensor) -> None:
-        """The reverse of `gather_rows`."""
+    def scatter_slots(self, pool: Tensor, slots: Tensor, rows: Tensor) -> None:
+        """The reverse of `gather_slots`."""

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trunkline.kernels.interface import NOWHERE, Carry, DeltaWeights, Filters, HeadNorms, Heads, Read
+from trunkline.kernels.interface import NOWHERE, DeltaWeights, Filters, HeadNorms, Read, StateUpdate
+from trunkline.sources.config import Heads
 
 
 class ReferenceKernels:
@@ -110,23 +111,31 @@ class ReferenceKernels:
             rows.append((scores.softmax(dim=2) @ values[:, slots].float()).flatten())
         return torch.stack(rows) if gate is None else torch.stack(rows) * gate.float().sigmoid()
 
-    def plan_carries(self, carries: Sequence[Carry]) -> list[Carry]:
-        return list(carries)
+    def plan_state_updates(self, updates: Sequence[StateUpdate]) -> list[StateUpdate]:
+        return list(updates)
 
-    def convolve(self, x: Tensor, weight: Tensor, tails: Tensor, plan: list[Carry], gated: bool) -> Tensor:
+    def convolve(
+        self, x: Tensor, weight: Tensor, tails: Tensor, plan: list[StateUpdate], gated: bool
+    ) -> Tensor:
         inputs = x.float()
         if gated:
             in_gate, out_gate, inputs = inputs.chunk(3, dim=1)
             inputs = in_gate * inputs
         sums = torch.zeros_like(inputs)
-        for rows, tail in _carried(plan, tails):
+        for rows, tail in _advancing(plan, tails):
             history = torch.cat([tail, inputs[rows]])
             sums[rows] = (history.unfold(0, len(weight), 1) * weight.T).sum(dim=2)
             tail.copy_(history[-len(tail) :])
         return out_gate * sums if gated else functional.silu(sums)
 
     def delta_rule(
-        self, qkv: Tensor, gates: Tensor, z: Tensor, weights: DeltaWeights, states: Tensor, plan: list[Carry]
+        self,
+        qkv: Tensor,
+        gates: Tensor,
+        z: Tensor,
+        weights: DeltaWeights,
+        states: Tensor,
+        plan: list[StateUpdate],
     ) -> Tensor:
         _, heads, key_dim, value_dim = states.shape
         qk, v = qkv.float().tensor_split([-heads * value_dim], dim=1)
@@ -136,7 +145,7 @@ class ReferenceKernels:
         b, a = gates.float().chunk(2, dim=1)
         decay = (-weights.decay_rate * functional.softplus(a + weights.decay_bias)).exp()
         outputs = torch.zeros_like(v)
-        for rows, state in _carried(plan, states):
+        for rows, state in _advancing(plan, states):
             for row in range(rows.start, rows.stop):
                 state *= decay[row, :, None, None]
                 state += k[row].mT * b[row, :, None, None].sigmoid() * (v[row] - k[row] @ state)
@@ -147,13 +156,13 @@ class ReferenceKernels:
     def sample(self, logits: Tensor, filters: Filters | None) -> Tensor:
         best, tokens = logits.max(dim=1)
         if filters is not None:
-            tokens = torch.where(filters.temperature > 0, _draw(logits - best[:, None], filters), tokens)
+            tokens = torch.where(filters.temperature > 0, _sample(logits - best[:, None], filters), tokens)
         return torch.where(best.isfinite(), tokens, -1).int()
 
-    def gather_rows(self, pool: Tensor, slots: Tensor, out: Tensor) -> None:
+    def gather_slots(self, pool: Tensor, slots: Tensor, out: Tensor) -> None:
         out.copy_(pool[:, slots].transpose(0, 1))
 
-    def scatter_rows(self, pool: Tensor, slots: Tensor, rows: Tensor) -> None:
+    def scatter_slots(self, pool: Tensor, slots: Tensor, rows: Tensor) -> None:
         pool[:, slots] = rows.transpose(0, 1)
 
 
@@ -163,16 +172,16 @@ def _rotate(heads: Tensor, rotation: Tensor) -> Tensor:
     return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=2)
 
 
-def _carried(carries: list[Carry], states: Tensor) -> Iterator[tuple[slice, Tensor]]:
+def _advancing(updates: list[StateUpdate], states: Tensor) -> Iterator[tuple[slice, Tensor]]:
     """Each carry's rows, and a copy of its state that is stored once the caller has advanced it."""
-    for carry in carries:
-        state = states[carry.source].clone() if carry.position else torch.zeros_like(states[0])
-        yield slice(carry.first_row, carry.first_row + carry.rows), state
-        if carry.target != NOWHERE:
-            states[carry.target] = state
+    for update in updates:
+        state = states[update.source].clone() if update.position else torch.zeros_like(states[0])
+        yield slice(update.first_row, update.first_row + update.rows), state
+        if update.target != NOWHERE:
+            states[update.target] = state
 
 
-def _draw(shifted_logits: Tensor, filters: Filters) -> Tensor:
+def _sample(shifted_logits: Tensor, filters: Filters) -> Tensor:
     temperature, top_k, top_p, min_p, uniform = (column[:, None].double() for column in filters)
     vocabulary = shifted_logits.shape[1]
     weights = (shifted_logits / temperature.clamp(min=1e-30)).exp().nan_to_num()

@@ -6,14 +6,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from trunkline.models.attention import Attention, Step, share_out
-from trunkline.models.interface import Activations, Batch, RowGroup, State
-from trunkline.models.layers import Linear, Loader, RmsNorm
-from trunkline.models.recurrent import Recurrent
-from trunkline.models.state import CarriedState, Recurrences, Rings
+from trunkline.models.interface import Activations, Batch, PoolShape, SequenceState
+from trunkline.models.layers.attention import Attention, ForwardContext, share_out
+from trunkline.models.layers.dense import LayerLoader, Linear, RmsNorm
+from trunkline.models.layers.recurrent import Recurrent
+from trunkline.models.state import HybridState, Recurrences, Rings
 
 
-class Block(NamedTuple):
+class DecoderLayer(NamedTuple):
     mixer_norm: RmsNorm
     mixer: Attention | Recurrent
     mlp_norm: RmsNorm
@@ -22,14 +22,14 @@ class Block(NamedTuple):
     mlp_output_norm: RmsNorm | None = None
 
 
-def named_layers(load: Loader) -> list[tuple[str, str]]:
+def named_layers(load: LayerLoader) -> list[tuple[str, str]]:
     """Each layer's prefix in the checkpoint, and its type."""
     return [(f"model.layers.{index}", kind) for index, kind in enumerate(load.config.layer_types)]
 
 
 class Decoder:
     def __init__(
-        self, load: Loader, blocks: list[Block], norm: RmsNorm, input_scale: float | None = None
+        self, load: LayerLoader, blocks: list[DecoderLayer], norm: RmsNorm, input_scale: float | None = None
     ) -> None:
         self.config = config = load.config
         self._kernels, self._blocks, self._norm, self._input_scale = load.kernels, blocks, norm, input_scale
@@ -46,11 +46,11 @@ class Decoder:
         self._ropes = {layer.rope for layer in attention}
         # With no full layer, one unused plane gives the cache's tokens something to count.
         planes = len(self._full) * 2 * config.heads.key_value or 1
-        self.row_groups: tuple[RowGroup, ...] = (RowGroup(planes, config.heads.dim),)
+        self.pool_shapes: tuple[PoolShape, ...] = (PoolShape(planes, config.heads.dim),)
         rings = Rings(sliding, config, load.kernels) if sliding else None
         recurrences = Recurrences(recurrent, load.kernels) if recurrent else None
-        self._carried = CarriedState(rings, recurrences) if rings or recurrences else None
-        self.state: State | None = self._carried
+        self._hybrid_state = HybridState(rings, recurrences) if rings or recurrences else None
+        self.state: SequenceState | None = self._hybrid_state
         self.capturable = self.state is None
 
     def bind(self, pools: Sequence[Tensor]) -> None:
@@ -59,30 +59,32 @@ class Decoder:
             share_out(pool, self._full)
 
     def forward(self, batch: Batch) -> Activations:
-        step = Step(batch, {rope: rope.rotation(batch.positions) for rope in self._ropes})
+        step = ForwardContext(batch, {rope: rope.rotation(batch.positions) for rope in self._ropes})
         residual = self.embed(batch.tokens)
         if self._input_scale:
             residual *= self._input_scale
-        update, tapped = None, {}
-        taps_output = len(self._blocks) in batch.taps
+        update, aux_states = None, {}
+        wants_last_output = len(self._blocks) in batch.aux_layers
         for index, block in enumerate(self._blocks):
             # Once the last layer has stored what they leave behind, nobody needs the other rows.
-            rows = batch.output_rows if block is self._blocks[-1] and not taps_output else None
+            rows = batch.output_rows if block is self._blocks[-1] and not wants_last_output else None
             normed = block.mixer_norm(residual, update)
-            if index in batch.taps:
-                tapped[index] = residual.clone()
+            if index in batch.aux_layers:
+                aux_states[index] = residual.clone()
             update = block.mixer(normed, step, rows)
             residual = residual if rows is None else residual[rows]
             if rows is None or len(rows):
                 update = _normed(block.mixer_output_norm, update)
                 update = _normed(block.mlp_output_norm, block.mlp(block.mlp_norm(residual, update)))
-        if self._carried:
-            self._carried.finish(batch.state)
-        if taps_output:
+        if self._hybrid_state:
+            self._hybrid_state.finish(batch.state)
+        if wants_last_output:
             assert update is not None
-            tapped[len(self._blocks)] = residual = residual + update
+            aux_states[len(self._blocks)] = residual = residual + update
             residual, update = residual if batch.output_rows is None else residual[batch.output_rows], None
-        features = torch.cat([tapped[index] for index in batch.taps], dim=1) if batch.taps else None
+        features = (
+            torch.cat([aux_states[index] for index in batch.aux_layers], dim=1) if batch.aux_layers else None
+        )
         return Activations(self._norm(residual, update) if len(residual) else residual, features)
 
     def embed(self, tokens: Tensor) -> Tensor:

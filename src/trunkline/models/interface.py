@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor
 
 from trunkline.kernels.interface import NOWHERE as NOWHERE
-from trunkline.kernels.interface import Carry as Carry
-from trunkline.models.config import ModelConfig
+from trunkline.kernels.interface import StateUpdate as StateUpdate
+from trunkline.sources.config import ModelConfig
 
 
-class RowGroup(NamedTuple):
+class PoolShape(NamedTuple):
     """State that a model keeps for every token. Its pool is [planes, slots, dim]."""
 
     planes: int
@@ -27,7 +27,7 @@ class Batch:
     write_slots: Tensor  # negative for a row that is only replayed
     attention: Any  # from Kernels.plan_attention
     output_rows: Tensor | None  # the rows whose final state is wanted; None for all
-    taps: tuple[int, ...] = ()  # layers whose input, the residual stream, is wanted for every row
+    aux_layers: tuple[int, ...] = ()  # layers whose input, the residual stream, is wanted for every row
     state: Any = None  # from State.plan, if the model has a State
     long_rope: Tensor | None = None  # bool for each row: is its sequence long for LongRoPE? None if none is
 
@@ -37,7 +37,7 @@ class Activations(NamedTuple):
     features: Tensor | None  # [rows, taps * hidden size]; None without taps
 
 
-class State(Protocol):
+class SequenceState(Protocol):
     """What a model carries along a sequence and cannot rewind: recurrent state, or a window's rows."""
 
     slot_bytes: int  # of one slot's `views`
@@ -48,10 +48,10 @@ class State(Protocol):
     def views(self, slot: int) -> list[Tensor]:
         """All of a slot's state, in place. Copying these to another slot's copies the state."""
 
-    def plan(self, carries: Sequence[Carry]) -> Any:
+    def plan(self, updates: Sequence[StateUpdate]) -> Any:
         """Once for all layers."""
 
-    def keep(self, carries: Sequence[Carry]) -> None:
+    def keep(self, updates: Sequence[StateUpdate]) -> None:
         """Applies leading rows of the last step's carries to NOWHERE after all, without rerunning the model.
 
         Each has the first row, position and source of one of those, as many rows or fewer, and a target.
@@ -60,8 +60,8 @@ class State(Protocol):
 
 class Model(Protocol):
     config: ModelConfig
-    row_groups: tuple[RowGroup, ...]  # at least one
-    state: State | None
+    pool_shapes: tuple[PoolShape, ...]  # at least one
+    state: SequenceState | None
     capturable: bool  # whether a step's launches depend on its number of rows alone, as a CUDA graph needs
 
     def bind(self, pools: Sequence[Tensor]) -> None:

@@ -5,8 +5,8 @@ import re
 from torch import Tensor
 
 from trunkline.errors import StartupError
-from trunkline.models.config import ModelConfig
 from trunkline.models.weights import StoredWeights
+from trunkline.sources.config import ModelConfig
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")

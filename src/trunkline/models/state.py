@@ -9,17 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trunkline.kernels.interface import NOWHERE, Carry, Kernels, Read, chains
-from trunkline.models.attention import Attention, share_out
-from trunkline.models.config import ModelConfig
-from trunkline.models.recurrent import Recurrent
+from trunkline.kernels.interface import NOWHERE, Kernels, Read, StateUpdate, chains
+from trunkline.models.layers.attention import Attention, share_out
+from trunkline.models.layers.recurrent import Recurrent
 from trunkline.records import Slots
+from trunkline.sources.config import ModelConfig
 
 
 class WindowPlan(NamedTuple):
     write_slots: Tensor
     attention: Any
-    carries: Sequence[Carry]
+    updates: Sequence[StateUpdate]
 
 
 class Rings:
@@ -28,7 +28,7 @@ class Rings:
         | slot 0's ring | slot 1's ring | ... | scratch, a row for each of the step's |
 
     Position p lies at p % window of a ring. A step writes only scratch, so it may be longer than the window
-    and leaves its sources intact. `settle` then moves into the targets' rings the rows that they need.
+    and leaves its sources intact. `store_windows` then moves into the targets' rings the rows that they need.
     """
 
     def __init__(self, layers: Sequence[Attention], config: ModelConfig, kernels: Kernels[Any, Any]) -> None:
@@ -47,31 +47,36 @@ class Rings:
     def view(self, slot: int) -> Tensor:
         return self._pool[:, slot * self._window : (slot + 1) * self._window]
 
-    def plan(self, carries: Sequence[Carry]) -> WindowPlan:
+    def plan(self, updates: Sequence[StateUpdate]) -> WindowPlan:
         reads = []
-        for chain in chains(carries):
-            first, rows = chain[0], sum(carry.rows for carry in chain)
+        for chain in chains(updates):
+            first, rows = chain[0], sum(update.rows for update in chain)
             slots = self._slots(first, self._oldest_seen(first.position), first.position + rows)
             reads.append(Read(first.first_row, rows, slots, causal=True, window=self._window))
         rows = sum(read.rows for read in reads)
         assert rows <= len(self._scratch_slots)
         attention = self._kernels.plan_attention(reads, rows, self._heads)
-        return WindowPlan(self._scratch_slots[:rows], attention, carries)
+        return WindowPlan(self._scratch_slots[:rows], attention, updates)
 
-    def settle(self, carries: Sequence[Carry]) -> None:
+    def store_windows(self, updates: Sequence[StateUpdate]) -> None:
         moves = {}  # by target, so that the later of two carries to one slot wins
-        for chain in chains(carries):
+        for chain in chains(updates):
             first = chain[0]
-            for carry in chain:
-                if carry.target != NOWHERE:
-                    end = carry.position + carry.rows
-                    start = max(self._oldest_seen(end), first.position if carry.target == first.source else 0)
-                    moves[carry.target] = self._slots(first, start, end), self._ring(carry.target, start, end)
+            for update in chain:
+                if update.target != NOWHERE:
+                    end = update.position + update.rows
+                    start = max(
+                        self._oldest_seen(end), first.position if update.target == first.source else 0
+                    )
+                    moves[update.target] = (
+                        self._slots(first, start, end),
+                        self._ring(update.target, start, end),
+                    )
         if moves and (table := np.concatenate(list(moves.values()), axis=1)).size:
             sources, targets = self._upload(table)
             rows = self._pool.new_empty(len(sources), self._planes, self._heads.dim)
-            self._kernels.gather_rows(self._pool, sources, rows)
-            self._kernels.scatter_rows(self._pool, targets, rows)
+            self._kernels.gather_slots(self._pool, sources, rows)
+            self._kernels.scatter_slots(self._pool, targets, rows)
 
     def _oldest_seen(self, position: int) -> int:
         return max(0, position + 1 - self._window)
@@ -79,7 +84,7 @@ class Rings:
     def _ring(self, slot: int, start: int, end: int) -> Slots:
         return np.arange(start, end, dtype=np.int32) % self._window + slot * self._window
 
-    def _slots(self, first: Carry, start: int, end: int) -> Slots:
+    def _slots(self, first: StateUpdate, start: int, end: int) -> Slots:
         """Where positions `start` to `end` lie during a step, for the chain that begins with `first`."""
         shift = self._scratch + first.first_row - first.position
         fresh = np.arange(max(start, first.position) + shift, end + shift, dtype=np.int32)
@@ -93,7 +98,7 @@ class Rings:
 class RecurrencePlan:
     """The step's carries, and each layer's inputs for the rows that `keep` may yet apply."""
 
-    carries: Any
+    updates: Any
     offsets: dict[int, int]  # from the first row of a carry to NOWHERE to its place among `rows`
     rows: Tensor | None  # None if they are all of the step's
     inputs: dict[Recurrent, list[Tensor]] = field(default_factory=dict)
@@ -123,32 +128,32 @@ class Recurrences:
     def view(self, slot: int) -> Tensor:
         return self._states[slot]
 
-    def plan(self, carries: Sequence[Carry]) -> RecurrencePlan:
+    def plan(self, updates: Sequence[StateUpdate]) -> RecurrencePlan:
         offsets: dict[int, int] = {}
         rows: list[int] = []
-        for carry in carries:
-            if carry.target == NOWHERE:
-                offsets[carry.first_row] = len(rows)
-                rows += range(carry.first_row, carry.first_row + carry.rows)
+        for update in updates:
+            if update.target == NOWHERE:
+                offsets[update.first_row] = len(rows)
+                rows += range(update.first_row, update.first_row + update.rows)
         chosen = None
-        if 0 < len(offsets) < len(carries):
+        if 0 < len(offsets) < len(updates):
             chosen = torch.tensor(rows, dtype=torch.int32).to(self._kernels.device, non_blocking=True)
-        self._last = RecurrencePlan(self._kernels.plan_carries(carries), offsets, chosen)
+        self._last = RecurrencePlan(self._kernels.plan_state_updates(updates), offsets, chosen)
         return self._last
 
-    def keep(self, carries: Sequence[Carry]) -> None:
-        moved = [carry._replace(first_row=self._last.offsets[carry.first_row]) for carry in carries]
-        plan = self._kernels.plan_carries(moved)
+    def keep(self, updates: Sequence[StateUpdate]) -> None:
+        moved = [update._replace(first_row=self._last.offsets[update.first_row]) for update in updates]
+        plan = self._kernels.plan_state_updates(moved)
         for layer, inputs in self._last.inputs.items():
             layer.advance(inputs, plan)
 
 
-class Plan(NamedTuple):
+class StatePlan(NamedTuple):
     window: WindowPlan | None
     recurrence: RecurrencePlan | None
 
 
-class CarriedState:
+class HybridState:
     """The State of a model with window layers, recurrent layers or both."""
 
     def __init__(self, rings: Rings | None, recurrences: Recurrences | None) -> None:
@@ -163,25 +168,25 @@ class CarriedState:
     def views(self, slot: int) -> list[Tensor]:
         return [part.view(slot) for part in self._parts]
 
-    def plan(self, carries: Sequence[Carry]) -> Plan:
-        carries = sorted(carries)
-        return Plan(
-            self._rings.plan(carries) if self._rings else None,
-            self._recurrences.plan(carries) if self._recurrences else None,
+    def plan(self, updates: Sequence[StateUpdate]) -> StatePlan:
+        updates = sorted(updates)
+        return StatePlan(
+            self._rings.plan(updates) if self._rings else None,
+            self._recurrences.plan(updates) if self._recurrences else None,
         )
 
-    def finish(self, plan: Plan) -> None:
+    def finish(self, plan: StatePlan) -> None:
         """Once every layer has run."""
         if self._rings and plan.window:
-            self._rings.settle(plan.window.carries)
+            self._rings.store_windows(plan.window.updates)
 
-    def keep(self, carries: Sequence[Carry]) -> None:
-        for carry in carries:
-            if not carry.rows and carry.position and carry.target != carry.source:
-                for target, source in zip(self.views(carry.target), self.views(carry.source), strict=True):
+    def keep(self, updates: Sequence[StateUpdate]) -> None:
+        for update in updates:
+            if not update.rows and update.position and update.target != update.source:
+                for target, source in zip(self.views(update.target), self.views(update.source), strict=True):
                     target.copy_(source)
-        carries = sorted(carry for carry in carries if carry.rows)
-        if self._rings and carries:
-            self._rings.settle(carries)
-        if self._recurrences and carries:
-            self._recurrences.keep(carries)
+        updates = sorted(update for update in updates if update.rows)
+        if self._rings and updates:
+            self._rings.store_windows(updates)
+        if self._recurrences and updates:
+            self._recurrences.keep(updates)

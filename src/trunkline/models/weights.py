@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from trunkline.errors import StartupError
-from trunkline.hub import weight_files
+from trunkline.sources.hub import weight_files
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 

@@ -18,5 +18,5 @@ class Launcher(Protocol):
 
     def launch(self, spans: Sequence[Span]) -> Pending: ...
 
-    def settle(self) -> None:
+    def finish_deferred_writes(self) -> None:
         """Completes the rows of steps that have ended, before a tier reads or overwrites their slots."""

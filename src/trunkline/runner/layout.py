@@ -14,7 +14,7 @@ from trunkline.runner.sharing import find_sharing
 
 
 @dataclass(slots=True)
-class Layout:
+class StepLayout:
     inputs: NDArray[np.int32]  # [3, rows]: tokens, positions, write slots
     reads: list[Read]
     output_rows: list[int]  # one for each draw, in the draws' order; then the rows to score, span by span
@@ -31,7 +31,7 @@ class Layout:
         return slots[slots >= 0]
 
 
-def lay_out(spans: Sequence[Span]) -> Layout:
+def lay_out(spans: Sequence[Span]) -> StepLayout:
     order, stretches = find_sharing(spans)
     row_starts = [0, *accumulate([len(spans[index].tokens) for index in order])]
     reads = []
@@ -57,10 +57,10 @@ def lay_out(spans: Sequence[Span]) -> Layout:
             write_slots.extend([-1] * (span.write_from - span.start) + span.slots[span.write_from :].tolist())
 
     placed = list(zip(spans, first_rows, strict=True))
-    drawn = [row + len(span.tokens) - 1 - draw.back for span, row in placed for draw in span.draws]
+    sampled = [row + len(span.tokens) - 1 - sample.back for span, row in placed for sample in span.samples]
     scored = [row + at for span, row in placed if span.score_targets for at in range(len(span.score_targets))]
     inputs = np.frombuffer(tokens + positions + write_slots, np.int32).reshape(3, len(tokens))
-    layout = Layout(inputs, reads, drawn + scored, first_rows)
+    layout = StepLayout(inputs, reads, sampled + scored, first_rows)
     if any(span.long_rope for span in spans):
         layout.long_rope = np.repeat([spans[index].long_rope for index in order], np.diff(row_starts))
     return layout

@@ -9,16 +9,16 @@ import torch
 
 from trunkline.errors import StartupError
 from trunkline.kernels.interface import Kernels
-from trunkline.models.config import ModelConfig, check_context, read_config
-from trunkline.models.families import FAMILIES
+from trunkline.models.families.table import FAMILIES
 from trunkline.models.interface import Model
-from trunkline.models.layers import Loader
+from trunkline.models.layers.dense import LayerLoader
 from trunkline.models.weights import DummyWeights, SafetensorsWeights, Weights
 from trunkline.plan import MAX_RUNNING
 from trunkline.runner.grammar import Grammars
 from trunkline.runner.machine import available_cores
 from trunkline.runner.runner import Runner
 from trunkline.settings import Settings
+from trunkline.sources.config import ModelConfig, check_context, read_config
 
 _LEAST_STATE_SLOTS = 16
 
@@ -49,7 +49,7 @@ def open_weights(settings: Settings, folder: Path, kernels: Kernels[Any, Any]) -
 
 def load_model(settings: Settings, folder: Path, config: ModelConfig, kernels: Kernels[Any, Any]) -> Model:
     with _fitting(kernels):
-        return FAMILIES[config.family](Loader(config, open_weights(settings, folder, kernels), kernels))
+        return FAMILIES[config.family](LayerLoader(config, open_weights(settings, folder, kernels), kernels))
 
 
 def allocate_cache(settings: Settings, runner: Runner) -> None:

@@ -4,12 +4,12 @@ from array import array
 
 import numpy as np
 
-from trunkline.plan import Draw, Span
+from trunkline.plan import SampleRequest, Span
 from trunkline.records import Sampling
 
-GREEDY = Draw(Sampling(1, temperature=0), 0.0)
+GREEDY = SampleRequest(Sampling(1, temperature=0), 0.0)
 
 
-def made_up_span(start: int, rows: int, draws: list[Draw]) -> Span:
+def made_up_span(start: int, rows: int, samples: list[SampleRequest]) -> Span:
     tokens = array("i", [0] * (start + rows))
-    return Span(np.zeros(len(tokens), np.int32), start, tokens[start:], start, draws, context=tokens)
+    return Span(np.zeros(len(tokens), np.int32), start, tokens[start:], start, samples, context=tokens)

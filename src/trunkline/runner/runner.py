@@ -9,13 +9,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from trunkline.kernels.interface import Heads, Kernels
-from trunkline.models.interface import Activations, Batch, Model, RowGroup
+from trunkline.kernels.interface import Kernels
+from trunkline.models.interface import Activations, Batch, Model, PoolShape
 from trunkline.plan import MAX_RUNNING, MAX_SNAPSHOTS, Masker, Span, StateNeeds, StepBudget, StepResult
-from trunkline.runner.carrier import Carrier, filler_rows
-from trunkline.runner.layout import Layout, lay_out
+from trunkline.runner.layout import StepLayout, lay_out
 from trunkline.runner.machine import available_memory_bytes
 from trunkline.runner.sampling import Sampler, Scores, score
+from trunkline.runner.state_manager import StateManager, filler_pools
+from trunkline.sources.config import Heads
 
 # Bounds the memory that a prompt's logits take.
 _SCORED_ROWS_AT_ONCE = 64
@@ -24,7 +25,7 @@ _SCORED_ROWS_AT_ONCE = 64
 class Trace(NamedTuple):
     """What a step computed on the way. Valid until the next launch."""
 
-    layout: Layout
+    layout: StepLayout
     activations: Activations
 
 
@@ -35,7 +36,7 @@ class Outputs:
     spans: Sequence[Span]
     trace: Trace
     tokens: Tensor | None
-    draw_scores: Scores | None
+    sample_scores: Scores | None
     span_scores: dict[int, list[Scores]]
 
     def ready(self) -> bool:
@@ -46,11 +47,11 @@ class Outputs:
 
     def result(self) -> StepResult:
         result = StepResult([] if self.tokens is None else self.tokens.tolist())
-        if self.draw_scores is not None:
-            tops = (draw.sampling.logprobs for span in self.spans for draw in span.draws)
+        if self.sample_scores is not None:
+            tops = (sample.sampling.logprobs for span in self.spans for sample in span.samples)
             asked = [(index, top) for index, top in enumerate(tops) if top is not None]
-            for (index, top), found in zip(asked, self.draw_scores.unpack(), strict=True):
-                result.draw_scores[index] = found._replace(top=found.top[:top])
+            for (index, top), found in zip(asked, self.sample_scores.unpack(), strict=True):
+                result.sample_scores[index] = found._replace(top=found.top[:top])
         for index, parts in self.span_scores.items():
             result.span_scores[index] = [found for part in parts for found in part.unpack()]
         return result
@@ -66,30 +67,32 @@ class Runner:
         self.model = model
         self.kernels = kernels
         self.pools: list[Tensor] = []
-        self._fillers = filler_rows(model, kernels.dtype)
-        self.row_groups = (*model.row_groups, *self._fillers)
-        self.taps: tuple[int, ...] = ()  # see Batch; set before `allocate`
+        self._fillers = filler_pools(model, kernels.dtype)
+        self.pool_shapes = (*model.pool_shapes, *self._fillers)
+        self.aux_layers: tuple[int, ...] = ()  # see Batch; set before `allocate`
         self.drafted_rows = 0  # the most that a step has beyond those planned
         self.state_slots = 1  # set before `allocate`
         self.watcher: Callable[[Sequence[Span], Trace], None] | None = None  # is shown every step
         self.masker: Masker | None = None
-        self._carrier: Carrier | None = None
+        self._state_manager: StateManager | None = None
         if model.state:
             self.lookahead = 0  # a state cannot be taken back from a token that turns out to end the reply
         self.sampler = Sampler(kernels, self.upload)
 
     @property
     def bytes_per_token(self) -> int:
-        return sum(planes * dim for planes, dim in self.row_groups) * self.kernels.dtype.itemsize
+        return sum(planes * dim for planes, dim in self.pool_shapes) * self.kernels.dtype.itemsize
 
     @property
     def state_needs(self) -> StateNeeds | None:
-        return self._carrier.needs if self._carrier else None
+        return self._state_manager.needs if self._state_manager else None
 
-    def make_room_for_drafts(self, groups: tuple[RowGroup, ...], taps: tuple[int, ...], rows: int) -> None:
+    def make_room_for_drafts(
+        self, groups: tuple[PoolShape, ...], aux_layers: tuple[int, ...], rows: int
+    ) -> None:
         """Before `allocate`. The drafter's pools are the last."""
-        self.row_groups += groups
-        self.taps, self.drafted_rows = taps, rows
+        self.pool_shapes += groups
+        self.aux_layers, self.drafted_rows = aux_layers, rows
 
     def spare_bytes(self) -> int:
         """The most that the device tier could take."""
@@ -105,12 +108,12 @@ class Runner:
         if state := self.model.state:
             step_rows = self.budget.alone + MAX_RUNNING + self.drafted_rows
             state.allocate(self.state_slots + MAX_SNAPSHOTS, step_rows)
-        self.pools = [self.kernels.empty_pool(planes, slots, dim) for planes, dim in self.row_groups]
+        self.pools = [self.kernels.empty_pool(planes, slots, dim) for planes, dim in self.pool_shapes]
         for pool in self.pools:
             pool[:, 0] = 0
-        self.model.bind(self.pools[: len(self.model.row_groups)])
+        self.model.bind(self.pools[: len(self.model.pool_shapes)])
         if state:
-            self._carrier = Carrier(state, self.state_slots, self.pools, self.kernels, self.upload)
+            self._state_manager = StateManager(state, self.state_slots, self.pools, self.kernels, self.upload)
 
     def own_host_tier(self, slots: int) -> Any:
         """A device with memory of its own brings a host tier to match. None where plain copies serve."""
@@ -119,7 +122,7 @@ class Runner:
     def upload(self, values: NDArray[Any]) -> Tensor:
         return torch.from_numpy(values)
 
-    def batch(self, layout: Layout, heads: Heads) -> Batch:
+    def batch(self, layout: StepLayout, heads: Heads) -> Batch:
         """A step on the device, for any model with these heads."""
         tokens, positions, write_slots = self.upload(layout.inputs)
         attention = self.kernels.plan_attention(layout.reads, layout.rows, heads)
@@ -129,11 +132,11 @@ class Runner:
         layout = lay_out(spans)
         outputs = Outputs(spans, Trace(layout, self._advance(spans, layout)), None, None, {})
         hidden = outputs.trace.activations.hidden
-        draws = [draw for span in spans for draw in span.draws]
-        if draws:
-            logits = self.model.logits(hidden[: len(draws)])
-            outputs.tokens, outputs.draw_scores = self.sampler.sample(logits, draws)
-        row = len(draws)
+        samples = [sample for span in spans for sample in span.samples]
+        if samples:
+            logits = self.model.logits(hidden[: len(samples)])
+            outputs.tokens, outputs.sample_scores = self.sampler.sample(logits, samples)
+        row = len(samples)
         for index, span in enumerate(spans):
             if span.score_targets:
                 outputs.span_scores[index] = self._score(hidden[row : row + len(span.score_targets)], span)
@@ -142,31 +145,31 @@ class Runner:
             self.watcher(spans, outputs.trace)
         return outputs
 
-    def settle(self) -> None:
+    def finish_deferred_writes(self) -> None:
         """A step leaves nothing for later."""
 
-    def _advance(self, spans: Sequence[Span], layout: Layout) -> Activations:
-        if self._carrier is None:
+    def _advance(self, spans: Sequence[Span], layout: StepLayout) -> Activations:
+        if self._state_manager is None:
             return self._forward(layout)
-        self._carrier.before_step(spans)
+        self._state_manager.before_step(spans)
         if not layout.rows:
             return Activations(torch.empty(0), None)
         if self._fillers:  # or what the slots last held would be saved with these tokens
-            self.pools[len(self.model.row_groups)][:, self.upload(layout.written_slots)] = 0
-        activations = self._forward(layout, self._carrier.plan(spans, layout))
-        self._carrier.after_step()
+            self.pools[len(self.model.pool_shapes)][:, self.upload(layout.written_slots)] = 0
+        activations = self._forward(layout, self._state_manager.plan(spans, layout))
+        self._state_manager.after_step()
         return activations
 
-    def _forward(self, layout: Layout, state: Any = None) -> Activations:
+    def _forward(self, layout: StepLayout, state: Any = None) -> Activations:
         batch = self.batch(layout, self.model.config.heads)
-        batch.taps, batch.state = self.taps, state
+        batch.aux_layers, batch.state = self.aux_layers, state
         if layout.long_rope is not None:
             batch.long_rope = self.upload(layout.long_rope)
         if self.lookahead:
             batch.tokens = self.sampler.resolve(batch.tokens)
         return self.model.forward(batch)
 
-    def _output_rows(self, layout: Layout) -> Tensor | None:
+    def _output_rows(self, layout: StepLayout) -> Tensor | None:
         wants_all = layout.output_rows == list(range(layout.rows))
         return None if wants_all else self.upload(np.array(layout.output_rows, np.int32))
 

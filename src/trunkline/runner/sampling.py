@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from trunkline.kernels.interface import Filters, Kernels
-from trunkline.plan import Draw
+from trunkline.plan import SampleRequest
 from trunkline.records import Score
 
 _FLOAT32 = np.finfo(np.float32)
@@ -44,46 +44,54 @@ class Sampler:
 
     def resolve(self, tokens: Tensor) -> Tensor:
         """Replaces each awaited token with what the previous step drew."""
-        drawn = self._previous[(-1 - tokens).clamp(min=0)].clamp(min=0)
-        return torch.where(tokens < 0, drawn, tokens)
+        sampled = self._previous[(-1 - tokens).clamp(min=0)].clamp(min=0)
+        return torch.where(tokens < 0, sampled, tokens)
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> tuple[Tensor, Scores | None]:
+    def sample(self, logits: Tensor, samples: Sequence[SampleRequest]) -> tuple[Tensor, Scores | None]:
         """Overwrites `logits`. The scores are of the draws that asked for them, as wide as the widest."""
-        tops = {row: top for row, draw in enumerate(draws) if (top := draw.sampling.logprobs) is not None}
+        tops = {
+            row: top for row, sample in enumerate(samples) if (top := sample.sampling.logprobs) is not None
+        }
         if tops:
             scored_rows = self._upload(np.fromiter(tops, np.int32))
             logprobs = logits[scored_rows].log_softmax(dim=1)
-        for row, draw in enumerate(draws):
-            if draw.sampling.logit_bias or draw.sampling.penalized:
-                self._adjust(logits[row], draw)
-            if draw.mask is not None:
-                allowed = np.unpackbits(np.frombuffer(draw.mask, np.uint8), count=logits.shape[1])
+        for row, sample in enumerate(samples):
+            if sample.sampling.logit_bias or sample.sampling.penalized:
+                self._adjust(logits[row], sample)
+            if sample.mask is not None:
+                allowed = np.unpackbits(np.frombuffer(sample.mask, np.uint8), count=logits.shape[1])
                 logits[row].masked_fill_(self._upload(allowed == 0), -torch.inf)
-        tokens = self._previous = self._kernels.sample(logits, self._filters(draws))
+        tokens = self._previous = self._kernels.sample(logits, self._filters(samples))
         return tokens, score(logprobs, tokens[scored_rows], max(tops.values())) if tops else None
 
-    def _adjust(self, logits: Tensor, draw: Draw) -> None:
-        sampling = draw.sampling
+    def _adjust(self, logits: Tensor, sample: SampleRequest) -> None:
+        sampling = sample.sampling
         if sampling.bias_arrays:
             tokens, amounts = sampling.bias_arrays
             logits.index_add_(0, self._upload(tokens), self._upload(amounts))
-        if draw.history is None or not sampling.penalized:
+        if sample.history is None or not sampling.penalized:
             return
-        history = self.resolve(self._upload(np.array(draw.history, np.int32))).long()
+        history = self.resolve(self._upload(np.array(sample.history, np.int32))).long()
         if sampling.repetition_penalty != 1:
             seen, penalty = logits[history], sampling.repetition_penalty
             penalized = torch.where(seen > 0, seen / penalty, seen * penalty)
             logits.scatter_(0, history, penalized.clamp(float(_FLOAT32.min), float(_FLOAT32.max)))
-        output = history[draw.prompt_length :]
+        output = history[sample.prompt_length :]
         counts = torch.zeros_like(logits).index_add_(0, output, logits.new_ones(len(output)))
         logits -= sampling.frequency_penalty * counts + sampling.presence_penalty * counts.sign()
 
-    def _filters(self, draws: Sequence[Draw]) -> Filters | None:
-        if not any(draw.sampling.temperature for draw in draws):
+    def _filters(self, samples: Sequence[SampleRequest]) -> Filters | None:
+        if not any(sample.sampling.temperature for sample in samples):
             return None
         rows = [
-            (how.temperature, min(how.top_k, 2**30), how.top_p, how.min_p, min(draw.uniform, _JUST_UNDER_ONE))
-            for draw in draws
-            for how in [draw.sampling]
+            (
+                how.temperature,
+                min(how.top_k, 2**30),
+                how.top_p,
+                how.min_p,
+                min(sample.uniform, _JUST_UNDER_ONE),
+            )
+            for sample in samples
+            for how in [sample.sampling]
         ]
         return Filters(*self._upload(np.array(rows, np.float32).T.copy()))

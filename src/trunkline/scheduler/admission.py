@@ -10,12 +10,12 @@ from sortedcontainers import SortedKeyList  # type: ignore[import-untyped]
 
 from trunkline.cache.path import Path
 from trunkline.cache.prefix_cache import PrefixCache
-from trunkline.cache.tree import Bill
+from trunkline.cache.tree import ReuseRecord
+from trunkline.scheduler.fair_queue import FairQueue, age_of
 from trunkline.scheduler.overtaking import Overtaking
 from trunkline.scheduler.sequence import Sequence
-from trunkline.scheduler.states import States
+from trunkline.scheduler.states import NoSequenceStates
 from trunkline.scheduler.transfers import Transfers
-from trunkline.scheduler.turns import Turns, age_of
 
 _OVERTAKERS_TRIED = 4  # in a step, shortest first
 
@@ -29,7 +29,12 @@ class Admission:
     """Preemption is letting go of a path, and resuming is a look-up."""
 
     def __init__(
-        self, cache: PrefixCache, transfers: Transfers, states: States, overtaking: Overtaking, tenants: int
+        self,
+        cache: PrefixCache,
+        transfers: Transfers,
+        states: NoSequenceStates,
+        overtaking: Overtaking,
+        tenants: int,
     ) -> None:
         self.running: list[Sequence] = []  # oldest first
         self.preemptions = 0
@@ -42,7 +47,7 @@ class Admission:
         self._places: Counter[str] = Counter()
         self._full_tenants: set[str] = set()
         self._preempted: list[Sequence] = []  # oldest first, and ahead of all that have yet to run
-        self._waiting = Turns()
+        self._waiting = FairQueue()
         self._shortest_first = SortedKeyList(
             key=lambda s: (overtaking.likely_steps(s), s.age_rank)
         )  # of both
@@ -127,12 +132,12 @@ class Admission:
             if not (path := sequence.path):  # it has just been preempted
                 continue
             unplaced = path.length < len(sequence.tokens)
-            if not (unplaced or (sequence.draws_in_flight and sequence.draws_left)):
+            if not (unplaced or (sequence.samples_in_flight and sequence.samples_left)):
                 continue
-            if not (path.spare or topped_up):
+            if not (path.reserved_slots or topped_up):
                 topped_up = True
                 self._top_up()
-            if path.spare or self._find_slot(sequence, path, may_preempt):
+            if path.reserved_slots or self._find_slot(sequence, path, may_preempt):
                 if unplaced:
                     self._cache.extend(path, sequence.tokens[-1], written=False)
             elif sequence.path:
@@ -141,12 +146,12 @@ class Admission:
 
     def _top_up(self) -> None:
         page = self._cache.page_size
-        decoding = [s.path for s in self.running if s.path and s.request.prefilled and s.draws_left >= page]
+        decoding = [s.path for s in self.running if s.path and s.request.prefilled and s.samples_left >= page]
         self._cache.top_up(decoding)
 
     def _find_slot(self, sequence: Sequence, path: Path, may_preempt: bool) -> bool:
         """False if there is none, or if the sequence itself has been preempted."""
-        while sequence.path and not self._cache.reserve(path, sequence.draws_left):
+        while sequence.path and not self._cache.reserve(path, sequence.samples_left):
             self._transfers.short_of_slots = True
             if not may_preempt or len(self.running) == 1 or self._transfers.saving:
                 return False
@@ -185,12 +190,12 @@ class Admission:
         if refused and refused[0] is sequence and room <= refused[1] and self._cache.paths:
             return None  # to try again would read its whole prompt at every step
         request = sequence.request
-        found = (request.bill.device, request.bill.host)
-        resume_by, marks = self._states.wishes(sequence)
+        found = (request.reuse.device, request.reuse.host)
+        resume_by, marks = self._states.wanted_checkpoints(sequence)
         path = self._cache.acquire(
             sequence.namespace,
             sequence.tokens,
-            request.bill if request.bill.open else Bill(),
+            request.reuse if request.reuse.open else ReuseRecord(),
             headroom,
             resumed=request.started,
             prefix_length=max((pin.length for pin in request.submit.pins), default=None),
@@ -200,7 +205,7 @@ class Admission:
         if path is None:
             return None
         if request.started:  # finding its own work again is no hit
-            request.bill.device, request.bill.host = found
+            request.reuse.device, request.reuse.host = found
         sequence.path, path.keep = path, not request.flushed
         self._states.open(sequence, path, resume_by)
         insort(self.running, sequence, key=age_of)

@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from trunkline.messages import MAX_READINGS, Reading
+from trunkline.messages import MAX_READINGS, ReadAheadRequest
 
 _MAX_TOKENS = 2**22  # for each tenant
 
@@ -11,19 +11,19 @@ class Backlog:
     """Tenants alternate, and each loses only its own oldest when it has too many."""
 
     def __init__(self) -> None:
-        self._lines: dict[str, deque[Reading]] = {}  # by tenant, the next to be served first
+        self._lines: dict[str, deque[ReadAheadRequest]] = {}  # by tenant, the next to be served first
 
     def __len__(self) -> int:
         return sum(map(len, self._lines.values()))
 
-    def add(self, reading: Reading) -> None:
+    def add(self, reading: ReadAheadRequest) -> None:
         line = self._lines.setdefault(reading.namespace.tenant, deque(maxlen=MAX_READINGS))
         line.append(reading)
         tokens = sum(len(each.prompt) for each in line)
         while tokens > _MAX_TOKENS and len(line) > 1:
             tokens -= len(line.popleft().prompt)
 
-    def take(self) -> Reading:
+    def take(self) -> ReadAheadRequest:
         tenant = next(iter(self._lines))
         line = self._lines.pop(tenant)
         reading = line.popleft()

@@ -55,10 +55,12 @@ class Claims:
         """Closes the claims that nothing more will come of, and takes up others' wishes for checkpoints."""
         for claim, work in list(self._work.items()):
             if self._is_live(work) and work.saved < claim.end:
-                wishes, claim.wishes = claim.wishes, []
-                ahead = range(work.path.frontier()[0] + 1, claim.end + 1) if wishes else ()
+                wanted_checkpoints, claim.wanted_checkpoints = claim.wanted_checkpoints, []
+                ahead = range(work.path.frontier()[0] + 1, claim.end + 1) if wanted_checkpoints else ()
                 if self._cache.checkpoint_tokens:
-                    self._cache.checkpoints.mark(work.path.tip, [at for at in wishes if at in ahead])
+                    self._cache.checkpoints.mark(
+                        work.path.tip, [at for at in wanted_checkpoints if at in ahead]
+                    )
             elif not work.saving:
                 claim.closed = True
                 del self._work[claim]

@@ -7,7 +7,7 @@ from trunkline.scheduler.sequence import Sequence
 
 def await_masks(masker: Masker, running: list[Sequence]) -> tuple[set[Sequence], list[Failed]]:
     """The sequences that cannot draw yet, and the requests whose grammar has failed."""
-    guided = [s for s in running if s.request.sampling.masked and not s.draws_in_flight]
+    guided = [s for s in running if s.request.sampling.masked and not s.samples_in_flight]
     if unasked := [sequence for sequence in guided if sequence.mask is None]:
         for sequence, mask in zip(unasked, masker.masks([_query(s) for s in unasked]), strict=True):
             sequence.mask = mask

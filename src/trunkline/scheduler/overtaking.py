@@ -25,17 +25,17 @@ class Overtaking:
         """A reply that may stop by itself is taken to go on for as long again, whatever its limit."""
         if not sequence.request.sampling.stop_tokens:
             return self._most_steps(sequence)
-        return self._steps(sequence, min(sequence.draws_left, max(_FIRST_GUESS_TOKENS, sequence.produced)))
+        return self._steps(sequence, min(sequence.samples_left, max(_FIRST_GUESS_TOKENS, sequence.produced)))
 
     def far_longer(self, sequence: Sequence, running: list[Sequence]) -> list[Sequence]:
         """Those that `sequence` should not wait for: never its own choices, or its tenant's more urgent."""
         request = sequence.request
         by_limit = _TIMES_LONGER * self._most_steps(sequence) + _STEPS_LONGER
-        by_guess = _TIMES_LONGER * self.likely_steps(sequence) + _STEPS_LONGER
+        by_draft_token = _TIMES_LONGER * self.likely_steps(sequence) + _STEPS_LONGER
         return [
             other
             for other in running
-            if (self._most_steps(other) >= by_limit or self.likely_steps(other) >= by_guess)
+            if (self._most_steps(other) >= by_limit or self.likely_steps(other) >= by_draft_token)
             and other.request is not request
             and not other.request.outranks(request)
         ]
@@ -45,7 +45,7 @@ class Overtaking:
         cache, paths = self._cache, [other.path for other in leaving if other.path]
         holds = Counter(node for path in paths for node in path.tip.upwards())
         freed = sum(node.size for node, count in holds.items() if count == node.holders and not node.pins)
-        freed += sum(len(path.spare) for path in paths)
+        freed += sum(len(path.reserved_slots) for path in paths)
         match = cache.tree.match(sequence.namespace, sequence.tokens)
         kept = sum(
             match.overlap(node)
@@ -56,7 +56,7 @@ class Overtaking:
         return needed <= cache.placement.available(with_pins=False) + freed
 
     def _most_steps(self, sequence: Sequence) -> int:
-        return self._steps(sequence, sequence.draws_left)
+        return self._steps(sequence, sequence.samples_left)
 
     def _steps(self, sequence: Sequence, tokens: int) -> int:
         """Counted for every choice and prompt that its caller sent with it."""

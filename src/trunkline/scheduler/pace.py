@@ -1,6 +1,6 @@
 """How often reading ahead may add rows to a step that requests are waiting on."""
 
-from trunkline.scheduler.turns import PATIENCE
+from trunkline.scheduler.fair_queue import PATIENCE
 
 _SHARE = 0.1  # of the requests' time, that it may add
 _LONGEST_REST_STEPS = 128  # or one stall of the machine would stop it for long

@@ -6,22 +6,22 @@ from dataclasses import dataclass, field
 from trunkline.cache.path import Path
 from trunkline.cache.tree import Fetch
 from trunkline.messages import Progress
-from trunkline.plan import MAX_RUNNING, Draw, Span, StepBudget, awaited_token
+from trunkline.plan import MAX_RUNNING, SampleRequest, Span, StepBudget, awaited_token
 from trunkline.records import Slots
+from trunkline.scheduler.draft_slots import DraftSlotPolicy
+from trunkline.scheduler.fair_queue import FairQueue
 from trunkline.scheduler.sequence import Sequence
-from trunkline.scheduler.spares import Spares
-from trunkline.scheduler.states import States
+from trunkline.scheduler.states import NoSequenceStates
 from trunkline.scheduler.transfers import Transfers
-from trunkline.scheduler.turns import Turns
 from trunkline.tier_jobs import Claim
 
 
 @dataclass(slots=True)
-class Step:
+class PlannedStep:
     spans: list[Span] = field(default_factory=list)
     owners: list[Sequence] = field(default_factory=list)  # of each span
-    first_draws: list[int] = field(default_factory=list)  # of each span; -1 if it has none
-    draws: int = 0
+    first_samples: list[int] = field(default_factory=list)  # of each span; -1 if it has none
+    samples: int = 0
     prompt_tokens: int = 0
     reads: bool = False  # whether its last span reads ahead
     progress: list[Progress] = field(default_factory=list)  # true once the step is done
@@ -30,45 +30,49 @@ class Step:
     # Paths of sequences that ended while this step ran, each with how many tokens are worth saving.
     retired: list[tuple[Path, int]] = field(default_factory=list)
 
-    def add(self, sequence: Sequence, span: Span, draws: int) -> None:
+    def add(self, sequence: Sequence, span: Span, samples: int) -> None:
         self.spans.append(span)
         self.owners.append(sequence)
-        self.first_draws.append(self.draws if draws else -1)
-        if draws:
-            sequence.draws_left -= 1
-            sequence.draws_in_flight += 1
-            sequence.draw_index = self.draws
-            self.draws += draws
+        self.first_samples.append(self.samples if samples else -1)
+        if samples:
+            sequence.samples_left -= 1
+            sequence.samples_in_flight += 1
+            sequence.sample_index = self.samples
+            self.samples += samples
 
 
 class Planner:
     def __init__(
-        self, transfers: Transfers, budget: StepBudget, spares: Spares | None, states: States
+        self,
+        transfers: Transfers,
+        budget: StepBudget,
+        drafts: DraftSlotPolicy | None,
+        states: NoSequenceStates,
     ) -> None:
         self._transfers = transfers
         self._budget = budget
-        self._spares = spares
+        self._drafts = drafts
         self._states = states
-        self._lagging = Turns()  # filled anew for each step
-        self._draws_owed = 0  # to a prompt whose choices' first tokens did not fit in the last step
+        self._lagging = FairQueue()  # filled anew for each step
+        self._samples_owed = 0  # to a prompt whose choices' first tokens did not fit in the last step
 
-    def plan(self, sequences: list[Sequence]) -> Step:
-        step = Step()
-        if self._draws_owed:  # the youngest that are decoding sit this step out
-            resting = set([s for s in sequences if s.request.prefilled][MAX_RUNNING - self._draws_owed :])
-            sequences, self._draws_owed = [s for s in sequences if s not in resting], 0
+    def plan(self, sequences: list[Sequence]) -> PlannedStep:
+        step = PlannedStep()
+        if self._samples_owed:  # the youngest that are decoding sit this step out
+            resting = set([s for s in sequences if s.request.prefilled][MAX_RUNNING - self._samples_owed :])
+            sequences, self._samples_owed = [s for s in sequences if s not in resting], 0
         for sequence, held, last_span in self._states.begin_step():
             step.add(sequence, last_span, 0)
             step.closed.append((sequence, held))
-        states, spares, copies_finished = self._states, self._spares, self._transfers.copies_finished
+        states, drafts, copies_finished = self._states, self._drafts, self._transfers.copies_finished
         for sequence in sequences:
             path = sequence.path
             assert path is not None
-            if spares:
-                spares.reserve(sequence, path)
-            if not sequence.draws_left or path.fence > copies_finished:
+            if drafts:
+                drafts.reserve(sequence, path)
+            if not sequence.samples_left or path.fence > copies_finished:
                 continue
-            if sequence.draws_in_flight:
+            if sequence.samples_in_flight:
                 _run_ahead(step, sequence, path)
             elif (span := sequence.span) and states.advance_by_last_token(sequence, path, span):
                 _add_again(step, sequence, span, path.table, path.length - 1, sequence.tokens[-1])
@@ -78,17 +82,17 @@ class Planner:
             self._share_budget(step)
         return step
 
-    def add_reading(self, step: Step, sequence: Sequence, most: int) -> bool:
+    def add_reading(self, step: PlannedStep, sequence: Sequence, most: int) -> bool:
         """Adds a span of up to `most` tokens to a step that is planned, unless it has to wait."""
         path = sequence.path
         assert path is not None
-        if not sequence.draws_left or step.draws >= MAX_RUNNING or self._draws_owed:
+        if not sequence.samples_left or step.samples >= MAX_RUNNING or self._samples_owed:
             return False
-        if path.fence > self._transfers.copies_finished or path.frontier()[1] is not Fetch.SETTLED:
+        if path.fence > self._transfers.copies_finished or path.frontier()[1] is not Fetch.NOT_NEEDED:
             return False
         return self._catch_up(step, sequence, path, most) > 0
 
-    def _line_up(self, step: Step, sequence: Sequence, path: Path) -> None:
+    def _line_up(self, step: PlannedStep, sequence: Sequence, path: Path) -> None:
         """One token behind, a sequence runs now. Further behind, it waits for a share of the budget."""
         if (written := self._transfers.runnable_from(path)) is None:
             return
@@ -99,16 +103,16 @@ class Planner:
         else:
             self._lagging.add(sequence)
 
-    def _share_budget(self, step: Step) -> None:
+    def _share_budget(self, step: PlannedStep) -> None:
         served: dict[Sequence, int] = {}
         used = 0
         for sequence in self._lagging.order():
             # A step that someone's token is waiting on stays short.
-            left = (self._budget.shared if step.draws else self._budget.alone) - used
+            left = (self._budget.shared if step.samples else self._budget.alone) - used
             if left <= 0:
                 break
-            if step.draws + _draw_count(sequence) > MAX_RUNNING:
-                self._draws_owed = _draw_count(sequence)
+            if step.samples + _sample_count(sequence) > MAX_RUNNING:
+                self._samples_owed = _sample_count(sequence)
                 break
             assert sequence.path is not None
             if tokens := self._catch_up(step, sequence, sequence.path, left):
@@ -117,7 +121,7 @@ class Planner:
         self._lagging.record(served)
         self._lagging.clear()
 
-    def _catch_up(self, step: Step, sequence: Sequence, path: Path, most: int) -> int:
+    def _catch_up(self, step: PlannedStep, sequence: Sequence, path: Path, most: int) -> int:
         """Adds a span of up to `most` known tokens, and returns its length."""
         request = sequence.request
         written, _ = path.frontier()  # an earlier span of this step may have moved it
@@ -131,18 +135,18 @@ class Planner:
             span.score_targets, span.score_top = request.submit.prompt[start + 1 : end + 1], top
             request.scored_until = min(end, request.prompt_length - 1)
         path.advance(end)
-        path.bill.computed += span.write_from - start
+        path.reuse.computed += span.write_from - start
         step.prompt_tokens += max(0, min(end, request.prompt_length) - start)
-        _add(step, sequence, span, _draw_count(sequence) if end == path.length else 0)
+        _add(step, sequence, span, _sample_count(sequence) if end == path.length else 0)
         if request.prefilled and start == path.length - 1:
-            if self._spares:
-                span.room = self._spares.room(sequence, path, self._states.interval)
+            if self._drafts:
+                span.draft_slots = self._drafts.slots_for(sequence, path, self._states.interval)
             else:
                 _keep_for_reuse(sequence, span)
         return end - start
 
 
-def _draw_count(sequence: Sequence) -> int:
+def _sample_count(sequence: Sequence) -> int:
     request = sequence.request
     return 1 if request.prefilled else request.submit.choices
 
@@ -154,7 +158,7 @@ def _resume_point(sequence: Sequence, path: Path, written: int) -> int:
     return min(written, request.scored_until if scoring else path.length - 1)
 
 
-def _run_ahead(step: Step, sequence: Sequence, path: Path) -> None:
+def _run_ahead(step: PlannedStep, sequence: Sequence, path: Path) -> None:
     """Adds a span for the token that the running step will draw. It goes in a private slot until then."""
     start, tip = path.length, path.tip
     request = sequence.request
@@ -162,8 +166,8 @@ def _run_ahead(step: Step, sequence: Sequence, path: Path) -> None:
         return
     if start == request.long_rope_after:  # the token belongs in another namespace
         return
-    path.set_slot(start, path.spare[-1])
-    token = awaited_token(sequence.draw_index)
+    path.set_slot(start, path.reserved_slots[-1])
+    token = awaited_token(sequence.sample_index)
     if sequence.span:
         return _add_again(step, sequence, sequence.span, path.table, start, token)
     span = Span(path.table[: start + 1], start, array("i", [token]), start, long_rope=tip.namespace.long_rope)
@@ -177,24 +181,28 @@ def _keep_for_reuse(sequence: Sequence, span: Span) -> None:
         sequence.span = span
 
 
-def _add(step: Step, sequence: Sequence, span: Span, draws: int) -> None:
+def _add(step: PlannedStep, sequence: Sequence, span: Span, samples: int) -> None:
     request = sequence.request
-    history = sequence.tokens[: span.start] + span.tokens if draws and request.sampling.penalized else None
+    history = sequence.tokens[: span.start] + span.tokens if samples and request.sampling.penalized else None
     mask = None
-    if draws and sequence.mask:
+    if samples and sequence.mask:
         mask, sequence.mask = sequence.mask.result(), None
-    for choice in range(sequence.choice, sequence.choice + draws):
+    for choice in range(sequence.choice, sequence.choice + samples):
         uniform, owner = request.uniform(choice, span.end - request.prompt_length), (request.id, choice)
-        span.draws.append(Draw(request.sampling, uniform, history, request.prompt_length, owner, mask=mask))
-    step.add(sequence, span, draws)
+        span.samples.append(
+            SampleRequest(request.sampling, uniform, history, request.prompt_length, owner, mask=mask)
+        )
+    step.add(sequence, span, samples)
 
 
-def _add_again(step: Step, sequence: Sequence, span: Span, table: Slots, position: int, token: int) -> None:
+def _add_again(
+    step: PlannedStep, sequence: Sequence, span: Span, table: Slots, position: int, token: int
+) -> None:
     """Moves a one-token span on. Nearly every output token goes this way, as a new span costs much more."""
     request, end = sequence.request, position + 1
     span.slots = table[:end]
     span.start = span.write_from = position
     span.tokens[0] = token
     if request.sampling.temperature:
-        span.draws[0].uniform = request.uniform(sequence.choice, end - request.prompt_length)
+        span.samples[0].uniform = request.uniform(sequence.choice, end - request.prompt_length)
     step.add(sequence, span, 1)

@@ -6,15 +6,15 @@ from trunkline.cache.checkpoints import has_checkpoint
 from trunkline.cache.path import Path
 from trunkline.cache.prefix_cache import PrefixCache
 from trunkline.cache.tree import Fetch, Tier
-from trunkline.messages import Reading, Submit
+from trunkline.messages import ReadAheadRequest, Submit
 from trunkline.plan import MAX_SNAPSHOTS, StepBudget
 from trunkline.records import Sampling
 from trunkline.scheduler.admission import Admission
 from trunkline.scheduler.backlog import Backlog
 from trunkline.scheduler.pace import Pace
-from trunkline.scheduler.planner import Planner, Step
-from trunkline.scheduler.sequence import Request, Sequence
-from trunkline.scheduler.states import States
+from trunkline.scheduler.planner import PlannedStep, Planner
+from trunkline.scheduler.sequence import ScheduledRequest, Sequence
+from trunkline.scheduler.states import NoSequenceStates
 from trunkline.scheduler.transfers import Transfers
 
 _LOOK_UPS = 4  # in one step, for a reading that is still worth starting
@@ -28,7 +28,7 @@ class Reader:
         self,
         cache: PrefixCache,
         transfers: Transfers,
-        states: States,
+        states: NoSequenceStates,
         admission: Admission,
         planner: Planner,
         budget: StepBudget,
@@ -43,7 +43,7 @@ class Reader:
         self._draft_slots = draft_slots
         self._backlog = Backlog()
         self._pace = Pace()
-        self._current: tuple[Reading, Sequence, Path] | None = None
+        self._current: tuple[ReadAheadRequest, Sequence, Path] | None = None
         self._launched = 0  # steps that have a span of the current one
 
     def __len__(self) -> int:
@@ -57,7 +57,7 @@ class Reader:
         path = self._current[2]
         return sum(node.size for node in (*path.tip.upwards(), *path.checkpoints) if node.holders == 1)
 
-    def add(self, reading: Reading) -> None:
+    def add(self, reading: ReadAheadRequest) -> None:
         self._backlog.add(reading)
 
     def forget(self, tenant: str) -> None:
@@ -85,7 +85,7 @@ class Reader:
         self._stop()
         return True
 
-    def fill(self, step: Step) -> None:
+    def fill(self, step: PlannedStep) -> None:
         """Adds a span to a step whose requests have had all that they want."""
         if not self or self._admission.queued:
             return
@@ -103,7 +103,7 @@ class Reader:
             step.reads = True
             self._launched += 1
 
-    def ran(self, step: Step, seconds: float) -> None:
+    def ran(self, step: PlannedStep, seconds: float) -> None:
         if not step.reads:
             return self._pace.rested(seconds)
         self._pace.read(seconds if len(step.spans) > 1 else 0.0)
@@ -111,13 +111,13 @@ class Reader:
         if self._current and self._current[1].ended:
             self._stop()
 
-    def _spare_rows(self, step: Step) -> int:
+    def _spare_rows(self, step: PlannedStep) -> int:
         if not (self._admission.running or step.spans):
             return self._budget.shared  # enough for full speed, and a newcomer waits for one short step
         if self._launched or not self._pace.is_due(beside_prompts=step.prompt_tokens > 0):
             return 0
         rows = sum(len(span.tokens) for span in step.spans)  # a preempted reply's are not prompt tokens
-        unused = self._budget.shared - max(step.prompt_tokens, rows - step.draws)
+        unused = self._budget.shared - max(step.prompt_tokens, rows - step.samples)
         return max(0, min(unused, max(1, self._budget.shared // _BUDGET_DIVISOR)))
 
     def _slots_wanted(self) -> int:
@@ -145,7 +145,7 @@ class Reader:
                 self._backlog.add(reading)
             return
 
-    def _is_worthwhile(self, reading: Reading) -> bool:
+    def _is_worthwhile(self, reading: ReadAheadRequest) -> bool:
         """Not if the chat has been evicted meanwhile, or if its next turn has come."""
         match = self._cache.tree.match(reading.namespace, reading.prompt)
         present = sum(match.overlap(node) for node in match.nodes if node.tier is not Tier.NOWHERE)
@@ -154,16 +154,18 @@ class Reader:
         last = match.nodes[-1]
         return bool(self._cache.checkpoint_tokens) and not (last.holders or has_checkpoint(last, present))
 
-    def _start(self, reading: Reading) -> bool:
+    def _start(self, reading: ReadAheadRequest) -> bool:
         prompt = reading.prompt
         submit = Submit(-1, prompt, Sampling(0, temperature=0), namespace=reading.namespace)
-        request = Request(replace(submit, boundaries=(*reading.boundaries, len(prompt))), 0, is_reading=True)
+        request = ScheduledRequest(
+            replace(submit, boundaries=(*reading.boundaries, len(prompt))), 0, is_reading=True
+        )
         sequence = request.sequences.pop()  # or the two would keep each other alive
-        request.bill.open = False  # what a request computes of it is no hit
-        resume_by, marks = self._states.wishes(sequence)
+        request.reuse.open = False  # what a request computes of it is no hit
+        resume_by, marks = self._states.wanted_checkpoints(sequence)
         headroom = self._slots_wanted() + self._cache.checkpoint_tokens
         path = self._cache.acquire(
-            reading.namespace, prompt, request.bill, headroom, ahead=True, resume_by=resume_by, marks=marks
+            reading.namespace, prompt, request.reuse, headroom, ahead=True, resume_by=resume_by, marks=marks
         )
         if path is None:
             return False

@@ -9,28 +9,28 @@ from trunkline.cache.prefix_cache import PrefixCache
 from trunkline.messages import (
     Abort,
     Done,
-    Drawn,
     Event,
     Failed,
     Flush,
     Generated,
+    PlainTokens,
     Prefilled,
     Progress,
-    Reading,
+    ReadAheadRequest,
     Submit,
 )
-from trunkline.plan import NOT_FINITE, Accepted, Masker, SpareNeeds, StateNeeds, StepBudget, StepResult
+from trunkline.plan import NOT_FINITE, Accepted, DraftNeeds, Masker, StateNeeds, StepBudget, StepResult
 from trunkline.records import PinRequest, Score
 from trunkline.scheduler.admission import Admission
-from trunkline.scheduler.carried import CarriedStates
+from trunkline.scheduler.draft_slots import DraftSlotPolicy
 from trunkline.scheduler.masks import await_masks
-from trunkline.scheduler.misses import Misses
+from trunkline.scheduler.misses import MissDiagnoser
 from trunkline.scheduler.overtaking import Overtaking
-from trunkline.scheduler.planner import Planner, Step
+from trunkline.scheduler.planner import PlannedStep, Planner
 from trunkline.scheduler.reader import Reader
-from trunkline.scheduler.sequence import Request, Sequence, in_its_namespace
-from trunkline.scheduler.spares import Spares
-from trunkline.scheduler.states import States
+from trunkline.scheduler.sequence import ScheduledRequest, Sequence, in_its_namespace
+from trunkline.scheduler.sequence_states import SequenceStates
+from trunkline.scheduler.states import NoSequenceStates
 from trunkline.scheduler.transfers import Transfers
 
 
@@ -44,7 +44,7 @@ class Scheduler:
         *,
         has_storage: bool = False,
         tenants: int = 1,
-        spares: SpareNeeds | None = None,
+        drafts: DraftNeeds | None = None,
         states: StateNeeds | None = None,
         masker: Masker | None = None,
         long_rope_after: int | None = None,
@@ -52,21 +52,23 @@ class Scheduler:
         self.cache = cache
         self.long_rope_after = long_rope_after
         self.transfers = Transfers(cache, has_storage=has_storage)
-        self.requests: dict[int, Request] = {}
-        self.events: list[Event | Drawn] = []  # for the engine to take
-        self.misses = Misses(cache)
+        self.requests: dict[int, ScheduledRequest] = {}
+        self.events: list[Event | PlainTokens] = []  # for the engine to take
+        self.misses = MissDiagnoser(cache)
         self.prefill_tokens = 0  # since start-up
-        self._states = CarriedStates(cache, self.transfers, states) if states else States(self.transfers)
-        self._spares = Spares(cache, spares) if spares else None
+        self._states = (
+            SequenceStates(cache, self.transfers, states) if states else NoSequenceStates(self.transfers)
+        )
+        self._drafts = DraftSlotPolicy(cache, drafts) if drafts else None
         self._masker = masker
         overtaking = Overtaking(cache, budget.shared)
         self._admission = Admission(cache, self.transfers, self._states, overtaking, tenants)
-        self._planner = Planner(self.transfers, budget, self._spares, self._states)
-        draft_slots = spares.slots if spares else 0
+        self._planner = Planner(self.transfers, budget, self._drafts, self._states)
+        draft_slots = drafts.slots if drafts else 0
         self.reader = Reader(
             cache, self.transfers, self._states, self._admission, self._planner, budget, draft_slots
         )
-        self._launched: deque[Step] = deque()
+        self._launched: deque[PlannedStep] = deque()
         self._arrivals = count()
         self._highest_id = -1
         self._highest_id_at_flush: dict[str, int] = {}  # by tenant
@@ -82,10 +84,12 @@ class Scheduler:
     def submit(self, submit: Submit) -> None:
         submit, checkpoints = in_its_namespace(submit, self.long_rope_after), self.cache.checkpoint_tokens > 0
         arrival = next(self._arrivals)
-        request = Request(submit, arrival, checkpoints=checkpoints, long_rope_after=self.long_rope_after)
+        request = ScheduledRequest(
+            submit, arrival, checkpoints=checkpoints, long_rope_after=self.long_rope_after
+        )
         self._highest_id = max(self._highest_id, request.id)
         if submit.use_cache:
-            request.sighting = self.misses.look(submit)
+            request.arrival_match = self.misses.match_on_arrival(submit)
         self.requests[request.id] = request
         for pin in submit.pins:  # refused now, rather than after its tokens are computed
             if pin.name is None:
@@ -95,7 +99,7 @@ class Scheduler:
                 return self._refuse_pin(request, pin)
         self._admission.enqueue(request.sequences[0])
 
-    def read_ahead(self, reading: Reading) -> None:
+    def read_ahead(self, reading: ReadAheadRequest) -> None:
         if reading.repeats > self._highest_id_at_flush.get(reading.namespace.tenant, -1):
             self.reader.add(in_its_namespace(reading, self.long_rope_after))
 
@@ -112,15 +116,15 @@ class Scheduler:
         self._highest_id_at_flush[flush.tenant] = self._highest_id
         self.reader.forget(flush.tenant)
         self.cache.forget(flush.tenant)
-        self.misses.trail.forget(flush.tenant)
-        if self._spares:
-            self._spares.forget(flush.tenant)
+        self.misses.history.forget(flush.tenant)
+        if self._drafts:
+            self._drafts.forget(flush.tenant)
         if self.transfers.has_storage:
             self.transfers.erase(flush)
         else:
             self.events.append(Done(flush.request_id))
 
-    def plan(self) -> Step | None:
+    def plan(self) -> PlannedStep | None:
         self.cache.pins.expire()
         self.transfers.short_of_slots = False
         if not self.reader.give_way() or (resting := self._share_memory()) is None:
@@ -180,38 +184,40 @@ class Scheduler:
         for sequence in admitted + admission.admit():
             if not sequence.request.started:
                 sequence.request.started = True
-                self.events.append(self._progress(sequence, sequence.request.bill.device))
+                self.events.append(self._progress(sequence, sequence.request.reuse.device))
         return set()
 
     def _progress(self, sequence: Sequence, written: int) -> Progress:
-        request, bill = sequence.request, sequence.request.bill
+        request, reuse = sequence.request, sequence.request.reuse
         # A preempted request may load the same tokens twice.
-        found = min(bill.device + bill.host + bill.disk + bill.shared, request.prompt_length)
-        cached = self._states.reached(sequence, found, bill.computed)
+        found = min(reuse.device + reuse.host + reuse.disk + reuse.shared, request.prompt_length)
+        cached = self._states.reached(sequence, found, reuse.computed)
         request.reported_tokens = max(self._states.reached(sequence, written), cached)
         return Progress(request.id, request.prompt_length, cached, request.reported_tokens)
 
-    def _take_tokens(self, step: Step, result: StepResult) -> None:
-        tokens, scores, accepted = result.tokens, result.draw_scores, result.accepted
-        plain, place = Drawn([], [], []), len(self.events)
+    def _take_tokens(self, step: PlannedStep, result: StepResult) -> None:
+        tokens, scores, accepted = result.tokens, result.sample_scores, result.accepted
+        plain, place = PlainTokens([], [], []), len(self.events)
         for index, sequence in enumerate(step.owners):
-            if (at := step.first_draws[index]) < 0 or sequence.ended:
+            if (at := step.first_samples[index]) < 0 or sequence.ended:
                 continue
             request, token = sequence.request, tokens[at]
-            sequence.draws_in_flight -= 1
+            sequence.samples_in_flight -= 1
             if request.is_reading:
                 self._finish_reading(sequence, token)
             elif not request.prefilled:
-                draws = range(at, at + request.submit.choices)
-                self._finish_prompt(sequence, [tokens[n] for n in draws], [scores.get(n) for n in draws])
-            elif token in request.last_tokens or not sequence.draws_left or at in scores or index in accepted:
+                samples = range(at, at + request.submit.choices)
+                self._finish_prompt(sequence, [tokens[n] for n in samples], [scores.get(n) for n in samples])
+            elif (
+                token in request.last_tokens or not sequence.samples_left or at in scores or index in accepted
+            ):
                 self._append(sequence, token, scores.get(at), accepted.get(index))
             else:  # `_append`, for a token that has nothing special about it
                 sequence.tokens.append(token)
                 plain.request_ids.append(request.id)
                 plain.choices.append(sequence.choice)
                 plain.tokens.append(token)
-                if sequence.draws_in_flight and sequence.path:
+                if sequence.samples_in_flight and sequence.path:
                     self.cache.extend(sequence.path, token, written=True)
         if plain.tokens:
             self.events.insert(place, plain)  # before any failure of their requests
@@ -225,7 +231,7 @@ class Scheduler:
         for pin in request.pins:
             if not self.cache.pins.add(path.tip, pin):
                 return self._refuse_pin(request, pin)
-        request.prefilled, request.bill.open = True, False
+        request.prefilled, request.reuse.open = True, False
         self._states.ran([sequence], {})  # lets go of its pins' checkpoints
         usage = request.cache_usage(path.pinned_tokens())
         miss = self.misses.prefilled(request, usage.cached_tokens)
@@ -247,7 +253,7 @@ class Scheduler:
         sequence.ended = True
         if token != NOT_FINITE:
             request.prefilled = True
-            self.misses.trail.add(request.namespace, request.submit.prompt)
+            self.misses.history.add(request.namespace, request.submit.prompt)
             return
         if hold := self._hold_sound_prefix(request, path):
             self._launched[-1].retired.append((hold, 0))
@@ -267,27 +273,27 @@ class Scheduler:
             path.put_next(slot)
             self.cache.extend(path, tokens[-1], written=True)
             sequence.tokens.append(token)
-            sequence.draws_left -= 1
+            sequence.samples_left -= 1
             tokens.append(token)
             if scores and score:
                 scores.append(score)
         stopped = token in request.sampling.stop_tokens
-        full = not (sequence.draws_left or sequence.draws_in_flight)
+        full = not (sequence.samples_left or sequence.samples_in_flight)
         reason: Literal["stop", "length"] | None = "stop" if stopped else "length" if full else None
         self.events.append(Generated(request.id, sequence.choice, tokens, scores, reason, more is not None))
         if reason:
             self._end(sequence)
-        elif sequence.draws_in_flight and path:  # a launched step is already computing this token
+        elif sequence.samples_in_flight and path:  # a launched step is already computing this token
             self.cache.extend(path, token, written=True)
 
-    def _refuse_pin(self, request: Request, pin: PinRequest) -> None:
+    def _refuse_pin(self, request: ScheduledRequest, pin: PinRequest) -> None:
         pins, tenant = self.cache.pins, request.namespace.tenant
         tokens, used, names = min(pin.length, request.prompt_length), pins.charged[tenant], pins.names(tenant)
         self._fail(Failed.over_pin_budget(request.id, tokens, used, pins.budget, names))
 
-    def _fail_not_finite(self, request: Request) -> None:
+    def _fail_not_finite(self, request: ScheduledRequest) -> None:
         """Its state is dropped, but for a prefix from which some draw has had finite logits."""
-        request.sighting = None
+        request.arrival_match = None
         paths = [sequence.path for sequence in request.sequences if sequence.path]
         hold = self._hold_sound_prefix(request, paths[0])
         for path in paths:
@@ -296,8 +302,8 @@ class Scheduler:
         if hold:
             self._launched[-1].retired.append((hold, 0))
 
-    def _hold_sound_prefix(self, request: Request, path: Path) -> Path | None:
-        sound = self.misses.trail.tree.match(path.tip.namespace, request.submit.prompt).length
+    def _hold_sound_prefix(self, request: ScheduledRequest, path: Path) -> Path | None:
+        sound = self.misses.history.tree.match(path.tip.namespace, request.submit.prompt).length
         if not sound or (sound == request.prompt_length and not request.prefilled):
             return None  # a prompt that was finite before has met damaged state
         return self.cache.share(path, self.cache.tree.boundary(path.tip, sound))
@@ -312,10 +318,10 @@ class Scheduler:
             return
         sequence.ended = True
         self.misses.ended(sequence)
-        if self._spares:
-            self._spares.remember(sequence)
+        if self._drafts:
+            self._drafts.remember(sequence)
         path = self._admission.withdraw(sequence)
-        unsettled = sequence.draws_in_flight and self._spares  # its state may yet move past its path
+        unsettled = sequence.samples_in_flight and self._drafts  # its state may yet move past its path
         if unsettled or not (path and self._states.linger(sequence)):
             self._release(sequence, path)
 
@@ -330,7 +336,7 @@ class Scheduler:
                 self.transfers.save_and_release(path, checked)
         if all(choice.released for choice in request.sequences):
             del self.requests[request.id]
-            request.bill.open = False
+            request.reuse.open = False
             request.sequences = []  # or the two would keep each other, and their tokens, alive
             if self._masker and request.sampling.masked:
                 self._masker.forget(request.id)

@@ -8,18 +8,18 @@ from typing import TypeVar
 
 from xxhash import xxh3_64_intdigest
 
-from trunkline.cache.explanation import Sighting
+from trunkline.cache.miss_diagnosis import ArrivalMatch
 from trunkline.cache.path import Path
-from trunkline.cache.tree import Bill
-from trunkline.messages import Reading, Submit
+from trunkline.cache.tree import ReuseRecord
+from trunkline.messages import ReadAheadRequest, Submit
 from trunkline.plan import NOT_FINITE, Span
 from trunkline.records import CacheUsage, Namespace, PackedScores, PinRequest, Tokens
 
-_Prompted = TypeVar("_Prompted", Submit, Reading)
+_Prompted = TypeVar("_Prompted", Submit, ReadAheadRequest)
 _pack = struct.Struct("<qq").pack
 
 
-class Request:
+class ScheduledRequest:
     """Choice 0 computes the prompt and draws every choice's first token. The others then look it up."""
 
     def __init__(
@@ -47,8 +47,8 @@ class Request:
         self.seed = secrets.randbits(64) if self.sampling.seed is None else self.sampling.seed % 2**64
         self.last_tokens = self.sampling.stop_tokens | {NOT_FINITE}
         self.pins = pins_of(submit, checkpoints=checkpoints)
-        self.bill = Bill()
-        self.sighting: Sighting | None = None  # unless it is to leave no trail
+        self.reuse = ReuseRecord()
+        self.arrival_match: ArrivalMatch | None = None  # unless it is to leave no trail
         self.started = False
         self.flushed = False  # while it was open, so that nothing of it is kept
         self.prefilled = False
@@ -64,20 +64,20 @@ class Request:
     def leave_no_trace(self) -> None:
         """At a flush. Only a pin that it names outlasts it."""
         self.flushed = True
-        self.sighting = None
+        self.arrival_match = None
         self.pins = tuple(pin for pin in self.pins if pin.name is not None)
 
-    def outranks(self, other: "Request") -> bool:
+    def outranks(self, other: "ScheduledRequest") -> bool:
         same_tenant = self.namespace.tenant == other.namespace.tenant
         return same_tenant and self.submit.priority < other.submit.priority
 
     def cache_usage(self, pinned_tokens: int) -> CacheUsage:
         """Whatever had to be run again comes off the slowest sources first."""
-        cached = max(0, self.prompt_length - max(1, self.bill.computed))  # its last token always runs
-        device = min(self.bill.device, cached)
-        host = min(self.bill.host, cached - device)
-        disk = min(self.bill.disk, cached - device - host)
-        shared = min(self.bill.shared, cached - device - host - disk)
+        cached = max(0, self.prompt_length - max(1, self.reuse.computed))  # its last token always runs
+        device = min(self.reuse.device, cached)
+        host = min(self.reuse.host, cached - device)
+        disk = min(self.reuse.disk, cached - device - host)
+        shared = min(self.reuse.shared, cached - device - host - disk)
         return CacheUsage(device, cached - device - host - disk - shared, host, disk, pinned_tokens, shared)
 
 
@@ -99,15 +99,15 @@ def pins_of(submit: Submit, *, checkpoints: bool) -> tuple[PinRequest, ...]:
 
 @dataclass(slots=True, eq=False, repr=False)
 class Sequence:
-    request: Request
+    request: ScheduledRequest
     choice: int
     tokens: Tokens  # prompt and output so far
     path: Path | None = None  # while it runs
     span: Span | None = None  # for one output token, and filled in anew for each
     mask: Future[bytes] | None = None  # for its next draw, once its grammar has been asked
-    draws_left: int = field(init=False)  # that are not planned yet
-    draws_in_flight: int = 0
-    draw_index: int = 0  # of its newest draw, within that step
+    samples_left: int = field(init=False)  # that are not planned yet
+    samples_in_flight: int = 0
+    sample_index: int = 0  # of its newest draw, within that step
     backlog: int = 0  # tokens left to compute, when last looked at
     passed_over: int = 0
     queued: bool = False
@@ -119,7 +119,7 @@ class Sequence:
     def __post_init__(self) -> None:
         self.age_rank = (self.request.arrival, self.choice)
         # Even a request for no tokens draws one, which shows that its state is finite.
-        self.draws_left = max(1, self.request.sampling.max_tokens) - (self.choice > 0)
+        self.samples_left = max(1, self.request.sampling.max_tokens) - (self.choice > 0)
 
     @property
     def produced(self) -> int:

@@ -8,8 +8,8 @@ from trunkline.scheduler.sequence import Sequence
 from trunkline.scheduler.transfers import Transfers
 
 
-class States:
-    """Nothing, where rows are all of a model's state. `CarriedStates` is for the other models."""
+class NoSequenceStates:
+    """Nothing, where rows are all of a model's state. `SequenceStates` is for the other models."""
 
     places = MAX_RUNNING  # for running sequences
     interval: int | None = None  # tokens between regular checkpoints
@@ -21,7 +21,7 @@ class States:
     def free_places(self, running: int) -> int:
         return self.places - running
 
-    def wishes(self, sequence: Sequence) -> tuple[int, list[int]]:
+    def wanted_checkpoints(self, sequence: Sequence) -> tuple[int, list[int]]:
         """How deep a checkpoint it could start from, and where others are likely to want one."""
         return 0, []
 

@@ -60,7 +60,7 @@ class Transfers:
         worthwhile = self.has_storage and sequence.request.asks_storage and lacking > 1
         for node in path.unwritten():
             if node.holders == 1:
-                node.fetch = Fetch.WANTED if worthwhile else Fetch.SETTLED
+                node.fetch = Fetch.WANTED if worthwhile else Fetch.NOT_NEEDED
 
     def locate(self, sequence: Sequence, by: int) -> Locate | None:
         """Asks storage for its deepest checkpoint up to position `by`."""
@@ -86,7 +86,7 @@ class Transfers:
         written, fetch = path.frontier()
         if fetch is Fetch.WANTED:
             self._load(self._cache.share(path), path, Claim())
-        return written if fetch is Fetch.SETTLED else None
+        return written if fetch is Fetch.NOT_NEEDED else None
 
     def save_and_release(self, path: Path, length: int) -> None:
         if not (self.has_storage and length and path.keep and path.fence <= self.copies_finished):
@@ -105,7 +105,7 @@ class Transfers:
         self._erases[job] = flush.request_id
         self._new_jobs.append(job)
 
-    def settle(self, copies_finished: int, jobs: Iterable[tuple[StorageJob, int]]) -> list[Event]:
+    def collect_finished(self, copies_finished: int, jobs: Iterable[tuple[StorageJob, int]]) -> list[Event]:
         """Takes note of what has ended, and answers the flushes among it."""
         self.copies_finished = copies_finished
         flushes: list[Event] = []
@@ -128,7 +128,7 @@ class Transfers:
         hold, path = self._loads.pop(job)
         hold.advance(end - job.shared, loaded=True)
         hold.advance(end, shared=True)
-        hold.set_fetch(Fetch.WANTED if job.claim and job.claim.waiting else Fetch.SETTLED)
+        hold.set_fetch(Fetch.WANTED if job.claim and job.claim.waiting else Fetch.NOT_NEEDED)
         if hold.tip.is_checkpoint and end == hold.length and path in self._cache.paths:
             self._cache.checkpoints.hold(path, hold.tip)  # or it could be evicted before it is used
         self._cache.release(hold)
@@ -169,5 +169,5 @@ class Transfers:
 
 
 def _note_divergence(path: Path, divergence: Divergence) -> None:
-    if divergence.known >= path.bill.divergence.known:
-        path.bill.divergence = divergence
+    if divergence.known >= path.reuse.divergence.known:
+        path.reuse.divergence = divergence

@@ -6,10 +6,14 @@ from starlette.exceptions import HTTPException
 from trunkline import __version__
 from trunkline.errors import TrunklineError
 from trunkline.frontend.startup import Frontend
-from trunkline.server import anthropic, dashboard, explain, openai, operations, prefixes, responses, sglang
-from trunkline.server.cross_site import CrossSiteGuard
-from trunkline.server.drain import Drain, DrainGate
+from trunkline.server import explain, operations, prefixes, sglang
+from trunkline.server.anthropic import routes as anthropic
+from trunkline.server.dashboard import routes as dashboard
 from trunkline.server.errors import ErrorBoundary, answer_error
+from trunkline.server.http.cross_site import CrossSiteGuard
+from trunkline.server.http.drain import Drain, DrainGate
+from trunkline.server.openai import routes as openai
+from trunkline.server.responses import routes as responses
 from trunkline.server.service import Service
 from trunkline.server.spec import finish_spec
 

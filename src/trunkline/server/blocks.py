@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from trunkline.frontend.generation import Generation
 from trunkline.server.writer import Writer, sse
-from trunkline.text.reply import Part
+from trunkline.text.reply import ReplyPart
 
 Events: TypeAlias = Iterator[dict[str, Any]]
 
@@ -15,7 +15,7 @@ Events: TypeAlias = Iterator[dict[str, Any]]
 class BlockWriter(Writer):
     def __init__(self) -> None:
         self._index = -1
-        self._block: Part | None = None  # the open one, without its text
+        self._block: ReplyPart | None = None  # the open one, without its text
         self._pieces: list[str] = []  # its text so far
 
     def output(self, generations: Sequence[Generation], position: int, choice: int, *, last: bool) -> bytes:
@@ -25,7 +25,7 @@ class BlockWriter(Writer):
         cut = generations[0].choices[0].finish_reason == "length"
         return self._frame(chain(self._close_open(cut=cut), self._end(generations[0])))
 
-    def _continue(self, parts: list[Part]) -> Events:
+    def _continue(self, parts: list[ReplyPart]) -> Events:
         for part in parts:
             if self._block is None or self._block.kind != part.kind:
                 yield from self._close_open()
@@ -47,13 +47,13 @@ class BlockWriter(Writer):
         return b"".join(b"event: %b\n%b" % (event["type"].encode(), sse(event)) for event in events)
 
     @abstractmethod
-    def _open(self, block: Part) -> Events: ...
+    def _open(self, block: ReplyPart) -> Events: ...
 
     @abstractmethod
-    def _fill(self, part: Part) -> Events: ...
+    def _fill(self, part: ReplyPart) -> Events: ...
 
     @abstractmethod
-    def _close(self, block: Part, *, cut: bool) -> Events: ...
+    def _close(self, block: ReplyPart, *, cut: bool) -> Events: ...
 
     @abstractmethod
     def _end(self, generation: Generation) -> Events: ...

@@ -11,11 +11,11 @@ from starlette.types import Receive, Scope, Send
 
 from trunkline.errors import TrunklineError
 from trunkline.frontend.generation import Generation
-from trunkline.frontend.prepare import Job
+from trunkline.frontend.prepare import PreparedRequest
 from trunkline.frontend.request import error_in
 from trunkline.messages import Event, Generated, Prefilled, Progress
 from trunkline.server.errors import as_answerable
-from trunkline.server.service import Call
+from trunkline.server.service import HttpCall
 from trunkline.server.writer import Writer, json_pieces
 
 KEEP_ALIVE_SECONDS = 5.0
@@ -28,7 +28,7 @@ _STREAM_HEADERS = [
 ]
 
 
-def reply(call: Call, jobs: Sequence[Job], writer: Writer, *, stream: bool) -> Response:
+def reply(call: HttpCall, jobs: Sequence[PreparedRequest], writer: Writer, *, stream: bool) -> Response:
     exchange = StreamedReply(call, jobs, writer) if stream else WholeReply(call, jobs, writer.whole)
     exchange.parsed_arguments = writer.parses_arguments
     return exchange
@@ -40,7 +40,7 @@ class _Exchange(Response, ABC):
     Work that grows with the prompts or the reply is done in short turns, and the other streams go on between.
     """
 
-    def __init__(self, call: Call, jobs: Sequence[Job]) -> None:
+    def __init__(self, call: HttpCall, jobs: Sequence[PreparedRequest]) -> None:
         super().__init__()
         self.parsed_arguments = False
         self._call = call
@@ -157,7 +157,9 @@ class _Exchange(Response, ABC):
 
 
 class WholeReply(_Exchange):
-    def __init__(self, call: Call, jobs: Sequence[Job], write: Callable[[Sequence[Generation]], Any]) -> None:
+    def __init__(
+        self, call: HttpCall, jobs: Sequence[PreparedRequest], write: Callable[[Sequence[Generation]], Any]
+    ) -> None:
         super().__init__(call, jobs)
         self._write = write
 
@@ -181,7 +183,7 @@ class WholeReply(_Exchange):
 class StreamedReply(_Exchange):
     """Notes only which choices have news, so a slow client gets longer chunks and nothing queues up."""
 
-    def __init__(self, call: Call, jobs: Sequence[Job], writer: Writer) -> None:
+    def __init__(self, call: HttpCall, jobs: Sequence[PreparedRequest], writer: Writer) -> None:
         super().__init__(call, jobs)
         self._writer = writer
         self._positions = {job.submit.request_id: position for position, job in enumerate(jobs)}

@@ -14,7 +14,7 @@ from trunkline.frontend.request import PREFIX, read_prefix
 from trunkline.messages import ListPins, Pins, Unpin
 from trunkline.server import shapes
 from trunkline.server.exchange import WholeReply
-from trunkline.server.service import Authorized, Call
+from trunkline.server.service import Authorized, HttpCall
 from trunkline.server.spec import operation
 
 router = APIRouter(tags=["Pins"])
@@ -81,6 +81,6 @@ def _is_true(all_models: str) -> bool:
     return bool(one_of("true", "false").check(all_models.lower(), "all_models") == "true")
 
 
-async def _ask(call: Call, command: ListPins | Unpin) -> list[dict[str, Any]]:
+async def _ask(call: HttpCall, command: ListPins | Unpin) -> list[dict[str, Any]]:
     answer = await asyncio.wrap_future(call.service.frontend.router.ask(command, Pins))
     return [{"name": pin.name, "tokens": len(pin.tokens), "ttl": pin.ttl} for pin in answer.pins]

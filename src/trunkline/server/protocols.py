@@ -4,17 +4,17 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from trunkline.errors import RequestError
-from trunkline.frontend.fields import OBJECT, Kind
+from trunkline.frontend.fields import OBJECT, FieldType
 from trunkline.frontend.request import Request
-from trunkline.server.anthropic import MESSAGES_BODY, read_messages
+from trunkline.server.anthropic.routes import MESSAGES_BODY, read_messages
 from trunkline.server.counting import Reader
-from trunkline.server.openai import CHAT_BODY, COMPLETION_BODY, read_chat, read_completion
-from trunkline.server.responses import RESPONSES_BODY, read_responses
-from trunkline.server.service import Call
+from trunkline.server.openai.routes import CHAT_BODY, COMPLETION_BODY, read_chat, read_completion
+from trunkline.server.responses.routes import RESPONSES_BODY, read_responses
+from trunkline.server.service import HttpCall
 from trunkline.server.sglang import GENERATE_BODY, read_generate
 
 _BODIES = (CHAT_BODY, COMPLETION_BODY, MESSAGES_BODY, RESPONSES_BODY, GENERATE_BODY)
-ANY_BODY = Kind(OBJECT.check, {"anyOf": [body.schema for body in _BODIES]})
+ANY_BODY = FieldType(OBJECT.check, {"anyOf": [body.schema for body in _BODIES]})
 _ANTHROPIC_FIELDS = ("system", "stop_sequences", "output_config", "output_format", "context_management")
 # How their types end.
 _ANTHROPIC_BLOCKS = (
@@ -33,7 +33,7 @@ _OPENAI_KEYS = ("tool_calls", "function_call", "reasoning_content", "refusal", "
 _ANTHROPIC_CHOICES = ("auto", "any", "tool", "none")
 
 
-def read_any_request(body: Any, call: Call) -> Request:
+def read_any_request(body: Any, call: HttpCall) -> Request:
     read = _find_reader(OBJECT.check(body, ""), call.http.headers)
     _, (request, *others) = read(body, call.tenant)
     if others:

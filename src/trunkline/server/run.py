@@ -9,7 +9,7 @@ import socket
 from trunkline.errors import EngineError
 from trunkline.frontend.startup import Frontend, start_frontend
 from trunkline.server.app import create_app
-from trunkline.server.listening import DrainingServer, raise_open_file_limit, reserve_port, url_of
+from trunkline.server.http.listening import DrainingServer, raise_open_file_limit, reserve_port, url_of
 from trunkline.settings import Settings
 
 

@@ -10,11 +10,11 @@ from fastapi.security import APIKeyHeader, HTTPAuthorizationCredentials, HTTPBea
 from starlette.requests import Request as HTTPRequest
 
 from trunkline.errors import RequestError
-from trunkline.frontend.prepare import Job
+from trunkline.frontend.prepare import PreparedRequest
 from trunkline.frontend.request import Request, check_batch
 from trunkline.frontend.startup import Frontend
-from trunkline.server.body import BodyReader
-from trunkline.server.keys import Keys
+from trunkline.server.http.body import BodyReader
+from trunkline.server.http.keys import Keys
 from trunkline.server.metrics import Metrics
 
 _T = TypeVar("_T")
@@ -39,7 +39,7 @@ class Service:
 
 
 @dataclass(frozen=True)
-class Call:
+class HttpCall:
     """An authorized HTTP request."""
 
     service: Service
@@ -51,11 +51,11 @@ class Call:
         """What `read` makes of the JSON body. It may run on another thread."""
         return await self.service.bodies.read(self.http, self.tenant, read)
 
-    def prepare(self, request: Request) -> Job:
+    def prepare(self, request: Request) -> PreparedRequest:
         (job,) = self.prepare_each([request])
         return job
 
-    def prepare_each(self, requests: Sequence[Request]) -> Iterator[Job]:
+    def prepare_each(self, requests: Sequence[Request]) -> Iterator[PreparedRequest]:
         """What can be refused without tokenizing is refused first."""
         self.service.check_queue(self.tenant, len(requests))
         check_batch(requests)
@@ -71,11 +71,11 @@ async def _authorize(
     http: HTTPRequest,
     bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))],
     key: Annotated[str | None, Depends(APIKeyHeader(name="x-api-key", auto_error=False))],
-) -> Call:
+) -> HttpCall:
     service = await _get_service(http)
-    return Call(service, service.keys.find_tenant(bearer.credentials if bearer else None, key), http)
+    return HttpCall(service, service.keys.find_tenant(bearer.credentials if bearer else None, key), http)
 
 
 # A route takes one of these two, and so states whether it needs a key.
-Authorized: TypeAlias = Annotated[Call, Depends(_authorize)]
+Authorized: TypeAlias = Annotated[HttpCall, Depends(_authorize)]
 Public: TypeAlias = Annotated[Service, Depends(_get_service)]

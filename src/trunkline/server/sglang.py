@@ -11,7 +11,7 @@ from fastapi import APIRouter, Response
 from trunkline import __version__
 from trunkline.frontend.fields import BOOLEAN, with_either
 from trunkline.frontend.generation import Generation
-from trunkline.frontend.prepare import Job
+from trunkline.frontend.prepare import PreparedRequest
 from trunkline.frontend.refusals import request_body
 from trunkline.frontend.request import (
     LENGTH_FIELDS,
@@ -106,7 +106,7 @@ class _Writer(Writer):
 async def generate(call: Authorized) -> Response:
     """Continues `text` or `input_ids`, one prompt or a list."""
 
-    def read(body: Any) -> tuple[list[Job], bool, bool]:
+    def read(body: Any) -> tuple[list[PreparedRequest], bool, bool]:
         fields, requests = read_generate(body, call.tenant)
         is_batch = is_prompt_list(body[requests[0].prompt_field])
         return list(call.prepare_each(requests)), is_batch, fields.get("stream", False)

@@ -6,7 +6,7 @@ from typing import Any
 
 from fastapi import FastAPI
 
-from trunkline.frontend.fields import Kind
+from trunkline.frontend.fields import FieldType
 from trunkline.server import shapes
 
 _TYPES: dict[Any, str] = {
@@ -20,7 +20,7 @@ _TYPES: dict[Any, str] = {
 
 
 def operation(
-    reply: shapes.Shape, body: Kind | None = None, *, runs: bool = False, errors: Collection[int] = ()
+    reply: shapes.Shape, body: FieldType | None = None, *, runs: bool = False, errors: Collection[int] = ()
 ) -> dict[str, Any]:
     """A route's `openapi_extra`. `runs` says that it runs the model.
 

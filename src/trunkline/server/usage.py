@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from trunkline.frontend.generation import Generation
-from trunkline.records import CACHE_SOURCES, CacheUsage, Speculation
+from trunkline.records import CACHE_SOURCES, CacheUsage, SpeculationCounts
 
 
 def beside_usage(generations: Sequence[Generation]) -> dict[str, Any]:
-    speculation = sum((generation.speculation for generation in generations), Speculation())
+    speculation = sum((generation.speculation for generation in generations), SpeculationCounts())
     miss = next((generation.miss for generation in generations if generation.miss), None)
     return {
         "cache": cache_object([generation.cache for generation in generations], miss),

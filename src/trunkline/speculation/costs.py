@@ -30,8 +30,8 @@ class StepCosts:
         return self._seconds[above] - share * (self._seconds[above] - self._seconds[above - 1])
 
 
-def trial_span(runner: Runner, start: int, rows: int, draws: int = 1) -> Span:
-    span = made_up_span(start, rows, [GREEDY] * draws)
+def trial_span(runner: Runner, start: int, rows: int, samples: int = 1) -> Span:
+    span = made_up_span(start, rows, [GREEDY] * samples)
     span.state = StateUse(0) if runner.model.state else None
     return span
 
@@ -53,7 +53,7 @@ def measure(runner: Runner) -> StepCosts:
 
 def _time(runner: Runner, start: int, rows: int) -> float:
     start = max(0, min(start, runner.model.config.max_positions - rows))
-    span = trial_span(runner, start, rows, draws=rows)
+    span = trial_span(runner, start, rows, samples=rows)
     began = time.perf_counter()
     outputs = runner.launch([span])
     while not outputs.ready():

@@ -16,13 +16,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from trunkline.kernels.interface import Read
-from trunkline.models.interface import RowGroup
+from trunkline.models.interface import PoolShape
 from trunkline.plan import Span
 from trunkline.records import Slots
-from trunkline.runner.layout import Layout, lay_out
+from trunkline.runner.layout import StepLayout, lay_out
 from trunkline.runner.runner import Runner, Trace
-from trunkline.speculation.head import Head
-from trunkline.speculation.interface import Draft, Guess
+from trunkline.speculation.head import EagleHead
+from trunkline.speculation.interface import Draft, DraftToken
 
 _MOST_OWED_STEPS = 16
 
@@ -38,13 +38,13 @@ class _Memo(NamedTuple):
 class Eagle:
     _features: Tensor
 
-    def __init__(self, head: Head, runner: Runner, branches: int) -> None:
+    def __init__(self, head: EagleHead, runner: Runner, branches: int) -> None:
         layer = head.config.layer
-        self.row_groups: tuple[RowGroup, ...] = (
-            RowGroup(1, layer.hidden_size),
-            RowGroup(2 * layer.heads.key_value, layer.heads.dim),
+        self.pool_shapes: tuple[PoolShape, ...] = (
+            PoolShape(1, layer.hidden_size),
+            PoolShape(2 * layer.heads.key_value, layer.heads.dim),
         )
-        self.taps = head.config.taps
+        self.aux_layers = head.config.aux_layers
         self._head = head
         self._runner = runner
         self._branches = min(branches, len(head.vocabulary))
@@ -57,16 +57,16 @@ class Eagle:
     def before_step(self, spans: Sequence[Span]) -> None:
         """A sequence that has left may have freed slots that rows are still owed to."""
         if self._owed and _owners(spans) != _owners(self._owed[-1][0]):
-            self.settle()
+            self.finish_deferred_writes()
 
     def after_step(self, spans: Sequence[Span], trace: Trace) -> None:
         """Undrafted output is gathered over some steps, since one row costs nearly as much as many."""
         self._owed.append((spans, trace))
-        can_wait = self._runner.on_host and all(span.room for span in spans)
+        can_wait = self._runner.on_host and all(span.draft_slots for span in spans)
         if not can_wait or len(self._owed) == _MOST_OWED_STEPS:
-            self.settle()
+            self.finish_deferred_writes()
 
-    def settle(self) -> None:
+    def finish_deferred_writes(self) -> None:
         """Every new row is written from the model's true features, over what drafting left there."""
         owed, self._owed = self._owed, []
         parts = [trace.activations.features for _, trace in owed if trace.activations.features is not None]
@@ -84,9 +84,9 @@ class Eagle:
         self._head.store(self._features[inputs[3]].to(fused.dtype), inputs[:3])
 
     def grow(self, drafts: Sequence[Draft]) -> None:
-        self.settle()
-        parents = [(draft, guess) for draft in drafts for guess in draft.frontier]
-        spans = [self._span(draft, guess) for draft, guess in parents]
+        self.finish_deferred_writes()
+        parents = [(draft, draft_token) for draft in drafts for draft_token in draft.frontier]
+        spans = [self._span(draft, draft_token) for draft, draft_token in parents]
         layout, runner = lay_out(spans), self._runner
         by_row = np.argsort(layout.first_rows).tolist()
         inputs = runner.upload(layout.inputs)
@@ -109,29 +109,31 @@ class Eagle:
         for index, state, *top in zip(by_row, states, tokens.tolist(), confidences.tolist(), strict=True):
             draft, parent = parents[index]
             for token, confidence in zip(*top, strict=True):
-                guess = draft.add(parent, self._head.vocabulary[token], confidence)
+                draft_token = draft.add(parent, self._head.vocabulary[token], confidence)
                 likelihood = confidence * (parent.memo.likelihood if parent.memo else 1)
-                guess.memo = _Memo(state, spans[index].slots, likelihood)
-                draft.frontier.append(guess)
+                draft_token.memo = _Memo(state, spans[index].slots, likelihood)
+                draft.frontier.append(draft_token)
         for draft in drafts:
-            draft.frontier.sort(key=lambda guess: -guess.memo.likelihood)
-            free_slots = len(draft.room.slots) - (draft.frontier[0].depth - 1) * self._branches
+            draft.frontier.sort(key=lambda draft_token: -draft_token.memo.likelihood)
+            free_slots = len(draft.draft_slots.slots) - (draft.frontier[0].depth - 1) * self._branches
             del draft.frontier[max(0, min(self._branches, free_slots)) :]
 
-    def _span(self, draft: Draft, guess: Guess) -> Span:
+    def _span(self, draft: Draft, draft_token: DraftToken) -> Span:
         """One row of the head, in its own positions."""
         own = draft.span
-        if guess is draft.root:
+        if draft_token is draft.root:
             return Span(own.slots[1:], own.start - 1, own.tokens, own.write_from - 1)
-        slot = draft.room.slots[(guess.depth - 1) * self._branches + draft.frontier.index(guess)]
-        slots, position = np.append(guess.memo.slots, np.int32(slot)), len(guess.memo.slots)
-        return Span(slots, position, array("i", [guess.token]), position)
+        slot = draft.draft_slots.slots[
+            (draft_token.depth - 1) * self._branches + draft.frontier.index(draft_token)
+        ]
+        slots, position = np.append(draft_token.memo.slots, np.int32(slot)), len(draft_token.memo.slots)
+        return Span(slots, position, array("i", [draft_token.token]), position)
 
-    def _state_before(self, draft: Draft, guess: Guess) -> Tensor:
-        return guess.memo.state if guess.memo else self._features[draft.span.slots.item(-2)]
+    def _state_before(self, draft: Draft, draft_token: DraftToken) -> Tensor:
+        return draft_token.memo.state if draft_token.memo else self._features[draft.span.slots.item(-2)]
 
 
-def _pairs(spans: Sequence[Span], layout: Layout) -> NDArray[np.int32]:
+def _pairs(spans: Sequence[Span], layout: StepLayout) -> NDArray[np.int32]:
     """For each of a step's rows: its token, the head's position, its write slot and the slot before."""
     table = np.empty((4, layout.rows), np.int32)
     table[:3] = layout.inputs
@@ -143,4 +145,4 @@ def _pairs(spans: Sequence[Span], layout: Layout) -> NDArray[np.int32]:
 
 
 def _owners(spans: Sequence[Span]) -> list[tuple[int, int] | None]:
-    return [span.draws[0].owner if span.room else None for span in spans]
+    return [span.samples[0].owner if span.draft_slots else None for span in spans]

@@ -5,18 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trunkline.models.attention import head_norms
 from trunkline.models.interface import Model
-from trunkline.models.layers import GatedMlp, Linear, Loader, RmsNorm
-from trunkline.models.rope import Rope
+from trunkline.models.layers.attention import head_norms
+from trunkline.models.layers.dense import GatedMlp, LayerLoader, Linear, RmsNorm
+from trunkline.models.layers.rope import Rope
 from trunkline.speculation.head_config import HeadConfig
 
 
-class Head:
+class EagleHead:
     keys: Tensor
     values: Tensor
 
-    def __init__(self, config: HeadConfig, load: Loader, model: Model, vocabulary: list[int]) -> None:
+    def __init__(self, config: HeadConfig, load: LayerLoader, model: Model, vocabulary: list[int]) -> None:
         name, width, heads = "midlayer", config.layer.hidden_size, config.layer.heads
         query_width, kv_width = heads.query * heads.dim, heads.key_value * heads.dim
         attention, bias = f"{name}.self_attn", config.layer.attention_bias
@@ -69,8 +69,8 @@ class Head:
 class _Fusion:
     """Makes one state of the hidden states that the head reads, each `width` wide."""
 
-    def __init__(self, config: HeadConfig, load: Loader, width: int) -> None:
-        count = len(config.taps)
+    def __init__(self, config: HeadConfig, load: LayerLoader, width: int) -> None:
+        count = len(config.aux_layers)
         self._kernels, self._eps = load.kernels, config.layer.norm_eps
         self._norms: list[list[Tensor]] = []  # in order; each cuts the features into as many equal parts
         if config.norm_before_fc:

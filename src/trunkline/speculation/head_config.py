@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from trunkline.errors import StartupError
-from trunkline.hub import read_json
-from trunkline.models.config import (
+from trunkline.models.layers.rope import Rope
+from trunkline.sources.config import (
     GENERIC,
     SLIDING,
     ModelConfig,
@@ -17,7 +17,7 @@ from trunkline.models.config import (
     refuse_options,
     refuse_quantized,
 )
-from trunkline.models.rope import Rope
+from trunkline.sources.hub import read_json
 
 LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 # Options that make another network of it, each with the value that this one has.
@@ -37,7 +37,9 @@ _ONLY = {
 class HeadConfig:
     layer: ModelConfig  # its `window` is the head's
     rotary_dim: int  # how many of an attention head's elements turn
-    taps: tuple[int, ...]  # the model's layers whose inputs it reads; one past the last is that one's output
+    aux_layers: tuple[
+        int, ...
+    ]  # the model's layers whose inputs it reads; one past the last is that one's output
     scored_tokens: int
     norm_before_fc: bool  # one norm over all the features
     fc_norm: bool  # a norm for each layer's features
@@ -74,16 +76,16 @@ def _parse(path: Path, raw: dict[str, Any], model: ModelConfig) -> HeadConfig:
     if _is_the_authors(raw):  # their code builds one layer, and some configs keep the model's count
         options["num_hidden_layers"] = 1
     refuse_options(path, options, _ONLY)
-    layer, taps = _layer(options), _taps(raw, model.layers)
+    layer, aux_layers = _layer(options), _aux_layers(raw, model.layers)
     width = int(options.get("target_hidden_size") or layer.hidden_size)
     same_shape = (width, layer.vocab_size) == (model.hidden_size, model.vocab_size)
-    if not same_shape or not all(0 <= tap <= model.layers for tap in taps):
+    if not same_shape or not all(0 <= aux_layer <= model.layers for aux_layer in aux_layers):
         raise StartupError(
             f"the head in {path.parent} is for another model: one of hidden size {width} and vocabulary "
-            f"{layer.vocab_size}, read at layers {list(taps)}. This one has hidden size {model.hidden_size}, "
-            f"vocabulary {model.vocab_size} and {model.layers} layers."
+            f"{layer.vocab_size}, read at layers {list(aux_layers)}. This one has hidden size "
+            f"{model.hidden_size}, vocabulary {model.vocab_size} and {model.layers} layers."
         )
-    if model.family == GENERIC and model.layers in taps:
+    if model.family == GENERIC and model.layers in aux_layers:
         raise StartupError(f"{path} reads the last layer's output, which only the wired families give")
     # Whatever the config says, trainers turn all of a head, but for speculators under M-RoPE.
     turned = (
@@ -94,7 +96,7 @@ def _parse(path: Path, raw: dict[str, Any], model: ModelConfig) -> HeadConfig:
     return HeadConfig(
         layer=layer,
         rotary_dim=rotary_dim,
-        taps=taps,
+        aux_layers=aux_layers,
         scored_tokens=int(options.get("draft_vocab_size") or layer.vocab_size),
         norm_before_fc=bool(options.get("norm_before_fc")),
         fc_norm=bool(options.get("fc_norm") or options.get("use_aux_norm")),
@@ -103,7 +105,7 @@ def _parse(path: Path, raw: dict[str, Any], model: ModelConfig) -> HeadConfig:
     )
 
 
-def _taps(raw: dict[str, Any], layers: int) -> tuple[int, ...]:
+def _aux_layers(raw: dict[str, Any], layers: int) -> tuple[int, ...]:
     """Exporters number the same hidden state by the layer that it enters, or by the one that it leaves."""
     usual, nested = (2, layers // 2, layers - 3), raw.get("eagle_config") or {}
     if not (ids := tuple(map(int, nested.get(LAYER_IDS) or ()))):

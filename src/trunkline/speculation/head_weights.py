@@ -5,8 +5,8 @@ from pathlib import Path
 from torch import Tensor
 
 from trunkline.errors import StartupError
-from trunkline.hub import weight_files
 from trunkline.models.weights import PickledWeights, SafetensorsWeights, StoredWeights
+from trunkline.sources.hub import weight_files
 from trunkline.speculation.head_config import HeadConfig
 
 _OTHER_NAMES = {

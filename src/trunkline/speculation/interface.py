@@ -6,28 +6,28 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from trunkline.models.interface import RowGroup
-from trunkline.plan import Span, SpareRoom
+from trunkline.models.interface import PoolShape
+from trunkline.plan import DraftSlots, Span
 from trunkline.runner.runner import Trace
 
 
 @dataclass(slots=True, eq=False)
-class Guess:
+class DraftToken:
     token: int
-    parent: "Guess | None"
+    parent: "DraftToken | None"
     confidence: float = 1.0  # the drafter's own, from 0 to 1, that it follows its parent
     chance: float = 1.0  # that the model draws it and all before it, as learned from confidences
     slot: int | None = None  # in the draft's room, once it is to be verified
-    draw: int | None = None  # the index in the step of the draw that follows it
+    sample: int | None = None  # the index in the step of the draw that follows it
     mask: bytes | None = None  # for that draw
     memo: Any = None  # the drafter's own
-    children: list["Guess"] = field(default_factory=list)
+    children: list["DraftToken"] = field(default_factory=list)
     depth: int = field(init=False)
 
     def __post_init__(self) -> None:
         self.depth = self.parent.depth + 1 if self.parent else 0
 
-    def lineage(self) -> list["Guess"]:
+    def lineage(self) -> list["DraftToken"]:
         """From below the root down to this one."""
         return [*self.parent.lineage(), self] if self.parent else []
 
@@ -35,25 +35,25 @@ class Guess:
 class Draft:
     """A tree of guesses. Its root is the span's own token, which is certain."""
 
-    def __init__(self, span: Span, room: SpareRoom) -> None:
+    def __init__(self, span: Span, draft_slots: DraftSlots) -> None:
         self.span = span
-        self.room = room
-        self.root = Guess(span.tokens[0], None)
-        self.guesses: list[Guess] = []  # parents before their children
+        self.draft_slots = draft_slots
+        self.root = DraftToken(span.tokens[0], None)
+        self.draft_tokens: list[DraftToken] = []  # parents before their children
         self.frontier = [self.root]  # what a drafter would continue, likeliest first; empty if it cannot
 
-    def add(self, parent: Guess, token: int, confidence: float) -> Guess:
-        guess = Guess(token, parent, confidence)
-        parent.children.append(guess)
-        self.guesses.append(guess)
-        return guess
+    def add(self, parent: DraftToken, token: int, confidence: float) -> DraftToken:
+        draft_token = DraftToken(token, parent, confidence)
+        parent.children.append(draft_token)
+        self.draft_tokens.append(draft_token)
+        return draft_token
 
 
 class Drafter(Protocol):
     """Whatever it keeps for a token lies in that token's slot, so it follows pins, sharing and every tier."""
 
-    row_groups: tuple[RowGroup, ...]
-    taps: tuple[int, ...]  # the model's layers whose inputs it reads
+    pool_shapes: tuple[PoolShape, ...]
+    aux_layers: tuple[int, ...]  # the model's layers whose inputs it reads
 
     def bind(self, pools: Sequence[Tensor]) -> None: ...
 
@@ -66,5 +66,5 @@ class Drafter(Protocol):
     def after_step(self, spans: Sequence[Span], trace: Trace) -> None:
         """Called with every step as run, drafts included."""
 
-    def settle(self) -> None:
+    def finish_deferred_writes(self) -> None:
         """Writes whatever it has put off."""

@@ -3,17 +3,17 @@
 from pathlib import Path
 
 from trunkline.errors import StartupError
-from trunkline.hub import read_json
-from trunkline.models.config import FULL, ModelConfig
-from trunkline.models.layers import Loader
+from trunkline.models.layers.dense import LayerLoader
 from trunkline.models.weights import DummyWeights
-from trunkline.plan import MAX_DRAFTED, SpareNeeds, SpareRoom
+from trunkline.plan import MAX_DRAFTED, DraftNeeds, DraftSlots
 from trunkline.runner.loading import allocate_cache, load_model, read_model_config
 from trunkline.runner.runner import Runner
 from trunkline.settings import Settings
+from trunkline.sources.config import FULL, ModelConfig
+from trunkline.sources.hub import read_json
 from trunkline.speculation import costs
 from trunkline.speculation.eagle import Eagle
-from trunkline.speculation.head import Head
+from trunkline.speculation.head import EagleHead
 from trunkline.speculation.head_config import is_head, read_head_config
 from trunkline.speculation.head_weights import HeadWeights
 from trunkline.speculation.interface import Drafter
@@ -26,10 +26,12 @@ _DEEPEST = {"lookup": 15, "draft": 8, "eagle3": 6}  # where the user has not sai
 _MOST_IN_A_TREE = 31
 
 
-def draft_needs(settings: Settings) -> SpareNeeds:
-    depth, guesses = _draft_size(settings)
+def draft_needs(settings: Settings) -> DraftNeeds:
+    depth, draft_tokens = _draft_size(settings)
     grown = (depth - 1) * (settings.draft_topk or 1)  # a tree is grown wider than it is verified
-    return SpareNeeds(depth, max(guesses, grown), RECALLED_TOKENS if settings.speculate == "lookup" else 0)
+    return DraftNeeds(
+        depth, max(draft_tokens, grown), RECALLED_TOKENS if settings.speculate == "lookup" else 0
+    )
 
 
 def load_speculator(settings: Settings, runner: Runner, folder: Path, drafts_from: Path | None) -> Speculator:
@@ -39,44 +41,47 @@ def load_speculator(settings: Settings, runner: Runner, folder: Path, drafts_fro
         drafter = _load_eagle(settings, runner, drafts_from)
     elif drafts_from:
         drafter = _load_small_model(settings, runner, folder, drafts_from)
-    runner.make_room_for_drafts(drafter.row_groups, drafter.taps, MAX_DRAFTED)
+    runner.make_room_for_drafts(drafter.pool_shapes, drafter.aux_layers, MAX_DRAFTED)
     allocate_cache(settings, runner)
-    drafter.bind(runner.pools[len(runner.pools) - len(drafter.row_groups) :])
-    _, guesses = _draft_size(settings)
-    fixed = Speculator(runner, drafter, FixedSize(guesses))
+    drafter.bind(runner.pools[len(runner.pools) - len(drafter.pool_shapes) :])
+    _, draft_tokens = _draft_size(settings)
+    fixed = Speculator(runner, drafter, FixedSize(draft_tokens))
     _warm_up(fixed, draft_needs(settings))
     if settings.draft_steps or settings.draft_tokens:
         return fixed
-    return Speculator(runner, drafter, FastestSize(guesses, costs.measure(runner)))
+    return Speculator(runner, drafter, FastestSize(draft_tokens, costs.measure(runner)))
 
 
-def _warm_up(speculator: Speculator, needs: SpareNeeds) -> None:
+def _warm_up(speculator: Speculator, needs: DraftNeeds) -> None:
     """Has the drafter's kernels compiled and loaded before any request waits for them."""
     prompt = costs.trial_span(speculator.runner, 0, 20)
     decoding = costs.trial_span(speculator.runner, prompt.end, 1)
-    decoding.room = SpareRoom([0] * needs.slots, [0.0] * needs.depth)
+    decoding.draft_slots = DraftSlots([0] * needs.slots, [0.0] * needs.depth)
     for span in (prompt, decoding):
         speculator.launch([span])
 
 
 def _draft_size(settings: Settings) -> tuple[int, int]:
     """The most levels, and the most guesses to verify."""
-    branches, guesses = settings.draft_topk or 1, settings.draft_tokens and settings.draft_tokens - 1
+    branches, draft_tokens = settings.draft_topk or 1, settings.draft_tokens and settings.draft_tokens - 1
     deepest = _DEEPEST[settings.speculate]
-    depth = settings.draft_steps or (guesses if guesses and branches == 1 else deepest)
-    guesses = guesses or (depth if branches == 1 else min(depth * branches, _MOST_IN_A_TREE))
-    return min(depth, guesses), guesses
+    depth = settings.draft_steps or (draft_tokens if draft_tokens and branches == 1 else deepest)
+    draft_tokens = draft_tokens or (depth if branches == 1 else min(depth * branches, _MOST_IN_A_TREE))
+    return min(depth, draft_tokens), draft_tokens
 
 
 def _load_eagle(settings: Settings, runner: Runner, folder: Path) -> Eagle:
     config = read_head_config(folder, runner.model.config)
     if settings.load_format == "dummy":
-        load = Loader(config.layer, DummyWeights(runner.kernels.device), runner.kernels)
-        head = Head(config, load, runner.model, list(range(config.scored_tokens)))
+        load = LayerLoader(config.layer, DummyWeights(runner.kernels.device), runner.kernels)
+        head = EagleHead(config, load, runner.model, list(range(config.scored_tokens)))
     else:
         weights = HeadWeights(folder)
-        head = Head(
-            config, Loader(config.layer, weights, runner.kernels), runner.model, weights.vocabulary(config)
+        head = EagleHead(
+            config,
+            LayerLoader(config.layer, weights, runner.kernels),
+            runner.model,
+            weights.vocabulary(config),
         )
         weights.refuse_unread()
     return Eagle(head, runner, settings.draft_topk or 1)

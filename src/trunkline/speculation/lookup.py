@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from trunkline.models.interface import RowGroup
+from trunkline.models.interface import PoolShape
 from trunkline.plan import Span
 from trunkline.runner.runner import Trace
 from trunkline.speculation.interface import Draft
@@ -19,8 +19,8 @@ _BACKWARDS = np.arange(_LONGEST_MATCH)
 
 
 class Lookup:
-    row_groups: tuple[RowGroup, ...] = ()
-    taps: tuple[int, ...] = ()
+    pool_shapes: tuple[PoolShape, ...] = ()
+    aux_layers: tuple[int, ...] = ()
 
     def bind(self, pools: Sequence[Tensor]) -> None:
         """It keeps nothing."""
@@ -29,24 +29,24 @@ class Lookup:
 
     def after_step(self, spans: Sequence[Span], trace: Trace) -> None: ...
 
-    def settle(self) -> None: ...
+    def finish_deferred_writes(self) -> None: ...
 
     def grow(self, drafts: Sequence[Draft]) -> None:
         for draft in drafts:
-            guess, draft.frontier = draft.root, []
+            draft_token, draft.frontier = draft.root, []
             matched, sequel = _sequel(draft)
             for length, token in enumerate(sequel, matched):
-                guess = draft.add(guess, token, length / (length + 2))
+                draft_token = draft.add(draft_token, token, length / (length + 2))
 
 
 def _sequel(draft: Draft) -> tuple[int, list[int]]:
     """How many tokens the best match has, and what followed it."""
     assert draft.span.context is not None
-    own, most = np.frombuffer(draft.span.context, np.int32), len(draft.room.uniforms)
+    own, most = np.frombuffer(draft.span.context, np.int32), len(draft.draft_slots.uniforms)
     ending = own[::-1][:_LONGEST_MATCH]
     matched, after = _longest_match(own[:-1], ending)
-    if draft.room.earlier_outputs:
-        earlier = np.frombuffer(draft.room.earlier_outputs, np.int32)
+    if draft.draft_slots.earlier_outputs:
+        earlier = np.frombuffer(draft.draft_slots.earlier_outputs, np.int32)
         longer, there = _longest_match(earlier, ending)
         if longer > matched and earlier[there] >= 0:
             return longer, list(takewhile(lambda token: token >= 0, earlier[there : there + most].tolist()))

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from trunkline.plan import MAX_DRAFTED
 from trunkline.speculation.costs import StepCosts
-from trunkline.speculation.interface import Draft, Drafter, Guess
+from trunkline.speculation.interface import Draft, Drafter, DraftToken
 
 _BANDS = 20  # of confidence, each with its own record
 _MEMORY = 0.99  # what is left of a band's record after one more trial
@@ -22,27 +22,27 @@ class Sizer(Protocol):
     def draft(self, drafter: Drafter, drafts: Sequence[Draft], other_rows: int) -> None:
         """Grows the drafts, and gives a slot to each guess that is to be verified."""
 
-    def learn(self, draft: Draft, guess: Guess, drawn: int) -> None:
-        """The model drew `drawn` after `guess`."""
+    def learn(self, draft: Draft, draft_token: DraftToken, sampled: int) -> None:
+        """The model drew `sampled` after `draft_token`."""
 
 
 class FixedSize:
-    """As deep as the room allows, verifying the likeliest `guesses`."""
+    """As deep as the room allows, verifying the likeliest `draft_tokens`."""
 
-    def __init__(self, guesses: int) -> None:
-        self._guesses = guesses
+    def __init__(self, draft_tokens: int) -> None:
+        self._draft_tokens = draft_tokens
 
     def draft(self, drafter: Drafter, drafts: Sequence[Draft], other_rows: int) -> None:
-        growing = drafts = drafts[: MAX_DRAFTED // self._guesses]
+        growing = drafts = drafts[: MAX_DRAFTED // self._draft_tokens]
         while growing := [draft for draft in growing if _can_grow(draft)]:
             drafter.grow(growing)
         for draft in drafts:
-            for guess in draft.guesses:
-                assert guess.parent is not None
-                guess.chance = guess.parent.chance * guess.confidence
-            _give_slots(draft, _likeliest(draft, self._guesses))
+            for draft_token in draft.draft_tokens:
+                assert draft_token.parent is not None
+                draft_token.chance = draft_token.parent.chance * draft_token.confidence
+            _give_slots(draft, _likeliest(draft, self._draft_tokens))
 
-    def learn(self, draft: Draft, guess: Guess, drawn: int) -> None:
+    def learn(self, draft: Draft, draft_token: DraftToken, sampled: int) -> None:
         """The user has decided."""
 
 
@@ -52,8 +52,8 @@ class FastestSize:
     A guess that is not verified is still compared with the token drawn, so learning costs no rows.
     """
 
-    def __init__(self, guesses: int, costs: StepCosts) -> None:
-        self._guesses = guesses
+    def __init__(self, draft_tokens: int, costs: StepCosts) -> None:
+        self._draft_tokens = draft_tokens
         self._costs = costs
         self._records = [[0.0, 0.0] for _ in range(2 * _BANDS)]  # hits and trials; greedy, then sampled
         self._usual_chance = 1.0  # that a new level's likeliest guess follows its parent
@@ -69,44 +69,48 @@ class FastestSize:
         growing = growing or self._probe(drafts, step)
         while growing:
             self._grow(drafter, growing, step)
-            step.choose([(guess, d) for d in drafts for guess in _likeliest(d, self._guesses)])
+            step.choose(
+                [(draft_token, d) for d in drafts for draft_token in _likeliest(d, self._draft_tokens)]
+            )
             deepened = [d for d in growing if _can_grow(d) and d.frontier[0] in step.chosen]
             growing = self._worth_growing(deepened, step)
         self._paused = is_probe
         self._probe_seconds -= is_probe * step.drafting_seconds
         for draft in drafts if step.chosen else ():
-            _give_slots(draft, [guess for guess in draft.guesses if guess in step.chosen])
+            _give_slots(
+                draft, [draft_token for draft_token in draft.draft_tokens if draft_token in step.chosen]
+            )
         self._usual_tokens += (1 + step.extra_tokens / len(drafts) - self._usual_tokens) / 16
         self._usual_time += (step.relative_time() - self._usual_time) / 16
 
-    def learn(self, draft: Draft, guess: Guess, drawn: int) -> None:
-        for child in guess.children:
+    def learn(self, draft: Draft, draft_token: DraftToken, sampled: int) -> None:
+        for child in draft_token.children:
             record = self._record(draft, child)
-            record[0] = record[0] * _MEMORY + (child.token == drawn)
+            record[0] = record[0] * _MEMORY + (child.token == sampled)
             record[1] = record[1] * _MEMORY + 1
 
-    def _record(self, draft: Draft, guess: Guess) -> list[float]:
-        sampled = draft.span.draws[0].sampling.temperature > 0
-        return self._records[sampled * _BANDS + min(int(guess.confidence * _BANDS), _BANDS - 1)]
+    def _record(self, draft: Draft, draft_token: DraftToken) -> list[float]:
+        sampled = draft.span.samples[0].sampling.temperature > 0
+        return self._records[sampled * _BANDS + min(int(draft_token.confidence * _BANDS), _BANDS - 1)]
 
     def _grow(self, drafter: Drafter, drafts: Sequence[Draft], step: "_Step") -> None:
-        known, began = [len(draft.guesses) for draft in drafts], time.perf_counter()
+        known, began = [len(draft.draft_tokens) for draft in drafts], time.perf_counter()
         drafter.grow(drafts)
         seconds = time.perf_counter() - began
         step.drafting_seconds += seconds
         share = seconds / self._costs.seconds(len(drafts))
         # Limited, or one pause of the whole process would end drafting for long.
         most = 2 * self._level_share + 0.1
-        if self._paused or not any(draft.guesses for draft in drafts):  # the drafter may be catching up
+        if self._paused or not any(draft.draft_tokens for draft in drafts):  # the drafter may be catching up
             most = self._level_share
         self._level_share += (min(share, most) - self._level_share) / 8
         for draft, first in zip(drafts, known, strict=True):
-            for guess in draft.guesses[first:]:
-                assert guess.parent is not None
-                hits, trials = self._record(draft, guess)
-                follows = (hits + _PRIOR_TRIALS * guess.confidence) / (trials + _PRIOR_TRIALS)
-                guess.chance = guess.parent.chance * follows
-                if draft.frontier and guess is draft.frontier[0]:
+            for draft_token in draft.draft_tokens[first:]:
+                assert draft_token.parent is not None
+                hits, trials = self._record(draft, draft_token)
+                follows = (hits + _PRIOR_TRIALS * draft_token.confidence) / (trials + _PRIOR_TRIALS)
+                draft_token.chance = draft_token.parent.chance * follows
+                if draft.frontier and draft_token is draft.frontier[0]:
                     self._usual_chance += (follows - self._usual_chance) / 64
 
     def _worth_growing(self, drafts: Sequence[Draft], step: "_Step") -> Sequence[Draft]:
@@ -126,7 +130,7 @@ class FastestSize:
         self._probe_seconds = min(0, self._probe_seconds + _PROBE_SHARE * step.plain_seconds)
         if self._probe_seconds < 0:
             return []
-        return [min(drafts, key=lambda draft: draft.span.end - draft.span.draws[0].prompt_length)]
+        return [min(drafts, key=lambda draft: draft.span.end - draft.span.samples[0].prompt_length)]
 
 
 class _Step:
@@ -143,43 +147,45 @@ class _Step:
         self._tokens_a_second = margin * speed_up * len(drafts) / self.plain_seconds
         self.least_gain = _LEAST_GAIN * len(drafts)
         self.drafting_seconds = 0.0
-        self.chosen: set[Guess] = set()
+        self.chosen: set[DraftToken] = set()
         self.extra_tokens = 0.0
         self.keys = 0  # that the chosen attend to
 
-    def gain(self, tokens: float, guesses: int, keys: int, other_seconds: float = 0.0) -> float:
+    def gain(self, tokens: float, draft_tokens: int, keys: int, other_seconds: float = 0.0) -> float:
         """`tokens`, less those that would come in the time that they cost."""
-        return tokens - (self._extra_seconds(guesses, keys) + other_seconds) * self._tokens_a_second
+        return tokens - (self._extra_seconds(draft_tokens, keys) + other_seconds) * self._tokens_a_second
 
     def relative_time(self) -> float:
         extra_seconds = self.drafting_seconds + self._extra_seconds(len(self.chosen), self.keys)
         return 1 + min(extra_seconds / self.plain_seconds, len(self.chosen) + 1)
 
-    def choose(self, candidates: list[tuple[Guess, Draft]]) -> None:
+    def choose(self, candidates: list[tuple[DraftToken, Draft]]) -> None:
         candidates.sort(key=lambda candidate: -candidate[0].chance)  # stable, so parents stay ahead
         tokens, keys = self.extra_tokens, self.keys = 0.0, 0
         best, best_gain = 0, self.least_gain
-        for count, (guess, draft) in enumerate(candidates[:MAX_DRAFTED], 1):
-            tokens += guess.chance
+        for count, (draft_token, draft) in enumerate(candidates[:MAX_DRAFTED], 1):
+            tokens += draft_token.chance
             keys += draft.span.end
             if (gain := self.gain(tokens, count, keys)) > best_gain:
                 best, best_gain, self.extra_tokens, self.keys = count, gain, tokens, keys
-        self.chosen = {guess for guess, _ in candidates[:best]}
+        self.chosen = {draft_token for draft_token, _ in candidates[:best]}
 
-    def _extra_seconds(self, guesses: int, keys: int) -> float:
-        matmuls = self._costs.seconds(self._rows + guesses) - self._plain_matmuls
+    def _extra_seconds(self, draft_tokens: int, keys: int) -> float:
+        matmuls = self._costs.seconds(self._rows + draft_tokens) - self._plain_matmuls
         return matmuls + keys * self._costs.seconds_per_key
 
 
 def _can_grow(draft: Draft) -> bool:
-    return bool(draft.frontier) and draft.frontier[0].depth < len(draft.room.uniforms)
+    return bool(draft.frontier) and draft.frontier[0].depth < len(draft.draft_slots.uniforms)
 
 
-def _likeliest(draft: Draft, most: int) -> list[Guess]:
+def _likeliest(draft: Draft, most: int) -> list[DraftToken]:
     """No guess is likelier than its parent, so these hang together."""
-    return sorted(draft.guesses, key=lambda guess: -guess.chance)[: min(most, len(draft.room.slots))]
+    return sorted(draft.draft_tokens, key=lambda draft_token: -draft_token.chance)[
+        : min(most, len(draft.draft_slots.slots))
+    ]
 
 
-def _give_slots(draft: Draft, guesses: list[Guess]) -> None:
-    for guess, slot in zip(guesses, draft.room.slots, strict=False):
-        guess.slot = slot
+def _give_slots(draft: Draft, draft_tokens: list[DraftToken]) -> None:
+    for draft_token, slot in zip(draft_tokens, draft.draft_slots.slots, strict=False):
+        draft_token.slot = slot

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from trunkline.models.interface import Model, RowGroup
-from trunkline.plan import Draw, Span
+from trunkline.models.interface import Model, PoolShape
+from trunkline.plan import SampleRequest, Span
 from trunkline.records import Sampling, Slots
 from trunkline.runner.layout import lay_out
 from trunkline.runner.runner import Runner, Trace
 from trunkline.speculation.interface import Draft
 
-_LAST_ROW = [Draw(Sampling(1), 0.0)]
+_LAST_ROW = [SampleRequest(Sampling(1), 0.0)]
 _MOST_MADE_UP = 256  # missing rows computed for a sequence in one step
 
 
@@ -23,14 +23,14 @@ class SmallModel:
     So each slot also says whether it has them, and a draft first makes up for those that are missing.
     """
 
-    taps: tuple[int, ...] = ()
+    aux_layers: tuple[int, ...] = ()
     _has_rows: Tensor  # [slots], 1 or 0
 
     def __init__(self, model: Model, runner: Runner) -> None:
         self._model = model
         self._runner = runner
         # First, because tiers read pools in order: rows that are filled meanwhile are then saved as missing.
-        self.row_groups: tuple[RowGroup, ...] = (RowGroup(1, 8), *model.row_groups)
+        self.pool_shapes: tuple[PoolShape, ...] = (PoolShape(1, 8), *model.pool_shapes)
 
     def bind(self, pools: Sequence[Tensor]) -> None:
         self._pools = pools
@@ -47,14 +47,14 @@ class SmallModel:
     def after_step(self, spans: Sequence[Span], trace: Trace) -> None:
         """A guess is verified in the slot where it was drafted, so its rows are in place."""
 
-    def settle(self) -> None:
+    def finish_deferred_writes(self) -> None:
         """What it has put off is marked as missing."""
 
     def grow(self, drafts: Sequence[Draft]) -> None:
-        if rooms := [draft.room.slots for draft in drafts if not draft.guesses]:
+        if rooms := [draft.draft_slots.slots for draft in drafts if not draft.draft_tokens]:
             self._clear(np.concatenate(rooms, dtype=np.int32))
         spans = [self._next_span(draft) for draft in drafts]
-        current = [draft for draft, span in zip(drafts, spans, strict=True) if span.draws]
+        current = [draft for draft, span in zip(drafts, spans, strict=True) if span.samples]
         hidden = self._run(spans)
         parents = [draft.frontier[0] for draft in current]
         for draft in drafts:
@@ -63,8 +63,8 @@ class SmallModel:
             return
         logits = self._model.logits(hidden)[:, : self._runner.model.config.vocab_size]
         confidences, tokens = logits.softmax(dim=1).nan_to_num_().max(dim=1)
-        guesses = zip(current, parents, tokens.tolist(), confidences.tolist(), strict=True)
-        for draft, parent, token, confidence in guesses:
+        draft_tokens = zip(current, parents, tokens.tolist(), confidences.tolist(), strict=True)
+        for draft, parent, token, confidence in draft_tokens:
             draft.frontier = [draft.add(parent, token, confidence)]
 
     def _clear(self, slots: Slots) -> None:
@@ -74,13 +74,13 @@ class SmallModel:
             pool[:, uploaded] = 0
 
     def _next_span(self, draft: Draft) -> Span:
-        guess, own = draft.frontier[0], draft.span
-        if guess is draft.root:
+        draft_token, own = draft.frontier[0], draft.span
+        if draft_token is draft.root:
             span = self._missing(own, _MOST_MADE_UP)
-            span.draws = _LAST_ROW if span.end == own.end else []
+            span.samples = _LAST_ROW if span.end == own.end else []
             return span
-        slots = np.concatenate([own.slots, np.array(draft.room.slots[: guess.depth], np.int32)])
-        return Span(slots, len(slots) - 1, array("i", [guess.token]), len(slots) - 1, _LAST_ROW)
+        slots = np.concatenate([own.slots, np.array(draft.draft_slots.slots[: draft_token.depth], np.int32)])
+        return Span(slots, len(slots) - 1, array("i", [draft_token.token]), len(slots) - 1, _LAST_ROW)
 
     def _missing(self, span: Span, most: int) -> Span:
         """The rows that are missing up to the span's end; if none is, a replay of the last."""

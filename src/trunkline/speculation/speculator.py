@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from trunkline.models.interface import Carry
+from trunkline.models.interface import StateUpdate
 from trunkline.plan import MAX_DRAFTED, Span, StepResult
 from trunkline.runner.runner import Outputs, Runner
 from trunkline.speculation import verify
-from trunkline.speculation.interface import Draft, Drafter, Guess
+from trunkline.speculation.interface import Draft, Drafter, DraftToken
 from trunkline.speculation.sizing import Sizer
 
 
@@ -15,29 +15,29 @@ class _Placed(NamedTuple):
     """Where a planned span went in the step as run."""
 
     first_span: int
-    draws: range  # its own, without those of its draft
+    samples: range  # its own, without those of its draft
     draft: Draft | None
-    chains: list[list[Guess]]  # one for each of its spans; none if nothing is verified
+    chains: list[list[DraftToken]]  # one for each of its spans; none if nothing is verified
 
 
 def _place(spans: Sequence[Span], drafts: Sequence[Draft | None]) -> tuple[list[Span], list[_Placed]]:
     """The step as it is to run: each span with guesses to verify gives way to one for each chain."""
     to_run: list[Span] = []
-    placed, draws, spare_rows = [], 0, MAX_DRAFTED
+    placed, samples, spare_rows = [], 0, MAX_DRAFTED
     for span, draft in zip(spans, drafts, strict=True):
         chains = verify.chains(draft) if draft else []
         if span.state:  # a tree's chains then repeat their common rows, and may be too many
             chains = [chain for chain in chains if (spare_rows := spare_rows - len(chain)) >= 0]
-        placed.append(_Placed(len(to_run), range(draws, draws + len(span.draws)), draft, chains))
+        placed.append(_Placed(len(to_run), range(samples, samples + len(span.samples)), draft, chains))
         if draft and chains:
             for chain in chains:
-                to_run.append(verify.chain_span(draft, chain, draws))
-                draws += len(to_run[-1].draws)
+                to_run.append(verify.chain_span(draft, chain, samples))
+                samples += len(to_run[-1].samples)
             continue
         if draft:
-            draft.root.draw = draws
+            draft.root.sample = samples
         to_run.append(span)
-        draws += len(span.draws)
+        samples += len(span.samples)
     return to_run, placed
 
 
@@ -50,14 +50,14 @@ class Speculator:
         self.drafter = drafter
         self.sizer = sizer
 
-    def settle(self) -> None:
-        self.drafter.settle()
+    def finish_deferred_writes(self) -> None:
+        self.drafter.finish_deferred_writes()
 
     def launch(self, spans: Sequence[Span]) -> "Verifying":
-        drafts = [Draft(span, span.room) if span.room else None for span in spans]
+        drafts = [Draft(span, span.draft_slots) if span.draft_slots else None for span in spans]
         self.drafter.before_step(spans)
         if growing := [draft for draft in drafts if draft]:
-            other_rows = sum(len(span.tokens) for span in spans if not span.room)
+            other_rows = sum(len(span.tokens) for span in spans if not span.draft_slots)
             self.sizer.draft(self.drafter, growing, other_rows)
             if self.runner.masker:
                 verify.add_masks(growing, self.runner.masker)
@@ -80,24 +80,24 @@ class Verifying:
     def result(self) -> StepResult:
         """In terms of the spans as planned."""
         ran, result, kept = self._outputs.result(), StepResult([]), []
-        for index, (first_span, draws, draft, chains) in enumerate(self._placed):
-            for draw in draws:
-                if draw in ran.draw_scores:
-                    result.draw_scores[len(result.tokens)] = ran.draw_scores[draw]
-                result.tokens.append(ran.tokens[draw])
+        for index, (first_span, samples, draft, chains) in enumerate(self._placed):
+            for sample in samples:
+                if sample in ran.sample_scores:
+                    result.sample_scores[len(result.tokens)] = ran.sample_scores[sample]
+                result.tokens.append(ran.tokens[sample])
             if first_span in ran.span_scores:
                 result.span_scores[index] = ran.span_scores[first_span]
-            if draft is None or not draft.guesses:
+            if draft is None or not draft.draft_tokens:
                 continue
             reached = verify.walk(draft, ran)
-            for guess in reached:
-                self._speculator.sizer.learn(draft, guess, verify.drawn_after(guess, ran))
+            for draft_token in reached:
+                self._speculator.sizer.learn(draft, draft_token, verify.sampled_after(draft_token, ran))
             if chains:
-                result.accepted[index] = [verify.accepted(guess, ran) for guess in reached[1:]]
+                result.accepted[index] = [verify.accepted(draft_token, ran) for draft_token in reached[1:]]
             if chains and (state := draft.span.state):
                 through = next(at for at, chain in enumerate(chains, first_span) if reached[-1] in chain)
                 first_row = self._outputs.trace.layout.first_rows[through]
-                kept.append(Carry(first_row, len(reached), draft.span.start, state.slot, state.slot))
+                kept.append(StateUpdate(first_row, len(reached), draft.span.start, state.slot, state.slot))
         if kept and (carried := self._speculator.runner.model.state):
             carried.keep(kept)
         return result

@@ -11,87 +11,108 @@ from dataclasses import replace
 
 import numpy as np
 
-from trunkline.plan import Accepted, Draw, Masker, MaskQuery, Span, StateUse, StepResult
-from trunkline.speculation.interface import Draft, Guess
+from trunkline.plan import Accepted, Masker, MaskQuery, SampleRequest, Span, StateUse, StepResult
+from trunkline.speculation.interface import Draft, DraftToken
 
 
 def add_masks(drafts: Sequence[Draft], masker: Masker) -> None:
     """A guess goes unverified if its grammar forbids it, or has no mask for what follows it in time."""
-    guided = [draft for draft in drafts if draft.span.draws[0].mask is not None]
-    guesses = [(draft, guess) for draft in guided for guess in draft.guesses if guess.slot is not None]
-    if not guesses:
+    guided = [draft for draft in drafts if draft.span.samples[0].mask is not None]
+    draft_tokens = [
+        (draft, draft_token)
+        for draft in guided
+        for draft_token in draft.draft_tokens
+        if draft_token.slot is not None
+    ]
+    if not draft_tokens:
         return
-    for (_, guess), mask in zip(guesses, masker.masks([_query(*pair) for pair in guesses]), strict=True):
-        assert guess.parent is not None
-        follows = not guess.parent.depth or guess.parent.slot is not None
+    for (_, draft_token), mask in zip(
+        draft_tokens, masker.masks([_query(*pair) for pair in draft_tokens]), strict=True
+    ):
+        assert draft_token.parent is not None
+        follows = not draft_token.parent.depth or draft_token.parent.slot is not None
         if not mask.cancel() and mask.done() and not mask.exception() and follows:
-            guess.mask = mask.result()
+            draft_token.mask = mask.result()
         else:
-            guess.slot = None
+            draft_token.slot = None
 
 
-def chains(draft: Draft) -> list[list[Guess]]:
+def chains(draft: Draft) -> list[list[DraftToken]]:
     """For each leaf among the guesses to verify, the way down to it from the root."""
-    leaves = [guess for guess in draft.guesses if guess.slot is not None and not any(_verified(guess))]
+    leaves = [
+        draft_token
+        for draft_token in draft.draft_tokens
+        if draft_token.slot is not None and not any(_verified(draft_token))
+    ]
     return [[draft.root, *leaf.lineage()] for leaf in leaves]
 
 
-def chain_span(draft: Draft, chain: list[Guess], first_draw: int) -> Span:
+def chain_span(draft: Draft, chain: list[DraftToken], first_sample: int) -> Span:
     """Runs the part of `chain` that no earlier span of the draft has, and numbers its draws."""
-    span, new = draft.span, [guess for guess in chain if guess.draw is None]
-    for index, guess in enumerate(new, first_draw):
-        guess.draw = index
+    span, new = draft.span, [draft_token for draft_token in chain if draft_token.sample is None]
+    for index, draft_token in enumerate(new, first_sample):
+        draft_token.sample = index
     is_first = new[0] is draft.root
     # Carried state exists only at the root, so each chain has to replay the way from there.
     rows = chain if span.state else new
     state = span.state and replace(span.state if is_first else StateUse(span.state.slot), tentative=True)
     return Span(
-        slots=np.concatenate([span.slots, np.array([guess.slot for guess in chain[1:]], np.int32)]),
+        slots=np.concatenate(
+            [span.slots, np.array([draft_token.slot for draft_token in chain[1:]], np.int32)]
+        ),
         start=span.start + rows[0].depth,
-        tokens=array("i", [guess.token for guess in rows]),
+        tokens=array("i", [draft_token.token for draft_token in rows]),
         write_from=span.write_from if is_first else span.start + new[0].depth,
-        draws=[_draw_after(draft, chain, guess.depth) for guess in new],
+        samples=[_sample_after(draft, chain, draft_token.depth) for draft_token in new],
         state=state,
         long_rope=span.long_rope,
     )
 
 
-def walk(draft: Draft, result: StepResult) -> list[Guess]:
+def walk(draft: Draft, result: StepResult) -> list[DraftToken]:
     """The root, and the guesses that were drawn in turn."""
-    reached, stop_tokens = [draft.root], draft.span.draws[0].sampling.stop_tokens
-    while (token := drawn_after(reached[-1], result)) not in stop_tokens:
-        right = next((guess for guess in _verified(reached[-1]) if guess.token == token), None)
-        if right is None or right.draw is None:
+    reached, stop_tokens = [draft.root], draft.span.samples[0].sampling.stop_tokens
+    while (token := sampled_after(reached[-1], result)) not in stop_tokens:
+        right = next(
+            (draft_token for draft_token in _verified(reached[-1]) if draft_token.token == token), None
+        )
+        if right is None or right.sample is None:
             break
         reached.append(right)
     return reached
 
 
-def drawn_after(guess: Guess, result: StepResult) -> int:
-    assert guess.draw is not None
-    return result.tokens[guess.draw]
+def sampled_after(draft_token: DraftToken, result: StepResult) -> int:
+    assert draft_token.sample is not None
+    return result.tokens[draft_token.sample]
 
 
-def accepted(guess: Guess, result: StepResult) -> Accepted:
-    assert guess.slot is not None
-    assert guess.draw is not None
-    return Accepted(guess.slot, result.tokens[guess.draw], result.draw_scores.get(guess.draw))
+def accepted(draft_token: DraftToken, result: StepResult) -> Accepted:
+    assert draft_token.slot is not None
+    assert draft_token.sample is not None
+    return Accepted(
+        draft_token.slot, result.tokens[draft_token.sample], result.sample_scores.get(draft_token.sample)
+    )
 
 
-def _verified(parent: Guess) -> Iterator[Guess]:
-    return (guess for guess in parent.children if guess.slot is not None)
+def _verified(parent: DraftToken) -> Iterator[DraftToken]:
+    return (draft_token for draft_token in parent.children if draft_token.slot is not None)
 
 
-def _query(draft: Draft, guess: Guess) -> MaskQuery:
-    (own,), context = draft.span.draws, draft.span.context
+def _query(draft: Draft, draft_token: DraftToken) -> MaskQuery:
+    (own,), context = draft.span.samples, draft.span.context
     assert context is not None
-    drafted = array("i", [ancestor.token for ancestor in guess.lineage()])
+    drafted = array("i", [ancestor.token for ancestor in draft_token.lineage()])
     return MaskQuery(*own.owner, own.sampling, context[own.prompt_length : draft.span.end] + drafted)
 
 
-def _draw_after(draft: Draft, chain: list[Guess], depth: int) -> Draw:
-    (own,) = draft.span.draws
-    history = own.history and own.history + array("i", [guess.token for guess in chain[1 : depth + 1]])
-    uniform = draft.room.uniforms[depth - 1] if depth else own.uniform
+def _sample_after(draft: Draft, chain: list[DraftToken], depth: int) -> SampleRequest:
+    (own,) = draft.span.samples
+    history = own.history and own.history + array(
+        "i", [draft_token.token for draft_token in chain[1 : depth + 1]]
+    )
+    uniform = draft.draft_slots.uniforms[depth - 1] if depth else own.uniform
     mask = chain[depth].mask if depth else own.mask
-    return Draw(own.sampling, uniform, history, own.prompt_length, own.owner, len(chain) - 1 - depth, mask)
+    return SampleRequest(
+        own.sampling, uniform, history, own.prompt_length, own.owner, len(chain) - 1 - depth, mask
+    )

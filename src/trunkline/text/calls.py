@@ -5,7 +5,7 @@ import json
 from typing import Any, NamedTuple
 
 
-class Call(NamedTuple):
+class ToolCall(NamedTuple):
     id: str
     name: str
     arguments: str  # a JSON object, but a client's history may hold any text

@@ -28,7 +28,7 @@ class Thinking(NamedTuple):
     budget_tokens: int | None = None
 
 
-class Contents(NamedTuple):
+class ChatContents(NamedTuple):
     strings: list[str]  # keys included
     size: int  # their characters, and a few for each value of any kind
 
@@ -43,10 +43,10 @@ class Chat:
     thinking: Thinking = field(default_factory=Thinking)
 
     @property
-    def contents(self) -> Contents:
+    def contents(self) -> ChatContents:
         """All that the caller gave."""
         # Not a `cached_property`: before Python 3.12, one lock would make all chats wait for a huge one.
-        known: Contents | None = vars(self).get("_contents")
+        known: ChatContents | None = vars(self).get("_contents")
         if known is None:
             known = vars(self)["_contents"] = _contents_of([self.tools, self.messages, self.variables])
         return known
@@ -56,13 +56,13 @@ class Chat:
         return replace(self, tools=tools, messages=messages, variables=variables)
 
 
-def _contents_of(items: Sequence[Any]) -> Contents:
+def _contents_of(items: Sequence[Any]) -> ChatContents:
     strings: list[str] = []
     try:
         values = _gather(items, strings)
     except RecursionError:
         raise RequestError("tools or chat_template_kwargs is nested too deeply", "messages") from None
-    return Contents(strings, sum(map(len, strings)) + _SIZE_OF_VALUE * values)
+    return ChatContents(strings, sum(map(len, strings)) + _SIZE_OF_VALUE * values)
 
 
 def _gather(items: Sequence[Any], strings: list[str]) -> int:

@@ -8,13 +8,13 @@ from typing import Any
 
 from trunkline.errors import RequestError
 from trunkline.text import probes
-from trunkline.text.calls import Call
+from trunkline.text.boundaries import common_characters
+from trunkline.text.calls import ToolCall
 from trunkline.text.chat import Chat, Message, Tool
 from trunkline.text.efforts import Efforts
 from trunkline.text.formats.description import ReasoningFormat, literal_start
 from trunkline.text.formats.recognition import PROBE_CALLS, PROBE_REASONING, recognize_reasoning, tag_pairs
-from trunkline.text.history import RESULT_MARKERS, History
-from trunkline.text.layout import common_characters
+from trunkline.text.history import RESULT_MARKERS, HistoryTranslator
 from trunkline.text.markup import Markup
 from trunkline.text.probes import ANSWER, LATER, SYSTEM, USER, Abilities
 from trunkline.text.renderer import Renderer, TemplateRefusalError
@@ -66,7 +66,7 @@ class Dialect:
     def closings(self) -> dict[str, str]:
         """The markup that follows a message of each role, and the last marker of "calls"."""
         asking: Message = {"role": "user", "content": "?"}
-        calling: Message = {"role": "assistant", "content": "", "tool_calls": [Call("1", "f", "{}")]}
+        calling: Message = {"role": "assistant", "content": "", "tool_calls": [ToolCall("1", "f", "{}")]}
         leads = {"system": [], "user": [], "assistant": [asking], "tool": [asking, calling]}
         closings = dict.fromkeys(leads, "")
         for role, lead in leads.items():
@@ -85,7 +85,7 @@ class Dialect:
         return closings
 
     def _render(self, chat: Chat, can: Abilities) -> str:
-        history = History(chat, can, next(iter(self.reasoning_formats), None), self._markup)
+        history = HistoryTranslator(chat, can, next(iter(self.reasoning_formats), None), self._markup)
         chat = replace(chat, messages=history.translate(), tools=chat.tools if can.lists_tools else ())
         text = history.restore_arguments(self._renderer.render(chat))
         if self._may_not_reopen and chat.add_generation_prompt and chat.messages[-1]["role"] == "tool":

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from itertools import count, takewhile
 from typing import Any
 
-from trunkline.text.calls import Call, dump, read_arguments
+from trunkline.text.calls import ToolCall, dump, read_arguments
 from trunkline.text.chat import Chat, Message
 from trunkline.text.formats.description import ReasoningFormat
 from trunkline.text.formats.table import HERMES
@@ -24,14 +24,14 @@ _TOOLS_GUIDE = """You can call these tools:
 
 To call one, write the following, and its result will come back{where}. Otherwise answer in plain text.
 {example}"""
-_EXAMPLE = Call("123456789", "the tool's name", '{"a parameter": "its value"}')
+_EXAMPLE = ToolCall("123456789", "the tool's name", '{"a parameter": "its value"}')
 _STRAY_RESULT = "A tool's result:\n"
 # Templates write arguments with `tojson`. They get a stand-in, which the client's own text then replaces.
 _STAND_IN = secrets.token_hex(8)
 _WRITTEN_STAND_IN = re.compile(rf'\{{\s*"{_STAND_IN}":\s*(\d+)\s*\}}')
 
 
-class History:
+class HistoryTranslator:
     """One chat's translation."""
 
     def __init__(self, chat: Chat, can: Abilities, reasoning: ReasoningFormat | None, markup: Markup) -> None:
@@ -147,7 +147,7 @@ class History:
         others = ({"role": "assistant", "content": "", "tool_calls": [call]} for call in written[1:])
         return [{**rest, "tool_calls": written[:1]}, *others]
 
-    def _for_template(self, call: Call) -> dict[str, Any]:
+    def _for_template(self, call: ToolCall) -> dict[str, Any]:
         arguments: Any = {_STAND_IN: len(self._arguments)}
         if self._can.takes_arguments_as_text:
             arguments = call.arguments
@@ -157,7 +157,7 @@ class History:
             arguments = read_arguments(call.arguments)
         return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
-    def _new_id(self, call: Call) -> str:
+    def _new_id(self, call: ToolCall) -> str:
         if self._can.calls.ids == "name and index":
             return f"functions.{call.name}:{next(self._call_numbers)}"
         if self._can.calls.ids == "nine characters" and not re.fullmatch(r"[A-Za-z0-9]{9}", call.id):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
-from trunkline.text.calls import Call, read_arguments
+from trunkline.text.calls import ToolCall, read_arguments
 from trunkline.text.chat import Message, Tool
 from trunkline.text.formats.description import CallFormat
 from trunkline.text.formats.recognition import PROBE_CALLS, PROBE_REASONING, hinted_calls, recognize_calls
@@ -61,7 +61,7 @@ class Abilities:
         )
 
 
-def tool_loop(calls: Sequence[Call], *, as_text: bool = False, **fields: Any) -> list[Message]:
+def tool_loop(calls: Sequence[ToolCall], *, as_text: bool = False, **fields: Any) -> list[Message]:
     """An assistant's message with calls, and their results, as a template takes them."""
     given = [
         {

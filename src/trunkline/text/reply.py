@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from trunkline.text.calls import Call
+from trunkline.text.calls import ToolCall
 from trunkline.text.formats.description import CallFormat, ReasoningFormat
 from trunkline.text.schema import Schema
 
@@ -14,7 +14,7 @@ Kind: TypeAlias = Literal["reasoning", "text", "call"]
 Start: TypeAlias = Literal["open", "reasoning", "closed", "answer"]
 
 
-class Part(NamedTuple):
+class ReplyPart(NamedTuple):
     """A stretch of a reply. A call is always one part, and its text is a JSON object."""
 
     kind: Kind
@@ -39,22 +39,22 @@ class Syntax:
     drops_first_space: bool = False  # that a SentencePiece vocabulary puts before any text
 
 
-def merge(parts: list[Part]) -> list[Part]:
+def merge(parts: list[ReplyPart]) -> list[ReplyPart]:
     if len(parts) < 2:  # as for most streamed chunks
         return parts
     runs = groupby(parts, lambda part: (part.kind, part.name, part.id))
-    return [Part(kind, "".join(part.text for part in run), name, id) for (kind, name, id), run in runs]
+    return [ReplyPart(kind, "".join(part.text for part in run), name, id) for (kind, name, id), run in runs]
 
 
-def text_of(parts: Iterable[Part], kind: Kind) -> str:
+def text_of(parts: Iterable[ReplyPart], kind: Kind) -> str:
     return "".join(part.text for part in parts if part.kind == kind)
 
 
-def as_message(parts: list[Part]) -> dict[str, Any]:
+def as_message(parts: list[ReplyPart]) -> dict[str, Any]:
     """The reply as the next turn will hold it."""
     optional = {
         "reasoning_content": text_of(parts, "reasoning"),
-        "tool_calls": [Call(part.id, part.name, part.text) for part in parts if part.kind == "call"],
+        "tool_calls": [ToolCall(part.id, part.name, part.text) for part in parts if part.kind == "call"],
     }
     present = {key: value for key, value in optional.items() if value}
     return {"role": "assistant", "content": text_of(parts, "text"), **present}

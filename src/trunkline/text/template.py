@@ -9,16 +9,16 @@ from pathlib import Path
 from jinja2 import TemplateError
 
 from trunkline.errors import RequestError, StartupError
+from trunkline.sources.templates import read_override, read_templates
+from trunkline.text.boundaries import MessageBoundaries
 from trunkline.text.chat import Chat, Message, Place
 from trunkline.text.dialect import Dialect
 from trunkline.text.formats.description import ReasoningFormat
 from trunkline.text.formats.table import CALL_FORMATS
 from trunkline.text.history import RESULT_MARKERS
-from trunkline.text.layout import Layout
 from trunkline.text.markup import Markup
 from trunkline.text.renderer import Renderer
 from trunkline.text.reply import Start
-from trunkline.text.template_files import read_override, read_templates
 from trunkline.text.tokenizer import read_tokenizer_config
 
 # That we may write on a template's behalf.
@@ -109,9 +109,9 @@ class ChatTemplate:
         """
         unmark, closings = self.markup.unmark, self._dialect_for(chat).closings
         try:
-            return Layout(unmark(text), inner, lambda tagged: unmark(self.render(tagged)), closings).find(
-                chat
-            )
+            return MessageBoundaries(
+                unmark(text), inner, lambda tagged: unmark(self.render(tagged)), closings
+            ).find(chat)
         except RequestError:
             return {}
 

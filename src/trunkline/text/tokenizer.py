@@ -17,8 +17,8 @@ from typing import Any
 import tokenizers
 
 from trunkline.errors import RequestError, StartupError
-from trunkline.hub import read_json
 from trunkline.records import Namespace, Tokens
+from trunkline.sources.hub import read_json
 from trunkline.text.encoders import MarkedEncoder, RawEncoder
 from trunkline.text.markup import Markup
 from trunkline.text.stretches import Stretches

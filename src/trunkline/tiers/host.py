@@ -39,16 +39,16 @@ class HostTier:
         split = len(device_slots)
         state = self.empty(split + len(host_slots))
         for pool, host_pool, rows in zip(self._pools, self._host_pools, state, strict=True):
-            self._kernels.gather_rows(pool, torch.from_numpy(device_slots), rows[:split])
+            self._kernels.gather_slots(pool, torch.from_numpy(device_slots), rows[:split])
             torch.index_select(host_pool, 0, torch.from_numpy(host_slots), out=rows[split:])
         return state
 
     def write(self, device_slots: Slots, state: list[Tensor]) -> None:
         for pool, rows in zip(self._pools, state, strict=True):
-            self._kernels.scatter_rows(pool, torch.from_numpy(device_slots), rows)
+            self._kernels.scatter_slots(pool, torch.from_numpy(device_slots), rows)
 
     def _copy(self, copy: HostCopy) -> None:
-        move = self._kernels.gather_rows if copy.to_host else self._kernels.scatter_rows
+        move = self._kernels.gather_slots if copy.to_host else self._kernels.scatter_slots
         device_slots = torch.from_numpy(copy.device_slots)
         for offset, host_slot, count in runs(copy.host_slots):
             for pool, host_pool in zip(self._pools, self._host_pools, strict=True):

@@ -11,7 +11,7 @@ from trunkline.tier_jobs import Divergence, HostCopy, Notice, PinOffer, Save, St
 HURRY_SECONDS = 0.25
 
 
-class Rows(Protocol):
+class KvAccess(Protocol):
     """Blocking access to tokens' state, from any thread.
 
     State is one CPU tensor for each pool, [tokens, planes, dim]. Nobody else writes to the slots in the

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trunkline.models.config import ModelConfig
+from trunkline.sources.config import ModelConfig
 from trunkline.training.basis import NORM_EPS
 from trunkline.training.folder import FORMAT
 from trunkline.training.head import ROPE_THETA
@@ -14,7 +14,7 @@ from trunkline.training.learner import Learner
 _NORMS = ("midlayer.input_layernorm", "midlayer.hidden_norm", "midlayer.post_attention_layernorm", "norm")
 
 
-def head_config(learner: Learner, model: ModelConfig, taps: tuple[int, ...]) -> dict[str, Any]:
+def head_config(learner: Learner, model: ModelConfig, aux_layers: tuple[int, ...]) -> dict[str, Any]:
     hidden, inner, heads = learner.shape
     return {
         "architectures": ["LlamaForCausalLMEagle3"],
@@ -35,7 +35,7 @@ def head_config(learner: Learner, model: ModelConfig, taps: tuple[int, ...]) -> 
         "tie_word_embeddings": False,
         "torch_dtype": "bfloat16",
         # This layout names the layers whose outputs are read.
-        "eagle_config": {"eagle_aux_hidden_state_layer_ids": [tap - 1 for tap in taps]},
+        "eagle_config": {"eagle_aux_hidden_state_layer_ids": [aux_layer - 1 for aux_layer in aux_layers]},
     }
 
 

@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from trunkline.errors import StartupError
-from trunkline.hub import read_json
+from trunkline.sources.hub import read_json
 from trunkline.training.teacher import Sample
 
 FORMAT = 1
@@ -43,7 +43,7 @@ class Ledger:
     trained_tokens: int = 0
 
 
-class Folder:
+class TrainingFolder:
     def __init__(self, path: Path, ledger: Ledger) -> None:
         self.path = path
         self.ledger = ledger
@@ -106,7 +106,7 @@ class Folder:
 
 
 @contextmanager
-def open_folder(path: Path, model: str, prompts: str) -> Iterator[Folder]:
+def open_folder(path: Path, model: str, prompts: str) -> Iterator[TrainingFolder]:
     """Takes an empty folder, or one of ours for the same model and prompts, and locks it."""
     try:
         path.mkdir(parents=True, exist_ok=True)
@@ -123,13 +123,13 @@ def open_folder(path: Path, model: str, prompts: str) -> Iterator[Folder]:
         os.close(lock)
 
 
-def _claim(path: Path, new: Ledger) -> Folder:
+def _claim(path: Path, new: Ledger) -> TrainingFolder:
     stored = path / "training" / "ledger.json"
     if not stored.is_file():
         if any(path.iterdir()):
             raise StartupError(f"{path} is not empty, and holds no run to continue: {_ELSEWHERE}")
         stored.parent.mkdir()
-        folder = Folder(path, new)
+        folder = TrainingFolder(path, new)
         folder.save_ledger()
         return folder
     content = read_json(stored)
@@ -142,7 +142,7 @@ def _claim(path: Path, new: Ledger) -> Folder:
         raise StartupError(f"{path} holds a head for another model: {_ELSEWHERE}")
     if ledger.prompts != new.prompts:
         raise StartupError(f"{path} was started with other --prompts: give the same, or another --out")
-    return Folder(path, ledger)
+    return TrainingFolder(path, ledger)
 
 
 def _bytes(paths: list[Path]) -> int:

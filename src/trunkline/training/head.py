@@ -8,23 +8,23 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention, silu
 
-from trunkline.kernels.interface import Heads
-from trunkline.models.rope import Rope
+from trunkline.models.layers.rope import Rope
+from trunkline.sources.config import Heads
 from trunkline.training.basis import normalize
-from trunkline.training.products import Linear, Products
+from trunkline.training.products import DifferentiableLinear, Products
 from trunkline.training.teacher import Sample
 
 # Most frequencies then barely turn, which leaves them free to match tokens at any distance.
 ROPE_THETA = 1e8
 
 
-class Shape(NamedTuple):
+class HeadShape(NamedTuple):
     hidden: int
     inner: int
     heads: Heads
 
 
-class Rows(NamedTuple):
+class TrainingRows(NamedTuple):
     """Samples end to end, with a row for every token but each one's first and last."""
 
     tokens: Tensor
@@ -36,7 +36,7 @@ class Rows(NamedTuple):
     hidden: Tensor  # the model's final state, for each of those
 
     @classmethod
-    def of(cls, samples: Sequence[Sample], device: torch.device) -> "Rows":
+    def of(cls, samples: Sequence[Sample], device: torch.device) -> "TrainingRows":
         lengths = [len(sample.tokens) - 2 for sample in samples]
         ends = zip(accumulate(lengths), samples, strict=True)
         return cls(
@@ -50,29 +50,30 @@ class Rows(NamedTuple):
         )
 
 
-class Head:
+class TrainableHead:
     """Holds `weights` as they are now. Make another after changing them."""
 
     def __init__(
         self,
         weights: dict[str, Tensor],
-        shape: Shape,
+        shape: HeadShape,
         products: Products,
-        whiten: Sequence[Linear],
+        whiten: Sequence[DifferentiableLinear],
         embed: Callable[[Tensor], Tensor],
     ) -> None:
         self._heads = shape.heads
         self._rope = Rope({"rope_theta": ROPE_THETA}, shape.heads.dim, weights["fc"].device)
         features, self._whiten_embeddings = whiten
         self._embed = embed
-        self._fc = Linear(products, features(weights["fc"]))
-        self._query = Linear(products, weights["query"])
-        self._key_value = Linear(products, torch.cat([weights["key"], weights["value"]]))
+        self._fc = DifferentiableLinear(products, features(weights["fc"]))
+        self._query = DifferentiableLinear(products, weights["query"])
+        self._key_value = DifferentiableLinear(products, torch.cat([weights["key"], weights["value"]]))
         self._attended, self._gate, self._up, self._down, self._output = (
-            Linear(products, weights[name]) for name in ("attended", "gate", "up", "down", "output")
+            DifferentiableLinear(products, weights[name])
+            for name in ("attended", "gate", "up", "down", "output")
         )
 
-    def draft(self, rows: Rows, steps: int, choose: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    def draft(self, rows: TrainingRows, steps: int, choose: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         """How many tokens are right in the draft that starts at each of `rows.drafting`.
 
         `choose` is given the output states of one step and their indices in `rows.drafting`, and returns
@@ -118,7 +119,7 @@ class Head:
         return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=2)
 
     def _attend(
-        self, queries: Tensor, known: Tensor, drafted: list[Tensor], starts: Tensor, rows: Rows
+        self, queries: Tensor, known: Tensor, drafted: list[Tensor], starts: Tensor, rows: TrainingRows
     ) -> Tensor:
         """Each query sees the known rows up to its draft's start, and its own draft's rows."""
         ends = torch.tensor([0, *accumulate(rows.lengths)], device=starts.device)

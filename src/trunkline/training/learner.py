@@ -8,9 +8,9 @@ from torch import Tensor
 
 from trunkline.errors import EngineError
 from trunkline.training.basis import Basis, choose_vocabulary, fit_basis
-from trunkline.training.head import Head, Rows
+from trunkline.training.head import TrainableHead, TrainingRows
 from trunkline.training.muon import descend
-from trunkline.training.products import Linear, Products
+from trunkline.training.products import DifferentiableLinear, Products
 from trunkline.training.start import plant_copying, random_weights, shape_for
 from trunkline.training.teacher import Sample, Teacher
 
@@ -50,9 +50,12 @@ class Learner:
         for weight in self.weights.values():
             weight.requires_grad_()
         self.vocabulary = vocabulary.tokens
-        self.logits = Linear(products, vocabulary.rows @ self.basis.logits.T)
-        self._ideal_output = Linear(products, self.basis.logits.inverse().T / _TEMPERATURE)
-        self._whiteners = Linear(products, self.basis.features.T), Linear(products, self.basis.embeddings)
+        self.logits = DifferentiableLinear(products, vocabulary.rows @ self.basis.logits.T)
+        self._ideal_output = DifferentiableLinear(products, self.basis.logits.inverse().T / _TEMPERATURE)
+        self._whiteners = (
+            DifferentiableLinear(products, self.basis.features.T),
+            DifferentiableLinear(products, self.basis.embeddings),
+        )
         self._updates = int(saved.get("updates", 0))
 
     def state(self) -> dict[str, Tensor]:
@@ -62,7 +65,7 @@ class Learner:
 
     def learn(self, batch: Sequence[Sample], share_left: float) -> tuple[int, float]:
         """One update. Returns the tokens drafted from, and the share whose first step was right."""
-        rows = Rows.of(batch, self._teacher.device)
+        rows = TrainingRows.of(batch, self._teacher.device)
         lesson = _Lesson(self._ideal_output(rows.hidden), self.logits, self.vocabulary)
         right = self._head().draft(rows, STEPS, lesson.grade)
         loss = sum(part * _STEP_WEIGHT**step for step, part in enumerate(lesson.losses)) / self.batch_tokens
@@ -85,10 +88,13 @@ class Learner:
             return self.vocabulary[self.logits(outputs).argmax(dim=1)]
 
         head = self._head()
-        return [head.draft(Rows.of([each], self._teacher.device), STEPS, choose).tolist() for each in samples]
+        return [
+            head.draft(TrainingRows.of([each], self._teacher.device), STEPS, choose).tolist()
+            for each in samples
+        ]
 
-    def _head(self) -> Head:
-        return Head(self.weights, self.shape, self._products, self._whiteners, self._teacher.embed)
+    def _head(self) -> TrainableHead:
+        return TrainableHead(self.weights, self.shape, self._products, self._whiteners, self._teacher.embed)
 
 
 class _Lesson:
@@ -97,14 +103,14 @@ class _Lesson:
     Only the tokens that the model finds likeliest in this batch are scored. The distance keeps the rest low.
     """
 
-    def __init__(self, ideal: Tensor, logits: Linear, vocabulary: Tensor) -> None:
+    def __init__(self, ideal: Tensor, logits: DifferentiableLinear, vocabulary: Tensor) -> None:
         chances = [logits(part).softmax(dim=1) for part in torch.split(ideal, _ROWS_AT_ONCE)]
         totals = torch.stack([part.sum(dim=0) for part in chances]).sum(dim=0)
         scored = totals.topk(max(len(totals) // _SCORED_SHARE, min(len(totals), 1024))).indices.sort().values
         self._chances = torch.cat([part.index_select(1, scored) for part in chances])
         self._chances /= self._chances.sum(dim=1, keepdim=True) + 1e-20
         self._ideal = ideal
-        self._logits = Linear(logits.products, logits.weight[scored])
+        self._logits = DifferentiableLinear(logits.products, logits.weight[scored])
         self._tokens = vocabulary[scored]
         self.losses: list[Tensor] = []  # for each step, something with the loss's gradient
 

@@ -23,7 +23,7 @@ class Products:
         return self.by_packed(x, self.pack(weight))
 
 
-class Linear:
+class DifferentiableLinear:
     """A differentiable x @ weight.T, for as long as `weight` keeps its values."""
 
     def __init__(self, products: Products, weight: Tensor) -> None:
@@ -39,7 +39,7 @@ class Linear:
 
 class _Product(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, linear: Linear) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, linear: DifferentiableLinear) -> Tensor:
         ctx.save_for_backward(x)
         ctx.linear = linear
         return linear.products.by_packed(x, linear.packed)

@@ -11,8 +11,8 @@ from random import Random
 from typing import Any, NamedTuple, TypeAlias
 
 from trunkline.errors import RequestError, StartupError
-from trunkline.hub import read_text
 from trunkline.records import Tokens
+from trunkline.sources.hub import read_text
 from trunkline.text.chat import Chat
 from trunkline.text.template import load_template
 from trunkline.text.tokenizer import load_tokenizer

@@ -12,15 +12,15 @@ from threading import Event
 import torch
 import xxhash
 
-from trunkline.engine.sources import fetch_models
+from trunkline.engine.fetching import fetch_models
 from trunkline.errors import StartupError
-from trunkline.hub import locate_model
 from trunkline.runner.machine import available_cores
 from trunkline.settings import Settings
+from trunkline.sources.fingerprint import fingerprint
+from trunkline.sources.hub import locate_model
 from trunkline.text.tokenizer import load_tokenizer
-from trunkline.tiers.fingerprint import fingerprint
 from trunkline.training.export import head_config, head_tensors
-from trunkline.training.folder import Folder, Ledger, open_folder
+from trunkline.training.folder import Ledger, TrainingFolder, open_folder
 from trunkline.training.learner import STEPS, Learner, batches
 from trunkline.training.prompts import Asker, Prompt, read_prompts, split
 from trunkline.training.report import HeldOut, summarize
@@ -36,7 +36,7 @@ _TOO_SHORT = "the time ran out before anything could be learned: raise --minutes
 
 
 @dataclass(frozen=True)
-class Job:
+class TrainingJob:
     settings: Settings
     out: Path
     seconds: float
@@ -48,7 +48,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TrainingOutcome:
     """Counts are of all runs in the folder."""
 
     minutes: float
@@ -58,7 +58,7 @@ class Outcome:
     held_out: HeldOut
 
 
-def train(job: Job) -> Outcome | None:
+def train(job: TrainingJob) -> TrainingOutcome | None:
     """None if it was paused."""
     prompts = read_prompts(job.prompts) if job.prompts else None
     model = locate_model(job.settings.model, weights=False)
@@ -66,11 +66,13 @@ def train(job: Job) -> Outcome | None:
     fetch_models(job.settings, model)
     identity = fingerprint(model, {}).hex(), xxhash.xxh3_128_hexdigest(json.dumps(prompts).encode())
     with open_folder(job.out, *identity) as folder:
-        return _Run(job, folder, model, prompts).finish()
+        return _TrainingRun(job, folder, model, prompts).finish()
 
 
-class _Run:
-    def __init__(self, job: Job, folder: Folder, model: Path, prompts: list[Prompt] | None) -> None:
+class _TrainingRun:
+    def __init__(
+        self, job: TrainingJob, folder: TrainingFolder, model: Path, prompts: list[Prompt] | None
+    ) -> None:
         self._job = job
         self._folder = folder
         self._prompts = prompts
@@ -89,7 +91,7 @@ class _Run:
         self._closing_seconds = 0.0
         self._lap_start = 0.0
 
-    def finish(self) -> Outcome | None:
+    def finish(self) -> TrainingOutcome | None:
         if not self._held_out or (self._is_new and not self._ledger.held_out_is_whole):
             self._generate_held_out()
         # One round, unless there is time for more samples than there is room.
@@ -200,19 +202,19 @@ class _Run:
         self._save_state(learner)
         return learner
 
-    def _close(self, learner: Learner) -> Outcome:
+    def _close(self, learner: Learner) -> TrainingOutcome:
         ledger, config = self._ledger, self._teacher.model.config
         if not ledger.trained_tokens:
             raise StartupError(_TOO_SHORT)
         self._show("Measuring on held-out prompts")
-        shape = head_config(learner, config, self._teacher.taps)
+        shape = head_config(learner, config, self._teacher.aux_layers)
         self._folder.save_head(shape, head_tensors(learner, config))
         report = summarize(learner.right_tokens(self._held_out), STEPS)
         ledger.finished = True
         self._save_ledger()
         minutes = (ledger.earlier_seconds + ledger.seconds) / 60
         vocab_size = len(learner.vocabulary)
-        return Outcome(minutes, ledger.generated_tokens, ledger.trained_tokens, vocab_size, report)
+        return TrainingOutcome(minutes, ledger.generated_tokens, ledger.trained_tokens, vocab_size, report)
 
     def _lap(self) -> float:
         start, self._lap_start = self._lap_start, self._spent

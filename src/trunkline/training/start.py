@@ -6,10 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from trunkline.kernels.interface import Heads
-from trunkline.models.config import ModelConfig
+from trunkline.sources.config import Heads, ModelConfig
 from trunkline.training.basis import Basis, Vocabulary, normalize
-from trunkline.training.head import Shape
+from trunkline.training.head import HeadShape
 from trunkline.training.teacher import Sample, Teacher
 
 _FITTED_SAMPLES = 96
@@ -17,16 +16,16 @@ _STATE_SIZE = 0.5  # the typical element of the state that features become
 _SHARPNESS = 1.3  # of the match between a token and its earlier places
 
 
-def shape_for(model: ModelConfig) -> Shape:
+def shape_for(model: ModelConfig) -> HeadShape:
     """A small model is trained briefly and drafts on a CPU, and both favour a narrow MLP."""
     widening = 1.5 if model.hidden_size <= 1024 else 3
     # A row's token reaches its state only through the values, so every head has its own.
     count = max(3, round(model.hidden_size * 2 / 3 / model.heads.dim))
     inner = 64 * math.ceil(model.hidden_size * widening / 64)
-    return Shape(model.hidden_size, inner, Heads(count, count, model.heads.dim))
+    return HeadShape(model.hidden_size, inner, Heads(count, count, model.heads.dim))
 
 
-def random_weights(shape: Shape, device: torch.device) -> dict[str, Tensor]:
+def random_weights(shape: HeadShape, device: torch.device) -> dict[str, Tensor]:
     hidden, inner, heads = shape
     generator = torch.Generator().manual_seed(0)
 

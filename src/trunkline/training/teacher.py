@@ -70,7 +70,7 @@ class Teacher:
         self.model = runner.model
         self.kernels = runner.kernels
         self.device = self.kernels.device
-        self.taps = runner.taps = feature_layers(self.model.config.layers)
+        self.aux_layers = runner.aux_layers = feature_layers(self.model.config.layers)
         self._engine, self.info = assemble(replace(settings, cache_tokens=_CACHE_TOKENS), folder, runner)
         runner.watcher = self._record
         # Features are kept by slot, as keys and values are, because a cached prefix is not run again.
@@ -148,10 +148,10 @@ class Teacher:
         for span, first in zip(spans, layout.first_rows, strict=True):
             slots[first : first + len(span.tokens)] = span.slots[span.start : span.end]
         self._features[slots] = activations.features.to("cpu", STORED)
-        draws = [(span, draw) for span in spans for draw in span.draws]
-        hidden = activations.hidden[: len(draws)].to("cpu", STORED)
-        for (span, draw), state in zip(draws, hidden, strict=True):
-            request = self._requests.get(draw.owner[0])
+        samples = [(span, sample) for span in spans for sample in span.samples]
+        hidden = activations.hidden[: len(samples)].to("cpu", STORED)
+        for (span, sample), state in zip(samples, hidden, strict=True):
+            request = self._requests.get(sample.owner[0])
             if request and request.turn.recorded:
                 new = slice(request.rows, span.end)
                 request.features[new] = self._features[span.slots[new]]

@@ -9,15 +9,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from trunkline.kernels.cuda import attention, dense, elementwise, matrices, recurrent, sampling, tuning
-from trunkline.kernels.cuda.carries import CarryTables, tabulate
-from trunkline.kernels.cuda.experts import Experts, mix
+from trunkline.kernels.cuda.experts import StackedExperts, mix
 from trunkline.kernels.cuda.planning import ITEM_WORDS, Extent, TileShape, divide
-from trunkline.kernels.cuda.quantization import Matrix, quantize
+from trunkline.kernels.cuda.quantization import CudaMatrix, quantize
+from trunkline.kernels.cuda.state_updates import StateUpdateTables, tabulate
 from trunkline.kernels.cuda.tuning import cdiv, next_power_of_2
-from trunkline.kernels.interface import Carry, DeltaWeights, Filters, HeadNorms, Heads, Read
+from trunkline.kernels.interface import DeltaWeights, Filters, HeadNorms, Read, StateUpdate
+from trunkline.sources.config import Heads
 
 
-class Plan(NamedTuple):
+class CudaAttentionPlan(NamedTuple):
     table: Tensor
     extent: Extent
     rectangles: Sequence[tuple[list[tuple[int, int]], Tensor]] = ()  # as in `dense`, with slots uploaded
@@ -51,21 +52,21 @@ class CudaKernels:
     def empty_pool(self, planes: int, slots: int, dim: int) -> Tensor:
         return torch.empty((planes, slots, dim), dtype=self.dtype, device=self.device)
 
-    def pack(self, weight: Tensor, exact: bool = False) -> Matrix:
+    def pack(self, weight: Tensor, exact: bool = False) -> CudaMatrix:
         return self._pack(weight[None], exact=exact, center=True)
 
-    def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix:
+    def pack_gated(self, gate: Tensor, up: Tensor) -> CudaMatrix:
         return self._pack(torch.cat([gate.to(self.device), up.to(self.device)])[None])
 
-    def pack_experts(self, gate: Tensor, up: Tensor, down: Tensor) -> Experts:
-        return Experts(self._pack(torch.cat([gate, up], dim=1)), self._pack(down))
+    def pack_experts(self, gate: Tensor, up: Tensor, down: Tensor) -> StackedExperts:
+        return StackedExperts(self._pack(torch.cat([gate, up], dim=1)), self._pack(down))
 
-    def _pack(self, weights: Tensor, *, exact: bool = False, center: bool = False) -> Matrix:
+    def _pack(self, weights: Tensor, *, exact: bool = False, center: bool = False) -> CudaMatrix:
         if self._int8 and not exact:
             return quantize(weights.to(self.device), self.dtype, center=center)
-        return Matrix(weights.flatten(0, 1).to(self.device, self.dtype).contiguous())
+        return CudaMatrix(weights.flatten(0, 1).to(self.device, self.dtype).contiguous())
 
-    def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
+    def embed(self, table: CudaMatrix, tokens: Tensor) -> Tensor:
         if table.scales is None:
             return table.values.index_select(0, tokens)
         rows = matrices.widen(table, tokens, self.dtype)
@@ -73,7 +74,7 @@ class CudaKernels:
             rows.addcmul_(mean.times.index_select(0, tokens)[:, None], mean.direction)
         return rows
 
-    def linear(self, x: Tensor, weight: Matrix) -> Tensor:
+    def linear(self, x: Tensor, weight: CudaMatrix) -> Tensor:
         if tile := tuning.matmul_tile(self._card, x, weight.values):
             out = matrices.stream(x, weight, tile, None, self._chained)
         else:
@@ -82,7 +83,7 @@ class CudaKernels:
             out.addcmul_((x * mean.direction).sum(dim=1, keepdim=True), mean.times)
         return out
 
-    def gated_linear(self, x: Tensor, weight: Matrix, gelu: bool = False) -> Tensor:
+    def gated_linear(self, x: Tensor, weight: CudaMatrix, gelu: bool = False) -> Tensor:
         gate = "gelu" if gelu else "silu"
         if tile := tuning.matmul_tile(self._card, x, weight.values):
             return matrices.stream(x, weight, tile, gate, self._chained)
@@ -93,7 +94,7 @@ class CudaKernels:
         return out
 
     def mix_experts(
-        self, x: Tensor, router_logits: Tensor, experts: Experts, top_k: int, rescale: bool
+        self, x: Tensor, router_logits: Tensor, experts: StackedExperts, top_k: int, rescale: bool
     ) -> Tensor:
         return mix(x, router_logits, experts, top_k, rescale, self._chained)
 
@@ -131,21 +132,21 @@ class CudaKernels:
     def uses_cudnn(self, heads: Heads) -> bool:
         return self._card.hopper and self.dtype.itemsize == 2 and heads.dim in dense.HEAD_DIMS
 
-    def plan_attention(self, reads: Sequence[Read], rows: int, heads: Heads) -> Plan:
+    def plan_attention(self, reads: Sequence[Read], rows: int, heads: Heads) -> CudaAttentionPlan:
         rectangles, reads = dense.carve(reads) if self.uses_cudnn(heads) else ([], reads)
         work = divide(reads, rows, self.tile_shapes(heads))
         gathered = [rectangle.slots for rectangle in rectangles]
         words = self.stage([*work.table(work.extent), *gathered]).to(self.device, non_blocking=True)
         table, *slots = words.split_with_sizes([len(words) - sum(map(len, gathered)), *map(len, gathered)])
         uploaded = [(blocks, slots[at]) for at, (blocks, _) in enumerate(rectangles)]
-        return Plan(table, work.extent, uploaded, any(read.window for read in reads))
+        return CudaAttentionPlan(table, work.extent, uploaded, any(read.window for read in reads))
 
     def attend(
         self,
         queries: Tensor,
         keys: Tensor,
         values: Tensor,
-        plan: Plan,
+        plan: CudaAttentionPlan,
         scale: float | None = None,
         gate: Tensor | None = None,
     ) -> Tensor:
@@ -196,22 +197,22 @@ class CudaKernels:
     ) -> None:
         _, heads, dim = queries.shape
         dense_keys, dense_values = keys.new_empty(2, len(slots), len(keys), dim)
-        self.gather_rows(keys, slots, dense_keys)
-        self.gather_rows(values, slots, dense_values)
+        self.gather_slots(keys, slots, dense_keys)
+        self.gather_slots(values, slots, dense_values)
         for first_row, rows in blocks:
             extra = dense.attend(queries[first_row : first_row + rows], dense_keys, dense_values, scale)
             attention.fold[(rows,)](
                 *extra, out, out_sums, first_row, rows, heads, dim, next_power_of_2(heads)
             )
 
-    def plan_carries(self, carries: Sequence[Carry]) -> CarryTables[Tensor]:
-        tables = [np.array(table, np.int32) for table in tabulate(carries)]
+    def plan_state_updates(self, updates: Sequence[StateUpdate]) -> StateUpdateTables[Tensor]:
+        tables = [np.array(table, np.int32) for table in tabulate(updates)]
         words = self.stage([table.ravel() for table in tables]).to(self.device, non_blocking=True)
         parts = words.split_with_sizes([table.size for table in tables])
-        return CarryTables(*(part.view(table.shape) for part, table in zip(parts, tables, strict=True)))
+        return StateUpdateTables(*(part.view(table.shape) for part, table in zip(parts, tables, strict=True)))
 
     def convolve(
-        self, x: Tensor, weight: Tensor, tails: Tensor, plan: CarryTables[Tensor], gated: bool
+        self, x: Tensor, weight: Tensor, tails: Tensor, plan: StateUpdateTables[Tensor], gated: bool
     ) -> Tensor:
         return recurrent.convolve(x, weight, tails, plan, gated, self._chained)
 
@@ -222,7 +223,7 @@ class CudaKernels:
         z: Tensor,
         weights: DeltaWeights,
         states: Tensor,
-        plan: CarryTables[Tensor],
+        plan: StateUpdateTables[Tensor],
     ) -> Tensor:
         return recurrent.delta_rule(qkv, gates, z, weights, states, plan, self._chained)
 
@@ -234,10 +235,10 @@ class CudaKernels:
         sampling.sample[(rows,)](logits, out, *columns, vocabulary, block, num_warps=16)
         return out
 
-    def gather_rows(self, pool: Tensor, slots: Tensor, out: Tensor) -> None:
+    def gather_slots(self, pool: Tensor, slots: Tensor, out: Tensor) -> None:
         self._move_rows(pool, slots, out, to_pool=False)
 
-    def scatter_rows(self, pool: Tensor, slots: Tensor, rows: Tensor) -> None:
+    def scatter_slots(self, pool: Tensor, slots: Tensor, rows: Tensor) -> None:
         self._move_rows(pool, slots, rows, to_pool=True)
 
     def _move_rows(self, pool: Tensor, slots: Tensor, rows: Tensor, *, to_pool: bool) -> None:

@@ -1,5 +1,5 @@
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
-"""A short causal convolution that carries its last inputs. `carries` describes the tables."""
+"""A short causal convolution that carries its last inputs. `updates` describes the tables."""
 
 import triton
 import triton.language as tl
@@ -8,8 +8,8 @@ from trunkline.kernels.cuda.chaining import follow_previous
 
 
 @triton.jit
-def load_carry(carries, index):
-    entry = carries + 4 * index
+def load_update(updates, index):
+    entry = updates + 4 * index
     source, target = tl.load(entry + 2).to(tl.int64), tl.load(entry + 3).to(tl.int64)
     return tl.load(entry), tl.load(entry + 1), source, target
 
@@ -50,7 +50,7 @@ def convolve(
     weight,
     tails,
     out,
-    carries,
+    updates,
     tiles,
     SLOT_STRIDE: tl.constexpr,
     TAIL: tl.constexpr,
@@ -63,12 +63,12 @@ def convolve(
     """Grid: tiles, blocks of channels. Only a chain's first tile reads its source, and writes targets."""
     follow_previous(CHAINED)
     tile = tiles + 3 * tl.program_id(0)
-    first_carry, last_carry, start = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
-    origin, _, source, _ = load_carry(carries, first_carry)
+    first_update, last_update, start = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
+    origin, _, source, _ = load_update(updates, first_update)
     channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     x, tails = x + channel, tails + channel
     row = start + tl.arange(0, BLOCK_ROWS)[:, None]
-    inside = (row < load_carry(carries, last_carry)[1]) & (channel < CHANNELS)
+    inside = (row < load_update(updates, last_update)[1]) & (channel < CHANNELS)
     sums = tl.zeros((BLOCK_ROWS, BLOCK), tl.float32)
     for tap in tl.static_range(TAIL + 1):
         inputs = _inputs(
@@ -84,8 +84,8 @@ def convolve(
     if start == origin:
         age = tl.arange(0, 4)[:, None]
         in_tail = (age < TAIL) & (channel < CHANNELS)
-        for index in range(first_carry, last_carry + 1):
-            first, end, before, target = load_carry(carries, index)
+        for index in range(first_update, last_update + 1):
+            first, end, before, target = load_update(updates, index)
             tail = _inputs(
                 x, tails, end - TAIL + age, in_tail, first, before, SLOT_STRIDE, TAIL, CHANNELS, GATED
             )

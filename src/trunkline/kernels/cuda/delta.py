@@ -1,8 +1,8 @@
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
-"""The gated delta rule. `carries` describes the tables.
+"""The gated delta rule. `updates` describes the tables.
 
 Short chains go row by row through `step`. Long ones go a chunk at a time, as matmuls. With S the state
-before a chunk, d[i] the decay from there to row i, and D[i, j] that from row j to row i, the rows' updates
+before a chunk, d[i] the decay from there to row i, and D[i, j] that from row j to row i, the rows' deltas
 U solve a triangular system whose matrix does not depend on S:
 
     (I + below_diagonal(beta * D * K K')) U = beta * (V - d * K S)
@@ -19,10 +19,10 @@ import triton
 import triton.language as tl
 
 from trunkline.kernels.cuda.chaining import follow_previous
-from trunkline.kernels.cuda.convolution import if_slot, load_carry
+from trunkline.kernels.cuda.convolution import if_slot, load_update
 
 
-class Shape(NamedTuple):
+class DeltaShape(NamedTuple):
     heads: int  # of values
     key_heads: int
     key_dim: int
@@ -90,7 +90,7 @@ def step(
     eps,
     states,
     out,
-    carries,
+    updates,
     chains,
     S: tl.constexpr,
     CHAINED: tl.constexpr,
@@ -100,11 +100,11 @@ def step(
     chain, head = chains + 2 * tl.program_id(0), tl.program_id(1)
     key, column = tl.arange(0, S.block_key), tl.arange(0, S.block_value)
     pointers, in_state = _state_of(states, head, column, S)
-    source = load_carry(carries, tl.load(chain))[2]
+    source = load_update(updates, tl.load(chain))[2]
     state = tl.load(pointers + source * S.slot_stride, if_slot(source, in_state), 0.0)
     tl.debug_barrier()  # a target may be the source
     for index in range(tl.load(chain), tl.load(chain + 1) + 1):
-        first, end, _, target = load_carry(carries, index)
+        first, end, _, target = load_update(updates, index)
         for offset in range(end - first):
             row = first + offset
             q = _load_head(qkv, row, key >= 0, head, key, 0, S)
@@ -193,7 +193,7 @@ def scan(
     scratch,
     states,
     mixed,
-    carries,
+    updates,
     chains,
     S: tl.constexpr,
     CHUNK: tl.constexpr,
@@ -205,11 +205,11 @@ def scan(
     lane, key = tl.arange(0, CHUNK)[:, None], tl.arange(0, S.block_key)[None, :]
     column = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
     pointers, in_state = _state_of(states, head, column, S)
-    source, chunk = load_carry(carries, tl.load(chain))[2], tl.load(chain + 2)
+    source, chunk = load_update(updates, tl.load(chain))[2], tl.load(chain + 2)
     state = tl.load(pointers + source * S.slot_stride, if_slot(source, in_state), 0.0)
     tl.debug_barrier()  # a target may be the source
     for index in range(tl.load(chain), tl.load(chain + 1) + 1):
-        first, end, _, target = load_carry(carries, index)
+        first, end, _, target = load_update(updates, index)
         for start in range(first, end, CHUNK):
             row = start + lane
             q = _load_head(qkv, row, row < end, head, key, 0, S)
@@ -219,15 +219,15 @@ def scan(
             v -= tl.dot(k, state, input_precision=PRECISION) * tl.load(factors + CHUNK + lane)
             # A broken row spoils those from it on, and no earlier one.
             whole = lane < tl.min(tl.where(tl.abs(v) < float("inf"), CHUNK, lane), 0, keep_dims=True)
-            updates = tl.dot(tl.load(solver), tl.where(whole, v, 0.0), input_precision=PRECISION)
+            deltas = tl.dot(tl.load(solver), tl.where(whole, v, 0.0), input_precision=PRECISION)
             result = tl.dot(q, state, input_precision=PRECISION) * tl.load(factors + lane)
-            result = tl.dot(tl.load(mixer), updates, result, input_precision=PRECISION)
-            result, updates = tl.where(whole, result, float("nan")), tl.where(whole, updates, float("nan"))
+            result = tl.dot(tl.load(mixer), deltas, result, input_precision=PRECISION)
+            result, deltas = tl.where(whole, result, float("nan")), tl.where(whole, deltas, float("nan"))
             at = (row.to(tl.int64) * S.heads + head) * S.value_dim + column[None, :]
             tl.store(mixed + at, result, (row < end) & (column[None, :] < S.value_dim))
-            updates *= tl.load(factors + 2 * CHUNK + lane)
+            deltas *= tl.load(factors + 2 * CHUNK + lane)
             state *= tl.load(factors + 4 * CHUNK - 1)
-            state += tl.dot(tl.trans(k), updates, input_precision=PRECISION)
+            state += tl.dot(tl.trans(k), deltas, input_precision=PRECISION)
             chunk += 1
         tl.store(pointers + target * S.slot_stride, state, if_slot(target, in_state))
 

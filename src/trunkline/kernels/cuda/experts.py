@@ -7,7 +7,7 @@ from torch import Tensor
 
 from trunkline.kernels.cuda import matmul, routing, tuning
 from trunkline.kernels.cuda.chaining import Options
-from trunkline.kernels.cuda.quantization import Matrix
+from trunkline.kernels.cuda.quantization import CudaMatrix
 from trunkline.kernels.cuda.tuning import cdiv, next_power_of_2
 
 _BLOCK = 1024
@@ -15,14 +15,16 @@ _BLOCK = 1024
 _MOST_UNSORTED_ROWS = 4
 
 
-class Experts(NamedTuple):
+class StackedExperts(NamedTuple):
     """The experts' matrices, one below the other."""
 
-    gate_up: Matrix
-    down: Matrix
+    gate_up: CudaMatrix
+    down: CudaMatrix
 
 
-def mix(x: Tensor, logits: Tensor, experts: Experts, top_k: int, rescale: bool, chained: Options) -> Tensor:
+def mix(
+    x: Tensor, logits: Tensor, experts: StackedExperts, top_k: int, rescale: bool, chained: Options
+) -> Tensor:
     (rows, count), hidden, inner = logits.shape, x.shape[1], experts.down.values.shape[1]
     pairs, tile = rows * top_k, tuning.expert_tile(x)
     chosen, shares = x.new_empty(pairs, dtype=torch.int32), x.new_empty(pairs, dtype=torch.float32)
@@ -34,7 +36,9 @@ def mix(x: Tensor, logits: Tensor, experts: Experts, top_k: int, rescale: bool, 
         order, tiles = torch.empty_like(chosen), chosen.new_empty(pairs // tile.rows + count, 3)
         routing.group[(count,)](chosen, order, tiles, pairs, tile.rows, _BLOCK, **chained)
 
-    def multiply(source: Tensor, weight: Matrix, outputs: int, pairs_a_row: int, gate: str | None) -> Tensor:
+    def multiply(
+        source: Tensor, weight: CudaMatrix, outputs: int, pairs_a_row: int, gate: str | None
+    ) -> Tensor:
         out = x.new_empty(pairs, outputs)
         blocks = cdiv(len(weight.values) // count, tile.outputs)
         sizes = pairs_a_row, source.shape[1], outputs, gate, tile.rows, tile.outputs, tile.inputs

@@ -6,13 +6,15 @@ from torch.nn import functional
 
 from trunkline.kernels.cuda import elementwise, matmul, tuning
 from trunkline.kernels.cuda.chaining import Options
-from trunkline.kernels.cuda.quantization import Matrix, slabs
+from trunkline.kernels.cuda.quantization import CudaMatrix, slabs
 from trunkline.kernels.cuda.tuning import cdiv
 
 _BLOCK = 2048
 
 
-def stream(x: Tensor, weight: Matrix, tile: tuning.MatmulTile, gate: str | None, chained: Options) -> Tensor:
+def stream(
+    x: Tensor, weight: CudaMatrix, tile: tuning.MatmulTile, gate: str | None, chained: Options
+) -> Tensor:
     """Reads the weights once for each `tile.rows` rows."""
     (rows, inputs), outputs = x.shape, len(weight.values) // (2 if gate else 1)
     out = x.new_empty(rows, outputs)
@@ -30,19 +32,19 @@ def stream(x: Tensor, weight: Matrix, tile: tuning.MatmulTile, gate: str | None,
     return out
 
 
-def multiply(x: Tensor, weight: Matrix) -> Tensor:
+def multiply(x: Tensor, weight: CudaMatrix) -> Tensor:
     """By cuBLAS. Torch's allocator hands every call the same memory to widen into, in a graph too."""
     if weight.scales is None:
         return functional.linear(x, weight.values)
     out = x.new_empty(len(x), len(weight.values))
     for rows in slabs(*weight.values.shape):
         scales = weight.scales._replace(rows=weight.scales.rows[rows], groups=weight.scales.groups[rows])
-        slab = Matrix(weight.values[rows], scales)
+        slab = CudaMatrix(weight.values[rows], scales)
         torch.mm(x, widen(slab, None, x.dtype).T, out=out[:, rows])
     return out
 
 
-def widen(weight: Matrix, rows: Tensor | None, dtype: torch.dtype) -> Tensor:
+def widen(weight: CudaMatrix, rows: Tensor | None, dtype: torch.dtype) -> Tensor:
     """Some rows of an int8 matrix, or all of them, without its mean."""
     count, width = len(weight.values if rows is None else rows), weight.values.shape[1]
     out = weight.values.new_empty(count, width, dtype=dtype)

@@ -18,7 +18,7 @@ from trunkline.kernels.interface import Read
 Words = NDArray[np.int32]
 
 
-class Item(NamedTuple):
+class WorkItem(NamedTuple):
     keys: int
     slots_at: int
     first_row: int
@@ -28,7 +28,7 @@ class Item(NamedTuple):
     window: int = 2**30  # of the keys that a row would see, it sees only the last so many
 
 
-ITEM_WORDS = len(Item._fields)
+ITEM_WORDS = len(WorkItem._fields)
 MERGE_WORDS = 3  # how many partial results, the first of them, the row
 _, _SLOTS_AT, _FIRST_ROW, _ROWS, _, _TARGETS_AT, _ = range(ITEM_WORDS)
 # Items shorter than this are not cut again for the sake of more turns.
@@ -102,9 +102,9 @@ def roomy_extent(rows: int, shapes: Sequence[TileShape]) -> Extent:
     return Extent(tuple(items), rows, partials)
 
 
-def _tiles(reads: Sequence[Read], shapes: Sequence[TileShape]) -> list[list[Item]]:
+def _tiles(reads: Sequence[Read], shapes: Sequence[TileShape]) -> list[list[WorkItem]]:
     """Cuts reads by rows, and gives each piece to the narrowest shape that holds it."""
-    tiles: list[list[Item]] = [[] for _ in shapes]
+    tiles: list[list[WorkItem]] = [[] for _ in shapes]
     slots_at = 0
     for read in reads:
         length = len(read.slots)
@@ -113,20 +113,20 @@ def _tiles(reads: Sequence[Read], shapes: Sequence[TileShape]) -> list[list[Item
             first_seen = length - (read.rows - 1 - start) if read.causal else length
             keys = min(length, first_seen + rows - 1)
             narrowest = sum(shape.rows < rows for shape in shapes)
-            tile = Item(keys, slots_at, read.first_row + start, rows, first_seen)
+            tile = WorkItem(keys, slots_at, read.first_row + start, rows, first_seen)
             tiles[narrowest].append(_within(tile, read.window) if read.window else tile)
         slots_at += length
     return tiles
 
 
-def _within(tile: Item, window: int) -> Item:
+def _within(tile: WorkItem, window: int) -> WorkItem:
     """Drops the keys before the first row's window."""
     passed = max(0, tile.first_seen - window)
     keys, slots_at, first_seen = tile.keys - passed, tile.slots_at + passed, tile.first_seen - passed
     return tile._replace(keys=keys, slots_at=slots_at, first_seen=first_seen, window=window)
 
 
-def _split_keys(tiles: list[Item], shape: TileShape, step_rows: int) -> list[Item]:
+def _split_keys(tiles: list[WorkItem], shape: TileShape, step_rows: int) -> list[WorkItem]:
     """Longest first, so that the short ones fill the end of the launch."""
     total = sum(tile.keys for tile in tiles)
     share = min(total / shape.items, max(total / shape.most_items(step_rows), _LEAST_KEYS_FOR_A_TURN))
@@ -141,7 +141,7 @@ def _split_keys(tiles: list[Item], shape: TileShape, step_rows: int) -> list[Ite
         step = -(-tile.keys // (pieces * shape.block_keys)) * shape.block_keys
         keys, slots_at, first_row, rows, first_seen, *rest = tile
         items += [
-            Item(min(step, keys - start), slots_at + start, first_row, rows, first_seen - start, *rest)
+            WorkItem(min(step, keys - start), slots_at + start, first_row, rows, first_seen - start, *rest)
             for start in range(0, keys, step)
         ]
     return sorted(items, reverse=True)

@@ -33,13 +33,13 @@ class Scales(NamedTuple):
     channels: Tensor  # [experts or 1, inputs]
 
 
-class Matrix(NamedTuple):
+class CudaMatrix(NamedTuple):
     values: Tensor  # [outputs, inputs]
     scales: Scales | None = None  # when the values are int8
     mean: Mean | None = None
 
 
-def quantize(weights: Tensor, dtype: torch.dtype, *, center: bool = False) -> Matrix:
+def quantize(weights: Tensor, dtype: torch.dtype, *, center: bool = False) -> CudaMatrix:
     """Stacks [experts or 1, outputs, inputs]. Each group's largest magnitude becomes 127.
 
     Embeddings lie far to one side of zero, in the channels where activations are largest too, and 8 bits
@@ -70,7 +70,7 @@ def quantize(weights: Tensor, dtype: torch.dtype, *, center: bool = False) -> Ma
         groups /= (row_scales[:, rows] * group_scales[:, rows])[..., None]
         values[:, rows] = groups.round_().clamp_(-127, 127).flatten(2)[..., :inputs]
     scales = Scales(row_scales.flatten(), group_scales.flatten(0, 1), channel_scales[:, 0])
-    return Matrix(values.flatten(0, 1), scales, channels.mean)
+    return CudaMatrix(values.flatten(0, 1), scales, channels.mean)
 
 
 def slabs(rows: int, width: int) -> list[slice]:

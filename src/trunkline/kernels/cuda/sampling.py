@@ -72,7 +72,7 @@ def _raise_floor(logits, floor, best, coldness, goal, VOCABULARY: tl.constexpr, 
 
 
 @triton.jit
-def _draw(logits, floor, best, coldness, uniform, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr):
+def _sample(logits, floor, best, coldness, uniform, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr):
     """Rounding may leave the goal unmet, and then the last token with any weight is drawn."""
     goal = uniform * _mass(logits, floor, best, coldness, VOCABULARY, BLOCK)
     passed = tl.zeros((), tl.float32)
@@ -111,5 +111,5 @@ def sample(
                 floor = _raise_floor(logits, floor, best, coldness, goal, VOCABULARY, BLOCK)
             if min_p > 0:
                 floor = tl.maximum(floor, tl.minimum(best + tl.log(min_p) / coldness, best))
-            token = _draw(logits, floor, best, coldness, tl.load(uniforms + row), VOCABULARY, BLOCK)
+            token = _sample(logits, floor, best, coldness, tl.load(uniforms + row), VOCABULARY, BLOCK)
     tl.store(out + row, tl.where(finite, token, -1))

@@ -141,13 +141,13 @@ class CudaHostTier:
     def _gather(self, slots: Slots, lane: _Lane) -> list[Tensor]:
         uploaded = self._kernels.upload(slots)
         for pool, buffer in zip(self._pools, lane.buffers, strict=True):
-            self._kernels.gather_rows(pool, uploaded, buffer)
+            self._kernels.gather_slots(pool, uploaded, buffer)
         return [buffer[: len(slots)] for buffer in lane.buffers]
 
     def _scatter(self, slots: Slots, lane: _Lane) -> None:
         uploaded = self._kernels.upload(slots)
         for pool, buffer in zip(self._pools, lane.buffers, strict=True):
-            self._kernels.scatter_rows(pool, uploaded, buffer)
+            self._kernels.scatter_slots(pool, uploaded, buffer)
 
     def _chunks(self, tokens: int) -> Iterator[slice]:
         for start in range(0, tokens, self._chunk_tokens):

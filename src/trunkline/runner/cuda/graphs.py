@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trunkline.kernels.cuda.backend import CudaKernels, Plan
+from trunkline.kernels.cuda.backend import CudaAttentionPlan, CudaKernels
 from trunkline.kernels.cuda.planning import divide, roomy_extent
 from trunkline.models.interface import Activations, Batch, Model
-from trunkline.runner.layout import Layout
+from trunkline.runner.layout import StepLayout
 
 # The larger ones also serve the short question that follows a cached document.
 ROW_COUNTS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 448, 512)
@@ -27,20 +27,22 @@ _MOST_LISTED_SLOTS = 2**24
 class FixedBatches:
     """A batch for each of ROW_COUNTS, whose tensors never move."""
 
-    def __init__(self, model: Model, kernels: CudaKernels, slots: int, taps: tuple[int, ...] = ()) -> None:
+    def __init__(
+        self, model: Model, kernels: CudaKernels, slots: int, aux_layers: tuple[int, ...] = ()
+    ) -> None:
         self._kernels = kernels
         self._shapes = kernels.tile_shapes(model.config.heads)
         # A shared prefix is listed once, so a step seldom lists more slots than there are.
         words = min(slots, _MOST_LISTED_SLOTS) + _SPARE_WORDS
         self._words = torch.zeros(words, dtype=torch.int32, device=kernels.device)
-        self.batches = [self._batch(rows, taps) for rows in ROW_COUNTS]
+        self.batches = [self._batch(rows, aux_layers) for rows in ROW_COUNTS]
 
-    def _batch(self, rows: int, taps: tuple[int, ...]) -> Batch:
+    def _batch(self, rows: int, aux_layers: tuple[int, ...]) -> Batch:
         tokens, positions, write_slots = self._words[: 3 * rows].view(3, rows)
-        plan = Plan(self._words[3 * rows :], roomy_extent(rows, self._shapes))
-        return Batch(tokens, positions, write_slots, plan, None, taps)
+        plan = CudaAttentionPlan(self._words[3 * rows :], roomy_extent(rows, self._shapes))
+        return Batch(tokens, positions, write_slots, plan, None, aux_layers)
 
-    def load(self, layout: Layout) -> int | None:
+    def load(self, layout: StepLayout) -> int | None:
         """Fills the smallest batch that holds the step, if one does, and returns its index."""
         index = bisect_left(ROW_COUNTS, layout.rows)
         if index == len(ROW_COUNTS):
@@ -64,8 +66,10 @@ class FixedBatches:
 
 
 class Graphs:
-    def __init__(self, model: Model, kernels: CudaKernels, slots: int, taps: tuple[int, ...] = ()) -> None:
-        self._fixed = FixedBatches(model, kernels, slots, taps)
+    def __init__(
+        self, model: Model, kernels: CudaKernels, slots: int, aux_layers: tuple[int, ...] = ()
+    ) -> None:
+        self._fixed = FixedBatches(model, kernels, slots, aux_layers)
         self._graphs = [torch.cuda.CUDAGraph() for _ in ROW_COUNTS]
         self._results: dict[int, Activations] = {}
         gc.collect()  # an earlier runner's graphs, collected during a capture, would break it
@@ -82,7 +86,7 @@ class Graphs:
                 self._graphs[index].capture_end()
         stream.synchronize()
 
-    def replay(self, layout: Layout, resolve: Callable[[Tensor], Tensor]) -> Activations | None:
+    def replay(self, layout: StepLayout, resolve: Callable[[Tensor], Tensor]) -> Activations | None:
         """Every row's activations, valid until the next replay; or None if no graph holds the step."""
         index = self._fixed.load(layout)
         if index is None:

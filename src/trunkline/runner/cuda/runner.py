@@ -17,7 +17,7 @@ from trunkline.plan import Span, StateUse, StepBudget
 from trunkline.runner.cuda import warming
 from trunkline.runner.cuda.copier import STAGING_BYTES, CudaHostTier
 from trunkline.runner.cuda.graphs import Graphs
-from trunkline.runner.layout import Layout
+from trunkline.runner.layout import StepLayout
 from trunkline.runner.runner import Outputs, Runner
 from trunkline.runner.sampling import Scores
 
@@ -81,7 +81,7 @@ class CudaRunner(Runner):
         if needs := self.state_needs:
             self.launch(warming.checkpoint_copies(needs.checkpoint_tokens))
         if self.model.capturable:
-            self._graphs = Graphs(self.model, self.kernels, slots, self.taps)
+            self._graphs = Graphs(self.model, self.kernels, slots, self.aux_layers)
         for spans in (*warming.small_steps(), warming.largest_step(self.budget.alone, self.drafted_rows)):
             self._warm(spans)
         torch.cuda.synchronize()
@@ -98,7 +98,7 @@ class CudaRunner(Runner):
             spans,
             outputs.trace,
             None if outputs.tokens is None else _download(outputs.tokens),
-            outputs.draw_scores and _download_scores(outputs.draw_scores),
+            outputs.sample_scores and _download_scores(outputs.sample_scores),
             {index: list(map(_download_scores, parts)) for index, parts in outputs.span_scores.items()},
             torch.cuda.Event(),
         )
@@ -110,7 +110,7 @@ class CudaRunner(Runner):
             span.state = StateUse(1) if span is spans[-1] else StateUse(0, tentative=True)
         self.launch(spans)
 
-    def _forward(self, layout: Layout, state: Any = None) -> Activations:
+    def _forward(self, layout: StepLayout, state: Any = None) -> Activations:
         replayed = self._graphs.replay(layout, self.sampler.resolve) if self._graphs else None
         if replayed is None:
             return super()._forward(layout, state)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from trunkline.kernels.cuda import dense, tuning
-from trunkline.plan import MAX_RUNNING, Draw, Span, StateUse
+from trunkline.plan import MAX_RUNNING, SampleRequest, Span, StateUse
 from trunkline.records import Sampling
 from trunkline.runner.made_up import GREEDY, made_up_span
 
@@ -16,7 +16,7 @@ _ADJUSTED = Sampling(1, top_p=0.9, repetition_penalty=1.1, logit_bias={0: 1.0}, 
 
 def small_steps() -> Iterator[list[Span]]:
     yield [made_up_span(0, 1, [GREEDY])]
-    yield [made_up_span(600, 1, [Draw(_ADJUSTED, 0.5, array("i", [0, 0]), 1)])]
+    yield [made_up_span(600, 1, [SampleRequest(_ADJUSTED, 0.5, array("i", [0, 0]), 1)])]
     for rows in tuning.FEW_ROWS:
         yield [made_up_span(600, rows, [GREEDY] * rows)]
     scored = made_up_span(600, 70, [GREEDY])
@@ -36,7 +36,7 @@ def long_prefills() -> Iterator[list[Span]]:
 
 
 def largest_step(prompt_tokens: int, drafted_rows: int = 0) -> list[Span]:
-    decoding = [made_up_span(64, 1, [Draw(_PLAIN, 0.5)]) for _ in range(MAX_RUNNING + drafted_rows)]
+    decoding = [made_up_span(64, 1, [SampleRequest(_PLAIN, 0.5)]) for _ in range(MAX_RUNNING + drafted_rows)]
     prompt = made_up_span(dense.KEY_COUNTS[0], prompt_tokens, [])
     prompt.score_targets = prompt.tokens[:256]
     return [*decoding, prompt]

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import regex
 
-from trunkline.text.calls import Call
+from trunkline.text.calls import ToolCall
 from trunkline.text.formats.description import (
     COMPACT_JSON,
     JSON,
@@ -22,8 +22,8 @@ from trunkline.text.formats.description import (
 from trunkline.text.formats.table import CALL_FORMATS, REASONING_FORMATS
 
 PROBE_CALLS = [
-    Call("123456789", "probe_one", '{"key": "value", "more": "value"}'),
-    Call("987654321", "probe_two", '{"key": "value", "more": "value"}'),
+    ToolCall("123456789", "probe_one", '{"key": "value", "more": "value"}'),
+    ToolCall("987654321", "probe_two", '{"key": "value", "more": "value"}'),
 ]
 PROBE_REASONING = "probe-reasoning"
 

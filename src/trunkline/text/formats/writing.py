@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from trunkline.text.calls import Call, dump, read_arguments
+from trunkline.text.calls import ToolCall, dump, read_arguments
 from trunkline.text.formats.description import CallFormat, Literals, Tags, fill
 from trunkline.text.schema import type_of
 
 
-def write_calls(calls: Sequence[Call], form: CallFormat) -> str:
+def write_calls(calls: Sequence[ToolCall], form: CallFormat) -> str:
     written = (
         fill("".join(form.head), name=call.name, id=call.id, index=str(index))
         + _write_arguments(call.arguments, form.arguments)

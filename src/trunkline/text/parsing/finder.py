@@ -48,7 +48,7 @@ class Found(NamedTuple):
     text: str  # all of the call, as it was written
 
 
-class _Patterns:
+class _CallPatterns:
     def __init__(self, form: CallFormat) -> None:
         named = form.head[form.name_place].strip()
         before, after = [*form.opening], list[str]()
@@ -73,7 +73,7 @@ class _Patterns:
         self.last_ending = next((marker for marker in reversed(outer) if len(marker) > 1), "")
 
 
-_patterns_of = cache(_Patterns)
+_patterns_of = cache(_CallPatterns)
 
 
 def compile_call_patterns(form: CallFormat) -> None:

@@ -7,14 +7,14 @@ from trunkline.text.formats.description import GAP, CallFormat, Markers, Reasoni
 from trunkline.text.parsing.cursor import Cursor, Pattern, Reading
 from trunkline.text.parsing.finder import CallFinder, Found, compile_call_patterns
 from trunkline.text.parsing.sorter import Sorter
-from trunkline.text.reply import Part, Syntax
+from trunkline.text.reply import ReplyPart, Syntax
 
 _NO_REASONING = ReasoningFormat("", "")
 # The white space after a marker is the template's, but for the indentation of the first line.
 _LEADING_GAP = Pattern(r"(?:[ \t\r]{0,8}\n){1,8}|(?P<space> )\S")
 
 
-class _Patterns:
+class _ReasoningPatterns:
     def __init__(self, form: ReasoningFormat, call_ends: Markers) -> None:
         opener, closer, ends = any_of([form.opener]), any_of([form.closer]), any_of([*form.ends, *call_ends])
         self.header = Pattern(GAP + any_of([form.next_message]))
@@ -29,7 +29,7 @@ class _Patterns:
         self.end = Pattern(f"(?P<closer>(?!))|{ends}")
 
 
-_patterns_of = cache(_Patterns)
+_patterns_of = cache(_ReasoningPatterns)
 
 
 @cache
@@ -59,14 +59,14 @@ class ReplyParser:
         """Also after a marker that ends the reply, or the only call that is allowed."""
         return self._has_ended or self._sorter.is_full
 
-    def add(self, text: str) -> list[Part]:
+    def add(self, text: str) -> list[ReplyPart]:
         if self._steps is None:
-            return [Part("text", text)] if text else []
+            return [ReplyPart("text", text)] if text else []
         self._cursor.feed(text)
         next(self._steps, None)
         return self._sorter.take()
 
-    def finish(self, *, is_cut: bool) -> list[Part]:
+    def finish(self, *, is_cut: bool) -> list[ReplyPart]:
         """`is_cut` unless the model has ended the reply itself."""
         self._cursor.close(is_cut=is_cut)
         return self.add("")
@@ -102,7 +102,7 @@ class ReplyParser:
         self._sorter.finish(is_cut=cursor.is_cut)
         self._has_ended = True
 
-    def _read_reasoning(self, patterns: _Patterns, unwritten_opener: str) -> Reading[bool]:
+    def _read_reasoning(self, patterns: _ReasoningPatterns, unwritten_opener: str) -> Reading[bool]:
         syntax, cursor = self._syntax, self._cursor
         self.is_thinking = True
         yield from self._skip_gap()

@@ -3,7 +3,7 @@
 import secrets
 
 from trunkline.text.parsing.finder import Found
-from trunkline.text.reply import Kind, Part, Syntax
+from trunkline.text.reply import Kind, ReplyPart, Syntax
 
 
 class Sorter:
@@ -11,20 +11,20 @@ class Sorter:
 
     def __init__(self, syntax: Syntax) -> None:
         self._syntax = syntax
-        self._parts: list[Part] = []
+        self._parts: list[ReplyPart] = []
         self._space = ""  # at the end of the text so far, which is the template's if a call follows
         self._space_before_call: str | None = None  # while a call is the last thing found
         self._has_text = False
         self._ending_reasoning: list[str | Found] = []  # calls, and white space, with no thought after them
         self._drafts: list[Found] = []  # the last calls that had more thought after them
         self._from_reasoning: list[tuple[str, str]] = []
-        self.calls: list[Part] = []
+        self.calls: list[ReplyPart] = []
 
     @property
     def is_full(self) -> bool:
         return bool(self.calls) and not self._syntax.parallel
 
-    def take(self) -> list[Part]:
+    def take(self) -> list[ReplyPart]:
         parts, self._parts = self._parts, []
         return parts
 
@@ -91,10 +91,10 @@ class Sorter:
     def _add_call(self, found: Found) -> None:
         self._space_before_call, self._space = self._space_before_call or self._space, ""
         if not self.is_full:
-            call = Part("call", found.arguments, found.name, f"call_{secrets.token_hex(12)}")
+            call = ReplyPart("call", found.arguments, found.name, f"call_{secrets.token_hex(12)}")
             self._parts.append(call)
             self.calls.append(call)
 
     def _add(self, kind: Kind, text: str) -> None:
         if text and not self.is_full:
-            self._parts.append(Part(kind, text))
+            self._parts.append(ReplyPart(kind, text))

@@ -31,7 +31,7 @@ _DAMAGED_OPENER = Pattern(
 )
 
 
-class _Patterns:
+class _TagPatterns:
     def __init__(self, form: CallFormat, tags: Tags) -> None:
         first, *rest = tags.opener
         opener = pattern_of(first) + (f"(?:{GAP}{any_of(rest)}){{1,{len(rest)}}}" if rest else "")
@@ -49,7 +49,7 @@ class _Patterns:
         self.marker = Pattern(f"(?P<call>{call})|(?P<ending>{ending})|(?P<closer>{closer})|{opener}")
 
 
-tag_patterns = cache(_Patterns)
+tag_patterns = cache(_TagPatterns)
 
 
 class TagReader:

@@ -1,0 +1,1 @@
+"""Benchmarks for developers, run from a checkout. `trunkline bench` has those for users."""

@@ -1,0 +1,1 @@
+"""How the bookkeeping grows, with no model: `python -m benchmarks.growth`."""

@@ -1,1 +1,0 @@
-"""Every check and benchmark that needs a GPU: `python -m trunkline.bench.gpu`."""

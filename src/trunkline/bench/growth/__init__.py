@@ -1,1 +1,0 @@
-"""How the bookkeeping grows, with no model: `python -m trunkline.bench.growth`."""

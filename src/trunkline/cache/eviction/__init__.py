@@ -1,0 +1,1 @@
+"""Eviction policies, which rank what the cache should give up first."""

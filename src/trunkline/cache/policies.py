@@ -1,8 +1,0 @@
-"""The eviction policies, by the names that `--eviction` takes."""
-
-from collections.abc import Callable
-
-from trunkline.cache.adaptive import Adaptive
-from trunkline.cache.eviction import Lru, Policy
-
-POLICIES: dict[str, Callable[[], Policy]] = {"adaptive": Adaptive, "lru": Lru}

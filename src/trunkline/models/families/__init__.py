@@ -1,0 +1,1 @@
+"""One short wiring file for each model family."""

@@ -1,0 +1,38 @@
+"""LFM2: short gated convolutions, with full attention in a few layers."""
+
+from trunkline.models.decoder import Decoder, DecoderLayer, named_layers
+from trunkline.models.layers.attention import Attention, head_norms
+from trunkline.models.layers.dense import GatedMlp, LayerLoader, RmsNorm
+from trunkline.models.layers.recurrent import ShortConvolution
+from trunkline.models.layers.rope import Rope
+from trunkline.sources.config import FULL, ModelConfig
+
+
+def lfm2(load: LayerLoader) -> Decoder:
+    config = load.config
+    rope = Rope(config.rope, config.heads.dim, load.kernels.device)
+
+    def mixer(name: str, kind: str) -> Attention | ShortConvolution:
+        if kind != FULL:
+            return ShortConvolution(load, f"{name}.conv", config.options["conv_L_cache"])
+        norms = head_norms(load, f"{name}.self_attn.q_layernorm", f"{name}.self_attn.k_layernorm")
+        return Attention(load, f"{name}.self_attn", rope, norms=norms, output="out_proj")
+
+    blocks = [
+        DecoderLayer(
+            RmsNorm(load, f"{name}.operator_norm"),
+            mixer(name, kind),
+            RmsNorm(load, f"{name}.ffn_norm"),
+            GatedMlp(load, f"{name}.feed_forward", parts=("w1", "w3", "w2"), inner=_mlp_width(config)),
+        )
+        for name, kind in named_layers(load)
+    ]
+    return Decoder(load, blocks, RmsNorm(load, "model.embedding_norm"))
+
+
+def _mlp_width(config: ModelConfig) -> int:
+    options = config.options
+    if not options["block_auto_adjust_ff_dim"]:
+        return config.intermediate_size
+    width = int(options["block_ffn_dim_multiplier"] * (2 * config.intermediate_size // 3))
+    return width + -width % int(options["block_multiple_of"])

@@ -1,0 +1,130 @@
+"""Gives each span the state that it continues, and copies states to and from checkpoints.
+
+A checkpoint is a state's bytes, cut into rows and put in ordinary slots. So it is paid for out of the same
+memory as tokens are, and every tier moves it without knowing what it is.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from trunkline.kernels.interface import Kernels
+from trunkline.models.interface import NOWHERE, Model, PoolShape, SequenceState, StateUpdate
+from trunkline.plan import MAX_SNAPSHOTS, Span, StateNeeds
+from trunkline.records import Slots
+from trunkline.runner.layout import StepLayout
+
+_CHECKPOINT_INTERVALS = (256, 512, 1024, 2048, 4096)
+_MOST_CHECKPOINT_TOKENS = 8192
+_FILLER_DIM = 256
+
+
+def filler_pools(model: Model, dtype: torch.dtype) -> tuple[PoolShape, ...]:
+    """Widens the slots of a model that keeps few rows or none, or a checkpoint would take millions."""
+    state_elements = model.state.slot_bytes // dtype.itemsize if model.state else 0
+    row_elements = sum(planes * dim for planes, dim in model.pool_shapes)
+    missing = state_elements // _MOST_CHECKPOINT_TOKENS - row_elements
+    return (PoolShape(-(-missing // _FILLER_DIM), _FILLER_DIM),) if missing > 0 else ()
+
+
+def packing_order(state: SequenceState, slot: int) -> list[Tensor]:
+    """A state's parts as a checkpoint holds them. Wider types lead, to keep all aligned."""
+    return sorted(state.views(slot), key=lambda view: -view.itemsize)
+
+
+class StateManager:
+    def __init__(
+        self,
+        state: SequenceState,
+        working_slots: int,
+        pools: Sequence[Tensor],
+        kernels: Kernels[Any, Any],
+        upload: Callable[[NDArray[Any]], Tensor],
+    ) -> None:
+        """`state` has MAX_SNAPSHOTS slots after its working ones."""
+        self._state = state
+        self._snapshot_slots = range(working_slots, working_slots + MAX_SNAPSHOTS)
+        self._pools = pools
+        self._kernels = kernels
+        self._upload = upload
+        token_bytes = sum(pool[:, 0].nbytes for pool in pools)
+        tokens = -(-state.slot_bytes // token_bytes)
+        # Regular checkpoints then take about as much memory as the rows between them.
+        interval = next((n for n in _CHECKPOINT_INTERVALS if n >= tokens), _CHECKPOINT_INTERVALS[-1])
+        self.needs = StateNeeds(working_slots, tokens, interval)
+        self._bytes = torch.zeros(tokens * token_bytes, dtype=torch.uint8, device=kernels.device)
+        self._due: list[tuple[int, Slots]] = []  # state slots to store once the step has run
+
+    def before_step(self, spans: Sequence[Span]) -> None:
+        uses = [(span.start, span.state) for span in spans if span.state]
+        # Clearing comes last, since a slot that starts again may first be another's source.
+        for start, use in sorted(uses, key=lambda pair: not pair[0]):
+            if not start:
+                self._clear(use.slot)
+            elif isinstance(use.source, int):
+                for ours, theirs in zip(*map(self._state.views, (use.slot, use.source)), strict=True):
+                    ours.copy_(theirs)
+            elif use.source is not None:
+                self._restore(use.slot, use.source)
+        for start, use in uses:
+            for position, slots in use.checkpoints:
+                if position == start:
+                    self._store(use.slot, slots)
+
+    def plan(self, spans: Sequence[Span], layout: StepLayout) -> Any:
+        """Cuts each span where it has a checkpoint to take."""
+        updates, snapshots = [], iter(self._snapshot_slots)
+        for span, first_row in zip(spans, layout.first_rows, strict=True):
+            use, start = span.state, span.start
+            assert use is not None
+            source, shift = use.slot, first_row - span.start  # from a position to its row
+            for position, slots in use.checkpoints:
+                if position == span.end > start:
+                    self._due.append((use.slot, slots))
+                elif position > start:
+                    self._clear(snapshot := next(snapshots))
+                    updates.append(StateUpdate(start + shift, position - start, start, source, snapshot))
+                    self._due.append((snapshot, slots))
+                    start, source = position, snapshot
+            if span.tokens:
+                target = NOWHERE if use.tentative else use.slot
+                updates.append(StateUpdate(start + shift, span.end - start, start, source, target))
+        return self._state.plan(sorted(updates))
+
+    def after_step(self) -> None:
+        while self._due:
+            self._store(*self._due.pop())
+
+    def _clear(self, slot: int) -> None:
+        """A window that is not yet full would carry another request's leftovers into its checkpoints."""
+        for view in self._state.views(slot):
+            view.zero_()
+
+    def _store(self, slot: int, checkpoint: Slots) -> None:
+        for view, packed in self._packed(slot):
+            packed.copy_(view)
+        for pool, rows in self._rows():
+            self._kernels.scatter_slots(pool, self._upload(checkpoint), rows)
+
+    def _restore(self, slot: int, checkpoint: Slots) -> None:
+        for pool, rows in self._rows():
+            self._kernels.gather_slots(pool, self._upload(checkpoint), rows)
+        for view, packed in self._packed(slot):
+            view.copy_(packed)
+
+    def _packed(self, slot: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each part of a state, with its place among the bytes."""
+        rest = self._bytes
+        for view in packing_order(self._state, slot):
+            yield view, rest[: view.nbytes].view(view.dtype).view(view.shape)
+            rest = rest[view.nbytes :]
+
+    def _rows(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each pool, with its share of the bytes."""
+        tokens = self.needs.checkpoint_tokens
+        shares = torch.split(self._bytes, [tokens * pool[:, 0].nbytes for pool in self._pools])
+        for pool, share in zip(self._pools, shares, strict=True):
+            yield pool, share.view(pool.dtype).view(tokens, pool.shape[0], pool.shape[2])

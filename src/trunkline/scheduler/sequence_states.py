@@ -1,0 +1,215 @@
+"""For a model whose state cannot be rewound: where each sequence gets its state, and leaves copies of it.
+
+A sequence goes on from the deepest state on its way, whoever made it: its own, another's or a checkpoint. So
+requests on one document take turns at one piece of work, as they do where there are only rows.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from trunkline.cache.checkpoints import has_checkpoint, on_the_way
+from trunkline.cache.path import Path
+from trunkline.cache.prefix_cache import PrefixCache
+from trunkline.cache.tree import Fetch, Node, slots_of
+from trunkline.plan import MAX_SNAPSHOTS, Accepted, Span, StateNeeds, StateUse
+from trunkline.scheduler.sequence import Sequence
+from trunkline.scheduler.states import NoSequenceStates
+from trunkline.scheduler.transfers import Transfers
+from trunkline.tier_jobs import Locate
+
+
+@dataclass(slots=True, eq=False)
+class _Working:
+    slot: int
+    path: Path
+    pin_ends: list[int]
+    query: Locate | None  # storage's answer, until it has been acted on
+    plain_use: StateUse  # with nothing to fetch or to store
+    position: int = 0  # of the state in the slot, counting what is launched
+
+
+class SequenceStates(NoSequenceStates):
+    """No step may be running when another is planned."""
+
+    def __init__(self, cache: PrefixCache, transfers: Transfers, needs: StateNeeds) -> None:
+        super().__init__(transfers)
+        self.places = needs.slots
+        self.interval = self._interval = needs.interval
+        self._cache = cache
+        self._checkpoints = cache.checkpoints
+        self._free_slots = list(reversed(range(needs.slots)))
+        self._working: dict[Sequence, _Working] = {}
+        self._unready: set[_Working | Node] = set()  # what the step being planned has yet to write
+        self._snapshots = 0
+
+    def free_places(self, running: int) -> int:
+        return len(self._free_slots)
+
+    def reached(self, sequence: Sequence, tokens: int, computed: int = 0) -> int:
+        """No further than its own state has come, or than the checkpoint that it is about to start from."""
+        working = self._working[sequence]
+        position = working.position or max((held.start for held in working.path.checkpoints), default=0)
+        return min(tokens, max(0, position - computed))
+
+    def wanted_checkpoints(self, sequence: Sequence) -> tuple[int, list[int]]:
+        request, last = sequence.request, len(sequence.tokens) - 1
+        if request.prefilled:
+            return last, []
+        pin_ends = self._pin_ends(sequence)
+        # Without boundaries to go by, the likeliest sequel is the same prompt again.
+        marks = [*(request.submit.boundaries or [last]), *pin_ends] if request.submit.use_cache else []
+        if request.submit.choices > 1:
+            marks.append(request.prompt_length)
+        scored = last if request.prompt_scores is None else request.scored_until
+        nodes, matched = self._cache.tree.match(sequence.namespace, sequence.tokens)
+        lacking = [end for end in pin_ends if end > matched or not has_checkpoint(nodes[-1], end)]
+        return min([scored, *lacking, last]), [mark for mark in marks if mark <= request.prompt_length]
+
+    def open(self, sequence: Sequence, path: Path, resume_by: int) -> None:
+        """Rows are worth loading only as far as a checkpoint, so storage is first asked where one is."""
+        found = path.checkpoints[0].start if path.checkpoints else 0
+        query = self._transfers.locate(sequence, resume_by) if found < resume_by else None
+        pin_ends = [] if sequence.request.prefilled else self._pin_ends(sequence)
+        slot = self._free_slots.pop()
+        self._working[sequence] = _Working(slot, path, pin_ends, query, StateUse(slot))
+
+    def close(self, sequence: Sequence) -> None:
+        if working := self._working.pop(sequence, None):
+            self._free_slots.append(working.slot)
+
+    def linger(self, sequence: Sequence) -> bool:
+        working = self._working[sequence]
+        path, position = working.path, working.position
+        sound = 0 < position <= path.frontier()[0]
+        wanted = sound and path.keep and sequence.request.submit.use_cache
+        if not wanted or has_checkpoint(path.tip, position) or not self._reserve(path, 1):
+            return False
+        self.closing.append(sequence)
+        return True
+
+    def begin_step(self) -> list[tuple[Sequence, Path, Span]]:
+        self._unready.clear()
+        self._snapshots = 0
+        spans = []
+        for sequence in self.closing[:]:
+            working = self._working[sequence]
+            path, position, use = working.path, working.position, StateUse(working.slot)
+            has_room = not has_checkpoint(path.tip, position) and self._reserve(path, 1)
+            if not self._is_ready(path):  # only now, since the slots just reserved may still be being copied
+                continue
+            self.closing.remove(sequence)
+            if has_room:
+                self._take(path, position, use)
+            span = Span(path.table[:position], position, sequence.tokens[:0], position, state=use)
+            spans.append((sequence, path, span))
+        return spans
+
+    def advance(self, sequence: Sequence, start_by: int, most: int) -> tuple[int, int, StateUse] | None:
+        working = self._working[sequence]
+        path = working.path
+        if path.frontier()[1] is not Fetch.NOT_NEEDED:  # an earlier span of this step may have moved it
+            return None
+        if (found := self._source(working, start_by)) is None or self._awaits_storage(sequence, found[0]):
+            return None
+        start, source = found
+        end, due = self._checkpoints_in(sequence, start, sequence.span_end(start, most))
+        if not self._is_ready(path):
+            return None
+        use = StateUse(working.slot, slots_of([source]) if isinstance(source, Node) else source)
+        for position in due:
+            self._take(path, position, use)
+        self._snapshots += sum(start < position < end for position in due)
+        working.position = end
+        self._unready.add(working)
+        return start, end, use
+
+    def advance_by_last_token(self, sequence: Sequence, path: Path, span: Span) -> bool:
+        working = self._working[sequence]
+        in_place = working.position == path.length - 1 and working.query is None
+        # The token lies inside a node, where only a regular checkpoint can be due.
+        if not (in_place and working.position % self._interval and path.advance_by_last_token()):
+            return False
+        span.state = working.plain_use
+        working.position += 1
+        self._unready.add(working)
+        return True
+
+    def ran(self, sequences: Iterable[Sequence], accepted: dict[int, list[Accepted]]) -> None:
+        for index, sequence in enumerate(sequences):
+            if working := self._working.get(sequence):
+                if index in accepted:
+                    working.position += len(accepted[index])
+                if working.pin_ends and sequence.request.prefilled:
+                    working.pin_ends = []
+                if working.path.checkpoints or working.path.checkpoint_slots:
+                    self._checkpoints.let_go(working.path, but_at=working.pin_ends)
+
+    def _checkpoints_in(self, sequence: Sequence, start: int, end: int) -> tuple[int, list[int]]:
+        """Where the span has to end, and the positions of the checkpoints that there is room for."""
+        request, working = sequence.request, self._working[sequence]
+        # A span may run on past an output token, so the state after it is not known to be kept.
+        positions = range(start, end + (not request.prefilled))
+        interval = self.interval if request.submit.use_cache else None
+        due = self._checkpoints.due(working.path, positions, interval)
+        inside = sorted(position for position in due if start < position < end)
+        if len(inside) > (left := MAX_SNAPSHOTS - self._snapshots):
+            end = inside[left]
+        best_first = [at for at in due if at <= end]
+        best_first.sort(key=lambda at: (at not in working.pin_ends, not due[at], -at))
+        return end, sorted(best_first[: self._reserve(working.path, len(best_first))])
+
+    def _source(self, working: _Working, start_by: int) -> tuple[int, Node | int | None] | None:
+        """The deepest state up to `start_by`: a checkpoint, another working slot, or None for its own."""
+        path, own = working.path, working.position if working.position <= start_by else 0
+        if own == start_by:
+            return own, None
+        for end in working.pin_ends:  # the only way to a pin's checkpoint is through its position
+            if own <= end < start_by and not has_checkpoint(path.tip, end):
+                start_by = end
+        start, ahead = own, None
+        for other in self._working.values():
+            if start < (at := other.position) <= start_by and other.path.table[at - 1] == path.table[at - 1]:
+                start, ahead = at, other
+        for checkpoint in on_the_way(path.tip, start_by):
+            if checkpoint.start <= own or checkpoint.start < start:
+                break
+            if checkpoint in self._unready or not checkpoint.written:
+                return None
+            if self._checkpoints.fetch(path, checkpoint, len(self._working)):
+                return checkpoint.start, checkpoint
+        return None if ahead in self._unready else (start, ahead.slot if ahead else None)
+
+    def _awaits_storage(self, sequence: Sequence, start: int) -> bool:
+        working = self._working[sequence]
+        path, query = working.path, working.query
+        if query is None or self._transfers.is_locating(query):
+            return query is not None
+        position = query.checkpoint
+        if position > start and not has_checkpoint(path.tip, position) and self._reserve(path, 1):
+            if self._is_ready(path):
+                working.query = None
+                self._checkpoints.mark(path.tip, [query.matched])
+                self._transfers.load_checkpoint(path, position)
+            return True
+        working.query = None
+        self._checkpoints.mark(path.tip, [query.matched] if query.matched > start else [])
+        return False
+
+    def _take(self, path: Path, position: int, use: StateUse) -> None:
+        checkpoint = self._checkpoints.add(path, position)
+        use.checkpoints.append((position, slots_of([checkpoint])))
+        self._unready.add(checkpoint)
+
+    def _reserve(self, path: Path, count: int) -> int:
+        """Leaves a slot for everyone's next token."""
+        reserved = self._checkpoints.reserve(path, count, len(self._working))
+        self._transfers.short_of_slots |= reserved < count
+        return reserved
+
+    def _is_ready(self, path: Path) -> bool:
+        return path.fence <= self._transfers.copies_finished
+
+    def _pin_ends(self, sequence: Sequence) -> list[int]:
+        request, room = sequence.request, self._cache.pins.room
+        prompt = request.submit.prompt
+        return sorted({room(request.namespace, prompt[: pin.length], pin.name) for pin in request.pins} - {0})

@@ -1,0 +1,1 @@
+"""HTTP plumbing that no protocol owns: connections, bodies, keys and draining."""

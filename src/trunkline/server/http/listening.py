@@ -1,0 +1,118 @@
+"""What a server and a fleet's router share: the port, the limits on connections, signals and the drain."""
+
+import asyncio
+import contextlib
+import resource
+import signal
+import socket
+import sys
+import time
+from collections.abc import Iterator
+from types import FrameType
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from trunkline.errors import StartupError
+from trunkline.server.http.connection import SILENT_SECONDS, Connection
+from trunkline.server.http.drain import Drain
+from trunkline.server.http.garbage import IdleGarbageCollector
+from trunkline.settings import Settings
+
+_GRACE_SECONDS = 1.0  # for clients to read their last error
+
+
+def raise_open_file_limit() -> None:
+    with contextlib.suppress(ValueError, OSError):  # the usual 1,024 open files are fewer than a full queue
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+
+
+def reserve_port(settings: Settings) -> socket.socket:
+    """Binds without listening, so that clients are refused, not kept waiting, while the model loads."""
+    with _blaming_port(settings):
+        host = settings.host.strip("[]") or None
+        found = socket.getaddrinfo(host, settings.port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+        family, kind, protocol, _, address = min(found)  # IPv4 first, for a name such as localhost
+        listener = socket.socket(family, kind, protocol)
+        try:
+            listener.bind(address)  # without SO_REUSEADDR, which would let a second server bind too
+        except OSError:  # perhaps only the lingering connections of a server that has just stopped
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+            listener.bind(address)
+    return listener
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+@contextlib.contextmanager
+def _blaming_port(settings: Settings) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, UnicodeError) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        address = f"{settings.host}:{settings.port}"
+        raise StartupError(f"cannot listen on {address}: {cause}; choose another --port or --host") from None
+
+
+class DrainingServer(uvicorn.Server):
+    """Ends after SIGINT, or SIGTERM and a drain."""
+
+    def __init__(self, app: ASGIApp, drain: Drain, settings: Settings) -> None:
+        config = uvicorn.Config(
+            app,
+            loop="uvloop",
+            http=Connection,
+            ws="none",
+            lifespan="off",
+            log_level="warning",
+            access_log=False,
+            timeout_keep_alive=SILENT_SECONDS,
+        )
+        super().__init__(config)
+        self._drain = drain
+        self._settings = settings
+
+    def run_on(self, listener: socket.socket) -> None:
+        with _blaming_port(self._settings):
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)  # for our successor
+            listener.listen()
+        self.run([listener])
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self._collector = IdleGarbageCollector()
+        sys.setswitchinterval(0.001)  # how long a thread that prepares a long prompt can keep them waiting
+
+    async def on_tick(self, counter: int) -> bool:
+        self._collector.collect_if_due(idle=not self._drain.open_requests)
+        return await super().on_tick(counter) or self._has_drained()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._drop_connections)
+        await super().shutdown(sockets)
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        # uvicorn's own would raise the signal again on the way out, before the disk tier is written.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self.handle_exit)
+        yield
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if sig == signal.SIGTERM and self._drain.deadline is None:
+            self._drain.begin(self._settings.drain_seconds)
+        else:
+            self.should_exit = True
+
+    def _has_drained(self) -> bool:
+        if self._drain.deadline is None:
+            return False
+        unsent = any(each.transport.get_write_buffer_size() for each in self.server_state.connections)
+        return not (self._drain.open_requests or unsent) or time.monotonic() >= self._drain.deadline
+
+    def _drop_connections(self) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()

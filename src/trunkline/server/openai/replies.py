@@ -1,0 +1,248 @@
+"""OpenAI's replies, whole and streamed."""
+
+import secrets
+import time
+from abc import abstractmethod
+from array import array
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
+from typing import Any, ClassVar
+
+from trunkline.frontend.calls import write_call
+from trunkline.frontend.conversation import Conversation
+from trunkline.frontend.generation import Generation, Output
+from trunkline.frontend.prepare import PreparedRequest
+from trunkline.messages import Progress
+from trunkline.records import Score
+from trunkline.server.service import Service
+from trunkline.server.usage import beside_usage
+from trunkline.server.writer import BATCH, Data, LargeItems, Writer, sse, sse_pieces, to_json
+from trunkline.text.calls import ToolCall
+from trunkline.text.reply import ReplyPart, text_of
+from trunkline.text.stream import Detokenizer
+
+_LOWEST_LOGPROB = -9999.0  # JSON has no infinity; this is OpenAI's stand-in
+
+
+def _finite(logprob: float) -> float:
+    return logprob if logprob > _LOWEST_LOGPROB else _LOWEST_LOGPROB
+
+
+class OpenAIWriter(Writer):
+    _ID_PREFIX: ClassVar[str]
+    _WHOLE_OBJECT: ClassVar[str]
+    _CHUNK_OBJECT: ClassVar[str]
+
+    def __init__(self, service: Service, fields: Mapping[str, Any]) -> None:
+        self._tokenizer = service.frontend.tokenizer
+        self._fields = fields
+        self._n = fields.get("n", 1)
+        self._streamed = fields.get("stream", False)
+        self._scored = fields.get("logprobs") is not None
+        self._usage_chunk = self._streamed and fields.get("stream_options", {}).get("include_usage", False)
+        self._begun: set[int] = set()
+        self._plain_chunks: dict[int, list[bytes]] = {}  # by choice: the bytes on either side of the text
+        self._is_plain = not (self._scored or fields.get("return_token_ids"))
+        self._call_counts: Counter[int] = Counter()  # by choice
+        self._head = {
+            "id": f"{self._ID_PREFIX}-{secrets.token_hex(12)}",
+            "object": self._CHUNK_OBJECT if self._streamed else self._WHOLE_OBJECT,
+            "created": int(time.time()),
+            "model": service.model_name,
+            **({"usage": None} if self._usage_chunk else {}),
+        }
+
+    def whole(self, generations: Sequence[Generation]) -> dict[str, Any]:
+        choices = (
+            self._choice(generation, position * self._n + number, choice.take())
+            for position, generation in enumerate(generations)
+            for number, choice in enumerate(generation.choices)
+        )
+        return {**self._head, "choices": LargeItems(choices), **_totals(generations)}
+
+    def progress(self, position: int, progress: Progress) -> bytes:
+        if not self._fields.get("return_progress"):
+            return b""
+        # With an empty choice, since many clients read choices[0] of every chunk.
+        choice = {"index": position * self._n, **self._no_content(), "logprobs": None, "finish_reason": None}
+        counts = {"total": progress.total, "cache": progress.cached, "processed": progress.processed}
+        return sse({**self._head, "choices": [choice], "prompt_progress": counts})
+
+    def output(self, generations: Sequence[Generation], position: int, choice: int, *, last: bool) -> Data:
+        generation, index = generations[position], position * self._n + choice
+        output = generation.choices[choice].take()
+        if self._is_plain and index in self._begun and output.finish_reason is None:
+            match output.parts:
+                case [ReplyPart("text", text)]:  # nearly every chunk, and only its text differs from the last
+                    return to_json(text).join(self._plain_chunk(generation, index))
+        is_long = len(output.tokens) > BATCH or (self._fields.get("echo") and index not in self._begun)
+        body = self._choice(generation, index, output)
+        totals = _totals(generations) if last and not self._usage_chunk else {}
+        if is_long:
+            return sse_pieces({**self._head, "choices": LargeItems([body]), **totals})
+        return sse({**self._head, "choices": [body], **totals})
+
+    def ending(self, generations: Sequence[Generation]) -> bytes:
+        usage = sse({**self._head, "choices": [], **_totals(generations)}) if self._usage_chunk else b""
+        return usage + super().ending(generations)
+
+    def _plain_chunk(self, generation: Generation, index: int) -> list[bytes]:
+        if index not in self._plain_chunks:
+            blank = secrets.token_hex(8)
+            body = self._choice(generation, index, Output([ReplyPart("text", blank)], [], [], [], None))
+            self._plain_chunks[index] = sse({**self._head, "choices": [body]}).split(to_json(blank))
+        return self._plain_chunks[index]
+
+    def _choice(self, generation: Generation, index: int, output: Output) -> dict[str, Any]:
+        first = index not in self._begun
+        self._begun.add(index)
+        body: dict[str, Any] = {
+            "index": index,
+            **self._content(generation, output, first),
+            "finish_reason": output.finish_reason,
+        }
+        if beside_text := self._beside_text(generation, index, output.parts):
+            body["delta" if self._streamed else "message"] |= beside_text
+        if self._fields.get("return_token_ids"):
+            body["token_ids"] = output.tokens
+        return body
+
+    def _beside_text(self, generation: Generation, index: int, parts: list[ReplyPart]) -> dict[str, Any]:
+        """A chat's reasoning and calls."""
+        reasoning = text_of(parts, "reasoning")
+        calls = [self._call(generation, index, part) for part in parts if part.kind == "call"]
+        silent = calls and not self._streamed and not text_of(parts, "text")
+        return {
+            **({"content": None} if silent else {}),
+            **({"reasoning_content": reasoning} if reasoning else {}),
+            **({"tool_calls": calls} if calls else {}),
+        }
+
+    def _call(self, generation: Generation, index: int, part: ReplyPart) -> dict[str, Any]:
+        assert isinstance(generation.request.prompt, Conversation)
+        call = write_call(ToolCall(part.id, part.name, part.text), generation.request.prompt.tool_use.custom)
+        self._call_counts[index] += 1
+        return {"index": self._call_counts[index] - 1, **call} if self._streamed else call
+
+    @abstractmethod
+    def _content(self, generation: Generation, output: Output, first: bool) -> dict[str, Any]:
+        """A choice's text and `logprobs`."""
+
+    @abstractmethod
+    def _no_content(self) -> dict[str, Any]: ...
+
+    def _spell(self, token: int) -> str:
+        raw = self._tokenizer.token_bytes(token)
+        try:
+            return raw.decode()
+        except UnicodeDecodeError:  # part of a character
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+
+
+class ChatWriter(OpenAIWriter):
+    _ID_PREFIX = "chatcmpl"
+    _WHOLE_OBJECT = "chat.completion"
+    _CHUNK_OBJECT = "chat.completion.chunk"
+
+    def _content(self, generation: Generation, output: Output, first: bool) -> dict[str, Any]:
+        text = text_of(output.parts, "text")
+        message = {"role": "assistant", "content": text} if first else {"content": text}
+        logprobs = None
+        if self._scored:
+            entries = (
+                {
+                    **self._entry(token, score.logprob),
+                    "top_logprobs": [self._entry(*top) for top in score.top],
+                }
+                for token, score in zip(output.tokens, output.scores, strict=True)
+            )
+            logprobs = {"content": entries, "refusal": None}
+        return {"delta" if self._streamed else "message": message, "logprobs": logprobs}
+
+    def _no_content(self) -> dict[str, Any]:
+        return {"delta": {}}
+
+    def _entry(self, token: int, logprob: float) -> dict[str, Any]:
+        raw = self._tokenizer.token_bytes(token)
+        return {"token": self._spell(token), "logprob": _finite(logprob), "bytes": list(raw)}
+
+
+class CompletionWriter(OpenAIWriter):
+    _ID_PREFIX = "cmpl"
+    _WHOLE_OBJECT = _CHUNK_OBJECT = "text_completion"
+
+    def __init__(self, service: Service, fields: Mapping[str, Any], jobs: Sequence[PreparedRequest]) -> None:
+        """Reads the prompts that are to be echoed, so it belongs on the thread that tokenized them."""
+        super().__init__(service, fields)
+        self._echoes = {job.submit.request_id: self._echo(job) for job in jobs} if fields.get("echo") else {}
+
+    def _content(self, generation: Generation, output: Output, first: bool) -> dict[str, Any]:
+        text = text_of(output.parts, "text")
+        tokens: Sequence[int] = output.tokens
+        offsets: Iterable[int] = output.offsets
+        score_runs: list[Sequence[Score | None]] = [output.scores]
+        if self._echoes:
+            prompt_text, prompt_offsets = self._echoes[generation.id]
+            offsets = (len(prompt_text) + offset for offset in output.offsets)
+            if first:
+                text, tokens = prompt_text + text, generation.prompt + array("i", tokens)
+                offsets = chain(prompt_offsets, offsets)
+                score_runs = [[None], generation.prompt_scores or (), output.scores]
+        if not self._scored:
+            return {"text": text, "logprobs": None}
+        logprobs = {
+            "tokens": map(self._spell, tokens),
+            "token_logprobs": (score and _finite(score.logprob) for score in chain(*score_runs)),
+            "top_logprobs": (
+                score and self._top(token, score)
+                for token, score in zip(tokens, chain(*score_runs), strict=True)
+            ),
+            "text_offset": offsets,
+        }
+        return {"text": text, "logprobs": logprobs}
+
+    def _no_content(self) -> dict[str, Any]:
+        return {"text": ""}
+
+    def _top(self, token: int, score: Score) -> dict[str, float]:
+        """The likeliest tokens, and the chosen one if it is not among them."""
+        top: dict[str, float] = {}
+        for candidate, logprob in (*score.top, (token, score.logprob)):
+            top.setdefault(self._spell(candidate), _finite(logprob))
+        return top
+
+    def _echo(self, job: PreparedRequest) -> tuple[str, Sequence[int]]:
+        """The prompt's text, and where each of its tokens starts."""
+        given = job.request.prompt
+        if isinstance(given, str) and not self._scored:
+            return given, ()
+        pieces, offsets, length = [], [], 0
+        detokenizer = Detokenizer(self._tokenizer, skip_special_tokens=False)
+        for token in job.submit.prompt:
+            offsets.append(length)
+            pieces.append(detokenizer.add(token))
+            length += len(pieces[-1])
+        text = given if isinstance(given, str) else "".join(pieces) + detokenizer.flush()
+        # A tokenizer may put a start token or a space before the caller's text.
+        added = max(0, length - len(text))
+        return text, array("i", (max(0, offset - added) for offset in offsets))
+
+
+def _totals(generations: Sequence[Generation]) -> dict[str, Any]:
+    prompt_tokens = sum(len(generation.prompt) for generation in generations)
+    output_tokens = sum(generation.output_tokens for generation in generations)
+    cached_tokens = sum(generation.cache.cached_tokens for generation in generations)
+    reasoning_tokens = sum(choice.reasoning_tokens for each in generations for choice in each.choices)
+    written = sum(generation.cache.newly_pinned_tokens for generation in generations)
+    usage = {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": output_tokens,
+        "total_tokens": prompt_tokens + output_tokens,
+        "prompt_tokens_details": {
+            "cached_tokens": cached_tokens,
+            **({"cache_write_tokens": written} if written else {}),
+        },
+        "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
+    }
+    return {"usage": usage, **beside_usage(generations)}

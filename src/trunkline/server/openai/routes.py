@@ -1,0 +1,149 @@
+"""OpenAI's routes, and the fields that they read."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from fastapi import APIRouter, Response
+
+from trunkline.errors import RequestError
+from trunkline.frontend.conversation import CHAT_FIELDS, CacheMark, read_conversation
+from trunkline.frontend.fields import (
+    BOOLEAN,
+    STRING,
+    one_of,
+    record,
+    unsupported,
+)
+from trunkline.frontend.prepare import PreparedRequest
+from trunkline.frontend.refusals import request_body
+from trunkline.frontend.request import (
+    LENGTH_FIELDS,
+    OPTION_FIELDS,
+    PROMPTS,
+    Options,
+    Request,
+    each_prompt,
+    read_length,
+)
+from trunkline.server import shapes
+from trunkline.server.exchange import reply
+from trunkline.server.openai.prompt_cache import PROMPT_CACHE_FIELDS, with_prompt_cache
+from trunkline.server.openai.replies import ChatWriter, CompletionWriter
+from trunkline.server.service import Authorized, Public, Service
+from trunkline.server.spec import operation
+
+router = APIRouter(tags=["OpenAI"])
+
+_COMMON_FIELDS = {
+    "model": STRING,
+    **PROMPT_CACHE_FIELDS,
+    **{name: kind for name, kind in OPTION_FIELDS.items() if name != "prompt_logprobs"},
+    **LENGTH_FIELDS,
+    "best_of": OPTION_FIELDS["n"],
+    "stream": BOOLEAN,
+    "stream_options": record({"include_usage": BOOLEAN}),
+    "return_progress": BOOLEAN,
+    "return_token_ids": BOOLEAN,
+}
+COMPLETION_BODY = request_body({"prompt": PROMPTS, "echo": BOOLEAN, **_COMMON_FIELDS}, required=["prompt"])
+CHAT_BODY = request_body(
+    {
+        **_COMMON_FIELDS,
+        **CHAT_FIELDS,
+        "logprobs": BOOLEAN,
+        "top_logprobs": OPTION_FIELDS["logprobs"],
+        "reasoning_format": one_of("none", "auto", "deepseek"),  # llama.cpp's `separate_reasoning`
+        "add_special_tokens": unsupported(False),
+    },
+    required=["messages"],
+)
+_MAX_ECHOED_TOKENS = 2**24
+_MAX_ECHOED_SCORES = 2**20  # each takes some hundreds of bytes on its way out
+
+
+@router.post("/v1/completions", openapi_extra=operation(shapes.COMPLETION, COMPLETION_BODY, runs=True))
+async def create_completion(call: Authorized) -> Response:
+    """Continues one prompt or several, each given as text or as token ids."""
+
+    def read(body: Any) -> tuple[list[PreparedRequest], CompletionWriter, bool]:
+        fields, requests = read_completion(body, call.tenant)
+        jobs = call.prepare_each(requests)
+        checked = list(_within_echo_limit(jobs, requests[0].options) if fields.get("echo") else jobs)
+        return checked, CompletionWriter(call.service, fields, checked), fields.get("stream", False)
+
+    jobs, writer, stream = await call.translate(read)
+    return reply(call, jobs, writer, stream=stream)
+
+
+@router.post("/v1/chat/completions", openapi_extra=operation(shapes.CHAT_COMPLETION, CHAT_BODY, runs=True))
+async def create_chat_completion(call: Authorized) -> Response:
+    """Answers a chat."""
+
+    def read(body: Any) -> tuple[PreparedRequest, ChatWriter, bool]:
+        fields, (request,) = read_chat(body, call.tenant)
+        return call.prepare(request), ChatWriter(call.service, fields), fields.get("stream", False)
+
+    job, writer, stream = await call.translate(read)
+    return reply(call, [job], writer, stream=stream)
+
+
+@router.get("/v1/models", openapi_extra=operation({"object": "list", "data": [shapes.MODEL]}))
+async def list_models(service: Public) -> dict[str, Any]:
+    """The one model that this server holds."""
+    return {"object": "list", "data": [_describe_model(service)]}
+
+
+@router.get("/v1/models/{model:path}", openapi_extra=operation(shapes.MODEL))
+async def retrieve_model(model: str, service: Public) -> dict[str, Any]:
+    """The same model, by whatever name: a request may name any."""
+    return _describe_model(service)
+
+
+def _describe_model(service: Service) -> dict[str, Any]:
+    return {
+        "id": service.model_name,
+        "object": "model",
+        "created": service.started_at,
+        "owned_by": "trunkline",
+        "max_model_len": service.frontend.info.max_model_len,
+    }
+
+
+def read_completion(body: Any, tenant: str) -> tuple[dict[str, Any], list[Request]]:
+    fields = COMPLETION_BODY.check(body, "")
+    fields["max_tokens"] = read_length(fields, 16)
+    if fields.get("echo"):
+        fields["prompt_logprobs"] = fields.get("logprobs")
+    return fields, each_prompt(fields["prompt"], _read_options(fields), tenant, "prompt")
+
+
+def read_chat(body: Any, tenant: str) -> tuple[dict[str, Any], list[Request]]:
+    fields = CHAT_BODY.check(body, "")
+    if fields.get("top_logprobs") and not fields.get("logprobs"):
+        raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+    fields["logprobs"] = fields.get("top_logprobs", 0) if fields.get("logprobs") else None
+    fields["max_tokens"] = read_length(fields)
+    if "reasoning_format" in fields:
+        fields.setdefault("separate_reasoning", fields["reasoning_format"] != "none")
+    conversation = read_conversation(fields)
+    return fields, [Request(conversation, _read_options(fields, conversation.marks), tenant, "messages")]
+
+
+def _read_options(fields: Mapping[str, Any], marks: Sequence[CacheMark] = ()) -> Options:
+    options = Options.pick(with_prompt_cache(fields, marks))
+    if fields.get("best_of", options.n) != options.n:
+        raise RequestError("best_of is not supported, unless it equals n", "best_of")
+    return options
+
+
+def _within_echo_limit(jobs: Iterator[PreparedRequest], options: Options) -> Iterator[PreparedRequest]:
+    """Refuses as soon as the limit is passed, so that the other prompts are not tokenized."""
+    each, limit, what = options.n, _MAX_ECHOED_TOKENS, "tokens"
+    if options.prompt_logprobs is not None:
+        each, limit, what = options.n * (options.prompt_logprobs + 1), _MAX_ECHOED_SCORES, "log-probabilities"
+    count = 0
+    for job in jobs:
+        if (count := count + each * len(job.submit.prompt)) > limit:
+            message = f"echo would return at least {count} {what}, past the limit of {limit}"
+            raise RequestError(message + ": lower n or logprobs, or send fewer prompts", "echo")
+        yield job

@@ -1,0 +1,264 @@
+"""Which segments the disk holds, and which goes next. In memory, so that a look-up never waits for I/O."""
+
+import bisect
+import threading
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from trunkline.records import CHECKPOINT
+from trunkline.tiers.segments import ID_BYTES, Segment
+
+_BLOCK_BYTES = 4096
+_CHECKPOINT_ID = array("i", [CHECKPOINT]).tobytes()
+_INDEX_ROW_BYTES = 1024
+_COMPARED_SIBLINGS = 64  # in finding the most recent of those that begin alike
+
+
+def footprint(file_bytes: int) -> int:
+    """What a segment is charged: its file in whole blocks, and its row in the index."""
+    return -(-file_bytes // _BLOCK_BYTES) * _BLOCK_BYTES + _INDEX_ROW_BYTES
+
+
+@dataclass(slots=True, eq=False)
+class CatalogEntry:
+    segment: Segment
+    owner: bytes  # stands for the tenant
+    file_bytes: int
+    used: int = 0  # a logical clock
+
+
+class Stray(NamedTuple):
+    """A payload that the index does not list. Its place shows only when a prompt arrives at its key."""
+
+    ids: bytes  # empty if the file could not be read
+    file_bytes: int
+
+
+class SegmentMatch(NamedTuple):
+    entry: CatalogEntry
+    length: int  # how many of its leading tokens were asked for
+
+    @property
+    def end(self) -> int:
+        return self.entry.segment.start + self.length
+
+
+def _ids(entry: CatalogEntry) -> bytes:
+    return entry.segment.ids
+
+
+class Catalog:
+    """A forest of segments, for any thread.
+
+    Every entry's parent is listed too, and no entry is a prefix of its sibling.
+    """
+
+    def __init__(self) -> None:
+        self.used_bytes = 0
+        self._lock = threading.Lock()
+        self._entries: OrderedDict[bytes, CatalogEntry] = OrderedDict()  # least recently used first
+        self._children: dict[
+            bytes, list[CatalogEntry]
+        ] = {}  # sorted by ids, so the best match is a neighbour
+        self._pinned: dict[bytes, list[Segment]] = {}  # the pins' segments, stored or not, by parent
+        self._strays: dict[bytes, dict[bytes, Stray]] = {}  # by first id, and then by key
+        self._changed: set[bytes] = set()
+        self._clock = 0
+
+    def restore(self, entries: list[CatalogEntry]) -> None:
+        """Starts again from an index's rows, leaving out those whose ancestors are missing."""
+        reachable: dict[bytes, CatalogEntry] = {}
+        for entry in sorted(entries, key=lambda entry: entry.segment.start):
+            if entry.segment.start == 0 or entry.segment.parent in reachable:
+                reachable[entry.segment.key] = entry
+        for entry in reversed(reachable.values()):  # the index records a use only at the path's end
+            if parent := reachable.get(entry.segment.parent):
+                parent.used = max(parent.used, entry.used)
+        with self._lock:
+            self._entries.clear()
+            self._children.clear()
+            self._strays.clear()
+            self.used_bytes = 0
+            for entry in sorted(reachable.values(), key=lambda entry: (entry.used, -entry.segment.start)):
+                self._connection(entry)
+                self._clock = entry.used
+
+    def entries(self) -> list[CatalogEntry]:
+        with self._lock:
+            return list(self._entries.values())
+
+    def keys(self) -> set[bytes]:
+        """Of every file that is to stay: the entries' and the strays'."""
+        with self._lock:
+            return set(self._entries).union(*self._strays.values())
+
+    def add_stray(self, key: bytes, stray: Stray) -> None:
+        with self._lock:
+            self._strays.setdefault(stray.ids[:ID_BYTES], {})[key] = stray
+            self.used_bytes += footprint(stray.file_bytes)
+
+    def drop_strays(self) -> None:
+        with self._lock:
+            while self._strays:
+                self._evict_stray()
+
+    def take_changes(self) -> dict[bytes, CatalogEntry | None]:
+        """The keys added, used or removed since the last call."""
+        with self._lock:
+            changed, self._changed = self._changed, set()
+            return {key: self._entries.get(key) for key in changed}
+
+    def match(self, wanted: Iterable[Segment], owner: bytes) -> list[SegmentMatch]:
+        """The stored path that shares the most leading tokens with `wanted`. Strays on it are adopted."""
+        path = []
+        with self._lock:
+            for segment in wanted:
+                if self._strays:
+                    self._adopt_siblings(segment, owner)
+                if (match := self._closest(segment)) is None:
+                    break
+                path.append(match)
+                if match.entry.segment.key != segment.key:
+                    break
+        return path
+
+    def children_of(self, parent: bytes, opening: bytes) -> list[bytes]:
+        """The ids of some segments under `parent` that begin with `opening`, most recently used first."""
+        with self._lock:
+            siblings = self._children.get(parent, [])
+            place = bisect.bisect_left(siblings, opening, key=_ids)
+            near = siblings[place : place + _COMPARED_SIBLINGS]
+        near.sort(key=lambda entry: -entry.used)
+        return [_ids(entry) for entry in near if _ids(entry).startswith(opening)]
+
+    def checkpoints_in(self, segment: Segment) -> list[int]:
+        """The positions, deepest first, at which a sibling parts from `segment` to begin a checkpoint."""
+        found = []
+        with self._lock:
+            siblings = self._children.get(segment.parent, [])
+            if len(siblings) == 1 and _CHECKPOINT_ID not in _ids(siblings[0]):
+                return []
+            for length in reversed(range(segment.length)):
+                opening = segment.ids[: length * ID_BYTES] + _CHECKPOINT_ID
+                place = bisect.bisect_left(siblings, opening, key=_ids)
+                if place < len(siblings) and _ids(siblings[place]).startswith(opening):
+                    found.append(segment.start + length)
+        return found
+
+    def touch(self, key: bytes) -> None:
+        """Counts a use of a segment and its ancestors, which are left the more recent."""
+        with self._lock:
+            self._clock += 1
+            self._changed.add(key)
+            while entry := self._entries.get(key):
+                entry.used = self._clock
+                self._entries.move_to_end(key)
+                key = entry.segment.parent
+
+    def add(self, entry: CatalogEntry) -> bool:
+        """Replaces the sibling that `entry` extends, if any. False if its parent has gone meanwhile."""
+        with self._lock:
+            return self._add(entry)
+
+    def discard(self, entry: CatalogEntry) -> bool:
+        """Removes an entry and all below it. False if it had gone already."""
+        with self._lock:
+            if self._entries.get(entry.segment.key) is not entry:
+                return False
+            doomed = [entry]
+            while doomed:
+                entry = doomed.pop()
+                doomed += self._children.get(entry.segment.key, ())
+                self._unlink(entry)
+            return True
+
+    def set_pinned(self, segments: Iterable[Segment]) -> None:
+        pinned: dict[bytes, list[Segment]] = {}
+        for segment in set(segments):
+            pinned.setdefault(segment.parent, []).append(segment)
+        self._pinned = pinned
+
+    def shrink(self, limit_bytes: int, *, spare: bytes = b"", spare_pins: bool = True) -> bool:
+        """Evicts strays, then the least recently used leaves but for `spare`. True if that was enough."""
+        with self._lock:
+            while self.used_bytes > limit_bytes and self._strays:
+                self._evict_stray()
+            passed_over = 0
+            while self.used_bytes > limit_bytes and passed_over < len(self._entries):
+                key, entry = next(iter(self._entries.items()))
+                if key == spare or key in self._children or (spare_pins and self._serves_pin(entry)):
+                    self._entries.move_to_end(key)  # or every later eviction would pass over it again
+                    passed_over += 1
+                else:
+                    self._unlink(entry)
+                    passed_over = 0
+            return self.used_bytes <= limit_bytes
+
+    def _add(self, entry: CatalogEntry) -> bool:
+        segment = entry.segment
+        self._changed.add(segment.key)
+        self._take_stray(segment.ids[:ID_BYTES], segment.key)
+        self._take_stray(b"", segment.key)
+        if segment.start and segment.parent not in self._entries:
+            return False
+        match = self._closest(segment)
+        if match and match.length == segment.length:  # a sibling has all of its tokens
+            return True
+        if match and match.length == match.entry.segment.length:
+            self._unlink(match.entry)
+        self._clock += 1
+        entry.used = self._clock
+        self._connection(entry)
+        return True
+
+    def _adopt_siblings(self, wanted: Segment, owner: bytes) -> None:
+        if wanted.key in self._entries:
+            return
+        alike = self._strays.get(wanted.ids[:ID_BYTES], {})
+        for key in [wanted.key] if wanted.key in alike else list(alike):
+            ids, file_bytes = alike[key]
+            if (segment := Segment.under(wanted.parent, wanted.start, ids)).key == key:
+                self._add(CatalogEntry(segment, owner, file_bytes))
+
+    def _evict_stray(self) -> None:
+        first_id, alike = next(reversed(self._strays.items()))
+        self._take_stray(first_id, next(reversed(alike)))
+
+    def _take_stray(self, first_id: bytes, key: bytes) -> None:
+        if stray := self._strays.get(first_id, {}).pop(key, None):
+            self.used_bytes -= footprint(stray.file_bytes)
+            self._changed.add(key)
+            if not self._strays[first_id]:
+                del self._strays[first_id]
+
+    def _serves_pin(self, entry: CatalogEntry) -> bool:
+        # Many siblings may begin with a pin's last tokens. One of them is enough.
+        matches = map(self._closest, self._pinned.get(entry.segment.parent, ()))
+        return any(match and match.entry is entry for match in matches)
+
+    def _closest(self, segment: Segment) -> SegmentMatch | None:
+        if entry := self._entries.get(segment.key):
+            return SegmentMatch(entry, segment.length)
+        siblings = self._children.get(segment.parent, [])
+        place = bisect.bisect(siblings, segment.ids, key=_ids)
+        neighbours = siblings[max(place - 1, 0) : place + 1]
+        matches = [SegmentMatch(entry, segment.common_length(entry.segment)) for entry in neighbours]
+        return max((match for match in matches if match.length), key=lambda match: match.length, default=None)
+
+    def _connection(self, entry: CatalogEntry) -> None:
+        self._entries[entry.segment.key] = entry
+        bisect.insort(self._children.setdefault(entry.segment.parent, []), entry, key=_ids)
+        self.used_bytes += footprint(entry.file_bytes)
+
+    def _unlink(self, entry: CatalogEntry) -> None:
+        segment = entry.segment
+        siblings = self._children[segment.parent]
+        del siblings[bisect.bisect_left(siblings, segment.ids, key=_ids)]
+        if not siblings:
+            del self._children[segment.parent]
+        del self._entries[segment.key]
+        self._changed.add(segment.key)
+        self.used_bytes -= footprint(entry.file_bytes)

@@ -1,0 +1,118 @@
+"""The folders under one `--disk-cache`: a lone server's own, and one for each replica of a fleet.
+
+A run uses only some of them. So before it starts, all take the latest pins and flushes that any has been
+through, and a flush also erases those that no server has.
+"""
+
+import fcntl
+import logging
+import os
+import re
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import reduce
+from pathlib import Path
+from typing import NamedTuple
+
+from trunkline.tiers.disk.folder import DiskFolder
+from trunkline.tiers.disk.index import Index, IndexContents
+from trunkline.tiers.disk.pins import PinTable
+from trunkline.tiers.fault_log import FaultLog
+from trunkline.tiers.shared.flush_record import FlushRecord
+
+_REPLICA_NAME = re.compile(r"replica-\d+")
+_FLEET_MARK = "trunkline-fleet"  # without it, folders of that name may be unrelated servers'
+_LOCK_PATIENCE_SECONDS = 2.0  # a killed server takes a moment to let go
+_TURN_PATIENCE_SECONDS = 60.0
+
+
+class _Member(NamedTuple):
+    folder: DiskFolder
+    contents: IndexContents
+    flushes: FlushRecord
+    used_at: int
+
+    @property
+    def pins(self) -> PinTable:
+        return PinTable.read(self.contents.pins, self.contents.stamps)
+
+
+def divide(root: Path, count: int) -> list[Path]:
+    """The folders for a fleet's replicas, ready for them to start."""
+    root, log = root.expanduser(), FaultLog(logging.getLogger(__name__), "disk cache")
+    folders = [root / f"replica-{number}" for number in range(1, count + 1)]
+    with log.surviving("cannot use the folder"):
+        root.mkdir(0o700, parents=True, exist_ok=True)
+        (root / _FLEET_MARK).touch(0o600)
+    reconcile(root, folders, log)
+    return folders
+
+
+def reconcile(root: Path, starting: Sequence[Path], log: FaultLog) -> None:
+    """`starting` are about to be used, and may be new. A folder that cannot be had now is left as it is."""
+    paths = [path.expanduser() for path in starting]
+    with log.surviving("cannot list the folder"):
+        paths += [path for path in _used_folders(root.expanduser()) if path not in paths]
+    if len(paths) == 1:
+        return
+    members, deadline = [], time.monotonic() + _LOCK_PATIENCE_SECONDS
+    with ExitStack() as locks:
+        for folder in map(DiskFolder, paths):
+            with log.surviving("cannot compare a folder's pins and flushes with the others'"):
+                locks.callback(folder.release)
+                used_at = folder.path.stat().st_mtime_ns if folder.path.exists() else 0
+                folder.acquire(deadline - time.monotonic())
+                if (flushes := FlushRecord(folder.flush_record)).read():
+                    members.append(_Member(folder, Index(folder.path).read(), flushes, used_at))
+        # Of pins without a stamp, the folder that was used last has the later. Any stamp overrules them.
+        members.sort(key=lambda member: member.used_at)
+        tables = [member.pins.stamped(rank) for rank, member in enumerate(members, 2)]
+        latest = reduce(PinTable.merged, tables, PinTable())
+        stamps = (item for member in members for item in member.flushes.stamps().items())
+        last_flushes = dict(sorted(stamps))
+        for member in members:
+            with log.surviving("cannot bring a folder's pins and flushes up to date"):
+                _update(member, latest, last_flushes)
+
+
+@contextmanager
+def others(folder: Path) -> Iterator[list[Path]]:
+    """Replicas take turns at them, so that one that is locked is a running server's."""
+    folder = folder.expanduser()
+    is_replica = _REPLICA_NAME.fullmatch(folder.name) and (folder.parent / _FLEET_MARK).exists()
+    root = folder.parent if is_replica else folder
+    with ExitStack() as turn:
+        if paths := [path for path in _used_folders(root) if path != folder]:
+            turn.callback(os.close, descriptor := os.open(root, os.O_RDONLY))
+            _wait_for_turn(descriptor)
+        yield paths
+
+
+def _used_folders(root: Path) -> list[Path]:
+    replicas = [path for path in root.glob("replica-*") if _REPLICA_NAME.fullmatch(path.name)]
+    return [path for path in (root, *sorted(replicas)) if DiskFolder(path).path.is_dir()]
+
+
+def _update(member: _Member, latest: PinTable, last_flushes: dict[str, int]) -> None:
+    """The server that next opens the folder carries out the flushes that it has missed."""
+    missed = {key: stamp for key, stamp in last_flushes.items() if stamp > member.flushes.stamp(key)}
+    for owner in {entry.owner for entry in member.contents.entries}:
+        if any(owner.hex()[:32] in key for key in missed):
+            member.folder.mark_erase(owner)
+    for key, stamp in missed.items():
+        member.flushes.note(key, stamp)
+    member.flushes.write()
+    if (pins := member.pins.merged(latest)) != member.pins:
+        with closing(Index(member.folder.path)) as index:
+            index.read()  # so that a damaged file is set aside
+            index.rewrite(member.contents.entries, pins)
+
+
+def _wait_for_turn(descriptor: int) -> None:
+    deadline = time.monotonic() + _TURN_PATIENCE_SECONDS
+    while time.monotonic() < deadline:
+        with suppress(BlockingIOError):
+            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        time.sleep(0.01)
+    raise TimeoutError("another replica is still erasing the folders that no server has")

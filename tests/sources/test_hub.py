@@ -1,0 +1,200 @@
+"""What is fetched from the hub, in which order, and what its refusals tell the user."""
+
+import shutil
+
+import pytest
+import torch
+from huggingface_hub import constants, hf_api
+
+from tests.engine.rig import Rig, random_tokens
+from tests.mock_hub import TOKEN, MockHub
+from tests.models.rig import edit_config
+from tests.speculation.heads import PlainHead
+from tests.text.vocabulary import save_byte_tokenizer
+from tests.tiny import Oracle, save_tiny, tiny_config
+from trunkline import LLM
+from trunkline.engine.fetching import fetch_models
+from trunkline.errors import StartupError
+from trunkline.settings import Settings
+from trunkline.sources.hub import locate_model
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder = save_tiny("llama", tmp_path_factory.mktemp("saved"), num_hidden_layers=6)
+    save_byte_tokenizer(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def oracle(saved):
+    return Oracle(saved)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch, saved):
+    """Holds org/model. This process and its children know no other hub, cache or token."""
+    with MockHub() as hub:
+        hub.repositories["org/model"] = shutil.copytree(saved, tmp_path / "model")
+        places = {"HF_HUB_CACHE": str(tmp_path / "cache"), "HF_TOKEN_PATH": str(tmp_path / "token")}
+        for name, value in places.items():
+            monkeypatch.setenv(name, value)
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_HUB_OFFLINE"):
+            monkeypatch.delenv(name, raising=False)
+        template = hub.url + constants.HUGGINGFACE_CO_URL_TEMPLATE.removeprefix(constants.ENDPOINT)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(hf_api.api, "endpoint", hub.url)
+        yield hub
+
+
+def fetch(**options):
+    folder = locate_model("org/model", weights=False)
+    return folder, fetch_models(Settings(model="org/model", **options), folder)
+
+
+def test_a_gated_repository_says_why_and_what_to_do(hub, monkeypatch):
+    hub.gated.add("org/model")
+    message = f"gated.*Access to model org/model is restricted.*{hub.url}/org/model.*HF_TOKEN"
+    with pytest.raises(StartupError, match=message):
+        fetch()
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    assert (fetch()[0] / "model.safetensors").is_file()
+
+
+def test_a_private_or_missing_repository_and_a_bad_token(hub, monkeypatch):
+    hub.private.add("org/model")
+    for name in ("org/model", "org/mdoel"):
+        with pytest.raises(StartupError, match=f"{name} is not a folder.*Check the name.*private.*HF_TOKEN"):
+            locate_model(name)
+    monkeypatch.setenv("HF_TOKEN", "hf_expired")
+    with pytest.raises(StartupError, match=r"Invalid credentials.*token has expired") as refusal:
+        fetch()
+    assert "hf_expired" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(("outage", "message"), [("offline", "HF_HUB_OFFLINE"), ("down", "501.*for repairs")])
+def test_without_the_hub_only_what_is_downloaded_runs(hub, monkeypatch, outage, message):
+    def cut_off(is_cut):
+        hub.down = is_cut and outage == "down"
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", is_cut and outage == "offline")
+
+    for weights in (False, True):
+        cut_off(True)
+        with pytest.raises(StartupError, match=message):
+            fetch()
+        cut_off(False)
+        folder = locate_model("org/model", weights=weights)
+    cut_off(True)
+    assert fetch()[0] == folder
+
+
+def test_only_the_weights_that_are_loaded_are_fetched_and_every_template(hub, tmp_path):
+    model = hub.repositories["org/model"]
+    sharded = save_tiny("llama", tmp_path / "sharded", max_shard_size="900KB")
+    shards = sorted(f"org/sharded/{path.name}" for path in sharded.glob("*.safetensors"))
+    for path in sharded.glob("model*"):
+        shutil.copy(path, model)
+    extras = [
+        "consolidated.safetensors",
+        "model.fp16.safetensors",
+        "pytorch_model.bin",
+        "original/params.json",
+    ]
+    for path in [folder / name for folder in (model, sharded) for name in extras]:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("{}")
+    (model / "additional_chat_templates").mkdir()
+    (model / "additional_chat_templates/tool_use.jinja").write_text("tools")
+    hub.repositories["org/sharded"] = sharded
+    folder, _ = fetch(speculate="draft", draft_model="org/sharded")
+    assert len(shards) > 1
+    assert hub.weights_sent() == ["org/model/model.safetensors", *shards]
+    assert (folder / "additional_chat_templates/tool_use.jinja").read_text() == "tools"
+    assert not (folder / "original").exists()
+
+
+def write(name):
+    return lambda folder: (folder / name).write_text("{}")
+
+
+def become(family, **options):
+    return tiny_config(family, **options).save_pretrained
+
+
+def pickle(folder):
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+
+
+def lose_a_shard(folder):
+    (folder / "model.safetensors").rename(folder / "first.safetensors")
+    index = '{"weight_map": {"a": "first.safetensors", "b": "second.safetensors"}}'
+    (folder / "model.safetensors.index.json").write_text(index)
+
+
+UNRUNNABLE = {
+    "not a text decoder": lambda folder: edit_config(folder, model_type="t5"),
+    "quantization_config": lambda folder: edit_config(folder, quantization_config={"quant_method": "awq"}),
+    "hf_quant_config.json": write("hf_quant_config.json"),
+    "adapter_config.json": write("adapter_config.json"),
+    "'dynamic' is not supported": lambda folder: edit_config(folder, rope_scaling={"type": "dynamic"}),
+    "9 of 8 experts": become("qwen3_moe", num_experts_per_tok=9),
+    "not causal": become("bert"),
+    "no safetensors": pickle,
+    "lacks second.safetensors": lose_a_shard,
+    "is an EAGLE-3 head": lambda folder: edit_config(folder, draft_vocab_size=64),
+}
+
+
+@pytest.mark.parametrize("role", ["model", "draft model"])
+@pytest.mark.parametrize("message", UNRUNNABLE)
+def test_a_model_that_cannot_run_is_refused_before_any_weights_come(hub, saved, tmp_path, role, message):
+    hub.repositories["org/small"] = shutil.copytree(saved, tmp_path / "small")
+    UNRUNNABLE[message](hub.repositories["org/model" if role == "model" else "org/small"])
+    with pytest.raises(StartupError, match=message):
+        fetch(speculate="draft", draft_model="org/small")
+    assert hub.weights_sent() == []
+
+
+def test_settings_and_drafters_that_do_not_fit_are_refused_before_any_weights_come(hub, oracle, tmp_path):
+    hub.repositories |= {
+        "org/head": PlainHead(oracle.model).save(tmp_path / "head", target_hidden_size=4096),
+        "org/hybrid": save_tiny("lfm2", tmp_path / "hybrid"),
+        "org/phi": save_tiny("phi3_longrope", tmp_path / "phi", num_hidden_layers=1),
+    }
+    for message, options in {
+        "past the model's context": {"max_model_len": 9000},
+        "for another model": {"speculate": "eagle3", "draft_model": "org/head"},
+        "recurrent or sliding-window": {"speculate": "draft", "draft_model": "org/hybrid"},
+        "longrope": {"speculate": "draft", "draft_model": "org/phi"},
+    }.items():
+        with pytest.raises(StartupError, match=message):
+            fetch(**options)
+    assert hub.weights_sent() == []
+
+
+def test_a_head_s_pickle_is_fetched_only_if_it_has_no_safetensors(hub, oracle, tmp_path, monkeypatch):
+    head = PlainHead(oracle.model, vocabulary=[7, 50, 211], theta=1e4, dtype=torch.float16)
+    hub.repositories["org/pickled"] = head.save(tmp_path / "pickled", "authors")
+    hub.repositories["org/both"] = head.save(head.save(tmp_path / "both", "authors"))
+    for name in ("org/pickled", "org/both"):
+        folder, _ = fetch(speculate="eagle3", draft_model=name)
+    sent = ["org/both/model.safetensors", "org/model/model.safetensors", "org/pickled/pytorch_model.bin"]
+    assert hub.weights_sent() == sent
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    rig = Rig(folder, speculate="eagle3", draft_model="org/pickled", draft_steps=2)
+    rig.ask(random_tokens(40, 0), 4).assert_matches(oracle)
+
+
+def test_the_library_fetches_weights_only_for_a_model_with_a_tokenizer(hub, saved, tmp_path):
+    options = {"device": "cpu", "threads": 1, "cache_tokens": 256}
+    ignored = shutil.ignore_patterns("tokenizer*")
+    hub.repositories["org/mute"] = shutil.copytree(saved, tmp_path / "mute", ignore=ignored)
+    with pytest.raises(StartupError, match=r"no tokenizer\.json"):
+        LLM("org/mute", **options)
+    LLM("org/model", **options).close()
+    assert hub.weights_sent() == ["org/model/model.safetensors"]
