@@ -31,9 +31,9 @@ from trunkline.text.chat import Chat
 from trunkline.text.formats.table import CALL_FORMATS
 from trunkline.text.formats.writing import write_calls
 from trunkline.text.markup import Markup
-from trunkline.text.renderer import Renderer
 from trunkline.text.reply import as_message
 from trunkline.text.template import load_template
+from trunkline.text.templating.renderer import Renderer
 from trunkline.text.tokenizer import load_tokenizer
 
 SPECIAL = {"bos_token": "<s>", "eos_token": "</s>"}
@@ -131,7 +131,7 @@ class Trial:
             return "".join("".join(form.opening).split()), heads
 
         return next(
-            name for name, form in CALL_FORMATS.items() if key(form) == key(self.template.dialect.calls)
+            name for name, form in CALL_FORMATS.items() if key(form) == key(self.template.probed.calls)
         )
 
     def prepare(self, messages: list[Any], **body: Any) -> PreparedRequest:

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any, Self, TypeAlias, overload
 
 from trunkline.errors import EngineError
-from trunkline.frontend.calls import write_call
-from trunkline.frontend.conversation import CHAT_FIELDS, Conversation, read_conversation
+from trunkline.frontend.chat.calls import write_call
+from trunkline.frontend.chat.conversation import CHAT_FIELDS, Conversation, read_conversation
 from trunkline.frontend.fields import record
 from trunkline.frontend.flags import make_settings
 from trunkline.frontend.generation import FinishReason, Generation

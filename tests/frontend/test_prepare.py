@@ -5,7 +5,7 @@ import pytest
 
 from tests.text.vocabulary import BOS, EOS, TEMPLATE, save_byte_tokenizer
 from trunkline.errors import ContextError, RequestError
-from trunkline.frontend.conversation import CHAT_FIELDS, read_conversation
+from trunkline.frontend.chat.conversation import CHAT_FIELDS, read_conversation
 from trunkline.frontend.fields import record
 from trunkline.frontend.prepare import Preparer
 from trunkline.frontend.request import Options, Request, read_prefix

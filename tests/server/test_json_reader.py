@@ -7,7 +7,7 @@ import pytest
 from trunkline.errors import RequestError
 from trunkline.server.http import json_reader
 from trunkline.server.http.body import _translate
-from trunkline.server.http.json_reader import Document
+from trunkline.server.http.json_reader import JsonDocument
 
 PIECE = 32
 TEXTS = ["", "a", "é", "😀", "\\", '"', ",", ":", "[", "}", "\n", " ", "\\\\u"]
@@ -76,7 +76,7 @@ def test_what_a_request_does_not_keep_is_freed_before_it_leaves_the_thread(refus
 
     class Number:
         def __del__(self):
-            freed.append(bool(Document.large))
+            freed.append(bool(JsonDocument.large))
 
     def translate(body):
         body["dropped"][-1] = Number()

@@ -6,8 +6,9 @@ from tests.server.support import Server, cached, fresh_tokens, read_events, wait
 
 RULES = "Answer in one line.\nNever guess."
 IMPATIENT = """
-from trunkline.server import exchange, operations
-exchange.KEEP_ALIVE_SECONDS = 0.05
+from trunkline.server import operations
+from trunkline.server.replies import sending
+sending.KEEP_ALIVE_SECONDS = 0.05
 operations.STALL_SECONDS = 2.0
 """
 

@@ -5,7 +5,7 @@ import json
 from trunkline.text.formats.description import ReasoningFormat
 from trunkline.text.formats.table import CALL_FORMATS
 from trunkline.text.parsing.parser import ReplyParser
-from trunkline.text.reply import Syntax, merge
+from trunkline.text.reply import ReplySyntax, merge
 from trunkline.text.schema import Schema
 
 THINK = ReasoningFormat("<think>", "</think>")
@@ -15,7 +15,7 @@ SAVE = {"type": "object", "properties": {"path": STRING, "text": STRING, "count"
 
 def syntax_of(calls="Qwen3.5", *, parameters=SAVE, reasoning=THINK, start="open", **others):
     schemas = {"save": Schema.of(parameters), "look": Schema.of({})}
-    return Syntax(reasoning, start, calls=CALL_FORMATS.get(calls), schemas=schemas, **others)
+    return ReplySyntax(reasoning, start, calls=CALL_FORMATS.get(calls), schemas=schemas, **others)
 
 
 def parse_pieces(pieces, syntax, *, is_cut=False):

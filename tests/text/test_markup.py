@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from tests.text.families import MARKERS, TEMPLATES, THINKING
-from tests.text.test_stretches import FRAGMENTS, pair  # noqa: F401
+from tests.text.test_tokenization_cache import FRAGMENTS, pair  # noqa: F401
 from tests.text.vocabulary import SPECIAL_TOKENS, TEMPLATE, save_byte_tokenizer
 from trunkline.errors import RequestError
 from trunkline.records import Namespace

@@ -8,7 +8,7 @@ from trunkline.text.chat import Chat
 from trunkline.text.formats.description import ReasoningFormat
 from trunkline.text.formats.table import REASONING_FORMATS
 from trunkline.text.parsing.parser import ReplyParser
-from trunkline.text.reply import Syntax
+from trunkline.text.reply import ReplySyntax
 from trunkline.text.schema import Schema
 
 
@@ -39,7 +39,7 @@ def test_calls_are_read_back_from_what_the_template_writes(family):
     text = template.render(Chat(messages, add_generation_prompt=False, tools=TOOLS))
     written = text.rpartition("<|turn|>assistant\n")[2].removesuffix("</s>\n")
     schemas = {tool["name"]: Schema.of(tool["parameters"]) for tool in (WEATHER, NOTE)}
-    read = parse_pieces(written, Syntax(calls=template.dialect.calls, schemas=schemas))
+    read = parse_pieces(written, ReplySyntax(calls=template.probed.calls, schemas=schemas))
     assert read == [(call.name, json.loads(call.arguments)) for call in calls]
 
 

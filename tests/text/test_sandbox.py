@@ -3,10 +3,10 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from tests.text.families import TOOLS, template_of
 from trunkline.errors import RequestError
-from trunkline.text import sandbox
 from trunkline.text.chat import Chat
 from trunkline.text.markup import Markup
-from trunkline.text.renderer import Renderer
+from trunkline.text.templating import sandbox
+from trunkline.text.templating.renderer import Renderer
 
 MESSAGES = [{"role": "user", "content": "é <b>\n1"}, {"role": "assistant", "content": "so "}]
 

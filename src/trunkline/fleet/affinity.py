@@ -8,7 +8,7 @@ import pydantic_core
 import xxhash
 from sortedcontainers import SortedList  # type: ignore[import-untyped]
 
-from trunkline.frontend.surrogates import mend_escapes
+from trunkline.text.surrogates import mend_escapes
 
 BLOCK_BYTES = 16  # of a prompt, for each hash
 HASH_BYTES = 2

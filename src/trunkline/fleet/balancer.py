@@ -8,7 +8,7 @@ import aiohttp
 
 from trunkline.errors import EngineError
 from trunkline.fleet.affinity import HASH_BYTES, Affinity, Signature
-from trunkline.fleet.replica import NO_REPLICA, Answer, Message, Replica, UnreachableError
+from trunkline.fleet.replica import NO_REPLICA, Replica, ReplicaReply, ReplicaRequest, UnreachableError
 
 _FOLLOWED_SHARE = 0.25  # of a prompt: a match this long is worth a busier replica
 _LEAST_BLOCKS = 4  # a shorter match is a stock opening, which would draw every new conversation
@@ -50,11 +50,11 @@ class Balancer:
 
     @asynccontextmanager
     async def open(
-        self, tenant: str, message: Message, signature: Signature | None, *, caches: bool = False
+        self, tenant: str, message: ReplicaRequest, signature: Signature | None, *, caches: bool = False
     ) -> AsyncIterator[tuple[Replica, aiohttp.ClientResponse]]:
         """Tries each replica until one has the room and the health to answer."""
         untried = [replica for replica in self.replicas if not replica.is_misconfigured]
-        refusal: Answer | None = None
+        refusal: ReplicaReply | None = None
         losses = 0
         while untried and losses < _MOST_LOSSES:
             replica = self.choose(untried, signature)
@@ -88,7 +88,7 @@ class Balancer:
 class RefusedError(Exception):
     """Carries a replica's own refusal to the client."""
 
-    def __init__(self, answer: Answer) -> None:
+    def __init__(self, answer: ReplicaReply) -> None:
         self.answer = answer
 
 

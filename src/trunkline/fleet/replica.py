@@ -32,7 +32,7 @@ class UnreachableError(Exception):
 
 
 @dataclass(frozen=True)
-class Message:
+class ReplicaRequest:
     """A client's request, as it goes to a replica."""
 
     method: str
@@ -59,7 +59,7 @@ class Message:
 
 
 @dataclass(frozen=True)
-class Answer:
+class ReplicaReply:
     """A replica's whole reply."""
 
     replica: "Replica"
@@ -94,7 +94,7 @@ class Replica:
         self._session: aiohttp.ClientSession | None = None
 
     @asynccontextmanager
-    async def open(self, message: Message) -> AsyncIterator[aiohttp.ClientResponse]:
+    async def open(self, message: ReplicaRequest) -> AsyncIterator[aiohttp.ClientResponse]:
         """Leaving early hangs up, which ends the request on the replica."""
         self.open_requests += 1
         timeout = asyncio.timeout(None)
@@ -115,15 +115,15 @@ class Replica:
             del self._patience[timeout]
             self.open_requests -= 1
 
-    async def read(self, response: aiohttp.ClientResponse) -> Answer:
-        return Answer(self, response.status, self.headers_of(response), await response.read())
+    async def read(self, response: aiohttp.ClientResponse) -> ReplicaReply:
+        return ReplicaReply(self, response.status, self.headers_of(response), await response.read())
 
     def headers_of(self, response: aiohttp.ClientResponse) -> list[tuple[bytes, bytes]]:
         headers = ((name.lower(), value) for name, value in response.raw_headers)
         kept = [header for header in headers if header[0] not in (*_HOP_BY_HOP, b"date", b"server")]
         return [*kept, (b"x-smg-routed-worker-id", self.url.encode())]
 
-    async def ask(self, message: Message) -> Answer | None:
+    async def ask(self, message: ReplicaRequest) -> ReplicaReply | None:
         """None if the replica is away, draining or full."""
         if self._is_silent or self.is_misconfigured:
             return None
@@ -133,7 +133,7 @@ class Replica:
                     return await self.read(response)
         return None
 
-    async def catch_up(self, tenant: str, caller: Message) -> bool:
+    async def catch_up(self, tenant: str, caller: ReplicaRequest) -> bool:
         """Has it exchange the tenant's pins and flushes with the store. False if it has none, or cannot."""
         missed = self.missed_changes[tenant]
         answer = await self.ask(caller.to("POST", "/fleet/catch_up"))
@@ -142,7 +142,7 @@ class Replica:
             del self.missed_changes[tenant]
         return exchanged
 
-    async def is_current(self, tenant: str, caller: Message) -> bool:
+    async def is_current(self, tenant: str, caller: ReplicaRequest) -> bool:
         """Whether it has all of the tenant's pins and flushes, after a chance to catch up."""
         return not self.missed_changes[tenant] or await self.catch_up(tenant, caller)
 
@@ -183,12 +183,12 @@ class Replica:
         return not self.is_misconfigured
 
     async def _status(self, path: str) -> int:
-        async with self._request(Message("GET", path)) as response:
+        async with self._request(ReplicaRequest("GET", path)) as response:
             await response.read()
             return response.status
 
     @asynccontextmanager
-    async def _request(self, message: Message) -> AsyncIterator[aiohttp.ClientResponse]:
+    async def _request(self, message: ReplicaRequest) -> AsyncIterator[aiohttp.ClientResponse]:
         self._session = self._session or aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
             timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS),
@@ -215,7 +215,7 @@ def _is_draining(response: aiohttp.ClientResponse) -> bool:
     return response.status == 503 and response.headers.get("connection") == "close"
 
 
-async def ask_each(replicas: Iterable[Replica], message: Message) -> list[Answer]:
+async def ask_each(replicas: Iterable[Replica], message: ReplicaRequest) -> list[ReplicaReply]:
     """The answers of those that give one."""
     answers = await asyncio.gather(*(replica.ask(message) for replica in replicas))
     return [answer for answer in answers if answer]

@@ -16,14 +16,21 @@ from starlette.types import Receive, Scope, Send
 from trunkline.errors import EngineError, TrunklineError
 from trunkline.fleet.affinity import Signature, sign_body, sign_label
 from trunkline.fleet.balancer import Balancer, RefusedError
-from trunkline.fleet.call import RoutedRequest
-from trunkline.fleet.changes import Changes, join_pins
-from trunkline.fleet.dashboard import join_activities, join_trees
+from trunkline.fleet.broadcast import Broadcaster, join_pins
+from trunkline.fleet.merging import join_activities, join_trees
 from trunkline.fleet.metrics import FleetMetrics
-from trunkline.fleet.replica import NO_REPLICA, Answer, Message, Replica, UnreachableError, ask_each
+from trunkline.fleet.replica import (
+    NO_REPLICA,
+    Replica,
+    ReplicaReply,
+    ReplicaRequest,
+    UnreachableError,
+    ask_each,
+)
+from trunkline.fleet.routed_request import RoutedRequest
 from trunkline.server.http.body import BodyReader
 from trunkline.server.http.drain import Drain
-from trunkline.server.http.keys import Keys
+from trunkline.server.http.keys import ApiKeys
 from trunkline.settings import Settings
 
 _INLINE_BYTES = 2**14  # signed in under a millisecond
@@ -40,12 +47,12 @@ class FleetRouter:
         self._replicas = replicas
         self._drain = drain
         self._balancer = Balancer(replicas)
-        self._changes = Changes(replicas)
+        self._changes = Broadcaster(replicas)
         self._metrics = FleetMetrics()
         self._missing: set[Replica] = set()  # from the dashboard's last activity
         self._scraping = asyncio.Lock()  # counts that came out of order would look like a restart
         self._signing = asyncio.Semaphore(2)  # more threads would only take the streams' turns
-        self._keys = Keys(settings)
+        self._keys = ApiKeys(settings)
         self._bodies = BodyReader()
         self._own_names = set() if settings.api_key else {settings.host.lower(), socket.gethostname().lower()}
         self._handlers: set[asyncio.Task[None]] = set()
@@ -63,7 +70,7 @@ class FleetRouter:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         http = Request(scope, receive)
-        call = RoutedRequest(http, send, self._vouch_for_host(http, Message.of(scope)))
+        call = RoutedRequest(http, send, self._vouch_for_host(http, ReplicaRequest.of(scope)))
         self._handlers.add(handler := asyncio.create_task(self._handle(call)))
         try:
             await handler
@@ -149,7 +156,7 @@ class FleetRouter:
             await _finish(self._changes.pass_on_pin(call.tenant, call.message, first.replica, name))
         await call.answer(first)
 
-    async def _find_block(self, call: RoutedRequest) -> Answer:
+    async def _find_block(self, call: RoutedRequest) -> ReplicaReply:
         """The answer of the first replica that has the block."""
         last = None
         for replica in await _current(self._replicas, call):
@@ -178,7 +185,7 @@ class FleetRouter:
     async def _show_activity(self, call: RoutedRequest) -> None:
         """It tells the page of the fleet's state, so it does not wait for a replica that may have frozen."""
 
-        async def ask(replica: Replica) -> Answer | None:
+        async def ask(replica: Replica) -> ReplicaReply | None:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_ACTIVITY_SECONDS):
                     if await replica.is_current(call.tenant, call.message):
@@ -197,7 +204,7 @@ class FleetRouter:
             page = await _finish(asyncio.to_thread(self._metrics.render, pages))
         await call.answer(answers[0].with_body(page))
 
-    async def _gather(self, call: RoutedRequest, replicas: Sequence[Replica]) -> list[Answer]:
+    async def _gather(self, call: RoutedRequest, replicas: Sequence[Replica]) -> list[ReplicaReply]:
         return _require_success(await ask_each(await _current(replicas, call), call.message))
 
     async def _sign(self, call: RoutedRequest) -> Signature:
@@ -215,7 +222,7 @@ class FleetRouter:
             token if scheme.lower() == "bearer" else None, http.headers.get("x-api-key")
         )
 
-    def _vouch_for_host(self, http: Request, message: Message) -> Message:
+    def _vouch_for_host(self, http: Request, message: ReplicaRequest) -> ReplicaRequest:
         """Our guard lets a browser call this machine by its name, which other machines cannot know."""
         name = re.sub(r":\d*$", "", http.headers.get("host", "").lower())
         if name not in self._own_names or not re.search(r"\.[a-z]", name):
@@ -236,7 +243,7 @@ async def _current(replicas: Sequence[Replica], call: RoutedRequest) -> list[Rep
     return [each for each in replicas if await each.is_current(call.tenant, call.message)]
 
 
-def _require_success(answers: list[Answer]) -> list[Answer]:
+def _require_success(answers: list[ReplicaReply]) -> list[ReplicaReply]:
     if not answers:
         raise EngineError(NO_REPLICA)
     for answer in answers:

@@ -6,17 +6,17 @@ from functools import cache, cached_property
 from typing import Any
 
 from trunkline.errors import RequestError
-from trunkline.frontend.conversation import Conversation
+from trunkline.frontend.chat.conversation import Conversation
+from trunkline.frontend.chat.tools import ToolUse
 from trunkline.frontend.request import Request
 from trunkline.frontend.sampling import BANNED
-from trunkline.frontend.tools import ToolUse
 from trunkline.frontend.verdicts import Verdicts
 from trunkline.records import Namespace, ReasoningBudget, Sampling
 from trunkline.text.chat import Thinking
 from trunkline.text.formats.description import CallFormat, ReasoningFormat
 from trunkline.text.grammar.reply import write_grammar
 from trunkline.text.parsing.parser import compile_patterns
-from trunkline.text.reply import Syntax
+from trunkline.text.reply import ReplySyntax
 from trunkline.text.schema import Schema
 from trunkline.text.template import ChatTemplate
 from trunkline.text.tokenizer import Tokenizer
@@ -30,22 +30,22 @@ class Constraints:
         self._marker_tokens = cache(self._find_marker_tokens)
         self.verdicts = Verdicts()
 
-    def syntax(self, request: Request, rendered: str) -> Syntax:
+    def syntax(self, request: Request, rendered: str) -> ReplySyntax:
         """`rendered` is the request's chat, if it has one."""
         prompt, stops = request.prompt, request.options.stop
         markup_stops = [stop for stop in stops if any(self._template.markup.find_unmarked(stop))]
         if not isinstance(prompt, Conversation):
-            return Syntax(markup_stops=markup_stops)
+            return ReplySyntax(markup_stops=markup_stops)
         use, chat = prompt.tool_use, prompt.chat
         reasoning, start = self._template.reasoning_after(chat, rendered)
-        calls = None if use.mode == "none" else self._template.dialect.calls
+        calls = None if use.mode == "none" else self._template.probed.calls
         compile_patterns(reasoning, calls)
         parameters = {
             tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in chat.tools
         }
         is_forced = use.mode == "required" or request.options.response_format is not None
         tags = [reasoning.opener.strip(), reasoning.closer] if reasoning else []
-        return Syntax(
+        return ReplySyntax(
             reasoning=reasoning,
             start=start,
             separate_reasoning=prompt.separate_reasoning,
@@ -58,13 +58,13 @@ class Constraints:
             drops_first_space=self._adds_first_space and not chat.continue_final_message,
         )
 
-    def apply(self, sampling: Sampling, request: Request, syntax: Syntax) -> Sampling:
+    def apply(self, sampling: Sampling, request: Request, syntax: ReplySyntax) -> Sampling:
         prompt, schema = request.prompt, request.options.response_format
         use = prompt.tool_use if isinstance(prompt, Conversation) else ToolUse()
         if isinstance(prompt, Conversation):
             sampling = self._with_budget(sampling, prompt.chat.thinking, syntax)
         if use.mode == "none" and use.names:  # the tools stay in the prompt, so that it stays cached
-            openers = self._single_tokens([self._template.dialect.calls.opener]).values()
+            openers = self._single_tokens([self._template.probed.calls.opener]).values()
             sampling = replace(sampling, logit_bias={**sampling.logit_bias, **dict.fromkeys(openers, BANNED)})
         ends = [end for form in (syntax.reasoning, syntax.calls) if form for end in form.ends]
         end_tokens = set(self._single_tokens(ends).values())
@@ -78,7 +78,7 @@ class Constraints:
         )
 
     def _write_grammar(
-        self, request: Request, syntax: Syntax, use: ToolUse, schema: Mapping[str, Any] | None
+        self, request: Request, syntax: ReplySyntax, use: ToolUse, schema: Mapping[str, Any] | None
     ) -> str:
         self._tokenizer.encode("", add_special_tokens=False)  # refuses if there is no vocabulary
         field = "tools" if schema is None else request.format_field
@@ -86,10 +86,10 @@ class Constraints:
             Namespace(request.tenant, request.options.cache_salt) if request.options.cache_prompt else None
         )
 
-        def write(syntax: Syntax) -> str:
+        def write(syntax: ReplySyntax) -> str:
             return write_grammar(syntax, field, schema, use.strict, must_call=use.mode == "required")
 
-        def checked(syntax: Syntax) -> str:
+        def checked(syntax: ReplySyntax) -> str:
             # It is tried on bytes, which have no markers, and without the reasoning that would come first.
             if problem := self.verdicts.find_problem(
                 write(replace(syntax, reasoning=None, marker_tokens={})), namespace
@@ -104,10 +104,10 @@ class Constraints:
                 raise
             return checked(replace(syntax, bound=use.strict))  # only a strict tool's schema was promised
 
-    def _with_budget(self, sampling: Sampling, thinking: Thinking, syntax: Syntax) -> Sampling:
+    def _with_budget(self, sampling: Sampling, thinking: Thinking, syntax: ReplySyntax) -> Sampling:
         """Reasoning that is turned off gets a budget of nothing, unless the lowest effort stands for that."""
         is_begun, form = syntax.start == "reasoning", syntax.reasoning
-        is_off = thinking.enabled is False and (is_begun or not self._template.dialect.efforts.has_levels)
+        is_off = thinking.enabled is False and (is_begun or not self._template.probed.efforts.has_levels)
         tokens = 0 if is_off else thinking.budget_tokens
         if (
             form is None

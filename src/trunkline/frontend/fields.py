@@ -9,7 +9,7 @@ from numbers import Real
 from typing import Any, NamedTuple, NoReturn
 
 from trunkline.errors import RequestError
-from trunkline.frontend.surrogates import has_surrogates, mend
+from trunkline.text.surrogates import has_surrogates, mend
 
 INT32_MAX = 2**31 - 1
 # No other thread runs during one call of a built-in, so a long value is checked in slices of this length.

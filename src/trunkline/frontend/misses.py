@@ -5,7 +5,10 @@ from typing import Any
 
 import regex
 
-from trunkline.frontend.excerpts import (
+from trunkline.frontend.prepare import PreparedRequest
+from trunkline.messages import EXCERPT_TOKENS, Miss
+from trunkline.records import Tokens
+from trunkline.text.graphemes import (
     cut_characters,
     escape_stray_bytes,
     spell,
@@ -13,9 +16,6 @@ from trunkline.frontend.excerpts import (
     whole_characters,
     without_broken_start,
 )
-from trunkline.frontend.prepare import PreparedRequest
-from trunkline.messages import EXCERPT_TOKENS, Miss
-from trunkline.records import Tokens
 from trunkline.text.tokenizer import Tokenizer
 
 _QUOTED_CHARS = 60

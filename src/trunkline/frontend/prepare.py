@@ -12,14 +12,14 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from trunkline.errors import ContextError, RequestError
+from trunkline.frontend.chat.conversation import Conversation
 from trunkline.frontend.constraints import Constraints
-from trunkline.frontend.conversation import Conversation
 from trunkline.frontend.request import Options, Prefix, Prompt, Request
 from trunkline.frontend.sampling import choose_sampling, with_model_stops
 from trunkline.messages import EngineInfo, ReadAheadRequest, Submit
 from trunkline.records import Namespace, PinRequest, Sampling, Tokens, common_length
-from trunkline.text.chat import Chat, Message, Place
-from trunkline.text.reply import Syntax
+from trunkline.text.chat import Chat, ChatPosition, Message
+from trunkline.text.reply import ReplySyntax
 from trunkline.text.template import ChatTemplate
 from trunkline.text.tokenizer import Tokenizer
 
@@ -34,11 +34,11 @@ def new_request_id() -> int:
     return next(_request_ids)
 
 
-class End(NamedTuple):
+class MessageEnd(NamedTuple):
     """Where a message or a tool ends."""
 
     tokens: int
-    place: Place
+    place: ChatPosition
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,8 @@ class PreparedRequest:
 
     request: Request
     submit: Submit
-    syntax: Syntax = field(default_factory=Syntax)
-    ends: Sequence[End] = ()  # in the prompt's order
+    syntax: ReplySyntax = field(default_factory=ReplySyntax)
+    ends: Sequence[MessageEnd] = ()  # in the prompt's order
 
     def place_of(self, token_index: int) -> str:
         """The message or tool that a prompt's token belongs to, markup before it included."""
@@ -61,7 +61,7 @@ class PreparedRequest:
 class _Encoded(NamedTuple):
     tokens: Tokens
     pins: Sequence[PinRequest] = ()
-    ends: Sequence[End] = ()
+    ends: Sequence[MessageEnd] = ()
     rendered: str = ""  # a chat, with its control tokens marked
 
 
@@ -139,7 +139,7 @@ class Preparer:
         if known == len(written) and (rewinds or not ran_on):
             return None  # most replies end here, at the cost of one rendering and their own tokens
         last = chat.messages[-1]
-        text_end = Place(len(chat.messages) - 1, len(last["content"]))
+        text_end = ChatPosition(len(chat.messages) - 1, len(last["content"]))
         is_plain = last["content"].strip() and not last.keys() & {"reasoning_content", "tool_calls"}
         places = self._template.locate(sequel, text, [text_end] if is_plain else [])
         tokens, lengths = self._encode_chat(text, places, namespace)
@@ -193,8 +193,8 @@ class Preparer:
         return encoded
 
     def _encode_chat(
-        self, text: str, places: Mapping[Place, int], namespace: Namespace | None
-    ) -> tuple[Tokens, dict[Place, int]]:
+        self, text: str, places: Mapping[ChatPosition, int], namespace: Namespace | None
+    ) -> tuple[Tokens, dict[ChatPosition, int]]:
         tokens, lengths = self._chat_tokenizer.encode_with_cuts(
             text, list(places.values()), namespace=namespace
         )
@@ -238,7 +238,7 @@ class Preparer:
         sequels = self._template.render_sequels(chat)
         return _common_prefix(self._encode_opening(*sequel, len(chat.messages)) for sequel in sequels)
 
-    def _boundaries(self, ends: Sequence[End]) -> tuple[int, ...]:
+    def _boundaries(self, ends: Sequence[MessageEnd]) -> tuple[int, ...]:
         """One message starts where another ends, or the last tool. So does the reply's header."""
         if not self._info.checkpoint_tokens:
             return ()
@@ -253,11 +253,11 @@ class Preparer:
         )
 
 
-def _ends(lengths: dict[Place, int]) -> list[End]:
-    return [End(length, place) for place, length in lengths.items() if place.offset is None]
+def _ends(lengths: dict[ChatPosition, int]) -> list[MessageEnd]:
+    return [MessageEnd(length, place) for place, length in lengths.items() if place.offset is None]
 
 
-def _opening_ends(lengths: dict[Place, int], messages: int) -> list[End]:
+def _opening_ends(lengths: dict[ChatPosition, int], messages: int) -> list[MessageEnd]:
     """Those up to the end of the first `messages`."""
     return list(
         itertools.takewhile(lambda end: end.place.is_tool or end.place.number < messages, _ends(lengths))

@@ -8,7 +8,7 @@ from collections import deque
 from typing import NamedTuple
 
 from trunkline.errors import TrunklineError
-from trunkline.frontend.conversation import Conversation
+from trunkline.frontend.chat.conversation import Conversation
 from trunkline.frontend.dispatcher import EventDispatcher
 from trunkline.frontend.generation import Choice, Generation
 from trunkline.frontend.prepare import Preparer

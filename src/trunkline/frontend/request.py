@@ -9,7 +9,9 @@ from typing import Annotated, Any, NamedTuple, Self, TypeAlias, get_type_hints
 import numpy as np
 
 from trunkline.errors import GenerationError, RequestError, TrunklineError
-from trunkline.frontend.conversation import CHAT_FIELDS, Conversation, read_conversation
+from trunkline.frontend.chat.conversation import CHAT_FIELDS, Conversation, read_conversation
+from trunkline.frontend.chat.reasoning import THINKING_FIELDS
+from trunkline.frontend.chat.tools import RESPONSE_FORMAT
 from trunkline.frontend.fields import (
     BOOLEAN,
     DURATION,
@@ -30,9 +32,7 @@ from trunkline.frontend.fields import (
     string_or,
     with_either,
 )
-from trunkline.frontend.refusals import PROMPT_FIELDS
-from trunkline.frontend.thinking import THINKING_FIELDS
-from trunkline.frontend.tools import RESPONSE_FORMAT
+from trunkline.frontend.unsupported import PROMPT_FIELDS
 from trunkline.messages import MAX_CHOICES
 from trunkline.records import MAX_SALT_CHARS, Tokens
 

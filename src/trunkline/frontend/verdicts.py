@@ -6,7 +6,7 @@ import threading
 from cachetools import LRUCache
 
 from trunkline.records import Namespace
-from trunkline.text.grammar.rehearsal import find_problem
+from trunkline.text.grammar.dry_run import find_problem
 
 _KEPT = 256
 

@@ -6,16 +6,16 @@ from starlette.exceptions import HTTPException
 from trunkline import __version__
 from trunkline.errors import TrunklineError
 from trunkline.frontend.startup import Frontend
-from trunkline.server import explain, operations, prefixes, sglang
+from trunkline.server import explain, operations, pins, sglang
 from trunkline.server.anthropic import routes as anthropic
 from trunkline.server.dashboard import routes as dashboard
 from trunkline.server.errors import ErrorBoundary, answer_error
 from trunkline.server.http.cross_site import CrossSiteGuard
 from trunkline.server.http.drain import Drain, DrainGate
 from trunkline.server.openai import routes as openai
+from trunkline.server.openapi import finish_spec
 from trunkline.server.responses import routes as responses
 from trunkline.server.service import Service
-from trunkline.server.spec import finish_spec
 
 
 def create_app(frontend: Frontend) -> FastAPI:
@@ -23,7 +23,7 @@ def create_app(frontend: Frontend) -> FastAPI:
     app = FastAPI(title="Trunkline", version=__version__, docs_url=None, redoc_url=None)
     app.state.service = Service(frontend)
     app.state.drain = Drain()
-    for module in (openai, responses, anthropic, sglang, prefixes, explain, operations, dashboard):
+    for module in (openai, responses, anthropic, sglang, pins, explain, operations, dashboard):
         app.include_router(module.router)
     app.add_exception_handler(TrunklineError, answer_error)
     app.add_exception_handler(HTTPException, answer_error)

@@ -7,16 +7,16 @@ from fastapi import APIRouter
 
 from trunkline.frontend.misses import describe_miss
 from trunkline.messages import Explain, Explained
-from trunkline.server import shapes
-from trunkline.server.protocols import ANY_BODY, read_any_request
+from trunkline.server.any_protocol import ANY_BODY, read_any_request
+from trunkline.server.openapi import operation
+from trunkline.server.replies import schemas
+from trunkline.server.replies.usage import cache_object
 from trunkline.server.service import Authorized
-from trunkline.server.spec import operation
-from trunkline.server.usage import cache_object
 
 router = APIRouter(tags=["Cache"])
 
 
-@router.post("/v1/cache/explain", openapi_extra=operation(shapes.EXPLANATION, ANY_BODY))
+@router.post("/v1/cache/explain", openapi_extra=operation(schemas.EXPLANATION, ANY_BODY))
 async def explain(call: Authorized) -> dict[str, Any]:
     """What a request of any protocol would find cached now, and why no more. Changes nothing."""
     frontend = call.service.frontend

@@ -14,10 +14,10 @@ from trunkline.frontend.fields import BOOLEAN, TOKEN_IDS, record, unsupported
 from trunkline.frontend.prepare import new_request_id
 from trunkline.messages import CatchUp, CaughtUp
 from trunkline.records import Tokens
-from trunkline.server.protocols import ANY_BODY, read_any_request
+from trunkline.server.any_protocol import ANY_BODY, read_any_request
+from trunkline.server.openapi import operation
+from trunkline.server.replies.writer import json_pieces, to_json
 from trunkline.server.service import Authorized, Public
-from trunkline.server.spec import operation
-from trunkline.server.writer import json_pieces, to_json
 
 router = APIRouter(tags=["Operations"])
 

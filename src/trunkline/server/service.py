@@ -14,7 +14,7 @@ from trunkline.frontend.prepare import PreparedRequest
 from trunkline.frontend.request import Request, check_batch
 from trunkline.frontend.startup import Frontend
 from trunkline.server.http.body import BodyReader
-from trunkline.server.http.keys import Keys
+from trunkline.server.http.keys import ApiKeys
 from trunkline.server.metrics import Metrics
 
 _T = TypeVar("_T")
@@ -28,7 +28,7 @@ class Service:
         self.bodies = BodyReader()
         self.model_name = settings.served_model_name or settings.model
         self.started_at = int(time.time())
-        self.keys = Keys(settings)
+        self.keys = ApiKeys(settings)
 
     def check_queue(self, tenant: str, prompts: int) -> None:
         limit = self.frontend.settings.max_queue

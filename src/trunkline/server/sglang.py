@@ -12,7 +12,6 @@ from trunkline import __version__
 from trunkline.frontend.fields import BOOLEAN, with_either
 from trunkline.frontend.generation import Generation
 from trunkline.frontend.prepare import PreparedRequest
-from trunkline.frontend.refusals import request_body
 from trunkline.frontend.request import (
     LENGTH_FIELDS,
     OPTION_FIELDS,
@@ -24,12 +23,13 @@ from trunkline.frontend.request import (
     is_prompt_list,
     read_length,
 )
-from trunkline.server import shapes
-from trunkline.server.exchange import reply
+from trunkline.frontend.unsupported import request_body
+from trunkline.server.openapi import operation
+from trunkline.server.replies import schemas
+from trunkline.server.replies.sending import reply
+from trunkline.server.replies.usage import beside_usage
+from trunkline.server.replies.writer import EventBytes, LargeItems, ReplyWriter, sse, sse_pieces
 from trunkline.server.service import Authorized, Public
-from trunkline.server.spec import operation
-from trunkline.server.usage import beside_usage
-from trunkline.server.writer import Data, LargeItems, Writer, sse, sse_pieces
 from trunkline.text.reply import text_of
 
 router = APIRouter(tags=["SGLang"])
@@ -58,7 +58,7 @@ GENERATE_BODY = with_either(
 )
 
 
-class _Writer(Writer):
+class _Writer(ReplyWriter):
     """Each chunk holds all of a prompt's output so far."""
 
     keep_alive = b"\n"  # SGLang's clients parse every other line as JSON, comments too
@@ -73,7 +73,9 @@ class _Writer(Writer):
         bodies = (self._body(generation, position) for position, generation in enumerate(generations))
         return LargeItems(bodies) if self._is_batch else next(bodies)
 
-    def output(self, generations: Sequence[Generation], position: int, choice: int, *, last: bool) -> Data:
+    def output(
+        self, generations: Sequence[Generation], position: int, choice: int, *, last: bool
+    ) -> EventBytes:
         body = self._body(generations[position], position)
         return sse_pieces(body) if len(body["output_ids"]) > _LONG_OUTPUT_TOKENS else sse(body)
 
@@ -101,7 +103,7 @@ class _Writer(Writer):
 
 
 @router.post(
-    "/generate", openapi_extra=operation((shapes.GENERATED, [shapes.GENERATED]), GENERATE_BODY, runs=True)
+    "/generate", openapi_extra=operation((schemas.GENERATED, [schemas.GENERATED]), GENERATE_BODY, runs=True)
 )
 async def generate(call: Authorized) -> Response:
     """Continues `text` or `input_ids`, one prompt or a list."""
@@ -131,7 +133,7 @@ async def flush_cache(call: Authorized) -> dict[str, bool]:
     return {"flushed": True}
 
 
-@router.get("/server_info", openapi_extra=operation(shapes.SERVER_INFO))
+@router.get("/server_info", openapi_extra=operation(schemas.SERVER_INFO))
 async def server_info(service: Public) -> dict[str, Any]:
     """The model, and the sizes that the engine chose."""
     settings, info = service.frontend.settings, service.frontend.info

@@ -14,7 +14,7 @@ Message: TypeAlias = Mapping[str, Any]
 Tool: TypeAlias = Mapping[str, Any]  # as OpenAI's chat route takes it
 
 
-class Place(NamedTuple):
+class ChatPosition(NamedTuple):
     number: int
     offset: int | None = None  # characters into a message's content; None is after its closing markup
     is_tool: bool = False

@@ -11,7 +11,7 @@ import tokenizers
 
 from trunkline.records import Tokens
 from trunkline.text.markup import Markup
-from trunkline.text.words import Words
+from trunkline.text.string_finder import StringFinder
 
 _MAX_OFFSETS_AT_ONCE = 2**17  # the library holds the interpreter lock while it lists them
 
@@ -28,7 +28,7 @@ class RawEncoder:
         self._backend = backend
         # Added tokens that are no bounds must be found too, since they can overlap one and so undo it.
         added = [entry for entry in backend.get_added_tokens_decoder().values() if not entry.normalized]
-        self.find_added = Words([entry.content for entry in added]).find
+        self.find_added = StringFinder([entry.content for entry in added]).find
         # Those that the library finds whatever surrounds them.
         self.bounds = frozenset(
             entry.content

@@ -9,7 +9,7 @@ text however a template cuts or joins it.
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
-from trunkline.text.words import Words
+from trunkline.text.string_finder import StringFinder
 
 _FIRST_SURROGATE = 0xD800
 _ROLES = frozenset({"system", "user", "assistant", "tool"})
@@ -34,7 +34,7 @@ class Markup:
         own = {token for token in added if _ENCLOSED.fullmatch(token) and token in ours}
         candidates = special | bracketed | own
         source = "\0".join(literals)
-        written = {found[0] for found in Words(candidates).find(source)}
+        written = {found[0] for found in StringFinder(candidates).find(source)}
         pieces = _Pieces(source, written)
         self.composable = frozenset(
             token for token in candidates if pieces.spell(token) and (token in special or pieces.begin(token))
@@ -47,9 +47,9 @@ class Markup:
         self.control = frozenset(special | self.writable)
         openers = sorted({token[0] for token in self.writable})
         self._marks = {opener: chr(_FIRST_SURROGATE + number) for number, opener in enumerate(openers)}
-        self._control, self._composable = Words(self.control), Words(self.composable)
-        self._writable = Words(self.writable)
-        self._marked = Words([self._marks[token[0]] + token[1:] for token in self.writable])
+        self._control, self._composable = StringFinder(self.control), StringFinder(self.composable)
+        self._writable = StringFinder(self.writable)
+        self._marked = StringFinder([self._marks[token[0]] + token[1:] for token in self.writable])
 
     def mark(self, text: str) -> str:
         """For text that is the template's or ours."""

@@ -9,26 +9,26 @@ from trunkline.text.calls import ToolCall
 from trunkline.text.formats.description import CallFormat, ReasoningFormat
 from trunkline.text.schema import Schema
 
-Kind: TypeAlias = Literal["reasoning", "text", "call"]
+PartKind: TypeAlias = Literal["reasoning", "text", "call"]
 # Where a prompt leaves off. From "open" the model may reason, and in "closed" the prompt has done so for it.
-Start: TypeAlias = Literal["open", "reasoning", "closed", "answer"]
+ReplyStart: TypeAlias = Literal["open", "reasoning", "closed", "answer"]
 
 
 class ReplyPart(NamedTuple):
     """A stretch of a reply. A call is always one part, and its text is a JSON object."""
 
-    kind: Kind
+    kind: PartKind
     text: str
     name: str = ""
     id: str = ""
 
 
 @dataclass(frozen=True)
-class Syntax:
+class ReplySyntax:
     """What to look for in a reply."""
 
     reasoning: ReasoningFormat | None = None
-    start: Start = "answer"
+    start: ReplyStart = "answer"
     separate_reasoning: bool = True  # if not, its parts keep their markers
     calls: CallFormat | None = None
     schemas: Mapping[str, Schema] = field(default_factory=dict)  # of the tools that may be called
@@ -46,7 +46,7 @@ def merge(parts: list[ReplyPart]) -> list[ReplyPart]:
     return [ReplyPart(kind, "".join(part.text for part in run), name, id) for (kind, name, id), run in runs]
 
 
-def text_of(parts: Iterable[ReplyPart], kind: Kind) -> str:
+def text_of(parts: Iterable[ReplyPart], kind: PartKind) -> str:
     return "".join(part.text for part in parts if part.kind == kind)
 
 

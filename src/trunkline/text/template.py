@@ -10,15 +10,15 @@ from jinja2 import TemplateError
 
 from trunkline.errors import RequestError, StartupError
 from trunkline.sources.templates import read_override, read_templates
-from trunkline.text.boundaries import MessageBoundaries
-from trunkline.text.chat import Chat, Message, Place
-from trunkline.text.dialect import Dialect
+from trunkline.text.chat import Chat, ChatPosition, Message
 from trunkline.text.formats.description import ReasoningFormat
 from trunkline.text.formats.table import CALL_FORMATS
-from trunkline.text.history import RESULT_MARKERS
 from trunkline.text.markup import Markup
-from trunkline.text.renderer import Renderer
-from trunkline.text.reply import Start
+from trunkline.text.reply import ReplyStart
+from trunkline.text.templating.boundaries import MessageBoundaries
+from trunkline.text.templating.history import RESULT_MARKERS
+from trunkline.text.templating.probed_template import ProbedTemplate
+from trunkline.text.templating.renderer import Renderer
 from trunkline.text.tokenizer import read_tokenizer_config
 
 # That we may write on a template's behalf.
@@ -57,15 +57,15 @@ class ChatTemplate:
         return ChatTemplate(self._source, self._special_tokens, self._tool_source, markup)
 
     @cached_property
-    def dialect(self) -> Dialect:
+    def probed(self) -> ProbedTemplate:
         """That of chats with tools."""
         if self._tool_source is None:
-            return self._default_dialect
-        return Dialect(self._tool_renderer, self.markup, is_for_tools=True)
+            return self._default_probed
+        return ProbedTemplate(self._tool_renderer, self.markup, is_for_tools=True)
 
     @cached_property
-    def _default_dialect(self) -> Dialect:
-        return Dialect(self._renderer, self.markup)
+    def _default_probed(self) -> ProbedTemplate:
+        return ProbedTemplate(self._renderer, self.markup)
 
     def render(self, chat: Chat) -> str:
         try:
@@ -75,12 +75,12 @@ class ChatTemplate:
             raise RequestError(
                 "the chat has a lone surrogate, which is not valid Unicode", "messages"
             ) from None
-        return self._dialect_for(chat).render(chat)
+        return self._probed_for(chat).render(chat)
 
-    def reasoning_after(self, chat: Chat, text: str) -> tuple[ReasoningFormat | None, Start]:
+    def reasoning_after(self, chat: Chat, text: str) -> tuple[ReasoningFormat | None, ReplyStart]:
         """How the model reasons, if it does, and where `text`, which is `chat` rendered, leaves off."""
-        dialect = self._dialect_for(chat)
-        forms = dialect.reasoning_formats
+        probed = self._probed_for(chat)
+        forms = probed.reasoning_formats
         if chat.continue_final_message:
             begun = self.markup.unmark(text[-len(chat.messages[-1]["content"]) - _ENDING_CHARS :])
             open_forms = (
@@ -100,14 +100,14 @@ class ChatTemplate:
                 return form, "answer"
             if not form.next_message and ends_with(form.closer):
                 return form, "closed"
-        return next(iter(forms), None), "open" if dialect.invites_reasoning else "closed"
+        return next(iter(forms), None), "open" if probed.invites_reasoning else "closed"
 
-    def locate(self, chat: Chat, text: str, inner: Sequence[Place] = ()) -> dict[Place, int]:
+    def locate(self, chat: Chat, text: str, inner: Sequence[ChatPosition] = ()) -> dict[ChatPosition, int]:
         """Where in `text`, which is `chat` rendered, its messages and tools end and the `inner` places lie.
 
         What the template leaves out has no entry.
         """
-        unmark, closings = self.markup.unmark, self._dialect_for(chat).closings
+        unmark, closings = self.markup.unmark, self._probed_for(chat).closings
         try:
             return MessageBoundaries(
                 unmark(text), inner, lambda tagged: unmark(self.render(tagged)), closings
@@ -132,8 +132,8 @@ class ChatTemplate:
                 rendered.append((sequel, self.render(sequel)))
         return rendered or [(alone, self.render(alone))]
 
-    def _dialect_for(self, chat: Chat) -> Dialect:
-        return self.dialect if chat.tools else self._default_dialect
+    def _probed_for(self, chat: Chat) -> ProbedTemplate:
+        return self.probed if chat.tools else self._default_probed
 
 
 def load_template(folder: Path, override: Path | None) -> ChatTemplate:

@@ -21,7 +21,7 @@ from trunkline.records import Namespace, Tokens
 from trunkline.sources.hub import read_json
 from trunkline.text.encoders import MarkedEncoder, RawEncoder
 from trunkline.text.markup import Markup
-from trunkline.text.stretches import Stretches
+from trunkline.text.tokenization_cache import TokenizationCache
 
 _SLICE_CHARS = 2**17
 _PLAUSIBLE_BYTES_PER_TOKEN = 8
@@ -112,7 +112,7 @@ class FileTokenizer(Tokenizer):
         self._is_byte_level = self._spell("Ġ") == " "
         self.added_tokens = {entry.content: entry.special for entry in added.values()}
         self._encoder = RawEncoder(self._backend)
-        self._stretches = Stretches()
+        self._cache = TokenizationCache()
 
     def for_markup(self, markup: Markup) -> Tokenizer:
         marked = copy.copy(self)
@@ -123,7 +123,7 @@ class FileTokenizer(Tokenizer):
         if not add_special_tokens:
             return self.encode_with_cuts(text, (), namespace=namespace)[0]
         if namespace is not None and self._encoder.bounds:
-            return self._add_special_tokens(self._stretches.encode(namespace, self._encoder, text, ())[0])
+            return self._add_special_tokens(self._cache.encode(namespace, self._encoder, text, ())[0])
         # Only the batch calls release the interpreter lock.
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=True)
         return array("i", encoding.ids)
@@ -132,12 +132,12 @@ class FileTokenizer(Tokenizer):
         self, text: str, cuts: Sequence[int], *, namespace: Namespace | None = None
     ) -> tuple[Tokens, list[int]]:
         if namespace is not None and self._encoder.bounds:
-            return self._stretches.encode(namespace, self._encoder, text, cuts)
+            return self._cache.encode(namespace, self._encoder, text, cuts)
         tokens, ends = self._encoder.encode(text, with_ends=bool(cuts))
         return tokens, [bisect_right(ends or (), cut) for cut in cuts]
 
     def forget(self, tenant: str) -> None:
-        self._stretches.forget(tenant)
+        self._cache.forget(tenant)
 
     def decode(self, tokens: Sequence[int]) -> str:
         text: str = self._backend.decode_batch([list(tokens)], skip_special_tokens=False)[0]
@@ -150,7 +150,7 @@ class FileTokenizer(Tokenizer):
         return known
 
     def _not_remembered(self, text: str, namespace: Namespace) -> str:
-        return self._stretches.not_remembered(namespace, self._encoder, text)
+        return self._cache.not_remembered(namespace, self._encoder, text)
 
     def _add_special_tokens(self, tokens: Tokens) -> Tokens:
         """Puts `tokens` in the place of a text that is one token long."""

@@ -8,11 +8,11 @@ from llguidance import LLParserLimits
 
 from trunkline.cache import recent
 from trunkline.runner import matching
-from trunkline.text import encoders, stretches
+from trunkline.text import encoders, tokenization_cache
 
 recent.MAX_NODES //= 64
 matching._LIMITS = LLParserLimits(step_lexer_fuel=2000)
-stretches.MAX_BYTES //= 256
+tokenization_cache.MAX_BYTES //= 256
 _open_encoder = encoders.RawEncoder.__init__
 
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from trunkline.frontend.calls import ARGUMENTS, AS_TEXT, function_call
+from trunkline.frontend.chat.calls import ARGUMENTS, AS_TEXT, function_call
+from trunkline.frontend.chat.content import CONTENT, PART_KINDS, any_part, content_of, marks_of, part_of
+from trunkline.frontend.chat.unknown_blocks import outline, readable
 from trunkline.frontend.fields import BOOLEAN, TEXT, FieldType, one_of, open_variant, record
-from trunkline.frontend.outlines import outline, readable
-from trunkline.frontend.parts import CONTENT, PART_KINDS, any_part, content_of, marks_of, part_of
 
 
 def _read_use(block: Mapping[str, Any], _: str) -> dict[str, Any]:

@@ -7,10 +7,10 @@ from typing import Any
 
 from trunkline.errors import TrunklineError
 from trunkline.frontend.generation import Generation
-from trunkline.server.blocks import BlockWriter, Events
 from trunkline.server.errors import anthropic_error_body
+from trunkline.server.replies.blocks import BlockWriter, Events
+from trunkline.server.replies.usage import beside_usage
 from trunkline.server.service import Service
-from trunkline.server.usage import beside_usage
 from trunkline.text.reply import ReplyPart, merge
 
 _SIGNATURE = "unsigned"  # clients drop thinking that has none, and we check none

@@ -7,12 +7,15 @@ from typing import Any
 from fastapi import APIRouter, Response
 
 from trunkline.errors import RequestError
-from trunkline.frontend.conversation import (
+from trunkline.frontend.chat.content import CACHE_CONTROL, PLAIN_CONTENT
+from trunkline.frontend.chat.conversation import (
     MAX_MESSAGES,
     TEMPLATE_FIELDS,
     read_conversation,
     without_reasoning,
 )
+from trunkline.frontend.chat.reasoning import read_thinking
+from trunkline.frontend.chat.tools import HOLDS_SCHEMA, MAX_TOOLS, PARAMETERS, TOOL_NAME
 from trunkline.frontend.fields import (
     BOOLEAN,
     OBJECT,
@@ -28,9 +31,7 @@ from trunkline.frontend.fields import (
     unsupported,
     variant,
 )
-from trunkline.frontend.parts import CACHE_CONTROL, PLAIN_CONTENT
 from trunkline.frontend.prepare import PreparedRequest
-from trunkline.frontend.refusals import request_body
 from trunkline.frontend.request import (
     LENGTH_FIELDS,
     OPTION_FIELDS,
@@ -39,15 +40,14 @@ from trunkline.frontend.request import (
     Request,
     read_length,
 )
-from trunkline.frontend.thinking import read_thinking
-from trunkline.frontend.tools import HOLDS_SCHEMA, MAX_TOOLS, PARAMETERS, TOOL_NAME
-from trunkline.server import shapes
+from trunkline.frontend.unsupported import request_body
 from trunkline.server.anthropic.blocks import message_of, translate
 from trunkline.server.anthropic.replies import MessageWriter
 from trunkline.server.counting import count_prompt
-from trunkline.server.exchange import reply
+from trunkline.server.openapi import operation
+from trunkline.server.replies import schemas
+from trunkline.server.replies.sending import reply
 from trunkline.server.service import Authorized
-from trunkline.server.spec import operation
 from trunkline.text.calls import dump
 from trunkline.text.chat import Message
 
@@ -106,7 +106,7 @@ MESSAGES_BODY = request_body(
 )
 
 
-@router.post("/v1/messages", openapi_extra=operation(shapes.MESSAGE, MESSAGES_BODY, runs=True))
+@router.post("/v1/messages", openapi_extra=operation(schemas.MESSAGE, MESSAGES_BODY, runs=True))
 async def create_message(call: Authorized) -> Response:
     """Answers a chat."""
 

@@ -13,7 +13,6 @@ from typing import Any
 from fastapi import APIRouter, HTTPException, Response
 from fastapi.responses import FileResponse
 
-from trunkline.frontend.excerpts import excerpt
 from trunkline.frontend.fields import BOOLEAN, integer, record
 from trunkline.frontend.generation import Generation
 from trunkline.frontend.journal import KEPT_SECONDS, PERIOD_SECONDS
@@ -30,10 +29,11 @@ from trunkline.messages import (
     TakeSnapshot,
 )
 from trunkline.records import Tokens
-from trunkline.server.exchange import WholeReply
+from trunkline.server.replies.sending import WholeReply
+from trunkline.server.replies.usage import cache_object
+from trunkline.server.replies.writer import to_json
 from trunkline.server.service import Authorized, HttpCall
-from trunkline.server.usage import cache_object
-from trunkline.server.writer import to_json
+from trunkline.text.graphemes import excerpt
 from trunkline.text.tokenizer import Tokenizer
 
 router = APIRouter(include_in_schema=False)

@@ -11,8 +11,8 @@ from fastapi import HTTPException, Request
 from starlette.requests import ClientDisconnect
 
 from trunkline.errors import RequestError, TrunklineError
-from trunkline.server.http.json_reader import Document
-from trunkline.server.http.lanes import Lanes
+from trunkline.server.http.json_reader import JsonDocument
+from trunkline.server.http.thread_pool import FairThreadPool
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_HELD_BYTES = 512 * 2**20  # of one tenant's bodies that are arriving, or waiting to be tokenized
@@ -29,7 +29,7 @@ _T = TypeVar("_T")
 class BodyReader:
     def __init__(self) -> None:
         self._held_bytes: Counter[str] = Counter()
-        self._lanes = Lanes()
+        self._lanes = FairThreadPool()
 
     async def read(self, http: Request, tenant: str, translate: Callable[[Any], _T]) -> _T:
         """Gives the parsed body to `translate`: on another thread, if that could take long."""
@@ -81,7 +81,7 @@ def _kind_of(body: bytearray) -> tuple[int, bool]:
 
 
 def _translate(body: bytearray, translate: Callable[[Any], _T]) -> _T:
-    document = Document(body)
+    document = JsonDocument(body)
     try:
         return translate(document.parse())
     except (TrunklineError, HTTPException) as error:

@@ -11,7 +11,7 @@ UNREAD_SECONDS = 600
 MAX_HEAD_BYTES = 2**16
 
 
-class Connection(HttpToolsProtocol):
+class HttpConnection(HttpToolsProtocol):
     """uvicorn times a client's silence only between requests. This times it before and inside them too."""
 
     _head_bytes = 0

@@ -4,7 +4,7 @@ import gc
 import sys
 import time
 
-from trunkline.server.http.json_reader import Document
+from trunkline.server.http.json_reader import JsonDocument
 
 _PERIOD_SECONDS = 10.0
 _LIGHT_BLOCKS = 400_000  # about one for each object: a heap that has grown by so many takes under 50 ms
@@ -25,7 +25,7 @@ class IdleGarbageCollector:
         if now - self._checked_at < _PERIOD_SECONDS:
             return
         self._checked_at = now
-        light = not Document.large and sys.getallocatedblocks() - self._frozen_blocks < _LIGHT_BLOCKS
+        light = not JsonDocument.large and sys.getallocatedblocks() - self._frozen_blocks < _LIGHT_BLOCKS
         if idle or light or now - self._collected_at > _LONGEST_WAIT_SECONDS:
             gc.collect()
             self._collected_at = now

@@ -17,7 +17,7 @@ import numpy as np
 import pydantic_core
 
 from trunkline.errors import RequestError
-from trunkline.frontend.surrogates import mend_escapes
+from trunkline.text.surrogates import mend_escapes
 
 PIECE_BYTES = 2**17  # a few milliseconds' worth
 WHOLE_BYTES = 2**20  # a document up to this size is one piece
@@ -30,11 +30,11 @@ _SPACE = b" \t\r\n"
 _DEPTH_STEPS = bytes(1 if byte in b"[{" else 255 if byte in b"]}" else 0 for byte in range(256))  # as int8
 
 
-class Document:
+class JsonDocument:
     """Call `free` once nothing that is to stay refers to the whole of what `parse` gave."""
 
     # Those in pieces that are not freed yet. A list of small integers is long to walk, yet takes no blocks.
-    large: ClassVar[set["Document"]] = set()
+    large: ClassVar[set["JsonDocument"]] = set()
 
     def __init__(self, text: bytearray) -> None:
         self._text = text

@@ -7,7 +7,7 @@ from fastapi import HTTPException
 from trunkline.settings import Settings
 
 
-class Keys:
+class ApiKeys:
     def __init__(self, settings: Settings) -> None:
         self._tenants = {_digest(key, "utf-8"): tenant for key, tenant in settings.tenant_by_key().items()}
 

@@ -14,7 +14,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from trunkline.errors import StartupError
-from trunkline.server.http.connection import SILENT_SECONDS, Connection
+from trunkline.server.http.connection import SILENT_SECONDS, HttpConnection
 from trunkline.server.http.drain import Drain
 from trunkline.server.http.garbage import IdleGarbageCollector
 from trunkline.settings import Settings
@@ -64,7 +64,7 @@ class DrainingServer(uvicorn.Server):
         config = uvicorn.Config(
             app,
             loop="uvloop",
-            http=Connection,
+            http=HttpConnection,
             ws="none",
             lifespan="off",
             log_level="warning",

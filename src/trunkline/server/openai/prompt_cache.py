@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from trunkline.frontend.conversation import BREAKPOINT_TTL_SECONDS, CacheMark
+from trunkline.frontend.chat.conversation import BREAKPOINT_TTL_SECONDS, CacheMark
 from trunkline.frontend.fields import BOOLEAN, DURATION, INT32_MAX, STRING, converted, one_of, record
 
 _RETENTION_SECONDS = {"in_memory": 0, "in-memory": 0, "24h": 86400}

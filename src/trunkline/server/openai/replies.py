@@ -9,15 +9,23 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any, ClassVar
 
-from trunkline.frontend.calls import write_call
-from trunkline.frontend.conversation import Conversation
+from trunkline.frontend.chat.calls import write_call
+from trunkline.frontend.chat.conversation import Conversation
 from trunkline.frontend.generation import Generation, Output
 from trunkline.frontend.prepare import PreparedRequest
 from trunkline.messages import Progress
 from trunkline.records import Score
+from trunkline.server.replies.usage import beside_usage
+from trunkline.server.replies.writer import (
+    BATCH,
+    EventBytes,
+    LargeItems,
+    ReplyWriter,
+    sse,
+    sse_pieces,
+    to_json,
+)
 from trunkline.server.service import Service
-from trunkline.server.usage import beside_usage
-from trunkline.server.writer import BATCH, Data, LargeItems, Writer, sse, sse_pieces, to_json
 from trunkline.text.calls import ToolCall
 from trunkline.text.reply import ReplyPart, text_of
 from trunkline.text.stream import Detokenizer
@@ -29,7 +37,7 @@ def _finite(logprob: float) -> float:
     return logprob if logprob > _LOWEST_LOGPROB else _LOWEST_LOGPROB
 
 
-class OpenAIWriter(Writer):
+class OpenAIWriter(ReplyWriter):
     _ID_PREFIX: ClassVar[str]
     _WHOLE_OBJECT: ClassVar[str]
     _CHUNK_OBJECT: ClassVar[str]
@@ -69,7 +77,9 @@ class OpenAIWriter(Writer):
         counts = {"total": progress.total, "cache": progress.cached, "processed": progress.processed}
         return sse({**self._head, "choices": [choice], "prompt_progress": counts})
 
-    def output(self, generations: Sequence[Generation], position: int, choice: int, *, last: bool) -> Data:
+    def output(
+        self, generations: Sequence[Generation], position: int, choice: int, *, last: bool
+    ) -> EventBytes:
         generation, index = generations[position], position * self._n + choice
         output = generation.choices[choice].take()
         if self._is_plain and index in self._begun and output.finish_reason is None:

@@ -6,7 +6,7 @@ from typing import Any
 from fastapi import APIRouter, Response
 
 from trunkline.errors import RequestError
-from trunkline.frontend.conversation import CHAT_FIELDS, CacheMark, read_conversation
+from trunkline.frontend.chat.conversation import CHAT_FIELDS, CacheMark, read_conversation
 from trunkline.frontend.fields import (
     BOOLEAN,
     STRING,
@@ -15,7 +15,6 @@ from trunkline.frontend.fields import (
     unsupported,
 )
 from trunkline.frontend.prepare import PreparedRequest
-from trunkline.frontend.refusals import request_body
 from trunkline.frontend.request import (
     LENGTH_FIELDS,
     OPTION_FIELDS,
@@ -25,12 +24,13 @@ from trunkline.frontend.request import (
     each_prompt,
     read_length,
 )
-from trunkline.server import shapes
-from trunkline.server.exchange import reply
+from trunkline.frontend.unsupported import request_body
 from trunkline.server.openai.prompt_cache import PROMPT_CACHE_FIELDS, with_prompt_cache
 from trunkline.server.openai.replies import ChatWriter, CompletionWriter
+from trunkline.server.openapi import operation
+from trunkline.server.replies import schemas
+from trunkline.server.replies.sending import reply
 from trunkline.server.service import Authorized, Public, Service
-from trunkline.server.spec import operation
 
 router = APIRouter(tags=["OpenAI"])
 
@@ -61,7 +61,7 @@ _MAX_ECHOED_TOKENS = 2**24
 _MAX_ECHOED_SCORES = 2**20  # each takes some hundreds of bytes on its way out
 
 
-@router.post("/v1/completions", openapi_extra=operation(shapes.COMPLETION, COMPLETION_BODY, runs=True))
+@router.post("/v1/completions", openapi_extra=operation(schemas.COMPLETION, COMPLETION_BODY, runs=True))
 async def create_completion(call: Authorized) -> Response:
     """Continues one prompt or several, each given as text or as token ids."""
 
@@ -75,7 +75,7 @@ async def create_completion(call: Authorized) -> Response:
     return reply(call, jobs, writer, stream=stream)
 
 
-@router.post("/v1/chat/completions", openapi_extra=operation(shapes.CHAT_COMPLETION, CHAT_BODY, runs=True))
+@router.post("/v1/chat/completions", openapi_extra=operation(schemas.CHAT_COMPLETION, CHAT_BODY, runs=True))
 async def create_chat_completion(call: Authorized) -> Response:
     """Answers a chat."""
 
@@ -87,13 +87,13 @@ async def create_chat_completion(call: Authorized) -> Response:
     return reply(call, [job], writer, stream=stream)
 
 
-@router.get("/v1/models", openapi_extra=operation({"object": "list", "data": [shapes.MODEL]}))
+@router.get("/v1/models", openapi_extra=operation({"object": "list", "data": [schemas.MODEL]}))
 async def list_models(service: Public) -> dict[str, Any]:
     """The one model that this server holds."""
     return {"object": "list", "data": [_describe_model(service)]}
 
 
-@router.get("/v1/models/{model:path}", openapi_extra=operation(shapes.MODEL))
+@router.get("/v1/models/{model:path}", openapi_extra=operation(schemas.MODEL))
 async def retrieve_model(model: str, service: Public) -> dict[str, Any]:
     """The same model, by whatever name: a request may name any."""
     return _describe_model(service)

@@ -4,7 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from trunkline.errors import RequestError
-from trunkline.frontend.calls import ARGUMENTS, AS_TEXT, custom_call, function_call
+from trunkline.frontend.chat.calls import ARGUMENTS, AS_TEXT, custom_call, function_call
+from trunkline.frontend.chat.content import CONTENT, PLAIN_CONTENT, joined
+from trunkline.frontend.chat.tools import HOLDS_SCHEMA, MAX_TOOLS, response_format
+from trunkline.frontend.chat.unknown_blocks import MEDIA_NOTE, describe, outline, readable
 from trunkline.frontend.fields import (
     STRING,
     TEXT,
@@ -15,10 +18,7 @@ from trunkline.frontend.fields import (
     open_variant,
     record,
 )
-from trunkline.frontend.outlines import MEDIA_NOTE, describe, outline, readable
-from trunkline.frontend.parts import CONTENT, PLAIN_CONTENT, joined
-from trunkline.frontend.tools import HOLDS_SCHEMA, MAX_TOOLS, response_format
-from trunkline.server.responses.tools import TOOL, TOOLS, Function, full_name
+from trunkline.server.responses.tools import TOOL, TOOLS, FunctionTool, full_name
 from trunkline.text.calls import ToolCall, dump
 
 TEXT_OPTIONS = record({"format": response_format(HOLDS_SCHEMA)})
@@ -28,7 +28,7 @@ _NO_RESULT = "[The result is left out here.]"
 
 class InputItem(NamedTuple):
     messages: Sequence[dict[str, Any]] = ()
-    functions: Sequence[Function] = ()  # those that it defines
+    functions: Sequence[FunctionTool] = ()  # those that it defines
     settings: Mapping[str, Any] = {}  # the request's fields that it changes
 
 

@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trunkline.errors import RequestError, TrunklineError
-from trunkline.frontend.calls import custom_input
+from trunkline.frontend.chat.calls import custom_input
 from trunkline.frontend.generation import Generation
-from trunkline.server.blocks import BlockWriter, Events
-from trunkline.server.responses.tools import Function, write_call
-from trunkline.server.usage import beside_usage
+from trunkline.server.replies.blocks import BlockWriter, Events
+from trunkline.server.replies.usage import beside_usage
+from trunkline.server.responses.tools import FunctionTool, write_call
 from trunkline.text.calls import ToolCall
 from trunkline.text.reply import ReplyPart, merge
 
@@ -21,7 +21,7 @@ _EVENT_STEMS = {"reasoning": "reasoning_text", "text": "output_text", "call": "f
 
 class ResponseWriter(BlockWriter):
     def __init__(
-        self, model: str, echoed: Mapping[str, Any], functions: Sequence[Function], *, prewarm: bool
+        self, model: str, echoed: Mapping[str, Any], functions: Sequence[FunctionTool], *, prewarm: bool
     ) -> None:
         """A response repeats the request's `echoed` fields."""
         super().__init__()

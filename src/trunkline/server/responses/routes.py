@@ -6,7 +6,7 @@ from typing import Any
 from fastapi import APIRouter, Response
 
 from trunkline.errors import ContextError, RequestError
-from trunkline.frontend.conversation import MAX_MESSAGES, TEMPLATE_FIELDS, read_conversation
+from trunkline.frontend.chat.conversation import MAX_MESSAGES, TEMPLATE_FIELDS, read_conversation
 from trunkline.frontend.fields import (
     BOOLEAN,
     OBJECT,
@@ -19,17 +19,17 @@ from trunkline.frontend.fields import (
     string_or,
 )
 from trunkline.frontend.prepare import PreparedRequest
-from trunkline.frontend.refusals import request_body
 from trunkline.frontend.request import LENGTH_FIELDS, SHARED_OPTION_FIELDS, Options, Request, read_length
-from trunkline.server import shapes
+from trunkline.frontend.unsupported import request_body
 from trunkline.server.counting import count_prompt
-from trunkline.server.exchange import reply
 from trunkline.server.openai.prompt_cache import PROMPT_CACHE_FIELDS, is_prewarm, with_prompt_cache
+from trunkline.server.openapi import operation
+from trunkline.server.replies import schemas
+from trunkline.server.replies.sending import reply
 from trunkline.server.responses.items import ITEM, STORED, TEXT_OPTIONS, InputItem, join_items
 from trunkline.server.responses.replies import ResponseWriter
-from trunkline.server.responses.tools import TOOL_CHOICE, TOOLS, Function
+from trunkline.server.responses.tools import TOOL_CHOICE, TOOLS, FunctionTool
 from trunkline.server.service import Authorized
-from trunkline.server.spec import operation
 
 router = APIRouter(tags=["OpenAI"])
 
@@ -60,7 +60,7 @@ RESPONSES_BODY = request_body(
 )
 
 
-@router.post("/v1/responses", openapi_extra=operation(shapes.RESPONSE, RESPONSES_BODY, runs=True))
+@router.post("/v1/responses", openapi_extra=operation(schemas.RESPONSE, RESPONSES_BODY, runs=True))
 async def create_response(call: Authorized) -> Response:
     """Answers a conversation that is sent whole."""
 
@@ -80,7 +80,7 @@ async def create_response(call: Authorized) -> Response:
     return reply(call, [job], writer, stream=stream)
 
 
-@router.post("/v1/responses/input_tokens", openapi_extra=operation(shapes.INPUT_TOKENS, RESPONSES_BODY))
+@router.post("/v1/responses/input_tokens", openapi_extra=operation(schemas.INPUT_TOKENS, RESPONSES_BODY))
 async def count_input_tokens(call: Authorized) -> dict[str, Any]:
     """The length of the prompt that this body makes, even past the context."""
     return {"object": "response.input_tokens", "input_tokens": await count_prompt(call, read_responses)}
@@ -106,7 +106,7 @@ def read_responses(body: Any, tenant: str) -> tuple[dict[str, Any], list[Request
     return fields, [Request(conversation, options, tenant, "input", "text.format")]
 
 
-def _functions(fields: Mapping[str, Any]) -> list[Function]:
+def _functions(fields: Mapping[str, Any]) -> list[FunctionTool]:
     """Those of `tools`, and those that items define. A later definition takes an earlier one's place."""
     listed = [function for group in fields.get("tools", ()) for function in group]
     added = {each.definition["name"]: each for item in fields["input"] for each in item.functions}

@@ -3,7 +3,15 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from trunkline.frontend.calls import custom_input
+from trunkline.frontend.chat.calls import custom_input
+from trunkline.frontend.chat.tools import (
+    FUNCTION_FIELDS,
+    GRAMMAR,
+    MAX_TOOLS,
+    TOOL_NAME,
+    allowed_tools,
+    custom_function,
+)
 from trunkline.frontend.fields import (
     STRING,
     FieldType,
@@ -14,18 +22,10 @@ from trunkline.frontend.fields import (
     string_or,
     variant,
 )
-from trunkline.frontend.tools import (
-    FUNCTION_FIELDS,
-    GRAMMAR,
-    MAX_TOOLS,
-    TOOL_NAME,
-    allowed_tools,
-    custom_function,
-)
 from trunkline.text.calls import ToolCall
 
 
-class Function(NamedTuple):
+class FunctionTool(NamedTuple):
     definition: Mapping[str, Any]  # as the chat route takes it
     source: str
     namespace: str | None
@@ -52,7 +52,7 @@ _CALLABLE = variant(
 _NAMESPACE = record({"name": TOOL_NAME, "tools": list_of(_CALLABLE, 0, MAX_TOOLS)}, ["name", "tools"])
 
 
-def _check_tool(value: Any, name: str) -> list[Function]:
+def _check_tool(value: Any, name: str) -> list[FunctionTool]:
     """The functions that one entry of `tools` holds: none if OpenAI defines it."""
     kind = _TYPED.check(value, name)["type"]
     if kind == "namespace":
@@ -74,19 +74,19 @@ TOOL_CHOICE = string_or(
 )
 
 
-def _as_function(tool: Mapping[str, Any], source: str) -> Function:
+def _as_function(tool: Mapping[str, Any], source: str) -> FunctionTool:
     definition = {key: tool[key] for key in FUNCTION_FIELDS if key in tool} | {"name": full_name(tool)}
     if is_custom := tool.get("type") == "custom":
         grammar = tool.get("format", {})
         definition = custom_function(definition["name"], tool.get("description", ""), grammar)
-    return Function(definition, source, tool.get("namespace"), is_custom)
+    return FunctionTool(definition, source, tool.get("namespace"), is_custom)
 
 
 def full_name(named: Mapping[str, str]) -> str:
     return ".".join(named[key] for key in ("namespace", "name") if named.get(key))
 
 
-def write_call(call: ToolCall, function: Function | None) -> dict[str, str]:
+def write_call(call: ToolCall, function: FunctionTool | None) -> dict[str, str]:
     """A model may name a function that there is not."""
     item = {"call_id": call.id, "name": call.name}
     if function and function.namespace:

@@ -11,7 +11,7 @@ from trunkline.text.calls import dump
 from trunkline.text.formats.description import COMPACT_JSON, JSON, Literals, Tags, fill
 from trunkline.text.formats.writing import tag_markers, write_literal, write_tag_value
 from trunkline.text.grammar.keywords import is_beyond_regular, restrictions, standalone
-from trunkline.text.grammar.rules import ANYTHING, Rules, either, quote
+from trunkline.text.grammar.rules import ANYTHING, GrammarRules, either, quote
 from trunkline.text.schema import (
     TYPES,
     Option,
@@ -62,7 +62,9 @@ _PYTHON_STRING = r"""/"([^"\\]|\\["'\\ntr])*"|'([^'\\]|\\["'\\ntr])*'/"""
 
 
 class ArgumentGrammar:
-    def __init__(self, rules: Rules, style: Literals | Tags, root: Any, field: str, *, strict: bool) -> None:
+    def __init__(
+        self, rules: GrammarRules, style: Literals | Tags, root: Any, field: str, *, strict: bool
+    ) -> None:
         """Unless `strict`, keywords that cannot be enforced are passed over."""
         self._rules = rules
         self._style = style

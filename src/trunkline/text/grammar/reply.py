@@ -8,8 +8,8 @@ from trunkline.errors import RequestError
 from trunkline.text.formats.description import PLACEHOLDER, CallFormat, Markers, fill
 from trunkline.text.grammar.arguments import ArgumentGrammar
 from trunkline.text.grammar.keywords import standalone
-from trunkline.text.grammar.rules import ANYTHING, Rules, either, quote
-from trunkline.text.reply import Syntax
+from trunkline.text.grammar.rules import ANYTHING, GrammarRules, either, quote
+from trunkline.text.reply import ReplySyntax
 
 _ANY_ARGUMENTS = {"type": "object", "additionalProperties": True}
 _JSON_LEXEME = re.compile(r'"[^"]*"|[,:] ?|.')
@@ -17,7 +17,12 @@ _LINE_BREAKS = r"/\n{1,2}/?"
 
 
 def write_grammar(
-    syntax: Syntax, field: str, schema: Mapping[str, Any] | None, strict: Collection[str], *, must_call: bool
+    syntax: ReplySyntax,
+    field: str,
+    schema: Mapping[str, Any] | None,
+    strict: Collection[str],
+    *,
+    must_call: bool,
 ) -> str:
     """Without a `schema` or `must_call`, text is free. Only `syntax.bound` tools have a schema."""
     writer = _ReplyGrammar(syntax, field, strict)
@@ -30,11 +35,11 @@ def write_grammar(
 
 
 class _ReplyGrammar:
-    def __init__(self, syntax: Syntax, field: str, strict: Collection[str]) -> None:
+    def __init__(self, syntax: ReplySyntax, field: str, strict: Collection[str]) -> None:
         self._syntax = syntax
         self._field = field
         self._strict = strict
-        self._rules = Rules(syntax.marker_tokens, field)
+        self._rules = GrammarRules(syntax.marker_tokens, field)
         self._form = syntax.reasoning
         self._beside_json = False
         is_framed = self._form is not None and bool(self._form.answer_openers)

@@ -24,7 +24,7 @@ _MULTIPLIES = re.compile(r'"(\$ref|\w+Of|pattern\w*|minItems|minProperties)": |"
 _MADE_UP = {"id": "/[A-Za-z0-9]{9}/", "index": "/[0-9]{1,4}/"}
 
 
-class Rules:
+class GrammarRules:
     def __init__(self, marker_tokens: Mapping[str, int], field: str) -> None:
         """Errors blame `field`."""
         self._tokens = marker_tokens

@@ -11,7 +11,7 @@ from typing import TypeAlias, TypeVar
 import regex
 
 _T = TypeVar("_T")
-Reading: TypeAlias = Generator[None, None, _T]
+Parsing: TypeAlias = Generator[None, None, _T]
 Match: TypeAlias = "regex.Match[str]"
 
 _SLICE_CHARS = 256
@@ -46,22 +46,22 @@ class Cursor:
     def close(self, *, is_cut: bool) -> None:
         self._closed, self.is_cut = True, is_cut
 
-    def peek(self, pattern: Pattern) -> Reading["Match | None"]:
+    def peek(self, pattern: Pattern) -> Parsing["Match | None"]:
         while not self._has_all and pattern.undecided.match(self._text, partial=True):
             yield from self._read_more()
         return pattern.whole.match(self._text)
 
-    def skip(self, pattern: Pattern) -> Reading["Match | None"]:
+    def skip(self, pattern: Pattern) -> Parsing["Match | None"]:
         if found := (yield from self.peek(pattern)):
             self.take(found.end())
         return found
 
-    def expect(self, pattern: Pattern) -> Reading[Match]:
+    def expect(self, pattern: Pattern) -> Parsing[Match]:
         if not (found := (yield from self.skip(pattern))):
             raise UnreadableError
         return found
 
-    def until(self, pattern: Pattern, emit: Callable[[str], None] | None = None) -> Reading["Match | None"]:
+    def until(self, pattern: Pattern, emit: Callable[[str], None] | None = None) -> Parsing["Match | None"]:
         """Takes all that precedes the first match, or else all. `emit` is given that as it comes."""
         while True:
             found = pattern.whole.search(self._text)
@@ -76,10 +76,10 @@ class Cursor:
                 return found
             yield from self._read_more()
 
-    def skip_space(self) -> Reading[None]:
+    def skip_space(self) -> Parsing[None]:
         yield from self.until(_NOT_SPACE)
 
-    def at_end(self) -> Reading[bool]:
+    def at_end(self) -> Parsing[bool]:
         return not (yield from self.peek(_ANY))
 
     def take(self, length: int) -> None:
@@ -111,14 +111,14 @@ class Cursor:
     def _has_all(self) -> bool:
         return self._closed and not self._queue
 
-    def _read_more(self) -> Reading[None]:
+    def _read_more(self) -> Parsing[None]:
         while not (self._queue or self._closed):
             yield
         if self._queue:
             self._text += self._queue.popleft()
 
 
-def read_whole(text: str, read: Callable[[Cursor], Reading[_T]]) -> _T:
+def read_whole(text: str, read: Callable[[Cursor], Parsing[_T]]) -> _T:
     cursor = Cursor()
     cursor.feed(text)
     cursor.close(is_cut=False)

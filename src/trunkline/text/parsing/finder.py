@@ -22,8 +22,8 @@ from trunkline.text.formats.description import (
     literal_start,
     pattern_of,
 )
-from trunkline.text.parsing.cursor import Cursor, Pattern, Reading, UnreadableError, read_whole
-from trunkline.text.parsing.literals import LiteralReader, Value, Word
+from trunkline.text.parsing.cursor import Cursor, Parsing, Pattern, UnreadableError, read_whole
+from trunkline.text.parsing.literals import LiteralReader, Unquoted, Value
 from trunkline.text.parsing.tags import TagReader, tag_patterns
 from trunkline.text.parsing.types import conform
 from trunkline.text.schema import Schema
@@ -42,7 +42,7 @@ _SEPARATOR = Pattern(rf"{GAP}[,;]")
 _MORE_TEXT = Pattern(rf"{GAP}[^\s<]")
 
 
-class Found(NamedTuple):
+class ParsedCall(NamedTuple):
     name: str
     arguments: str  # a JSON object
     text: str  # all of the call, as it was written
@@ -91,7 +91,7 @@ class CallFinder:
         form: CallFormat,
         schemas: Mapping[str, Schema],
         bound: Collection[str],
-        emit: Callable[[str | Found], None],
+        emit: Callable[[str | ParsedCall], None],
     ) -> None:
         """Calls of the `bound` tools count only where a grammar has held them."""
         self._cursor = cursor
@@ -103,7 +103,7 @@ class CallFinder:
         self._is_at_start = True
         self.is_in_call = False
 
-    def run(self) -> Reading[None]:
+    def run(self) -> Parsing[None]:
         cursor = self._cursor
         yield from cursor.skip_space()
         self._emit(cursor.release())
@@ -112,7 +112,7 @@ class CallFinder:
             if not (yield from self._read_calls(is_open=False)):
                 cursor.take(len(start[0]))
 
-    def _read_calls(self, *, is_open: bool) -> Reading[bool]:
+    def _read_calls(self, *, is_open: bool) -> Parsing[bool]:
         """Those that stand together. Says whether it has read anything.
 
         What fails is passed on as text and not read again: a call that is quoted in it is no call.
@@ -130,7 +130,7 @@ class CallFinder:
             self._emit(failed)
         return has_read or bool(failed)
 
-    def _read_call(self, *, is_open: bool) -> Reading[bool]:
+    def _read_call(self, *, is_open: bool) -> Parsing[bool]:
         """`is_open` says whether an opener is in force. So does the result, for what follows."""
         cursor, patterns, opener = self._cursor, self._patterns, self._form.opener
         head = (yield from cursor.expect(patterns.openers))[0]
@@ -164,7 +164,7 @@ class CallFinder:
                 name in self._bound and not (has_opener or self._was_held(name, written))
             ):
                 raise UnreadableError
-            self._emit(Found(name, _as_json(conform(given, self._schemas[name]), text), written))
+            self._emit(ParsedCall(name, _as_json(conform(given, self._schemas[name]), text), written))
         except UnreadableError:  # the calls beside it still count
             self._emit(written)
         return is_open and not is_closed
@@ -174,13 +174,13 @@ class CallFinder:
         heads = tuple(fill("".join(head), name=name).lstrip() for head in self._form.heads)
         return self._is_at_start and not self._form.opener and written.startswith(heads)
 
-    def _is_no_mention(self, has_markers: bool, endings: str) -> Reading[bool]:
+    def _is_no_mention(self, has_markers: bool, endings: str) -> Parsing[bool]:
         """Whether a call that lacks its outer markers is all the same not one that a sentence speaks of."""
         if not self._patterns.last_ending:
             return has_markers
         return bool(endings) and not (yield from self._cursor.peek(_MORE_TEXT))
 
-    def _read_arguments(self, name: str) -> Reading[dict[str, Value]]:
+    def _read_arguments(self, name: str) -> Parsing[dict[str, Value]]:
         self.is_in_call = True
         style, keys = self._form.arguments, self._schemas[name].keys if name in self._schemas else ()
         if isinstance(style, Tags):
@@ -190,7 +190,7 @@ class CallFinder:
         yield from self._cursor.skip_space()
         return (yield from LiteralReader(self._cursor, style, {*keys, *self._schemas}).arguments())
 
-    def _read_object(self, *, has_opener: bool) -> Reading[tuple[str, dict[str, Value], str]]:
+    def _read_object(self, *, has_opener: bool) -> Parsing[tuple[str, dict[str, Value], str]]:
         """Also gives the text of the arguments."""
         cursor, text, self.is_in_call = self._cursor, "", True
         yield from cursor.until(_BRACE)
@@ -226,14 +226,14 @@ class CallFinder:
 def _as_members(arguments: Value) -> dict[str, Value]:
     if isinstance(arguments, str):  # as OpenAI's API has them
         return read_whole(arguments.strip() or "{}", _read_all_arguments)
-    if isinstance(arguments, Word) and arguments.text in ("null", "None"):
+    if isinstance(arguments, Unquoted) and arguments.text in ("null", "None"):
         return {}
     if not isinstance(arguments, dict):
         raise UnreadableError
     return arguments
 
 
-def _read_all_arguments(cursor: Cursor) -> Reading[dict[str, Value]]:
+def _read_all_arguments(cursor: Cursor) -> Parsing[dict[str, Value]]:
     arguments = yield from LiteralReader(cursor, JSON).arguments()
     if not (yield from cursor.at_end()):
         raise UnreadableError

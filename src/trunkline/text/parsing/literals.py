@@ -8,22 +8,22 @@ from typing import NamedTuple, TypeAlias
 
 from trunkline.text.calls import whole_characters
 from trunkline.text.formats.description import GAP, PYTHON, Literals
-from trunkline.text.parsing.cursor import Cursor, Pattern, Reading, UnreadableError
+from trunkline.text.parsing.cursor import Cursor, Parsing, Pattern, UnreadableError
 
 
-class Word(NamedTuple):
+class Unquoted(NamedTuple):
     """A number, a constant or a name, as it was written."""
 
     text: str
 
 
-class Bare(NamedTuple):
+class TagText(NamedTuple):
     """A tag's text, which may stand for a value of any type."""
 
     text: str
 
 
-Value: TypeAlias = "str | Word | Bare | list[Value] | dict[str, Value]"
+Value: TypeAlias = "str | Unquoted | TagText | list[Value] | dict[str, Value]"
 
 MAX_DEPTH = 100
 _CLOSERS = {"{": "}", "[": "]", "(": ")"}
@@ -56,12 +56,12 @@ class LiteralReader:
         self._style = style
         self._raw_quote = _pattern_for(style.raw_quote) if style.raw_quote else None
 
-    def arguments(self) -> Reading[dict[str, Value]]:
+    def arguments(self) -> Parsing[dict[str, Value]]:
         opener, closer = self._style.brackets
         yield from self._cursor.expect(_SIGN[opener])
         return (yield from self._members(closer, 0, are_keywords=self._style == PYTHON))
 
-    def call_object(self, check: Callable[[str, Value, str], None]) -> Reading[dict[str, Value]]:
+    def call_object(self, check: Callable[[str, Value, str], None]) -> Parsing[dict[str, Value]]:
         """An object that may lack its last brace. `check` sees each key, value and text, and may raise."""
         cursor, members = self._cursor, dict[str, Value]()
         yield from cursor.expect(_SIGN["{"])
@@ -76,7 +76,7 @@ class LiteralReader:
                 return members
             yield from cursor.expect(_SIGN[","])
 
-    def value(self, depth: int = 0, *, is_keyword: bool = False) -> Reading[Value]:
+    def value(self, depth: int = 0, *, is_keyword: bool = False) -> Parsing[Value]:
         cursor = self._cursor
         yield from cursor.skip_space()
         if depth > MAX_DEPTH:
@@ -86,22 +86,22 @@ class LiteralReader:
                 return (yield from self._members("}", depth))
             return (yield from self._items(_CLOSERS[bracket[0]], depth))
         text = yield from self._string(is_keyword=is_keyword)
-        return Word((yield from cursor.expect(_WORD))[0]) if text is None else text
+        return Unquoted((yield from cursor.expect(_WORD))[0]) if text is None else text
 
-    def _members(self, closer: str, depth: int, *, are_keywords: bool = False) -> Reading[dict[str, Value]]:
+    def _members(self, closer: str, depth: int, *, are_keywords: bool = False) -> Parsing[dict[str, Value]]:
         members: dict[str, Value] = {}
         while (yield from self._has_more(closer, is_first=not members)):
             key = yield from self._key()
             _add(members, key, (yield from self.value(depth + 1, is_keyword=are_keywords)))
         return members
 
-    def _items(self, closer: str, depth: int) -> Reading[list[Value]]:
+    def _items(self, closer: str, depth: int) -> Parsing[list[Value]]:
         items: list[Value] = []
         while (yield from self._has_more(closer, is_first=not items)):
             items.append((yield from self.value(depth + 1)))
         return items
 
-    def _has_more(self, closer: str, *, is_first: bool) -> Reading[bool]:
+    def _has_more(self, closer: str, *, is_first: bool) -> Parsing[bool]:
         cursor = self._cursor
         yield from cursor.skip_space()
         if not (is_first or (yield from cursor.skip(_SIGN[","]))):
@@ -110,7 +110,7 @@ class LiteralReader:
         yield from cursor.skip_space()
         return not (yield from cursor.skip(_SIGN[closer]))
 
-    def _key(self) -> Reading[str]:
+    def _key(self) -> Parsing[str]:
         key = yield from self._string()
         if key is None:
             key = (yield from self._cursor.expect(_BARE_KEY))[0].strip()
@@ -118,7 +118,7 @@ class LiteralReader:
         yield from self._cursor.expect(_ASSIGNMENT)
         return key
 
-    def _string(self, *, is_keyword: bool = False) -> Reading[str | None]:
+    def _string(self, *, is_keyword: bool = False) -> Parsing[str | None]:
         cursor = self._cursor
         if self._raw_quote and (yield from cursor.skip(self._raw_quote)):
             return (yield from self._raw_string(self._raw_quote))
@@ -132,7 +132,7 @@ class LiteralReader:
                 return _unescape(cursor.since(start)[: -len(quote)])
             has_inner_quotes |= is_quote
 
-    def _ends_keyword(self, has_inner_quotes: bool) -> Reading[bool]:
+    def _ends_keyword(self, has_inner_quotes: bool) -> Parsing[bool]:
         """LFM2's templates do not escape a string's quotes, so what follows one tells whether it ends.
 
         A string with quotes in it may be code, which has keywords and brackets of its own.
@@ -146,7 +146,7 @@ class LiteralReader:
             raise UnreadableError
         return False
 
-    def _raw_string(self, quote: Pattern) -> Reading[str]:
+    def _raw_string(self, quote: Pattern) -> Parsing[str]:
         cursor, pieces = self._cursor, []
         while True:
             start = cursor.mark()

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from functools import cache
 
 from trunkline.text.formats.description import GAP, CallFormat, Markers, ReasoningFormat, any_of
-from trunkline.text.parsing.cursor import Cursor, Pattern, Reading
-from trunkline.text.parsing.finder import CallFinder, Found, compile_call_patterns
-from trunkline.text.parsing.sorter import Sorter
-from trunkline.text.reply import ReplyPart, Syntax
+from trunkline.text.parsing.assembler import PartAssembler
+from trunkline.text.parsing.cursor import Cursor, Parsing, Pattern
+from trunkline.text.parsing.finder import CallFinder, ParsedCall, compile_call_patterns
+from trunkline.text.reply import ReplyPart, ReplySyntax
 
 _NO_REASONING = ReasoningFormat("", "")
 # The white space after a marker is the template's, but for the indentation of the first line.
@@ -41,11 +41,11 @@ def compile_patterns(reasoning: ReasoningFormat | None, calls: CallFormat | None
 
 
 class ReplyParser:
-    def __init__(self, syntax: Syntax) -> None:
+    def __init__(self, syntax: ReplySyntax) -> None:
         self._syntax = syntax
         self._cursor = Cursor()
         self._steps = self._read() if syntax.reasoning or syntax.calls else None
-        self._sorter = Sorter(syntax)
+        self._sorter = PartAssembler(syntax)
         self._finder: CallFinder | None = None
         self._has_ended = False
         self.is_thinking = False
@@ -71,7 +71,7 @@ class ReplyParser:
         self._cursor.close(is_cut=is_cut)
         return self.add("")
 
-    def _read(self) -> Reading[None]:
+    def _read(self) -> Parsing[None]:
         syntax, cursor = self._syntax, self._cursor
         form = syntax.reasoning or _NO_REASONING
         patterns = _patterns_of(form, syntax.calls.ends if syntax.calls else ())
@@ -102,7 +102,7 @@ class ReplyParser:
         self._sorter.finish(is_cut=cursor.is_cut)
         self._has_ended = True
 
-    def _read_reasoning(self, patterns: _ReasoningPatterns, unwritten_opener: str) -> Reading[bool]:
+    def _read_reasoning(self, patterns: _ReasoningPatterns, unwritten_opener: str) -> Parsing[bool]:
         syntax, cursor = self._syntax, self._cursor
         self.is_thinking = True
         yield from self._skip_gap()
@@ -120,8 +120,8 @@ class ReplyParser:
         return goes_on
 
     def _pass_stretch(
-        self, end: Pattern, emit: Callable[[str | Found], None], *, is_free: bool
-    ) -> Reading[bool]:
+        self, end: Pattern, emit: Callable[[str | ParsedCall], None], *, is_free: bool
+    ) -> Parsing[bool]:
         """Up to and with `end`. Says whether the reply goes on. No grammar holds a free stretch."""
         cursor, syntax, schemas = self._cursor, self._syntax, self._syntax.schemas
         if is_free and syntax.reasoning and syntax.reasoning.next_message:  # a call is a message of its own
@@ -146,6 +146,6 @@ class ReplyParser:
             cursor.take(len(found[0]))
         return bool(found and found["closer"])
 
-    def _skip_gap(self) -> Reading[None]:
+    def _skip_gap(self) -> Parsing[None]:
         if gap := (yield from self._cursor.peek(_LEADING_GAP)):
             self._cursor.take(len(gap["space"] or gap[0]))

@@ -18,8 +18,8 @@ from trunkline.text.formats.description import (
     literal_start,
     pattern_of,
 )
-from trunkline.text.parsing.cursor import Cursor, Match, Pattern, Reading, UnreadableError
-from trunkline.text.parsing.literals import MAX_DEPTH, Bare, Value
+from trunkline.text.parsing.cursor import Cursor, Match, Parsing, Pattern, UnreadableError
+from trunkline.text.parsing.literals import MAX_DEPTH, TagText, Value
 
 _CDATA = re.compile(r"<!\[CDATA\[(.*)\]\]>", re.DOTALL)
 _LINE_START = re.compile(r"\r?\n[ \t]*\Z")
@@ -66,7 +66,7 @@ class TagReader:
         self._seen: set[str] = set()
         self._padding = ""  # that the model has put after the last opener
 
-    def arguments(self) -> Reading[dict[str, Value]]:
+    def arguments(self) -> Parsing[dict[str, Value]]:
         cursor, patterns, arguments = self._cursor, self._patterns, dict[str, Value]()
         while not (yield from cursor.peek(patterns.next_call)) and (opener := (yield from self._open())):
             if (key := _key_of(opener)) in self._seen:
@@ -79,13 +79,13 @@ class TagReader:
                 raise UnreadableError
         return arguments
 
-    def _open(self) -> Reading["Match | None"]:
+    def _open(self) -> Parsing["Match | None"]:
         if opener := (yield from self._cursor.skip(self._patterns.next_opener)):
             padding = yield from self._cursor.skip(self._patterns.padding)
             self._padding = padding[0] if padding else ""
         return opener
 
-    def _value(self, opener: Match, depth: int) -> Reading[Value]:
+    def _value(self, opener: Match, depth: int) -> Parsing[Value]:
         key = _key_of(opener)
         if self._tags.nested and (yield from self._cursor.peek(self._patterns.opener)):
             return (yield from self._children(key, depth))
@@ -93,9 +93,9 @@ class TagReader:
         if self._tags.cdata and (wrapped := _CDATA.fullmatch(text)):
             return wrapped[1]
         said = opener.groupdict()
-        return text if said.get("is_string") == "true" or said.get("type") == "string" else Bare(text)
+        return text if said.get("is_string") == "true" or said.get("type") == "string" else TagText(text)
 
-    def _children(self, key: str, depth: int) -> Reading[Value]:
+    def _children(self, key: str, depth: int) -> Parsing[Value]:
         children = []
         while depth < MAX_DEPTH and (opener := (yield from self._open())):
             children.append((_key_of(opener), (yield from self._value(opener, depth + 1))))
@@ -107,7 +107,7 @@ class TagReader:
             raise UnreadableError
         return members
 
-    def _exact_text(self, key: str) -> Reading[str]:
+    def _exact_text(self, key: str) -> Parsing[str]:
         cursor, start = self._cursor, self._cursor.mark()
         while True:
             yield from cursor.until(self._patterns.exact_closer)
@@ -115,7 +115,7 @@ class TagReader:
             if _key_of(closer) in ("", key):
                 return cursor.since(start)[: -len(closer[0])]
 
-    def _text(self, key: str) -> Reading[str]:
+    def _text(self, key: str) -> Parsing[str]:
         """Takes the value's closer too, if it has one."""
         cursor, patterns, pieces = self._cursor, self._patterns, list[str]()
         # What the value itself has opened, as when it describes this format.
@@ -178,14 +178,14 @@ class TagReader:
     def _is_due(self, key: str) -> bool:
         return key not in self._seen and (key in self._keys or not self._keys)
 
-    def _looks_like_an_argument(self, before: str) -> Reading[bool]:
+    def _looks_like_an_argument(self, before: str) -> Parsing[bool]:
         """Of an opener just taken: it has several markers, or is laid out in lines as the others are."""
         if len(self._tags.opener) > 1:
             return True
         has_own_line = "\n" in self._tags.closer and _LINE_START.search(before[-65:])
         return bool(has_own_line and (yield from self._cursor.peek(self._patterns.padding)))
 
-    def _value_ends(self, *, is_nested: bool) -> Reading[bool]:
+    def _value_ends(self, *, is_nested: bool) -> Parsing[bool]:
         """Whether the closer just taken is the value's own."""
         cursor = self._cursor
         if (yield from cursor.peek(self._patterns.next_call)):
@@ -204,7 +204,7 @@ class TagReader:
             raise UnreadableError
         return False
 
-    def _call_ends(self, *, has_closer: bool) -> Reading[bool]:
+    def _call_ends(self, *, has_closer: bool) -> Parsing[bool]:
         """Looks ahead. Text may follow a call, but if a stray closer comes in it, it was still the value."""
         cursor, patterns, start = self._cursor, self._patterns, self._cursor.mark()
         endings = yield from cursor.skip(patterns.endings)

@@ -8,8 +8,8 @@ from typing import Any
 
 from trunkline.text.calls import dump
 from trunkline.text.formats.description import JSON
-from trunkline.text.parsing.cursor import Cursor, Reading, UnreadableError, read_whole
-from trunkline.text.parsing.literals import MAX_DEPTH, Bare, LiteralReader, Value, Word
+from trunkline.text.parsing.cursor import Cursor, Parsing, UnreadableError, read_whole
+from trunkline.text.parsing.literals import MAX_DEPTH, LiteralReader, TagText, Unquoted, Value
 from trunkline.text.schema import Schema, type_of
 
 _ANYTHING = Schema.of({})
@@ -24,11 +24,11 @@ def conform(value: "Value | bool | None", schema: Schema, depth: int = 0) -> Any
     types = schema.types
     if depth > MAX_DEPTH:
         raise UnreadableError
-    if isinstance(value, Word):
+    if isinstance(value, Unquoted):
         return _conform_word(value.text, schema)
     if value is None or isinstance(value, bool):  # as `json` reads them
         return _conform_word(dump(value), schema)
-    if isinstance(value, Bare):
+    if isinstance(value, TagText):
         return _conform_text(value.text, schema, depth)
     if isinstance(value, str):
         return value if not types or "string" in types else _conform_text(value, schema, depth)
@@ -38,7 +38,7 @@ def conform(value: "Value | bool | None", schema: Schema, depth: int = 0) -> Any
         return dump(conform(value, _ANYTHING, depth))  # as for the content of a JSON file
     if isinstance(value, list):
         return [conform(item, schema.item(index), depth + 1) for index, item in enumerate(value)]
-    strings = {key: _text_of(item) for key, item in value.items() if isinstance(item, str | Bare)}
+    strings = {key: _text_of(item) for key, item in value.items() if isinstance(item, str | TagText)}
     schema = schema.given(strings)
     return {key: conform(item, schema.member(key), depth + 1) for key, item in value.items()}
 
@@ -66,8 +66,8 @@ def _conform_text(text: str, schema: Schema, depth: int) -> Any:
         return conform(_literal_in(stripped), schema, depth + 1)
     # A string will do, so only what is plainly no string is taken for something else.
     with contextlib.suppress(UnreadableError):
-        literal = _literal_in(stripped) if stripped.startswith(("[", "{")) else Word(stripped)
-        if isinstance(literal, Word):
+        literal = _literal_in(stripped) if stripped.startswith(("[", "{")) else Unquoted(stripped)
+        if isinstance(literal, Unquoted):
             value = _scalar(literal.text, schema)
             if _fits(value, schema) and (
                 stripped in (dump(value), repr(value)) or not schema.takes_any_string
@@ -98,18 +98,20 @@ def _fits(value: Any, schema: Schema) -> bool:
     return not types or kind in types or (kind == "integer" and "number" in types)
 
 
-def _text_of(value: str | Bare) -> str:
+def _text_of(value: str | TagText) -> str:
     return value if isinstance(value, str) else value.text
 
 
 def _literal_in(text: str) -> Value:
     with contextlib.suppress(ValueError, RecursionError):  # far quicker, and a value may be long
-        value: Value = json.loads(text, strict=False, parse_int=Word, parse_float=Word, parse_constant=Word)
+        value: Value = json.loads(
+            text, strict=False, parse_int=Unquoted, parse_float=Unquoted, parse_constant=Unquoted
+        )
         return value
     return read_whole(text, _read_literal)
 
 
-def _read_literal(cursor: Cursor) -> Reading[Value]:
+def _read_literal(cursor: Cursor) -> Parsing[Value]:
     value = yield from LiteralReader(cursor, JSON).value()
     if not (yield from cursor.at_end()):
         raise UnreadableError

@@ -1,0 +1,76 @@
+"""One client's request at the router, and the ways to answer it."""
+
+import re
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
+
+import aiohttp
+from starlette.requests import Request
+from starlette.types import Send
+
+from trunkline.fleet.replica import Replica, ReplicaReply, ReplicaRequest
+from trunkline.server.errors import answer_error, anthropic_error_body, error_body
+from trunkline.server.replies.writer import sse
+
+_NUMBERED = re.compile(rb'"sequence_number":(\d+)}\n\n')  # how each event of Responses ends
+_TAIL_BYTES = 64  # enough for that
+
+
+@dataclass
+class RoutedRequest:
+    http: Request
+    send: Send
+    message: ReplicaRequest
+    tenant: str = ""
+    held_body: AsyncExitStack = field(default_factory=AsyncExitStack)  # kept for a retry, and counted
+    _has_started: bool = False
+    _has_ended: bool = False
+    _is_between_events: bool = False  # of a stream, where an error can still be told
+    _next_number: int = 0  # in a stream of Responses
+
+    async def answer(self, answer: ReplicaReply) -> None:
+        await self._start(answer.status, answer.headers)
+        await self._end(answer.body)
+
+    async def relay(self, replica: Replica, response: aiohttp.ClientResponse) -> None:
+        """A stream goes on piece by piece, and a slow client slows the reading of it."""
+        await self.held_body.aclose()
+        if response.content_type != "text/event-stream":
+            return await self.answer(await replica.read(response))
+        await self._start(response.status, replica.headers_of(response))
+        self._is_between_events = True
+        is_numbered, tail = self.http.scope["path"].startswith("/v1/responses"), b""
+        async for piece in response.content.iter_any():
+            await self.send({"type": "http.response.body", "body": piece, "more_body": True})
+            self._is_between_events = piece.endswith(b"\n\n")
+            if is_numbered:
+                if numbers := _NUMBERED.findall(window := tail + piece):
+                    self._next_number = int(numbers[-1]) + 1
+                tail = window[-_TAIL_BYTES:]
+        await self._end(b"")
+
+    async def fail(self, error: Exception) -> None:
+        """As a server would. In the middle of an event, all that is left is to drop the connection."""
+        if not self._has_started:
+            await (await answer_error(self.http, error))(self.http.scope, self.http.receive, self.send)
+        elif self._is_between_events and not self._has_ended:
+            await self._end(_error_event(self.http.scope["path"], error, self._next_number))
+
+    async def _start(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
+        await self.send({"type": "http.response.start", "status": status, "headers": headers})
+        self._has_started = True
+
+    async def _end(self, body: bytes) -> None:
+        await self.send({"type": "http.response.body", "body": body})
+        self._has_ended = True
+
+
+def _error_event(path: str, error: Exception, sequence_number: int) -> bytes:
+    if path.startswith("/v1/messages"):
+        return b"event: error\n" + sse(anthropic_error_body(error))
+    body = error_body(error)
+    if path.startswith("/v1/responses"):
+        return b"event: error\n" + sse(
+            body | body["error"] | {"type": "error", "sequence_number": sequence_number}
+        )
+    return sse(body) + b"data: [DONE]\n\n"

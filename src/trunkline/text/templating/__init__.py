@@ -1,0 +1,1 @@
+"""The parts behind `ChatTemplate`: running a Jinja template, and adapting a chat to what it accepts."""

@@ -1,0 +1,173 @@
+"""Finds where each of a chat's messages and tools ends in its rendering.
+
+Templates trim, escape and move what they are given. Rendering the chat once more, with a tag at every place
+of interest, follows all of that. But it doubles the cost of a long chat, and templates take their liberties
+mostly with its opening. So only that is tagged, as long as the later messages can be found as they are.
+"""
+
+import re
+import secrets
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any, TypeAlias
+
+from trunkline.text.calls import dump
+from trunkline.text.chat import Chat, ChatPosition, Message
+
+_SECRET = secrets.token_hex(6)  # no client's text can pass for a tag
+_TAG = re.compile(rf"@{_SECRET}(\d+)@")
+_TAIL_CHARS = 32  # enough of a stretch to find it again
+_MARKUP_CHARS = 1024  # more than templates put between two messages
+
+_Found: TypeAlias = list[tuple[ChatPosition, int]]  # in the text's order, each end before its closing markup
+
+
+def common_characters(first: str, second: str) -> int:
+    """The length of the common prefix, by comparisons that run at memory speed."""
+    ends = range(1, min(len(first), len(second)) + 1)
+    return bisect_left(ends, True, key=lambda end: first[:end] != second[:end])
+
+
+class MessageBoundaries:
+    def __init__(
+        self,
+        text: str,
+        inner: Sequence[ChatPosition],
+        render: Callable[[Chat], str],
+        closings: Mapping[str, str],
+    ) -> None:
+        """`inner` are places inside messages to find as well. `closings` has the markup after each role."""
+        self._text = text
+        self._render = render
+        self._closings = closings
+        self._offsets: defaultdict[int, set[int]] = defaultdict(set)
+        for place in inner:
+            if place.offset is not None:
+                self._offsets[place.number].add(place.offset)
+
+    def find(self, chat: Chat) -> dict[ChatPosition, int]:
+        """The character at each place that the template shows, in the text's order."""
+        found = self._find_quickly(chat) or self._find_by_tags(chat)[0]
+        ends: dict[ChatPosition, int] = {}
+        for (place, end), (_, limit) in pairwise([*found, (ChatPosition(0), len(self._text))]):
+            if place.offset is None and not place.is_tool:
+                end = self._after_closing(chat.messages[place.number], end, limit)
+            ends.setdefault(place, end)
+        return ends
+
+    def _after_closing(self, message: Message, start: int, limit: int) -> int:
+        # Some templates close no turn, or one with calls in another way.
+        for closing in (self._closings[message["role"]], self._closings["calls"] * ("tool_calls" in message)):
+            if closing and (found := self._text.find(closing, start, limit)) >= 0:
+                return found + len(closing)
+        return start
+
+    def _find_quickly(self, chat: Chat) -> _Found | None:
+        roles = [message["role"] for message in chat.messages]
+        if "user" not in roles[:-1]:
+            return None
+        opening = roles.index("user") + 1
+        first_turn = replace(
+            chat, messages=chat.messages[:opening], add_generation_prompt=True, continue_final_message=False
+        )
+        found, expected = self._find_by_tags(first_turn)
+        if not found or not _same_words(expected, self._text[: found[-1][1]]):
+            return None
+        cursor = found[-1][1]
+        for number in range(opening, len(roles)):
+            earlier = chat.messages[number - 1]
+            # What follows a call's name is still its message's; a message that is joined has no closing.
+            reach = _size(earlier) if "tool_calls" in earlier else len(self._closings[earlier["role"]]) + 2
+            cursor = self._after_closing(earlier, cursor, cursor + reach)
+            places = self._search(number, chat.messages[number], cursor)
+            if places is None:
+                return None
+            found += places
+            cursor = found[-1][1]
+        return found
+
+    def _search(self, number: int, message: Message, cursor: int) -> _Found | None:
+        content, limit = message["content"], cursor + _size(message)
+        found = []
+        for offset in sorted(self._offsets.get(number, ())):
+            if (start := self._text.find(content.strip(), cursor, limit)) < 0:
+                return None
+            before = content[:offset].lstrip()
+            found.append(
+                (ChatPosition(number, offset), start + common_characters(before, self._text[start:limit]))
+            )
+        text = message["tool_calls"][-1].name if "tool_calls" in message else content
+        # As it is, without reasoning, or as a JSON string.
+        for change in (str, lambda text: text.rpartition("</think>")[2], lambda text: dump(text)[1:-1]):
+            shown = change(text).strip()
+            if (start := self._text.find(shown, cursor, limit)) >= 0:
+                return [*found, (ChatPosition(number), max([start + len(shown), *(end for _, end in found)]))]
+        return None
+
+    def _find_by_tags(self, chat: Chat) -> tuple[_Found, str]:
+        """Also gives the tagged rendering as far as its last tag, without the tags."""
+        places: list[ChatPosition] = []
+
+        def tag(place: ChatPosition) -> str:
+            places.append(place)
+            return f"@{_SECRET}{len(places) - 1}@"
+
+        messages = [self._tag_message(number, message, tag) for number, message in enumerate(chat.messages)]
+        tools = [
+            {**tool, "function": _tag_last_text(tool["function"], tag(ChatPosition(number, is_tool=True)))}
+            for number, tool in enumerate(chat.tools)
+        ]
+        pieces = _TAG.split(self._render(replace(chat, messages=messages, tools=tools)))
+        found, cursor = [], 0
+        for piece, number in zip(pieces[:-1:2], pieces[1::2], strict=True):
+            cursor = self._pass(piece, cursor)
+            found.append((places[int(number)], cursor))
+        return found, "".join(pieces[:-1:2])
+
+    def _tag_message(self, number: int, message: Message, tag: Callable[[ChatPosition], str]) -> Message:
+        content = message["content"]
+        for offset in sorted(self._offsets.get(number, ()), reverse=True):
+            content = content[:offset] + tag(ChatPosition(number, offset)) + content[offset:]
+        if "tool_calls" not in message:
+            return {**message, "content": content + tag(ChatPosition(number))}
+        *calls, last = message["tool_calls"]
+        calls.append(last._replace(name=last.name + tag(ChatPosition(number))))
+        return {**message, "content": content, "tool_calls": calls}
+
+    def _pass(self, piece: str, start: int) -> int:
+        """Where `piece` ends. A tag can make a template keep white space, or take another branch."""
+        if self._text.startswith(piece, start):
+            return start + len(piece)
+        common = common_characters(piece, self._text[start : start + len(piece)])
+        if piece[common:].strip():
+            tail = piece.rstrip()[-_TAIL_CHARS:]
+            if (found := self._text.rfind(tail, start, start + len(piece) + _TAIL_CHARS)) >= 0:
+                return found + len(tail)
+        return start + common
+
+
+def _same_words(first: str, second: str) -> bool:
+    start = max(common_characters(first, second) - 1, 0)  # splitting a long text would hold up other threads
+    return first[start:].split() == second[start:].split()
+
+
+def _size(message: Message) -> int:
+    """The most that a message is likely to take in a rendering, escapes included."""
+    calls = sum(len(call.arguments) + _MARKUP_CHARS for call in message.get("tool_calls", ()))
+    return 2 * (len(message["content"]) + len(message.get("reasoning_content", "")) + calls) + _MARKUP_CHARS
+
+
+def _tag_last_text(value: Any, tag: str) -> Any:
+    """None if `value` does not end in a string or a key."""
+    if isinstance(value, str):
+        return value + tag
+    if isinstance(value, list) and value and (last := _tag_last_text(value[-1], tag)):
+        return [*value[:-1], last]
+    if isinstance(value, Mapping) and value:
+        *items, (key, item) = value.items()
+        last = _tag_last_text(item, tag)
+        return dict([*items, (key, last) if last else (f"{key}{tag}", item)])
+    return None
