@@ -20,6 +20,7 @@ from trunkline.kernels.interface import Read
 from trunkline.models.interface import Batch
 from trunkline.runner.loading import load_model, read_model_config
 from trunkline.settings import Settings
+from trunkline.sources.folder import FolderSource
 
 _TOKENS = 1024
 _CHANNELS = [3, 11]
@@ -80,7 +81,8 @@ def _their_scores(folder: str, dtype: torch.dtype, tokens: list[int]) -> Tensor:
 
 
 def _our_scores(folder: str, kernels: CpuKernels, tokens: list[int]) -> Tensor:
-    model = load_model(Settings(model=folder), Path(folder), read_model_config(Path(folder)), kernels)
+    source = FolderSource(Path(folder))
+    model = load_model(Settings(model=folder), source, read_model_config(source), kernels)
     model.bind([kernels.empty_pool(planes, len(tokens), dim) for planes, dim in model.pool_shapes])
     slots = np.arange(len(tokens), dtype=np.int32)
     plan = kernels.plan_attention([Read(0, len(tokens), slots, causal=True)], len(tokens), model.config.heads)

@@ -26,6 +26,7 @@ from trunkline.messages import EngineInfo, Generated
 from trunkline.records import common_length
 from trunkline.runner.matching import Matchers, load_vocabulary
 from trunkline.server.openai.routes import read_chat
+from trunkline.sources.folder import FolderSource
 from trunkline.text.calls import ToolCall, dump
 from trunkline.text.chat import Chat
 from trunkline.text.formats.table import CALL_FORMATS
@@ -119,8 +120,8 @@ class Trial:
         (folder / "tokenizer_config.json").write_text(json.dumps({**SPECIAL, "chat_template": source}))
         self.eos, size = vocabulary.get_vocab()[SPECIAL["eos_token"]], vocabulary.get_vocab_size()
         self.info = EngineInfo("", "", 2**20, 0, 16, 2**20, vocab_size=size, eos_tokens=frozenset({self.eos}))
-        self.folder, self.tokenizer = folder, load_tokenizer(folder, required=True)
-        self.template = load_template(folder, None)
+        self.folder, self.tokenizer = folder, load_tokenizer(FolderSource(folder), required=True)
+        self.template = load_template(FolderSource(folder), None)
         self.preparer = Preparer(self.tokenizer, self.template, self.info)
         self.renderer = Renderer(source, SPECIAL, Markup({}))
 
@@ -211,7 +212,7 @@ class Trial:
     def check_grammar(self) -> None:
         """The grammar allows the call, whether it is required or strict."""
         strict = [{"type": "function", "function": {**TOOLS[0]["function"], "strict": True}}]
-        vocabulary = load_vocabulary(self.folder, self.info.vocab_size, self.info.eos_tokens)
+        vocabulary = load_vocabulary(FolderSource(self.folder), self.info.vocab_size, self.info.eos_tokens)
         for body in ({"tool_choice": "required"}, {"tools": strict}):
             job = self.prepare([USER], **body)
             arguments = self.arguments_for(job)

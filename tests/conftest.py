@@ -1,3 +1,4 @@
+import os
 from collections import Counter
 
 import pytest
@@ -7,6 +8,14 @@ from tests.programs import MISSING, find_program
 
 # The models here are tiny, and torch's threads would fight the kernels' and the servers' for the cores.
 torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache_folder(tmp_path_factory):
+    """Keeps the remembered file hashes out of the home folder. Downloaded models stay where they are."""
+    usual = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    os.environ.setdefault("HF_HOME", os.path.join(usual, "huggingface"))
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("user-cache"))
 
 
 @pytest.fixture(scope="session")

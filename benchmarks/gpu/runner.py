@@ -16,6 +16,7 @@ from trunkline.runner.loading import load_runner
 from trunkline.runner.made_up import GREEDY
 from trunkline.runner.runner import Outputs, Runner
 from trunkline.settings import Settings
+from trunkline.sources.folder import FolderSource
 from trunkline.tier_jobs import HostCopy
 from trunkline.tiers.host import open_host_tier
 from trunkline.tiers.interface import HostCopier
@@ -27,7 +28,7 @@ _RESTORED_TOKENS = 16384
 def measure(folder: Path) -> Figures:
     cache_tokens = DOCUMENT_TOKENS + USERS * _OWN_TOKENS
     settings = Settings(model=str(folder), device="cuda", load_format="dummy", cache_tokens=cache_tokens)
-    runner = load_runner(settings, folder)
+    runner = load_runner(settings, FolderSource(folder))
     runner.pools[0].normal_()  # zeros would draw less power, and run faster
     slots = np.arange(cache_tokens, dtype=np.int32)
     document, own = slots[:DOCUMENT_TOKENS], slots[DOCUMENT_TOKENS:].reshape(USERS, -1)

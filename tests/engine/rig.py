@@ -14,6 +14,7 @@ from trunkline.engine.assembly import assemble
 from trunkline.messages import Abort, Failed, Flush, Generated, Prefilled, Submit
 from trunkline.records import Namespace, Sampling, SpeculationCounts
 from trunkline.settings import Settings
+from trunkline.sources.folder import FolderSource
 
 
 def random_tokens(length, seed):
@@ -57,7 +58,8 @@ class Reply:
 class Rig:
     def __init__(self, folder, **options):
         defaults = {"device": "cpu", "dtype": "float32", "threads": 2, "cache_tokens": 4096}
-        self.engine, self.info = assemble(Settings(model=str(folder), **defaults | options), folder)
+        settings = Settings(model=str(folder), **defaults | options)
+        self.engine, self.info = assemble(settings, FolderSource(folder))
         self._replies = {}
         self._ids = count()
 

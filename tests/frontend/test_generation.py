@@ -7,6 +7,7 @@ from trunkline.frontend.generation import Choice
 from trunkline.frontend.prepare import Preparer
 from trunkline.messages import Generated
 from trunkline.server.openai.routes import read_chat, read_completion
+from trunkline.sources.folder import FolderSource
 from trunkline.text.reply import merge
 from trunkline.text.template import load_template
 from trunkline.text.tokenizer import load_tokenizer
@@ -20,8 +21,8 @@ def parts_of(tokenizer, job, text):
 
 def test_a_sentencepiece_reply_has_a_leading_space_only_where_it_continues_a_text(tmp_path):
     save_sentencepiece_tokenizer(tmp_path)
-    tokenizer = load_tokenizer(tmp_path, required=True)
-    preparer = Preparer(tokenizer, load_template(tmp_path, None), INFO)
+    tokenizer = load_tokenizer(FolderSource(tmp_path), required=True)
+    preparer = Preparer(tokenizer, load_template(FolderSource(tmp_path), None), INFO)
 
     def reply(read, **body):
         return parts_of(tokenizer, preparer.prepare(read(body, "")[1][0]), "hi hi")

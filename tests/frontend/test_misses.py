@@ -8,6 +8,7 @@ from trunkline.frontend.prepare import PreparedRequest
 from trunkline.frontend.request import Options, Request
 from trunkline.messages import EXCERPT_TOKENS, Miss, Submit
 from trunkline.records import Sampling, common_length
+from trunkline.sources.folder import FolderSource
 from trunkline.text.tokenizer import load_tokenizer
 
 
@@ -15,7 +16,7 @@ from trunkline.text.tokenizer import load_tokenizer
 def tokenizer(tmp_path_factory):
     folder = tmp_path_factory.mktemp("vocabulary")
     save_byte_tokenizer(folder, merges=[("o", "k")])
-    return load_tokenizer(folder, required=True)
+    return load_tokenizer(FolderSource(folder), required=True)
 
 
 def detail(tokenizer, now, before, reason="diverged"):

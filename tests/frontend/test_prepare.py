@@ -11,6 +11,7 @@ from trunkline.frontend.prepare import Preparer
 from trunkline.frontend.request import Options, Request, read_prefix
 from trunkline.messages import EngineInfo
 from trunkline.records import common_length
+from trunkline.sources.folder import FolderSource
 from trunkline.text.encoders import RawEncoder
 from trunkline.text.template import load_template
 from trunkline.text.tokenizer import load_tokenizer
@@ -34,8 +35,8 @@ def say(role, content, **extra):
 
 def make(folder, template=TEMPLATE):
     save_byte_tokenizer(folder, template=template, merges=[("e", "s")])
-    tokenizer = load_tokenizer(folder, required=True)
-    return Preparer(tokenizer, load_template(folder, None), INFO), tokenizer
+    tokenizer = load_tokenizer(FolderSource(folder), required=True)
+    return Preparer(tokenizer, load_template(FolderSource(folder), None), INFO), tokenizer
 
 
 def submit_chat(preparer, messages, **options):
@@ -98,7 +99,9 @@ def test_a_pin_of_messages_is_a_prefix_of_every_chat_that_goes_on_from_them(tmp_
 @pytest.mark.parametrize("template", [TEMPLATE, FOLDING])
 def test_a_model_with_checkpoints_gets_a_boundary_just_before_any_edit_or_reply(tmp_path, template):
     plain, tokenizer = make(tmp_path, template)
-    preparer = Preparer(tokenizer, load_template(tmp_path, None), replace(INFO, checkpoint_tokens=8))
+    preparer = Preparer(
+        tokenizer, load_template(FolderSource(tmp_path), None), replace(INFO, checkpoint_tokens=8)
+    )
     chat = [say("system", "a rule"), say("user", "user"), say("assistant", " é\n"), say("user", "so on")]
     whole = submit_chat(preparer, chat)
     assert submit_chat(plain, chat).boundaries == ()

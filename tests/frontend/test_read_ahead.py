@@ -14,6 +14,7 @@ from trunkline.frontend.prepare import Preparer
 from trunkline.frontend.read_ahead import ReadAhead
 from trunkline.messages import MAX_READINGS, EngineInfo, Flushed, Generated, ReadAheadRequest, Report, Stats
 from trunkline.server.openai.routes import read_chat
+from trunkline.sources.folder import FolderSource
 from trunkline.text.template import ChatTemplate, load_template
 from trunkline.text.tokenizer import load_tokenizer
 
@@ -40,8 +41,8 @@ class Rig:
 
     def __init__(self, folder, template=THINKING, info=INFO):
         save_byte_tokenizer(folder, template=template, merges=[("x", "y")])
-        self.tokenizer = load_tokenizer(folder, required=True)
-        self.preparer = Preparer(self.tokenizer, load_template(folder, None), info)
+        self.tokenizer = load_tokenizer(FolderSource(folder), required=True)
+        self.preparer = Preparer(self.tokenizer, load_template(FolderSource(folder), None), info)
         self.commands = queue.SimpleQueue()
         self.router = EventDispatcher(self.commands.put, self.tokenizer)
         self.read_ahead = ReadAhead(self.preparer, self.router)

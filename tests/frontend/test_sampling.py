@@ -5,13 +5,14 @@ import pytest
 from trunkline.errors import StartupError
 from trunkline.frontend.request import Options
 from trunkline.frontend.sampling import choose_sampling, read_sampling_defaults, with_model_stops
+from trunkline.sources.folder import FolderSource
 
 
 @pytest.fixture
 def choose(tmp_path):
     def choose(config, **options):
         (tmp_path / "generation_config.json").write_text(json.dumps(config), encoding="utf-8-sig")
-        defaults = read_sampling_defaults(tmp_path)
+        defaults = read_sampling_defaults(FolderSource(tmp_path))
         return choose_sampling(Options(**options), defaults, room=100, vocab_size=300, eos_tokens=frozenset())
 
     return choose
@@ -35,7 +36,7 @@ def test_the_models_setting_applies_unless_the_request_has_its_own(choose, name,
 
 def test_a_model_without_that_file_has_its_settings_in_its_config(tmp_path):
     (tmp_path / "config.json").write_text('{"top_k": 1}')
-    assert read_sampling_defaults(tmp_path)["top_k"] == 1
+    assert read_sampling_defaults(FolderSource(tmp_path))["top_k"] == 1
 
 
 def test_a_model_that_does_not_sample_is_greedy_unless_asked(choose):
@@ -55,7 +56,7 @@ def test_the_models_banned_tokens_stay_banned_unless_the_request_biases_them(cho
 
 def test_the_models_stop_strings_apply_as_its_end_tokens_do(tmp_path):
     (tmp_path / "generation_config.json").write_text('{"stop_strings": "User:"}')
-    defaults = read_sampling_defaults(tmp_path)
+    defaults = read_sampling_defaults(FolderSource(tmp_path))
     assert with_model_stops(Options(stop=["x"]), defaults).stop == ["x", "User:"]
     assert with_model_stops(Options(stop=["x"], ignore_eos=True), defaults).stop == ["x"]
 

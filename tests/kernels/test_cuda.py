@@ -28,6 +28,7 @@ from trunkline.runner.loading import load_runner
 from trunkline.runner.runner import Runner
 from trunkline.settings import Settings
 from trunkline.sources.config import Heads
+from trunkline.sources.folder import FolderSource
 
 H100 = Card("H100", 132, hopper=True)
 H100_SHARED_BYTES = 227 * 1024
@@ -100,7 +101,7 @@ def test_a_question_on_a_long_document_keeps_most_processors_busy_and_fits_a_gra
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a card")
 def test_asking_for_a_card_that_is_not_there_is_a_clear_error(tmp_path):
     with pytest.raises(StartupError, match="--device cuda: no CUDA device"):
-        load_runner(Settings(model="tiny", device="cuda"), save_tiny_llama(tmp_path))
+        load_runner(Settings(model="tiny", device="cuda"), FolderSource(save_tiny_llama(tmp_path)))
 
 
 def test_a_chunk_waits_only_for_those_that_share_its_slots():

@@ -15,6 +15,7 @@ from trunkline.messages import EngineInfo, Generated
 from trunkline.records import Sampling
 from trunkline.runner.matching import Matchers, load_vocabulary
 from trunkline.server.openai.routes import read_chat
+from trunkline.sources.folder import FolderSource
 from trunkline.text.calls import ToolCall, dump
 from trunkline.text.formats.writing import write_calls
 from trunkline.text.reply import merge
@@ -34,10 +35,10 @@ class Rig:
         markers = MARKERS + HARMONY_MARKERS
         backend.add_special_tokens(markers) if special else backend.add_tokens(markers * (special is None))
         backend.save(str(folder / "tokenizer.json"))
-        self.tokenizer = load_tokenizer(folder, required=True)
+        self.tokenizer = load_tokenizer(FolderSource(folder), required=True)
         _, (request,) = read_chat({"messages": [{"role": "user", "content": "?"}], **body}, "")
-        self.job = Preparer(self.tokenizer, load_template(folder, None), INFO).prepare(request)
-        vocabulary = load_vocabulary(folder, INFO.vocab_size, INFO.eos_tokens)
+        self.job = Preparer(self.tokenizer, load_template(FolderSource(folder), None), INFO).prepare(request)
+        vocabulary = load_vocabulary(FolderSource(folder), INFO.vocab_size, INFO.eos_tokens)
         self.matchers = Matchers(vocabulary, INFO.vocab_size, self.job.submit.sampling)
 
     def allowed(self, output, choice=0):
@@ -153,5 +154,7 @@ def test_a_schema_that_is_endless_or_slow_to_compile_is_refused_behind_reasoning
 
 def test_a_vocabulary_may_lack_the_last_of_the_tokenizers_ordinary_tokens(tmp_path):
     size = save_byte_tokenizer(tmp_path, merges=[("{", "}")]).get_vocab_size() - 1
-    matchers = Matchers(load_vocabulary(tmp_path, size, [EOS]), size, Sampling(1, grammar="start: /[{}]+/"))
+    matchers = Matchers(
+        load_vocabulary(FolderSource(tmp_path), size, [EOS]), size, Sampling(1, grammar="start: /[{}]+/")
+    )
     assert np.unpackbits(np.frombuffer(matchers.mask_after(0, array("i")), np.uint8)).sum() == 2

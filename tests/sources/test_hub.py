@@ -16,6 +16,7 @@ from trunkline import LLM
 from trunkline.engine.fetching import fetch_models
 from trunkline.errors import StartupError
 from trunkline.settings import Settings
+from trunkline.sources.folder import open_source
 from trunkline.sources.hub import locate_model
 
 
@@ -53,8 +54,9 @@ def hub(tmp_path, monkeypatch, saved):
 
 
 def fetch(**options):
-    folder = locate_model("org/model", weights=False)
-    return folder, fetch_models(Settings(model="org/model", **options), folder)
+    source = open_source("org/model")
+    drafter = fetch_models(Settings(model="org/model", **options), source)
+    return source.path, drafter and drafter.path
 
 
 def test_a_gated_repository_says_why_and_what_to_do(hub, monkeypatch):

@@ -11,6 +11,7 @@ from tests.speculation.heads import PlainHead
 from tests.tiny import VOCAB_SIZE, save_tiny
 from trunkline.errors import StartupError
 from trunkline.runner.loading import read_model_config
+from trunkline.sources.folder import FolderSource
 from trunkline.speculation.eagle import Eagle
 from trunkline.speculation.head import EagleHead
 from trunkline.speculation.head_config import read_head_config
@@ -127,7 +128,7 @@ IDS = "eagle_aux_hidden_state_layer_ids"
     ids=str,
 )
 def test_layer_ids_mean_what_their_exporter_meant(folder, plain_head, tmp_path, layout, config, inputs_of):
-    model = replace(read_model_config(folder), layers=32)
+    model = replace(read_model_config(FolderSource(folder)), layers=32)
     assert read_head_config(plain_head.save(tmp_path, layout, **config), model).aux_layers == inputs_of
 
 

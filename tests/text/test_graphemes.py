@@ -3,6 +3,7 @@ from itertools import combinations
 import pytest
 
 from tests.text.vocabulary import save_byte_tokenizer, save_sentencepiece_tokenizer
+from trunkline.sources.folder import FolderSource
 from trunkline.text.graphemes import excerpt
 from trunkline.text.tokenizer import load_tokenizer
 
@@ -13,7 +14,7 @@ CHARACTERS = ["a", "👍🏽", "שָׁ", "世", "🇫🇷", "🇩🇪", "e\u0301
 def tokenizer(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("vocabulary")
     request.param(folder)
-    return load_tokenizer(folder, required=True)
+    return load_tokenizer(FolderSource(folder), required=True)
 
 
 def encode(tokenizer, text):

@@ -11,6 +11,7 @@ from tests.text.test_tokenization_cache import FRAGMENTS, pair  # noqa: F401
 from tests.text.vocabulary import SPECIAL_TOKENS, TEMPLATE, save_byte_tokenizer
 from trunkline.errors import RequestError
 from trunkline.records import Namespace
+from trunkline.sources.folder import FolderSource
 from trunkline.text.calls import ToolCall
 from trunkline.text.chat import Chat
 from trunkline.text.markup import Markup
@@ -32,7 +33,7 @@ def say(role, content, **extra):
 class Model:
     def __init__(self, library, folder, source):
         library.save(str(folder / "tokenizer.json"))
-        self.library, self.raw = library, FileTokenizer(folder / "tokenizer.json", None)
+        self.library, self.raw = library, FileTokenizer(FolderSource(folder).tokenizer_json(), None)
         self.unguarded = ChatTemplate(source, {"bos_token": "<s>", "eos_token": "</s>"})
         self.template = self.unguarded.for_vocabulary(self.raw.added_tokens)
         self.tokenizer = self.raw.for_markup(self.template.markup)

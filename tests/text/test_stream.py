@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.text.vocabulary import save_byte_tokenizer, save_sentencepiece_tokenizer
+from trunkline.sources.folder import FolderSource
 from trunkline.text.stream import Detokenizer, StopScanner
 from trunkline.text.tokenizer import load_tokenizer
 
@@ -12,7 +13,9 @@ from trunkline.text.tokenizer import load_tokenizer
 @pytest.fixture(scope="module")
 def byte_level(tmp_path_factory):
     folder = tmp_path_factory.mktemp("bytes")
-    return save_byte_tokenizer(folder, merges=[("a", "Ã")]), load_tokenizer(folder, required=True)
+    return save_byte_tokenizer(folder, merges=[("a", "Ã")]), load_tokenizer(
+        FolderSource(folder), required=True
+    )
 
 
 def pieces_of(tokenizer, tokens, skip_special_tokens=True):
@@ -34,7 +37,7 @@ def test_a_split_character_appears_with_its_last_byte(byte_level):
 
 def test_sentencepiece_output_keeps_the_space_that_parts_it_from_the_prompt(tmp_path):
     save_sentencepiece_tokenizer(tmp_path)
-    tokenizer = load_tokenizer(tmp_path, required=True)
+    tokenizer = load_tokenizer(FolderSource(tmp_path), required=True)
     tokens = tokenizer.encode("hi hié", add_special_tokens=True)
     assert pieces_of(tokenizer, tokens) == ["", " hi", " hi", "", "é", ""]
 

@@ -8,6 +8,7 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizer
 
 from tests.text.vocabulary import save_byte_tokenizer
 from trunkline.records import Namespace
+from trunkline.sources.folder import FolderSource
 from trunkline.text import tokenization_cache
 from trunkline.text.encoders import RawEncoder
 from trunkline.text.tokenizer import FileTokenizer, load_tokenizer
@@ -66,7 +67,7 @@ def pair(request, tmp_path_factory):
     library.post_processor = processors.TemplateProcessing(single="END <s> $A END", special_tokens=marks)
     path = tmp_path_factory.mktemp("vocabulary") / "tokenizer.json"
     library.save(str(path))
-    return Tokenizer.from_file(str(path)), FileTokenizer(path, None)
+    return Tokenizer.from_file(str(path)), FileTokenizer(FolderSource(path.parent).tokenizer_json(), None)
 
 
 @settings(max_examples=200, deadline=None, derandomize=True)
@@ -87,7 +88,7 @@ def test_remembered_ids_and_cuts_are_the_librarys(pair, text, add_special_tokens
 @pytest.fixture
 def tokenizer(tmp_path):
     save_byte_tokenizer(tmp_path)
-    return load_tokenizer(tmp_path, required=True)
+    return load_tokenizer(FolderSource(tmp_path), required=True)
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from tests.tiers.disk_rig import HOME, SEGMENT, SEGMENT_BYTES, pinning, text, true_state, until
 from trunkline.errors import StartupError
 from trunkline.records import CHECKPOINT, NamedPin, Namespace
-from trunkline.sources.fingerprint import fingerprint
+from trunkline.sources.folder import FolderSource
 from trunkline.tier_jobs import ChangePin
 from trunkline.tiers.disk import store as disk_store
 from trunkline.tiers.disk import tier as disk
@@ -116,7 +116,7 @@ def test_the_fingerprint_follows_contents_and_settings_but_not_the_folders_name(
         (folder / "config.json").write_bytes(config)
         if weights:
             (folder / "model.safetensors").write_bytes(bytes(3 * 2**20) + weights)
-        return fingerprint(folder, {"dtype": dtype})
+        return FolderSource(folder).fingerprint({"dtype": dtype})
 
     assert of("a") == of("b")
     others = [of("c", config=b"{ }"), of("d", weights=b"abd"), of("e", weights=b""), of("f", dtype="float16")]
@@ -128,7 +128,7 @@ def test_the_fingerprint_tells_pickled_heads_apart(tmp_path):
     found = set()
     for weights in (b"one", b"other"):
         (tmp_path / "pytorch_model.bin").write_bytes(weights)
-        found.add(fingerprint(tmp_path, {}, pickles=True))
+        found.add(FolderSource(tmp_path, pickles=True).fingerprint({}))
     assert len(found) == 2
 
 

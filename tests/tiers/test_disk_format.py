@@ -6,7 +6,7 @@ from contextlib import closing
 
 from tests.tiers.disk_rig import SEGMENT
 from trunkline.records import Namespace
-from trunkline.sources.fingerprint import fingerprint
+from trunkline.sources.folder import FolderSource
 
 
 def digest(value):
@@ -30,4 +30,5 @@ def test_payloads_and_index_are_written_as_version_1_was(rig):
 def test_a_model_keeps_its_fingerprint(tmp_path):
     (tmp_path / "config.json").write_bytes(b"{}")
     (tmp_path / "model.safetensors").write_bytes(b"weights")
-    assert digest(fingerprint(tmp_path, {"dtype": "bfloat16", "load_format": "auto"})) == "aa49c5b4d8c5fbd9"
+    fingerprint = FolderSource(tmp_path).fingerprint({"dtype": "bfloat16", "load_format": "auto"})
+    assert digest(fingerprint) == "aa49c5b4d8c5fbd9"

@@ -6,6 +6,7 @@ import pytest
 
 from tests.text.vocabulary import save_byte_tokenizer
 from trunkline.errors import RequestError, StartupError
+from trunkline.sources.folder import FolderSource
 from trunkline.text.tokenizer import load_tokenizer
 from trunkline.training.prompts import Asker, read_prompts, split
 
@@ -50,8 +51,8 @@ def test_held_out_prompts_are_never_trained_on(size):
 
 
 def test_the_model_finishes_the_users_message_and_then_answers_it(model):
-    tokenizer = load_tokenizer(model, required=True)
-    conversation = next(Asker(model, 4096).invented(Random(1), held_out=False))
+    tokenizer = load_tokenizer(FolderSource(model), required=True)
+    conversation = next(Asker(FolderSource(model), 4096).invented(Random(1), held_out=False))
 
     question = next(conversation)
     answer = conversation.send([*tokenizer.encode(" of all this and more? And", add_special_tokens=False), 2])
@@ -63,11 +64,13 @@ def test_the_model_finishes_the_users_message_and_then_answers_it(model):
 
 def test_a_model_without_a_template_continues_plain_text_within_its_context(tmp_path):
     tokenizer = save_byte_tokenizer(tmp_path, template=None)
-    conversations = Asker(tmp_path, 16).given([user("abcdefghijklmnop")], Random(0), held_out=False)
+    conversations = Asker(FolderSource(tmp_path), 16).given(
+        [user("abcdefghijklmnop")], Random(0), held_out=False
+    )
     turns = [next(each) for each in islice(conversations, 2)]
     assert [(tokenizer.decode(turn.prompt), turn.max_tokens) for turn in turns] == [("abcop\n\n", 8)] * 2
 
 
 def test_a_chat_that_the_template_refuses_is_found_at_the_start(model):
     with pytest.raises(RequestError, match="as you wish"):
-        Asker(model, 128).check([user("refuse me")])
+        Asker(FolderSource(model), 128).check([user("refuse me")])

@@ -8,12 +8,15 @@ import torch
 from tests.engine.rig import random_tokens
 from tests.tiny import Oracle
 from trunkline.settings import Settings
+from trunkline.sources.folder import FolderSource
 from trunkline.training.prompts import Turn
 from trunkline.training.teacher import Teacher
 
 
 def open_teacher(folder):
-    return Teacher(Settings(model=str(folder), device="cpu", dtype="float32", threads=1), folder)
+    return Teacher(
+        Settings(model=str(folder), device="cpu", dtype="float32", threads=1), FolderSource(folder)
+    )
 
 
 def conversation(prompt, temperature):

@@ -3,21 +3,20 @@
 import logging
 import time
 from functools import partial
-from pathlib import Path
 
 from trunkline.cache.eviction.policies import POLICIES
 from trunkline.cache.placement import host_pool_slots
 from trunkline.cache.prefix_cache import PrefixCache
 from trunkline.engine.engine import Engine
 from trunkline.engine.fetching import fetch_models
-from trunkline.engine.revisions import revisions
+from trunkline.engine.fingerprint import kv_fingerprint
 from trunkline.messages import EngineInfo
 from trunkline.records import NamedPin
 from trunkline.runner.loading import allocate_cache, open_runner
 from trunkline.runner.runner import Runner
 from trunkline.scheduler.scheduler import Scheduler
 from trunkline.settings import Settings
-from trunkline.sources.fingerprint import fingerprint
+from trunkline.sources.source import ModelSource
 from trunkline.speculation.loading import draft_needs, load_speculator
 from trunkline.tiers.host import open_host_tier
 from trunkline.tiers.opening import open_storage
@@ -25,14 +24,16 @@ from trunkline.tiers.opening import open_storage
 logger = logging.getLogger(__name__)
 
 
-def assemble(settings: Settings, folder: Path, runner: Runner | None = None) -> tuple[Engine, EngineInfo]:
+def assemble(
+    settings: Settings, model: ModelSource, runner: Runner | None = None
+) -> tuple[Engine, EngineInfo]:
     """A caller that wants to watch the steps brings its own `runner`, from `open_runner`."""
-    drafts_from, speculator = fetch_models(settings, folder), None
-    runner = runner or open_runner(settings, folder)
+    drafter, speculator = fetch_models(settings, model), None
+    runner = runner or open_runner(settings, model)
     if settings.speculate == "off":
         allocate_cache(settings, runner)
     else:
-        speculator = load_speculator(settings, runner, folder, drafts_from)
+        speculator = load_speculator(settings, runner, model, drafter)
     config, states = runner.model.config, runner.state_needs
     cache_tokens = runner.pools[0].shape[1]
     info = EngineInfo(
@@ -61,8 +62,8 @@ def assemble(settings: Settings, folder: Path, runner: Runner | None = None) -> 
     host = open_host_tier(runner, host_pool_slots(info.host_cache_tokens))
     storage, peers = None, None
     if settings.disk_cache or settings.shared_cache:
-        identity = _fingerprint(settings, folder, drafts_from, info)
-        storage, peers = open_storage(settings, identity, info, host, runner)
+        fingerprint = kv_fingerprint(settings, model, drafter, info.dtype, info.backend.split()[0])
+        storage, peers = open_storage(settings, fingerprint, info, host, runner)
     scheduler = Scheduler(
         cache,
         runner.budget,
@@ -77,18 +78,6 @@ def assemble(settings: Settings, folder: Path, runner: Runner | None = None) -> 
     engine = Engine(scheduler, speculator or runner, host, storage, peers, can_restore)
     _restore_pins(engine)
     return engine, info
-
-
-def _fingerprint(settings: Settings, folder: Path, drafts_from: Path | None, info: EngineInfo) -> bytes:
-    depends_on = {"dtype": info.dtype, "load_format": settings.load_format}
-    if settings.load_format == "dummy":  # each kind of device draws its own random weights
-        depends_on["device"] = info.backend.split()[0]
-    if settings.quantize != "off":  # and each rounds them in its own way
-        depends_on["quantize"] = f"{settings.quantize} on {info.backend.split()[0]}"
-    if drafts_from:
-        is_loaded = settings.load_format != "dummy"
-        depends_on[settings.speculate] = fingerprint(drafts_from, {}, pickles=is_loaded).hex()
-    return fingerprint(folder, depends_on | revisions(settings, folder, drafts_from))
 
 
 def _can_restore(info: EngineInfo, tenants: list[str], pin: NamedPin) -> bool:

@@ -1,4 +1,4 @@
-"""The near end of the engine's process.
+"""Starts the engine's process, and exchanges messages with it.
 
 The engine runs apart because any busy Python thread beside it would stall each kernel launch.
 This module imports no torch.
@@ -14,11 +14,11 @@ import sys
 import threading
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
-from pathlib import Path
 
 from trunkline.errors import EngineError, StartupError
 from trunkline.messages import Command, EngineInfo, Report, Stop
 from trunkline.settings import Settings
+from trunkline.sources.source import ModelSource
 
 
 @contextlib.contextmanager
@@ -34,17 +34,24 @@ def _signals_blocked() -> Iterator[None]:
 class EngineClient:
     """Starts the engine at once; `wait_until_ready` comes before any other call but `close`."""
 
-    def __init__(self, settings: Settings, folder: Path) -> None:
-        near, far = socket.socketpair()
-        with far, _signals_blocked():
+    def __init__(self, settings: Settings, model: ModelSource) -> None:
+        our_end, engine_end = socket.socketpair()
+        with engine_end, _signals_blocked():
             # Not multiprocessing.Process, which would import the user's main script again.
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "trunkline.engine.worker", str(far.fileno()), str(os.getpid())],
-                pass_fds=[far.fileno()],
+                [
+                    sys.executable,
+                    "-P",
+                    "-m",
+                    "trunkline.engine.worker",
+                    str(engine_end.fileno()),
+                    str(os.getpid()),
+                ],
+                pass_fds=[engine_end.fileno()],
                 stdin=subprocess.DEVNULL,
             )
-        self._connection = Connection(near.detach())
-        self._order = settings, folder
+        self._connection = Connection(our_end.detach())
+        self._start_arguments = settings, model
         self._ready = False
         self._outbox: queue.SimpleQueue[Command] = queue.SimpleQueue()
         threading.Thread(target=self._forward_commands, name="trunkline-send", daemon=True).start()
@@ -52,10 +59,10 @@ class EngineClient:
     def wait_until_ready(self) -> EngineInfo:
         """Until now the engine only imports, so a caller that finds a fault first has downloaded nothing."""
         try:
-            self._connection.send(self._order)
+            self._connection.send(self._start_arguments)
             answer: EngineInfo | StartupError = self._connection.recv()
         except (EOFError, OSError):
-            raise StartupError(f"{self._epitaph()} while starting") from None
+            raise StartupError(f"{self._how_it_ended()} while starting") from None
         if isinstance(answer, StartupError):
             raise answer
         self._ready = True
@@ -73,7 +80,7 @@ class EngineClient:
         try:
             report: Report = self._connection.recv()
         except (EOFError, OSError):
-            raise EngineError(self._epitaph()) from None
+            raise EngineError(self._how_it_ended()) from None
         return report
 
     def close(self) -> None:
@@ -95,7 +102,7 @@ class EngineClient:
                 command = self._outbox.get()
                 self._connection.send(command)
 
-    def _epitaph(self) -> str:
+    def _how_it_ended(self) -> str:
         code = self.process.wait()
         ending = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
         return f"the engine process {ending}"

@@ -3,14 +3,13 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from trunkline.errors import RequestError, StartupError
 from trunkline.frontend.fields import TOKEN_IDS, list_of
 from trunkline.frontend.request import OPTION_FIELDS, Options, SamplingValues
 from trunkline.records import Sampling
-from trunkline.sources.hub import read_json
+from trunkline.sources.source import ModelSource
 
 logger = logging.getLogger(__name__)
 
@@ -33,11 +32,9 @@ _UNSUPPORTED = {
 }
 
 
-def read_sampling_defaults(folder: Path) -> dict[str, Any]:
+def read_sampling_defaults(source: ModelSource) -> dict[str, Any]:
     """The model's values for the fields of `Options` that a request leaves out, and its `banned_tokens`."""
-    path = folder / "generation_config.json"
-    path = path if path.is_file() else folder / "config.json"  # where older models keep these
-    config = read_json(path) if path.is_file() else {}
+    config, path = source.generation_config()
     try:
         defaults = {
             field: OPTION_FIELDS[field].check(config[setting], setting)

@@ -16,7 +16,8 @@ from trunkline.frontend.request import Prefix, Request, naming, read_prefix
 from trunkline.frontend.sampling import read_sampling_defaults
 from trunkline.messages import EngineInfo
 from trunkline.settings import Settings
-from trunkline.sources.hub import MAX_FILE_BYTES, locate_model, read_text
+from trunkline.sources.files import MAX_FILE_BYTES, read_text
+from trunkline.sources.folder import open_source
 from trunkline.text.template import load_template
 from trunkline.text.tokenizer import Tokenizer, load_tokenizer
 
@@ -46,12 +47,12 @@ class Frontend:
 def start_frontend(settings: Settings) -> Frontend:
     prefixes = _read_pin_files(settings.pin)
     dummy = settings.load_format == "dummy"
-    folder = locate_model(settings.model, weights=False)  # the engine fetches those, if it takes the model
-    engine = EngineClient(settings, folder)
+    source = open_source(settings.model)  # the engine downloads the weights, once it has accepted the config
+    engine = EngineClient(settings, source)
     try:
-        tokenizer = load_tokenizer(folder, required=not dummy)
-        template = load_template(folder, settings.chat_template)
-        sampling_defaults = read_sampling_defaults(folder)
+        tokenizer = load_tokenizer(source, required=not dummy)
+        template = load_template(source, settings.chat_template)
+        sampling_defaults = read_sampling_defaults(source)
         info = engine.wait_until_ready()
         preparer = Preparer(tokenizer, template, info, sampling_defaults)
         router = EventDispatcher(engine.send, tokenizer)

@@ -6,13 +6,13 @@ from collections import deque
 from collections.abc import Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from llguidance import LLTokenizer
 
-from trunkline.errors import GrammarError
+from trunkline.errors import GrammarError, StartupError
 from trunkline.plan import MaskQuery
 from trunkline.runner.matching import Matchers, load_vocabulary
+from trunkline.sources.source import ModelSource
 
 _QUICK_SECONDS = 0.002  # of a core, for one mask; most take a tenth of this
 _WAIT_SECONDS_A_MASK = 0.00025
@@ -30,12 +30,12 @@ class _Guide:
 
 
 class Grammars:
-    def __init__(self, folder: Path, vocab_size: int, eos_tokens: Collection[int]) -> None:
+    def __init__(self, source: ModelSource, vocab_size: int, eos_tokens: Collection[int]) -> None:
         self._vocab_size = vocab_size
         self._vocabulary: LLTokenizer | str
         try:  # at start-up, since it holds the interpreter's lock for a second or two
-            self._vocabulary = load_vocabulary(folder, vocab_size, eos_tokens)
-        except (OSError, ValueError) as error:  # the model still serves requests without a grammar
+            self._vocabulary = load_vocabulary(source, vocab_size, eos_tokens)
+        except (StartupError, ValueError) as error:  # the model still serves requests without a grammar
             self._vocabulary = f"grammars cannot be used with this model's tokenizer: {error}"
         self._guides: dict[int, _Guide] = {}
         self._lock = threading.Lock()

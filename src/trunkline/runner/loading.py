@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,38 +17,43 @@ from trunkline.runner.grammar import Grammars
 from trunkline.runner.machine import available_cores
 from trunkline.runner.runner import Runner
 from trunkline.settings import Settings
-from trunkline.sources.config import ModelConfig, check_context, read_config
+from trunkline.sources.config import ModelConfig, check_context
+from trunkline.sources.source import ModelSource
 
 _LEAST_STATE_SLOTS = 16
 
 
-def load_runner(settings: Settings, folder: Path) -> Runner:
-    runner = open_runner(settings, folder)
+def load_runner(settings: Settings, source: ModelSource) -> Runner:
+    runner = open_runner(settings, source)
     allocate_cache(settings, runner)
     return runner
 
 
-def open_runner(settings: Settings, folder: Path) -> Runner:
+def open_runner(settings: Settings, source: ModelSource) -> Runner:
     """With the model loaded, and no cache yet."""
-    config = read_model_config(folder)
+    config = read_model_config(source)
     check_context(config, settings.max_model_len)
     kernels, runner_class = _back_end(settings, config)
-    runner = runner_class(load_model(settings, folder, config, kernels), kernels)
-    runner.masker = Grammars(folder, config.vocab_size, config.eos_tokens)
+    runner = runner_class(load_model(settings, source, config, kernels), kernels)
+    runner.masker = Grammars(source, config.vocab_size, config.eos_tokens)
     return runner
 
 
-def read_model_config(folder: Path) -> ModelConfig:
-    return read_config(folder, list(FAMILIES))
+def read_model_config(source: ModelSource) -> ModelConfig:
+    return source.config(list(FAMILIES))
 
 
-def open_weights(settings: Settings, folder: Path, kernels: Kernels[Any, Any]) -> Weights:
-    return DummyWeights(kernels.device) if settings.load_format == "dummy" else SafetensorsWeights(folder)
+def open_weights(settings: Settings, source: ModelSource, kernels: Kernels[Any, Any]) -> Weights:
+    return (
+        DummyWeights(kernels.device) if settings.load_format == "dummy" else SafetensorsWeights(source.path)
+    )
 
 
-def load_model(settings: Settings, folder: Path, config: ModelConfig, kernels: Kernels[Any, Any]) -> Model:
+def load_model(
+    settings: Settings, source: ModelSource, config: ModelConfig, kernels: Kernels[Any, Any]
+) -> Model:
     with _fitting(kernels):
-        return FAMILIES[config.family](LayerLoader(config, open_weights(settings, folder, kernels), kernels))
+        return FAMILIES[config.family](LayerLoader(config, open_weights(settings, source, kernels), kernels))
 
 
 def allocate_cache(settings: Settings, runner: Runner) -> None:

@@ -1,30 +1,26 @@
 """Which tokens one request's grammar and reasoning budget allow next."""
 
-import json
 from array import array
 from collections.abc import Collection
-from pathlib import Path
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from trunkline.errors import GrammarError
 from trunkline.records import ReasoningBudget, Sampling, Tokens, common_length
+from trunkline.sources.source import ModelSource
 
 # Twenty times the library's default, which is sized for a mask that the step has to wait for.
 _LIMITS = LLParserLimits(step_lexer_fuel=4_000_000, step_max_items=1_000_000, verbose_errors=False)
 _BUDGET_GRACE_TOKENS = 32  # in which to finish a character, or to open the reasoning that is to be closed
 
 
-def load_vocabulary(folder: Path, vocab_size: int, eos_tokens: Collection[int]) -> LLTokenizer:
+def load_vocabulary(source: ModelSource, vocab_size: int, eos_tokens: Collection[int]) -> LLTokenizer:
     """A model may pad its tokenizer's vocabulary, or lack the last of its tokens."""
-    source = (folder / "tokenizer.json").read_text(encoding="utf-8-sig")
-    eos = sorted(eos_tokens) or None
-    described = json.loads(source)
-    pieces = described.get("model", {}).get("vocab", ())  # a list, if it is Unigram's
-    ids = [*(pieces.values() if isinstance(pieces, dict) else [len(pieces) - 1])]
-    ids += (token["id"] for token in described.get("added_tokens") or ())
-    return LLTokenizer(source, n_vocab=max(vocab_size, max(ids) + 1), eos_token=eos)
+    if (tokenizer := source.tokenizer_json()) is None:
+        raise ValueError(f"{source.path} has no tokenizer.json")
+    _, size = tokenizer.vocabulary()
+    return LLTokenizer(tokenizer.text, n_vocab=max(vocab_size, size), eos_token=sorted(eos_tokens) or None)
 
 
 class Matchers:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trunkline.errors import StartupError
-from trunkline.sources.hub import read_json
+from trunkline.sources.files import read_json
 
 GENERIC = "generic"  # the family of every decoder that has no wiring of its own
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -92,6 +92,17 @@ def read_config(folder: Path, families: list[str]) -> ModelConfig:
         return config
     except (AttributeError, KeyError, TypeError, ValueError, ZeroDivisionError) as error:
         raise StartupError(f"{path} has a missing or unusable value: {error}") from None
+
+
+def is_head(raw: dict[str, Any]) -> bool:
+    """Whether a config.json is that of an EAGLE-3 head."""
+    named = "eagle3" in f"{raw.get('architectures')} {raw.get('speculators_model_type')}".lower()
+    return named or is_original_head(raw)
+
+
+def is_original_head(raw: dict[str, Any]) -> bool:
+    """The EAGLE authors' own heads differ from a whole model's config by one key."""
+    return raw.get("architectures") == ["LlamaForCausalLM"] and "draft_vocab_size" in raw
 
 
 def check_context(config: ModelConfig, max_model_len: int | None) -> None:

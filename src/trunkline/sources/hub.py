@@ -1,15 +1,13 @@
-"""Finds a model's files, in a folder or on the Hugging Face hub, and reads text and JSON files."""
+"""Finds a model's files, in a folder or on the Hugging Face hub."""
 
 import glob
-import json
-import math
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from trunkline.errors import StartupError
+from trunkline.sources.files import read_json
 
-MAX_FILE_BYTES = 32 * 2**20  # of a template or a pin
 WHOLE_WEIGHTS, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
 _PICKLED_WEIGHTS = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 # Nothing that can hold code is ever fetched. Named templates lie in a folder, and `*` matches its slash.
@@ -152,27 +150,3 @@ def _hub_error(model: str, error: BaseException) -> StartupError:
     else:
         advice = "Try again later."
     return StartupError(f"{model} is not a folder, nor a model that the hub will give. {answer} {advice}")
-
-
-def read_text(path: Path, max_bytes: float = math.inf) -> str:
-    try:
-        if path.stat().st_size > max_bytes:
-            raise StartupError(f"{path} is over the limit of {max_bytes / 2**20:g} MiB")
-        text = path.read_text(encoding="utf-8-sig")
-        if "\0" in text:  # UTF-16 without a byte-order mark passes for UTF-8
-            raise UnicodeError("it has NUL bytes")
-    except OSError as error:
-        raise StartupError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeError as error:
-        raise StartupError(f"{path} is not UTF-8 text ({error}): save it as UTF-8") from None
-    return text
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise StartupError(f"cannot read {path}: {error}") from None
-    if not isinstance(content, dict):
-        raise StartupError(f"{path} does not hold a JSON object")
-    return content

@@ -12,12 +12,14 @@ from trunkline.sources.config import (
     GENERIC,
     SLIDING,
     ModelConfig,
+    is_head,
+    is_original_head,
     read_heads,
     read_rope,
     refuse_options,
     refuse_quantized,
 )
-from trunkline.sources.hub import read_json
+from trunkline.sources.files import read_json
 
 LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 # Options that make another network of it, each with the value that this one has.
@@ -47,16 +49,6 @@ class HeadConfig:
     norm_output: bool  # the next draft step takes the normalized state
 
 
-def is_head(raw: dict[str, Any]) -> bool:
-    named = "eagle3" in f"{raw.get('architectures')} {raw.get('speculators_model_type')}".lower()
-    return named or _is_the_authors(raw)
-
-
-def _is_the_authors(raw: dict[str, Any]) -> bool:
-    """Theirs differs from a whole model's config by one key."""
-    return raw.get("architectures") == ["LlamaForCausalLM"] and "draft_vocab_size" in raw
-
-
 def read_head_config(folder: Path, model: ModelConfig) -> HeadConfig:
     path = folder / "config.json"
     raw = read_json(path)
@@ -73,7 +65,7 @@ def _parse(path: Path, raw: dict[str, Any], model: ModelConfig) -> HeadConfig:
     speculators = "speculators_model_type" in raw
     nested = raw["transformer_layer_config"] if speculators else raw.get("eagle_config") or {}
     options = raw | {name: value for name, value in nested.items() if value is not None}
-    if _is_the_authors(raw):  # their code builds one layer, and some configs keep the model's count
+    if is_original_head(raw):  # their code builds one layer, and some configs keep the model's count
         options["num_hidden_layers"] = 1
     refuse_options(path, options, _ONLY)
     layer, aux_layers = _layer(options), _aux_layers(raw, model.layers)

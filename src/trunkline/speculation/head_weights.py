@@ -6,8 +6,10 @@ from torch import Tensor
 
 from trunkline.errors import StartupError
 from trunkline.models.weights import PickledWeights, SafetensorsWeights, StoredWeights
+from trunkline.sources.config import SLIDING, ModelConfig
+from trunkline.sources.files import read_json
 from trunkline.sources.hub import weight_files
-from trunkline.speculation.head_config import HeadConfig
+from trunkline.speculation.head_config import LAYER_IDS, HeadConfig, read_head_config
 
 _OTHER_NAMES = {
     "layers.0.": "midlayer.",
@@ -43,13 +45,34 @@ class HeadWeights(StoredWeights):
         return ids
 
     def refuse_unread(self) -> None:
-        """Run without a part of its network, a head would only guess badly, and nobody would know why."""
+        """Run without a part of its network, a head would only draft badly, and nobody would know why."""
         for name in sorted(self._unread):
             if name.startswith(("midlayer.", "layers.", "fc")) and name.endswith((".weight", ".bias")):
                 raise StartupError(
                     f"the head in {self.folder} holds {self._stored_names[name]}, for which its config.json "
                     "and Trunkline's EAGLE-3 have no place"
                 )
+
+
+def head_revisions(folder: Path, model: ModelConfig, *, dummy: bool) -> list[str]:
+    """Fixes that changed what this head computes. See `sources/revisions.py`: the names are stored."""
+    raw, config = read_json(folder / "config.json"), read_head_config(folder, model)
+    speculators = "speculators_model_type" in raw
+    options = raw | (raw.get("transformer_layer_config" if speculators else "eagle_config") or {})
+    earlier_layers = tuple(layer if speculators else layer + 1 for layer in options.get(LAYER_IDS) or ())
+    earlier_layers = earlier_layers or (2, model.layers // 2, model.layers - 3)
+    has_partial_rope = config.rotary_dim != config.layer.heads.dim
+    # No version before these fixes read a pickled head, and it is too slow to read twice.
+    tensors = HeadWeights(folder).names if not dummy and any(folder.glob("*.safetensors")) else ()
+    affected = {
+        f"taps {config.aux_layers}": config.aux_layers != earlier_layers,
+        "fc_norm": config.fc_norm,
+        "rope": has_partial_rope or SLIDING in (options.get("rope_parameters") or {}),
+        "key norm": "midlayer.self_attn.k_norm.weight" in tensors,
+        "fc bias": "fc.bias" in tensors,
+        "dummy names": dummy and speculators,  # a random weight is seeded by its name
+    }
+    return [name for name, applies in affected.items() if applies]
 
 
 def _usual_name(name: str) -> str:

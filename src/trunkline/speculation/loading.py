@@ -10,11 +10,11 @@ from trunkline.runner.loading import allocate_cache, load_model, read_model_conf
 from trunkline.runner.runner import Runner
 from trunkline.settings import Settings
 from trunkline.sources.config import FULL, ModelConfig
-from trunkline.sources.hub import read_json
+from trunkline.sources.source import ModelSource
 from trunkline.speculation import costs
 from trunkline.speculation.eagle import Eagle
 from trunkline.speculation.head import EagleHead
-from trunkline.speculation.head_config import is_head, read_head_config
+from trunkline.speculation.head_config import read_head_config
 from trunkline.speculation.head_weights import HeadWeights
 from trunkline.speculation.interface import Drafter
 from trunkline.speculation.lookup import RECALLED_TOKENS, Lookup
@@ -34,13 +34,16 @@ def draft_needs(settings: Settings) -> DraftNeeds:
     )
 
 
-def load_speculator(settings: Settings, runner: Runner, folder: Path, drafts_from: Path | None) -> Speculator:
+def load_speculator(
+    settings: Settings, runner: Runner, model: ModelSource, draft: ModelSource | None
+) -> Speculator:
     """Allocates the runner's cache too, with room in every slot for the drafter's rows."""
     drafter: Drafter = Lookup()
-    if drafts_from and settings.speculate == "eagle3":
-        drafter = _load_eagle(settings, runner, drafts_from)
-    elif drafts_from:
-        drafter = _load_small_model(settings, runner, folder, drafts_from)
+    if draft and settings.speculate == "eagle3":
+        drafter = _load_eagle(settings, runner, draft.path)
+    elif draft:
+        config = read_draft_model_config(settings, runner.model.config, model, draft)
+        drafter = SmallModel(load_model(settings, draft, config, runner.kernels), runner)
     runner.make_room_for_drafts(drafter.pool_shapes, drafter.aux_layers, MAX_DRAFTED)
     allocate_cache(settings, runner)
     drafter.bind(runner.pools[len(runner.pools) - len(drafter.pool_shapes) :])
@@ -87,23 +90,22 @@ def _load_eagle(settings: Settings, runner: Runner, folder: Path) -> Eagle:
     return Eagle(head, runner, settings.draft_topk or 1)
 
 
-def _load_small_model(settings: Settings, runner: Runner, folder: Path, small: Path) -> SmallModel:
-    config = read_small_config(settings, runner.model.config, folder, small)
-    return SmallModel(load_model(settings, small, config, runner.kernels), runner)
-
-
-def read_small_config(settings: Settings, model: ModelConfig, folder: Path, small: Path) -> ModelConfig:
-    """The config of the draft model in `small`, if that can draft for the `model` in `folder`."""
-    name = settings.draft_model
-    if is_head(read_json(small / "config.json")):
+def read_draft_model_config(
+    settings: Settings, target_config: ModelConfig, target: ModelSource, draft: ModelSource
+) -> ModelConfig:
+    """Refuses a `draft` model that cannot draft for `target`."""
+    name, size = settings.draft_model, target_config.vocab_size
+    if draft.is_eagle_head():
         raise StartupError(f"{name} is an EAGLE-3 head: use --speculate eagle3")
-    config, size = read_model_config(small), model.vocab_size
-    ours, theirs = _token_ids(folder), _token_ids(small)
-    # Models of one family pad one tokenizer's vocabulary to different sizes.
-    if ours != theirs if ours and theirs else config.vocab_size != size:
+    config = read_model_config(draft)
+    pieces = [each.vocabulary()[0] for each in (target.tokenizer_json(), draft.tokenizer_json()) if each]
+    # Models of one family pad one tokenizer's vocabulary to different sizes, so sizes are a last resort.
+    is_same = pieces[0] == pieces[1] if len(pieces) == 2 and all(pieces) else config.vocab_size == size
+    if not is_same:
+        remark = ", but not the same ones" if config.vocab_size == size else ""
         raise StartupError(
             f"the draft model {name} has another vocabulary: {config.vocab_size} tokens, "
-            f"where {settings.model} has {size}{', but not the same ones' * (config.vocab_size == size)}"
+            f"where {settings.model} has {size}{remark}"
         )
     if set(config.layer_types) != {FULL}:
         raise StartupError(
@@ -112,8 +114,3 @@ def read_small_config(settings: Settings, model: ModelConfig, folder: Path, smal
     if config.long_rope_after is not None:
         raise StartupError(f"the draft model {name} has longrope scaling; only the main model may")
     return config
-
-
-def _token_ids(folder: Path) -> object:
-    path = folder / "tokenizer.json"
-    return read_json(path).get("model", {}).get("vocab") if path.is_file() else None

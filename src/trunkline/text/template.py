@@ -1,6 +1,7 @@
 """Renders chats with a model's template, and finds where their messages end."""
 
 import contextlib
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -9,7 +10,8 @@ from pathlib import Path
 from jinja2 import TemplateError
 
 from trunkline.errors import RequestError, StartupError
-from trunkline.sources.templates import read_override, read_templates
+from trunkline.sources.files import MAX_FILE_BYTES, read_text
+from trunkline.sources.source import ModelSource
 from trunkline.text.chat import Chat, ChatPosition, Message
 from trunkline.text.formats.description import ReasoningFormat
 from trunkline.text.formats.table import CALL_FORMATS
@@ -19,7 +21,8 @@ from trunkline.text.templating.boundaries import MessageBoundaries
 from trunkline.text.templating.history import RESULT_MARKERS
 from trunkline.text.templating.probed_template import ProbedTemplate
 from trunkline.text.templating.renderer import Renderer
-from trunkline.text.tokenizer import read_tokenizer_config
+
+logger = logging.getLogger(__name__)
 
 # That we may write on a template's behalf.
 _OUR_MARKERS = "\0".join(
@@ -136,13 +139,19 @@ class ChatTemplate:
         return self.probed if chat.tools else self._default_probed
 
 
-def load_template(folder: Path, override: Path | None) -> ChatTemplate:
-    config = read_tokenizer_config(folder)
-    sources = {"default": read_override(override)} if override else read_templates(folder, config)
-    names = [name for name, value in config.items() if name.endswith("_token") and isinstance(value, str)]
+def load_template(model: ModelSource, override: Path | None) -> ChatTemplate:
+    sources = {"default": _read_override(override)} if override else model.chat_templates()
     try:
-        return ChatTemplate(
-            sources.get("default"), {name: config[name] for name in names}, sources.get("tool_use")
-        )
+        return ChatTemplate(sources.get("default"), model.special_tokens(), sources.get("tool_use"))
     except (TemplateError, SyntaxError, RecursionError) as error:
-        raise StartupError(f"the chat template of {override or folder} is not valid: {error}") from None
+        raise StartupError(f"the chat template of {override or model.path} is not valid: {error}") from None
+
+
+def _read_override(path: Path) -> str:
+    source = read_text(path, MAX_FILE_BYTES)
+    if not source.strip():
+        raise StartupError(f"--chat-template {path} is empty")
+    # They may be an editor's, or the author's way to keep a line end, of which Jinja drops one.
+    if source[len(source.rstrip()) :].count("\n") > 1:
+        logger.warning("--chat-template %s ends with blank lines, which may then end every prompt", path)
+    return source

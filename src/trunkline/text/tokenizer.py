@@ -10,15 +10,13 @@ from abc import ABC, abstractmethod
 from array import array
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from types import MappingProxyType
-from typing import Any
 
 import tokenizers
 
 from trunkline.errors import RequestError, StartupError
 from trunkline.records import Namespace, Tokens
-from trunkline.sources.hub import read_json
+from trunkline.sources.source import ModelSource, TokenizerJson
 from trunkline.text.encoders import MarkedEncoder, RawEncoder
 from trunkline.text.markup import Markup
 from trunkline.text.tokenization_cache import TokenizationCache
@@ -97,11 +95,11 @@ class Tokenizer(ABC):
 
 
 class FileTokenizer(Tokenizer):
-    def __init__(self, path: Path, eos_token: str | None) -> None:
+    def __init__(self, definition: TokenizerJson, eos_token: str | None) -> None:
         try:
-            self._backend = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+            self._backend = tokenizers.Tokenizer.from_str(definition.text)
         except Exception as error:  # the library raises the base class
-            raise StartupError(f"cannot read {path}: {error}") from None
+            raise StartupError(f"cannot read {definition.origin}: {error}") from None
         self._backend.no_truncation()
         self._backend.no_padding()
         added = self._backend.get_added_tokens_decoder()
@@ -195,22 +193,9 @@ class IdTokenizer(Tokenizer):
         return b"%d " % token
 
 
-def read_tokenizer_config(folder: Path) -> dict[str, Any]:
-    """The tokenizer's settings, with each special token as a plain string."""
-    config: dict[str, Any] = {}
-    for name in ("special_tokens_map.json", "tokenizer_config.json"):
-        if (folder / name).is_file():
-            config |= read_json(folder / name)
-    return {
-        name: value.get("content") if name.endswith("_token") and isinstance(value, dict) else value
-        for name, value in config.items()
-    }
-
-
-def load_tokenizer(folder: Path, *, required: bool) -> Tokenizer:
-    path = folder / "tokenizer.json"
-    if path.is_file():
-        return FileTokenizer(path, read_tokenizer_config(folder).get("eos_token"))
+def load_tokenizer(source: ModelSource, *, required: bool) -> Tokenizer:
+    if definition := source.tokenizer_json():
+        return FileTokenizer(definition, source.special_tokens().get("eos_token"))
     if required:
-        raise StartupError(f"{folder} has no tokenizer.json; only --load-format dummy runs without one")
+        raise StartupError(f"{source.path} has no tokenizer.json; only --load-format dummy runs without one")
     return IdTokenizer()

@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from trunkline.errors import StartupError
-from trunkline.sources.hub import read_json
+from trunkline.sources.files import read_json
 from trunkline.training.teacher import Sample
 
 FORMAT = 1

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from trunkline.errors import RequestError, StartupError
 from trunkline.records import Tokens
-from trunkline.sources.hub import read_text
+from trunkline.sources.files import read_text
+from trunkline.sources.source import ModelSource
 from trunkline.text.chat import Chat
 from trunkline.text.template import load_template
 from trunkline.text.tokenizer import load_tokenizer
@@ -40,9 +41,9 @@ Conversation: TypeAlias = Generator[Turn, list[int], None]
 
 
 class Asker:
-    def __init__(self, folder: Path, context: int) -> None:
-        self._tokenizer = load_tokenizer(folder, required=True)
-        self._template = load_template(folder, None)
+    def __init__(self, model: ModelSource, context: int) -> None:
+        self._tokenizer = load_tokenizer(model, required=True)
+        self._template = load_template(model, None)
         self._prompt_tokens = min(PROMPT_TOKENS, context // 2)
         self._reply_tokens = min(REPLY_TOKENS, context // 2)
         self.stop_tokens = self._tokenizer.eos_tokens

@@ -16,8 +16,8 @@ from trunkline.engine.fetching import fetch_models
 from trunkline.errors import StartupError
 from trunkline.runner.machine import available_cores
 from trunkline.settings import Settings
-from trunkline.sources.fingerprint import fingerprint
-from trunkline.sources.hub import locate_model
+from trunkline.sources.folder import open_source
+from trunkline.sources.source import ModelSource
 from trunkline.text.tokenizer import load_tokenizer
 from trunkline.training.export import head_config, head_tensors
 from trunkline.training.folder import Ledger, TrainingFolder, open_folder
@@ -61,17 +61,17 @@ class TrainingOutcome:
 def train(job: TrainingJob) -> TrainingOutcome | None:
     """None if it was paused."""
     prompts = read_prompts(job.prompts) if job.prompts else None
-    model = locate_model(job.settings.model, weights=False)
+    model = open_source(job.settings.model)
     load_tokenizer(model, required=True)  # so that a model without one is refused before it is downloaded
     fetch_models(job.settings, model)
-    identity = fingerprint(model, {}).hex(), xxhash.xxh3_128_hexdigest(json.dumps(prompts).encode())
+    identity = model.fingerprint({}).hex(), xxhash.xxh3_128_hexdigest(json.dumps(prompts).encode())
     with open_folder(job.out, *identity) as folder:
         return _TrainingRun(job, folder, model, prompts).finish()
 
 
 class _TrainingRun:
     def __init__(
-        self, job: TrainingJob, folder: TrainingFolder, model: Path, prompts: list[Prompt] | None
+        self, job: TrainingJob, folder: TrainingFolder, model: ModelSource, prompts: list[Prompt] | None
     ) -> None:
         self._job = job
         self._folder = folder

@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import count
-from pathlib import Path
 from random import Random
 from typing import NamedTuple
 
@@ -21,6 +20,7 @@ from trunkline.records import Sampling
 from trunkline.runner.loading import open_runner
 from trunkline.runner.runner import Trace
 from trunkline.settings import Settings
+from trunkline.sources.source import ModelSource
 from trunkline.training.prompts import Conversation, Turn
 
 STORED = torch.bfloat16  # residual streams overflow float16
@@ -65,13 +65,13 @@ def feature_layers(layers: int) -> tuple[int, ...]:
 
 
 class Teacher:
-    def __init__(self, settings: Settings, folder: Path) -> None:
-        runner = open_runner(settings, folder)
+    def __init__(self, settings: Settings, source: ModelSource) -> None:
+        runner = open_runner(settings, source)
         self.model = runner.model
         self.kernels = runner.kernels
         self.device = self.kernels.device
         self.aux_layers = runner.aux_layers = feature_layers(self.model.config.layers)
-        self._engine, self.info = assemble(replace(settings, cache_tokens=_CACHE_TOKENS), folder, runner)
+        self._engine, self.info = assemble(replace(settings, cache_tokens=_CACHE_TOKENS), source, runner)
         runner.watcher = self._record
         # Features are kept by slot, as keys and values are, because a cached prefix is not run again.
         self._features = torch.empty(_CACHE_TOKENS, 3 * self.model.config.hidden_size, dtype=STORED)

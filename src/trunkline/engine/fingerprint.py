@@ -1,0 +1,32 @@
+"""The fingerprint under which an engine stores KV: all that the values and their layout depend on."""
+
+from trunkline.runner.loading import read_model_config
+from trunkline.settings import Settings
+from trunkline.sources.revisions import family_revisions, weight_file_revisions
+from trunkline.sources.source import ModelSource
+from trunkline.speculation.head_weights import head_revisions
+
+
+def kv_fingerprint(
+    settings: Settings, model: ModelSource, drafter: ModelSource | None, dtype: str, device: str
+) -> bytes:
+    """Add a new setting only where it is not at its default, so that stored KV keeps its fingerprint."""
+    depends_on = {"dtype": dtype, "load_format": settings.load_format}
+    if settings.load_format == "dummy":  # each kind of device generates its own random weights
+        depends_on["device"] = device
+    if settings.quantize != "off":  # and each rounds weights in its own way
+        depends_on["quantize"] = f"{settings.quantize} on {device}"
+    if drafter:
+        depends_on[settings.speculate] = drafter.fingerprint({}).hex()
+    return model.fingerprint(depends_on | revisions(settings, model, drafter))
+
+
+def revisions(settings: Settings, model: ModelSource, drafter: ModelSource | None) -> dict[str, str]:
+    config = read_model_config(model)
+    found = {"model": model.revisions() + family_revisions(config.family)}
+    if drafter and settings.speculate == "eagle3":
+        own = head_revisions(drafter.path, config, dummy=settings.load_format == "dummy")
+        found["drafter"] = weight_file_revisions(drafter.path) + own + family_revisions("eagle3")
+    elif drafter:
+        found["drafter"] = drafter.revisions() + family_revisions(read_model_config(drafter).family)
+    return {f"{part} revisions": ", ".join(names) for part, names in found.items() if names}

@@ -1,0 +1,76 @@
+"""`ModelSource`: all that the rest of the code may ask about a model, however its files are laid out."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import xxhash
+
+from trunkline.sources.config import ModelConfig
+from trunkline.sources.hashes import hash_files
+
+
+class TokenizerJson(NamedTuple):
+    """A tokenizer in the format of the `tokenizers` library."""
+
+    text: str
+    origin: Path  # for error messages
+
+    def vocabulary(self) -> tuple[Any, int]:
+        """The pieces, without added tokens, and the number of ids, with them."""
+        content = json.loads(self.text)
+        pieces = content.get("model", {}).get("vocab", ())  # by spelling, but a list for Unigram
+        ids = list(pieces.values()) if isinstance(pieces, dict) else [len(pieces) - 1]
+        ids += (token["id"] for token in content.get("added_tokens") or ())
+        return pieces, max(ids) + 1
+
+
+class ModelSource(ABC):
+    """It is pickled for the engine's process, so it holds paths and reads the files when it is asked."""
+
+    path: Path
+
+    @abstractmethod
+    def config(self, families: list[str]) -> ModelConfig:
+        """Refuses a model that none of `families` can run."""
+
+    @abstractmethod
+    def is_eagle_head(self) -> bool: ...
+
+    @abstractmethod
+    def missing_weights(self) -> list[str]:
+        """The weight files that are still to be downloaded."""
+
+    @abstractmethod
+    def download(self, names: list[str]) -> None: ...
+
+    @abstractmethod
+    def tokenizer_json(self) -> TokenizerJson | None: ...
+
+    @abstractmethod
+    def special_tokens(self) -> dict[str, str]:
+        """Spellings by role, such as `eos_token`."""
+
+    @abstractmethod
+    def chat_templates(self) -> dict[str, str]:
+        """By name. A lone template is named "default"."""
+
+    @abstractmethod
+    def generation_config(self) -> tuple[dict[str, Any], Path]:
+        """The sampling defaults under transformers' names, and the file that they come from."""
+
+    @abstractmethod
+    def fingerprinted_files(self) -> dict[str, Path]:
+        """The files that decide what the model computes, under the names by which they are fingerprinted."""
+
+    def revisions(self) -> list[str]:
+        """The fixes that changed how these particular files are read. See `revisions.py`."""
+        return []
+
+    def fingerprint(self, settings: Mapping[str, str]) -> bytes:
+        """A hash of the model's contents and of `settings`. The model's name and location do not count."""
+        files = self.fingerprinted_files()
+        hashes = dict(zip(files, hash_files(files.values()), strict=True))
+        return xxhash.xxh3_128_digest(json.dumps([hashes, dict(settings)], sort_keys=True).encode())
