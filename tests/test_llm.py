@@ -44,8 +44,19 @@ def running(llm):
 
 
 def test_arguments_mirror_every_flag_that_is_not_about_http():
-    http = {"host", "drain_seconds", "port", "served_model_name", "api_key", "max_queue"}
+    http = {"host", "drain_seconds", "port", "served_model_name", "api_key", "max_queue", "replicas"}
     assert set(inspect.signature(LLM).parameters) == {field.name for field in fields(Settings)} - http
+    assert "draft_topk: Branches at each step" in LLM.__doc__
+    with pytest.raises(TypeError, match="api_key"):
+        LLM("model", api_key="key")
+
+
+def test_a_config_file_gives_the_model_and_what_is_not_about_http(model, tmp_path):
+    path = tmp_path / "trunkline.toml"
+    path.write_text(f"model = '{model}'\ncache-tokens = 512\nthreads = 2\napi-key = ['a:one', 'b:two']")
+    with LLM(config=path, threads=1, cache_tokens=None) as llm:
+        settings = llm._frontend.settings
+        assert (llm._frontend.info.cache_tokens, settings.threads, settings.tenants()) == (512, 1, [""])
 
 
 def test_a_batch_shares_its_prefix_and_matches_transformers(llm, model):

@@ -1,4 +1,4 @@
-"""The library's front door."""
+"""`LLM`: Trunkline as a Python library."""
 
 import os
 import queue
@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from inspect import Parameter, Signature
 from typing import Any, Self, TypeAlias, overload
 
 from trunkline.errors import EngineError
@@ -29,6 +30,7 @@ from trunkline.frontend.request import (
 from trunkline.frontend.startup import Frontend, start_frontend
 from trunkline.messages import Event, ListPins, Pins, Stop, Unpin
 from trunkline.records import CacheUsage, Score, SpeculationCounts
+from trunkline.settings import FLAGS
 from trunkline.text.reply import as_message
 
 _Path: TypeAlias = str | os.PathLike[str]
@@ -37,6 +39,11 @@ _Messages: TypeAlias = Sequence[Mapping[str, Any]]
 
 _OPTIONS = record(OPTION_FIELDS)
 _CHAT = record(CHAT_FIELDS, required=["messages"])
+_ARGUMENTS = [flag for flag in FLAGS.values() if flag.scope == "engine" and flag.name != "model"]
+_SIGNATURE = Signature(
+    [Parameter("model", Parameter.POSITIONAL_OR_KEYWORD, default=None)]
+    + [Parameter(flag.name, Parameter.KEYWORD_ONLY, default=None) for flag in _ARGUMENTS]
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,38 +78,18 @@ class Reply(Completion):
 class LLM:
     """A model and its cache, in a process of their own. Calls block, and are safe from any thread.
 
-    The arguments mirror the flags of `trunkline serve`; None takes a flag's default.
+    The arguments are the flags of `trunkline serve` that are not about HTTP. None takes a flag's value from
+    the `config` file, or else its default.
     """
 
-    def __init__(
-        self,
-        model: _Path,
-        *,
-        device: str | None = None,
-        threads: int | None = None,
-        dtype: str | None = None,
-        load_format: str | None = None,
-        max_model_len: int | None = None,
-        chat_template: _Path | None = None,
-        cache_size: int | str | None = None,
-        cache_tokens: int | None = None,
-        page_size: int | None = None,
-        pin_budget: float | None = None,
-        pin: _Path | Sequence[_Path] | None = None,
-        host_cache_ratio: float | None = None,
-        disk_cache: _Path | None = None,
-        disk_cache_size: int | str | None = None,
-        shared_cache: str | None = None,
-        eviction: str | None = None,
-        quantize: str | None = None,
-        speculate: str | None = None,
-        draft_model: _Path | None = None,
-        draft_steps: int | None = None,
-        draft_topk: int | None = None,
-        draft_tokens: int | None = None,
-    ) -> None:
-        arguments = {name: value for name, value in locals().items() if name != "self"}
-        self._started = frontend = start_frontend(make_settings(**arguments))
+    # For help() and for completion, which would otherwise show only **settings.
+    __signature__ = _SIGNATURE
+    __doc__ = "\n    ".join([__doc__ or "", *(f"{flag.name}: {flag.help}" for flag in _ARGUMENTS)])
+
+    def __init__(self, model: _Path | None = None, **settings: Any) -> None:
+        arguments = _SIGNATURE.bind(model, **settings)
+        arguments.apply_defaults()
+        self._started = frontend = start_frontend(make_settings(**arguments.arguments))
         self._owner_pid = os.getpid()
         # Neither the thread nor the finalizer refers to self, so a forgotten LLM still stops its engine.
         reader = threading.Thread(target=_read_reports, args=[frontend], name="trunkline", daemon=True)

@@ -1,38 +1,20 @@
-"""Every option, checked once. The command line's flags and `LLM`'s arguments mirror these fields."""
+"""Every setting, declared once.
+
+A field of `Settings` is also a flag with its help, a `TRUNKLINE_*` variable, a key of a config file and an
+argument of `LLM`. To add all of them, add the field.
+"""
 
 import hashlib
 import math
 import re
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import MISSING, dataclass, field, fields
 from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
 from urllib.parse import urlsplit
 
 from trunkline.errors import StartupError
-
-CHOICES = {
-    "device": ("auto", "cpu", "cuda"),
-    "dtype": ("auto", "bfloat16", "float16", "float32"),
-    "load_format": ("auto", "dummy"),
-    "eviction": ("adaptive", "lru"),
-    "quantize": ("off", "int8"),
-    "speculate": ("off", "lookup", "draft", "eagle3"),
-}
-_RANGES = {
-    "port": (0, 65535),
-    "max_queue": (1, math.inf),
-    "drain_seconds": (0, 86400),
-    "threads": (1, 1024),
-    "max_model_len": (2, math.inf),
-    "cache_size": (1, math.inf),
-    "cache_tokens": (2, 2**31 - 1),
-    "pin_budget": (0, 1),
-    "host_cache_ratio": (0, 1024),
-    "disk_cache_size": (1, math.inf),
-    "draft_steps": (1, 32),
-    "draft_topk": (1, 16),
-    "draft_tokens": (2, 64),
-}
-PAGE_SIZES = (1, 2, 4, 8, 16, 32, 64, 128)
 
 
 def parse_size(text: str) -> int:
@@ -45,73 +27,165 @@ def parse_size(text: str) -> int:
     return int(float(number) * base ** (" kmgt".index(prefix or " ")))
 
 
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+def _check_page_size(size: int) -> None:
+    if size not in (1, 2, 4, 8, 16, 32, 64, 128):
+        raise StartupError(f"--page-size must be a power of two from 1 to 128, not {size}")
 
 
-def _is_store_url(url: str) -> bool:
-    try:
+def _check_store_url(url: str) -> None:
+    with suppress(ValueError):  # its message may quote the password
         parts = urlsplit(url)
-        has_address = bool(parts.hostname) and parts.port != 0
-    except ValueError:  # its message may quote the password
-        return False
-    rest_is_plain = re.fullmatch(r"(/\d*)?", parts.path) and "@" not in parts.query + parts.fragment
-    return url.startswith(("redis://", "rediss://")) and has_address and bool(rest_is_plain)
+        rest_is_plain = re.fullmatch(r"(/\d*)?", parts.path) and "@" not in parts.query + parts.fragment
+        if url.startswith(("redis://", "rediss://")) and parts.hostname and parts.port != 0 and rest_is_plain:
+            return
+    raise StartupError(
+        "--shared-cache takes redis://[[USER]:PASSWORD@]HOST[:PORT][/DB], or rediss:// for TLS; "
+        "percent-encode any of / ? # [ ] in the password"
+    )
+
+
+def _tenant_by_key(entries: tuple[str, ...]) -> dict[str, str]:
+    tenants: dict[str, str] = {}
+    for entry in entries:
+        tenant, _, key = entry.strip().rpartition(":")
+        if not key:
+            raise StartupError("--api-key takes KEY or TENANT:KEY, and the key cannot be empty")
+        # A tenant's name reaches logs and the disk tier, so a bare key must not be its own name.
+        tenant = tenant or "key-" + hashlib.sha256(key.encode()).hexdigest()[:16]
+        if tenants.setdefault(key, tenant) != tenant:
+            raise StartupError("--api-key gives one key to two tenants")
+    return tenants
+
+
+@dataclass(frozen=True)
+class Flag:
+    """A field of `Settings`, with what `flag` was told about it."""
+
+    name: str
+    annotation: Any
+    default: Any
+    help: str
+    metavar: str = "N"
+    shown: str | None = None  # what --help gives as the default, where the value itself would say little
+    limits: tuple[float, float] | None = None
+    parse: Callable[[str], Any] | None = None  # reads a value that is given as text
+    check: Callable[[Any], object] | None = None
+    scope: Literal["engine", "http", "fleet"] = "engine"  # `LLM` takes the first kind, and `serve` two
+    secret: bool = False
+
+    @property
+    def option(self) -> str:
+        return "--" + self.name.replace("_", "-")
+
+    @property
+    def choices(self) -> tuple[str, ...]:
+        return get_args(self.annotation) if get_origin(self.annotation) is Literal else ()
+
+    @property
+    def repeatable(self) -> bool:
+        return get_origin(self.annotation) is tuple
+
+    @property
+    def value_type(self) -> Any:
+        """`int` for `int`, `int | None` and `tuple[int, ...]` alike."""
+        return str if self.choices else next(iter(get_args(self.annotation)), self.annotation)
+
+    def validate(self, value: Any) -> None:
+        if self.choices and value not in self.choices:
+            raise StartupError(f"{self.option} must be one of {', '.join(self.choices)}, not {value!r}")
+        if value is not None and self.limits and not self.limits[0] <= value <= self.limits[1]:
+            low, high = self.limits
+            bounds = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+            raise StartupError(f"{self.option} must be {bounds}, not {value}")
+        if value is not None and self.check:
+            self.check(value)
+
+
+def flag(default: Any, help: str, metavar: str = "N", **details: Any) -> Any:
+    """`details` are further fields of `Flag`."""
+    details |= {"help": help, "metavar": metavar}
+    return field(default=default, repr=not details.get("secret"), metadata=details)
+
+
+_SIZE: dict[str, Any] = {"metavar": "SIZE", "parse": parse_size, "limits": (1, math.inf)}  # in bytes
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    model: str
-    host: str = "127.0.0.1"
-    port: int = 8000
-    served_model_name: str | None = None
-    api_key: tuple[str, ...] = field(default=(), repr=False)
-    max_queue: int = 1024
-    drain_seconds: float = 20.0  # leaves the disk tier a third of the 30 s that Kubernetes allows
-    device: str = "auto"
-    threads: int | None = None
-    dtype: str = "auto"
-    load_format: str = "auto"
-    max_model_len: int | None = None
-    chat_template: Path | None = None
-    cache_size: int | None = None  # bytes
-    cache_tokens: int | None = None
-    page_size: int | None = None
-    pin_budget: float = 0.5
-    pin: tuple[Path, ...] = ()
-    host_cache_ratio: float = 0.0
-    disk_cache: Path | None = None
-    disk_cache_size: int = 20 * 2**30  # bytes
-    shared_cache: str | None = field(default=None, repr=False)  # a URL, which may hold a password
-    eviction: str = "adaptive"
-    quantize: str = "off"
-    speculate: str = "off"
-    draft_model: str | None = None
-    draft_steps: int | None = None
-    draft_topk: int | None = None
-    draft_tokens: int | None = None  # rows that a verifying step runs: the draft, and the token before it
+    model: str = flag(MISSING, "A Hugging Face name or a folder.", "MODEL")
+    config: Path | None = flag(None, "A TOML file with these flags' names as its keys.", "FILE")
+    replicas: int = flag(2, "Servers to start, at most 64.", limits=(1, 64), scope="fleet")
+
+    host: str = flag("127.0.0.1", "The address to listen on.", "HOST", scope="http")
+    port: int = flag(8000, "0 takes any free port.", "PORT", limits=(0, 65535), scope="http")
+    served_model_name: str | None = flag(None, "The name in replies.", "NAME", shown="MODEL", scope="http")
+    api_key: tuple[str, ...] = flag(
+        (), "Tenants share no cache.", "[TENANT:]KEY", check=_tenant_by_key, scope="http", secret=True
+    )
+    max_queue: int = flag(1024, "Waiting requests, for each tenant.", limits=(1, math.inf), scope="http")
+    # The default leaves the disk tier a third of the 30 s that Kubernetes allows.
+    drain_seconds: float = flag(
+        20.0, "How long open requests may go on after SIGTERM.", "SECONDS", limits=(0, 86400), scope="http"
+    )
+
+    device: Literal["auto", "cpu", "cuda"] = flag("auto", "Where the model runs.")
+    threads: int | None = flag(None, "Compute threads.", shown="the usable cores", limits=(1, 1024))
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = flag(
+        "auto", "auto takes what is fast on this hardware."
+    )
+    load_format: Literal["auto", "dummy"] = flag(
+        "auto", "dummy makes random weights from config.json, for benchmarks."
+    )
+    max_model_len: int | None = flag(
+        None, "Prompt plus output.", shown="the model's, or the cache's if less", limits=(2, math.inf)
+    )
+    chat_template: Path | None = flag(None, "A Jinja template.", "FILE", shown="the model's")
+
+    cache_size: int | None = flag(None, "The device tier, such as 4GiB.", shown="from free memory", **_SIZE)
+    cache_tokens: int | None = flag(None, "The device tier, in tokens.", limits=(2, 2**31 - 1))
+    page_size: int | None = flag(
+        None, "Slots allocated together: 1, 2, 4 ... 128. Never limits reuse.", check=_check_page_size
+    )
+    pin_budget: float = flag(0.5, "The share of the device tier that pins may hold.", "F", limits=(0, 1))
+    pin: tuple[Path, ...] = flag(
+        (), "A system message to pin, or a /v1/prefixes body in a .json file.", "FILE"
+    )
+    host_cache_ratio: float = flag(
+        0.0, "Adds a host tier of R times the device tier.", "R", shown="off", limits=(0, 1024)
+    )
+    disk_cache: Path | None = flag(None, "Adds a disk tier, which survives restarts.", "DIR", shown="off")
+    disk_cache_size: int = flag(20 * 2**30, "The disk tier's limit.", shown="20GiB", **_SIZE)
+    shared_cache: str | None = flag(
+        None,
+        "Adds a tier that replicas share.",
+        "redis://...",
+        shown="off",
+        parse=str.strip,
+        check=_check_store_url,
+        secret=True,
+    )
+    eviction: Literal["adaptive", "lru"] = flag("adaptive", "What leaves a full cache first.")
+
+    quantize: Literal["off", "int8"] = flag("off", "Rounds the weights at load.")
+    speculate: Literal["off", "lookup", "draft", "eagle3"] = flag("off", "What drafts tokens ahead.")
+    draft_model: str | None = flag(
+        None, "An EAGLE-3 head, or a small model with the same tokenizer.", "MODEL"
+    )
+    draft_steps: int | None = flag(
+        None, "Fixes a draft's depth.", shown="whatever is fastest", limits=(1, 32)
+    )
+    draft_topk: int | None = flag(
+        None, "Branches at each step of an EAGLE-3 draft.", shown="1", limits=(1, 16)
+    )
+    draft_tokens: int | None = flag(
+        None, "Fixes the tokens verified in a step: the draft and one more.", limits=(2, 64)
+    )
 
     def __post_init__(self) -> None:
-        for name, choices in CHOICES.items():
-            if (value := getattr(self, name)) not in choices:
-                raise StartupError(f"{_flag(name)} must be one of {', '.join(choices)}, not {value!r}")
-        for name, (low, high) in _RANGES.items():
-            if (value := getattr(self, name)) is not None and not low <= value <= high:
-                bounds = f"at least {low}" if high == math.inf else f"from {low} to {high}"
-                raise StartupError(f"{_flag(name)} must be {bounds}, not {value}")
-        if self.page_size not in (None, *PAGE_SIZES):
-            raise StartupError(f"--page-size must be a power of two from 1 to 128, not {self.page_size}")
+        for name, each in FLAGS.items():
+            each.validate(getattr(self, name))
         if self.cache_size is not None and self.cache_tokens is not None:
             raise StartupError("give --cache-size or --cache-tokens, not both")
-        if self.shared_cache is not None and not _is_store_url(self.shared_cache):
-            raise StartupError(
-                "--shared-cache takes redis://[[USER]:PASSWORD@]HOST[:PORT][/DB], or rediss:// for TLS; "
-                "percent-encode any of / ? # [ ] in the password"
-            )
-        self.tenant_by_key()
-        self._check_speculation()
-
-    def _check_speculation(self) -> None:
         has_weights = self.speculate in ("draft", "eagle3")
         if has_weights != (self.draft_model is not None):
             raise StartupError("--draft-model and --speculate draft or eagle3 go together")
@@ -127,17 +201,11 @@ class Settings:
             )
 
     def tenant_by_key(self) -> dict[str, str]:
-        tenants: dict[str, str] = {}
-        for entry in self.api_key:
-            tenant, _, key = entry.strip().rpartition(":")
-            if not key:
-                raise StartupError("--api-key takes KEY or TENANT:KEY, and the key cannot be empty")
-            # A tenant's name reaches logs and the disk tier, so a bare key must not be its own name.
-            tenant = tenant or "key-" + hashlib.sha256(key.encode()).hexdigest()[:16]
-            if tenants.setdefault(key, tenant) != tenant:
-                raise StartupError("--api-key gives one key to two tenants")
-        return tenants
+        return _tenant_by_key(self.api_key)
 
     def tenants(self) -> list[str]:
         """A server without keys has the one tenant ""."""
         return sorted(set(self.tenant_by_key().values())) or [""]
+
+
+FLAGS = {each.name: Flag(each.name, each.type, each.default, **each.metadata) for each in fields(Settings)}

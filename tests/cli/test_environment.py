@@ -1,9 +1,5 @@
-import os
-
 import pytest
-from typer.testing import CliRunner
 
-from trunkline.cli import app
 from trunkline.errors import StartupError
 
 KUBERNETES = {
@@ -18,22 +14,6 @@ KUBERNETES = {
     "TRUNKLINE_STORE_PORT": "tcp://10.96.0.8:6379",
     "TRUNKLINE_STORE_SERVICE_HOST": "10.96.0.8",
 }
-
-
-@pytest.fixture
-def start(monkeypatch):
-    """Gives the settings that a command would start with."""
-    started = []
-    for runner in ("trunkline.server.run.serve", "trunkline.fleet.launcher.run"):
-        monkeypatch.setattr(runner, lambda settings, *_: started.append(settings))
-
-    def start(command, variables, *flags):
-        monkeypatch.setattr(os, "environ", os.environ | variables)
-        result = CliRunner().invoke(app, [command, "model", *flags], catch_exceptions=False)
-        assert result.exit_code == 0, result.output
-        return started.pop()
-
-    return start
 
 
 @pytest.mark.parametrize("command", ["serve", "fleet"])

@@ -30,6 +30,7 @@ def error_of(*arguments):
 
 def test_every_setting_is_a_flag_with_a_variable():
     variables = {parameter.name: parameter.envvar for parameter in get_command(app).commands["serve"].params}
+    variables |= {each.name: each.envvar for each in get_command(app).commands["fleet"].params if each.envvar}
     assert variables == {field.name: f"TRUNKLINE_{field.name.upper()}" for field in fields(Settings)}
 
 

@@ -4,13 +4,11 @@ import sys
 from typing import Annotated
 
 import typer
-from typer.core import TyperGroup
 
 from trunkline import __version__
 from trunkline.cli import bench
 from trunkline.cli.environment import check_environment
-from trunkline.cli.fleet import fleet, route
-from trunkline.cli.serve import serve
+from trunkline.cli.serve import fleet, route, serve
 from trunkline.cli.simulate import simulate
 from trunkline.cli.train_eagle import train_eagle
 from trunkline.errors import TrunklineError
@@ -36,14 +34,8 @@ def _options(
     _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
     """An LLM server that computes each token's state once."""
-    group = context.command
-    assert isinstance(group, TyperGroup)
-    variables = {
-        name: {parameter.envvar for parameter in command.params if isinstance(parameter.envvar, str)}
-        for name, command in group.commands.items()
-    }
-    if context.invoked_subcommand == "fleet" or variables[str(context.invoked_subcommand)]:
-        check_environment(set().union(*variables.values()))
+    if context.invoked_subcommand in ("serve", "fleet", "route"):  # the commands that read the environment
+        check_environment()
 
 
 def main() -> None:

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from trunkline.errors import StartupError
-from trunkline.settings import CHOICES, Settings
+from trunkline.settings import FLAGS, Settings
 
 if TYPE_CHECKING:
     from trunkline.bench.simulate import SimulationOutcome
@@ -21,7 +20,7 @@ def simulate(
         list[str], typer.Option(metavar="N", help="Such as 1M or 1,000,000. Repeat it to compare sizes.")
     ],
     eviction: Annotated[
-        str, typer.Option(metavar="|".join(CHOICES["eviction"]), help="The policy.")
+        str, typer.Option(metavar="|".join(FLAGS["eviction"].choices), help="The policy.")
     ] = Settings.eviction,
     block_size: Annotated[int, typer.Option(min=1, metavar="N", help="Tokens for each hash id.")] = 512,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
@@ -37,8 +36,7 @@ def simulate(
     from trunkline.bench.simulate import parse_tokens
     from trunkline.bench.simulate_trace import read_trace
 
-    if eviction not in CHOICES["eviction"]:
-        raise StartupError(f"--eviction must be one of {', '.join(CHOICES['eviction'])}, not {eviction!r}")
+    FLAGS["eviction"].validate(eviction)
     sizes = sorted({parse_tokens(text) for text in cache_tokens})
     if plot:
         check_image(plot)

@@ -16,7 +16,8 @@ from typing import Annotated
 import typer
 
 from trunkline.errors import StartupError
-from trunkline.settings import CHOICES, Settings, parse_size
+from trunkline.frontend.flags import make_settings
+from trunkline.settings import FLAGS, Settings, parse_size
 
 _MOST_MINUTES = 100_000
 _LEAST_DATA_BYTES = 2**20
@@ -32,7 +33,7 @@ def train_eagle(
     ] = None,
     data_size: Annotated[str, typer.Option(metavar="SIZE", help="The most that samples take.")] = "16GiB",
     device: Annotated[
-        str, typer.Option(metavar="|".join(CHOICES["device"]), help="Where it runs.")
+        str, typer.Option(metavar="|".join(FLAGS["device"].choices), help="Where it runs.")
     ] = Settings.device,
     threads: Annotated[int | None, typer.Option(metavar="N", help="Default: the usable cores.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
@@ -43,7 +44,7 @@ def train_eagle(
         raise StartupError(f"--minutes must be above 0 and at most {_MOST_MINUTES:,}, not {minutes:g}")
     if (data_bytes := parse_size(data_size)) < _LEAST_DATA_BYTES:
         raise StartupError(f"--data-size must be at least 1MiB, not {data_size}")
-    settings, out = Settings(model=model, device=device, threads=threads), out.expanduser()
+    settings, out = make_settings(model, device=device, threads=threads), out.expanduser()
     _tune_process()
     from trunkline.training.report import REPORTED_STEPS
     from trunkline.training.run import TrainingJob, train

@@ -38,8 +38,9 @@ class ChildProcess:
     process: subprocess.Popen[str]
 
 
-def run(settings: Settings, arguments: Sequence[str], count: int) -> None:
+def run(settings: Settings, arguments: Sequence[str]) -> None:
     """`arguments` are those of `trunkline serve`, and gave `settings`. Returns after SIGINT or SIGTERM."""
+    count = settings.replicas
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     raise_open_file_limit()
@@ -47,7 +48,7 @@ def run(settings: Settings, arguments: Sequence[str], count: int) -> None:
         for index in range(count if settings.port else 0):
             _free_port(settings.port + 1 + index)
         store_url = settings.shared_cache or stack.enter_context(store()).url
-        flags = [[*arguments, *_own_flags(settings, index, count)] for index in range(count)]
+        flags = [[*arguments, *_own_flags(settings, index)] for index in range(count)]
         if settings.disk_cache is not None:
             from trunkline.tiers.disk.replica_folders import (
                 divide,  # it imports torch, which a router does without
@@ -148,11 +149,11 @@ def router(servers: Sequence[ChildProcess]) -> Iterator[ChildProcess]:
         yield ChildProcess(_read_url(process), process)
 
 
-def _own_flags(settings: Settings, index: int, count: int) -> list[str]:
+def _own_flags(settings: Settings, index: int) -> list[str]:
     """A replica's address, and its share of the machine."""
     flags = ["--host", LOOPBACK, "--port", str(settings.port and settings.port + 1 + index)]
     if settings.threads is None:
-        flags += ["--threads", str(max(1, available_cores() // count))]
+        flags += ["--threads", str(max(1, available_cores() // settings.replicas))]
     if settings.cache_size is None and settings.cache_tokens is None:
         flags += ["--cache-size", _CACHE_SIZE]
     return flags

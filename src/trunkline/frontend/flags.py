@@ -1,46 +1,86 @@
-"""Reads options as people type them, on the command line or as `LLM`'s arguments."""
+"""Reads settings as people write them: on the command line, in a config file or as `LLM`'s arguments."""
 
 import os
+import tomllib
+from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 from trunkline.errors import StartupError
-from trunkline.settings import CHOICES, Settings, parse_size
+from trunkline.settings import FLAGS, Flag, Settings
+from trunkline.sources.files import MAX_FILE_BYTES, read_text
 
-_SIZES = ("cache_size", "disk_cache_size")
-_DRAFT_SIZES = ("draft_steps", "draft_topk", "draft_tokens")
-_PATHS = ("chat_template", "disk_cache")
-_INTEGERS = ("threads", "max_model_len", "cache_tokens", "page_size", *_SIZES, *_DRAFT_SIZES)
-_NUMBERS = ("pin_budget", "host_cache_ratio")
+_TYPE_NAMES = {int: "an integer", float: "a number", str: "a string", Path: "a path"}
 
 
-def make_settings(model: str | os.PathLike[str], **flags: Any) -> Settings:
-    """None leaves a flag at its default."""
-    values = {name: _read(name, value) for name, value in flags.items() if value is not None}
-    return Settings(model=os.fspath(model), **values)
+def make_settings(model: str | os.PathLike[str] | None, **flags: Any) -> Settings:
+    """A flag that is None comes from the `config` file, or else has its default.
+
+    The file's keys that are not among `flags` are checked but not used, so one file serves every command.
+    """
+    flags["model"] = model
+    values = {name: _read(FLAGS[name], value) for name, value in flags.items() if value is not None}
+    if "config" in values:
+        in_file = _read_config_file(values["config"])
+        values = {name: value for name, value in in_file.items() if name in flags} | values
+    if "model" not in values:
+        raise StartupError("the model is missing: give MODEL, or set model in a config file")
+    try:
+        return Settings(**values)
+    except StartupError as error:  # each value is valid by now, so two of them disagree
+        hint = f" (see also {values['config']})" if "config" in values else ""
+        raise StartupError(f"{error}{hint}") from None
 
 
-def _read(name: str, value: Any) -> Any:
-    if name in CHOICES:
-        return str(value).strip().lower()
-    if name in _SIZES and isinstance(value, str):
-        return parse_size(value)
-    if name in _PATHS:
-        return _path(value)
-    if name == "shared_cache":
-        return str(value).strip()
-    if name == "draft_model":
-        return os.fspath(value)
-    if name == "pin":
-        return tuple(map(_path, [value] if isinstance(value, str | os.PathLike) else value))
-    if name == "api_key":
-        return tuple(value)
-    if name in _INTEGERS and type(value) is not int:
-        raise StartupError(f"{name} must be an integer, not {value!r}")
-    if name in _NUMBERS and not isinstance(value, int | float):
-        raise StartupError(f"{name} must be a number, not {value!r}")
+def nearest_name(name: str) -> str:
+    """The setting that a misspelled name most likely means."""
+    return get_close_matches(name.lower(), FLAGS, n=1, cutoff=0)[0]
+
+
+def _read_config_file(path: Path) -> dict[str, Any]:
+    try:
+        table = tomllib.loads(read_text(path, MAX_FILE_BYTES))
+    except (ValueError, RecursionError) as error:  # tomllib gives the place, and quotes no value
+        raise StartupError(f"{path} is not valid TOML: {error}") from None
+    values = {}
+    for key, value in table.items():
+        name = key.replace("-", "_")
+        try:
+            if name not in FLAGS:
+                raise StartupError(f"there is no such setting; the nearest is {nearest_name(name)}")
+            if name == "config":
+                raise StartupError("a config file cannot name another")
+            if name in values:
+                raise StartupError("it is given twice, with dashes and with underscores")
+            values[name] = _read(FLAGS[name], value)
+        except StartupError as error:
+            raise StartupError(f"{path}, key {key!r}: {error}") from None
+    return values
+
+
+def _read(flag: Flag, value: Any) -> Any:
+    if flag.repeatable:
+        is_list = isinstance(value, Iterable) and not isinstance(value, str | Mapping)
+        value = tuple(_read_one(flag, each) for each in (value if is_list else [value]))
+    else:
+        value = _read_one(flag, value)
+    flag.validate(value)
     return value
 
 
-def _path(value: str | os.PathLike[str]) -> Path:
-    return Path(os.path.expanduser(value))
+def _read_one(flag: Flag, value: Any) -> Any:
+    wanted = flag.value_type
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if flag.choices and not isinstance(value, list | dict):
+        return str(value).strip().lower()
+    if isinstance(value, str) and flag.parse:
+        return flag.parse(value)
+    if isinstance(value, str) and wanted is Path:
+        return Path(os.path.expanduser(value))
+    if isinstance(value, int | float if wanted is float else wanted) and not isinstance(value, bool):
+        return value
+    # A list or a table may hold a secret that was meant for another key.
+    given = "" if flag.secret or isinstance(value, list | dict) else f", not {value!r}"
+    raise StartupError(f"{flag.name} must be {_TYPE_NAMES[wanted]}{given}")
