@@ -25,11 +25,11 @@ def short_request_during_a_prefill(model: str) -> _Figures:
     """Short requests follow one another through the whole prefill, so the worst moment is among them."""
     with serving(model, "--cache-tokens", str(4 * LONG_PROMPT_TOKENS)) as server:
         prompts = _prompts(server)
-        alone = server.complete(prompts.draw(LONG_PROMPT_TOKENS), 1).first_token_seconds
-        long, waits = in_background(partial(server.complete, prompts.draw(LONG_PROMPT_TOKENS), 1)), []
+        alone = server.complete(prompts.generate(LONG_PROMPT_TOKENS), 1).first_token_seconds
+        long, waits = in_background(partial(server.complete, prompts.generate(LONG_PROMPT_TOKENS), 1)), []
         while not long.done():
             time.sleep(0.05)
-            waits.append(server.complete(prompts.draw(16), 1).first_token_seconds)
+            waits.append(server.complete(prompts.generate(16), 1).first_token_seconds)
     return {
         "long_prefill_seconds": alone,
         "short_median_seconds": median(waits),
@@ -41,9 +41,9 @@ def restore_from_host(model: str) -> _Figures:
     """The device has room for one document, so each pushes the other out."""
     with serving(model, "--cache-tokens", str(PREFIX_TOKENS + 2), "--host-cache-ratio", "2") as server:
         prompts = _prompts(server)
-        documents = [prompts.draw(PREFIX_TOKENS) for _ in range(2)]
+        documents = [prompts.generate(PREFIX_TOKENS) for _ in range(2)]
         cold = [server.complete(document, 1).first_token_seconds for document in documents]
-        hits = [_hit_seconds(server, document + prompts.draw(1)) for document in documents * _REPEATS]
+        hits = [_hit_seconds(server, document + prompts.generate(1)) for document in documents * _REPEATS]
     return {"cold_seconds": min(cold), "host_seconds": median(hits)}
 
 
@@ -52,7 +52,7 @@ def save_and_restore_from_disk(model: str) -> _Figures:
         flags = ("--cache-tokens", str(2 * _REPEATS * PREFIX_TOKENS), "--disk-cache", folder)
         with serving(model, *flags) as server:
             prompts = _prompts(server)
-            documents, ratios = [prompts.draw(PREFIX_TOKENS) for _ in range(_REPEATS)], []
+            documents, ratios = [prompts.generate(PREFIX_TOKENS) for _ in range(_REPEATS)], []
             for document in documents:
                 server.complete(document, 1)
                 while_saving = _decode_rate(server, prompts)
@@ -63,7 +63,7 @@ def save_and_restore_from_disk(model: str) -> _Figures:
                 ratios.append(while_saving / _decode_rate(server, prompts))
         _drop_from_page_cache(folder)
         with serving(model, *flags) as server:
-            hits = [_hit_seconds(server, document + prompts.draw(1)) for document in documents]
+            hits = [_hit_seconds(server, document + prompts.generate(1)) for document in documents]
     return {
         "decode_while_saving_ratio": median(ratios),
         "disk_seconds": median(hits),
@@ -84,7 +84,7 @@ def _hit_seconds(server: Server, prompt: TokenPrompt) -> float:
 
 
 def _decode_rate(server: Server, prompts: PromptSource) -> float:
-    reply = server.complete(prompts.draw(4), _DECODED_TOKENS)
+    reply = server.complete(prompts.generate(4), _DECODED_TOKENS)
     return (_DECODED_TOKENS - 1) / (reply.last_token_at - reply.first_token_at)
 
 

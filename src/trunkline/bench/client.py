@@ -44,7 +44,7 @@ class TimedReply:
 
 
 def total_cached(replies: Sequence[TimedReply]) -> int | None:
-    """Some servers leave the count out when it is zero, so only silence throughout means unknown."""
+    """Some servers leave the count out when it is zero, so it is unknown only if no reply has it."""
     counts = [reply.cached_tokens for reply in replies if reply.cached_tokens is not None]
     return sum(counts) if counts else None
 
@@ -102,7 +102,7 @@ class Server:
         return reply
 
     def chat(self, text: str, max_tokens: int) -> TimedReply:
-        """A greedy reply that ends where the model ends it. The server is asked to remember none of it."""
+        """A greedy reply that ends where the model ends it. The server is asked not to cache it."""
         fields = {"messages": [{"role": "user", "content": text}], "cache_prompt": False}
         return self._stream("/v1/chat/completions", json.dumps(self._fields(max_tokens) | fields))
 

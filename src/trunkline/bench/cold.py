@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from trunkline.bench.client import BenchError, Server
-from trunkline.bench.comparison import Figure, Progress, silent
+from trunkline.bench.comparison import Figure, Progress, option, silent
 from trunkline.bench.prompts import PromptSource
 
 _CHANCE_MATCH_TOKENS = 8  # no random prompt shares this many with an earlier one
@@ -38,8 +38,10 @@ class ColdResult:
 
 @dataclass(frozen=True, slots=True)
 class Cold:
-    lengths: tuple[int, ...] = (512, 4096)
-    output_tokens: int = 64
+    """Prefill and decode speed of one request, with nothing cached."""
+
+    lengths: tuple[int, ...] = option((512, 4096), "Prompt lengths, in tokens.", metavar="N,N")
+    output_tokens: int = option(64, "Decoded after each prompt.", min=2)
 
     def typical_request(self) -> tuple[int, int]:
         return max(self.lengths), self.output_tokens
@@ -47,7 +49,7 @@ class Cold:
     def run(self, server: Server, prompts: PromptSource, progress: Progress = silent) -> ColdResult:
         requests = []
         for length in self.lengths:
-            reply = server.complete(prompts.draw(length), self.output_tokens)
+            reply = server.complete(prompts.generate(length), self.output_tokens)
             if (reply.cached_tokens or 0) >= _CHANCE_MATCH_TOKENS:
                 raise BenchError(f"{server.url} had this prompt cached already: use another --seed, or none")
             first, decode_seconds = reply.first_token_seconds, reply.last_token_at - reply.first_token_at

@@ -1,10 +1,10 @@
-"""Runs a workload several times on one server or two, and sums the runs up."""
+"""Runs a workload several times on one server or two, and summarizes the runs."""
 
 import secrets
 import statistics
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Generic, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from trunkline.bench.client import Server
 from trunkline.bench.prompts import PromptSource
@@ -19,6 +19,11 @@ def silent(message: str) -> None:
     """A `Progress` that shows nothing."""
 
 
+def option(default: Any, help: str, **details: Any) -> Any:
+    """A workload's field, which is also a flag of its command. `details` go to `typer.Option`."""
+    return field(default=default, metadata={"help": help, **details})
+
+
 class Figure(NamedTuple):
     key: str
     label: str
@@ -26,16 +31,16 @@ class Figure(NamedTuple):
     better: Literal["higher", "lower"] | None = None  # None gets no ratio
 
 
-class Result(Protocol):
+class WorkloadResult(Protocol):
     def figures(self) -> list[Figure]: ...
 
 
-ResultT = TypeVar("ResultT", bound=Result, covariant=True)
+ResultT = TypeVar("ResultT", bound=WorkloadResult, covariant=True)
 
 
 class Workload(Protocol[ResultT]):
     def typical_request(self) -> tuple[int, int]:
-        """Prompt and output tokens that the server must have room for anyway. The warm-up is no larger."""
+        """The prompt and output lengths of a request that will be sent. The warm-up is no larger."""
 
     def run(self, server: Server, prompts: PromptSource, progress: Progress = silent) -> ResultT: ...
 
@@ -48,7 +53,7 @@ class Spread:
 
 
 @dataclass(frozen=True)
-class Measured(Generic[ResultT]):
+class ServerRuns(Generic[ResultT]):
     url: str
     model: str
     runs: Sequence[ResultT]
@@ -65,7 +70,7 @@ class Measured(Generic[ResultT]):
 @dataclass(frozen=True)
 class Comparison(Generic[ResultT]):
     seed: int
-    servers: Sequence[Measured[ResultT]]
+    servers: Sequence[ServerRuns[ResultT]]
 
     def ratios(self) -> dict[str, float]:
         """Between the medians of two servers: how many times better the first is."""
@@ -89,18 +94,18 @@ def compare(
     vocab_size: int | None = None,
     progress: Progress = silent,
 ) -> Comparison[ResultT]:
-    """Every run has prompts of its own, and without a seed so has every call."""
+    """Each run gets new prompts. Without a seed, so does each call."""
     seed = secrets.randbits(32) if seed is None else seed
     known_sizes = [server.vocab_size for server in servers if server.vocab_size]
     prompts = PromptSource(vocab_size or min(known_sizes, default=_ASSUMED_VOCAB_SIZE), seed)
     prompt_tokens, output_tokens = workload.typical_request()
     for server in servers:
         progress(f"warming up {server.url}")
-        server.complete(prompts.draw(min(prompt_tokens, _WARM_UP_PROMPT_TOKENS)), min(output_tokens, 16))
-    turns: list[tuple[Server, list[ResultT]]] = [(server, []) for server in servers]
+        server.complete(prompts.generate(min(prompt_tokens, _WARM_UP_PROMPT_TOKENS)), min(output_tokens, 16))
+    results: list[tuple[Server, list[ResultT]]] = [(server, []) for server in servers]
     for repeat in range(repeats):
         # A, B, B, A: a machine that drifts then favours neither.
-        for server, runs in reversed(turns) if repeat % 2 else turns:
+        for server, runs in reversed(results) if repeat % 2 else results:
             progress(f"run {repeat + 1} of {repeats} on {server.url}")
             runs.append(workload.run(server, prompts, progress))
-    return Comparison(seed, [Measured(server.url, server.model, runs) for server, runs in turns])
+    return Comparison(seed, [ServerRuns(server.url, server.model, runs) for server, runs in results])

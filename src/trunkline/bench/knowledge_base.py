@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from trunkline.bench.client import Server, in_background, total_cached
-from trunkline.bench.comparison import Figure, Progress, silent
+from trunkline.bench.comparison import Figure, Progress, option, silent
 from trunkline.bench.prompts import PromptSource
 
 
@@ -30,18 +30,20 @@ class KnowledgeBaseResult:
 
 @dataclass(frozen=True, slots=True)
 class KnowledgeBase:
-    users: int = 8
-    gap_seconds: float = 0.25
-    document_tokens: int = 4096
-    question_tokens: int = 32
-    answer_tokens: int = 64
+    """Users arrive in quick succession and ask about one new document."""
+
+    users: int = option(8, "Each asks one question.")
+    gap_seconds: float = option(0.25, "Between users.", flags=["--gap"], metavar="SECONDS")
+    document_tokens: int = option(4096, "The prefix that they share.")
+    question_tokens: int = option(32, "Each user's own.")
+    answer_tokens: int = option(64, "Decoded for each user.")
 
     def typical_request(self) -> tuple[int, int]:
         return self.document_tokens + self.question_tokens, self.answer_tokens
 
     def run(self, server: Server, prompts: PromptSource, progress: Progress = silent) -> KnowledgeBaseResult:
-        document = prompts.draw(self.document_tokens)
-        asked = [document + prompts.draw(self.question_tokens) for _ in range(self.users)]
+        document = prompts.generate(self.document_tokens)
+        asked = [document + prompts.generate(self.question_tokens) for _ in range(self.users)]
         began, pending = time.perf_counter(), []
         for user, prompt in enumerate(asked):
             time.sleep(max(0, began + user * self.gap_seconds - time.perf_counter()))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trunkline.bench.client import Server, TimedReply, in_background, total_cached
-from trunkline.bench.comparison import Figure, Progress, silent
+from trunkline.bench.comparison import Figure, Progress, option, silent
 from trunkline.bench.prompts import PromptSource, TokenPrompt
 
 
@@ -36,26 +36,28 @@ class MultiturnResult:
     rounds: list[RoundFigures]
 
     def figures(self) -> list[Figure]:
-        turns, seconds = self.overall, self.seconds
+        overall, seconds = self.overall, self.seconds
         return [
-            Figure("hit_rate", "Hit rate", turns.hit_rate, "higher"),
-            Figure("ideal_hit_rate", "Ideal hit rate", turns.ideal_hit_rate),
-            Figure("first_token_mean", "First token, mean, s", turns.first_token_mean_seconds, "lower"),
-            Figure("first_token_median", "First token, median, s", turns.first_token_median_seconds, "lower"),
-            Figure("first_token_p90", "First token, P90, s", turns.first_token_p90_seconds, "lower"),
-            Figure("input_tokens_per_second", "Input tokens/s", turns.prompt_tokens / seconds, "higher"),
+            Figure("hit_rate", "Hit rate", overall.hit_rate, "higher"),
+            Figure("ideal_hit_rate", "Ideal hit rate", overall.ideal_hit_rate),
+            Figure("first_token_mean", "First token, mean, s", overall.first_token_mean_seconds, "lower"),
+            Figure(
+                "first_token_median", "First token, median, s", overall.first_token_median_seconds, "lower"
+            ),
+            Figure("first_token_p90", "First token, P90, s", overall.first_token_p90_seconds, "lower"),
+            Figure("input_tokens_per_second", "Input tokens/s", overall.prompt_tokens / seconds, "higher"),
             Figure("output_tokens_per_second", "Output tokens/s", self.output_tokens / seconds, "higher"),
             Figure("requests_per_second", "Requests/s", self.requests / seconds, "higher"),
             Figure("seconds", "Duration, s", seconds, "lower"),
         ]
 
 
-class _Conversation(NamedTuple):
+class _NextTurn(NamedTuple):
     round: int
     history: TokenPrompt
 
 
-class _Answered(NamedTuple):
+class _AnsweredTurn(NamedTuple):
     round: int
     prompt: TokenPrompt
     reply: TimedReply
@@ -64,28 +66,30 @@ class _Answered(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Multiturn:
-    clients: int = 80
-    rounds: int = 10
-    turn_tokens: int = 2048
-    output_tokens: int = 1
-    in_flight: int = 4
-    rate: float = 16.0  # requests a second, with exponential gaps; 0 leaves no gaps
-    shuffle: bool = True
-    barrier: bool = True  # a round begins only when the one before it has ended
+    """Hit rate and time to first token over many long conversations."""
+
+    clients: int = option(80, "Independent conversations.")
+    rounds: int = option(10, "Turns in each.")
+    turn_tokens: int = option(2048, "New prompt tokens in each turn.")
+    output_tokens: int = option(1, "Of each reply, which joins the conversation.")
+    in_flight: int = option(4, "The most requests at once.")
+    rate: float = option(16.0, "Requests a second, with exponential gaps. 0: no gaps.", metavar="R")
+    shuffle: bool = option(True, "Take waiting clients in random order.")
+    barrier: bool = option(True, "Finish each round before the next begins.")
 
     def typical_request(self) -> tuple[int, int]:
         return self.turn_tokens, self.output_tokens
 
     def run(self, server: Server, prompts: PromptSource, progress: Progress = silent) -> MultiturnResult:
-        ready = deque(_Conversation(0, TokenPrompt.of([])) for _ in range(self.clients))
-        following: deque[_Conversation] = deque() if self.barrier else ready
-        running: set[Future[_Answered]] = set()
+        ready = deque(_NextTurn(0, TokenPrompt.of([])) for _ in range(self.clients))
+        following: deque[_NextTurn] = deque() if self.barrier else ready
+        running: set[Future[_AnsweredTurn]] = set()
         replies: list[list[TimedReply]] = [[] for _ in range(self.rounds)]
         began = time.perf_counter()
         while ready or running:
             if ready and len(running) < self.in_flight:
                 number, history = self._take(ready, prompts)
-                prompt = history + prompts.draw(self.turn_tokens)
+                prompt = history + prompts.generate(self.turn_tokens)
                 running.add(in_background(partial(self._ask, server, number, prompt)))
                 time.sleep(prompts.random.exponential(1 / self.rate) if self.rate else 0)
             can_send = ready and len(running) < self.in_flight
@@ -95,28 +99,28 @@ class Multiturn:
                 if len(replies[answered.round]) == self.clients:
                     progress(f"  round {answered.round + 1} of {self.rounds} done")
                 if answered.round + 1 < self.rounds:
-                    following.append(_Conversation(answered.round + 1, self._history(answered, prompts)))
+                    following.append(_NextTurn(answered.round + 1, self._history(answered, prompts)))
             if not ready and not running:
                 ready.extend(following)
                 following.clear()
-        return self._sum_up(replies, began)
+        return self._summarize(replies, began)
 
-    def _take(self, ready: deque[_Conversation], prompts: PromptSource) -> _Conversation:
+    def _take(self, ready: deque[_NextTurn], prompts: PromptSource) -> _NextTurn:
         if self.shuffle:
             ready.rotate(int(prompts.random.integers(len(ready))))
         return ready.popleft()
 
-    def _ask(self, server: Server, number: int, prompt: TokenPrompt) -> _Answered:
+    def _ask(self, server: Server, number: int, prompt: TokenPrompt) -> _AnsweredTurn:
         reply = server.complete(prompt, self.output_tokens, return_token_ids=True)
-        return _Answered(number, prompt, reply, reply.token_ids or server.tokenize(reply.text))
+        return _AnsweredTurn(number, prompt, reply, reply.token_ids or server.tokenize(reply.text))
 
-    def _history(self, answered: _Answered, prompts: PromptSource) -> TokenPrompt:
-        """Text does not always tokenize back to as many ids, and every server is owed the same lengths."""
+    def _history(self, answered: _AnsweredTurn, prompts: PromptSource) -> TokenPrompt:
+        """Pads or cuts the reply, since text may not tokenize back to the length that all servers get."""
         ids = answered.reply_ids[: self.output_tokens]
         history = answered.prompt + TokenPrompt.of(ids)
-        return history + prompts.draw(missing) if (missing := self.output_tokens - len(ids)) else history
+        return history + prompts.generate(missing) if (missing := self.output_tokens - len(ids)) else history
 
-    def _sum_up(self, replies: list[list[TimedReply]], began: float) -> MultiturnResult:
+    def _summarize(self, replies: list[list[TimedReply]], began: float) -> MultiturnResult:
         everything = [reply for of_round in replies for reply in of_round]
         # All earlier turns but for the last output token, which never went through the model.
         exchange_tokens = self.turn_tokens + self.output_tokens
@@ -126,12 +130,14 @@ class Multiturn:
             seconds=max(reply.last_token_at for reply in everything) - began,
             requests=len(everything),
             output_tokens=sum(reply.output_tokens for reply in everything),
-            overall=_turns(everything, sum(reusable), is_reported),
-            rounds=[_turns(*of_round, is_reported) for of_round in zip(replies, reusable, strict=True)],
+            overall=_round_figures(everything, sum(reusable), is_reported),
+            rounds=[
+                _round_figures(*of_round, is_reported) for of_round in zip(replies, reusable, strict=True)
+            ],
         )
 
 
-def _turns(replies: list[TimedReply], reusable_tokens: int, is_reported: bool) -> RoundFigures:
+def _round_figures(replies: list[TimedReply], reusable_tokens: int, is_reported: bool) -> RoundFigures:
     prompt_tokens = sum(reply.prompt_tokens for reply in replies)
     waits = [reply.first_token_seconds for reply in replies]
     return RoundFigures(

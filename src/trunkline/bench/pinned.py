@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from trunkline.bench.client import BenchError, Server, TimedReply
-from trunkline.bench.comparison import Figure, Progress, silent
+from trunkline.bench.comparison import Figure, Progress, option, silent
 from trunkline.bench.prompts import PromptSource, TokenPrompt
 
 
@@ -31,12 +31,16 @@ class PinnedResult:
 
 @dataclass(frozen=True, slots=True)
 class Pinned:
-    prefix_tokens: int = 180
-    question_tokens: int = 32
-    traffic_ratio: float = 4.0  # of the cache's size
-    request_tokens: int = 512  # of each unrelated prompt
-    cache_tokens: int | None = None  # None asks the server
-    pin_seconds: int = 3600
+    """What is left of a pinned prefix after the cache is flooded. Quickest on a server with a small cache."""
+
+    prefix_tokens: int = option(180, "Pinned with prefix_length.")
+    question_tokens: int = option(32, "Follow the prefix.")
+    traffic_ratio: float = option(
+        4.0, "Unrelated tokens, as a multiple of the cache.", flags=["--traffic"], metavar="R"
+    )
+    request_tokens: int = option(512, "Of each unrelated prompt.")
+    cache_tokens: int | None = option(None, "The cache's size, if /server_info does not say.")
+    pin_seconds: int = option(3600, "The pin's prefix_ttl, which must outlast the traffic.")
 
     def typical_request(self) -> tuple[int, int]:
         return self.prefix_tokens + self.question_tokens, 1
@@ -48,11 +52,11 @@ class Pinned:
 
     def run(self, server: Server, prompts: PromptSource, progress: Progress = silent) -> PinnedResult:
         cache_tokens = self.cache_tokens_of(server)
-        pinned, control = prompts.draw(self.prefix_tokens), prompts.draw(self.prefix_tokens)
+        pinned, control = prompts.generate(self.prefix_tokens), prompts.generate(self.prefix_tokens)
         pin = {"prefix_length": self.prefix_tokens, "prefix_ttl": self.pin_seconds}
 
         def ask(prefix: TokenPrompt, **fields: int) -> TimedReply:
-            return server.complete(prefix + prompts.draw(self.question_tokens), 1, **fields)
+            return server.complete(prefix + prompts.generate(self.question_tokens), 1, **fields)
 
         granted_tokens = ask(pinned, **pin).pinned_tokens
         ask(control)
@@ -74,5 +78,5 @@ class Pinned:
         for sent in range(requests):
             if sent % math.ceil(requests / 10) == 0:
                 progress(f"  unrelated traffic: {sent * length:,} of {requests * length:,} tokens")
-            server.complete(prompts.draw(length), 1)
+            server.complete(prompts.generate(length), 1)
         return requests * length

@@ -31,5 +31,5 @@ class PromptSource:
         self._ids = np.arange(vocab_size // 20, vocab_size - vocab_size // 10)
         self._first_ids = itertools.cycle(self.random.permutation(self._ids).tolist())
 
-    def draw(self, length: int) -> TokenPrompt:
+    def generate(self, length: int) -> TokenPrompt:
         return TokenPrompt.of([next(self._first_ids), *self.random.choice(self._ids, length - 1).tolist()])

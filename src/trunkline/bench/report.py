@@ -22,9 +22,11 @@ def make_table(first_heading: str, *headings: str, caption: str | None = None) -
 
 def figures_table(comparison: Comparison[Any]) -> Table:
     runs, ratios = comparison.servers[0].runs, comparison.ratios()
-    headings = [server.url for server in comparison.servers] + ["Ratio"] * bool(ratios)
+    headings = [server.url for server in comparison.servers]
     notes = [f"Median (least to most) of {len(runs)} runs." if len(runs) > 1 else "One run."]
-    notes += ["A ratio above 1 favours the first."] * bool(ratios)
+    if ratios:
+        headings.append("Ratio")
+        notes.append("A ratio above 1 favours the first.")
     table = make_table("", *headings, caption=" ".join([*notes, f"Seed {comparison.seed}."]))
     spreads = [server.spreads() for server in comparison.servers]
     for figure in runs[0].figures():

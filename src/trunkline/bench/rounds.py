@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rich.table import Table
 
-from trunkline.bench.comparison import Comparison, Measured
+from trunkline.bench.comparison import Comparison, ServerRuns
 from trunkline.bench.images import save_image
 from trunkline.bench.multiturn import MultiturnResult
 from trunkline.bench.report import format_number, make_table
@@ -18,18 +18,22 @@ class _Round(NamedTuple):
     hit_rate: float | None
     first_token_seconds: float
 
+    def __str__(self) -> str:
+        hit_rate = "n/a" if self.hit_rate is None else f"{self.hit_rate:.3f}"
+        return f"{hit_rate}  {format_number(self.first_token_seconds):>7} s"
 
-def _rounds(server: Measured[MultiturnResult]) -> list[_Round]:
+
+def _rounds(server: ServerRuns[MultiturnResult]) -> list[_Round]:
     rounds = []
     for runs in zip(*(run.rounds for run in server.runs), strict=True):
-        rates = [turns.hit_rate for turns in runs if turns.hit_rate is not None]
-        seconds = statistics.median(turns.first_token_mean_seconds for turns in runs)
+        rates = [figures.hit_rate for figures in runs if figures.hit_rate is not None]
+        seconds = statistics.median(figures.first_token_mean_seconds for figures in runs)
         rounds.append(_Round(statistics.median(rates) if rates else None, seconds))
     return rounds
 
 
 def _ideal_hit_rates(comparison: Comparison[MultiturnResult]) -> list[float]:
-    return [turns.ideal_hit_rate for turns in comparison.servers[0].runs[0].rounds]
+    return [figures.ideal_hit_rate for figures in comparison.servers[0].runs[0].rounds]
 
 
 def rounds_table(comparison: Comparison[MultiturnResult]) -> Table:
@@ -37,8 +41,7 @@ def rounds_table(comparison: Comparison[MultiturnResult]) -> Table:
     table = make_table("Round", "Ideal", *headings)
     by_round = zip(_ideal_hit_rates(comparison), *map(_rounds, comparison.servers), strict=True)
     for number, (ideal, *servers) in enumerate(by_round, start=1):
-        cells = [f"{'n/a' if hit is None else f'{hit:.3f}'}  {format_number(s):>7} s" for hit, s in servers]
-        table.add_row(str(number), f"{ideal:.3f}", *cells)
+        table.add_row(str(number), f"{ideal:.3f}", *map(str, servers))
     return table
 
 

@@ -1,7 +1,7 @@
 """Plays a trace through the real tree and eviction policy, with no model."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from decimal import Decimal
 
@@ -38,21 +38,19 @@ def parse_tokens(text: str) -> int:
 
 
 def replay(
-    prompts: list[TracedPrompt], cache_tokens: int, eviction: str, advance: Callable[[], None]
+    prompts: Iterable[TracedPrompt], total_tokens: int, cache_tokens: int, eviction: str
 ) -> SimulationOutcome:
     """Serves one request at a time. One too long for the cache is a miss: a server would refuse it."""
-    total = sum(prompt.length for prompt in prompts)
     # Room that the trace could never fill would only cost memory.
-    room = min(cache_tokens, total)
+    room = min(cache_tokens, total_tokens)
     cache = PrefixCache(POLICIES[eviction](), lambda: 0.0, device_tokens=room, page_size=_PAGE_SIZE)
-    bill, oversized = ReuseRecord(), 0
+    reuse, oversized = ReuseRecord(), 0
     for prompt in prompts:
         if prompt.length > cache_tokens:
             oversized += 1
         elif prompt.length:
-            path = cache.acquire(Namespace(), prompt.tokens(), bill)
+            path = cache.acquire(Namespace(), prompt.tokens(), reuse)
             assert path is not None
             path.advance(prompt.length)
             cache.release(path)
-        advance()
-    return SimulationOutcome(cache_tokens, bill.device / total, bill.device, oversized)
+    return SimulationOutcome(cache_tokens, reuse.device / total_tokens, reuse.device, oversized)

@@ -6,7 +6,7 @@ from functools import partial
 from itertools import cycle, islice
 
 from trunkline.bench.client import Server, TimedReply, in_background
-from trunkline.bench.comparison import Figure, Progress, silent
+from trunkline.bench.comparison import Figure, Progress, option, silent
 from trunkline.bench.prompts import PromptSource
 from trunkline.bench.speculation_prompts import CHATS, EDITS
 
@@ -14,7 +14,7 @@ WORK = {"chat": CHATS, "edit": EDITS}
 
 
 @dataclass(frozen=True, slots=True)
-class Batches:
+class BatchFigures:
     work: str
     users: int
     # For one user, from each reply's first token to its last. For more, prompts are included.
@@ -24,24 +24,26 @@ class Batches:
 
 @dataclass(frozen=True, slots=True)
 class SpeculationResult:
-    batches: list[Batches]
+    batches: list[BatchFigures]
 
     def figures(self) -> list[Figure]:
         figures = []
-        for found in self.batches:
-            key, label = f"{found.work}_{found.users}", f"{found.work.title()}, {found.users} at once"
+        for batch in self.batches:
+            key, label = f"{batch.work}_{batch.users}", f"{batch.work.title()}, {batch.users} at once"
             figures += [
-                Figure(f"speed_{key}", f"{label}, tokens/s", found.tokens_per_second, "higher"),
-                Figure(f"acceptance_{key}", f"{label}, acceptance length", found.acceptance_length),
+                Figure(f"speed_{key}", f"{label}, tokens/s", batch.tokens_per_second, "higher"),
+                Figure(f"acceptance_{key}", f"{label}, acceptance length", batch.acceptance_length),
             ]
         return figures
 
 
 @dataclass(frozen=True, slots=True)
 class SpeculationWorkload:
-    work: tuple[str, ...] = tuple(WORK)
-    users: tuple[int, ...] = (1,)
-    output_tokens: int = 128
+    """Decode speed and acceptance length on real text, best beside a server that does not speculate."""
+
+    work: tuple[str, ...] = option(tuple(WORK), "Varied chats; editing a document.", metavar="chat,edit")
+    users: tuple[int, ...] = option((1,), "Requests at once.", metavar="N,N")
+    output_tokens: int = option(128, "The most in a reply.", min=2)
 
     def typical_request(self) -> tuple[int, int]:
         return 32, self.output_tokens
@@ -54,7 +56,7 @@ class SpeculationWorkload:
                 progress(f"  {work}, {users} at once: {batches[-1].tokens_per_second or 0:.1f} tokens/s")
         return SpeculationResult(batches)
 
-    def _measure(self, server: Server, work: str, users: int) -> Batches:
+    def _measure(self, server: Server, work: str, users: int) -> BatchFigures:
         texts, replies = cycle(WORK[work]), []
         tokens, seconds = 0, 0.0
         for _ in range(-(-len(WORK[work]) // users)):
@@ -62,10 +64,11 @@ class SpeculationWorkload:
             asked = list(map(in_background, chats))
             batch = [future.result() for future in asked]
             began = batch[0].first_token_at if users == 1 else min(reply.sent_at for reply in batch)
-            tokens += sum(reply.output_tokens for reply in batch) - (users == 1)
+            # For one user the clock starts at the first token, which therefore does not count.
+            tokens += sum(reply.output_tokens for reply in batch) - (1 if users == 1 else 0)
             seconds += max(reply.last_token_at for reply in batch) - began
             replies += batch
-        return Batches(work, users, tokens / seconds if seconds else None, _acceptance_length(replies))
+        return BatchFigures(work, users, tokens / seconds if seconds else None, _acceptance_length(replies))
 
 
 def _acceptance_length(replies: Sequence[TimedReply]) -> float | None:

@@ -6,12 +6,13 @@ from typing import Annotated
 import typer
 
 from trunkline import __version__
-from trunkline.cli import bench
 from trunkline.cli.environment import check_environment
 from trunkline.cli.serve import fleet, route, serve
 from trunkline.cli.simulate import simulate
 from trunkline.cli.train_eagle import train_eagle
 from trunkline.errors import TrunklineError
+
+BENCH_HELP = "Measure any OpenAI-compatible server. A second --url gives ratios."
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(serve)
@@ -19,7 +20,13 @@ app.command(context_settings={"ignore_unknown_options": True})(fleet)
 app.command()(route)
 app.command()(simulate)
 app.command()(train_eagle)
-app.add_typer(bench.app, name="bench")
+
+
+@app.command(help=BENCH_HELP, add_help_option=False, context_settings={"ignore_unknown_options": True})
+def bench(arguments: Annotated[list[str] | None, typer.Argument()] = None) -> None:
+    from trunkline.cli.bench import app as workloads
+
+    workloads(arguments or [], prog_name="trunkline bench")
 
 
 def _show_version(wanted: bool) -> None:

@@ -1,17 +1,12 @@
 """`trunkline simulate`."""
 
 import json
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from trunkline.settings import FLAGS, Settings
-
-if TYPE_CHECKING:
-    from trunkline.bench.simulate import SimulationOutcome
-    from trunkline.bench.simulate_trace import TracedPrompt
 
 
 def simulate(
@@ -25,15 +20,16 @@ def simulate(
     block_size: Annotated[int, typer.Option(min=1, metavar="N", help="Tokens for each hash id.")] = 512,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     plot: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Also draw hit rate against size. Needs matplotlib.")
+        Path | None, typer.Option(metavar="FILE", help="Also plot hit rate against size. Needs matplotlib.")
     ] = None,
 ) -> None:
     """Hit rates of a trace through the real cache, with no model."""
     from rich.console import Console
+    from rich.progress import track
 
     from trunkline.bench import simulate_report as report
     from trunkline.bench.images import check_image
-    from trunkline.bench.simulate import parse_tokens
+    from trunkline.bench.simulate import parse_tokens, replay
     from trunkline.bench.simulate_trace import read_trace
 
     FLAGS["eviction"].validate(eviction)
@@ -41,7 +37,13 @@ def simulate(
     if plot:
         check_image(plot)
     prompts = read_trace(trace, block_size)
-    outcomes = [_replay_with_progress(prompts, size, eviction) for size in sizes]
+    total_tokens, outcomes = sum(prompt.length for prompt in prompts), []
+    for size in sizes:
+        tracked = track(prompts, f"{size:,} tokens", console=Console(stderr=True), refresh_per_second=4)
+        outcomes.append(replay(tracked, total_tokens, size, eviction))
+        if oversized := outcomes[-1].oversized_requests:
+            note = f"requests longer than {size:,} tokens, counted as misses: {oversized:,}"
+            typer.echo(f"trunkline: warning: {note}", err=True)
     title = f"{trace.name}: {len(prompts):,} requests, {eviction} eviction"
     if as_json:
         print(json.dumps(report.as_json(prompts, eviction, outcomes), indent=2))
@@ -50,18 +52,3 @@ def simulate(
         Console().print(report.as_table(outcomes))
     if plot:
         report.plot(outcomes, title, plot)
-
-
-def _replay_with_progress(prompts: "list[TracedPrompt]", size: int, eviction: str) -> "SimulationOutcome":
-    from rich.console import Console
-    from rich.progress import Progress
-
-    from trunkline.bench.simulate import replay
-
-    with Progress(console=Console(stderr=True), refresh_per_second=4) as progress:
-        task = progress.add_task(f"{size:,} tokens", total=len(prompts))
-        outcome = replay(prompts, size, eviction, partial(progress.advance, task))
-    if outcome.oversized_requests:
-        note = f"requests longer than {size:,} tokens, counted as misses: {outcome.oversized_requests:,}"
-        typer.echo(f"trunkline: warning: {note}", err=True)
-    return outcome
