@@ -24,7 +24,7 @@ _KINDS = ("prefill", "decode", "users")  # from the top down
 class Pair(NamedTuple):
     """One figure's medians on the two servers."""
 
-    place: tuple[int, ...]  # its kind, then its sizes
+    order: tuple[int, ...]  # its kind, then its sizes
     label: str
     unit: str
     values: tuple[float, float]
@@ -37,7 +37,7 @@ class Pair(NamedTuple):
 def read_pairs(paths: Sequence[Path]) -> list[Pair]:
     """A figure that several files have comes from the one where the second server did best."""
     pairs = sorted((pair for path in paths for pair in _read(path)), key=lambda pair: pair.speeds[1])
-    return sorted({pair.place: pair for pair in pairs}.values())
+    return sorted({pair.order: pair for pair in pairs}.values())
 
 
 def _read(path: Path) -> list[Pair]:
@@ -70,7 +70,7 @@ def _pairs(report: dict[str, Any]) -> Iterator[Pair]:
             yield Pair((_KINDS.index(kind), *sizes), label, unit, values)
 
 
-def draw(pairs: Sequence[Pair], names: Sequence[str], path: Path) -> None:
+def save_plot(pairs: Sequence[Pair], names: Sequence[str], path: Path) -> None:
     """Every bar is a speed, on one scale where the second server's is 1. The background is opaque."""
     import matplotlib
     from matplotlib.figure import Figure
@@ -110,7 +110,7 @@ def main(
         raise typer.BadParameter("takes two names, such as Trunkline,llama.cpp", param_hint="--names")
     try:
         check_image(out, "--out")
-        draw(read_pairs(results), servers, out)
+        save_plot(read_pairs(results), servers, out)
     except TrunklineError as error:
         sys.exit(f"error: {error}")
 

@@ -1,7 +1,9 @@
 """Hit rates of two replicas, and of one server as large: `python -m benchmarks.routing`."""
 
 import json
-from contextlib import ExitStack
+import subprocess
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from itertools import cycle
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -49,6 +51,14 @@ def _save_model(folder: Path) -> None:
     tokenizer.save(str(folder / "tokenizer.json"))
 
 
+@contextmanager
+def _router(servers: Sequence[launcher.ChildProcess]) -> Iterator[launcher.ChildProcess]:
+    """`trunkline route`, on any free port."""
+    command = [*launcher.TRUNKLINE, "route", *(part.url for part in servers), "--port", "0"]
+    with launcher.child_process(command, stdout=subprocess.PIPE) as process:
+        yield launcher.ChildProcess(launcher.read_url(process), process)
+
+
 def _hit_rate(workload: Multiturn, model: str, tokens: int, policy: str | None, shared: bool) -> float | None:
     """On new processes: two replicas of `tokens` each, or with no policy one server of twice that."""
     count = 2 if policy else 1
@@ -58,7 +68,7 @@ def _hit_rate(workload: Multiturn, model: str, tokens: int, policy: str | None, 
         store_url = stack.enter_context(launcher.store()).url if shared else None
         servers = stack.enter_context(launcher.replicas([flags] * count, store_url))
         if policy == "cache_aware":
-            servers = [stack.enter_context(launcher.router(servers))]
+            servers = [stack.enter_context(_router(servers))]
         server = stack.enter_context(_TextServer(servers[0].url))
         server.take_turns([server, *(stack.enter_context(_TextServer(part.url)) for part in servers[1:])])
         return workload.run(server, PromptSource(_VOCAB_SIZE, seed=0)).overall.hit_rate

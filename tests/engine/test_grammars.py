@@ -71,7 +71,7 @@ def test_a_slow_grammar_holds_up_neither_the_step_nor_other_grammars(rig, monkey
     may_compile.set()
     rig.finish()
     assert (len(slow.output), slow.finish_reasons) == (5, ["stop"])
-    assert not rig.runner.masker._guides
+    assert not rig.runner.masker._requests
 
 
 def test_a_tokenizer_that_grammars_cannot_use_fails_only_requests_with_one(tmp_path):

@@ -8,7 +8,7 @@ from tests.text.vocabulary import save_byte_tokenizer
 from trunkline.errors import RequestError, StartupError
 from trunkline.sources.folder import FolderSource
 from trunkline.text.tokenizer import load_tokenizer
-from trunkline.training.prompts import Asker, read_prompts, split
+from trunkline.training.prompts import Prompter, read_prompts, split
 
 
 def user(text):
@@ -52,7 +52,7 @@ def test_held_out_prompts_are_never_trained_on(size):
 
 def test_the_model_finishes_the_users_message_and_then_answers_it(model):
     tokenizer = load_tokenizer(FolderSource(model), required=True)
-    conversation = next(Asker(FolderSource(model), 4096).invented(Random(1), held_out=False))
+    conversation = next(Prompter(FolderSource(model), 4096).self_written(Random(1), held_out=False))
 
     question = next(conversation)
     answer = conversation.send([*tokenizer.encode(" of all this and more? And", add_special_tokens=False), 2])
@@ -64,7 +64,7 @@ def test_the_model_finishes_the_users_message_and_then_answers_it(model):
 
 def test_a_model_without_a_template_continues_plain_text_within_its_context(tmp_path):
     tokenizer = save_byte_tokenizer(tmp_path, template=None)
-    conversations = Asker(FolderSource(tmp_path), 16).given(
+    conversations = Prompter(FolderSource(tmp_path), 16).from_prompts(
         [user("abcdefghijklmnop")], Random(0), held_out=False
     )
     turns = [next(each) for each in islice(conversations, 2)]
@@ -73,4 +73,4 @@ def test_a_model_without_a_template_continues_plain_text_within_its_context(tmp_
 
 def test_a_chat_that_the_template_refuses_is_found_at_the_start(model):
     with pytest.raises(RequestError, match="as you wish"):
-        Asker(FolderSource(model), 128).check([user("refuse me")])
+        Prompter(FolderSource(model), 128).check([user("refuse me")])

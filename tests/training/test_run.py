@@ -14,7 +14,7 @@ from trunkline.messages import Generated
 from trunkline.settings import Settings
 from trunkline.training import run, teacher
 from trunkline.training.folder import TrainingFolder, open_folder
-from trunkline.training.learner import Learner
+from trunkline.training.trainer import Trainer
 
 
 class Killed(BaseException):
@@ -39,7 +39,7 @@ def train(model, out, seconds, *, pause_at=None, kill_at=None, prompts=None, dat
         patch.setattr(run, "_HELD_OUT_PROMPTS", 8)
         patch.setattr(run, "_HELD_OUT_SHARE", 0.3)
         patch.setattr(teacher, "_CONVERSATIONS_AT_ONCE", 16)
-        patch.setattr(Learner, "batch_tokens", 200)
+        patch.setattr(Trainer, "batch_tokens", 200)
         return run.train(run.TrainingJob(settings, out, seconds, prompts, data_bytes, 0.0, stop, show)), shown
 
 

@@ -19,8 +19,8 @@ from trunkline.errors import StartupError
 from trunkline.frontend.flags import make_settings
 from trunkline.settings import FLAGS, Settings, parse_size
 
-_MOST_MINUTES = 100_000
-_LEAST_DATA_BYTES = 2**20
+_MAX_MINUTES = 100_000
+_MIN_DATA_BYTES = 2**20
 _LOG_SECONDS = 30
 
 
@@ -40,9 +40,9 @@ def train_eagle(
 ) -> None:
     """Train an EAGLE-3 head for --speculate eagle3, on text that the model writes."""
     started = time.monotonic()
-    if not 0 < minutes <= _MOST_MINUTES:
-        raise StartupError(f"--minutes must be above 0 and at most {_MOST_MINUTES:,}, not {minutes:g}")
-    if (data_bytes := parse_size(data_size)) < _LEAST_DATA_BYTES:
+    if not 0 < minutes <= _MAX_MINUTES:
+        raise StartupError(f"--minutes must be above 0 and at most {_MAX_MINUTES:,}, not {minutes:g}")
+    if (data_bytes := parse_size(data_size)) < _MIN_DATA_BYTES:
         raise StartupError(f"--data-size must be at least 1MiB, not {data_size}")
     settings, out = make_settings(model, device=device, threads=threads), out.expanduser()
     _tune_process()
@@ -71,7 +71,7 @@ def train_eagle(
 
 
 def _tune_process() -> None:
-    """Before torch loads. Its idle threads must not spin, since our kernels' threads take turns with them."""
+    """Runs before torch loads. Its idle threads must not spin, as they share cores with our kernels'."""
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     # glibc hands each large tensor back to the system, and faulting the next one in costs a third of a step.
     trim_threshold, mmap_threshold = -1, -3
@@ -85,7 +85,7 @@ def _pause_on_signal() -> Event:
 
     def pause(number: int, _: object) -> None:
         stop.set()
-        signal.signal(number, signal.SIG_DFL)  # a second one does not wait
+        signal.signal(number, signal.SIG_DFL)  # a second signal ends the process at once
 
     signal.signal(signal.SIGINT, pause)
     signal.signal(signal.SIGTERM, pause)

@@ -20,10 +20,12 @@ from trunkline.messages import Command, EngineInfo, Report, Stop
 from trunkline.settings import Settings
 from trunkline.sources.source import ModelSource
 
+_WORKER = (sys.executable, "-P", "-m", "trunkline.engine.worker")
+
 
 @contextlib.contextmanager
 def _signals_blocked() -> Iterator[None]:
-    """A child keeps this mask. Ctrl-C and service managers signal it too, but the front end stops it."""
+    """The engine inherits this mask. Ctrl-C would reach it too, and only the front end may stop it."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM])
     try:
         yield
@@ -38,18 +40,8 @@ class EngineClient:
         our_end, engine_end = socket.socketpair()
         with engine_end, _signals_blocked():
             # Not multiprocessing.Process, which would import the user's main script again.
-            self.process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    "trunkline.engine.worker",
-                    str(engine_end.fileno()),
-                    str(os.getpid()),
-                ],
-                pass_fds=[engine_end.fileno()],
-                stdin=subprocess.DEVNULL,
-            )
+            command = [*_WORKER, str(engine_end.fileno()), str(os.getpid())]
+            self.process = subprocess.Popen(command, pass_fds=[engine_end.fileno()], stdin=subprocess.DEVNULL)
         self._connection = Connection(our_end.detach())
         self._start_arguments = settings, model
         self._ready = False
@@ -57,7 +49,7 @@ class EngineClient:
         threading.Thread(target=self._forward_commands, name="trunkline-send", daemon=True).start()
 
     def wait_until_ready(self) -> EngineInfo:
-        """Until now the engine only imports, so a caller that finds a fault first has downloaded nothing."""
+        """The engine only imports until this call, so an error found before it costs no download."""
         try:
             self._connection.send(self._start_arguments)
             answer: EngineInfo | StartupError = self._connection.recv()

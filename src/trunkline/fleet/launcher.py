@@ -25,7 +25,7 @@ from trunkline.server.http.listening import raise_open_file_limit, reserve_port
 from trunkline.settings import Settings
 
 LOOPBACK = "127.0.0.1"
-_TRUNKLINE = (sys.executable, "-P", "-m", "trunkline")
+TRUNKLINE = (sys.executable, "-P", "-m", "trunkline")
 _CACHE_SIZE = "1GiB"  # a server alone would take half of the free memory, or a whole card
 _STORE_SIZE = "2gb"
 _POLL_SECONDS = 0.05
@@ -50,9 +50,7 @@ def run(settings: Settings, arguments: Sequence[str]) -> None:
         store_url = settings.shared_cache or stack.enter_context(store()).url
         flags = [[*arguments, *_own_flags(settings, index)] for index in range(count)]
         if settings.disk_cache is not None:
-            from trunkline.tiers.disk.replica_folders import (
-                divide,  # it imports torch, which a router does without
-            )
+            from trunkline.tiers.disk.replica_folders import divide  # late, since it imports torch
 
             for own, folder in zip(flags, divide(settings.disk_cache, count), strict=True):
                 own += ["--disk-cache", str(folder)]
@@ -66,29 +64,29 @@ class _Supervisor(RouterServer):
 
     def __init__(self, settings: Settings, servers: Sequence[ChildProcess]) -> None:
         super().__init__(
-            settings, [part.url for part in servers], settings.served_model_name or settings.model
+            settings, [replica.url for replica in servers], settings.served_model_name or settings.model
         )
         self._running = list(servers)
-        self._were_all_placed = False
+        self._were_all_forwarded = False
         self._has_signalled = False
 
     def wait_for_replicas(self) -> None:
-        """They may still have clients of their own, and a disk tier to write."""
+        """Replicas may still have clients of their own, and a disk tier to write."""
         if not self._running:
             raise EngineError("every replica has stopped")
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda number, _: self._signal_replicas(number))
-        for part in self._running:
-            part.process.wait()
+        for replica in self._running:
+            replica.process.wait()
 
     async def on_tick(self, counter: int) -> bool:
         if self._drain.deadline is None:
             self._note_stopped_replicas()
         elif not self._has_signalled:
-            # A tick later, they have read the last request that we let in.
-            if self._were_all_placed and not self._router.unplaced_requests:
+            # One tick after the last request was forwarded, its replica has read it.
+            if self._were_all_forwarded and not self._router.unplaced_requests:
                 self._signal_replicas(signal.SIGTERM)
-            self._were_all_placed = not self._router.unplaced_requests
+            self._were_all_forwarded = not self._router.unplaced_requests
         return await super().on_tick(counter) or not self._running
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -100,14 +98,14 @@ class _Supervisor(RouterServer):
         await super().shutdown(sockets)
 
     def _note_stopped_replicas(self) -> None:
-        for part in [part for part in self._running if part.process.poll() is not None]:
-            self._running.remove(part)
-            print(f"trunkline: the replica at {part.url} has stopped", file=sys.stderr)
+        for replica in [replica for replica in self._running if replica.process.poll() is not None]:
+            self._running.remove(replica)
+            print(f"trunkline: the replica at {replica.url} has stopped", file=sys.stderr)
 
     def _signal_replicas(self, number: int) -> None:
         self._has_signalled = True
-        for part in self._running:
-            part.process.send_signal(number)
+        for replica in self._running:
+            replica.process.send_signal(number)
 
 
 @contextmanager
@@ -119,8 +117,8 @@ def store() -> Iterator[ChildProcess]:
     port, password = _free_port(), secrets.token_hex(16)
     options = {"bind": LOOPBACK, "port": port, "requirepass": password, "save": '""'}
     options |= {"maxmemory": _STORE_SIZE, "maxmemory-policy": "allkeys-lru"}
-    # Its options go through a pipe, since arguments show in the process list.
-    with _child([program, "-"], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL) as process:
+    # The options go through a pipe, since arguments show in the process list.
+    with child_process([program, "-"], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL) as process:
         assert process.stdin is not None
         with process.stdin as pipe:
             pipe.writelines(f"{name} {value}\n" for name, value in options.items())
@@ -135,18 +133,10 @@ def replicas(arguments: Sequence[Sequence[str]], store_url: str | None) -> Itera
     """One server for each list of arguments. They load side by side."""
     environment = os.environ | {"TRUNKLINE_SHARED_CACHE": store_url or ""}
     with ExitStack() as stack:
-        commands = ([*_TRUNKLINE, "serve", *own] for own in arguments)
-        children = (_child(command, stdout=subprocess.PIPE, env=environment) for command in commands)
+        commands = ([*TRUNKLINE, "serve", *own] for own in arguments)
+        children = (child_process(command, stdout=subprocess.PIPE, env=environment) for command in commands)
         processes = [stack.enter_context(child) for child in children]
-        yield [ChildProcess(_read_url(process), process) for process in processes]
-
-
-@contextmanager
-def router(servers: Sequence[ChildProcess]) -> Iterator[ChildProcess]:
-    """`trunkline route`, on any free port."""
-    command = [*_TRUNKLINE, "route", *(part.url for part in servers), "--port", "0"]
-    with _child(command, stdout=subprocess.PIPE) as process:
-        yield ChildProcess(_read_url(process), process)
+        yield [ChildProcess(read_url(process), process) for process in processes]
 
 
 def _own_flags(settings: Settings, index: int) -> list[str]:
@@ -160,7 +150,7 @@ def _own_flags(settings: Settings, index: int) -> list[str]:
 
 
 @contextmanager
-def _child(command: list[str], **options: Any) -> Iterator[subprocess.Popen[str]]:
+def child_process(command: list[str], **options: Any) -> Iterator[subprocess.Popen[str]]:
     """In a session of its own, so that Ctrl-C reaches it once, from us. It stops even if we are killed."""
     prctl = ctypes.CDLL(None).prctl
     with subprocess.Popen(
@@ -185,7 +175,7 @@ def _free_port(wanted: int = 0) -> int:
         raise StartupError(f"cannot listen on {LOOPBACK}:{wanted}; choose another --port") from None
 
 
-def _read_url(replica: subprocess.Popen[str]) -> str:
+def read_url(replica: subprocess.Popen[str]) -> str:
     for line in replica.stdout or ():
         if found := re.match(r"Trunkline is \w+ .* at (http://\S+)", line):
             return found[1]

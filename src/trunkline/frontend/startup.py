@@ -58,7 +58,7 @@ def start_frontend(settings: Settings) -> Frontend:
         router = EventDispatcher(engine.send, tokenizer)
         frontend = Frontend(settings, engine, info, tokenizer, preparer, router, ReadAhead(preparer, router))
         for path, prefix in prefixes.items():
-            with _blaming(path):
+            with _naming_pin_file(path):
                 for tenant in settings.tenants():
                     _pin_now(frontend, prefix, tenant)
     except BaseException:
@@ -69,7 +69,7 @@ def start_frontend(settings: Settings) -> Frontend:
 
 def read_pin_file(path: Path) -> Prefix:
     text = read_text(path, MAX_FILE_BYTES)
-    with _blaming(path):
+    with _naming_pin_file(path):
         if path.suffix.lower() == ".json":
             return read_prefix({"name": path.stem, **OBJECT.check(json.loads(text), "")})
         if not text.strip():
@@ -98,7 +98,7 @@ def _pin_now(frontend: Frontend, prefix: Prefix, tenant: str) -> None:
 
 
 @contextmanager
-def _blaming(path: Path) -> Iterator[None]:
+def _naming_pin_file(path: Path) -> Iterator[None]:
     try:
         yield
     except json.JSONDecodeError as error:

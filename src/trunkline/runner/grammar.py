@@ -1,4 +1,4 @@
-"""Compiles grammars and computes their masks on threads of its own, so that a slow one delays nobody else."""
+"""Compiles grammars and computes their masks on other threads, so that a slow one delays nobody else."""
 
 import threading
 import time
@@ -15,18 +15,18 @@ from trunkline.runner.matching import Matchers, load_vocabulary
 from trunkline.sources.source import ModelSource
 
 _QUICK_SECONDS = 0.002  # of a core, for one mask; most take a tenth of this
-_WAIT_SECONDS_A_MASK = 0.00025
+_WAIT_SECONDS_PER_MASK = 0.00025
 _QUICK_THREADS = 4  # a grammar takes one of these until it has shown that it is slow
 
 
 @dataclass(eq=False)
-class _Guide:
-    """One request's grammar, and the masks that it is yet to give."""
+class _RequestMasks:
+    """One request's grammar, and the masks that are still to be computed."""
 
     matchers: Matchers | None = None
-    asked: deque[tuple[MaskQuery, Future[bytes]]] = field(default_factory=deque)
+    pending: deque[tuple[MaskQuery, Future[bytes]]] = field(default_factory=deque)
     working: bool = False
-    slow: bool = False  # as its last mask was
+    slow: bool = False  # whether its last mask was
 
 
 class Grammars:
@@ -37,7 +37,7 @@ class Grammars:
             self._vocabulary = load_vocabulary(source, vocab_size, eos_tokens)
         except (StartupError, ValueError) as error:  # the model still serves requests without a grammar
             self._vocabulary = f"grammars cannot be used with this model's tokenizer: {error}"
-        self._guides: dict[int, _Guide] = {}
+        self._requests: dict[int, _RequestMasks] = {}
         self._lock = threading.Lock()
         self._quick = ThreadPoolExecutor(_QUICK_THREADS, "trunkline-masks")
         self._slow = ThreadPoolExecutor(1, "trunkline-slow-masks")
@@ -46,46 +46,46 @@ class Grammars:
         masks, expected = [Future[bytes]() for _ in queries], []
         with self._lock:
             for query, mask in zip(queries, masks, strict=True):
-                guide = self._guides.setdefault(query.request_id, _Guide())
-                guide.asked.append((query, mask))
-                if not guide.slow:
+                request = self._requests.setdefault(query.request_id, _RequestMasks())
+                request.pending.append((query, mask))
+                if not request.slow:
                     expected.append(mask)
-                if not guide.working:
-                    guide.working = True
-                    (self._slow if guide.slow else self._quick).submit(self._work, guide)
-        wait(expected, _QUICK_SECONDS + _WAIT_SECONDS_A_MASK * len(expected))
+                if not request.working:
+                    request.working = True
+                    (self._slow if request.slow else self._quick).submit(self._work, request)
+        wait(expected, _QUICK_SECONDS + _WAIT_SECONDS_PER_MASK * len(expected))
         return masks
 
     def forget(self, request_id: int) -> None:
         with self._lock:
-            if guide := self._guides.pop(request_id, None):
-                guide.asked.clear()
+            if request := self._requests.pop(request_id, None):
+                request.pending.clear()
 
-    def _work(self, guide: _Guide) -> None:
-        """The slow take turns on one thread, a mask at a time."""
-        while asked := self._next(guide):
-            query, mask = asked
+    def _work(self, request: _RequestMasks) -> None:
+        """Computes a request's pending masks. Slow grammars share one thread, and take turns by the mask."""
+        while pending := self._next_query(request):
+            query, mask = pending
             if not mask.set_running_or_notify_cancel():
                 continue
             started = time.thread_time()
             try:
-                answer = self._mask(guide, query)
+                answer = self._mask(request, query)
             except BaseException as error:  # a panic in the library is no `Exception`
                 mask.set_exception(error.with_traceback(None))
                 continue
-            guide.slow = time.thread_time() - started > _QUICK_SECONDS
+            request.slow = time.thread_time() - started > _QUICK_SECONDS
             mask.set_result(answer)
-            if guide.slow:
-                self._slow.submit(self._work, guide)
+            if request.slow:
+                self._slow.submit(self._work, request)
                 return
 
-    def _next(self, guide: _Guide) -> tuple[MaskQuery, Future[bytes]] | None:
+    def _next_query(self, request: _RequestMasks) -> tuple[MaskQuery, Future[bytes]] | None:
         with self._lock:
-            guide.working = bool(guide.asked)
-            return guide.asked.popleft() if guide.asked else None
+            request.working = bool(request.pending)
+            return request.pending.popleft() if request.pending else None
 
-    def _mask(self, guide: _Guide, query: MaskQuery) -> bytes:
+    def _mask(self, request: _RequestMasks, query: MaskQuery) -> bytes:
         if isinstance(self._vocabulary, str):
             raise GrammarError(self._vocabulary)
-        guide.matchers = guide.matchers or Matchers(self._vocabulary, self._vocab_size, query.sampling)
-        return guide.matchers.mask_after(query.choice, query.output)
+        request.matchers = request.matchers or Matchers(self._vocabulary, self._vocab_size, query.sampling)
+        return request.matchers.mask_after(query.choice, query.output)

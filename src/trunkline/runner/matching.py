@@ -46,11 +46,11 @@ class Matchers:
         if self._grammar is None:
             return b"\xff" * -(-self._vocab_size // 8)
         used_before = self._compiled is not None
-        matcher, consumed_all = self._follow(self._grammar, choice, output)
+        matcher, consumed_all = self._advance_matcher(self._grammar, choice, output)
         bits = matcher.compute_bitmask() if consumed_all else b""
         if matcher.is_error():
             self._compiled, self._by_choice = None, {}
-            if used_before:  # another choice or a rejected draft may have worn the lexer out
+            if used_before:  # another choice or a rejected draft may have used up the lexer's limits
                 return self.mask_after(choice, output)
             raise GrammarError(matcher.get_error().partition("\n")[0])
         if not consumed_all:
@@ -62,13 +62,13 @@ class Matchers:
             raise GrammarError("the model has no token that the grammar allows")
         return np.packbits(allowed).tobytes()
 
-    def _follow(self, grammar: str, choice: int, output: Tokens) -> tuple[LLMatcher, bool]:
+    def _advance_matcher(self, grammar: str, choice: int, output: Tokens) -> tuple[LLMatcher, bool]:
         if self._compiled is None:
             self._compiled = LLMatcher(self._vocabulary, grammar, log_level=0, limits=_LIMITS)
         matcher, consumed = self._by_choice.get(choice) or (self._compiled.deep_copy(), array("i"))
         length = common_length(consumed, output)
         matcher.rollback(len(consumed) - length)
-        # One token to a call, which holds the interpreter's lock.
+        # One token at a time, since a call holds the interpreter's lock.
         while length < len(output) and matcher.try_consume_tokens([output[length]]):
             length += 1
         self._by_choice[choice] = matcher, output[:length]
@@ -76,7 +76,7 @@ class Matchers:
 
 
 def _closing_token(budget: ReasoningBudget, output: Tokens, vocabulary: LLTokenizer) -> int | None:
-    """The token that must come next, while a reply's reasoning is being closed for it."""
+    """The token that must come next, if the reasoning has used up its budget and must be closed."""
     last_start = budget.tokens + _BUDGET_GRACE_TOKENS
     if not budget.tokens <= len(output) < last_start + len(budget.closing_tokens):
         return None

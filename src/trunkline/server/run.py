@@ -1,4 +1,4 @@
-"""The server's life: the port, start-up, signals and the way out."""
+"""Runs the server: reserves the port, starts the engine, handles signals and shuts down."""
 
 import asyncio
 import contextlib

@@ -66,7 +66,7 @@ class ModelConfig:
     rope: dict[str, Any]
     tied_embeddings: bool
     attention_bias: bool
-    dtype: str  # that the weights were published in
+    dtype: str  # of the published weights
     eos_tokens: frozenset[int]
     layer_types: tuple[str, ...] = ()  # as transformers names them
     window: int | None = None  # of SLIDING layers; None if it would hide nothing
@@ -163,7 +163,7 @@ def refuse_options(path: Path, options: dict[str, Any], neutral: dict[str, Any])
 
 
 def _text_options(raw: dict[str, Any], path: Path) -> dict[str, Any]:
-    """Published configs lean on transformers' defaults and old spellings, so it reads them."""
+    """transformers parses the config, since published ones rely on its defaults and old spellings."""
     kind: Any = raw.get("model_type")
     if kind == "llama":  # needs neither, and starts seconds sooner without the import
         return raw | {"rope_parameters": _llama_rope(raw)}
@@ -202,7 +202,7 @@ def _llama_rope(raw: dict[str, Any]) -> dict[str, Any]:
 def _parse(
     family: str, options: dict[str, Any], raw: dict[str, Any], generation: dict[str, Any]
 ) -> ModelConfig:
-    if family == GENERIC:  # which learns its heads by running the model
+    if family == GENERIC:  # its heads are found by running the model
         heads, inner = Heads(0, 0, 0), 0
     else:
         heads, inner = read_heads(options), int(options["intermediate_size"])

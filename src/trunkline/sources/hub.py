@@ -46,7 +46,7 @@ def missing_weights(model: str, folder: Path, *, pickles: bool = False) -> list[
     chosen = _choose_weights(folder, here, pickles)
     all_here = bool(chosen) and all((folder / name).is_file() for name in chosen)
     if all_here and here & {WHOLE_WEIGHTS, SHARD_INDEX, *_PICKLED_WEIGHTS}:
-        return []  # of files under other names, only the hub knows how many there are
+        return []  # with other file names, only the hub knows whether more exist
     try:
         listed = list_repo_files(model, revision=folder.name)  # a snapshot is named for its commit
     except Exception as error:  # the hub's client raises its own errors and its HTTP library's
@@ -89,7 +89,7 @@ def _choose_weights(folder: Path, names: Collection[str], pickles: bool) -> list
 
 
 def _with_shards(folder: Path, name: str) -> list[str]:
-    """A file of weights stands for itself, and an index for the shards that it names."""
+    """The shards that an index names, or just `name` if it is no index."""
     if not name.endswith(".index.json"):
         return [name]
     shards = read_json(folder / name).get("weight_map")
@@ -141,9 +141,9 @@ def _hub_error(model: str, error: BaseException) -> StartupError:
     if isinstance(error, errors.GatedRepoError):
         advice = f"Ask for access at {constants.ENDPOINT}/{model}, then {_LOG_IN} with that account's token."
         return StartupError(f"{model} is a gated repository. {answer} {advice}")
-    # To hide private repositories, the hub gives a stranger 401 for any that it will not show.
-    is_stranger = status == 401 and "authorization" not in error.response.request.headers
-    if isinstance(error, errors.RepositoryNotFoundError) or is_stranger or status == 404:
+    # To hide private repositories, the hub gives anonymous callers 401 for any that it will not show.
+    is_anonymous = status == 401 and "authorization" not in error.response.request.headers
+    if isinstance(error, errors.RepositoryNotFoundError) or is_anonymous or status == 404:
         advice = f"Check the name. If the repository is private, {_LOG_IN} with a token that may read it."
     elif status in (401, 403):
         advice = f"If your token has expired or lacks a permission, {_LOG_IN} with another."

@@ -1,10 +1,9 @@
 """`ModelSource`: all that the rest of the code may ask about a model, however its files are laid out."""
 
 import json
-from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import xxhash
 
@@ -27,41 +26,32 @@ class TokenizerJson(NamedTuple):
         return pieces, max(ids) + 1
 
 
-class ModelSource(ABC):
-    """It is pickled for the engine's process, so it holds paths and reads the files when it is asked."""
+class ModelSource(Protocol):
+    """A source is pickled for the engine's process, so it holds paths and reads files on demand."""
 
     path: Path
 
-    @abstractmethod
     def config(self, families: list[str]) -> ModelConfig:
         """Refuses a model that none of `families` can run."""
 
-    @abstractmethod
     def is_eagle_head(self) -> bool: ...
 
-    @abstractmethod
     def missing_weights(self) -> list[str]:
         """The weight files that are still to be downloaded."""
 
-    @abstractmethod
     def download(self, names: list[str]) -> None: ...
 
-    @abstractmethod
     def tokenizer_json(self) -> TokenizerJson | None: ...
 
-    @abstractmethod
     def special_tokens(self) -> dict[str, str]:
         """Spellings by role, such as `eos_token`."""
 
-    @abstractmethod
     def chat_templates(self) -> dict[str, str]:
         """By name. A lone template is named "default"."""
 
-    @abstractmethod
     def generation_config(self) -> tuple[dict[str, Any], Path]:
         """The sampling defaults under transformers' names, and the file that they come from."""
 
-    @abstractmethod
     def fingerprinted_files(self) -> dict[str, Path]:
         """The files that decide what the model computes, under the names by which they are fingerprinted."""
 

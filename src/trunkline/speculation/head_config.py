@@ -22,8 +22,8 @@ from trunkline.sources.config import (
 from trunkline.sources.files import read_json
 
 LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
-# Options that make another network of it, each with the value that this one has.
-_ONLY = {
+# Options that would make it a different network, each with the only value that is supported.
+_SUPPORTED = {
     "num_hidden_layers": 1,
     "hidden_act": "silu",
     "mlp_bias": False,
@@ -38,10 +38,9 @@ _ONLY = {
 @dataclass(frozen=True)
 class HeadConfig:
     layer: ModelConfig  # its `window` is the head's
-    rotary_dim: int  # how many of an attention head's elements turn
-    aux_layers: tuple[
-        int, ...
-    ]  # the model's layers whose inputs it reads; one past the last is that one's output
+    rotary_dim: int  # how many of an attention head's elements RoPE rotates
+    # The model's layers whose inputs the head reads. One past the last layer stands for that layer's output.
+    aux_layers: tuple[int, ...]
     scored_tokens: int
     norm_before_fc: bool  # one norm over all the features
     fc_norm: bool  # a norm for each layer's features
@@ -67,7 +66,7 @@ def _parse(path: Path, raw: dict[str, Any], model: ModelConfig) -> HeadConfig:
     options = raw | {name: value for name, value in nested.items() if value is not None}
     if is_original_head(raw):  # their code builds one layer, and some configs keep the model's count
         options["num_hidden_layers"] = 1
-    refuse_options(path, options, _ONLY)
+    refuse_options(path, options, _SUPPORTED)
     layer, aux_layers = _layer(options), _aux_layers(raw, model.layers)
     width = int(options.get("target_hidden_size") or layer.hidden_size)
     same_shape = (width, layer.vocab_size) == (model.hidden_size, model.vocab_size)
@@ -79,10 +78,9 @@ def _parse(path: Path, raw: dict[str, Any], model: ModelConfig) -> HeadConfig:
         )
     if model.family == GENERIC and model.layers in aux_layers:
         raise StartupError(f"{path} reads the last layer's output, which only the wired families give")
-    # Whatever the config says, trainers turn all of a head, but for speculators under M-RoPE.
-    turned = (
-        layer.rope.get("partial_rotary_factor") if speculators and "mrope_section" in layer.rope else None
-    )
+    # Whatever the config says, trainers rotate the whole attention head, except speculators with M-RoPE.
+    is_partial = speculators and "mrope_section" in layer.rope
+    turned = layer.rope.get("partial_rotary_factor") if is_partial else None
     rotary_dim = int(layer.heads.dim * (turned or 1))
     Rope(layer.rope, rotary_dim, torch.device("cpu"))  # refuses what it cannot compute
     return HeadConfig(

@@ -22,8 +22,8 @@ from trunkline.speculation.sizing import FastestSize, FixedSize
 from trunkline.speculation.small_model import SmallModel
 from trunkline.speculation.speculator import Speculator
 
-_DEEPEST = {"lookup": 15, "draft": 8, "eagle3": 6}  # where the user has not said
-_MOST_IN_A_TREE = 31
+_DEFAULT_DEPTH = {"lookup": 15, "draft": 8, "eagle3": 6}  # unless flags give it
+_MAX_TREE_TOKENS = 31
 
 
 def draft_needs(settings: Settings) -> DraftNeeds:
@@ -37,7 +37,7 @@ def draft_needs(settings: Settings) -> DraftNeeds:
 def load_speculator(
     settings: Settings, runner: Runner, model: ModelSource, draft: ModelSource | None
 ) -> Speculator:
-    """Allocates the runner's cache too, with room in every slot for the drafter's rows."""
+    """Allocates the runner's cache too, with room in every slot for the drafter's KV."""
     drafter: Drafter = Lookup()
     if draft and settings.speculate == "eagle3":
         drafter = _load_eagle(settings, runner, draft.path)
@@ -56,7 +56,7 @@ def load_speculator(
 
 
 def _warm_up(speculator: Speculator, needs: DraftNeeds) -> None:
-    """Has the drafter's kernels compiled and loaded before any request waits for them."""
+    """Compiles and loads the drafter's kernels before any request waits for them."""
     prompt = costs.trial_span(speculator.runner, 0, 20)
     decoding = costs.trial_span(speculator.runner, prompt.end, 1)
     decoding.draft_slots = DraftSlots([0] * needs.slots, [0.0] * needs.depth)
@@ -65,11 +65,11 @@ def _warm_up(speculator: Speculator, needs: DraftNeeds) -> None:
 
 
 def _draft_size(settings: Settings) -> tuple[int, int]:
-    """The most levels, and the most guesses to verify."""
+    """A draft's greatest depth, and the most draft tokens to verify."""
     branches, draft_tokens = settings.draft_topk or 1, settings.draft_tokens and settings.draft_tokens - 1
-    deepest = _DEEPEST[settings.speculate]
+    deepest = _DEFAULT_DEPTH[settings.speculate]
     depth = settings.draft_steps or (draft_tokens if draft_tokens and branches == 1 else deepest)
-    draft_tokens = draft_tokens or (depth if branches == 1 else min(depth * branches, _MOST_IN_A_TREE))
+    draft_tokens = draft_tokens or (depth if branches == 1 else min(depth * branches, _MAX_TREE_TOKENS))
     return min(depth, draft_tokens), draft_tokens
 
 

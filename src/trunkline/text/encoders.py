@@ -26,10 +26,10 @@ class RawEncoder:
 
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         self._backend = backend
-        # Added tokens that are no bounds must be found too, since they can overlap one and so undo it.
+        # All added tokens are searched for, since another one can overlap a bound and so cancel it.
         added = [entry for entry in backend.get_added_tokens_decoder().values() if not entry.normalized]
         self.find_added = StringFinder([entry.content for entry in added]).find
-        # Those that the library finds whatever surrounds them.
+        # Bounds are the tokens that the library finds in any context, so a text may be cut at them.
         self.bounds = frozenset(
             entry.content
             for entry in added

@@ -24,12 +24,12 @@ from trunkline.text.templating.renderer import Renderer
 
 logger = logging.getLogger(__name__)
 
-# That we may write on a template's behalf.
+# Markers that Trunkline may write into a prompt where the template does not.
 _OUR_MARKERS = "\0".join(
     [*RESULT_MARKERS, *(each for form in CALL_FORMATS.values() for each in form.markers)]
 )
 _ENDING_CHARS = 128
-# Ways in which a chat may go on. Their texts start differently, so that a token that joins them shows.
+# Ways in which a chat may go on. Their texts start differently, to reveal a token that spans the join.
 _SEQUELS: list[list[Message]] = [
     [{"role": "user", "content": "s"}],
     [{"role": "user", "content": "\n\n1"}],
@@ -61,7 +61,7 @@ class ChatTemplate:
 
     @cached_property
     def probed(self) -> ProbedTemplate:
-        """That of chats with tools."""
+        """The dialect of chats that have tools."""
         if self._tool_source is None:
             return self._default_probed
         return ProbedTemplate(self._tool_renderer, self.markup, is_for_tools=True)
@@ -74,7 +74,7 @@ class ChatTemplate:
         try:
             for text in chat.contents.strings:
                 text.encode()
-        except UnicodeEncodeError:  # it would pass for a mark
+        except UnicodeEncodeError:  # markup uses lone surrogates as its marks
             raise RequestError(
                 "the chat has a lone surrogate, which is not valid Unicode", "messages"
             ) from None
@@ -151,7 +151,7 @@ def _read_override(path: Path) -> str:
     source = read_text(path, MAX_FILE_BYTES)
     if not source.strip():
         raise StartupError(f"--chat-template {path} is empty")
-    # They may be an editor's, or the author's way to keep a line end, of which Jinja drops one.
+    # They are not stripped: Jinja drops one final newline, so an author may have added another on purpose.
     if source[len(source.rstrip()) :].count("\n") > 1:
         logger.warning("--chat-template %s ends with blank lines, which may then end every prompt", path)
     return source

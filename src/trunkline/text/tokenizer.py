@@ -60,7 +60,7 @@ class Tokenizer(ABC):
         """What a token adds to the text before it. This may be part of a character."""
 
     def for_markup(self, markup: Markup) -> "Tokenizer":
-        """For rendered chats: only marked spellings become control tokens. `forget` reaches it too."""
+        """For rendered chats: only marked spellings become control tokens. Both share one cache."""
         return self
 
     def count_if_far_over(self, text: str, limit: int, *, namespace: Namespace | None = None) -> int | None:
@@ -151,10 +151,10 @@ class FileTokenizer(Tokenizer):
         return self._cache.not_remembered(namespace, self._encoder, text)
 
     def _add_special_tokens(self, tokens: Tokens) -> Tokens:
-        """Puts `tokens` in the place of a text that is one token long."""
-        sample = self._backend.encode(min(self._encoder.bounds))
-        place = sample.special_tokens_mask.index(0)
-        return array("i", sample.ids[:place]) + tokens + array("i", sample.ids[place + 1 :])
+        """Encodes a one-token text to see what the tokenizer adds around it, and adds that to `tokens`."""
+        probe = self._backend.encode(min(self._encoder.bounds))
+        index = probe.special_tokens_mask.index(0)
+        return array("i", probe.ids[:index]) + tokens + array("i", probe.ids[index + 1 :])
 
     def _find_bytes(self, token: int) -> bytes:
         piece = self._backend.id_to_token(token)

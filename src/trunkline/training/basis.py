@@ -24,7 +24,7 @@ _LOGIT_SPREAD = 3.0  # the deviation of the logits that a normalized state gives
 class Vocabulary(NamedTuple):
     tokens: Tensor  # ascending
     shares: Tensor  # [tokens, 1]: how much each counts in a statistic
-    rows: Tensor  # of the model's own output matrix, less their mean, which no softmax sees
+    rows: Tensor  # of the model's own output matrix, less their mean, to which softmax is blind
 
 
 class Basis(NamedTuple):
@@ -38,14 +38,14 @@ class Basis(NamedTuple):
 def choose_vocabulary(samples: Sequence[Sample], teacher: Teacher) -> Vocabulary:
     """The tokens that were written most. The model's probabilities rank those that were seldom or never."""
     config = teacher.model.config
-    # A small model's draft is mostly its logits, so those must be few. A large one can afford more.
+    # For a small model, the logits are most of a draft's cost, so its head scores fewer tokens.
     size = 8192 if config.hidden_size <= 1024 else 16384 if config.hidden_size <= 2048 else 32000
     written = torch.cat([sample.tokens[-len(sample.hidden) :] for sample in samples])
     counts = written.bincount(minlength=config.vocab_size).to(teacher.device, torch.float32)
-    for states in torch.split(_spread_rows([sample.hidden for sample in samples], 4096), 128):
+    for states in torch.split(_evenly_spaced_rows([sample.hidden for sample in samples], 4096), 128):
         counts += 4 * teacher.logits(states).softmax(dim=1).sum(dim=0)
     tokens = counts.topk(min(size, config.vocab_size)).indices.sort().values
-    # Between counting every token alike and counting each occurrence, which a few tokens would dominate.
+    # The square root lies between equal weights and raw counts, which a few tokens would dominate.
     shares = (counts[tokens, None] + 1).sqrt()
     shares /= shares.sum()
     units = torch.split(torch.eye(config.hidden_size), 128)
@@ -57,7 +57,9 @@ def choose_vocabulary(samples: Sequence[Sample], teacher: Teacher) -> Vocabulary
 def fit_basis(samples: Sequence[Sample], vocabulary: Vocabulary, teacher: Teacher) -> Basis:
     tokens, shares, rows = vocabulary
     # Replies only: the features of a sequence's first tokens can be a thousand times as large.
-    features = _spread_rows([sample.features[-len(sample.hidden) :] for sample in samples], _FEATURE_ROWS)
+    features = _evenly_spaced_rows(
+        [sample.features[-len(sample.hidden) :] for sample in samples], _FEATURE_ROWS
+    )
     return Basis(
         _whitener(features.to(teacher.device, torch.float32) / len(features) ** 0.5, _FEATURE_DAMPING),
         _whitener(normalize(teacher.embed(tokens)) * shares.sqrt(), _TOKEN_DAMPING),
@@ -69,7 +71,7 @@ def normalize(x: Tensor) -> Tensor:
     return rms_norm(x, x.shape[-1:], eps=NORM_EPS)
 
 
-def _spread_rows(parts: list[Tensor], most: int) -> Tensor:
+def _evenly_spaced_rows(parts: list[Tensor], most: int) -> Tensor:
     stride = -(-sum(map(len, parts)) // most)
     return torch.cat([part[index % stride :: stride] for index, part in enumerate(parts)])
 

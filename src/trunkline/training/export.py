@@ -9,13 +9,13 @@ from trunkline.sources.config import ModelConfig
 from trunkline.training.basis import NORM_EPS
 from trunkline.training.folder import FORMAT
 from trunkline.training.head import ROPE_THETA
-from trunkline.training.learner import Learner
+from trunkline.training.trainer import Trainer
 
 _NORMS = ("midlayer.input_layernorm", "midlayer.hidden_norm", "midlayer.post_attention_layernorm", "norm")
 
 
-def head_config(learner: Learner, model: ModelConfig, aux_layers: tuple[int, ...]) -> dict[str, Any]:
-    hidden, inner, heads = learner.shape
+def head_config(trainer: Trainer, model: ModelConfig, aux_layers: tuple[int, ...]) -> dict[str, Any]:
+    hidden, inner, heads = trainer.shape
     return {
         "architectures": ["LlamaForCausalLMEagle3"],
         "model_type": "llama",
@@ -31,7 +31,7 @@ def head_config(learner: Learner, model: ModelConfig, aux_layers: tuple[int, ...
         "rope_theta": ROPE_THETA,
         "max_position_embeddings": model.max_positions,
         "vocab_size": model.vocab_size,
-        "draft_vocab_size": len(learner.vocabulary),
+        "draft_vocab_size": len(trainer.vocabulary),
         "tie_word_embeddings": False,
         "torch_dtype": "bfloat16",
         # This layout names the layers whose outputs are read.
@@ -40,8 +40,8 @@ def head_config(learner: Learner, model: ModelConfig, aux_layers: tuple[int, ...
 
 
 @torch.no_grad()
-def head_tensors(learner: Learner, model: ModelConfig) -> dict[str, Tensor]:
-    weights, basis = learner.weights, learner.basis
+def head_tensors(trainer: Trainer, model: ModelConfig) -> dict[str, Tensor]:
+    weights, basis = trainer.weights, trainer.basis
 
     def from_raw_embeddings(weight: Tensor) -> Tensor:
         of_token, of_state = weight.chunk(2, dim=1)
@@ -56,10 +56,10 @@ def head_tensors(learner: Learner, model: ModelConfig) -> dict[str, Tensor]:
         "midlayer.mlp.gate_proj": weights["gate"],
         "midlayer.mlp.up_proj": weights["up"],
         "midlayer.mlp.down_proj": weights["down"],
-        "lm_head": learner.logits.weight @ weights["output"],
+        "lm_head": trainer.logits.weight @ weights["output"],
         **{name: torch.ones(model.hidden_size) for name in _NORMS},
     }
-    vocabulary = learner.vocabulary.cpu()
+    vocabulary = trainer.vocabulary.cpu()
     return {f"{name}.weight": matrix.bfloat16() for name, matrix in matrices.items()} | {
         "d2t": vocabulary - torch.arange(len(vocabulary)),
         "t2d": torch.isin(torch.arange(model.vocab_size), vocabulary),

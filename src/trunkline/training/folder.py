@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -24,8 +24,8 @@ _ELSEWHERE = "give another --out"
 
 
 @dataclass
-class Ledger:
-    """A run lasts until its minutes are spent, however often it is interrupted."""
+class TrainingProgress:
+    """Stored as ledger.json. A run lasts until its minutes are spent, however often it is interrupted."""
 
     model: str  # fingerprints
     prompts: str
@@ -44,18 +44,19 @@ class Ledger:
 
 
 class TrainingFolder:
-    def __init__(self, path: Path, ledger: Ledger) -> None:
+    def __init__(self, path: Path, progress: TrainingProgress) -> None:
         self.path = path
-        self.ledger = ledger
+        self.progress = progress
         self._work = path / "training"
 
-    def save_ledger(self) -> None:
-        self._write_json(self._work / "ledger.json", asdict(self.ledger))
+    def save_progress(self) -> None:
+        self._write_json(self._work / "ledger.json", asdict(self.progress))
 
     def save_head(self, config: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         self._write_tensors(self.path / "model.safetensors", tensors)
         self._write_json(self.path / "config.json", config)
-        shutil.copymode(self.path / "config.json", self.path / "model.safetensors")  # it is made private
+        # safetensors makes its file readable by the owner alone.
+        shutil.copymode(self.path / "config.json", self.path / "model.safetensors")
 
     def save_state(self, tensors: dict[str, Tensor]) -> None:
         self._write_tensors(self._work / "state.safetensors", tensors)
@@ -64,24 +65,24 @@ class TrainingFolder:
         return _read_tensors(self._work / "state.safetensors")
 
     def save_held_out(self, samples: Sequence[Sample]) -> None:
-        self._write_tensors(self._work / "held-out.safetensors", _joined(samples))
+        self._write_tensors(self._work / "held-out.safetensors", _concatenate(samples))
 
     def held_out(self) -> list[Sample]:
-        return _parted(_read_tensors(self._work / "held-out.safetensors"))
+        return _split(_read_tensors(self._work / "held-out.safetensors"))
 
-    def add_samples(self, samples: Sequence[Sample], most_bytes: int) -> None:
+    def add_samples(self, samples: Sequence[Sample], max_bytes: int) -> None:
         """Drops the oldest to make room."""
         shards, size = self._shards(), sum(sample.nbytes for sample in samples)
         number = int(shards[-1].stem.removeprefix("samples-")) + 1 if shards else 0
-        while shards and _bytes(shards) + size > most_bytes:
+        while shards and _bytes(shards) + size > max_bytes:
             shards.pop(0).unlink()
-        self._write_tensors(self._work / f"samples-{number:08}.safetensors", _joined(samples))
+        self._write_tensors(self._work / f"samples-{number:08}.safetensors", _concatenate(samples))
 
     def samples(self) -> list[Sample]:
-        """Mapped from their files, so they take only memory that is spare."""
-        return [sample for path in self._shards() for sample in _parted(_read_tensors(path))]
+        """Mapped from their files, so the system can reclaim their memory."""
+        return [sample for path in self._shards() for sample in _split(_read_tensors(path))]
 
-    def room_bytes(self) -> int:
+    def available_bytes(self) -> int:
         return (shutil.disk_usage(self.path).free + _bytes(self._shards())) // 2
 
     def _shards(self) -> list[Path]:
@@ -108,41 +109,38 @@ class TrainingFolder:
 @contextmanager
 def open_folder(path: Path, model: str, prompts: str) -> Iterator[TrainingFolder]:
     """Takes an empty folder, or one of ours for the same model and prompts, and locks it."""
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-        lock = os.open(path, os.O_RDONLY)
-    except OSError as error:
-        raise StartupError(f"cannot use {path} as a folder: {error.strerror}") from None
-    try:
+    with ExitStack() as stack:
         try:
+            path.mkdir(parents=True, exist_ok=True)
+            stack.callback(os.close, lock := os.open(path, os.O_RDONLY))
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise StartupError(f"another train-eagle is using {path}") from None
-        yield _claim(path, Ledger(model, prompts))
-    finally:
-        os.close(lock)
+        except OSError as error:
+            raise StartupError(f"cannot use {path} as a folder: {error.strerror}") from None
+        yield _start_or_continue(path, TrainingProgress(model, prompts))
 
 
-def _claim(path: Path, new: Ledger) -> TrainingFolder:
+def _start_or_continue(path: Path, new: TrainingProgress) -> TrainingFolder:
     stored = path / "training" / "ledger.json"
     if not stored.is_file():
         if any(path.iterdir()):
             raise StartupError(f"{path} is not empty, and holds no run to continue: {_ELSEWHERE}")
         stored.parent.mkdir()
         folder = TrainingFolder(path, new)
-        folder.save_ledger()
+        folder.save_progress()
         return folder
     content = read_json(stored)
     if content.get("format") != FORMAT or content.keys() != asdict(new).keys():
         raise StartupError(f"{stored} is not in format {FORMAT}, which this version reads: {_ELSEWHERE}")
-    ledger = Ledger(**content)
-    if not ledger.generated_tokens:  # nothing depends on them yet
-        ledger = new
-    if ledger.model != new.model:
+    progress = TrainingProgress(**content)
+    if not progress.generated_tokens:  # nothing depends on them yet
+        progress = new
+    if progress.model != new.model:
         raise StartupError(f"{path} holds a head for another model: {_ELSEWHERE}")
-    if ledger.prompts != new.prompts:
+    if progress.prompts != new.prompts:
         raise StartupError(f"{path} was started with other --prompts: give the same, or another --out")
-    return TrainingFolder(path, ledger)
+    return TrainingFolder(path, progress)
 
 
 def _bytes(paths: list[Path]) -> int:
@@ -156,13 +154,13 @@ def _read_tensors(path: Path) -> dict[str, Tensor]:
         raise StartupError(f"cannot read {path}; delete it to go on without it: {error}") from None
 
 
-def _joined(samples: Sequence[Sample]) -> dict[str, Tensor]:
+def _concatenate(samples: Sequence[Sample]) -> dict[str, Tensor]:
     columns = dict(zip(Sample._fields, zip(*samples, strict=True), strict=True))
     lengths = torch.tensor([list(map(len, column)) for column in columns.values()])
     return {name: torch.cat(column) for name, column in columns.items()} | {"lengths": lengths}
 
 
-def _parted(tensors: dict[str, Tensor]) -> list[Sample]:
+def _split(tensors: dict[str, Tensor]) -> list[Sample]:
     if not tensors:
         return []
     lengths = zip(Sample._fields, tensors["lengths"].tolist(), strict=True)

@@ -9,7 +9,7 @@ _ITERATIONS = 4
 
 
 @torch.no_grad()
-def descend(weight: Tensor, momentum: Tensor, rate: float, block_rows: int) -> None:
+def muon_step(weight: Tensor, momentum: Tensor, rate: float, block_rows: int) -> None:
     """Takes one step, and clears the gradient."""
     assert weight.grad is not None
     momentum.lerp_(weight.grad, 1 - _MOMENTUM)

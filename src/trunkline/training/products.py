@@ -45,11 +45,11 @@ class _Product(torch.autograd.Function):
         return linear.products.by_packed(x, linear.packed)
 
     @staticmethod
-    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         (x,), linear = ctx.saved_tensors, ctx.linear
         wants_x, wants_weight, _ = ctx.needs_input_grad
         return (
-            linear.products.by_packed(slope, linear.packed_transpose) if wants_x else None,
-            slope.T @ x if wants_weight else None,  # packing and transposing would cost what ours save
+            linear.products.by_packed(gradient, linear.packed_transpose) if wants_x else None,
+            gradient.T @ x if wants_weight else None,  # packing and transposing would cost what ours save
             None,
         )

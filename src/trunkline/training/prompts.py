@@ -1,11 +1,10 @@
 """What the model is asked: a user's prompts, or ones that it writes itself.
 
-A conversation is a generator that yields what to continue and is sent the tokens that came of it.
+A conversation is a generator that yields what to continue and is sent the generated tokens.
 """
 
 import json
 from collections.abc import Generator, Iterator
-from itertools import count
 from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple, TypeAlias
@@ -22,7 +21,7 @@ from trunkline.training import openers
 REPLY_TOKENS = 224
 PROMPT_TOKENS = 1024
 _QUESTION_TOKENS = 40
-# Drafts are mostly used near greedy decoding, but greedy text alone repeats itself and teaches less.
+# Drafts are mostly used near greedy decoding, but greedy text alone repeats itself and is_usable less.
 _TEMPERATURES = (0.0, 0.5, 0.7)
 _MARK = "\U0010fffd"  # private use: no template writes it, and none strips it
 
@@ -40,7 +39,7 @@ class Turn(NamedTuple):
 Conversation: TypeAlias = Generator[Turn, list[int], None]
 
 
-class Asker:
+class Prompter:
     def __init__(self, model: ModelSource, context: int) -> None:
         self._tokenizer = load_tokenizer(model, required=True)
         self._template = load_template(model, None)
@@ -51,19 +50,22 @@ class Asker:
         self._has_system_role = self._accepts([{"role": "system", "content": "Hello"}, _user("Hello")])
 
     def check(self, prompts: list[Prompt]) -> None:
-        """A template refuses a chat for its roles, and that should show before any time is spent."""
+        """A template refuses a chat for its roles, which should be found before any time is spent."""
         chats = (prompt for prompt in prompts if not isinstance(prompt, str))
         for chat in {tuple(message["role"] for message in chat): chat for chat in chats}.values():
             self._render(chat)
 
-    def given(self, prompts: list[Prompt], random: Random, *, held_out: bool) -> Iterator[Conversation]:
-        """Held-out prompts are asked once. The others come round again, with other samples."""
-        for lap in range(1) if held_out else count():
+    def from_prompts(
+        self, prompts: list[Prompt], random: Random, *, held_out: bool
+    ) -> Iterator[Conversation]:
+        """Held-out prompts are asked once. The others repeat, at the highest temperature."""
+        for prompt in random.sample(prompts, len(prompts)):
+            yield self._answer(prompt, 0 if held_out else random.choice(_TEMPERATURES))
+        while not held_out:
             for prompt in random.sample(prompts, len(prompts)):
-                temperature = 0 if held_out else _TEMPERATURES[-1] if lap else random.choice(_TEMPERATURES)
-                yield self._answer(prompt, temperature)
+                yield self._answer(prompt, _TEMPERATURES[-1])
 
-    def invented(self, random: Random, *, held_out: bool) -> Iterator[Conversation]:
+    def self_written(self, random: Random, *, held_out: bool) -> Iterator[Conversation]:
         """Held-out conversations have beginnings and topics that no other has."""
         requests, topics = (split(entries)[held_out] for entries in (openers.REQUESTS, openers.TOPICS))
         while True:
@@ -94,7 +96,7 @@ class Asker:
             yield from self._answer([_user(f"{random.choice(openers.REVISIONS)}\n\n{passage}")], temperature)
 
     def _finish_question(self, chat: Messages, opener: str) -> Generator[Turn, list[int], dict[str, str]]:
-        """A model that is left in the middle of the user's message goes on as the user."""
+        """Given a prompt that stops inside the user's message, a model writes the rest of that message."""
         text = self._render([*chat, _user(opener + _MARK)]).rpartition(_MARK)[0]
         prompt = self._shortened(self._tokenizer.encode(text, add_special_tokens=not self._has_template))
         rest = yield Turn(prompt, min(_QUESTION_TOKENS, self._reply_tokens), 1.0, False)

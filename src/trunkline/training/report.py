@@ -15,17 +15,17 @@ class HeldOut:
 
 
 def summarize(replies: Sequence[list[int]], steps: int) -> HeldOut:
-    """Each reply gives, for every token but its last, how many are right in the draft that follows it."""
-    rights = [right for reply in replies for right in reply]
-    reached = [sum(right >= step for right in rights) for step in range(steps + 1)]
+    """Each reply gives, for every token but its last, the accepted length of the draft that follows it."""
+    accepted = [count for reply in replies for count in reply]
+    reached = [sum(count >= step for count in accepted) for step in range(steps + 1)]
     accuracy = [reached[step + 1] / max(reached[step], 1) for step in range(steps)]
-    return HeldOut(len(replies), len(rights), accuracy, len(rights) / sum(map(_verifying_steps, replies)))
+    return HeldOut(len(replies), len(accepted), accuracy, len(accepted) / sum(map(_verifying_steps, replies)))
 
 
-def _verifying_steps(rights: list[int]) -> int:
+def _verifying_steps(accepted: list[int]) -> int:
     """Decoding skips the tokens that it accepts, so drafts start mostly where the last one failed."""
     at = steps = 0
-    while at < len(rights):
-        at += min(rights[at], REPORTED_STEPS) + 1
+    while at < len(accepted):
+        at += min(accepted[at], REPORTED_STEPS) + 1
         steps += 1
     return steps

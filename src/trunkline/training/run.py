@@ -1,4 +1,4 @@
-"""One run of `train-eagle`: generate, train and report, all by the clock."""
+"""One run of `train-eagle`: generates samples, trains and reports, within the time allowed."""
 
 import json
 import time
@@ -20,11 +20,11 @@ from trunkline.sources.folder import open_source
 from trunkline.sources.source import ModelSource
 from trunkline.text.tokenizer import load_tokenizer
 from trunkline.training.export import head_config, head_tensors
-from trunkline.training.folder import Ledger, TrainingFolder, open_folder
-from trunkline.training.learner import STEPS, Learner, batches
-from trunkline.training.prompts import Asker, Prompt, read_prompts, split
+from trunkline.training.folder import TrainingFolder, TrainingProgress, open_folder
+from trunkline.training.prompts import Prompt, Prompter, read_prompts, split
 from trunkline.training.report import HeldOut, summarize
 from trunkline.training.teacher import Sample, Teacher
+from trunkline.training.trainer import STEPS, Trainer, batches
 
 _GENERATING_SHARE = 0.5
 _HELD_OUT_SHARE = 0.08  # at most
@@ -44,7 +44,7 @@ class TrainingJob:
     data_bytes: int
     started: float  # by time.monotonic
     stop: Event  # asks for a pause
-    show: Callable[[float, str], None]  # is told the seconds spent, and what is going on
+    show: Callable[[float, str], None]  # called with the seconds spent and the current activity
 
 
 @dataclass(frozen=True)
@@ -77,30 +77,30 @@ class _TrainingRun:
         self._folder = folder
         self._prompts = prompts
         self._teacher = Teacher(job.settings, model)
-        self._asker = Asker(model, self._teacher.info.max_model_len)
-        self._asker.check(prompts or [])
-        self._data_bytes = min(job.data_bytes, folder.room_bytes())
-        self._is_new = folder.ledger.finished or not folder.ledger.seconds
-        if folder.ledger.finished:
-            folder.ledger = _next_run(folder.ledger)
-        self._ledger = folder.ledger
-        self._origin = job.started - self._ledger.seconds
-        self._random = Random(f"{self._ledger.generated_tokens} {self._ledger.trained_tokens}")
-        self._learner: Learner | None = None
+        self._prompter = Prompter(model, self._teacher.info.max_model_len)
+        self._prompter.check(prompts or [])
+        self._data_bytes = min(job.data_bytes, folder.available_bytes())
+        self._is_new = folder.progress.finished or not folder.progress.seconds
+        if folder.progress.finished:
+            folder.progress = _next_run(folder.progress)
+        self._progress = folder.progress
+        self._origin = job.started - self._progress.seconds
+        self._random = Random(f"{self._progress.generated_tokens} {self._progress.trained_tokens}")
+        self._trainer: Trainer | None = None
         self._held_out = folder.held_out()
         self._closing_seconds = 0.0
         self._lap_start = 0.0
 
     def finish(self) -> TrainingOutcome | None:
-        if not self._held_out or (self._is_new and not self._ledger.held_out_is_whole):
+        if not self._held_out or (self._is_new and not self._progress.held_out_is_whole):
             self._generate_held_out()
-        # One round, unless there is time for more samples than there is room.
+        # There is one round, unless the time allows for more samples than --data-size holds.
         while not self._paused:
             self._generate()
             if not self._paused:
-                learner = self._train()
+                trainer = self._train()
                 if self._left <= 0:
-                    return self._close(learner)
+                    return self._close(trainer)
         return None
 
     @property
@@ -118,7 +118,7 @@ class _TrainingRun:
     @property
     def _generating_left(self) -> float:
         """Generating and training divide between them whatever time other work leaves."""
-        generating, training = self._ledger.generating_seconds, self._ledger.training_seconds
+        generating, training = self._progress.generating_seconds, self._progress.training_seconds
         return min(_GENERATING_SHARE * (generating + training + self._left) - generating, self._left)
 
     @property
@@ -128,7 +128,7 @@ class _TrainingRun:
     @property
     def _round_is_over(self) -> bool:
         """Whether training has had its share of the time so far, and more is to be generated."""
-        generating, training = self._ledger.generating_seconds, self._ledger.training_seconds
+        generating, training = self._progress.generating_seconds, self._progress.training_seconds
         return self._generating_left > 0 and generating <= _GENERATING_SHARE * (generating + training)
 
     def _samples(
@@ -136,12 +136,13 @@ class _TrainingRun:
     ) -> Iterator[Sample]:
         torch.set_num_threads(1)  # the kernels have their own
         if self._prompts:
-            conversations = self._asker.given(split(self._prompts)[held_out], random, held_out=held_out)
+            prompts = split(self._prompts)[held_out]
+            conversations = self._prompter.from_prompts(prompts, random, held_out=held_out)
         else:
-            conversations = self._asker.invented(random, held_out=held_out)
+            conversations = self._prompter.self_written(random, held_out=held_out)
         if held_out:
             conversations = islice(conversations, _HELD_OUT_PROMPTS)
-        return self._teacher.generate(conversations, self._asker.stop_tokens, random, should_stop)
+        return self._teacher.generate(conversations, self._prompter.stop_tokens, random, should_stop)
 
     def _generate_held_out(self) -> None:
         end, is_cut = self._spent + _HELD_OUT_SHARE * self._left, False
@@ -155,89 +156,89 @@ class _TrainingRun:
         self._held_out = list(self._samples(Random(0), should_stop, held_out=True))
         if self._held_out and not self._paused:
             self._folder.save_held_out(self._held_out)
-            self._ledger.held_out_is_whole = not is_cut
+            self._progress.held_out_is_whole = not is_cut
 
     def _generate(self) -> None:
-        ledger, pending = self._ledger, list[Sample]()
+        progress, pending = self._progress, list[Sample]()
         saved = self._lap_start = self._spent
 
         def should_stop() -> bool:
-            ledger.generating_seconds += self._lap()
-            self._show(f"Generating: {ledger.generated_tokens:,} tokens")
-            return self._paused or ledger.fresh_bytes >= self._data_bytes or self._generating_left <= 0
+            progress.generating_seconds += self._lap()
+            self._show(f"Generating: {progress.generated_tokens:,} tokens")
+            return self._paused or progress.fresh_bytes >= self._data_bytes or self._generating_left <= 0
 
         for sample in self._samples(self._random, should_stop, held_out=False):
             pending.append(sample)
-            ledger.generated_tokens += len(sample.hidden)
-            ledger.fresh_bytes += sample.nbytes
+            progress.generated_tokens += len(sample.hidden)
+            progress.fresh_bytes += sample.nbytes
             is_large = sum(each.nbytes for each in pending) >= min(_SHARD_BYTES, self._data_bytes // 8)
             if is_large or self._spent > saved + _SAVE_SECONDS:
                 self._save_samples(pending)
                 saved = self._spent
         self._save_samples(pending)
 
-    def _train(self) -> Learner:
-        ledger, samples = self._ledger, self._folder.samples()
+    def _train(self) -> Trainer:
+        progress, samples = self._progress, self._folder.samples()
         if not samples or not self._held_out:
             raise StartupError(_TOO_SHORT)
         torch.set_num_threads(self._job.settings.threads or available_cores())
         self._show("Preparing to train")
-        learner = self._learner = self._learner or Learner(self._teacher, samples, self._folder.state())
+        trainer = self._trainer = self._trainer or Trainer(self._teacher, samples, self._folder.state())
         # Measuring costs about half as much for each token as training, and saving a few updates.
-        closing_tokens = sum(len(each.hidden) for each in self._held_out) / 2 + 3 * learner.batch_tokens
+        closing_tokens = sum(len(each.hidden) for each in self._held_out) / 2 + 3 * trainer.batch_tokens
         began = saved = self._lap_start = self._spent
-        for updates, batch in enumerate(batches(samples, learner.batch_tokens, self._random), 1):
-            if self._paused or (to_come := self._training_left) <= 0 or self._round_is_over:
+        for updates, batch in enumerate(batches(samples, trainer.batch_tokens, self._random), 1):
+            if self._paused or (remaining := self._training_left) <= 0 or self._round_is_over:
                 break
-            tokens, accuracy = learner.learn(batch, to_come / (ledger.training_seconds + to_come))
-            ledger.training_seconds += self._lap()
-            ledger.trained_tokens += tokens
-            self._closing_seconds = (self._spent - began) / updates / learner.batch_tokens * closing_tokens
-            self._show(f"Training: {ledger.trained_tokens:,} tokens, {accuracy:.0%} right")
+            tokens, accuracy = trainer.update(batch, remaining / (progress.training_seconds + remaining))
+            progress.training_seconds += self._lap()
+            progress.trained_tokens += tokens
+            self._closing_seconds = (self._spent - began) / updates / trainer.batch_tokens * closing_tokens
+            self._show(f"Training: {progress.trained_tokens:,} tokens, {accuracy:.0%} right")
             if self._spent > saved + _SAVE_SECONDS:
-                self._save_state(learner)
+                self._save_state(trainer)
                 saved = self._spent
         if not self._paused:
-            ledger.fresh_bytes = 0
-        self._save_state(learner)
-        return learner
+            progress.fresh_bytes = 0
+        self._save_state(trainer)
+        return trainer
 
-    def _close(self, learner: Learner) -> TrainingOutcome:
-        ledger, config = self._ledger, self._teacher.model.config
-        if not ledger.trained_tokens:
+    def _close(self, trainer: Trainer) -> TrainingOutcome:
+        progress, config = self._progress, self._teacher.model.config
+        if not progress.trained_tokens:
             raise StartupError(_TOO_SHORT)
         self._show("Measuring on held-out prompts")
-        shape = head_config(learner, config, self._teacher.aux_layers)
-        self._folder.save_head(shape, head_tensors(learner, config))
-        report = summarize(learner.right_tokens(self._held_out), STEPS)
-        ledger.finished = True
-        self._save_ledger()
-        minutes = (ledger.earlier_seconds + ledger.seconds) / 60
-        vocab_size = len(learner.vocabulary)
-        return TrainingOutcome(minutes, ledger.generated_tokens, ledger.trained_tokens, vocab_size, report)
+        shape = head_config(trainer, config, self._teacher.aux_layers)
+        self._folder.save_head(shape, head_tensors(trainer, config))
+        report = summarize(trainer.accepted_tokens(self._held_out), STEPS)
+        progress.finished = True
+        self._save_progress()
+        minutes = (progress.earlier_seconds + progress.seconds) / 60
+        generated, trained = progress.generated_tokens, progress.trained_tokens
+        return TrainingOutcome(minutes, generated, trained, len(trainer.vocabulary), report)
 
     def _lap(self) -> float:
         start, self._lap_start = self._lap_start, self._spent
         return self._lap_start - start
 
     def _save_samples(self, pending: list[Sample]) -> None:
-        self._save_ledger()  # first, so that no sample lies in a folder that counts as unused
+        self._save_progress()  # first, so that no sample lies in a folder that counts as unused
         if pending:
             self._folder.add_samples(pending, self._data_bytes)
         pending.clear()
 
-    def _save_state(self, learner: Learner) -> None:
-        self._folder.save_state(learner.state())
-        self._save_ledger()
+    def _save_state(self, trainer: Trainer) -> None:
+        self._folder.save_state(trainer.state())
+        self._save_progress()
 
-    def _save_ledger(self) -> None:
-        self._ledger.seconds = self._spent
-        self._folder.save_ledger()
+    def _save_progress(self) -> None:
+        self._progress.seconds = self._spent
+        self._folder.save_progress()
 
     def _show(self, activity: str) -> None:
         self._job.show(self._spent, activity)
 
 
-def _next_run(last: Ledger) -> Ledger:
+def _next_run(last: TrainingProgress) -> TrainingProgress:
     cleared = replace(last, finished=False, seconds=0, generating_seconds=0, training_seconds=0)
     return replace(cleared, earlier_seconds=last.earlier_seconds + last.seconds)

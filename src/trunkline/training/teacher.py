@@ -33,14 +33,14 @@ class Sample(NamedTuple):
 
     tokens: Tensor
     features: Tensor  # [tokens - 1, 3 * hidden size]
-    hidden: Tensor  # [reply's tokens, hidden size]: the final state that each was drawn from
+    hidden: Tensor  # [reply's tokens, hidden size]: the final state that each was sampled from
 
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self)
 
 
-class _Request:
+class _OpenTurn:
     def __init__(self, conversation: Conversation, turn: Turn, width: int) -> None:
         self.conversation = conversation
         self.turn = turn
@@ -50,8 +50,8 @@ class _Request:
         self.rows = 0  # written in `features`
 
     @property
-    def teaches(self) -> bool:
-        """A draft starts from a reply's first token, and is judged by its second."""
+    def is_usable(self) -> bool:
+        """Training needs a reply's first token to draft from, and its second to compare with."""
         return self.turn.recorded and len(self.output) >= 2
 
     def sample(self) -> Sample:
@@ -75,13 +75,13 @@ class Teacher:
         runner.watcher = self._record
         # Features are kept by slot, as keys and values are, because a cached prefix is not run again.
         self._features = torch.empty(_CACHE_TOKENS, 3 * self.model.config.hidden_size, dtype=STORED)
-        self._requests: dict[int, _Request] = {}
+        self._requests: dict[int, _OpenTurn] = {}
         self._ids = count()
 
     @property
     def has_samples(self) -> bool:
         """Whether stopping now would give any."""
-        return any(request.teaches for request in self._requests.values())
+        return any(request.is_usable for request in self._requests.values())
 
     def embed(self, tokens: Tensor) -> Tensor:
         return self.model.embed(tokens.to(self.device, torch.int32)).float()
@@ -97,7 +97,7 @@ class Teacher:
         random: Random,
         should_stop: Callable[[], bool],
     ) -> Iterator[Sample]:
-        """The recorded turns. Those that `should_stop` cuts short are given as far as they got."""
+        """The recorded turns. Those that `should_stop` cuts short are yielded unfinished."""
         sampling = Sampling(0, min_p=0.03, stop_tokens=stop_tokens | self.info.eos_tokens)
         while not should_stop():
             while len(self._requests) < _CONVERSATIONS_AT_ONCE and (new := next(conversations, None)):
@@ -105,7 +105,7 @@ class Teacher:
             if not self._requests:
                 return
             for request in self._step():
-                if request.teaches:
+                if request.is_usable:
                     yield request.sample()
                 try:
                     turn = request.conversation.send(request.output)
@@ -116,17 +116,17 @@ class Teacher:
         for request_id in unfinished:
             self._engine.handle(Abort(request_id))
         self._engine.run_until_idle()
-        yield from (request.sample() for request in unfinished.values() if request.teaches)
+        yield from (request.sample() for request in unfinished.values() if request.is_usable)
 
     def _submit(self, conversation: Conversation, turn: Turn, sampling: Sampling, random: Random) -> None:
         request_id = next(self._ids)
-        self._requests[request_id] = _Request(conversation, turn, self.model.config.hidden_size)
+        self._requests[request_id] = _OpenTurn(conversation, turn, self.model.config.hidden_size)
         seed = random.getrandbits(63)
         sampling = replace(sampling, max_tokens=turn.max_tokens, temperature=turn.temperature, seed=seed)
         self._engine.handle(Submit(request_id, turn.prompt, sampling))
 
-    def _step(self) -> list[_Request]:
-        """The requests that have ended."""
+    def _step(self) -> list[_OpenTurn]:
+        """Runs one step, and returns the turns that ended in it."""
         if not self._engine.step():
             time.sleep(POLL_SECONDS)
         ended = []

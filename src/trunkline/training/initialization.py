@@ -1,4 +1,4 @@
-"""A head's shape and first weights. They hold two circuits that a short run would be slow to find."""
+"""A head's shape and first weights. These include attention patterns that a short run would learn late."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from trunkline.training.teacher import Sample, Teacher
 
 _FITTED_SAMPLES = 96
 _STATE_SIZE = 0.5  # the typical element of the state that features become
-_SHARPNESS = 1.3  # of the match between a token and its earlier places
+_SHARPNESS = 1.3  # of the match between a token and its earlier occurrences
 
 
 def shape_for(model: ModelConfig) -> HeadShape:
@@ -47,7 +47,7 @@ def random_weights(shape: HeadShape, device: torch.device) -> dict[str, Tensor]:
     }
 
 
-def plant_copying(
+def add_induction_heads(
     weights: dict[str, Tensor],
     samples: Sequence[Sample],
     basis: Basis,
@@ -59,7 +59,7 @@ def plant_copying(
     A row holds a token, and the features of the token before. So its key can name that earlier token.
     """
     hidden, _, heads = shape_for(teacher.model.config)
-    slow = torch.arange(heads.dim).view(2, -1)[:, heads.dim // 8 :].flatten()[: hidden // 4]  # under RoPE
+    slow = torch.arange(heads.dim).view(2, -1)[:, heads.dim // 8 :].flatten()[: hidden // 4]  # barely rotated
     code = weights["key"][: len(slow), :hidden] * 2**0.5  # any random projection of a token will do
 
     def whitened(tokens: Tensor) -> Tensor:
@@ -79,6 +79,6 @@ def plant_copying(
     queries[:, slow, :hidden] += _SHARPNESS * code
     keys *= 0.1
     keys[:, slow, hidden + torch.arange(len(slow))] += _SHARPNESS
-    carried = whitened(vocabulary.tokens) @ weights["value"][:copying, :hidden].T
-    proposal = basis.logits @ (vocabulary.rows * vocabulary.shares).T @ carried
+    values = whitened(vocabulary.tokens) @ weights["value"][:copying, :hidden].T
+    proposal = basis.logits @ (vocabulary.rows * vocabulary.shares).T @ values
     weights["attended"][:, :copying] = proposal * (0.7 * copying**0.5 / proposal.norm())
