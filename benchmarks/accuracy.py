@@ -15,7 +15,7 @@ import typer
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from trunkline.kernels.cpu import VARIANTS, CpuKernels
+from trunkline.kernels.cpu.backend import VARIANTS, CpuKernels
 from trunkline.kernels.interface import Read
 from trunkline.models.interface import Batch
 from trunkline.runner.loading import load_model, read_model_config
@@ -80,14 +80,18 @@ def _their_scores(folder: str, dtype: torch.dtype, tokens: list[int]) -> Tensor:
     return _scores(model(torch.tensor([tokens])).logits[0], tokens)
 
 
-def _our_scores(folder: str, kernels: CpuKernels, tokens: list[int]) -> Tensor:
+def _our_scores(folder: str, kernels: CpuKernels, int8: bool, tokens: list[int]) -> Tensor:
     source = FolderSource(Path(folder))
-    model = load_model(Settings(model=folder), source, read_model_config(source), kernels)
-    model.bind([kernels.empty_pool(planes, len(tokens), dim) for planes, dim in model.pool_shapes])
+    model = load_model(
+        Settings(model=folder, quantize="int8" if int8 else "off"), source, read_model_config(source), kernels
+    )
+    model.bind(
+        [kernels.empty_pool(planes, len(tokens), dim, dtype) for planes, dim, dtype in model.pool_shapes]
+    )
     slots = np.arange(len(tokens), dtype=np.int32)
     plan = kernels.plan_attention([Read(0, len(tokens), slots, causal=True)], len(tokens), model.config.heads)
     positions = torch.from_numpy(slots)
-    batch = Batch(torch.tensor(tokens, dtype=torch.int32), positions, positions, plan, None)
+    batch = Batch(torch.tensor(tokens, dtype=torch.int32), positions, positions, [plan], None)
     return _scores(model.logits(model.forward(batch).hidden), tokens)
 
 
@@ -103,8 +107,8 @@ def main(model: str, text_file: Path, scale: float = 8192) -> None:
             scores = {"transformers, bfloat16": _their_scores(folder, torch.bfloat16, tokens)}
             for variant in VARIANTS:
                 for name in ("bfloat16", "int8"):
-                    kernels = CpuKernels(torch.bfloat16, threads, variant, int8=name == "int8")
-                    scores[f"{variant}, {name}"] = _our_scores(folder, kernels, tokens)
+                    kernels = CpuKernels(torch.bfloat16, threads, variant)
+                    scores[f"{variant}, {name}"] = _our_scores(folder, kernels, name == "int8", tokens)
         for name, found in scores.items():
             errors = (found - exact).abs()
             print(f"outliers: {kind:<8}{name:<24}{errors.mean():8.3f}{errors.max():8.2f}", flush=True)

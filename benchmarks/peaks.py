@@ -8,7 +8,7 @@ from statistics import median
 import torch
 import typer
 
-from trunkline.kernels.cpu import VARIANTS, CpuKernels
+from trunkline.kernels.cpu.backend import VARIANTS, CpuKernels
 from trunkline.runner.machine import available_cores
 
 _READ_BYTES = 2**30  # far more than any cache holds

@@ -15,23 +15,24 @@ struct Streams {
   int count;
 };
 
-// What a matmul reads first.
-struct Start {
+// What a matmul reads first, and so what is worth prefetching before it starts.
+struct FirstRead {
   Streams weights;
   const char* channel_scales;
   size_t channel_bytes;
 };
 
-// A weight in panels: two vectors of outputs wide, and all of the inputs deep.
+struct Format;
+
+// A weight packed in panels. A panel is two vectors of outputs wide, and all of the inputs deep.
 struct Matrix {
-  Dtype dtype;    // sets the arithmetic, and unless `int8` the storage too
-  bool int8;
+  const Format* format;
   int outputs;
   int inputs;
-  bool gated;     // a panel's first vector holds gates, and its second what they multiply
-  bool centered;  // each row is stored less a multiple of their mean; set by `pack`
-  char* memory;   // zeroed, and aligned to a cache line
-  Start next;     // of the weight that is probably multiplied after this one, if any
+  bool gated;      // a panel's first vector holds gates, and its second what they multiply
+  bool centered;   // each row is stored less a multiple of the mean row; set by `pack`
+  char* memory;    // zeroed, and aligned to a cache line
+  FirstRead next;  // of the weight that is probably multiplied after this one, if any
 };
 
 // Consecutive rows of a matmul's output that share a weight.
@@ -49,6 +50,17 @@ struct Matmul {
   bool gelu;  // in place of SiLU, if the matrices are gated
 };
 
+// One entry in the table of weight formats, which is in matmul/formats.h.
+struct Format {
+  const char* name;
+  Dtype dtype;  // the model's, which chooses the arithmetic
+  size_t (*packed_bytes)(const Matrix&);
+  FirstRead (*first_read)(const Matrix&);
+  void (*pack)(Matrix&, const void* const* rows, Dtype source);
+  void (*embed)(const Matrix&, const int32_t* tokens, int rows, float* output);
+  void (*multiply)(const Matmul&);
+};
+
 struct Heads {
   int query;
   int key_value;
@@ -56,12 +68,14 @@ struct Heads {
   int group() const { return query / key_value; }
 };
 
-// One layer's rows, each [key_value heads, slots, dim].
+// One layer's keys and values, each [heads, slots, dim].
 struct Pool {
   Dtype dtype;
   char* keys;
   char* values;
+  int heads;
   int64_t slots;
+  int dim;
 };
 
 // What happens to query and key heads before attention.
@@ -89,7 +103,6 @@ struct Attention {
   Heads heads;
   Pool pool;
   const float* queries;
-  int64_t query_stride;
   float score_divisor;
   float* output;       // [rows, query heads, dim]
   float* parts;        // [parts, query heads, dim]
@@ -105,13 +118,19 @@ struct StateUpdate {
   int target;
 };
 
+// One recurrent layer's state for each working slot.
+struct States {
+  float* data;
+  int slots;
+  int64_t stride;
+};
+
 // A step's updates, in chains that may run at once, and one layer's states.
 struct Recurrence {
   const StateUpdate* updates;
   const int32_t* chain_starts;  // and then the last chain's end
   int chains;
-  float* states;
-  int64_t slot_stride;
+  States states;
 };
 
 struct Convolution {
@@ -142,17 +161,16 @@ struct Filters {
 // The kernels as built for one instruction set.
 struct Variant {
   const char* name;
-  size_t (*packed_bytes)(const Matrix&);
-  Start (*start)(const Matrix&);
-  void (*pack)(Matrix&, const void* source, const void* up_source, Dtype source_dtype);
-  void (*embed)(const Matrix&, const int32_t* tokens, int rows, float* output);
-  void (*linear)(const Matmul&);
+  const Format* formats;  // up to one without a name
   void (*rms_norm)(float* residual, const float* update, const float* weight, float eps, int rows, int width,
                    float* output);
-  void (*rotate_and_store)(float* qkv, const Rotation&, const int32_t* slots, int rows, Heads, Pool);
+  void (*rotate_and_store)(float* qkv, const Rotation&, const int32_t* slots, int rows, int query_heads, Pool,
+                           float* queries);
   void (*attend)(const Attention&, const AttentionTask&);
   void (*merge)(const Attention&, int row, const int* parts, int count);
   void (*gate)(float* x, const float* gates, int rows, int width);
+  void (*activate)(const float* gate_up, int rows, int width, bool gelu, float* output);
+  void (*add)(float* x, const float* addend, int rows, int width, int addend_stride);
   void (*convolve)(const Convolution&, const Recurrence&);
   void (*delta_rule)(const DeltaRule&, const Recurrence&);
   int32_t (*sample)(const float* logits, int vocabulary, const Filters&);

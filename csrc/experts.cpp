@@ -30,8 +30,7 @@ void choose(const float* logits, int experts, int top_k, bool rescale, Choice* c
 
 }  // namespace
 
-void Experts::mix(const Variant& variant, const float* input, const float* logits, int rows, int top_k, bool rescale,
-                  float* output) const {
+void Experts::mix(const float* input, const float* logits, int rows, int top_k, bool rescale, float* output) const {
   const int experts = down.size(), count = rows * top_k;
   const size_t inner = down[0].inputs, width = down[0].outputs;
   std::vector<Choice> choices(count);
@@ -49,7 +48,7 @@ void Experts::mix(const Variant& variant, const float* input, const float* logit
   float *const hidden = memory.data(), *const results = hidden + count * inner;
   const auto multiply = [&](const std::vector<Matrix>& matrices, const float* from, const int32_t* order, float* to) {
     for (int expert = 0; expert < experts; ++expert) groups[expert].matrix = &matrices[expert];
-    variant.linear({groups.data(), experts, from, order, to, false});
+    matrices[0].format->multiply({groups.data(), experts, from, order, to, false});
   };
   multiply(gate_up, input, sources.data(), hidden);
   multiply(down, hidden, nullptr, results);

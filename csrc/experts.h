@@ -10,8 +10,7 @@ namespace trunkline {
 struct Experts {
   std::vector<Matrix> gate_up, down;
 
-  void mix(const Variant& variant, const float* input, const float* logits, int rows, int top_k, bool rescale,
-           float* output) const;
+  void mix(const float* input, const float* logits, int rows, int top_k, bool rescale, float* output) const;
 };
 
 }  // namespace trunkline

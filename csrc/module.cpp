@@ -1,15 +1,15 @@
-// Python bindings. Tensors arrive as addresses, which costs a tenth of what DLPack would on each of a
-// step's hundreds of calls; kernels/cpu.py, the only caller, answers for their shapes.
+// Python bindings. Tensors arrive as addresses, which costs a tenth of what DLPack would. The only caller,
+// kernels/cpu/, checks their shapes.
 #include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include <algorithm>
 #include <cstring>
-#include <vector>
 
-#include "api.h"
-#include "attention/plan.h"
-#include "experts.h"
+#include "calls.h"
 #include "threads.h"
 
 namespace nb = nanobind;
@@ -19,6 +19,9 @@ namespace {
 
 using Address = uintptr_t;
 template <class T> T* at(Address address) { return reinterpret_cast<T*>(address); }
+
+const nb::call_guard<nb::gil_scoped_release> unlocked;
+const nb::keep_alive<1, 2> keep_first_argument;  // the tensors that a handle points into
 
 // Best first.
 std::vector<const Variant*> runnable_variants() {
@@ -34,143 +37,166 @@ std::vector<const Variant*> runnable_variants() {
   return variants;
 }
 
-// Copies between a pool, [planes, slots, row], and rows laid out [tokens, planes, row]. It runs on the
-// tiers' threads, so it leaves the kernels' pool alone.
-void move_slots(Address pool, int64_t planes, int64_t pool_slots, int64_t row_bytes, Address slots, int64_t tokens,
-               Address rows, bool into_pool) {
+// Copies between a pool, [planes, slots, head], and the tiers' layout, [tokens, planes, head]. It runs on the
+// tiers' threads, so it does not use the kernels' thread pool.
+void move_slots(Address pool, int64_t planes, int64_t pool_slots, int64_t head_bytes, Address slots, int64_t tokens,
+                Address packed, bool into_pool) {
+  const int32_t* const slot = at<int32_t>(slots);
+  require(std::all_of(slot, slot + tokens, [=](int32_t each) { return 0 <= each && each < pool_slots; }),
+          "a slot to copy is outside the pool");
   constexpr int64_t kTokensAtOnce = 16;  // so that both sides are touched in runs
   for (int64_t first = 0; first < tokens; first += kTokensAtOnce) {
     for (int64_t plane = 0; plane < planes; ++plane) {
       for (int64_t token = first; token < std::min(tokens, first + kTokensAtOnce); ++token) {
-        char* pooled = at<char>(pool) + (plane * pool_slots + at<int32_t>(slots)[token]) * row_bytes;
-        char* packed = at<char>(rows) + (token * planes + plane) * row_bytes;
-        memcpy(into_pool ? pooled : packed, into_pool ? packed : pooled, row_bytes);
+        char* inside = at<char>(pool) + (plane * pool_slots + slot[token]) * head_bytes;
+        char* outside = at<char>(packed) + (token * planes + plane) * head_bytes;
+        memcpy(into_pool ? inside : outside, into_pool ? outside : inside, head_bytes);
       }
     }
   }
 }
 
-void bind_records(nb::module_& module) {
+// `parts` are the address and the number of rows of each weight that the matrix stacks.
+void pack(Matrix& matrix, Address memory, const std::vector<std::pair<Address, int>>& parts, size_t row_bytes,
+          Dtype dtype) {
+  std::vector<const void*> rows;
+  for (const auto& [start, count] : parts) {
+    for (int row = 0; row < count; ++row) rows.push_back(at<char>(start) + row * row_bytes);
+  }
+  matrix.memory = at<char>(memory);
+  matrix.format->pack(matrix, rows.data(), dtype);
+}
+
+void bind_weights(nb::module_& module) {
   nb::enum_<Dtype>(module, "Dtype")
       .value("float32", Dtype::float32)
       .value("bfloat16", Dtype::bfloat16)
       .value("float16", Dtype::float16);
-  nb::class_<Heads>(module, "Heads").def(nb::init<int, int, int>());
   nb::class_<Matrix>(module, "Matrix")
-      .def("__init__", [](Matrix* self, Dtype dtype, bool int8, int outputs, int inputs, bool gated) {
-        new (self) Matrix{dtype, int8, outputs, inputs, gated, false, nullptr, {}};
-      })
-      .def("place", [](Matrix& self, Address memory) { self.memory = at<char>(memory); });
+      .def("__init__",
+           [](Matrix* self, const Variant& variant, const char* name, Dtype dtype, int outputs, int inputs, bool gated) {
+             const Format* format = variant.formats;
+             while (format->name && (strcmp(format->name, name) || format->dtype != dtype)) ++format;
+             require(format->name, "the CPU kernels have no such weight format");
+             new (self) Matrix{format, outputs, inputs, gated, false, nullptr, {}};
+           })
+      .def("packed_bytes", [](const Matrix& self) { return self.format->packed_bytes(self); })
+      .def("pack", pack, unlocked)
+      .def("set_next", [](Matrix& self, const Matrix& next) { self.next = next.format->first_read(next); });
   nb::class_<Experts>(module, "Experts").def(nb::init<std::vector<Matrix>, std::vector<Matrix>>());
+}
+
+// Gives a buffer's memory away as an array, which is how a program's results outlive its next run.
+nb::ndarray<nb::numpy, float> take(Buffer& buffer) {
+  require(buffer.owned != nullptr, "the buffer holds no result");
+  float* const data = buffer.owned.release();
+  const nb::capsule owner(data, [](void* memory) noexcept { free(memory); });
+  return {data, {size_t(buffer.rows), size_t(buffer.width)}, owner};
+}
+
+using SlotArray = nb::ndarray<const int32_t, nb::ndim<1>, nb::c_contig>;
+using ReadTuple = std::tuple<int, int, SlotArray, bool, std::optional<int>>;
+
+void plan_attention(AttentionPlan* self, const std::vector<ReadTuple>& given, int rows, int query, int key_value,
+                    int dim) {
+  std::vector<Read> reads;
+  for (const auto& [first_row, count, slots, causal, window] : given) {
+    const int visible = causal && window ? std::min(*window, kNoWindow) : kNoWindow;
+    reads.push_back({first_row, count, slots.data(), int(slots.size()), causal, visible});
+  }
+  new (self) AttentionPlan(reads, rows, {query, key_value, dim});
+}
+
+void add_chain(StateUpdatePlan& self, const std::vector<std::tuple<int, int, int, int, int>>& given) {
+  std::vector<StateUpdate> chain;
+  for (const auto& [first_row, rows, position, source, target] : given) {
+    chain.push_back({first_row, rows, position, source, target});
+  }
+  self.add_chain(chain);
+}
+
+void bind_handles(nb::module_& module) {
+  nb::class_<Buffer>(module, "Buffer")
+      .def("__init__", [](Buffer* self, int width) { new (self) Buffer{width}; })
+      .def(
+          "__init__",
+          [](Buffer* self, nb::handle, Address data, int rows, int width) {
+            new (self) Buffer{width, rows, at<float>(data)};
+          },
+          keep_first_argument)
+      .def("take", take);
+  nb::class_<Indices>(module, "Indices")
+      .def(nb::init<>())
+      .def("fill", [](Indices& self, Address values, int count) { self.fill(at<int32_t>(values), count); });
+  nb::class_<Pool>(module, "Pool").def(
+      "__init__",
+      [](Pool* self, nb::handle, Dtype dtype, Address keys, Address values, int heads, int64_t slots, int dim) {
+        new (self) Pool{dtype, at<char>(keys), at<char>(values), heads, slots, dim};
+      },
+      keep_first_argument);
+  nb::class_<States>(module, "States").def(
+      "__init__",
+      [](States* self, nb::handle, Address data, int slots, int64_t stride) {
+        new (self) States{at<float>(data), slots, stride};
+      },
+      keep_first_argument);
+  const auto assign = [](auto& self, const auto& other) { self = other; };
   nb::class_<AttentionPlan>(module, "AttentionPlan")
-      .def("__init__", [](AttentionPlan* self, Address reads, int count, Address slots, int rows, Heads heads) {
-        new (self) AttentionPlan(at<Read>(reads), count, at<int32_t>(slots), rows, heads);
-      });
+      .def(nb::init<>())
+      .def("__init__", plan_attention)
+      .def("assign", static_cast<void (*)(AttentionPlan&, const AttentionPlan&)>(assign));
+  nb::class_<StateUpdatePlan>(module, "StateUpdatePlan")
+      .def(nb::init<>())
+      .def("add_chain", add_chain)
+      .def("assign", static_cast<void (*)(StateUpdatePlan&, const StateUpdatePlan&)>(assign));
 }
 
-const nb::call_guard<nb::gil_scoped_release> unlocked;
-
-void bind_matmuls(nb::class_<Variant>& variant) {
-  variant
-      .def("packed_bytes", [](const Variant& self, const Matrix& matrix) { return self.packed_bytes(matrix); })
-      .def("link", [](const Variant& self, Matrix& matrix, const Matrix& next) { matrix.next = self.start(next); })
-      .def(
-          "pack",
-          [](const Variant& self, Matrix& matrix, Address source, Address up_source, Dtype dtype) {
-            self.pack(matrix, at<void>(source), at<void>(up_source), dtype);
-          },
-          unlocked)
-      .def("embed", [](const Variant& self, const Matrix& matrix, Address tokens, int rows,
-                       Address output) { self.embed(matrix, at<int32_t>(tokens), rows, at<float>(output)); })
-      .def(
-          "linear",
-          [](const Variant& self, const Matrix& matrix, Address input, int rows, bool gelu, Address output) {
-            const RowGroup all{&matrix, rows};
-            self.linear({&all, 1, at<float>(input), nullptr, at<float>(output), gelu});
-          },
-          unlocked)
-      .def(
-          "mix_experts",
-          [](const Variant& self, const Experts& experts, Address input, Address logits, int rows, int top_k,
-             bool rescale, Address output) {
-            experts.mix(self, at<float>(input), at<float>(logits), rows, top_k, rescale, at<float>(output));
-          },
-          unlocked);
+// Makes `program.NAME(arguments)` append that call. An absent operand is passed as None.
+template <class... Arguments>
+void bind_call(nb::class_<Program>& program, const char* name, void (*call)(const Variant&, Arguments...)) {
+  const auto append = [call](Program& self, Arguments... arguments) {
+    self.calls.push_back([=, variant = self.variant] { call(*variant, arguments...); });
+  };
+  program.def(name, append, (void(sizeof(Arguments)), nb::arg().none())...);
 }
 
-void bind_recurrences(nb::class_<Variant>& variant) {
-  variant
-      .def(
-          "convolve",
-          [](const Variant& self, Address updates, Address chain_starts, int chains, Address tails, int64_t slot_stride,
-             Address input, Address weight, int taps, int channels, bool gated, Address output) {
-            self.convolve({at<float>(input), at<float>(weight), taps, channels, gated, at<float>(output)},
-                          {at<StateUpdate>(updates), at<int32_t>(chain_starts), chains, at<float>(tails), slot_stride});
-          },
-          unlocked)
-      .def(
-          "delta_rule",
-          [](const Variant& self, Address updates, Address chain_starts, int chains, Address states,
-             int64_t slot_stride, Address qkv, Address gates, Address z, Address decay_rate, Address decay_bias,
-             Address norm, float eps, int key_heads, int key_dim, int value_heads, int value_dim, Address output) {
-            self.delta_rule(
-                {at<float>(qkv), at<float>(gates), at<float>(z), at<float>(decay_rate), at<float>(decay_bias),
-                 at<float>(norm), eps, key_heads, key_dim, value_heads, value_dim, at<float>(output)},
-                {at<StateUpdate>(updates), at<int32_t>(chain_starts), chains, at<float>(states), slot_stride});
-          },
-          unlocked);
+void bind_program(nb::module_& module) {
+  nb::class_<Program> program(module, "Program");
+  program.def(nb::init<const Variant*>()).def("run", &Program::run, unlocked);
+  bind_call(program, "embed", calls::embed);
+  bind_call(program, "linear", calls::linear);
+  bind_call(program, "mix_experts", calls::mix_experts);
+  bind_call(program, "activate", calls::activate);
+  bind_call(program, "add", calls::add);
+  bind_call(program, "select_rows", calls::select_rows);
+  bind_call(program, "concatenate", calls::concatenate);
+  bind_call(program, "rms_norm", calls::rms_norm);
+  bind_call(program, "rotation", calls::rotation);
+  bind_call(program, "rotate_and_store", calls::rotate_and_store);
+  bind_call(program, "attend", calls::attend);
+  bind_call(program, "convolve", calls::convolve);
+  bind_call(program, "delta_rule", calls::delta_rule);
 }
 
-void bind_others(nb::class_<Variant>& variant) {
-  variant
-      .def("rms_norm",
-           [](const Variant& self, Address residual, Address update, Address weight, float eps, int rows, int width,
-              Address output) {
-             self.rms_norm(at<float>(residual), at<float>(update), at<float>(weight), eps, rows, width,
-                           at<float>(output));
-           })
-      .def("rotate_and_store",
-           [](const Variant& self, Address qkv, Address angles, int turned, Address query_norm, Address key_norm,
-              float eps, Address slots, int rows, int query_heads, int kv_heads, int dim, Dtype dtype, Address keys,
-              Address values, int64_t pool_slots) {
-             const Rotation rotation{at<float>(angles), turned, at<float>(query_norm), at<float>(key_norm), eps};
-             self.rotate_and_store(at<float>(qkv), rotation, at<int32_t>(slots), rows, {query_heads, kv_heads, dim},
-                                   {dtype, at<char>(keys), at<char>(values), pool_slots});
-           })
-      .def("gate", [](const Variant& self, Address x, Address gates, int rows,
-                      int width) { self.gate(at<float>(x), at<float>(gates), rows, width); })
-      .def(
-          "attend",
-          [](const Variant& self, AttentionPlan& plan, Address queries, int64_t query_stride, float score_divisor,
-             Dtype dtype, Address keys, Address values, int64_t pool_slots, Address output) {
-            plan.run(self, {dtype, at<char>(keys), at<char>(values), pool_slots}, at<float>(queries), query_stride,
-                     score_divisor, at<float>(output));
-          },
-          unlocked)
-      .def(
-          "sample",
-          [](const Variant& self, Address logits, int rows, int vocabulary, Address filters, Address tokens) {
-            parallel_for(rows, [&](int row) {
-              at<int32_t>(tokens)[row] = self.sample(at<float>(logits) + size_t(row) * vocabulary, vocabulary,
-                                                     filters ? at<Filters>(filters)[row] : Filters{});
-            });
-          },
-          unlocked);
+void sample(const Variant& variant, Address logits, int rows, int vocabulary, Address filters, Address tokens) {
+  parallel_for(rows, [&](size_t row) {
+    const Filters own = filters ? at<Filters>(filters)[row] : Filters{};
+    at<int32_t>(tokens)[row] = variant.sample(at<float>(logits) + row * vocabulary, vocabulary, own);
+  });
 }
 
 }  // namespace
 
 NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // the variants are static, and so outlive the interpreter
-  bind_records(module);
-  nb::class_<Variant> variant(module, "Variant");
-  variant.def_ro("name", &Variant::name);
-  bind_matmuls(variant);
-  bind_recurrences(variant);
-  bind_others(variant);
-  variant.def("multiply_in_cache", [](const Variant& self, int repeats) { return self.multiply_in_cache(repeats); });
-  variant.def("read_memory",
-              [](const Variant& self, Address memory, size_t bytes) { self.read_memory(at<char>(memory), bytes); });
+  nb::class_<Variant>(module, "Variant")
+      .def_ro("name", &Variant::name)
+      .def("sample", sample, unlocked)
+      .def("multiply_in_cache", [](const Variant& self, int repeats) { return self.multiply_in_cache(repeats); })
+      .def("read_memory", [](const Variant& self, Address at, size_t bytes) { self.read_memory(::at<char>(at), bytes); });
+  bind_weights(module);
+  bind_handles(module);
+  bind_program(module);
   module.def("runnable_variants", runnable_variants, nb::rv_policy::reference);
   module.def("set_threads", set_threads);
   module.def("move_slots", move_slots, unlocked);

@@ -21,7 +21,7 @@ struct Chain {
   float* target(const StateUpdate& update, size_t offset) const {
     return update.target >= 0 ? slot(update.target) + offset : nullptr;
   }
-  float* slot(int number) const { return step.states + number * step.slot_stride; }
+  float* slot(int number) const { return step.states.data + number * step.states.stride; }
 };
 
 constexpr int kMostTaps = 4;

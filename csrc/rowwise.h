@@ -54,6 +54,22 @@ void gate(float* x, const float* gates, int rows, int width) {
   });
 }
 
+void activate(const float* gate_up, int rows, int width, bool is_gelu, float* output) {
+  for_each_row(rows, [=](size_t row) {
+    const float *const gates = gate_up + 2 * row * width, *const ups = gates + width;
+    for (int at = 0; at < width; at += kLanes) {
+      const Floats x = load(gates + at, width - at);
+      store(output + row * width + at, (is_gelu ? gelu(x) : silu(x)) * load(ups + at, width - at), width - at);
+    }
+  });
+}
+
+void add(float* x, const float* addend, int rows, int width, int addend_stride) {
+  for_each_row(rows, [=](size_t row) {
+    for (int at = 0; at < width; ++at) x[row * width + at] += addend[row * addend_stride + at];
+  });
+}
+
 INLINE void rotate(float* head, const float* rotation, int half) {
   for (int at = 0; at < half; at += kLanes) {
     const int left = half - at;
@@ -68,7 +84,9 @@ template <class T> INLINE void store_head(T* to, const float* head, int dim) {
   for (int at = 0; at < dim; at += kLanes) store(to + at, load(head + at, dim - at), dim - at);
 }
 
-void rotate_and_store(float* qkv, const Rotation& rotation, const int32_t* slots, int rows, Heads heads, Pool pool) {
+void rotate_and_store(float* qkv, const Rotation& rotation, const int32_t* slots, int rows, int query_heads, Pool pool,
+                      float* queries) {
+  const Heads heads{query_heads, pool.heads, pool.dim};
   const int dim = heads.dim, rotated = heads.query + heads.key_value;
   with_type(pool.dtype, [&](auto* type) {
     const auto keys = reinterpret_cast<decltype(type)>(pool.keys),
@@ -80,6 +98,7 @@ void rotate_and_store(float* qkv, const Rotation& rotation, const int32_t* slots
         if (norm) normalize(start + head * dim, norm, rotation.eps, dim);
         rotate(start + head * dim, rotation.angles + row * rotation.turned, rotation.turned / 2);
       }
+      store_head(queries + row * heads.query * dim, start, heads.query * dim);
       if (slots[row] < 0) return;
       for (int head = 0; head < heads.key_value; ++head) {
         const int64_t place = (head * pool.slots + slots[row]) * dim;

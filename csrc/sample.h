@@ -37,7 +37,7 @@ struct TokenWeights {
     return read<float>(&low);
   }
 
-  int32_t draw(float floor, float uniform) const {
+  int32_t choose(float floor, float uniform) const {
     const auto kept = [&](int v) { return weights[v] >= floor ? weights[v] : Floats{}; };
     double total = 0;
     for (int v = 0; v < vectors; ++v) total += lane_sum(kept(v));
@@ -78,7 +78,7 @@ int32_t sample(const float* logits, int vocabulary, const Filters& filters) {
   const TokenWeights weights{stored, vectors};
   float floor = filters.top_k > 0 ? weights.floor_keeping<true>(filters.top_k) : 0;
   if (filters.top_p < 1) floor = weights.floor_keeping<false>(filters.top_p * weights.total_from<false>(floor));
-  return weights.draw(max(floor, filters.min_p), filters.uniform);
+  return weights.choose(max(floor, filters.min_p), filters.uniform);
 }
 
 }  // namespace

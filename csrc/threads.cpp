@@ -86,7 +86,7 @@ class ThreadPool {
     }
   }
 
-  // Decoding is bound by memory, which would otherwise idle while Python runs between two kernels.
+  // Decoding is bound by memory, which would otherwise idle while one thread runs the small kernels between two matmuls.
   template <class Done> void read_ahead(Streams next, int self, Done done) const {
     if (!next.count) return;
     const char* const share = next.start + next.bytes / size() * self;

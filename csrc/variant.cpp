@@ -1,6 +1,6 @@
 // Compiled once for each instruction set, with VARIANT as its name.
 #include "attention/attention.h"
-#include "matmul/matmul.h"
+#include "matmul/formats.h"
 #include "peaks.h"
 #include "recurrent.h"
 #include "rowwise.h"
@@ -12,7 +12,7 @@ namespace trunkline {
 #define NAME_OF(name) QUOTE(name)
 
 const Variant VARIANT = {
-    NAME_OF(VARIANT), packed_bytes, start, pack, embed, linear, rms_norm, rotate_and_store, attend, merge, gate,
+    NAME_OF(VARIANT), kFormats, rms_norm, rotate_and_store, attend, merge, gate, activate, add,
     convolve, delta_rule, sample, multiply_in_cache, read_memory,
 };
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "program.h"
 #include "threads.h"
 
 namespace trunkline {
@@ -19,16 +20,21 @@ int64_t cost(const AttentionTask& task) { return int64_t{task.keys} * (task.rows
 
 }  // namespace
 
-AttentionPlan::AttentionPlan(const Read* reads, int read_count, const int32_t* slots, int rows, Heads heads)
-    : heads_(heads) {
-  size_t slot_count = 0;
-  for (int index = 0; index < read_count; ++index) slot_count += reads[index].keys;
-  slots_.assign(slots, slots + slot_count);
+AttentionPlan::AttentionPlan(const std::vector<Read>& reads, int rows, Heads heads)
+    : heads_(heads), rows_(rows), slots_(std::make_shared<std::vector<int32_t>>()) {
+  for (const Read& read : reads) {
+    const bool has_keys = read.keys >= (read.causal ? read.rows : 1) && read.window > 0;
+    require(has_keys && read.first_row >= 0 && read.first_row + read.rows <= rows, "a read is out of range");
+    slots_->insert(slots_->end(), read.slots, read.slots + read.keys);
+  }
+  uint32_t highest = 0;
+  for (const uint32_t slot : *slots_) highest = std::max(highest, slot);
+  highest_slot_ = highest;
 
   const int tile_rows = std::max(1, tile_queries(heads) / heads.group());
   std::vector<AttentionTask> tiles;
-  const int32_t* read_slots = slots_.data();
-  for (const Read* read = reads; read < reads + read_count; read_slots += read++->keys) {
+  const int32_t* read_slots = slots_->data();
+  for (auto read = reads.begin(); read != reads.end(); read_slots += read++->keys) {
     for (int row = 0; row < read->rows; row += tile_rows) {
       const int count = std::min(tile_rows, read->rows - row);
       const int visible = read->causal ? read->keys - read->rows + row + 1 : read->keys;
@@ -39,7 +45,7 @@ AttentionPlan::AttentionPlan(const Read* reads, int read_count, const int32_t* s
     }
   }
   std::vector<AttentionTask> pieces = split(tiles);
-  assign_parts(pieces, rows);
+  assign_parts(pieces);
   for (int head = 0; head < heads.key_value; ++head) {
     for (AttentionTask task : pieces) {
       task.head = head;
@@ -69,29 +75,30 @@ std::vector<AttentionTask> AttentionPlan::split(const std::vector<AttentionTask>
   return pieces;
 }
 
-void AttentionPlan::assign_parts(std::vector<AttentionTask>& tasks, int rows) {
-  std::vector<int> coverage(rows);
+void AttentionPlan::assign_parts(std::vector<AttentionTask>& tasks) {
+  std::vector<int> coverage(rows_);
   for (const auto& task : tasks) {
     for (int row = 0; row < task.rows; ++row) ++coverage[task.first_row + row];
   }
-  parts_of_row_.resize(rows);
-  int parts = 0;
+  parts_of_row_.resize(rows_);
   for (auto& task : tasks) {
     const auto first = coverage.begin() + task.first_row;
     if (*std::max_element(first, first + task.rows) == 1) continue;
-    task.first_part = parts;
-    for (int row = 0; row < task.rows; ++row) parts_of_row_[task.first_row + row].push_back(parts++);
+    task.first_part = part_count_;
+    for (int row = 0; row < task.rows; ++row) parts_of_row_[task.first_row + row].push_back(part_count_++);
   }
-  for (int row = 0; row < rows; ++row) {
+  for (int row = 0; row < rows_; ++row) {
     if (!parts_of_row_[row].empty()) merged_rows_.push_back(row);
   }
-  part_weights_.resize(size_t(parts) * heads_.query);
-  parts_.resize(part_weights_.size() * heads_.dim);
 }
 
-void AttentionPlan::run(const Variant& variant, Pool pool, const float* queries, int64_t query_stride,
-                        float score_divisor, float* output) {
-  const Attention job{heads_, pool, queries, query_stride, score_divisor, output, parts_.data(), part_weights_.data()};
+void AttentionPlan::run(const Variant& variant, Pool pool, const float* queries, float score_divisor,
+                        float* output) const {
+  Attention job{heads_, pool, queries, score_divisor, output, nullptr, nullptr};
+  lay_out_scratch(Scope::loop, [&](Arena& arena) {
+    job.parts = arena.take<float>(size_t(part_count_) * heads_.query * heads_.dim);
+    job.part_weights = arena.take<float>(size_t(part_count_) * heads_.query);
+  });
   parallel_for(tasks_.size(), [&](int index) { variant.attend(job, tasks_[index]); });
   const int merged = merged_rows_.size();
   parallel_for((merged + kMergeRowsPerTask - 1) / kMergeRowsPerTask, [&](int task) {

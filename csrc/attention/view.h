@@ -29,7 +29,7 @@ template <class T, int Dim> struct TaskView {
   int head(int query) const { return task.head * group + query % group; }
 
   const float* query(int index) const {
-    return job.queries + (task.first_row + index / group) * job.query_stride + head(index) * dim();
+    return job.queries + (size_t(task.first_row + index / group) * job.heads.query + head(index)) * dim();
   }
 
   // A key with its value: memory serves two streams faster than one.

@@ -74,12 +74,12 @@ NOINLINE int set_outliers_aside(RowSpace space, int inputs, RowSizes& sizes) {
 }
 
 // Hands `put` each vector of units, none with an element past `limit`.
-template <class Dot, class Format, class Put>
-INLINE EncodedRow encode_input(const Matmul& job, int row, const Panels<Dot, Format>& weights, float limit,
+template <class Dot, class Storage, class Put>
+INLINE EncodedRow encode_input(const Matmul& job, int row, const Panels<Dot, Storage>& weights, float limit,
                                RowSpace space, Put put) {
   const int inputs = weights.matrix.inputs;
   const float* const input = job.input + size_t(job.sources ? job.sources[row] : row) * inputs;
-  if constexpr (!Panels<Dot, Format>::kEvened) return {{1, encode_scaled<Dot>(input, inputs, 1, put)}, nullptr, 0, 0};
+  if constexpr (!Panels<Dot, Storage>::kEvened) return {{1, encode_scaled<Dot>(input, inputs, 1, put)}, nullptr, 0, 0};
 
   const float* const scales = weights.channel_scales();
   RowSizes sizes = measure(RowSpace::vectors(inputs), [=](int v) {
@@ -97,8 +97,8 @@ INLINE EncodedRow encode_input(const Matmul& job, int row, const Panels<Dot, For
 }
 
 // Both ways to multiply end in this one copy, so that they round alike.
-template <class Dot, class Format>
-NOINLINE void add_outliers(const Panel<Format>& panel, const float* scales, const EncodedRow& row, Floats* results) {
+template <class Dot, class Storage>
+NOINLINE void add_outliers(const Panel<Storage>& panel, const float* scales, const EncodedRow& row, Floats* results) {
   Floats sums[2] = {};
   for (const Outlier* outlier = row.outliers; outlier < row.outliers + row.outlier_count; ++outlier) {
     UNROLL for (int v = 0; v < 2; ++v) sums[v] += weights_of_input<Dot>(panel, outlier->input, v) * outlier->value;
@@ -107,11 +107,11 @@ NOINLINE void add_outliers(const Panel<Format>& panel, const float* scales, cons
 }
 
 // Writes a panel's results for `count` rows. `sum(row, v)` gives their exact sums, counting from `first`.
-template <class Dot, class Format, class Sum>
-INLINE void emit_scaled(const Matmul& job, const Panels<Dot, Format>& weights, int panel, const EncodedRow* rows,
+template <class Dot, class Storage, class Sum>
+INLINE void emit_scaled(const Matmul& job, const Panels<Dot, Storage>& weights, int panel, const EncodedRow* rows,
                         int first, int count, Sum sum) {
   const float* const scales = weights.scales(panel);
-  const float* const means = Panels<Dot, Format>::kInt8 && weights.matrix.centered ? weights.means(panel) : nullptr;
+  const float* const means = Panels<Dot, Storage>::kInt8 && weights.matrix.centered ? weights.means(panel) : nullptr;
   weights.emit(job, panel, first, count, [&](int at, Floats* results) {
     const EncodedRow& row = rows[first + at];
     UNROLL for (int v = 0; v < 2; ++v) results[v] = Dot::total(sum(at, v)) * (load(scales + v * kLanes) * row.scale);

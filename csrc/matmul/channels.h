@@ -11,14 +11,17 @@
 namespace trunkline {
 namespace {
 
-// The rows of a weight, or of the two that make a gated one.
+// The rows of the weights that one matrix stacks. A gated matrix has all of its gates first.
 template <class T> struct WeightRows {
-  const T* halves[2];
-  int outputs, inputs;
+  const void* const* rows;
+  int count, inputs;
 
-  int count() const { return halves[1] ? 2 * outputs : outputs; }
-  const T* operator[](int row) const { return halves[row / outputs] + size_t(row % outputs) * inputs; }
+  const T* operator[](int row) const { return static_cast<const T*>(rows[row]); }
 };
+
+template <class T> WeightRows<T> rows_of(const Matrix& matrix, const void* const* rows, T*) {
+  return {rows, matrix.outputs * (matrix.gated ? 2 : 1), matrix.inputs};
+}
 
 // Finds scales that give every channel the same length once every row has the same length, since rows may be
 // as uneven as channels. Rescaling a channel changes its scale alike, and so leaves the integers much as they were.
@@ -42,11 +45,11 @@ template <class T> class EvenChannels {
   // Embeddings lie far to one side of zero, in the channels where activations are largest too, and 8 bits cannot
   // spare that range. If the rows have such a mean, this writes it to `mean` and from here on leaves it out of them.
   bool center(float* mean) {
-    if (rows_.count() < kLeastCenteredRows) return false;
+    if (rows_.count < kLeastCenteredRows) return false;
     sum_unit_rows([](Floats x) { return x; }, kSampledRows);
     Floats squares{};
     for (int v = 0; v < vectors_; ++v) probe_[v] = total(v), squares += probe_[v] * probe_[v];
-    const float sampled = ceil_div(rows_.count(), kSampledRows), length = __builtin_sqrtf(lane_sum(squares));
+    const float sampled = ceil_div(rows_.count, kSampledRows), length = __builtin_sqrtf(lane_sum(squares));
     if (length < kLeastMeanLength * sampled) return false;
     for (int v = 0; v < vectors_; ++v) {
       store(mean + v * kLanes, probe_[v] / length * scales_[v]);
@@ -99,7 +102,7 @@ template <class T> class EvenChannels {
 
   void balance() {
     sum_unit_rows([](Floats x) { return x * x; });
-    for (int v = 0; v < vectors_; ++v) set_scale(v, scales_[v] * root(total(v) * (float(rows_.inputs) / rows_.count())));
+    for (int v = 0; v < vectors_; ++v) set_scale(v, scales_[v] * root(total(v) * (float(rows_.inputs) / rows_.count)));
   }
 
   // A few weights can make their channel look large, and evening it out would cost the other rows their bits. Or
@@ -109,7 +112,7 @@ template <class T> class EvenChannels {
     const float typical = typical_scale(), unit = __builtin_sqrtf(rows_.inputs);
     sum_unit_rows([=](Floats x) { return x != 0 ? rough_log2(magnitude(x) * unit) : Floats{}; });
     for (int v = 0; v < vectors_; ++v) {
-      lowest_[v] = scales_[v] * exp2(min(total(v) / float(rows_.count()) + kSpareBitsBelow, Floats{}));
+      lowest_[v] = scales_[v] * exp2(min(total(v) / float(rows_.count) + kSpareBitsBelow, Floats{}));
     }
     sweep([&](int row, Floats* largest) { raise_by_rest((*this)[row].evened, largest); });
     for (int v = 0; v < vectors_; ++v) {
@@ -135,7 +138,7 @@ template <class T> class EvenChannels {
     parallel_for(kParts, [&](int task) {
       Floats* const totals = totals_ + task * vectors_;
       memset(totals, 0, vectors_ * sizeof(Floats));
-      const int64_t count = rows_.count();
+      const int64_t count = rows_.count;
       for (int row = task * count / kParts; row < (task + 1) * count / kParts; ++row) visit(row, totals);
     });
   }

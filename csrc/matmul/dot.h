@@ -56,7 +56,6 @@ template <class T> struct Arithmetic {
   using Int8Weights = FloatDot<float>;
   using Attention = FloatDot<float>;
 };
-template <class T> Arithmetic<T> arithmetic_of(T*) { return {}; }
 
 #if defined(__AVX512VNNI__)
 

@@ -19,16 +19,16 @@ struct Ahead {
   size_t gap, pace;
 };
 
-template <class Dot, int Rows, class Format>
-NOINLINE void multiply_tile(const Bits* tile, const Panel<Format> panel, Ahead ahead, typename Dot::Sum (*result)[2]) {
-  constexpr int kUnitBytes = kPanelWidth * sizeof(typename Format::Stored);
+template <class Dot, int Rows, class Storage>
+NOINLINE void multiply_tile(const Bits* tile, const Panel<Storage> panel, Ahead ahead, typename Dot::Sum (*result)[2]) {
+  constexpr int kUnitBytes = kPanelWidth * sizeof(typename Storage::Stored);
   const auto prefetch = [&](int unit) {
     const char* const line = ahead.line + unit % kStreams * ahead.gap;
     UNROLL for (int at = 0; at < kUnitBytes; at += 64) __builtin_prefetch(line + at, 0, 2);
     if (unit % kStreams == kStreams - 1) ahead.line += ahead.pace;
   };
   Sums<Dot, Rows, 2> sums;
-  if constexpr (__is_same(Dot, Format)) {
+  if constexpr (__is_same(Dot, Storage)) {
     sums.multiply(tile, panel.units, panel.vectors, panel.dealt, prefetch, sums.load_units);
   } else {
     for_each_group(panel, [&](int first, int vectors, auto load_units) {
@@ -39,8 +39,8 @@ NOINLINE void multiply_tile(const Bits* tile, const Panel<Format> panel, Ahead a
   sums.copy_to(result);
 }
 
-template <class Dot, class Format> class Product {
-  using Weights = Panels<Dot, Format>;
+template <class Dot, class Storage> class Product {
+  using Weights = Panels<Dot, Storage>;
   using Sum = typename Dot::Sum;
   static constexpr int kTileRows = Dot::kRows;
 
@@ -63,7 +63,7 @@ template <class Dot, class Format> class Product {
 
   void compute() const {
     parallel_for(tile_count_, [&](int index) { encode_tile(index); });
-    const Start& next = shape_.matrix.next;
+    const FirstRead& next = shape_.matrix.next;
     const auto multiply = [&](int task) { multiply_panel(blocks_[task / shape_.count], task % shape_.count); };
     parallel_for(block_count_ * shape_.count, multiply, block_count_ == 1 ? next.weights : Streams{});
     for (size_t at = 0; at < next.channel_bytes; at += 64) __builtin_prefetch(next.channel_scales + at, 0, 2);
@@ -159,20 +159,16 @@ template <class Dot, class Format> class Product {
   Block* blocks_;
 };
 
-template <class Dot, class Format> void multiply(const Matmul& job, const Panels<Dot, Format>& shape) {
+template <class Dot, class Storage> void multiply(const Matmul& job, const Panels<Dot, Storage>& shape) {
   float limit = kLargestElement;
   // It needs exact arithmetic, and a bit of range that 8-bit weights use for their multipliers.
-  if constexpr (Dot::kScaled && __is_same(Dot, Format)) {
+  if constexpr (Dot::kScaled && __is_same(Dot, Storage)) {
     if (StrassenProduct<Dot>::fits(job, shape)) {
       if (job.groups[0].rows >= StrassenProduct<Dot>::kLeastRows) return StrassenProduct(job, shape).compute();
       limit = kLargestInStrassen;  // a row is rounded alike in any batch
     }
   }
   Product(job, shape, limit).compute();
-}
-
-void linear(const Matmul& job) {
-  with_panels(*job.groups[0].matrix, [&](const auto& shape) { multiply(job, shape); });
 }
 
 }  // namespace

@@ -14,17 +14,17 @@ constexpr int kStreams = 4;
 // The streams for `units` units in each. Their gap is odd, so as not to share cache sets.
 INLINE Dealt<kStreams> streams_of(size_t units) { return {(units / kPanelWidth | 1) * kPanelWidth}; }
 
-template <class Format> struct Panel {
-  typename Format::Stored* units;
+template <class Storage> struct Panel {
+  typename Storage::Stored* units;
   Dealt<kStreams> dealt;
   int vectors;
   const uint8_t* multipliers;  // [group, kPanelWidth], if it is 8-bit
 };
 
-// Format is Dot, or Int8<Dot>.
-template <class Dot, class Format = Dot> struct Panels {
-  using Stored = typename Format::Stored;
-  static constexpr bool kInt8 = !__is_same(Dot, Format);
+// Storage is Dot, or Int8<Dot>.
+template <class Dot, class Storage = Dot> struct Panels {
+  using Stored = typename Storage::Stored;
+  static constexpr bool kInt8 = !__is_same(Dot, Storage);
   static constexpr bool kEvened = kInt8 || Dot::kScaled;  // floats need no help with their range
 
   const Matrix& matrix;
@@ -52,7 +52,12 @@ template <class Dot, class Format = Dot> struct Panels {
     const size_t column_bytes = sizeof(Encoding) + (kInt8 ? sizeof(float) + groups : 0);
     return kStreams * dealt.gap * sizeof(Stored) + count * kPanelWidth * column_bytes + channel_bytes() * (1 + kInt8);
   }
-  Panel<Format> operator[](int panel) const { return {units(panel), dealt, vectors, multipliers(panel)}; }
+  Panel<Storage> operator[](int panel) const { return {units(panel), dealt, vectors, multipliers(panel)}; }
+
+  FirstRead first_read() const {
+    const Streams weights{matrix.memory, dealt.gap * sizeof(Stored), kStreams};
+    return {weights, reinterpret_cast<const char*>(channel_scales()), channel_bytes()};
+  }
 
   size_t panel_bytes() const { return panel_size * sizeof(Stored); }  // in each stream
   INLINE void prefetch(int panel, int line) const {
@@ -114,7 +119,7 @@ template <class Dot, class Format = Dot> struct Panels {
     Stored* const to = units(panel) + column;
     Encoding encoding;
     if constexpr (kInt8) {
-      encoding = Format::encode_column(weights, matrix.inputs, to, dealt, multipliers(panel) + column);
+      encoding = Storage::encode_column(weights, matrix.inputs, to, dealt, multipliers(panel) + column);
     } else {
       encoding = encode_column<Dot>(weights, matrix.inputs, kLargestInStrassen, to, dealt);
     }
@@ -130,8 +135,8 @@ template <class Dot, class Format = Dot> struct Panels {
       Floats parts[Dot::kDepth];
       if constexpr (kInt8) {
         uint8_t same[kLanes];
-        memset(same, multipliers(panel)[vector / Format::kGroupVectors * kPanelWidth + column], kLanes);
-        Dot::decode(Format::widen(stored, Format::spread(same)), parts);
+        memset(same, multipliers(panel)[vector / Storage::kGroupVectors * kPanelWidth + column], kLanes);
+        Dot::decode(Storage::widen(stored, Storage::spread(same)), parts);
       } else {
         Dot::decode(Dot::load_units(stored), parts);
       }
@@ -148,13 +153,13 @@ template <class Dot, class Format = Dot> struct Panels {
 
 // Calls `body` with each group of an 8-bit panel: its first vector, its vectors, and a way to load its units.
 template <class Dot, class Body> INLINE void for_each_group(const Panel<Int8<Dot>>& panel, Body body) {
-  using Format = Int8<Dot>;
+  using Storage = Int8<Dot>;
   const uint8_t* multipliers = panel.multipliers;
-  for (int first = 0; first < panel.vectors; first += Format::kGroupVectors, multipliers += kPanelWidth) {
+  for (int first = 0; first < panel.vectors; first += Storage::kGroupVectors, multipliers += kPanelWidth) {
     __builtin_prefetch(multipliers + 256);
-    const Bits spread[2] = {Format::spread(multipliers), Format::spread(multipliers + kLanes)};
-    body(first, min(Format::kGroupVectors, panel.vectors - first),
-         [&](const typename Format::Stored* units, int v) { return Format::widen(units + v * kLanes, spread[v]); });
+    const Bits spread[2] = {Storage::spread(multipliers), Storage::spread(multipliers + kLanes)};
+    body(first, min(Storage::kGroupVectors, panel.vectors - first),
+         [&](const typename Storage::Stored* units, int v) { return Storage::widen(units + v * kLanes, spread[v]); });
   }
 }
 
@@ -178,51 +183,16 @@ template <class Dot> NOINLINE Panel<Dot> widened(const Panel<Int8<Dot>> narrow) 
 }
 
 // What one input is multiplied by, for the panel's vector `v` of columns, before those columns' scales.
-template <class Dot, class Format> INLINE Floats weights_of_input(const Panel<Format>& panel, unsigned input, int v) {
+template <class Dot, class Storage> INLINE Floats weights_of_input(const Panel<Storage>& panel, unsigned input, int v) {
   const auto* const units = panel.units + panel.dealt.offset(input / kLanes / Dot::kDepth, input % kLanes) + v * kLanes;
   Floats parts[Dot::kDepth];
-  if constexpr (__is_same(Dot, Format)) {
+  if constexpr (__is_same(Dot, Storage)) {
     Dot::decode(Dot::load_units(units), parts);
   } else {
     const uint8_t* const multipliers = panel.multipliers + input / kGroupInputs * kPanelWidth + v * kLanes;
-    Dot::decode(Format::widen(units, Format::spread(multipliers)), parts);
+    Dot::decode(Storage::widen(units, Storage::spread(multipliers)), parts);
   }
   return parts[input / kLanes % Dot::kDepth];
-}
-
-template <class Body> INLINE auto with_panels(const Matrix& matrix, Body body) {
-  return with_type(matrix.dtype, [&](auto* type) {
-    using Ways = decltype(arithmetic_of(type));
-    if (matrix.int8) return body(Panels<typename Ways::Int8Weights, Int8<typename Ways::Int8Weights>>{matrix});
-    return body(Panels<typename Ways::Weights>{matrix});
-  });
-}
-
-size_t packed_bytes(const Matrix& matrix) {
-  return with_panels(matrix, [](const auto& panels) { return panels.bytes(); });
-}
-
-Start start(const Matrix& matrix) {
-  return with_panels(matrix, [&](const auto& panels) {
-    const Streams weights{matrix.memory, panels.dealt.gap * sizeof(*panels.units(0)), kStreams};
-    return Start{weights, reinterpret_cast<const char*>(panels.channel_scales()), panels.channel_bytes()};
-  });
-}
-
-template <class T> WeightRows<T> rows_of(const Matrix& matrix, const void* source, const void* up_source, T*) {
-  return {{static_cast<const T*>(source), static_cast<const T*>(up_source)}, matrix.outputs, matrix.inputs};
-}
-
-void pack(Matrix& matrix, const void* source, const void* up_source, Dtype source_dtype) {
-  matrix.centered = with_panels(matrix, [&](const auto& panels) {
-    return with_type(source_dtype, [&](auto* type) { return panels.pack(rows_of(matrix, source, up_source, type)); });
-  });
-}
-
-void embed(const Matrix& matrix, const int32_t* tokens, int rows, float* output) {
-  with_panels(matrix, [&](const auto& table) {
-    parallel_for(rows, [&](int row) { table.unpack(tokens[row], output + size_t(row) * matrix.inputs); });
-  });
 }
 
 }  // namespace

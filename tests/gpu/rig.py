@@ -20,11 +20,12 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import interpreter
 
+from tests.kernels.rig import TensorWeights
 from trunkline.kernels.cuda import dense, tuning
 from trunkline.kernels.cuda.backend import CudaKernels
 from trunkline.kernels.cuda.tuning import Card
 from trunkline.models.families.table import FAMILIES
-from trunkline.models.layers.dense import LayerLoader
+from trunkline.models.loader import LayerLoader
 from trunkline.models.weights import SafetensorsWeights
 from trunkline.plan import SampleRequest, Span
 from trunkline.records import Sampling
@@ -61,10 +62,10 @@ if INTERPRETED:
     _builder.options = replace(_builder.options, sanitize_overflow=False)
 
 
-def cuda_kernels(dtype, int8=False):
+def cuda_kernels(dtype):
     if HAS_CARD:
-        return CudaKernels(dtype, DEVICE, Card.of(DEVICE), int8=int8)
-    kernels = CudaKernels(dtype, DEVICE, Card("interpreter", 6, hopper=True), int8=int8)
+        return CudaKernels(dtype, DEVICE, Card.of(DEVICE))
+    kernels = CudaKernels(dtype, DEVICE, Card("interpreter", 6, hopper=True))
     kernels._chained = {"CHAINED": False}  # the interpreter runs no inline assembly
     return kernels
 
@@ -141,7 +142,7 @@ def round_llama(model):
         mixer, mlp = layer.self_attn, layer.mlp
         joined += [[mixer.q_proj, mixer.k_proj, mixer.v_proj], [mixer.o_proj]]
         joined += [[mlp.gate_proj, mlp.up_proj], [mlp.down_proj]]
-    kernels = cuda_kernels(torch.float32, int8=True)
+    kernels = TensorWeights(cuda_kernels(torch.float32), int8=True)
     for modules in joined:
         weights = [module.weight.data for module in modules]
         rounded = unpacked(kernels.pack(torch.cat(weights)))[0]

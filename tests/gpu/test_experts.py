@@ -4,11 +4,12 @@ import pytest
 import torch
 
 from tests.gpu.rig import DEVICE, DTYPES, assert_near, cuda_kernels, needs_triton, noise, unpacked
+from tests.kernels.rig import TensorWeights
 from trunkline.kernels.cuda import experts
 from trunkline.kernels.reference import ReferenceKernels
 
 pytestmark = [needs_triton, pytest.mark.parametrize("dtype", DTYPES, ids=str)]
-REFERENCE = ReferenceKernels(torch.float32, DEVICE)
+REFERENCE = TensorWeights(ReferenceKernels(torch.float32, DEVICE))
 COUNT, HIDDEN, INNER = 6, 72, 40
 
 
@@ -31,7 +32,7 @@ def layer(kernels, rows):
 )
 def test_each_row_gets_its_experts(dtype, rows, top_k, rescale, int8, monkeypatch):
     monkeypatch.setattr(experts, "_BLOCK", 64)
-    kernels = cuda_kernels(dtype, int8)
+    kernels = TensorWeights(cuda_kernels(dtype), int8)
     x, logits, weights = layer(kernels, rows)
     logits[:, 1], logits[:, 4] = -9, logits[:, 4] + 3  # one gets no rows, and one more than a tile
     ours = kernels.pack_experts(*weights)
@@ -42,7 +43,7 @@ def test_each_row_gets_its_experts(dtype, rows, top_k, rescale, int8, monkeypatc
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's NumPy, about NaN
 def test_broken_rows_do_not_touch_the_others(dtype):
-    kernels = cuda_kernels(dtype)
+    kernels = TensorWeights(cuda_kernels(dtype))
     x, logits, weights = layer(kernels, 6)
     expected = REFERENCE.mix_experts(x, logits, REFERENCE.pack_experts(*weights), 3, True)
     x[0], logits[0], logits[1], logits[2, 5] = torch.nan, torch.nan, -torch.inf, torch.nan
@@ -50,7 +51,7 @@ def test_broken_rows_do_not_touch_the_others(dtype):
 
 
 def test_each_8_bit_expert_may_have_its_own_outlier_channels(dtype):
-    kernels = cuda_kernels(dtype, int8=True)
+    kernels = TensorWeights(cuda_kernels(dtype), int8=True)
     x, logits, (gate, up, down) = layer(kernels, 6)
     expected = REFERENCE.mix_experts(x, logits, REFERENCE.pack_experts(gate, up, down), 2, True)
     for expert in range(COUNT):

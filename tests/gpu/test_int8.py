@@ -5,18 +5,19 @@ import pytest
 import torch
 
 from tests.gpu.rig import DEVICE, DTYPES, assert_near, cuda_kernels, needs_triton, noise, unpacked
+from tests.kernels.rig import TensorWeights
 from trunkline.kernels.cuda import quantization
 from trunkline.kernels.reference import ReferenceKernels
 
 pytestmark = needs_triton
-REFERENCE = ReferenceKernels(torch.float32, DEVICE)
+REFERENCE = TensorWeights(ReferenceKernels(torch.float32, DEVICE))
 
 
 @pytest.fixture(params=DTYPES, ids=lambda dtype: str(dtype).removeprefix("torch."))
 def kernels(request, monkeypatch):
     monkeypatch.setattr(quantization, "_WIDENED_AT_ONCE", 64 * 96)
     torch.manual_seed(0)
-    return cuda_kernels(request.param, int8=True)
+    return TensorWeights(cuda_kernels(request.param), int8=True)
 
 
 def uneven_rows(outputs, inputs):

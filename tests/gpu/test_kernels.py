@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from tests.gpu.rig import DEVICE, DTYPES, HAS_CARD, assert_near, cuda_kernels, needs_card, needs_triton, noise
+from tests.kernels.rig import TensorWeights
 from trunkline.kernels.cuda import dense
 from trunkline.kernels.interface import Filters, HeadNorms, Read
 from trunkline.kernels.reference import ReferenceKernels
@@ -16,12 +17,12 @@ pytestmark = needs_triton
 @pytest.fixture(params=DTYPES, ids=lambda dtype: str(dtype).removeprefix("torch."))
 def kernels(request):
     torch.manual_seed(0)
-    return cuda_kernels(request.param)
+    return TensorWeights(cuda_kernels(request.param))
 
 
 @pytest.fixture
 def reference(kernels):
-    return ReferenceKernels(kernels.dtype, DEVICE)
+    return TensorWeights(ReferenceKernels(kernels.dtype, DEVICE))
 
 
 @pytest.mark.parametrize("rows", [1, 3, 19, 64, 65])
@@ -163,7 +164,7 @@ def test_long_prefill_is_shared_with_cudnn(kernels, reference, monkeypatch):
         monkeypatch.setattr(dense, "ROW_COUNTS", (8, 4))
         monkeypatch.setattr(dense, "KEY_COUNTS", (64, 32))
         monkeypatch.setattr(dense, "attend", attend_densely)
-    monkeypatch.setattr(kernels, "uses_cudnn", lambda heads: True)
+    monkeypatch.setattr(kernels.kernels, "uses_cudnn", lambda heads: True)
     for scale in (None, 0.05):
         plan = check_attention(kernels, reference, heads, [(0, 2, 9, True), (2, rows, keys, True)], scale)
         assert [len(blocks) for blocks, _ in plan.rectangles] == [2, 2]

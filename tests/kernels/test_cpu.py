@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from trunkline.kernels.cpu import VARIANTS, CpuKernels
+from tests.kernels.rig import TensorWeights
+from trunkline.kernels.cpu.backend import VARIANTS, CpuKernels
 from trunkline.kernels.interface import Filters, HeadNorms, Read
 from trunkline.kernels.reference import ReferenceKernels
 from trunkline.sources.config import Heads
@@ -16,12 +17,12 @@ DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch
 def kernels(request):
     variant, dtype = request.param
     torch.manual_seed(0)
-    return CpuKernels(DTYPES[dtype], 3, variant)
+    return TensorWeights(CpuKernels(DTYPES[dtype], 3, variant))
 
 
 @pytest.fixture
 def reference(kernels):
-    return ReferenceKernels(kernels.dtype)
+    return TensorWeights(ReferenceKernels(kernels.dtype))
 
 
 def assert_rows_close(kernels, actual, expected):
@@ -160,7 +161,7 @@ def attention_inputs(kernels, heads, shapes):
         pool[:, :, read.slots] = torch.randn(2, heads.key_value, len(read.slots), heads.dim).to(kernels.dtype)
     rows = max(read.first_row + read.rows for read in reads)
     queries = 2 * torch.randn(rows, heads.query + 2, heads.dim)
-    return reads, queries[:, : heads.query], pool
+    return reads, queries[:, : heads.query].contiguous(), pool
 
 
 def attend(kernels, heads, reads, queries, pool, **options):
@@ -300,7 +301,7 @@ def test_rows_move_between_layouts(kernels, reference):
 def test_a_row_gets_the_same_bits_among_many_as_alone(variant, int8, outputs, inputs):
     """Many rows may take Strassen's way, which adds rows of different requests together."""
     torch.manual_seed(0)
-    kernels = CpuKernels(torch.bfloat16, 3, variant, int8=int8)
+    kernels = TensorWeights(CpuKernels(torch.bfloat16, 3, variant), int8=int8)
     gate, up = torch.randn(2, outputs, inputs)
     x = torch.randn(301, inputs)
     for rows in (x[:16], gate[:32], up[:32]):  # the largest elements allowed, where they will be added

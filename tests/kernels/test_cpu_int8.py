@@ -3,17 +3,18 @@
 import pytest
 import torch
 
-from trunkline.kernels.cpu import VARIANTS, CpuKernels
+from tests.kernels.rig import TensorWeights
+from trunkline.kernels.cpu.backend import VARIANTS, CpuKernels
 from trunkline.kernels.reference import ReferenceKernels
 
-REFERENCE = ReferenceKernels(torch.float32)
+REFERENCE = TensorWeights(ReferenceKernels(torch.float32))
 
 
 @pytest.fixture(params=[(v, d) for v in VARIANTS for d in ("bfloat16", "float32")], ids="-".join)
 def kernels(request):
     variant, dtype = request.param
     torch.manual_seed(0)
-    return CpuKernels(getattr(torch, dtype), 3, variant, int8=True)
+    return TensorWeights(CpuKernels(getattr(torch, dtype), 3, variant), int8=True)
 
 
 def stored(kernels, weight):
@@ -39,7 +40,7 @@ def test_each_group_of_64_is_rounded_at_its_own_scale(kernels, source):
 def test_a_weight_takes_little_more_than_a_byte_unless_it_is_exact(kernels):
     weight, x = torch.randn(1024, 1024), torch.randn(3, 1024)
     assert len(kernels.pack(weight).memory) < 1.04 * weight.numel()
-    plain = CpuKernels(kernels.dtype, 3, kernels._variant.name)
+    plain = TensorWeights(CpuKernels(kernels.dtype, 3, kernels._variant.name))
     assert torch.equal(
         kernels.linear(x, kernels.pack(weight, exact=True)), plain.linear(x, plain.pack(weight))
     )

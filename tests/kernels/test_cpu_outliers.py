@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 import torch
 
-from trunkline.kernels.cpu import VARIANTS, CpuKernels
+from tests.kernels.rig import TensorWeights
+from trunkline.kernels.cpu.backend import VARIANTS, CpuKernels
 from trunkline.kernels.interface import Read
 from trunkline.kernels.reference import ReferenceKernels
 from trunkline.sources.config import Heads
 
-REFERENCE = ReferenceKernels(torch.float32)
+REFERENCE = TensorWeights(ReferenceKernels(torch.float32))
 SCALES = [8192, 1 / 8192, 3e9]
 BFLOAT16_ERROR, INT8_ERROR = 5e-3, 1e-2  # of a row, relative to its length
 
@@ -27,7 +28,7 @@ def int8(request):
 
 @pytest.fixture
 def kernels(variant, int8):
-    return CpuKernels(torch.bfloat16, 2, variant, int8=int8)
+    return TensorWeights(CpuKernels(torch.bfloat16, 2, variant), int8=int8)
 
 
 def worst_row(actual, expected):
@@ -97,7 +98,7 @@ def test_massive_activations_on_ordinary_weights_leave_the_others_their_bits(ker
 
 
 def test_8_bit_rows_that_share_a_long_mean_keep_their_differences(variant):
-    kernels = CpuKernels(torch.bfloat16, 2, variant, int8=True)
+    kernels = TensorWeights(CpuKernels(torch.bfloat16, 2, variant), int8=True)
     weight, x = torch.randn(1024, 64) / 8, torch.randn(40, 64)
     weight[:, :8] += 2
     x[:, :8] = torch.tensor([3, -3] * 4)

@@ -1,15 +1,15 @@
-"""The C++ kernels that carry state, which is float32 whatever the dtype, against the torch reference."""
+"""The C++ kernels of recurrent layers, whose state is always float32, against the torch reference."""
 
 import pytest
 import torch
 
-from trunkline.kernels.cpu import VARIANTS, CpuKernels
+from trunkline.kernels.cpu.backend import VARIANTS, CpuKernels
 from trunkline.kernels.interface import NOWHERE, DeltaWeights, StateUpdate
 from trunkline.kernels.reference import ReferenceKernels
 
 REFERENCE = ReferenceKernels(torch.float32)
 SLOTS, UNREAD_SLOTS, ROWS = 10, [0, 4, 5, 6, 9], 90
-CARRIES = [
+UPDATES = [
     StateUpdate(0, 1, 7, 1, 1),  # decoding, in place
     StateUpdate(1, 1, 0, 9, 0),  # a first token ignores its source
     StateUpdate(2, 3, 5, 2, NOWHERE),  # drafts
@@ -17,9 +17,9 @@ CARRIES = [
     StateUpdate(7, 40, 9, 3, 5),  # a chain that leaves checkpoints and ends where it began
     StateUpdate(47, 1, 49, 5, 6),
     StateUpdate(48, 22, 50, 6, 3),
-    StateUpdate(75, 15, 0, NOWHERE, 7),  # after some rows that lie in no carry
+    StateUpdate(75, 15, 0, NOWHERE, 7),  # after some rows that lie in no update
 ]
-CARRIED_ROWS = [*range(70), *range(75, ROWS)]
+UPDATED_ROWS = [*range(70), *range(75, ROWS)]
 
 
 @pytest.fixture(params=VARIANTS)
@@ -33,8 +33,8 @@ def assert_matches_reference(kernels, shape, run):
     ours = torch.randn(SLOTS, 3, *shape)
     ours[UNREAD_SLOTS] = torch.nan
     theirs = ours.clone()
-    actual, expected = run(kernels, ours[:, 1], CARRIES), run(REFERENCE, theirs[:, 1], CARRIES)
-    torch.testing.assert_close(actual[CARRIED_ROWS], expected[CARRIED_ROWS], rtol=1e-4, atol=1e-4)
+    actual, expected = run(kernels, ours[:, 1], UPDATES), run(REFERENCE, theirs[:, 1], UPDATES)
+    torch.testing.assert_close(actual[UPDATED_ROWS], expected[UPDATED_ROWS], rtol=1e-4, atol=1e-4)
     torch.testing.assert_close(ours, theirs, equal_nan=True)
 
 
@@ -59,12 +59,12 @@ def delta_layer(key_heads, key_dim, value_heads, value_dim):
 
 @pytest.mark.parametrize(("taps", "channels"), [(2, 5), (3, 64), (4, 1101)])
 @pytest.mark.parametrize("gated", [False, True])
-def test_convolution_carries_its_tail(kernels, taps, channels, gated):
+def test_convolution_keeps_its_tail(kernels, taps, channels, gated):
     assert_matches_reference(kernels, *convolution(taps, channels, gated))
 
 
 @pytest.mark.parametrize("sizes", [(2, 128, 2, 128), (2, 16, 6, 32), (1, 7, 2, 43), (2, 9, 2, 3)], ids=str)
-def test_delta_rule_carries_its_state(kernels, sizes):
+def test_delta_rule_keeps_its_state(kernels, sizes):
     assert_matches_reference(kernels, *delta_layer(*sizes))
 
 

@@ -8,14 +8,14 @@ from benchmarks.accuracy import OUTLIERS, with_outliers
 from tests.models import rig
 from tests.models.rig import ModelRig, Piece, random_tokens
 from tests.tiny import Oracle, save_tiny
-from trunkline.kernels.cpu import VARIANTS, CpuKernels
+from trunkline.kernels.cpu.backend import VARIANTS, CpuKernels
 
 
 @pytest.fixture
 def load(monkeypatch):
     def loaded(folder, variant, dtype=torch.bfloat16, int8=False):
-        monkeypatch.setitem(rig.BACK_ENDS, "cpu", lambda dtype: CpuKernels(dtype, 1, variant, int8=int8))
-        return ModelRig(folder, dtype=dtype)
+        monkeypatch.setitem(rig.BACK_ENDS, "cpu", lambda dtype: CpuKernels(dtype, 1, variant))
+        return ModelRig(folder, dtype=dtype, quantize="int8" if int8 else None)
 
     return loaded
 

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 
 from tests.tiny import VOCAB_SIZE
-from trunkline.kernels.cpu import CpuKernels
-from trunkline.kernels.interface import Read
+from trunkline.kernels.cpu.backend import CpuKernels
+from trunkline.kernels.interface import Read, StateUpdate
 from trunkline.kernels.reference import ReferenceKernels
 from trunkline.models.families.table import FAMILIES
-from trunkline.models.interface import Batch, StateUpdate
-from trunkline.models.layers.dense import LayerLoader
+from trunkline.models.interface import Batch
+from trunkline.models.loader import LayerLoader
 from trunkline.models.weights import DummyWeights, SafetensorsWeights
 from trunkline.sources.config import read_config
 
@@ -51,13 +51,14 @@ class Piece:
 
 
 class ModelRig:
-    def __init__(self, folder, back_end="cpu", *, dummy=False, dtype=torch.float32):
+    def __init__(self, folder, back_end="cpu", *, dummy=False, dtype=torch.float32, quantize=None):
         self.kernels = BACK_ENDS[back_end](dtype)
         config = read_config(folder, list(FAMILIES))
         weights = DummyWeights(self.kernels.device) if dummy else SafetensorsWeights(folder)
-        self.model = FAMILIES[config.family](LayerLoader(config, weights, self.kernels))
+        self.model = FAMILIES[config.family](LayerLoader(config, weights, self.kernels, quantize))
         self.pools = [
-            self.kernels.empty_pool(planes, 3 * LANE, dim) for planes, dim in self.model.pool_shapes
+            self.kernels.empty_pool(planes, 3 * LANE, dim, dtype)
+            for planes, dim, dtype in self.model.pool_shapes
         ]
         self.model.bind(self.pools)
         self.state = self.model.state
@@ -70,7 +71,7 @@ class ModelRig:
     def views(self, slot):
         return self.state.views(slot) if self.state else []
 
-    def forward(self, *pieces, output_rows=None, aux_layers=()):
+    def forward(self, *pieces, output_rows=None, aux_layers=(), wants_logits=False):
         rows, reads, updates, long_rope = [], [], [], []
         for piece in pieces:
             tokens, first_slot = piece.tokens[piece.start : piece.end], piece.lane * LANE
@@ -82,11 +83,15 @@ class ModelRig:
                 rows.append((token, position, -1 if piece.replay else first_slot + position))
         batch = Batch(
             *torch.tensor(rows, dtype=torch.int32).T.contiguous(),
-            self.kernels.plan_attention(reads, len(rows), self.model.config.heads),
+            [
+                self.kernels.plan_attention(reads, len(rows), shape.heads)
+                for shape in self.model.attention_shapes
+            ],
             None if output_rows is None else torch.tensor(output_rows, dtype=torch.int32),
             aux_layers,
             self.state.plan(updates) if self.state else None,
             torch.tensor(long_rope) if any(long_rope) else None,
+            wants_logits,
         )
         return self.model.forward(batch)
 

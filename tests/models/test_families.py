@@ -54,10 +54,10 @@ def test_taps_are_the_hidden_states_and_embeddings_are_unscaled(tiny, family):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_only_wired_models_without_state_are_capturable(tiny, family):
+def test_only_wired_models_are_capturable(tiny, family):
     model = ModelRig(tiny(family)[0]).model
     assert (model.state is not None) == (family in STATEFUL_FAMILIES)
-    assert model.capturable == (family not in [*STATEFUL_FAMILIES, "gpt2"])
+    assert model.capturable == (family != "gpt2")
 
 
 @pytest.mark.parametrize("family", FAMILIES)

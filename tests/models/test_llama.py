@@ -5,7 +5,7 @@ from tests.engine.rig import Rig, random_tokens
 from tests.models.rig import edit_config
 from tests.tiny import Oracle, save_tiny_llama
 from trunkline.errors import StartupError
-from trunkline.kernels import cpu
+from trunkline.kernels.cpu import backend as cpu
 from trunkline.sources.hub import locate_model
 
 LLAMA3_ROPE = {

@@ -5,7 +5,7 @@ import torch
 
 from tests.models.rig import BACK_ENDS, ModelRig, Piece, assert_close, random_tokens
 from tests.tiny import STATEFUL_FAMILIES, WINDOW
-from trunkline.models.interface import NOWHERE, StateUpdate
+from trunkline.kernels.interface import NOWHERE, StateUpdate
 
 TOKENS = random_tokens(90)
 
@@ -36,7 +36,7 @@ def assert_branches(rig, oracle, position, slot):
     assert_close(actual, oracle.logprobs(branch)[position:])
 
 
-def test_chained_carries_leave_a_snapshot_at_every_cut(rig, oracle):
+def test_chained_updates_leave_a_snapshot_at_every_cut(rig, oracle):
     cuts = [0, 1, WINDOW - 1, WINDOW, WINDOW + 1, 40, 42, 77, 90]
     pieces = [Piece(TOKENS, start, end, slot, slot + 1) for slot, (start, end) in enumerate(pairwise(cuts))]
     assert_close(rig.logprobs(*pieces), oracle.logprobs(TOKENS))
@@ -81,7 +81,7 @@ def test_rejected_drafts_leave_no_trace(rig, oracle, kept, target):
     drafted = TOKENS[: 14 + kept] + random_tokens(6 - kept, seed=1)
     assert_close(rig.logprobs(Piece(drafted, 14, target=NOWHERE)), oracle.logprobs(drafted)[14:])
     assert torch.equal(contents(rig.views(0)), before)
-    rig.state.keep([StateUpdate(0, kept, 14, 0, target)])
+    rig.state.accept([StateUpdate(0, kept, 14, 0, target)])
     assert_branches(rig, oracle, 14 + kept, target)
 
 
@@ -94,7 +94,7 @@ def test_drafts_are_kept_from_among_other_rows(rig, oracle):
         Piece(TOKENS, 30, 31),
         Piece(TOKENS, 31, 36, 0, NOWHERE),
     )
-    rig.state.keep([StateUpdate(30, 2, 31, 0, 0), StateUpdate(25, 3, 20, 2, 2)])
+    rig.state.accept([StateUpdate(30, 2, 31, 0, 0), StateUpdate(25, 3, 20, 2, 2)])
     assert_branches(rig, oracle, 33, 0)
     assert_close(rig.logprobs(Piece(other, 23, source=2, target=2, lane=2)), oracle.logprobs(other)[23:])
 

@@ -17,7 +17,7 @@ def draft_tokens(context, earlier=(), most=4):
     draft = Draft(span, DraftSlots(list(range(most)), [0.0] * most, array("i", earlier)))
     Lookup().grow([draft])
     tokens.append(0)  # fails if a view of it was kept
-    return [draft_token.token for draft_token in draft.draft_tokens]
+    return [draft_token.token for draft_token in draft.nodes]
 
 
 @given(st.lists(st.integers(0, 2), min_size=1, max_size=30))

@@ -48,9 +48,7 @@ def run(sizer, drafter, steps, sampled, batch=1, other_rows=0):
         )
         drafts = [Draft(span, DraftSlots(list(range(8)), [0.0] * 8)) for _ in range(batch)]
         sizer.draft(drafter, drafts, other_rows)
-        verified.append(
-            sum(draft_token.slot is not None for draft in drafts for draft_token in draft.draft_tokens)
-        )
+        verified.append(sum(draft_token.slot is not None for draft in drafts for draft_token in draft.nodes))
         for draft in drafts:
             sizer.learn(draft, draft.root, sampled)
     return verified

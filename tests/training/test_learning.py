@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from trunkline.kernels.cpu import CpuKernels
+from trunkline.kernels.cpu.backend import CpuKernels
 from trunkline.training.muon import orthogonalized
 from trunkline.training.products import DifferentiableLinear, Products
 from trunkline.training.report import summarize

@@ -1,24 +1,29 @@
 """All that a model and the runner may ask of the hardware.
 
 Activations are [rows, width], in a dtype that the back end chooses. A layer's keys and values are each
-[kv_heads, slots, head_dim], in the model's dtype. Index tensors are int32. Tensors are contiguous
-and inputs are left intact, unless an operation says otherwise.
+[kv_heads, slots, head_dim]. Index tensors are int32. Tensors are contiguous and inputs are left intact,
+unless an operation says otherwise.
 
 NaN or infinity reaches only the results that depend on it: never another sequence's rows, and never earlier
 rows of its own, which may be a prefix that other requests share.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import torch
 from torch import Tensor
 
+from trunkline.kernels.formats import ExpertParts, StoredPart
 from trunkline.records import Slots
 from trunkline.sources.config import Heads
 
-Matrix = TypeVar("Matrix")
-AttentionPlan = TypeVar("AttentionPlan")
+# Handles, which only the back end that made them can look into.
+Matrix: TypeAlias = Any
+Experts: TypeAlias = Any
+AttentionPlan: TypeAlias = Any
+StateUpdatePlan: TypeAlias = Any
+Recordable: TypeAlias = Callable[..., Sequence[Any]]  # see Kernels.record
 
 
 class Read(NamedTuple):
@@ -49,8 +54,8 @@ class HeadNorms(NamedTuple):
 class StateUpdate(NamedTuple):
     """Consecutive rows that continue one state, and leave the result in another or the same.
 
-    Each of a step's rows lies in exactly one carry. `source` is the `target` of an earlier carry of the
-    step only if that one's rows lie directly before. Several carries may read one source that none writes.
+    Each of a step's rows lies in exactly one update. `source` is the `target` of an earlier update of the
+    step only if that one's rows lie directly before. Several updates may read one source that none writes.
     """
 
     first_row: int
@@ -64,18 +69,18 @@ NOWHERE = -1
 
 
 def chains(updates: Sequence[StateUpdate]) -> list[list[StateUpdate]]:
-    """Groups a step's carries, given in row order, so that each starts from the result of the one before.
+    """Groups a step's updates, given in row order, so that each starts from the result of the one before.
 
-    Chains are independent: none writes a slot that another reads or writes. Within one, a later carry
+    Chains are independent: none writes a slot that another reads or writes. Within one, a later update
     may write the slot that the first one read.
     """
     groups: list[list[StateUpdate]] = []
-    handed_on = None
+    previous_end = None
     for update in updates:
-        if not update.position or (update.first_row, update.source) != handed_on:
+        if not update.position or (update.first_row, update.source) != previous_end:
             groups.append([])
         groups[-1].append(update)
-        handed_on = update.first_row + update.rows, update.target
+        previous_end = update.first_row + update.rows, update.target
     return groups
 
 
@@ -98,27 +103,35 @@ class Filters(NamedTuple):
     uniform: Tensor
 
 
-class Kernels(Protocol[Matrix, AttentionPlan]):
+def stacked_shape(parts: Sequence[StoredPart], gated: bool) -> tuple[int, int]:
+    """The outputs and inputs of the matrix that `Kernels.pack` makes of these parts."""
+    shapes = [part.shape for part in parts]
+    if len({inputs for _, inputs in shapes}) != 1 or (gated and shapes != [shapes[0]] * 2):
+        raise ValueError(f"weights of shapes {shapes} cannot be stacked")
+    return sum(outputs for outputs, _ in shapes) // (2 if gated else 1), shapes[0][1]
+
+
+class Kernels(Protocol):
     name: str
     device: torch.device
-    dtype: torch.dtype  # of weights, keys and values
+    dtype: torch.dtype  # of weights that are not quantized, and by default of keys and values
 
-    def empty_pool(self, planes: int, slots: int, dim: int) -> Tensor:
+    def empty_pool(self, planes: int, slots: int, dim: int, dtype: torch.dtype | None = None) -> Tensor:
         """Uninitialized. On a CPU it takes no memory until it is written."""
 
-    def pack(self, weight: Tensor, exact: bool = False) -> Matrix:
-        """Takes an [outputs, inputs] weight, of any dtype on any device, into the back end's own layout.
+    def pack(self, parts: Sequence[StoredPart], gated: bool = False) -> Matrix:
+        """Stacks parts of one format in the back end's own layout. A `gated` pair is a gate and an up."""
 
-        An `exact` one is never quantized. It is small, and may have as few as two outputs.
+    def pack_experts(self, experts: Iterable[ExpertParts]) -> Experts: ...
+
+    def record(self, function: Recordable) -> Recordable:
+        """Returns a stand-in that may replay the function's kernel calls without running its Python.
+
+        The function takes hashable options, and then index tensors, plans or None. It returns activations
+        or None. Which calls it makes may depend only on the options, and on which inputs are None.
         """
 
-    def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix:
-        """The same for the two weights of `gated_linear`."""
-
-    def pack_experts(self, gate: Tensor, up: Tensor, down: Tensor) -> Any:
-        """The same for `mix_experts`: two of [experts, inner, hidden], and [experts, hidden, inner]."""
-
-    def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
+    def embed(self, table: Matrix, tokens: Tensor, scale: float = 1) -> Tensor:
         """Rows of a packed matrix, so that tied embeddings are stored once."""
 
     def linear(self, x: Tensor, weight: Matrix) -> Tensor: ...
@@ -126,8 +139,19 @@ class Kernels(Protocol[Matrix, AttentionPlan]):
     def gated_linear(self, x: Tensor, weight: Matrix, gelu: bool = False) -> Tensor:
         """silu(x @ gate.T) * (x @ up.T), or with GELU in its tanh form in place of SiLU."""
 
+    def activate(self, gate_up: Tensor, gelu: bool = False) -> Tensor:
+        """The second half of `gated_linear`, for rows that hold their gates and then their up projections."""
+
+    def add(self, x: Tensor, addend: Tensor) -> None:
+        """Adds activations, or one float32 vector, to `x` in place."""
+
+    def select_rows(self, x: Tensor, rows: Tensor) -> Tensor: ...
+
+    def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
+        """A copy of the parts, side by side."""
+
     def mix_experts(
-        self, x: Tensor, router_logits: Tensor, experts: Any, top_k: int, rescale: bool
+        self, x: Tensor, router_logits: Tensor, experts: Experts, top_k: int, rescale: bool
     ) -> Tensor:
         """The weighted sum, [rows, hidden], of each row's `top_k` experts: (silu(gate x) * up x) @ down.T.
 
@@ -138,6 +162,9 @@ class Kernels(Protocol[Matrix, AttentionPlan]):
 
     def rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         """Adds `update` to `residual` in place, and returns the normalized sum. `weight` is float32."""
+
+    def rotation(self, positions: Tensor, frequencies: Tensor, gain: float = 1) -> Tensor:
+        """RoPE's cosines and then its sines, times `gain`, in float32."""
 
     def rotate_and_store(
         self,
@@ -153,7 +180,7 @@ class Kernels(Protocol[Matrix, AttentionPlan]):
         `qkv` is [rows, (query + 2 * key_value) * dim] and may be overwritten. `rotation` is float32
         [rows, turned], with `turned` even and at most dim: cosines, then sines. Element i of a head pairs
         with i + turned / 2, and elements from `turned` on stay as they are; with None, all do. The result
-        is [rows, query, dim], and may be a view whose rows lie apart.
+        is [rows, query, dim], and is for `attend` alone.
         """
 
     def plan_attention(self, reads: Sequence[Read], rows: int, heads: Heads) -> AttentionPlan:
@@ -173,17 +200,19 @@ class Kernels(Protocol[Matrix, AttentionPlan]):
         Scores are scaled by `scale`, or else by dim ** -0.5. Slots that no read lists may hold NaN.
         """
 
-    def plan_state_updates(self, updates: Sequence[StateUpdate]) -> Any:
-        """Prepares a step's carries, in row order and none empty, once for all calls of the next two.
+    def plan_state_updates(self, updates: Sequence[StateUpdate]) -> StateUpdatePlan:
+        """Prepares a step's updates, in row order and none empty, once for all calls of the next two.
 
-        Both act as if they took the carries one by one: start from the source's state, or at position 0
+        Both act as if they took the updates one by one: start from the source's state, or at position 0
         from zeros, whatever the source; go through the rows; store the whole state in the target, unless
         that is NOWHERE. No other slot changes, and unread slots may hold NaN. See `chains` for what may run
-        at once. Rows may lie in no carry, and their results are then undefined. States are float32; each
+        at once. Rows may lie in no update, and their results are then undefined. States are float32; each
         slot's is contiguous, but slots lie `stride(0)` apart, which may pass 2 ** 31 in all.
         """
 
-    def convolve(self, x: Tensor, weight: Tensor, tails: Tensor, plan: Any, gated: bool) -> Tensor:
+    def convolve(
+        self, x: Tensor, weight: Tensor, tails: Tensor, plan: StateUpdatePlan, gated: bool
+    ) -> Tensor:
         """A short causal convolution of each channel: c[t] = sum(weight[j] * u[t - (taps - 1) + j]).
 
         `weight` is float32 [taps, channels], with 2 to 4 taps. `tails` is [slots, taps - 1, channels]: the
@@ -193,7 +222,13 @@ class Kernels(Protocol[Matrix, AttentionPlan]):
         """
 
     def delta_rule(
-        self, qkv: Tensor, gates: Tensor, z: Tensor, weights: DeltaWeights, states: Tensor, plan: Any
+        self,
+        qkv: Tensor,
+        gates: Tensor,
+        z: Tensor,
+        weights: DeltaWeights,
+        states: Tensor,
+        plan: StateUpdatePlan,
     ) -> Tensor:
         """The gated delta rule and its gated norm. Returns [rows, value_heads * value_dim], the shape of `z`.
 
@@ -221,5 +256,5 @@ class Kernels(Protocol[Matrix, AttentionPlan]):
     def gather_slots(self, pool: Tensor, slots: Tensor, out: Tensor) -> None:
         """Copies from a pool, [planes, slots, dim], to the tiers' layout, [tokens, planes, dim]."""
 
-    def scatter_slots(self, pool: Tensor, slots: Tensor, rows: Tensor) -> None:
+    def scatter_slots(self, pool: Tensor, slots: Tensor, packed: Tensor) -> None:
         """The reverse of `gather_slots`."""

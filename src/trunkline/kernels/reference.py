@@ -1,42 +1,41 @@
 """The kernel interface in plain torch: slow, and the definition that the other back ends are tested by."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from trunkline.kernels.formats import ExpertParts, StoredPart
 from trunkline.kernels.interface import NOWHERE, DeltaWeights, Filters, HeadNorms, Read, StateUpdate
+from trunkline.kernels.torch_ops import TorchOps
 from trunkline.sources.config import Heads
 
 
-class ReferenceKernels:
+class ReferenceKernels(TorchOps):
     name = "reference"
 
     def __init__(self, dtype: torch.dtype, device: torch.device | str = "cpu") -> None:
         self.dtype = dtype
         self.device = torch.device(device)
 
-    def empty_pool(self, planes: int, slots: int, dim: int) -> Tensor:
-        return torch.empty((planes, slots, dim), dtype=self.dtype, device=self.device)
+    def pack(self, parts: Sequence[StoredPart], gated: bool = False) -> Tensor:
+        return torch.cat([part.decode().to(self.device, self.dtype) for part in parts])
 
-    def pack(self, weight: Tensor, exact: bool = False) -> Tensor:
-        return weight.to(self.device, self.dtype)
+    def pack_experts(self, experts: Iterable[ExpertParts]) -> list[tuple[Tensor, Tensor]]:
+        return [(self.pack([gate, up]), self.pack([down])) for gate, up, down in experts]
 
-    def pack_gated(self, gate: Tensor, up: Tensor) -> Tensor:
-        return self.pack(torch.cat([gate, up]))
-
-    def pack_experts(self, gate: Tensor, up: Tensor, down: Tensor) -> list[tuple[Tensor, Tensor]]:
-        return [(self.pack_gated(gate[index], up[index]), self.pack(down[index])) for index in range(len(up))]
-
-    def embed(self, table: Tensor, tokens: Tensor) -> Tensor:
-        return table[tokens].float()
+    def embed(self, table: Tensor, tokens: Tensor, scale: float = 1) -> Tensor:
+        return table[tokens].float() * scale
 
     def linear(self, x: Tensor, weight: Tensor) -> Tensor:
         return x.float() @ weight.float().T
 
     def gated_linear(self, x: Tensor, weight: Tensor, gelu: bool = False) -> Tensor:
-        gate, up = self.linear(x, weight).chunk(2, dim=1)
+        return self.activate(self.linear(x, weight), gelu)
+
+    def activate(self, gate_up: Tensor, gelu: bool = False) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=1)
         return (functional.gelu(gate, approximate="tanh") if gelu else functional.silu(gate)) * up
 
     def mix_experts(
@@ -162,8 +161,8 @@ class ReferenceKernels:
     def gather_slots(self, pool: Tensor, slots: Tensor, out: Tensor) -> None:
         out.copy_(pool[:, slots].transpose(0, 1))
 
-    def scatter_slots(self, pool: Tensor, slots: Tensor, rows: Tensor) -> None:
-        pool[:, slots] = rows.transpose(0, 1)
+    def scatter_slots(self, pool: Tensor, slots: Tensor, packed: Tensor) -> None:
+        pool[:, slots] = packed.transpose(0, 1)
 
 
 def _rotate(heads: Tensor, rotation: Tensor) -> Tensor:
@@ -173,7 +172,7 @@ def _rotate(heads: Tensor, rotation: Tensor) -> Tensor:
 
 
 def _advancing(updates: list[StateUpdate], states: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """Each carry's rows, and a copy of its state that is stored once the caller has advanced it."""
+    """Each update's rows, and a copy of its state that is stored once the caller has advanced it."""
     for update in updates:
         state = states[update.source].clone() if update.position else torch.zeros_like(states[0])
         yield slice(update.first_row, update.first_row + update.rows), state

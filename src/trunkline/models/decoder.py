@@ -1,25 +1,37 @@
-"""The stack of pre-norm blocks that every family wires its layers into."""
+"""The stack of pre-norm layers that every family is wired into."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from trunkline.models.interface import Activations, Batch, PoolShape, SequenceState
-from trunkline.models.layers.attention import Attention, ForwardContext, share_out
-from trunkline.models.layers.dense import LayerLoader, Linear, RmsNorm
+from trunkline.models.caches import KvLayout, PoolShape
+from trunkline.models.interface import Activations, Batch
+from trunkline.models.layers.attention import Attention
+from trunkline.models.layers.context import ForwardContext
+from trunkline.models.layers.feed_forward import RmsNorm
 from trunkline.models.layers.recurrent import Recurrent
-from trunkline.models.state import HybridState, Recurrences, Rings
+from trunkline.models.loader import LayerLoader
+from trunkline.models.state import SequenceState, StatePlan
+
+_NO_STATE = StatePlan()
 
 
 class DecoderLayer(NamedTuple):
     mixer_norm: RmsNorm
-    mixer: Attention | Recurrent
+    mixer: Attention | Recurrent  # the part that mixes a sequence's tokens
     mlp_norm: RmsNorm
     mlp: Callable[[Tensor], Tensor]
     mixer_output_norm: RmsNorm | None = None
     mlp_output_norm: RmsNorm | None = None
+
+
+class _Wanted(NamedTuple):
+    """What a step asks for. Each combination is recorded once."""
+
+    hidden: bool
+    logits: bool
+    aux_layers: tuple[int, ...]
 
 
 def named_layers(load: LayerLoader) -> list[tuple[str, str]]:
@@ -28,70 +40,104 @@ def named_layers(load: LayerLoader) -> list[tuple[str, str]]:
 
 
 class Decoder:
+    capturable = True
+
     def __init__(
-        self, load: LayerLoader, blocks: list[DecoderLayer], norm: RmsNorm, input_scale: float | None = None
+        self, load: LayerLoader, layers: list[DecoderLayer], norm: RmsNorm, input_scale: float = 1
     ) -> None:
         self.config = config = load.config
-        self._kernels, self._blocks, self._norm, self._input_scale = load.kernels, blocks, norm, input_scale
-        self._embedding = Linear(load, {"model.embed_tokens": config.vocab_size}, config.hidden_size)
-        if config.tied_embeddings and "lm_head.weight" not in load.weights:
-            self._head = self._embedding
-        else:
-            self._head = Linear(load, {"lm_head": config.vocab_size}, config.hidden_size)
+        self._kernels, self._layers, self._norm, self._input_scale = load.kernels, layers, norm, input_scale
+        self._head = load.projection({"model.embed_tokens": config.vocab_size}, config.hidden_size)
+        (self._embedding,) = self._head.matrices
+        if not config.tied_embeddings or "lm_head.weight" in load.weights:
+            self._head = load.projection({"lm_head": config.vocab_size}, config.hidden_size)
 
-        attention = [block.mixer for block in blocks if isinstance(block.mixer, Attention)]
-        recurrent = [block.mixer for block in blocks if isinstance(block.mixer, Recurrent)]
-        sliding = [layer for layer in attention if layer.sliding]
-        self._full = [layer for layer in attention if not layer.sliding]
+        attention = [layer.mixer for layer in layers if isinstance(layer.mixer, Attention)]
+        recurrent = [layer.mixer for layer in layers if isinstance(layer.mixer, Recurrent)]
+        windows = [layer.cache for layer in attention if layer.cache.window]
         self._ropes = {layer.rope for layer in attention}
-        # With no full layer, one unused plane gives the cache's tokens something to count.
-        planes = len(self._full) * 2 * config.heads.key_value or 1
-        self.pool_shapes: tuple[PoolShape, ...] = (PoolShape(planes, config.heads.dim),)
-        rings = Rings(sliding, config, load.kernels) if sliding else None
-        recurrences = Recurrences(recurrent, load.kernels) if recurrent else None
-        self._hybrid_state = HybridState(rings, recurrences) if rings or recurrences else None
-        self.state: SequenceState | None = self._hybrid_state
-        self.capturable = self.state is None
+        self._kv = KvLayout(layer.cache for layer in attention if not layer.cache.window)
+        self.attention_shapes = self._kv.attention_shapes
+        # With no full-attention layer, one unused plane gives the cache's tokens a size.
+        self.pool_shapes = self._kv.pool_shapes or (PoolShape(1, config.heads.dim, load.kernels.dtype),)
+        self.state = SequenceState(windows, recurrent, load.kernels) if windows or recurrent else None
 
     def bind(self, pools: Sequence[Tensor]) -> None:
-        (pool,) = pools
-        if self._full:
-            share_out(pool, self._full)
+        self._kv.bind(pools[: len(self._kv.pool_shapes)])
+        self._replay = self._kernels.record(self._run_layers)  # anew, since a recording points into the pools
 
     def forward(self, batch: Batch) -> Activations:
-        step = ForwardContext(batch, {rope: rope.rotation(batch.positions) for rope in self._ropes})
-        residual = self.embed(batch.tokens)
-        if self._input_scale:
-            residual *= self._input_scale
-        update, aux_states = None, {}
-        wants_last_output = len(self._blocks) in batch.aux_layers
-        for index, block in enumerate(self._blocks):
-            # Once the last layer has stored what they leave behind, nobody needs the other rows.
-            rows = batch.output_rows if block is self._blocks[-1] and not wants_last_output else None
-            normed = block.mixer_norm(residual, update)
-            if index in batch.aux_layers:
-                aux_states[index] = residual.clone()
-            update = block.mixer(normed, step, rows)
-            residual = residual if rows is None else residual[rows]
-            if rows is None or len(rows):
-                update = _normed(block.mixer_output_norm, update)
-                update = _normed(block.mlp_output_norm, block.mlp(block.mlp_norm(residual, update)))
-        if self._hybrid_state:
-            self._hybrid_state.finish(batch.state)
-        if wants_last_output:
-            assert update is not None
-            aux_states[len(self._blocks)] = residual = residual + update
-            residual, update = residual if batch.output_rows is None else residual[batch.output_rows], None
-        features = (
-            torch.cat([aux_states[index] for index in batch.aux_layers], dim=1) if batch.aux_layers else None
+        output_rows, state = batch.output_rows, batch.state or _NO_STATE
+        wanted = _Wanted(output_rows is None or output_rows.numel() > 0, batch.wants_logits, batch.aux_layers)
+        hidden, features, logits, *draft_inputs = self._replay(
+            wanted,
+            batch.tokens,
+            batch.positions,
+            batch.write_slots,
+            output_rows,
+            state.window_slots,
+            state.state_updates,
+            state.draft_rows,
+            *batch.attention,
+            *state.attention,
         )
-        return Activations(self._norm(residual, update) if len(residual) else residual, features)
+        if self.state:
+            self.state.finish_step(state.updates, draft_inputs)
+        return Activations(hidden, features, None if logits is None else logits.float())
 
     def embed(self, tokens: Tensor) -> Tensor:
-        return self._kernels.embed(self._embedding.weight, tokens)
+        return self._kernels.embed(self._embedding, tokens)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._head(hidden).float()
+
+    def _run_layers(
+        self,
+        wanted: _Wanted,
+        tokens: Tensor,
+        positions: Tensor,
+        write_slots: Tensor,
+        output_rows: Tensor | None,
+        window_slots: Tensor | None,
+        state_updates: Any,
+        draft_rows: Tensor | None,
+        *attention_plans: Any,
+    ) -> list[Tensor | None]:
+        """The forward pass. It is recorded, so it may touch tensors only through the kernels."""
+        kernels, last = self._kernels, len(self._layers) - 1
+        shapes = self.attention_shapes + (self.state.attention_shapes if self.state else ())
+        rotations = {rope: rope.rotation(positions) for rope in self._ropes}
+        plans = dict(zip(shapes, attention_plans, strict=True))
+        step = ForwardContext(rotations, write_slots, plans, window_slots, state_updates, draft_rows)
+
+        def outputs_of(x: Tensor) -> Tensor:
+            return x if output_rows is None else kernels.select_rows(x, output_rows)
+
+        residual, update = kernels.embed(self._embedding, tokens, self._input_scale), None
+        aux_states: dict[int, Tensor] = {}
+        # Once the last layer has updated its cache, only the output rows matter, unless EAGLE reads them all.
+        drops_rows_early = last + 1 not in wanted.aux_layers
+        for index, layer in enumerate(self._layers):
+            normed = layer.mixer_norm(residual, update)
+            if index in wanted.aux_layers:
+                aux_states[index] = kernels.concatenate([residual])  # a copy
+            if index < last or not drops_rows_early:
+                mixed = layer.mixer(normed, step)
+            elif wanted.hidden:
+                mixed, residual = outputs_of(layer.mixer(normed, step)), outputs_of(residual)
+            else:
+                layer.mixer.update_cache(normed, step)
+                break
+            update = _normed(layer.mixer_output_norm, layer.mixer.output(mixed))
+            update = _normed(layer.mlp_output_norm, layer.mlp(layer.mlp_norm(residual, update)))
+
+        if not drops_rows_early:
+            hidden, aux_states[last + 1] = outputs_of(self._norm(residual, update)), residual
+        else:
+            hidden = self._norm(residual, update) if wanted.hidden else outputs_of(residual)
+        features = [aux_states[index] for index in wanted.aux_layers]
+        logits = self._head(hidden) if wanted.logits else None
+        return [hidden, kernels.concatenate(features) if features else None, logits, *step.draft_inputs]
 
 
 def _normed(norm: RmsNorm | None, x: Tensor) -> Tensor:

@@ -5,14 +5,14 @@ import re
 from torch import Tensor
 
 from trunkline.errors import StartupError
-from trunkline.models.weights import StoredWeights
+from trunkline.models.weights import StoredWeights, Weights
 from trunkline.sources.config import ModelConfig
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 
 
-class UsualLayout:
+class UsualLayout(Weights):
     def __init__(self, weights: StoredWeights, config: ModelConfig) -> None:
         self._weights, self._config = weights, config
         # A decoder that was saved without its head lacks the prefix.

@@ -1,192 +1,109 @@
-"""Working slots for what cannot be rewound: sliding windows' rows, and recurrent layers' states."""
+"""Sequence state: sliding windows and recurrent states, which cannot be rewound to an earlier token."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from trunkline.kernels.interface import NOWHERE, Kernels, Read, StateUpdate, chains
-from trunkline.models.layers.attention import Attention, share_out
+from trunkline.kernels.interface import NOWHERE, Kernels, Read, StateUpdate
+from trunkline.models.caches import KvCache
 from trunkline.models.layers.recurrent import Recurrent
-from trunkline.records import Slots
-from trunkline.sources.config import ModelConfig
-
-
-class WindowPlan(NamedTuple):
-    write_slots: Tensor
-    attention: Any
-    updates: Sequence[StateUpdate]
-
-
-class Rings:
-    """The latest rows of the window layers, in one pool:
-
-        | slot 0's ring | slot 1's ring | ... | scratch, a row for each of the step's |
-
-    Position p lies at p % window of a ring. A step writes only scratch, so it may be longer than the window
-    and leaves its sources intact. `store_windows` then moves into the targets' rings the rows that they need.
-    """
-
-    def __init__(self, layers: Sequence[Attention], config: ModelConfig, kernels: Kernels[Any, Any]) -> None:
-        assert config.window
-        self._layers, self._kernels = layers, kernels
-        self._window, self._heads = config.window, config.heads
-        self._planes = len(layers) * 2 * config.heads.key_value
-        self.slot_bytes = self._planes * self._window * config.heads.dim * kernels.dtype.itemsize
-
-    def allocate(self, slots: int, step_rows: int) -> None:
-        self._scratch = slots * self._window
-        self._pool = self._kernels.empty_pool(self._planes, self._scratch + step_rows, self._heads.dim)
-        self._scratch_slots = self._upload(np.arange(step_rows, dtype=np.int32) + self._scratch)
-        share_out(self._pool, self._layers)
-
-    def view(self, slot: int) -> Tensor:
-        return self._pool[:, slot * self._window : (slot + 1) * self._window]
-
-    def plan(self, updates: Sequence[StateUpdate]) -> WindowPlan:
-        reads = []
-        for chain in chains(updates):
-            first, rows = chain[0], sum(update.rows for update in chain)
-            slots = self._slots(first, self._oldest_seen(first.position), first.position + rows)
-            reads.append(Read(first.first_row, rows, slots, causal=True, window=self._window))
-        rows = sum(read.rows for read in reads)
-        assert rows <= len(self._scratch_slots)
-        attention = self._kernels.plan_attention(reads, rows, self._heads)
-        return WindowPlan(self._scratch_slots[:rows], attention, updates)
-
-    def store_windows(self, updates: Sequence[StateUpdate]) -> None:
-        moves = {}  # by target, so that the later of two carries to one slot wins
-        for chain in chains(updates):
-            first = chain[0]
-            for update in chain:
-                if update.target != NOWHERE:
-                    end = update.position + update.rows
-                    start = max(
-                        self._oldest_seen(end), first.position if update.target == first.source else 0
-                    )
-                    moves[update.target] = (
-                        self._slots(first, start, end),
-                        self._ring(update.target, start, end),
-                    )
-        if moves and (table := np.concatenate(list(moves.values()), axis=1)).size:
-            sources, targets = self._upload(table)
-            rows = self._pool.new_empty(len(sources), self._planes, self._heads.dim)
-            self._kernels.gather_slots(self._pool, sources, rows)
-            self._kernels.scatter_slots(self._pool, targets, rows)
-
-    def _oldest_seen(self, position: int) -> int:
-        return max(0, position + 1 - self._window)
-
-    def _ring(self, slot: int, start: int, end: int) -> Slots:
-        return np.arange(start, end, dtype=np.int32) % self._window + slot * self._window
-
-    def _slots(self, first: StateUpdate, start: int, end: int) -> Slots:
-        """Where positions `start` to `end` lie during a step, for the chain that begins with `first`."""
-        shift = self._scratch + first.first_row - first.position
-        fresh = np.arange(max(start, first.position) + shift, end + shift, dtype=np.int32)
-        return np.concatenate([self._ring(first.source, start, first.position), fresh])
-
-    def _upload(self, slots: Slots) -> Tensor:
-        return torch.from_numpy(slots).to(self._kernels.device, non_blocking=True)
-
-
-@dataclass(slots=True)
-class RecurrencePlan:
-    """The step's carries, and each layer's inputs for the rows that `keep` may yet apply."""
-
-    updates: Any
-    offsets: dict[int, int]  # from the first row of a carry to NOWHERE to its place among `rows`
-    rows: Tensor | None  # None if they are all of the step's
-    inputs: dict[Recurrent, list[Tensor]] = field(default_factory=dict)
-
-    def remember(self, layer: Recurrent, inputs: list[Tensor]) -> None:
-        if self.rows is not None:
-            self.inputs[layer] = [x.index_select(0, self.rows) for x in inputs]
-        elif self.offsets:
-            self.inputs[layer] = inputs
-
-
-class Recurrences:
-    """The recurrent layers' float32 states. All of a slot's lie together, so a checkpoint is one copy."""
-
-    def __init__(self, layers: Sequence[Recurrent], kernels: Kernels[Any, Any]) -> None:
-        self._layers, self._kernels = layers, kernels
-        self._sizes = [math.prod(shape) for layer in layers for shape in layer.shapes]
-        self.slot_bytes = sum(self._sizes) * torch.float32.itemsize
-
-    def allocate(self, slots: int, step_rows: int) -> None:
-        memory = self._kernels.empty_pool(1, slots, self.slot_bytes // self._kernels.dtype.itemsize)
-        self._states = memory[0].view(torch.float32)
-        parts = iter(self._states.split_with_sizes(self._sizes, dim=1))
-        for layer in self._layers:
-            layer.states = [next(parts).view(slots, *shape) for shape in layer.shapes]
-
-    def view(self, slot: int) -> Tensor:
-        return self._states[slot]
-
-    def plan(self, updates: Sequence[StateUpdate]) -> RecurrencePlan:
-        offsets: dict[int, int] = {}
-        rows: list[int] = []
-        for update in updates:
-            if update.target == NOWHERE:
-                offsets[update.first_row] = len(rows)
-                rows += range(update.first_row, update.first_row + update.rows)
-        chosen = None
-        if 0 < len(offsets) < len(updates):
-            chosen = torch.tensor(rows, dtype=torch.int32).to(self._kernels.device, non_blocking=True)
-        self._last = RecurrencePlan(self._kernels.plan_state_updates(updates), offsets, chosen)
-        return self._last
-
-    def keep(self, updates: Sequence[StateUpdate]) -> None:
-        moved = [update._replace(first_row=self._last.offsets[update.first_row]) for update in updates]
-        plan = self._kernels.plan_state_updates(moved)
-        for layer, inputs in self._last.inputs.items():
-            layer.advance(inputs, plan)
+from trunkline.models.windows import WindowRings
 
 
 class StatePlan(NamedTuple):
-    window: WindowPlan | None
-    recurrence: RecurrencePlan | None
+    """What a step needs of the sequence state. It is made once for all layers."""
+
+    updates: Sequence[StateUpdate] = ()
+    window_slots: Tensor | None = None  # where the window layers write each row
+    attention: Sequence[Any] = ()  # a plan for each of the state's `attention_shapes`
+    state_updates: Any = None  # from Kernels.plan_state_updates, if there are recurrent layers
+    draft_rows: Tensor | None = None  # rows that change no recurrent state unless `accept` applies them
 
 
-class HybridState:
-    """The State of a model with window layers, recurrent layers or both."""
+class SequenceState:
+    """A working slot of state for each running sequence."""
 
-    def __init__(self, rings: Rings | None, recurrences: Recurrences | None) -> None:
-        self._rings, self._recurrences = rings, recurrences
-        self._parts = [part for part in (rings, recurrences) if part is not None]
-        self.slot_bytes = sum(part.slot_bytes for part in self._parts)
+    def __init__(self, windows: Sequence[KvCache], recurrent: Sequence[Recurrent], kernels: Kernels) -> None:
+        self._kernels, self.recurrent = kernels, recurrent
+        self._rings = [
+            WindowRings([cache for cache in windows if cache.window == window], window, kernels)
+            for window in sorted({cache.window or 0 for cache in windows})
+        ]
+        self.attention_shapes = tuple(shape for rings in self._rings for shape in rings.attention_shapes)
+        self._recurrent_sizes = [math.prod(shape) for layer in recurrent for shape in layer.cache.shapes]
+        recurrent_bytes = sum(self._recurrent_sizes) * torch.float32.itemsize
+        self.slot_bytes = sum(rings.slot_bytes for rings in self._rings) + recurrent_bytes
+        self._last_updates: Sequence[StateUpdate] = ()
+        self._draft_inputs: Sequence[Tensor] = ()
 
     def allocate(self, slots: int, step_rows: int) -> None:
-        for part in self._parts:
-            part.allocate(slots, step_rows)
+        """`step_rows` is the most rows in a step. On a CPU, a slot takes no memory until it is used."""
+        self._scratch_slots = torch.arange(step_rows, dtype=torch.int32, device=self._kernels.device)
+        for rings in self._rings:
+            rings.allocate(slots, step_rows)
+        if self.recurrent:
+            # All layers' states for one slot lie together, so a checkpoint is one copy.
+            (self._states,) = self._kernels.empty_pool(1, slots, sum(self._recurrent_sizes), torch.float32)
+            parts = iter(self._states.split_with_sizes(self._recurrent_sizes, dim=1))
+            for layer in self.recurrent:
+                layer.cache.states = [next(parts).view(slots, *shape) for shape in layer.cache.shapes]
 
     def views(self, slot: int) -> list[Tensor]:
-        return [part.view(slot) for part in self._parts]
+        """All of a slot's state, in place."""
+        windows = [view for rings in self._rings for view in rings.views(slot)]
+        return [*windows, self._states[slot]] if self.recurrent else windows
+
+    def copy(self, source: int, target: int) -> None:
+        for theirs, ours in zip(self.views(source), self.views(target), strict=True):
+            ours.copy_(theirs)
+
+    def window_reads(self, updates: Sequence[StateUpdate]) -> list[list[Read]]:
+        """For each of `attention_shapes`. Here and below, updates are in row order."""
+        return [rings.reads(updates) for rings in self._rings for _ in rings.attention_shapes]
+
+    def window_slots(self, rows: int) -> Tensor | None:
+        assert rows <= len(self._scratch_slots)
+        return self._scratch_slots[:rows] if self._rings else None
 
     def plan(self, updates: Sequence[StateUpdate]) -> StatePlan:
-        updates = sorted(updates)
-        return StatePlan(
-            self._rings.plan(updates) if self._rings else None,
-            self._recurrences.plan(updates) if self._recurrences else None,
-        )
+        kernels, rows = self._kernels, sum(update.rows for update in updates)
+        window_reads = zip(self.window_reads(updates), self.attention_shapes, strict=True)
+        attention = [kernels.plan_attention(reads, rows, shape.heads) for reads, shape in window_reads]
+        state_updates, draft_rows = None, None
+        if self.recurrent:
+            state_updates = kernels.plan_state_updates(updates)
+            if drafted := _drafted_rows(updates):
+                draft_rows = torch.tensor(drafted, dtype=torch.int32).to(kernels.device, non_blocking=True)
+        return StatePlan(updates, self.window_slots(rows), attention, state_updates, draft_rows)
 
-    def finish(self, plan: StatePlan) -> None:
-        """Once every layer has run."""
-        if self._rings and plan.window:
-            self._rings.store_windows(plan.window.updates)
+    def finish_step(self, updates: Sequence[StateUpdate], draft_inputs: Sequence[Tensor] = ()) -> None:
+        self._last_updates, self._draft_inputs = updates, draft_inputs
+        for rings in self._rings:
+            rings.store(updates)
 
-    def keep(self, updates: Sequence[StateUpdate]) -> None:
+    def accept(self, updates: Sequence[StateUpdate]) -> None:
+        """Applies the accepted rows of the last step's updates to NOWHERE, without running the model again.
+
+        Each of `updates` has the first row, position and source of one of those, as many rows or fewer, and
+        a target.
+        """
         for update in updates:
             if not update.rows and update.position and update.target != update.source:
-                for target, source in zip(self.views(update.target), self.views(update.source), strict=True):
-                    target.copy_(source)
+                self.copy(update.source, update.target)
         updates = sorted(update for update in updates if update.rows)
-        if self._rings and updates:
-            self._rings.store_windows(updates)
-        if self._recurrences and updates:
-            self._recurrences.keep(updates)
+        for rings in self._rings:
+            rings.store(updates)
+        if self.recurrent and updates:
+            saved_at = {row: index for index, row in enumerate(_drafted_rows(self._last_updates))}
+            moved = [update._replace(first_row=saved_at[update.first_row]) for update in updates]
+            plan, saved = self._kernels.plan_state_updates(moved), iter(self._draft_inputs)
+            for layer in self.recurrent:
+                layer.advance([next(saved) for _ in layer.inputs], plan)
+
+
+def _drafted_rows(updates: Sequence[StateUpdate]) -> list[int]:
+    drafts = [update for update in updates if update.target == NOWHERE]
+    return [row for draft in drafts for row in range(draft.first_row, draft.first_row + draft.rows)]

@@ -4,7 +4,6 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 from pathlib import Path
-from typing import Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -12,18 +11,26 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from trunkline.errors import StartupError
+from trunkline.kernels.formats import StoredPart
 from trunkline.sources.hub import weight_files
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
-class Weights(Protocol):
+class Weights(ABC):
+    @abstractmethod
     def __contains__(self, name: str) -> bool: ...
 
-    def get(self, name: str, *shape: int) -> Tensor: ...
+    @abstractmethod
+    def get(self, name: str, *shape: int) -> Tensor:
+        """A tensor as floats, for the small ones that no matmul reads."""
+
+    def part(self, name: str, outputs: int, inputs: int) -> StoredPart:
+        """A projection's weight, in the format in which it is stored."""
+        return StoredPart.of(self.get(name, outputs, inputs))
 
 
-class StoredWeights(ABC):
+class StoredWeights(Weights):
     folder: Path
     names: Collection[str]
 
@@ -102,7 +109,7 @@ class PickledWeights(StoredWeights):
         return self._tensors[name]
 
 
-class DummyWeights:
+class DummyWeights(Weights):
     """Random, but the same at every start on one kind of device."""
 
     def __init__(self, device: torch.device) -> None:

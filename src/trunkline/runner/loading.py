@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 
@@ -10,7 +9,7 @@ from trunkline.errors import StartupError
 from trunkline.kernels.interface import Kernels
 from trunkline.models.families.table import FAMILIES
 from trunkline.models.interface import Model
-from trunkline.models.layers.dense import LayerLoader
+from trunkline.models.loader import LayerLoader
 from trunkline.models.weights import DummyWeights, SafetensorsWeights, Weights
 from trunkline.plan import MAX_RUNNING
 from trunkline.runner.grammar import Grammars
@@ -43,17 +42,20 @@ def read_model_config(source: ModelSource) -> ModelConfig:
     return source.config(list(FAMILIES))
 
 
-def open_weights(settings: Settings, source: ModelSource, kernels: Kernels[Any, Any]) -> Weights:
+def open_weights(settings: Settings, source: ModelSource, kernels: Kernels) -> Weights:
     return (
         DummyWeights(kernels.device) if settings.load_format == "dummy" else SafetensorsWeights(source.path)
     )
 
 
-def load_model(
-    settings: Settings, source: ModelSource, config: ModelConfig, kernels: Kernels[Any, Any]
-) -> Model:
+def load_model(settings: Settings, source: ModelSource, config: ModelConfig, kernels: Kernels) -> Model:
     with _fitting(kernels):
-        return FAMILIES[config.family](LayerLoader(config, open_weights(settings, source, kernels), kernels))
+        weights = open_weights(settings, source, kernels)
+        return FAMILIES[config.family](layer_loader(settings, config, weights, kernels))
+
+
+def layer_loader(settings: Settings, config: ModelConfig, weights: Weights, kernels: Kernels) -> LayerLoader:
+    return LayerLoader(config, weights, kernels, None if settings.quantize == "off" else "int8")
 
 
 def allocate_cache(settings: Settings, runner: Runner) -> None:
@@ -65,29 +67,28 @@ def allocate_cache(settings: Settings, runner: Runner) -> None:
 
 
 @contextmanager
-def _fitting(kernels: Kernels[Any, Any]) -> Iterator[None]:
+def _fitting(kernels: Kernels) -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError:
         raise StartupError(f"the model does not fit in the free memory of {kernels.name}") from None
 
 
-def _back_end(settings: Settings, config: ModelConfig) -> tuple[Kernels[Any, Any], type[Runner]]:
+def _back_end(settings: Settings, config: ModelConfig) -> tuple[Kernels, type[Runner]]:
     # The kernels have their own threads, or a card, and torch's would only compete with them.
     torch.set_num_threads(1)
-    int8 = settings.quantize == "int8"
     if settings.device != "cpu" and torch.cuda.is_available():
         from trunkline.runner.cuda.runner import CudaRunner, open_kernels
 
         automatic = "float16" if config.dtype == "float16" else "bfloat16"
-        return open_kernels(_dtype(settings, automatic), int8=int8), CudaRunner
+        return open_kernels(_dtype(settings, automatic)), CudaRunner
     if settings.device == "cuda":
         raise StartupError("--device cuda: no CUDA device is available")
-    from trunkline.kernels.cpu import CpuKernels
+    from trunkline.kernels.cpu.backend import CpuKernels
 
     # bfloat16 is the fastest here, whether or not the processor has instructions for it.
     dtype, threads = _dtype(settings, "bfloat16"), settings.threads or available_cores()
-    return CpuKernels(dtype, threads, int8=int8), Runner
+    return CpuKernels(dtype, threads), Runner
 
 
 def _dtype(settings: Settings, automatic: str) -> torch.dtype:

@@ -9,14 +9,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from trunkline.kernels.interface import Kernels
-from trunkline.models.interface import Activations, Batch, Model, PoolShape
+from trunkline.kernels.interface import Kernels, StateUpdate
+from trunkline.models.caches import PoolShape
+from trunkline.models.interface import Activations, Batch, Model
 from trunkline.plan import MAX_RUNNING, MAX_SNAPSHOTS, Masker, Span, StateNeeds, StepBudget, StepResult
 from trunkline.runner.layout import StepLayout, lay_out
 from trunkline.runner.machine import available_memory_bytes
 from trunkline.runner.sampling import Sampler, Scores, score
 from trunkline.runner.state_manager import StateManager, filler_pools
-from trunkline.sources.config import Heads
 
 # Bounds the memory that a prompt's logits take.
 _SCORED_ROWS_AT_ONCE = 64
@@ -63,11 +63,11 @@ class Runner:
     on_host = True
     lookahead = 0
 
-    def __init__(self, model: Model, kernels: Kernels[Any, Any]) -> None:
+    def __init__(self, model: Model, kernels: Kernels) -> None:
         self.model = model
         self.kernels = kernels
         self.pools: list[Tensor] = []
-        self._fillers = filler_pools(model, kernels.dtype)
+        self._fillers = filler_pools(model)
         self.pool_shapes = (*model.pool_shapes, *self._fillers)
         self.aux_layers: tuple[int, ...] = ()  # see Batch; set before `allocate`
         self.drafted_rows = 0  # the most that a step has beyond those planned
@@ -81,7 +81,7 @@ class Runner:
 
     @property
     def bytes_per_token(self) -> int:
-        return sum(planes * dim for planes, dim in self.pool_shapes) * self.kernels.dtype.itemsize
+        return sum(shape.bytes_per_token for shape in self.pool_shapes)
 
     @property
     def state_needs(self) -> StateNeeds | None:
@@ -108,7 +108,9 @@ class Runner:
         if state := self.model.state:
             step_rows = self.budget.alone + MAX_RUNNING + self.drafted_rows
             state.allocate(self.state_slots + MAX_SNAPSHOTS, step_rows)
-        self.pools = [self.kernels.empty_pool(planes, slots, dim) for planes, dim in self.pool_shapes]
+        self.pools = [
+            self.kernels.empty_pool(planes, slots, dim, dtype) for planes, dim, dtype in self.pool_shapes
+        ]
         for pool in self.pools:
             pool[:, 0] = 0
         self.model.bind(self.pools[: len(self.model.pool_shapes)])
@@ -122,19 +124,22 @@ class Runner:
     def upload(self, values: NDArray[Any]) -> Tensor:
         return torch.from_numpy(values)
 
-    def batch(self, layout: StepLayout, heads: Heads) -> Batch:
-        """A step on the device, for any model with these heads."""
-        tokens, positions, write_slots = self.upload(layout.inputs)
-        attention = self.kernels.plan_attention(layout.reads, layout.rows, heads)
+    def batch(self, layout: StepLayout, model: Model) -> Batch:
+        """Puts a step on the device, for this runner's model or a draft model."""
+        tokens, positions, write_slots = map(self.upload, layout.inputs)
+        plan, rows = self.kernels.plan_attention, layout.rows
+        attention = [plan(layout.reads, rows, shape.heads) for shape in model.attention_shapes]
         return Batch(tokens, positions, write_slots, attention, self._output_rows(layout))
 
     def launch(self, spans: Sequence[Span]) -> Outputs:
         layout = lay_out(spans)
-        outputs = Outputs(spans, Trace(layout, self._advance(spans, layout)), None, None, {})
-        hidden = outputs.trace.activations.hidden
         samples = [sample for span in spans for sample in span.samples]
+        # Rows that are only scored may be very many, so their logits are computed a few at a time.
+        only_samples = 0 < len(samples) == len(layout.output_rows)
+        activations = self._run_model(spans, layout, wants_logits=only_samples)
+        outputs, (hidden, _, logits) = Outputs(spans, Trace(layout, activations), None, None, {}), activations
         if samples:
-            logits = self.model.logits(hidden[: len(samples)])
+            logits = self.model.logits(hidden[: len(samples)]) if logits is None else logits
             outputs.tokens, outputs.sample_scores = self.sampler.sample(logits, samples)
         row = len(samples)
         for index, span in enumerate(spans):
@@ -148,21 +153,25 @@ class Runner:
     def finish_deferred_writes(self) -> None:
         """A step leaves nothing for later."""
 
-    def _advance(self, spans: Sequence[Span], layout: StepLayout) -> Activations:
+    def _run_model(self, spans: Sequence[Span], layout: StepLayout, wants_logits: bool) -> Activations:
         if self._state_manager is None:
-            return self._forward(layout)
+            return self._forward(layout, (), wants_logits)
         self._state_manager.before_step(spans)
         if not layout.rows:
             return Activations(torch.empty(0), None)
         if self._fillers:  # or what the slots last held would be saved with these tokens
             self.pools[len(self.model.pool_shapes)][:, self.upload(layout.written_slots)] = 0
-        activations = self._forward(layout, self._state_manager.plan(spans, layout))
+        activations = self._forward(layout, self._state_manager.updates(spans, layout), wants_logits)
         self._state_manager.after_step()
         return activations
 
-    def _forward(self, layout: StepLayout, state: Any = None) -> Activations:
-        batch = self.batch(layout, self.model.config.heads)
-        batch.aux_layers, batch.state = self.aux_layers, state
+    def _forward(
+        self, layout: StepLayout, updates: Sequence[StateUpdate] = (), wants_logits: bool = False
+    ) -> Activations:
+        batch = self.batch(layout, self.model)
+        batch.aux_layers, batch.wants_logits = self.aux_layers, wants_logits
+        if self.model.state:
+            batch.state = self.model.state.plan(updates)
         if layout.long_rope is not None:
             batch.long_rope = self.upload(layout.long_rope)
         if self.lookahead:

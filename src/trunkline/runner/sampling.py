@@ -37,7 +37,7 @@ def score(logprobs: Tensor, tokens: Tensor, top: int) -> Scores:
 class Sampler:
     """Randomness comes with each draw, so an answer does not depend on what it is batched with."""
 
-    def __init__(self, kernels: Kernels[Any, Any], upload: Callable[[NDArray[Any]], Tensor]) -> None:
+    def __init__(self, kernels: Kernels, upload: Callable[[NDArray[Any]], Tensor]) -> None:
         self._kernels = kernels
         self._upload = upload
         self._previous = torch.zeros(1, dtype=torch.int32, device=kernels.device)

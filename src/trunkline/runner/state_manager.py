@@ -1,7 +1,7 @@
 """Gives each span the state that it continues, and copies states to and from checkpoints.
 
-A checkpoint is a state's bytes, cut into rows and put in ordinary slots. So it is paid for out of the same
-memory as tokens are, and every tier moves it without knowing what it is.
+A checkpoint is a state's bytes, cut into token-sized pieces and put in ordinary slots. So it is paid for
+out of the same memory as tokens are, and every tier moves it without knowing what it is.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -11,8 +11,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from trunkline.kernels.interface import Kernels
-from trunkline.models.interface import NOWHERE, Model, PoolShape, SequenceState, StateUpdate
+from trunkline.kernels.interface import NOWHERE, Kernels, StateUpdate
+from trunkline.models.caches import PoolShape
+from trunkline.models.interface import Model
+from trunkline.models.state import SequenceState
 from trunkline.plan import MAX_SNAPSHOTS, Span, StateNeeds
 from trunkline.records import Slots
 from trunkline.runner.layout import StepLayout
@@ -22,12 +24,12 @@ _MOST_CHECKPOINT_TOKENS = 8192
 _FILLER_DIM = 256
 
 
-def filler_pools(model: Model, dtype: torch.dtype) -> tuple[PoolShape, ...]:
-    """Widens the slots of a model that keeps few rows or none, or a checkpoint would take millions."""
-    state_elements = model.state.slot_bytes // dtype.itemsize if model.state else 0
-    row_elements = sum(planes * dim for planes, dim in model.pool_shapes)
-    missing = state_elements // _MOST_CHECKPOINT_TOKENS - row_elements
-    return (PoolShape(-(-missing // _FILLER_DIM), _FILLER_DIM),) if missing > 0 else ()
+def filler_pools(model: Model) -> tuple[PoolShape, ...]:
+    """Widens the slots of a model that keeps little KV or none, or a checkpoint would take millions."""
+    dtype, state_bytes = model.pool_shapes[0].dtype, model.state.slot_bytes if model.state else 0
+    token_bytes = sum(shape.bytes_per_token for shape in model.pool_shapes)
+    missing = (state_bytes // _MOST_CHECKPOINT_TOKENS - token_bytes) // dtype.itemsize
+    return (PoolShape(-(-missing // _FILLER_DIM), _FILLER_DIM, dtype),) if missing > 0 else ()
 
 
 def packing_order(state: SequenceState, slot: int) -> list[Tensor]:
@@ -41,7 +43,7 @@ class StateManager:
         state: SequenceState,
         working_slots: int,
         pools: Sequence[Tensor],
-        kernels: Kernels[Any, Any],
+        kernels: Kernels,
         upload: Callable[[NDArray[Any]], Tensor],
     ) -> None:
         """`state` has MAX_SNAPSHOTS slots after its working ones."""
@@ -52,7 +54,7 @@ class StateManager:
         self._upload = upload
         token_bytes = sum(pool[:, 0].nbytes for pool in pools)
         tokens = -(-state.slot_bytes // token_bytes)
-        # Regular checkpoints then take about as much memory as the rows between them.
+        # Regular checkpoints then take about as much memory as the KV between them.
         interval = next((n for n in _CHECKPOINT_INTERVALS if n >= tokens), _CHECKPOINT_INTERVALS[-1])
         self.needs = StateNeeds(working_slots, tokens, interval)
         self._bytes = torch.zeros(tokens * token_bytes, dtype=torch.uint8, device=kernels.device)
@@ -65,8 +67,7 @@ class StateManager:
             if not start:
                 self._clear(use.slot)
             elif isinstance(use.source, int):
-                for ours, theirs in zip(*map(self._state.views, (use.slot, use.source)), strict=True):
-                    ours.copy_(theirs)
+                self._state.copy(use.source, use.slot)
             elif use.source is not None:
                 self._restore(use.slot, use.source)
         for start, use in uses:
@@ -74,7 +75,7 @@ class StateManager:
                 if position == start:
                     self._store(use.slot, slots)
 
-    def plan(self, spans: Sequence[Span], layout: StepLayout) -> Any:
+    def updates(self, spans: Sequence[Span], layout: StepLayout) -> list[StateUpdate]:
         """Cuts each span where it has a checkpoint to take."""
         updates, snapshots = [], iter(self._snapshot_slots)
         for span, first_row in zip(spans, layout.first_rows, strict=True):
@@ -92,26 +93,26 @@ class StateManager:
             if span.tokens:
                 target = NOWHERE if use.tentative else use.slot
                 updates.append(StateUpdate(start + shift, span.end - start, start, source, target))
-        return self._state.plan(sorted(updates))
+        return sorted(updates)
 
     def after_step(self) -> None:
         while self._due:
             self._store(*self._due.pop())
 
     def _clear(self, slot: int) -> None:
-        """A window that is not yet full would carry another request's leftovers into its checkpoints."""
+        """A window that is not yet full would take another request's leftovers into its checkpoints."""
         for view in self._state.views(slot):
             view.zero_()
 
     def _store(self, slot: int, checkpoint: Slots) -> None:
         for view, packed in self._packed(slot):
             packed.copy_(view)
-        for pool, rows in self._rows():
-            self._kernels.scatter_slots(pool, self._upload(checkpoint), rows)
+        for pool, share in self._pool_shares():
+            self._kernels.scatter_slots(pool, self._upload(checkpoint), share)
 
     def _restore(self, slot: int, checkpoint: Slots) -> None:
-        for pool, rows in self._rows():
-            self._kernels.gather_slots(pool, self._upload(checkpoint), rows)
+        for pool, share in self._pool_shares():
+            self._kernels.gather_slots(pool, self._upload(checkpoint), share)
         for view, packed in self._packed(slot):
             view.copy_(packed)
 
@@ -122,7 +123,7 @@ class StateManager:
             yield view, rest[: view.nbytes].view(view.dtype).view(view.shape)
             rest = rest[view.nbytes :]
 
-    def _rows(self) -> Iterator[tuple[Tensor, Tensor]]:
+    def _pool_shares(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Each pool, with its share of the bytes."""
         tokens = self.needs.checkpoint_tokens
         shares = torch.split(self._bytes, [tokens * pool[:, 0].nbytes for pool in self._pools])

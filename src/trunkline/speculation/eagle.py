@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from trunkline.kernels.interface import Read
-from trunkline.models.interface import PoolShape
+from trunkline.models.caches import KvLayout, PoolShape
 from trunkline.plan import Span
 from trunkline.records import Slots
 from trunkline.runner.layout import StepLayout, lay_out
@@ -39,11 +39,9 @@ class Eagle:
     _features: Tensor
 
     def __init__(self, head: EagleHead, runner: Runner, branches: int) -> None:
-        layer = head.config.layer
-        self.pool_shapes: tuple[PoolShape, ...] = (
-            PoolShape(1, layer.hidden_size),
-            PoolShape(2 * layer.heads.key_value, layer.heads.dim),
-        )
+        self._kv = KvLayout([head.cache])
+        features = PoolShape(1, head.config.layer.hidden_size, runner.kernels.dtype)
+        self.pool_shapes = (features, *self._kv.pool_shapes)
         self.aux_layers = head.config.aux_layers
         self._head = head
         self._runner = runner
@@ -51,8 +49,8 @@ class Eagle:
         self._owed: list[tuple[Sequence[Span], Trace]] = []  # steps whose rows are not written yet
 
     def bind(self, pools: Sequence[Tensor]) -> None:
-        (self._features,), rows = pools
-        self._head.keys, self._head.values = rows.chunk(2)
+        (self._features,), *kv_pools = pools
+        self._kv.bind(kv_pools)
 
     def before_step(self, spans: Sequence[Span]) -> None:
         """A sequence that has left may have freed slots that rows are still owed to."""
@@ -85,8 +83,8 @@ class Eagle:
 
     def grow(self, drafts: Sequence[Draft]) -> None:
         self.finish_deferred_writes()
-        parents = [(draft, draft_token) for draft in drafts for draft_token in draft.frontier]
-        spans = [self._span(draft, draft_token) for draft, draft_token in parents]
+        parents = [(draft, node) for draft in drafts for node in draft.frontier]
+        spans = [self._span(draft, node) for draft, node in parents]
         layout, runner = lay_out(spans), self._runner
         by_row = np.argsort(layout.first_rows).tolist()
         inputs = runner.upload(layout.inputs)
@@ -109,28 +107,26 @@ class Eagle:
         for index, state, *top in zip(by_row, states, tokens.tolist(), confidences.tolist(), strict=True):
             draft, parent = parents[index]
             for token, confidence in zip(*top, strict=True):
-                draft_token = draft.add(parent, self._head.vocabulary[token], confidence)
+                node = draft.add(parent, self._head.vocabulary[token], confidence)
                 likelihood = confidence * (parent.memo.likelihood if parent.memo else 1)
-                draft_token.memo = _Memo(state, spans[index].slots, likelihood)
-                draft.frontier.append(draft_token)
+                node.memo = _Memo(state, spans[index].slots, likelihood)
+                draft.frontier.append(node)
         for draft in drafts:
-            draft.frontier.sort(key=lambda draft_token: -draft_token.memo.likelihood)
-            free_slots = len(draft.draft_slots.slots) - (draft.frontier[0].depth - 1) * self._branches
+            draft.frontier.sort(key=lambda node: -node.memo.likelihood)
+            free_slots = len(draft.slots) - (draft.frontier[0].depth - 1) * self._branches
             del draft.frontier[max(0, min(self._branches, free_slots)) :]
 
-    def _span(self, draft: Draft, draft_token: DraftToken) -> Span:
+    def _span(self, draft: Draft, node: DraftToken) -> Span:
         """One row of the head, in its own positions."""
         own = draft.span
-        if draft_token is draft.root:
+        if node is draft.root:
             return Span(own.slots[1:], own.start - 1, own.tokens, own.write_from - 1)
-        slot = draft.draft_slots.slots[
-            (draft_token.depth - 1) * self._branches + draft.frontier.index(draft_token)
-        ]
-        slots, position = np.append(draft_token.memo.slots, np.int32(slot)), len(draft_token.memo.slots)
-        return Span(slots, position, array("i", [draft_token.token]), position)
+        slot = draft.slots[(node.depth - 1) * self._branches + draft.frontier.index(node)]
+        slots, position = np.append(node.memo.slots, np.int32(slot)), len(node.memo.slots)
+        return Span(slots, position, array("i", [node.token]), position)
 
-    def _state_before(self, draft: Draft, draft_token: DraftToken) -> Tensor:
-        return draft_token.memo.state if draft_token.memo else self._features[draft.span.slots.item(-2)]
+    def _state_before(self, draft: Draft, node: DraftToken) -> Tensor:
+        return node.memo.state if node.memo else self._features[draft.span.slots.item(-2)]
 
 
 def _pairs(spans: Sequence[Span], layout: StepLayout) -> NDArray[np.int32]:

@@ -5,17 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trunkline.models.caches import KvCache
 from trunkline.models.interface import Model
 from trunkline.models.layers.attention import head_norms
-from trunkline.models.layers.dense import GatedMlp, LayerLoader, Linear, RmsNorm
+from trunkline.models.layers.feed_forward import GatedMlp, RmsNorm
 from trunkline.models.layers.rope import Rope
+from trunkline.models.loader import LayerLoader
 from trunkline.speculation.head_config import HeadConfig
 
 
 class EagleHead:
-    keys: Tensor
-    values: Tensor
-
     def __init__(self, config: HeadConfig, load: LayerLoader, model: Model, vocabulary: list[int]) -> None:
         name, width, heads = "midlayer", config.layer.hidden_size, config.layer.heads
         query_width, kv_width = heads.query * heads.dim, heads.key_value * heads.dim
@@ -24,44 +23,45 @@ class EagleHead:
         self.vocabulary = vocabulary  # the model's id for each of the head's logits
         self.fuse = _Fusion(config, load, model.config.hidden_size)
         self._kernels = kernels = load.kernels
-        self._rope = Rope(config.layer.rope, config.rotary_dim, kernels.device)
+        self.cache = KvCache(heads, heads.dim, kernels.dtype)
+        self._rope = Rope(config.layer.rope, config.rotary_dim, kernels)
         self._token_norm = RmsNorm(load, f"{name}.input_layernorm")
         self._state_norm = RmsNorm(load, f"{name}.hidden_norm")
         widths = {"q_proj": query_width, "k_proj": kv_width, "v_proj": kv_width}
         projections = {f"{attention}.{part}": outputs for part, outputs in widths.items()}
-        self._qkv = Linear(load, projections, 2 * width, bias=bias)
+        self._qkv = load.projection(projections, 2 * width, bias=bias)
         # Only the tensors tell a layer like Qwen3's: its name is also on layers that lack these norms.
         norms = f"{attention}.q_norm", f"{attention}.k_norm"
         self._head_norms = head_norms(load, *norms) if f"{norms[1]}.weight" in load.weights else None
-        self._output = Linear(load, {f"{attention}.o_proj": width}, query_width, bias=bias)
+        self._output = load.projection({f"{attention}.o_proj": width}, query_width, bias=bias)
         self._mlp_norm = RmsNorm(load, f"{name}.post_attention_layernorm")
         self._mlp = GatedMlp(load, f"{name}.mlp")
         self._norm = RmsNorm(load, "norm")
         self._embed, self._score = model.embed, model.logits
         self.activations = model.embed(torch.zeros(1, dtype=torch.int32, device=kernels.device)).dtype
         if "embed_tokens.weight" in load.weights or width != model.config.hidden_size:
-            table = Linear(load, {"embed_tokens": config.layer.vocab_size}, width).weight
+            (table,) = load.projection({"embed_tokens": config.layer.vocab_size}, width).matrices
             self._embed = lambda tokens: kernels.embed(table, tokens)
         can_borrow = (len(vocabulary), width) == (model.config.vocab_size, model.config.hidden_size)
         if "lm_head.weight" in load.weights or not can_borrow:
-            lm_head = Linear(load, {"lm_head": len(vocabulary)}, width)
+            lm_head = load.projection({"lm_head": len(vocabulary)}, width)
             self._score = lambda hidden: lm_head(hidden).float()
 
     def store(self, states: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        """Writes keys and values, and returns queries and the residual. `inputs` are as a Layout's."""
+        """Writes keys and values, and returns queries and the residual. `inputs` are as a StepLayout's."""
         tokens, positions, write_slots = inputs
         normed = self._state_norm(states, None)
         qkv = self._qkv(torch.cat([self._token_norm(self._embed(tokens), None), normed], dim=1))
         rotation = self._rope.rotation(positions)
         queries = self._kernels.rotate_and_store(
-            qkv, rotation, write_slots, self.keys, self.values, self._head_norms
+            qkv, rotation, write_slots, self.cache.keys, self.cache.values, self._head_norms
         )
         return queries, normed if self.config.norm_before_residual else states
 
     def step(self, states: Tensor, inputs: Tensor, attention: Any) -> tuple[Tensor, Tensor]:
         """The next states, and logits over `vocabulary`. Overwrites `states`."""
         queries, residual = self.store(states, inputs)
-        update = self._output(self._kernels.attend(queries, self.keys, self.values, attention))
+        update = self._output(self._kernels.attend(queries, self.cache.keys, self.cache.values, attention))
         normed = self._norm(residual, self._mlp(self._mlp_norm(residual, update)))
         return normed if self.config.norm_output else residual, self._score(normed)
 
@@ -77,8 +77,8 @@ class _Fusion:
             self._norms.append([load.vector("input_norm.weight", count * width)])
         if config.fc_norm:
             self._norms.append([load.vector(f"fc_norm.{index}.weight", width) for index in range(count)])
-        self._fc = Linear(
-            load, {"fc": config.layer.hidden_size}, count * width, bias="fc.bias" in load.weights
+        self._fc = load.projection(
+            {"fc": config.layer.hidden_size}, count * width, bias="fc.bias" in load.weights
         )
 
     def __call__(self, features: Tensor) -> Tensor:

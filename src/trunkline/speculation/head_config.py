@@ -4,14 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from trunkline.errors import StartupError
-from trunkline.models.layers.rope import Rope
 from trunkline.sources.config import (
     GENERIC,
     SLIDING,
     ModelConfig,
+    check_rope,
     is_head,
     is_original_head,
     read_heads,
@@ -82,7 +80,7 @@ def _parse(path: Path, raw: dict[str, Any], model: ModelConfig) -> HeadConfig:
     is_partial = speculators and "mrope_section" in layer.rope
     turned = layer.rope.get("partial_rotary_factor") if is_partial else None
     rotary_dim = int(layer.heads.dim * (turned or 1))
-    Rope(layer.rope, rotary_dim, torch.device("cpu"))  # refuses what it cannot compute
+    check_rope(layer.rope)
     return HeadConfig(
         layer=layer,
         rotary_dim=rotary_dim,

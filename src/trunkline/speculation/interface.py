@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from trunkline.models.interface import PoolShape
+from trunkline.models.caches import PoolShape
 from trunkline.plan import DraftSlots, Span
 from trunkline.runner.runner import Trace
 
@@ -37,16 +37,17 @@ class Draft:
 
     def __init__(self, span: Span, draft_slots: DraftSlots) -> None:
         self.span = span
-        self.draft_slots = draft_slots
+        self.slots, self.uniforms = draft_slots.slots, draft_slots.uniforms
+        self.earlier_outputs = draft_slots.earlier_outputs
         self.root = DraftToken(span.tokens[0], None)
-        self.draft_tokens: list[DraftToken] = []  # parents before their children
+        self.nodes: list[DraftToken] = []  # parents before their children
         self.frontier = [self.root]  # what a drafter would continue, likeliest first; empty if it cannot
 
     def add(self, parent: DraftToken, token: int, confidence: float) -> DraftToken:
-        draft_token = DraftToken(token, parent, confidence)
-        parent.children.append(draft_token)
-        self.draft_tokens.append(draft_token)
-        return draft_token
+        node = DraftToken(token, parent, confidence)
+        parent.children.append(node)
+        self.nodes.append(node)
+        return node
 
 
 class Drafter(Protocol):

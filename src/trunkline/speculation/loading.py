@@ -3,10 +3,9 @@
 from pathlib import Path
 
 from trunkline.errors import StartupError
-from trunkline.models.layers.dense import LayerLoader
 from trunkline.models.weights import DummyWeights
 from trunkline.plan import MAX_DRAFTED, DraftNeeds, DraftSlots
-from trunkline.runner.loading import allocate_cache, load_model, read_model_config
+from trunkline.runner.loading import allocate_cache, layer_loader, load_model, read_model_config
 from trunkline.runner.runner import Runner
 from trunkline.settings import Settings
 from trunkline.sources.config import FULL, ModelConfig
@@ -76,13 +75,13 @@ def _draft_size(settings: Settings) -> tuple[int, int]:
 def _load_eagle(settings: Settings, runner: Runner, folder: Path) -> Eagle:
     config = read_head_config(folder, runner.model.config)
     if settings.load_format == "dummy":
-        load = LayerLoader(config.layer, DummyWeights(runner.kernels.device), runner.kernels)
+        load = layer_loader(settings, config.layer, DummyWeights(runner.kernels.device), runner.kernels)
         head = EagleHead(config, load, runner.model, list(range(config.scored_tokens)))
     else:
         weights = HeadWeights(folder)
         head = EagleHead(
             config,
-            LayerLoader(config.layer, weights, runner.kernels),
+            layer_loader(settings, config.layer, weights, runner.kernels),
             runner.model,
             weights.vocabulary(config),
         )

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from trunkline.models.interface import PoolShape
+from trunkline.models.caches import PoolShape
 from trunkline.plan import Span
 from trunkline.runner.runner import Trace
 from trunkline.speculation.interface import Draft
@@ -33,20 +33,20 @@ class Lookup:
 
     def grow(self, drafts: Sequence[Draft]) -> None:
         for draft in drafts:
-            draft_token, draft.frontier = draft.root, []
+            node, draft.frontier = draft.root, []
             matched, sequel = _sequel(draft)
             for length, token in enumerate(sequel, matched):
-                draft_token = draft.add(draft_token, token, length / (length + 2))
+                node = draft.add(node, token, length / (length + 2))
 
 
 def _sequel(draft: Draft) -> tuple[int, list[int]]:
     """How many tokens the best match has, and what followed it."""
     assert draft.span.context is not None
-    own, most = np.frombuffer(draft.span.context, np.int32), len(draft.draft_slots.uniforms)
+    own, most = np.frombuffer(draft.span.context, np.int32), len(draft.uniforms)
     ending = own[::-1][:_LONGEST_MATCH]
     matched, after = _longest_match(own[:-1], ending)
-    if draft.draft_slots.earlier_outputs:
-        earlier = np.frombuffer(draft.draft_slots.earlier_outputs, np.int32)
+    if draft.earlier_outputs:
+        earlier = np.frombuffer(draft.earlier_outputs, np.int32)
         longer, there = _longest_match(earlier, ending)
         if longer > matched and earlier[there] >= 0:
             return longer, list(takewhile(lambda token: token >= 0, earlier[there : there + most].tolist()))

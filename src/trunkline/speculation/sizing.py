@@ -22,8 +22,8 @@ class Sizer(Protocol):
     def draft(self, drafter: Drafter, drafts: Sequence[Draft], other_rows: int) -> None:
         """Grows the drafts, and gives a slot to each guess that is to be verified."""
 
-    def learn(self, draft: Draft, draft_token: DraftToken, sampled: int) -> None:
-        """The model drew `sampled` after `draft_token`."""
+    def learn(self, draft: Draft, node: DraftToken, sampled: int) -> None:
+        """The model drew `sampled` after `node`."""
 
 
 class FixedSize:
@@ -37,12 +37,12 @@ class FixedSize:
         while growing := [draft for draft in growing if _can_grow(draft)]:
             drafter.grow(growing)
         for draft in drafts:
-            for draft_token in draft.draft_tokens:
-                assert draft_token.parent is not None
-                draft_token.chance = draft_token.parent.chance * draft_token.confidence
+            for node in draft.nodes:
+                assert node.parent is not None
+                node.chance = node.parent.chance * node.confidence
             _give_slots(draft, _likeliest(draft, self._draft_tokens))
 
-    def learn(self, draft: Draft, draft_token: DraftToken, sampled: int) -> None:
+    def learn(self, draft: Draft, node: DraftToken, sampled: int) -> None:
         """The user has decided."""
 
 
@@ -69,48 +69,44 @@ class FastestSize:
         growing = growing or self._probe(drafts, step)
         while growing:
             self._grow(drafter, growing, step)
-            step.choose(
-                [(draft_token, d) for d in drafts for draft_token in _likeliest(d, self._draft_tokens)]
-            )
+            step.choose([(node, d) for d in drafts for node in _likeliest(d, self._draft_tokens)])
             deepened = [d for d in growing if _can_grow(d) and d.frontier[0] in step.chosen]
             growing = self._worth_growing(deepened, step)
         self._paused = is_probe
         self._probe_seconds -= is_probe * step.drafting_seconds
         for draft in drafts if step.chosen else ():
-            _give_slots(
-                draft, [draft_token for draft_token in draft.draft_tokens if draft_token in step.chosen]
-            )
+            _give_slots(draft, [node for node in draft.nodes if node in step.chosen])
         self._usual_tokens += (1 + step.extra_tokens / len(drafts) - self._usual_tokens) / 16
         self._usual_time += (step.relative_time() - self._usual_time) / 16
 
-    def learn(self, draft: Draft, draft_token: DraftToken, sampled: int) -> None:
-        for child in draft_token.children:
+    def learn(self, draft: Draft, node: DraftToken, sampled: int) -> None:
+        for child in node.children:
             record = self._record(draft, child)
             record[0] = record[0] * _MEMORY + (child.token == sampled)
             record[1] = record[1] * _MEMORY + 1
 
-    def _record(self, draft: Draft, draft_token: DraftToken) -> list[float]:
+    def _record(self, draft: Draft, node: DraftToken) -> list[float]:
         sampled = draft.span.samples[0].sampling.temperature > 0
-        return self._records[sampled * _BANDS + min(int(draft_token.confidence * _BANDS), _BANDS - 1)]
+        return self._records[sampled * _BANDS + min(int(node.confidence * _BANDS), _BANDS - 1)]
 
     def _grow(self, drafter: Drafter, drafts: Sequence[Draft], step: "_Step") -> None:
-        known, began = [len(draft.draft_tokens) for draft in drafts], time.perf_counter()
+        known, began = [len(draft.nodes) for draft in drafts], time.perf_counter()
         drafter.grow(drafts)
         seconds = time.perf_counter() - began
         step.drafting_seconds += seconds
         share = seconds / self._costs.seconds(len(drafts))
         # Limited, or one pause of the whole process would end drafting for long.
         most = 2 * self._level_share + 0.1
-        if self._paused or not any(draft.draft_tokens for draft in drafts):  # the drafter may be catching up
+        if self._paused or not any(draft.nodes for draft in drafts):  # the drafter may be catching up
             most = self._level_share
         self._level_share += (min(share, most) - self._level_share) / 8
         for draft, first in zip(drafts, known, strict=True):
-            for draft_token in draft.draft_tokens[first:]:
-                assert draft_token.parent is not None
-                hits, trials = self._record(draft, draft_token)
-                follows = (hits + _PRIOR_TRIALS * draft_token.confidence) / (trials + _PRIOR_TRIALS)
-                draft_token.chance = draft_token.parent.chance * follows
-                if draft.frontier and draft_token is draft.frontier[0]:
+            for node in draft.nodes[first:]:
+                assert node.parent is not None
+                hits, trials = self._record(draft, node)
+                follows = (hits + _PRIOR_TRIALS * node.confidence) / (trials + _PRIOR_TRIALS)
+                node.chance = node.parent.chance * follows
+                if draft.frontier and node is draft.frontier[0]:
                     self._usual_chance += (follows - self._usual_chance) / 64
 
     def _worth_growing(self, drafts: Sequence[Draft], step: "_Step") -> Sequence[Draft]:
@@ -163,12 +159,12 @@ class _Step:
         candidates.sort(key=lambda candidate: -candidate[0].chance)  # stable, so parents stay ahead
         tokens, keys = self.extra_tokens, self.keys = 0.0, 0
         best, best_gain = 0, self.least_gain
-        for count, (draft_token, draft) in enumerate(candidates[:MAX_DRAFTED], 1):
-            tokens += draft_token.chance
+        for count, (node, draft) in enumerate(candidates[:MAX_DRAFTED], 1):
+            tokens += node.chance
             keys += draft.span.end
             if (gain := self.gain(tokens, count, keys)) > best_gain:
                 best, best_gain, self.extra_tokens, self.keys = count, gain, tokens, keys
-        self.chosen = {draft_token for draft_token, _ in candidates[:best]}
+        self.chosen = {node for node, _ in candidates[:best]}
 
     def _extra_seconds(self, draft_tokens: int, keys: int) -> float:
         matmuls = self._costs.seconds(self._rows + draft_tokens) - self._plain_matmuls
@@ -176,16 +172,14 @@ class _Step:
 
 
 def _can_grow(draft: Draft) -> bool:
-    return bool(draft.frontier) and draft.frontier[0].depth < len(draft.draft_slots.uniforms)
+    return bool(draft.frontier) and draft.frontier[0].depth < len(draft.uniforms)
 
 
 def _likeliest(draft: Draft, most: int) -> list[DraftToken]:
     """No guess is likelier than its parent, so these hang together."""
-    return sorted(draft.draft_tokens, key=lambda draft_token: -draft_token.chance)[
-        : min(most, len(draft.draft_slots.slots))
-    ]
+    return sorted(draft.nodes, key=lambda node: -node.chance)[: min(most, len(draft.slots))]
 
 
 def _give_slots(draft: Draft, draft_tokens: list[DraftToken]) -> None:
-    for draft_token, slot in zip(draft_tokens, draft.draft_slots.slots, strict=False):
-        draft_token.slot = slot
+    for node, slot in zip(draft_tokens, draft.slots, strict=False):
+        node.slot = slot

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from trunkline.models.interface import Model, PoolShape
+from trunkline.models.caches import PoolShape
+from trunkline.models.interface import Model
 from trunkline.plan import SampleRequest, Span
 from trunkline.records import Sampling, Slots
 from trunkline.runner.layout import lay_out
@@ -30,7 +31,7 @@ class SmallModel:
         self._model = model
         self._runner = runner
         # First, because tiers read pools in order: rows that are filled meanwhile are then saved as missing.
-        self.pool_shapes: tuple[PoolShape, ...] = (PoolShape(1, 8), *model.pool_shapes)
+        self.pool_shapes = (PoolShape(1, 8, runner.kernels.dtype), *model.pool_shapes)
 
     def bind(self, pools: Sequence[Tensor]) -> None:
         self._pools = pools
@@ -51,7 +52,7 @@ class SmallModel:
         """What it has put off is marked as missing."""
 
     def grow(self, drafts: Sequence[Draft]) -> None:
-        if rooms := [draft.draft_slots.slots for draft in drafts if not draft.draft_tokens]:
+        if rooms := [draft.slots for draft in drafts if not draft.nodes]:
             self._clear(np.concatenate(rooms, dtype=np.int32))
         spans = [self._next_span(draft) for draft in drafts]
         current = [draft for draft, span in zip(drafts, spans, strict=True) if span.samples]
@@ -74,13 +75,13 @@ class SmallModel:
             pool[:, uploaded] = 0
 
     def _next_span(self, draft: Draft) -> Span:
-        draft_token, own = draft.frontier[0], draft.span
-        if draft_token is draft.root:
+        node, own = draft.frontier[0], draft.span
+        if node is draft.root:
             span = self._missing(own, _MOST_MADE_UP)
             span.samples = _LAST_ROW if span.end == own.end else []
             return span
-        slots = np.concatenate([own.slots, np.array(draft.draft_slots.slots[: draft_token.depth], np.int32)])
-        return Span(slots, len(slots) - 1, array("i", [draft_token.token]), len(slots) - 1, _LAST_ROW)
+        slots = np.concatenate([own.slots, np.array(draft.slots[: node.depth], np.int32)])
+        return Span(slots, len(slots) - 1, array("i", [node.token]), len(slots) - 1, _LAST_ROW)
 
     def _missing(self, span: Span, most: int) -> Span:
         """The rows that are missing up to the span's end; if none is, a replay of the last."""
@@ -94,6 +95,6 @@ class SmallModel:
         layout, runner = lay_out(spans), self._runner
         last_token = self._model.config.vocab_size - 1  # vocabularies may be padded to different sizes
         np.minimum(layout.inputs[0], last_token, out=layout.inputs[0])
-        hidden = self._model.forward(runner.batch(layout, self._model.config.heads)).hidden
+        hidden = self._model.forward(runner.batch(layout, self._model)).hidden
         self._has_rows[runner.upload(layout.written_slots)] = 1
         return hidden

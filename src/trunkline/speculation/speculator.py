@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from trunkline.models.interface import StateUpdate
+from trunkline.kernels.interface import StateUpdate
 from trunkline.plan import MAX_DRAFTED, Span, StepResult
 from trunkline.runner.runner import Outputs, Runner
 from trunkline.speculation import verify
@@ -87,17 +87,17 @@ class Verifying:
                 result.tokens.append(ran.tokens[sample])
             if first_span in ran.span_scores:
                 result.span_scores[index] = ran.span_scores[first_span]
-            if draft is None or not draft.draft_tokens:
+            if draft is None or not draft.nodes:
                 continue
             reached = verify.walk(draft, ran)
-            for draft_token in reached:
-                self._speculator.sizer.learn(draft, draft_token, verify.sampled_after(draft_token, ran))
+            for node in reached:
+                self._speculator.sizer.learn(draft, node, verify.sampled_after(node, ran))
             if chains:
-                result.accepted[index] = [verify.accepted(draft_token, ran) for draft_token in reached[1:]]
+                result.accepted[index] = [verify.accepted(node, ran) for node in reached[1:]]
             if chains and (state := draft.span.state):
                 through = next(at for at, chain in enumerate(chains, first_span) if reached[-1] in chain)
                 first_row = self._outputs.trace.layout.first_rows[through]
                 kept.append(StateUpdate(first_row, len(reached), draft.span.start, state.slot, state.slot))
-        if kept and (carried := self._speculator.runner.model.state):
-            carried.keep(kept)
+        if kept and (sequence_state := self._speculator.runner.model.state):
+            sequence_state.accept(kept)
         return result

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention, silu
 
+from trunkline.kernels.reference import ReferenceKernels
 from trunkline.models.layers.rope import Rope
 from trunkline.sources.config import Heads
 from trunkline.training.basis import normalize
@@ -62,7 +63,9 @@ class TrainableHead:
         embed: Callable[[Tensor], Tensor],
     ) -> None:
         self._heads = shape.heads
-        self._rope = Rope({"rope_theta": ROPE_THETA}, shape.heads.dim, weights["fc"].device)
+        self._rope = Rope(
+            {"rope_theta": ROPE_THETA}, shape.heads.dim, ReferenceKernels(torch.float32, weights["fc"].device)
+        )
         features, self._whiten_embeddings = whiten
         self._embed = embed
         self._fc = DifferentiableLinear(products, features(weights["fc"]))

@@ -5,15 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trunkline.kernels.formats import StoredPart
 from trunkline.kernels.interface import Kernels
 
 
 class Products:
-    def __init__(self, kernels: Kernels[Any, Any]) -> None:
+    def __init__(self, kernels: Kernels) -> None:
         self._kernels = kernels if kernels.device.type == "cpu" else None
 
     def pack(self, weight: Tensor) -> Any:
-        return self._kernels.pack(weight.detach()) if self._kernels else weight.detach()
+        return self._kernels.pack([StoredPart.of(weight.detach())]) if self._kernels else weight.detach()
 
     def by_packed(self, x: Tensor, packed: Any) -> Tensor:
         return self._kernels.linear(x.contiguous(), packed) if self._kernels else x @ packed.T

@@ -1,6 +1,6 @@
 """The CUDA back end: launches the Triton kernels, and leaves large matmuls to cuBLAS."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,9 @@ from trunkline.kernels.cuda.planning import ITEM_WORDS, Extent, TileShape, divid
 from trunkline.kernels.cuda.quantization import CudaMatrix, quantize
 from trunkline.kernels.cuda.state_updates import StateUpdateTables, tabulate
 from trunkline.kernels.cuda.tuning import cdiv, next_power_of_2
+from trunkline.kernels.formats import ExpertParts, StoredPart
 from trunkline.kernels.interface import DeltaWeights, Filters, HeadNorms, Read, StateUpdate
+from trunkline.kernels.torch_ops import TorchOps
 from trunkline.sources.config import Heads
 
 
@@ -25,17 +27,14 @@ class CudaAttentionPlan(NamedTuple):
     windowed: bool = False  # whether any read has a window
 
 
-class CudaKernels:
+class CudaKernels(TorchOps):
     """Under Triton's interpreter, `device` is the CPU and `card` is made up."""
 
-    def __init__(
-        self, dtype: torch.dtype, device: torch.device, card: tuning.Card, *, int8: bool = False
-    ) -> None:
+    def __init__(self, dtype: torch.dtype, device: torch.device, card: tuning.Card) -> None:
         self.name = f"cuda ({card.name})"
         self.dtype = dtype
         self.device = device
         self._card = card
-        self._int8 = int8
         self._chained = {"CHAINED": card.hopper, "launch_pdl": card.hopper}
 
     def upload(self, values: NDArray[Any]) -> Tensor:
@@ -49,30 +48,33 @@ class CudaKernels:
         np.concatenate(pieces, out=staged.numpy())
         return staged
 
-    def empty_pool(self, planes: int, slots: int, dim: int) -> Tensor:
-        return torch.empty((planes, slots, dim), dtype=self.dtype, device=self.device)
+    def pack(self, parts: Sequence[StoredPart], gated: bool = False) -> CudaMatrix:
+        return self._pack(self._stack(parts)[None], parts[0], center=not gated)
 
-    def pack(self, weight: Tensor, exact: bool = False) -> CudaMatrix:
-        return self._pack(weight[None], exact=exact, center=True)
+    def pack_experts(self, experts: Iterable[ExpertParts]) -> StackedExperts:
+        gate_ups, downs = [], []
+        for gate, up, down in experts:
+            gate_ups.append(self._stack([gate, up]))
+            downs.append(self._stack([down]))
+        return StackedExperts(self._pack(torch.stack(gate_ups), gate), self._pack(torch.stack(downs), down))
 
-    def pack_gated(self, gate: Tensor, up: Tensor) -> CudaMatrix:
-        return self._pack(torch.cat([gate.to(self.device), up.to(self.device)])[None])
+    def _stack(self, parts: Sequence[StoredPart]) -> Tensor:
+        weights = [part.decode().to(self.device) for part in parts]
+        return torch.cat(weights) if len(weights) > 1 else weights[0]
 
-    def pack_experts(self, gate: Tensor, up: Tensor, down: Tensor) -> StackedExperts:
-        return StackedExperts(self._pack(torch.cat([gate, up], dim=1)), self._pack(down))
+    def _pack(self, weights: Tensor, like: StoredPart, *, center: bool = False) -> CudaMatrix:
+        if like.quantize:
+            return quantize(weights, self.dtype, center=center)
+        return CudaMatrix(weights.flatten(0, 1).to(self.dtype).contiguous())
 
-    def _pack(self, weights: Tensor, *, exact: bool = False, center: bool = False) -> CudaMatrix:
-        if self._int8 and not exact:
-            return quantize(weights.to(self.device), self.dtype, center=center)
-        return CudaMatrix(weights.flatten(0, 1).to(self.device, self.dtype).contiguous())
-
-    def embed(self, table: CudaMatrix, tokens: Tensor) -> Tensor:
+    def embed(self, table: CudaMatrix, tokens: Tensor, scale: float = 1) -> Tensor:
         if table.scales is None:
-            return table.values.index_select(0, tokens)
-        rows = matrices.widen(table, tokens, self.dtype)
+            rows = table.values.index_select(0, tokens)
+        else:
+            rows = matrices.widen(table, tokens, self.dtype)
         if mean := table.mean:
             rows.addcmul_(mean.times.index_select(0, tokens)[:, None], mean.direction)
-        return rows
+        return rows if scale == 1 else rows.mul_(scale)
 
     def linear(self, x: Tensor, weight: CudaMatrix) -> Tensor:
         if tile := tuning.matmul_tile(self._card, x, weight.values):
@@ -84,13 +86,15 @@ class CudaKernels:
         return out
 
     def gated_linear(self, x: Tensor, weight: CudaMatrix, gelu: bool = False) -> Tensor:
-        gate = "gelu" if gelu else "silu"
         if tile := tuning.matmul_tile(self._card, x, weight.values):
-            return matrices.stream(x, weight, tile, gate, self._chained)
-        rows, width, block = len(x), len(weight.values) // 2, 2048
-        out = x.new_empty(rows, width)
+            return matrices.stream(x, weight, tile, "gelu" if gelu else "silu", self._chained)
+        return self.activate(matrices.multiply(x, weight), gelu)
+
+    def activate(self, gate_up: Tensor, gelu: bool = False) -> Tensor:
+        rows, width, block = len(gate_up), gate_up.shape[1] // 2, 2048
+        out = gate_up.new_empty(rows, width)
         launch = elementwise.activate[rows, cdiv(width, block)]
-        launch(matrices.multiply(x, weight), out, width, gate, block, **self._chained)
+        launch(gate_up, out, width, "gelu" if gelu else "silu", block, **self._chained)
         return out
 
     def mix_experts(
@@ -236,14 +240,14 @@ class CudaKernels:
         return out
 
     def gather_slots(self, pool: Tensor, slots: Tensor, out: Tensor) -> None:
-        self._move_rows(pool, slots, out, to_pool=False)
+        self._move_slots(pool, slots, out, to_pool=False)
 
-    def scatter_slots(self, pool: Tensor, slots: Tensor, rows: Tensor) -> None:
-        self._move_rows(pool, slots, rows, to_pool=True)
+    def scatter_slots(self, pool: Tensor, slots: Tensor, packed: Tensor) -> None:
+        self._move_slots(pool, slots, packed, to_pool=True)
 
-    def _move_rows(self, pool: Tensor, slots: Tensor, rows: Tensor, *, to_pool: bool) -> None:
+    def _move_slots(self, pool: Tensor, slots: Tensor, rows: Tensor, *, to_pool: bool) -> None:
         planes, pool_slots, dim = pool.shape
         block_planes = min(32, next_power_of_2(planes))
-        elementwise.move_rows[len(slots), cdiv(planes, block_planes)](
+        elementwise.move_slots[len(slots), cdiv(planes, block_planes)](
             pool, slots, rows, pool_slots, planes, to_pool, dim, block_planes, next_power_of_2(dim)
         )

@@ -129,7 +129,7 @@ def rotate_and_store(
 
 
 @triton.jit(do_not_specialize=["pool_slots", "planes"], do_not_specialize_on_alignment=["slots"])
-def move_rows(
+def move_slots(
     pool,
     slots,
     rows,

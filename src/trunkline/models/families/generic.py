@@ -11,9 +11,12 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from trunkline.errors import StartupError
-from trunkline.kernels.interface import Kernels
-from trunkline.models.interface import Activations, Batch, PoolShape, SequenceState
-from trunkline.models.layers.dense import LayerLoader, Projection
+from trunkline.kernels.formats import StoredPart
+from trunkline.models.caches import KvCache, KvLayout
+from trunkline.models.interface import Activations, Batch
+from trunkline.models.layers.projection import Projection
+from trunkline.models.loader import LayerLoader
+from trunkline.models.state import SequenceState
 from trunkline.models.weights import SafetensorsWeights
 from trunkline.sources.config import FULL, SLIDING, Heads, ModelConfig, rope_type
 
@@ -31,15 +34,16 @@ class Generic:
     def __init__(self, load: LayerLoader) -> None:
         self.config, self._kernels = load.config, load.kernels
         _check_options(load.config)
+        trial = load.kernels.pack([StoredPart.of(torch.zeros(2, 64))])
         # The back end chooses the activations' dtype, and its results show which.
-        self._dtype = load.kernels.embed(load.kernels.pack(torch.zeros(2, 64)), self._indices([0])).dtype
+        self._dtype = load.kernels.embed(trial, self._indices([0])).dtype
         try:
             self._model = _load(load)
-            _adopt_weights(self._model, load.kernels, self._dtype)
+            _adopt_weights(self._model, load, self._dtype)
             decoder = self._model.get_decoder()
             self._decode = decoder.forward
             self._long_rope = _adopt_long_rope(load.config, decoder)
-            self._layers, heads, output = self._probe()
+            layers, heads, output = self._probe()
             # From here on, the whole model is only its head, with whatever scaling that has.
             decoder.forward = lambda *_, inputs_embeds, **__: dataclasses.replace(
                 output, last_hidden_state=inputs_embeds
@@ -50,32 +54,32 @@ class Generic:
         except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
             _refuse(self.config, f"fails in transformers: {error}")
         self.config = dataclasses.replace(load.config, heads=heads)
-        self.pool_shapes: tuple[PoolShape, ...] = (PoolShape(self._layers * 2 * heads.key_value, heads.dim),)
+        self._caches = [KvCache(heads, heads.dim, load.kernels.dtype) for _ in range(layers)]
+        self._kv = KvLayout(self._caches)
+        self.pool_shapes, self.attention_shapes = self._kv.pool_shapes, self._kv.attention_shapes
 
     def bind(self, pools: Sequence[Tensor]) -> None:
-        (pool,) = pools
-        self._planes = [planes.chunk(2) for planes in pool.chunk(self._layers)]
+        self._kv.bind(pools)
 
     def forward(self, batch: Batch) -> Activations:
-        planes = iter(self._planes)
+        caches, (plan,) = iter(self._caches), batch.attention
         if self._long_rope:
             self._long_rope.long_rows = batch.long_rope
 
         def attend(_: nn.Module, *qkv: Tensor, scaling: float | None = None, **__: Any) -> Tensor:
-            keys, values = next(planes)
+            cache = next(caches)
+            keys, values = cache.keys, cache.values
             rows = torch.cat([part[0].transpose(0, 1) for part in qkv[:3]], dim=1).flatten(1).to(self._dtype)
             queries = self._kernels.rotate_and_store(rows.contiguous(), None, batch.write_slots, keys, values)
-            attended = self._kernels.attend(queries, keys, values, batch.attention, scaling)
+            attended = self._kernels.attend(queries, keys, values, plan, scaling)
             return attended.view(1, *queries.shape)
 
         output = self._run(batch.tokens, batch.positions, attend, output_hidden_states=bool(batch.aux_layers))
         hidden = output.last_hidden_state[0]
-        features = (
-            torch.cat([output.hidden_states[i][0] for i in batch.aux_layers], dim=1)
-            if batch.aux_layers
-            else None
-        )
-        return Activations(hidden if batch.output_rows is None else hidden[batch.output_rows], features)
+        aux_states = [output.hidden_states[index][0] for index in batch.aux_layers]
+        hidden = hidden if batch.output_rows is None else hidden[batch.output_rows]
+        features = torch.cat(aux_states, dim=1) if aux_states else None
+        return Activations(hidden, features, self.logits(hidden) if batch.wants_logits else None)
 
     def embed(self, tokens: Tensor) -> Tensor:
         rows: Tensor = self._model.get_input_embeddings().weight[tokens]
@@ -254,19 +258,22 @@ def _load(load: LayerLoader) -> Any:
 
 
 class _Packed(nn.Module):
-    def __init__(self, kernels: Kernels[Any, Any], weight: Tensor, bias: Tensor | None, exact: bool) -> None:
+    def __init__(self, projection: Projection) -> None:
         super().__init__()
-        self._project = Projection(kernels, weight, bias, exact)
+        self._project = projection
 
     def forward(self, x: Tensor) -> Tensor:
         return self._project(x.reshape(-1, x.shape[-1]).contiguous()).view(*x.shape[:-1], -1)
 
 
-def _adopt_weights(model: nn.Module, kernels: Kernels[Any, Any], dtype: torch.dtype) -> None:
+def _adopt_weights(model: nn.Module, load: LayerLoader, dtype: torch.dtype) -> None:
+    kernels = load.kernels
     for name in [name for name, module in model.named_modules() if type(module) in (nn.Linear, Conv1D)]:
         module: Any = model.get_submodule(name)
         weight = module.weight.T if isinstance(module, Conv1D) else module.weight
         is_router = name.endswith((".gate", ".router"))
-        model.set_submodule(name, _Packed(kernels, weight, module.bias, exact=is_router))
+        part = StoredPart.of(weight.data, None if is_router else load.quantize)
+        bias = None if module.bias is None else module.bias.to(kernels.device, torch.float32, copy=True)
+        model.set_submodule(name, _Packed(Projection(kernels, [part], bias=bias)))
     for parameter in model.to(kernels.device).parameters():  # not buffers: RoPE's angles must stay float32
         parameter.data = parameter.data.to(dtype)

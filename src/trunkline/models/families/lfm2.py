@@ -2,15 +2,16 @@
 
 from trunkline.models.decoder import Decoder, DecoderLayer, named_layers
 from trunkline.models.layers.attention import Attention, head_norms
-from trunkline.models.layers.dense import GatedMlp, LayerLoader, RmsNorm
+from trunkline.models.layers.feed_forward import GatedMlp, RmsNorm
 from trunkline.models.layers.recurrent import ShortConvolution
 from trunkline.models.layers.rope import Rope
+from trunkline.models.loader import LayerLoader
 from trunkline.sources.config import FULL, ModelConfig
 
 
 def lfm2(load: LayerLoader) -> Decoder:
     config = load.config
-    rope = Rope(config.rope, config.heads.dim, load.kernels.device)
+    rope = Rope(config.rope, config.heads.dim, load.kernels)
 
     def mixer(name: str, kind: str) -> Attention | ShortConvolution:
         if kind != FULL:
@@ -18,7 +19,7 @@ def lfm2(load: LayerLoader) -> Decoder:
         norms = head_norms(load, f"{name}.self_attn.q_layernorm", f"{name}.self_attn.k_layernorm")
         return Attention(load, f"{name}.self_attn", rope, norms=norms, output="out_proj")
 
-    blocks = [
+    layers = [
         DecoderLayer(
             RmsNorm(load, f"{name}.operator_norm"),
             mixer(name, kind),
@@ -27,7 +28,7 @@ def lfm2(load: LayerLoader) -> Decoder:
         )
         for name, kind in named_layers(load)
     ]
-    return Decoder(load, blocks, RmsNorm(load, "model.embedding_norm"))
+    return Decoder(load, layers, RmsNorm(load, "model.embedding_norm"))
 
 
 def _mlp_width(config: ModelConfig) -> int:

@@ -2,24 +2,25 @@
 
 from trunkline.models.decoder import Decoder, DecoderLayer, named_layers
 from trunkline.models.layers.attention import Attention, head_norms
-from trunkline.models.layers.dense import GatedMlp, LayerLoader, MixtureOfExperts, RmsNorm
+from trunkline.models.layers.feed_forward import GatedMlp, MixtureOfExperts, RmsNorm
 from trunkline.models.layers.rope import Rope
+from trunkline.models.loader import LayerLoader
 from trunkline.sources.config import SLIDING
 
 
 def qwen3(load: LayerLoader) -> Decoder:
-    rope = Rope(load.config.rope, load.config.heads.dim, load.kernels.device)
-    blocks = []
+    rope = Rope(load.config.rope, load.config.heads.dim, load.kernels)
+    layers = []
     for index, (name, kind) in enumerate(named_layers(load)):
         norms = head_norms(load, f"{name}.self_attn.q_norm", f"{name}.self_attn.k_norm")
-        block = DecoderLayer(
+        layer = DecoderLayer(
             RmsNorm(load, f"{name}.input_layernorm"),
             Attention(load, f"{name}.self_attn", rope, sliding=kind == SLIDING, norms=norms),
             RmsNorm(load, f"{name}.post_attention_layernorm"),
             _mlp(load, f"{name}.mlp", index),
         )
-        blocks.append(block)
-    return Decoder(load, blocks, RmsNorm(load, "model.norm"))
+        layers.append(layer)
+    return Decoder(load, layers, RmsNorm(load, "model.norm"))
 
 
 def _mlp(load: LayerLoader, name: str, index: int) -> GatedMlp | MixtureOfExperts:

@@ -2,16 +2,17 @@
 
 from trunkline.models.decoder import Decoder, DecoderLayer, named_layers
 from trunkline.models.layers.attention import Attention, head_norms
-from trunkline.models.layers.dense import GatedMlp, LayerLoader, RmsNorm
+from trunkline.models.layers.feed_forward import GatedMlp, RmsNorm
 from trunkline.models.layers.recurrent import GatedDelta
 from trunkline.models.layers.rope import Rope
+from trunkline.models.loader import LayerLoader
 from trunkline.sources.config import FULL
 
 
 def qwen3_5(load: LayerLoader) -> Decoder:
     config, options = load.config, load.config.options
     turned = int(config.heads.dim * config.rope["partial_rotary_factor"])
-    rope = Rope(config.rope, turned, load.kernels.device)
+    rope = Rope(config.rope, turned, load.kernels)
     keys = options["linear_num_key_heads"], options["linear_key_head_dim"]
     values = options["linear_num_value_heads"], options["linear_value_head_dim"]
 
@@ -21,7 +22,7 @@ def qwen3_5(load: LayerLoader) -> Decoder:
         norms = head_norms(load, f"{name}.self_attn.q_norm", f"{name}.self_attn.k_norm", offset=1)
         return Attention(load, f"{name}.self_attn", rope, norms=norms, gated=True)
 
-    blocks = [
+    layers = [
         DecoderLayer(
             RmsNorm(load, f"{name}.input_layernorm", offset=1),
             mixer(name, kind),
@@ -30,4 +31,4 @@ def qwen3_5(load: LayerLoader) -> Decoder:
         )
         for name, kind in named_layers(load)
     ]
-    return Decoder(load, blocks, RmsNorm(load, "model.norm", offset=1))
+    return Decoder(load, layers, RmsNorm(load, "model.norm", offset=1))

@@ -1,7 +1,7 @@
 """Which wiring runs which `model_type`."""
 
-import copy
 from collections.abc import Callable
+from dataclasses import replace
 
 from trunkline.models.families.gemma3 import gemma3
 from trunkline.models.families.lfm2 import lfm2
@@ -9,8 +9,8 @@ from trunkline.models.families.llama import llama, qwen2
 from trunkline.models.families.qwen3 import qwen3
 from trunkline.models.families.qwen3_5 import qwen3_5
 from trunkline.models.interface import Model
-from trunkline.models.layers.dense import LayerLoader
 from trunkline.models.layouts import UsualLayout
+from trunkline.models.loader import LayerLoader
 from trunkline.models.weights import StoredWeights
 from trunkline.sources.config import GENERIC, ModelConfig
 
@@ -24,8 +24,7 @@ def _generic(load: LayerLoader) -> Model:
 def _wired(wiring: Callable[[LayerLoader], Model]) -> Callable[[LayerLoader], Model]:
     def load_model(load: LayerLoader) -> Model:
         if isinstance(weights := load.weights, StoredWeights):
-            load = copy.copy(load)
-            load.weights = UsualLayout(weights, load.config)
+            load = replace(load, weights=UsualLayout(weights, load.config))
         return wiring(load)
 
     return load_model

@@ -1,35 +1,40 @@
-"""Layers that carry a state of fixed size along a sequence."""
+"""Layers that keep a recurrent state of fixed size for each sequence."""
 
 from abc import ABC, abstractmethod
 from typing import Any
 
 from torch import Tensor
 
-from trunkline.kernels.interface import DeltaWeights
-from trunkline.models.layers.attention import ForwardContext
-from trunkline.models.layers.dense import LayerLoader, Linear
+from trunkline.kernels.interface import DeltaWeights, Kernels
+from trunkline.models.caches import RecurrentCache
+from trunkline.models.layers.context import ForwardContext
+from trunkline.models.layers.projection import Projection
+from trunkline.models.loader import LayerLoader
 
 
 class Recurrent(ABC):
-    """Projections in, a recurrence, and a projection out. Only the recurrence is rerun to keep drafts."""
+    """Input projections, a recurrence, and an output projection.
 
-    shapes: list[tuple[int, ...]]  # of the parts of one slot's state
-    states: list[Tensor]  # each [slots, *shape]
-    _inputs: list[Linear]
-    _output: Linear
+    To accept draft tokens, only the recurrence is run again, on inputs that the step has saved.
+    """
+
+    cache: RecurrentCache
+    inputs: list[Projection]
+    output: Projection
+    _kernels: Kernels
 
     @abstractmethod
     def advance(self, inputs: list[Tensor], updates: Any) -> Tensor:
         """`updates` is from Kernels.plan_state_updates."""
 
-    def __call__(self, x: Tensor, step: ForwardContext, wanted_rows: Tensor | None) -> Tensor:
-        plan = step.batch.state.recurrence
-        inputs = [project(x) for project in self._inputs]
-        plan.remember(self, inputs)
-        mixed = self.advance(inputs, plan.updates)
-        if wanted_rows is None:
-            return self._output(mixed)
-        return self._output(mixed[wanted_rows]) if len(wanted_rows) else x[:0]
+    def __call__(self, x: Tensor, step: ForwardContext) -> Tensor:
+        """Returns the input of `output`."""
+        inputs = [project(x) for project in self.inputs]
+        if step.draft_rows is not None:
+            step.draft_inputs += [self._kernels.select_rows(each, step.draft_rows) for each in inputs]
+        return self.advance(inputs, step.state_updates)
+
+    update_cache = __call__
 
 
 class ShortConvolution(Recurrent):
@@ -37,14 +42,14 @@ class ShortConvolution(Recurrent):
 
     def __init__(self, load: LayerLoader, name: str, taps: int) -> None:
         hidden = load.config.hidden_size
-        self.shapes = [(taps - 1, hidden)]
+        self.cache = RecurrentCache([(taps - 1, hidden)])
         self._kernels = load.kernels
-        self._inputs = [Linear(load, {f"{name}.in_proj": 3 * hidden}, hidden)]
+        self.inputs = [load.projection({f"{name}.in_proj": 3 * hidden}, hidden)]
         self._taps = _convolution_weight(load, f"{name}.conv", hidden, taps)
-        self._output = Linear(load, {f"{name}.out_proj": hidden}, hidden)
+        self.output = load.projection({f"{name}.out_proj": hidden}, hidden)
 
     def advance(self, inputs: list[Tensor], updates: Any) -> Tensor:
-        return self._kernels.convolve(inputs[0], self._taps, self.states[0], updates, gated=True)
+        return self._kernels.convolve(inputs[0], self._taps, self.cache.states[0], updates, gated=True)
 
 
 class GatedDelta(Recurrent):
@@ -56,12 +61,12 @@ class GatedDelta(Recurrent):
         (key_heads, key_dim), (heads, value_dim) = keys, values
         hidden, width = load.config.hidden_size, heads * value_dim
         channels = 2 * key_heads * key_dim + width
-        self.shapes = [(taps - 1, channels), (heads, key_dim, value_dim)]
+        self.cache = RecurrentCache([(taps - 1, channels), (heads, key_dim, value_dim)])
         self._kernels = load.kernels
-        self._inputs = [
-            Linear(load, {f"{name}.in_proj_qkv": channels}, hidden),
-            Linear(load, {f"{name}.in_proj_b": heads, f"{name}.in_proj_a": heads}, hidden, exact=True),
-            Linear(load, {f"{name}.in_proj_z": width}, hidden),
+        self.inputs = [
+            load.projection({f"{name}.in_proj_qkv": channels}, hidden),
+            load.projection({f"{name}.in_proj_b": heads, f"{name}.in_proj_a": heads}, hidden, exact=True),
+            load.projection({f"{name}.in_proj_z": width}, hidden),
         ]
         self._taps = _convolution_weight(load, f"{name}.conv1d", channels, taps)
         self._weights = DeltaWeights(
@@ -70,10 +75,10 @@ class GatedDelta(Recurrent):
             norm=load.vector(f"{name}.norm.weight", value_dim),
             eps=load.config.norm_eps,
         )
-        self._output = Linear(load, {f"{name}.out_proj": hidden}, width)
+        self.output = load.projection({f"{name}.out_proj": hidden}, width)
 
     def advance(self, inputs: list[Tensor], updates: Any) -> Tensor:
-        (qkv, gates, z), (tails, matrices) = inputs, self.states
+        (qkv, gates, z), (tails, matrices) = inputs, self.cache.states
         qkv = self._kernels.convolve(qkv, self._taps, tails, updates, gated=False)
         return self._kernels.delta_rule(qkv, gates, z, self._weights, matrices, updates)
 

@@ -6,21 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trunkline.kernels.interface import Kernels
 from trunkline.sources.config import check_rope, rope_type
 
 
 class Rope:
-    def __init__(self, options: dict[str, Any], dim: int, device: torch.device) -> None:
-        """`dim` is how many of a head's elements turn."""
+    def __init__(self, options: dict[str, Any], dim: int, kernels: Kernels) -> None:
+        """`dim` is how many of a head's elements are rotated."""
         check_rope(options)
-        kind = rope_type(options)
-        self._frequencies = _frequencies(kind, options, dim).to(device)
-        self._gain = _yarn_gain(options) if kind == "yarn" else None
+        kind, self._kernels = rope_type(options), kernels
+        self._frequencies = _frequencies(kind, options, dim).to(kernels.device)
+        self._gain = _yarn_gain(options) if kind == "yarn" else 1
 
     def rotation(self, positions: Tensor) -> Tensor:
-        angles = positions[:, None] * self._frequencies
-        rotation = torch.cat([angles.cos(), angles.sin()], dim=1)
-        return rotation if self._gain is None else rotation.mul_(self._gain)
+        return self._kernels.rotation(positions, self._frequencies, self._gain)
 
 
 def _frequencies(kind: str, options: dict[str, Any], dim: int) -> Tensor:

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trunkline.models.caches import PoolShape
 from trunkline.records import Slots
 from trunkline.runner.runs import runs
 
@@ -27,8 +28,7 @@ class PinnedPools:
     """Rows as [slots, planes, dim] for each device pool, in pieces that become usable one by one."""
 
     def __init__(self, pools: Sequence[Tensor], slots: int) -> None:
-        self._row_shapes = [(pool.shape[0], pool.shape[2]) for pool in pools]
-        self._dtype = pools[0].dtype
+        self._shapes = [PoolShape(pool.shape[0], pool.shape[2], pool.dtype) for pool in pools]
         self._slots = slots
         self._piece_slots = max(1, _PIECE_BYTES // sum(pool[:, 0].nbytes for pool in pools))
         self._pieces: dict[int, list[Tensor]] = {}
@@ -65,20 +65,20 @@ class PinnedPools:
                 index, _ = self._unclaimed.popitem(last=False)
             slots = min(self._piece_slots, self._slots - index * self._piece_slots)
             try:
-                self._pieces[index] = [_pinned((slots, *shape), self._dtype) for shape in self._row_shapes]
+                self._pieces[index] = [_pinned(slots, shape) for shape in self._shapes]
             except (OSError, RuntimeError) as error:
                 logger.error("cannot pin host memory; lower --host-cache-ratio: %s", error)
                 self._failure = error  # for the engine's thread, which would otherwise wait for ever
                 return
 
 
-def _pinned(shape: tuple[int, int, int], dtype: torch.dtype) -> Tensor:
+def _pinned(slots: int, shape: PoolShape) -> Tensor:
     """Not torch's pinned allocator, which rounds sizes up to powers of two."""
-    size = shape[0] * shape[1] * shape[2] * dtype.itemsize
+    size = slots * shape.bytes_per_token
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with contextlib.suppress(OSError):  # a kernel without huge pages
         memory.madvise(mmap.MADV_HUGEPAGE)
-    rows = torch.frombuffer(memory, dtype=dtype).view(shape)
+    rows = torch.frombuffer(memory, dtype=shape.dtype).view(slots, shape.planes, shape.dim)
     ctypes.memset(rows.data_ptr(), 0, size)  # takes the page faults outside the driver's lock
     torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(rows.data_ptr(), size, 0))
     return rows

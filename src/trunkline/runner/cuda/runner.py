@@ -12,6 +12,7 @@ from torch import Tensor
 from trunkline.errors import StartupError
 from trunkline.kernels.cuda.backend import CudaKernels
 from trunkline.kernels.cuda.tuning import Card
+from trunkline.kernels.interface import StateUpdate
 from trunkline.models.interface import Activations
 from trunkline.plan import Span, StateUse, StepBudget
 from trunkline.runner.cuda import warming
@@ -25,12 +26,12 @@ from trunkline.runner.sampling import Scores
 _MARGIN_BYTES = 2**30
 
 
-def open_kernels(dtype: torch.dtype, *, int8: bool = False) -> CudaKernels:
+def open_kernels(dtype: torch.dtype) -> CudaKernels:
     device = torch.device("cuda")
     card = Card.of(device)
     if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
         raise StartupError(f"{card.name} is not an NVIDIA card of Ampere or later: use --device cpu")
-    return CudaKernels(dtype, device, card, int8=int8)
+    return CudaKernels(dtype, device, card)
 
 
 @dataclass(slots=True)
@@ -75,7 +76,7 @@ class CudaRunner(Runner):
         super().allocate(slots)
         for spans in warming.small_steps():
             self._warm(spans)
-        if self.kernels.uses_cudnn(self.model.config.heads):
+        if any(self.kernels.uses_cudnn(shape.heads) for shape in self.model.attention_shapes):
             for spans in warming.long_prefills():
                 self._warm(spans)
         if needs := self.state_needs:
@@ -110,10 +111,12 @@ class CudaRunner(Runner):
             span.state = StateUse(1) if span is spans[-1] else StateUse(0, tentative=True)
         self.launch(spans)
 
-    def _forward(self, layout: StepLayout, state: Any = None) -> Activations:
-        replayed = self._graphs.replay(layout, self.sampler.resolve) if self._graphs else None
+    def _forward(
+        self, layout: StepLayout, updates: Sequence[StateUpdate] = (), wants_logits: bool = False
+    ) -> Activations:
+        replayed = self._graphs.replay(layout, updates, self.sampler.resolve) if self._graphs else None
         if replayed is None:
-            return super()._forward(layout, state)
+            return super()._forward(layout, updates, wants_logits)
         rows = self._output_rows(layout)
         return replayed if rows is None else replayed._replace(hidden=replayed.hidden[rows])
 

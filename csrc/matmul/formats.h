@@ -1,0 +1,40 @@
+// The table of weight formats. A new format is a way to lay out panels, and one line here.
+#pragma once
+
+#include "matmul/matmul.h"
+
+namespace trunkline {
+namespace {
+
+template <class Weights> constexpr Format format(const char* name, Dtype dtype) {
+  return {
+      name,
+      dtype,
+      [](const Matrix& matrix) { return Weights{matrix}.bytes(); },
+      [](const Matrix& matrix) { return Weights{matrix}.first_read(); },
+      [](Matrix& matrix, const void* const* rows, Dtype source) {
+        matrix.centered = with_type(source, [&](auto* type) { return Weights{matrix}.pack(rows_of(matrix, rows, type)); });
+      },
+      [](const Matrix& matrix, const int32_t* tokens, int rows, float* output) {
+        const Weights table{matrix};
+        parallel_for(rows, [&](size_t row) { table.unpack(tokens[row], output + row * matrix.inputs); });
+      },
+      [](const Matmul& job) { multiply(job, Weights{*job.groups[0].matrix}); },
+  };
+}
+
+template <class T> using FloatPanels = Panels<typename Arithmetic<T>::Weights>;
+template <class T> using Int8Panels = Panels<typename Arithmetic<T>::Int8Weights, Int8<typename Arithmetic<T>::Int8Weights>>;
+
+constexpr Format kFormats[] = {
+    format<FloatPanels<Bfloat16>>("float", Dtype::bfloat16),
+    format<FloatPanels<Float16>>("float", Dtype::float16),
+    format<FloatPanels<float>>("float", Dtype::float32),
+    format<Int8Panels<Bfloat16>>("int8", Dtype::bfloat16),
+    format<Int8Panels<Float16>>("int8", Dtype::float16),
+    format<Int8Panels<float>>("int8", Dtype::float32),
+    {},
+};
+
+}  // namespace
+}  // namespace trunkline

@@ -1,0 +1,1 @@
+"""The kernel interface over the C++ kernels in csrc/."""
