@@ -12,8 +12,8 @@ from benchmarks.gpu.card import link_rate, median_seconds
 from benchmarks.gpu.table import DECODE_PROMPT_TOKENS, DOCUMENT_TOKENS, PROMPT_TOKENS, USERS, Figures
 from trunkline.plan import Span, awaited_token
 from trunkline.records import Slots
+from trunkline.runner.dummy_spans import GREEDY
 from trunkline.runner.loading import load_runner
-from trunkline.runner.made_up import GREEDY
 from trunkline.runner.runner import Outputs, Runner
 from trunkline.settings import Settings
 from trunkline.sources.folder import FolderSource

@@ -64,8 +64,8 @@ def test_scaling_that_was_passed_over(tmp_path):
     ("layout", "options", "config", "revised"),
     [
         ("specforge", {}, {}, False),
-        ("specforge", {"taps": [2, 4, 5]}, {}, False),
-        ("speculators", {"taps": [2, 4, 5]}, {}, False),
+        ("specforge", {"aux_layers": [2, 4, 5]}, {}, False),
+        ("speculators", {"aux_layers": [2, 4, 5]}, {}, False),
         ("specforge", {}, {"eagle_config": {IDS: [2, 4, 5]}, "trunkline_format": 1}, False),
         ("specforge", {}, {"eagle_config": {IDS: [2, 4, 5]}}, True),
         ("specforge", {}, {IDS: [1, 4, 5]}, True),

@@ -37,7 +37,7 @@ from trunkline.plan import SampleRequest, StepBudget
 from trunkline.records import NamedPin, Namespace, Sampling
 from trunkline.scheduler.scheduler import Scheduler
 from trunkline.scheduler.sequence import ScheduledRequest, in_its_namespace
-from trunkline.speculation.sizing import FixedSize
+from trunkline.speculation.sizing import FixedSizer
 from trunkline.speculation.speculator import Speculator
 
 
@@ -127,7 +127,9 @@ class World:
         )
         launcher = self.runner
         if drafts:
-            launcher = Speculator(self.runner, FakeDrafter(random, self.runner.pool), FixedSize(drafts.slots))
+            launcher = Speculator(
+                self.runner, FakeDrafter(random, self.runner.pool), FixedSizer(drafts.slots)
+            )
         self.engine = Engine(scheduler, launcher, self.copier, self.storage, clock=self.busy_seconds)
         self.steps = 0
         self.readings = []

@@ -33,7 +33,7 @@ class PlainHead:
         self.model, self.vocabulary, self.norms, self.dtype = model, vocabulary, norms, dtype
         self.window, self.theta, self.turned = window, theta, turned
         layers = model.config.num_hidden_layers
-        self.explicit_taps, self.aux_layers = aux_layers, aux_layers or (2, layers // 2, layers - 3)
+        self.explicit_layers, self.aux_layers = aux_layers, aux_layers or (2, layers // 2, layers - 3)
         shapes = {
             "fc": (WIDTH, len(self.aux_layers) * WIDTH),
             "LAYER.self_attn.q_proj": (HEADS * DIM, 2 * WIDTH),
@@ -100,7 +100,7 @@ class PlainHead:
             return {
                 "speculators_model_type": "eagle3",
                 "transformer_layer_config": layer | {"rope_parameters": rope},
-                "eagle_aux_hidden_state_layer_ids": self.explicit_taps,
+                "eagle_aux_hidden_state_layer_ids": self.explicit_layers,
                 "norm_before_residual": False,
             } | config
         if layout == "authors":  # which names no RoPE, and means a base of 10,000
@@ -115,7 +115,7 @@ class PlainHead:
                 "rope_scaling": {"rope_type": "default", "rope_theta": self.theta},
                 "eagle_config": outputs | options | {"parallel_draft_step": None},
             }
-        return config | ({"eagle_config": outputs} if self.explicit_taps else {})
+        return config | ({"eagle_config": outputs} if self.explicit_layers else {})
 
     @torch.inference_mode()
     def features(self, tokens):

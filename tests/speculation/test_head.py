@@ -25,13 +25,13 @@ HEADS = {
     "the authors', renamed for SGLang": ("authors", AUTHORS, {"architectures": ["LlamaForCausalLMEagle3"]}),
     "the authors', with the model's count of layers": ("authors", AUTHORS, {"num_hidden_layers": 40}),
     "SpecForge": ("specforge", {"vocabulary": REDUCED}, {"sliding_window": 8, "use_sliding_window": False}),
-    "SpecForge, layers named": ("specforge", {"taps": [1, 4, 5]}, {}),
+    "SpecForge, layers named": ("specforge", {"aux_layers": [1, 4, 5]}, {}),
     "SpecForge, EAGLE 3.1": ("specforge", {"fc_norm": True, "norm_output": True}, {}),
     "a bias in fc": ("specforge", {"fc_bias": True}, {"bias": True}),
-    "ModelOpt": ("modelopt", {"taps": [2, 3, 5]}, {}),
-    "ModelOpt, with the last layer's output": ("modelopt", {"taps": [2, 4, 6], "norm_before_fc": True}, {}),
+    "ModelOpt": ("modelopt", {"aux_layers": [2, 3, 5]}, {}),
+    "ModelOpt, with the last layer's output": ("modelopt", {"aux_layers": [2, 4, 6], "norm_before_fc": True}, {}),
     "speculators": ("speculators", SPECULATORS, {}),
-    "speculators, layers named": ("speculators", {"taps": [0, 3, 2]}, {}),
+    "speculators, layers named": ("speculators", {"aux_layers": [0, 3, 2]}, {}),
     "speculators' defaults": (
         "speculators",
         SPECULATORS | {"norm_before_fc": True, "norm_output": True, "window": 72},  # which the reply outgrows
@@ -40,7 +40,7 @@ HEADS = {
     "speculators, a window narrower than a draft": ("speculators", {"window": 2}, {}),
     "speculators, Qwen3's layer": (
         "speculators",
-        {"head_norms": True, "turned": 8, "taps": [1, 2, 3, 4]},
+        {"head_norms": True, "turned": 8, "aux_layers": [1, 2, 3, 4]},
         {},
     ),
 }

@@ -10,7 +10,7 @@ from trunkline.records import Sampling
 from trunkline.speculation import sizing
 from trunkline.speculation.costs import StepCosts
 from trunkline.speculation.interface import Draft
-from trunkline.speculation.sizing import FastestSize
+from trunkline.speculation.sizing import AdaptiveSizer
 
 # Four rows are nearly free, as when reading the weights takes longer than the arithmetic.
 COSTS = StepCosts({1: 1.0, 4: 1.1, 16: 4.0}, seconds_per_key=0.0)
@@ -55,7 +55,7 @@ def run(sizer, drafter, steps, sampled, batch=1, other_rows=0):
 
 
 def test_it_stops_drafting_while_guesses_fail_and_starts_again_when_they_hold(drafter):
-    sizer = FastestSize(8, COSTS)
+    sizer = AdaptiveSizer(8, COSTS)
     assert run(sizer, drafter, 50, sampled=1)[-1] >= 3
     run(sizer, drafter, 400, sampled=0)
     before = drafter.levels
@@ -66,10 +66,10 @@ def test_it_stops_drafting_while_guesses_fail_and_starts_again_when_they_hold(dr
 
 @pytest.mark.parametrize("crowd", [{"batch": 32}, {"other_rows": 128}])
 def test_nothing_is_verified_once_every_row_costs_as_much_as_a_token(drafter, crowd):
-    assert not any(run(FastestSize(8, COSTS), drafter, 100, sampled=1, **crowd))
+    assert not any(run(AdaptiveSizer(8, COSTS), drafter, 100, sampled=1, **crowd))
 
 
 def test_a_long_context_shortens_the_draft(drafter):
-    short = run(FastestSize(8, COSTS), drafter, 50, sampled=1)[-1]
+    short = run(AdaptiveSizer(8, COSTS), drafter, 50, sampled=1)[-1]
     costly_keys = StepCosts({1: 1.0, 4: 1.1, 16: 4.0}, seconds_per_key=50.0)
-    assert run(FastestSize(8, costly_keys), drafter, 50, sampled=1)[-1] < short
+    assert run(AdaptiveSizer(8, costly_keys), drafter, 50, sampled=1)[-1] < short

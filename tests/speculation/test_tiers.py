@@ -11,7 +11,7 @@ from tests.speculation.heads import PlainHead
 from trunkline.cache.tree import slots_of
 from trunkline.records import Namespace
 from trunkline.speculation.eagle import Eagle
-from trunkline.speculation.sizing import FixedSize
+from trunkline.speculation.sizing import FixedSizer
 
 PROMPT = random_tokens(700, 0)  # more than one chunk
 HOW = {"max_tokens": 60, "logit_bias": dict.fromkeys(FEW_TOKENS, 12.0)}
@@ -120,7 +120,7 @@ def test_these_checks_notice_a_row_under_the_wrong_key(folder, drafters, plain_h
 def test_a_draft_model_makes_up_the_rows_of_a_reply_that_it_did_not_draft(folder, drafters, monkeypatch):
     rig = Rig(folder, **drafters["draft"])
     with monkeypatch.context() as patch:
-        patch.setattr(FixedSize, "draft", lambda *_: None)
+        patch.setattr(FixedSizer, "draft", lambda *_: None)
         first = rig.ask(PROMPT[:50], 200)
     sequel = rig.ask(PROMPT[:50] + first.output, 41)
     assert (first.speculation.steps, sequel.cache.device) == (0, 249)
@@ -143,7 +143,7 @@ def test_rows_of_undrafted_output_are_right_after_a_hang_up(
 ):
     options = drafters["chain"] | {"disk_cache": tmp_path if disk else None}
     rig = Rig(folder, **options)
-    monkeypatch.setattr(FixedSize, "draft", lambda *_: None)
+    monkeypatch.setattr(FixedSizer, "draft", lambda *_: None)
     first = rig.submit(PROMPT[:50], 100)
     while len(first.output) < 25:
         rig.step()

@@ -19,4 +19,4 @@ class Launcher(Protocol):
     def launch(self, spans: Sequence[Span]) -> Pending: ...
 
     def finish_deferred_writes(self) -> None:
-        """Completes the rows of steps that have ended, before a tier reads or overwrites their slots."""
+        """Writes the KV that a drafter has put off, before a tier reads or overwrites those slots."""

@@ -1,4 +1,4 @@
-"""Lays a step's spans out as rows. Still on the host, and the same for every device."""
+"""Lays a step's spans out as rows. This runs on the CPU, and is the same for every device."""
 
 from array import array
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from trunkline.runner.sharing import find_sharing
 class StepLayout:
     inputs: NDArray[np.int32]  # [3, rows]: tokens, positions, write slots
     reads: list[Read]
-    output_rows: list[int]  # one for each draw, in the draws' order; then the rows to score, span by span
+    output_rows: list[int]  # one for each sample, in order; then the rows to score, span by span
     first_rows: list[int]  # of each span
     long_rope: NDArray[np.bool_] | None = None  # for each row; None if it is false for all
 
@@ -32,11 +32,11 @@ class StepLayout:
 
 
 def lay_out(spans: Sequence[Span]) -> StepLayout:
-    order, stretches = find_sharing(spans)
+    order, shared_prefixes = find_sharing(spans)
     row_starts = [0, *accumulate([len(spans[index].tokens) for index in order])]
     reads = []
     shared_tokens = [0] * len(order)
-    for first, count, start, end in stretches:
+    for first, count, start, end in shared_prefixes:
         rows = row_starts[first + count] - row_starts[first]
         reads.append(Read(row_starts[first], rows, spans[order[first]].slots[start:end], causal=False))
         shared_tokens[first : first + count] = [end] * count

@@ -1,4 +1,7 @@
-"""Runs planned steps. This class is complete for a device that computes as it is called."""
+"""Runs a planned step: lays its spans out as rows, runs the model on them, and samples.
+
+This is all that a CPU needs. `cuda/runner.py` adds what is asynchronous on a GPU.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -23,7 +26,7 @@ _SCORED_ROWS_AT_ONCE = 64
 
 
 class Trace(NamedTuple):
-    """What a step computed on the way. Valid until the next launch."""
+    """A step's rows and hidden states, for drafters and for training. Valid until the next launch."""
 
     layout: StepLayout
     activations: Activations
@@ -43,7 +46,7 @@ class Outputs:
         return True
 
     def await_later_work(self) -> None:
-        """Makes what has been launched since part of this step, so that no tier reads a slot before it."""
+        """Delays `ready` until the kernels launched since have ended too, such as a drafter's writes."""
 
     def result(self) -> StepResult:
         result = StepResult([] if self.tokens is None else self.tokens.tolist())
@@ -70,9 +73,9 @@ class Runner:
         self._fillers = filler_pools(model)
         self.pool_shapes = (*model.pool_shapes, *self._fillers)
         self.aux_layers: tuple[int, ...] = ()  # see Batch; set before `allocate`
-        self.drafted_rows = 0  # the most that a step has beyond those planned
+        self.drafted_rows = 0  # the most draft tokens that a step verifies
         self.state_slots = 1  # set before `allocate`
-        self.watcher: Callable[[Sequence[Span], Trace], None] | None = None  # is shown every step
+        self.watcher: Callable[[Sequence[Span], Trace], None] | None = None  # called after every step
         self.masker: Masker | None = None
         self._state_manager: StateManager | None = None
         if model.state:
@@ -87,15 +90,15 @@ class Runner:
     def state_needs(self) -> StateNeeds | None:
         return self._state_manager.needs if self._state_manager else None
 
-    def make_room_for_drafts(
-        self, groups: tuple[PoolShape, ...], aux_layers: tuple[int, ...], rows: int
+    def reserve_for_drafter(
+        self, pools: tuple[PoolShape, ...], aux_layers: tuple[int, ...], rows: int
     ) -> None:
         """Before `allocate`. The drafter's pools are the last."""
-        self.pool_shapes += groups
+        self.pool_shapes += pools
         self.aux_layers, self.drafted_rows = aux_layers, rows
 
     def spare_bytes(self) -> int:
-        """The most that the device tier could take."""
+        """The most memory that the KV cache could take."""
         return available_memory_bytes()
 
     def default_cache_bytes(self, spare_bytes: int, host_ratio: float) -> int:
@@ -104,7 +107,7 @@ class Runner:
 
     def allocate(self, slots: int) -> None:
         """Makes the pools, and does whatever would otherwise slow the first request."""
-        # The state comes first: one from a trial run must be gone before the pools take all that is left.
+        # The state is allocated first, to free that of a trial run before the pools take what is left.
         if state := self.model.state:
             step_rows = self.budget.alone + MAX_RUNNING + self.drafted_rows
             state.allocate(self.state_slots + MAX_SNAPSHOTS, step_rows)
@@ -118,7 +121,7 @@ class Runner:
             self._state_manager = StateManager(state, self.state_slots, self.pools, self.kernels, self.upload)
 
     def own_host_tier(self, slots: int) -> Any:
-        """A device with memory of its own brings a host tier to match. None where plain copies serve."""
+        """A GPU needs pinned memory and copy streams. None means that plain copies will do."""
         return None
 
     def upload(self, values: NDArray[Any]) -> Tensor:
@@ -151,7 +154,7 @@ class Runner:
         return outputs
 
     def finish_deferred_writes(self) -> None:
-        """A step leaves nothing for later."""
+        """Only a drafter defers any."""
 
     def _run_model(self, spans: Sequence[Span], layout: StepLayout, wants_logits: bool) -> Activations:
         if self._state_manager is None:
@@ -159,7 +162,7 @@ class Runner:
         self._state_manager.before_step(spans)
         if not layout.rows:
             return Activations(torch.empty(0), None)
-        if self._fillers:  # or what the slots last held would be saved with these tokens
+        if self._fillers:  # otherwise the slots' old contents would be saved with these tokens
             self.pools[len(self.model.pool_shapes)][:, self.upload(layout.written_slots)] = 0
         activations = self._forward(layout, self._state_manager.updates(spans, layout), wants_logits)
         self._state_manager.after_step()

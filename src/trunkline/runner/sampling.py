@@ -35,7 +35,7 @@ def score(logprobs: Tensor, tokens: Tensor, top: int) -> Scores:
 
 
 class Sampler:
-    """Randomness comes with each draw, so an answer does not depend on what it is batched with."""
+    """Each sample brings its own random number, so an answer does not depend on what it is batched with."""
 
     def __init__(self, kernels: Kernels, upload: Callable[[NDArray[Any]], Tensor]) -> None:
         self._kernels = kernels
@@ -43,12 +43,12 @@ class Sampler:
         self._previous = torch.zeros(1, dtype=torch.int32, device=kernels.device)
 
     def resolve(self, tokens: Tensor) -> Tensor:
-        """Replaces each awaited token with what the previous step drew."""
+        """Replaces each awaited token with the token that the previous step sampled."""
         sampled = self._previous[(-1 - tokens).clamp(min=0)].clamp(min=0)
         return torch.where(tokens < 0, sampled, tokens)
 
     def sample(self, logits: Tensor, samples: Sequence[SampleRequest]) -> tuple[Tensor, Scores | None]:
-        """Overwrites `logits`. The scores are of the draws that asked for them, as wide as the widest."""
+        """Overwrites `logits`. The scores are of the samples that asked for them, padded to the longest."""
         tops = {
             row: top for row, sample in enumerate(samples) if (top := sample.sampling.logprobs) is not None
         }

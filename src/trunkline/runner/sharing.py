@@ -7,13 +7,13 @@ from typing import NamedTuple
 from trunkline.kernels.interface import MAX_SHARED_READS
 from trunkline.plan import Span
 
-# A shorter stretch costs less to read again than to merge.
+# A shorter prefix costs less to read again than to merge.
 MIN_SHARED_TOKENS = 64
 # A longer span already spreads the cost of reading its prefix over its own rows.
 MAX_SHARING_ROWS = 8
 
 
-class SharedStretch(NamedTuple):
+class SharedPrefix(NamedTuple):
     """Some spans, from place `first` in the order, have the same slots at positions start to end."""
 
     first: int
@@ -24,7 +24,7 @@ class SharedStretch(NamedTuple):
 
 class Sharing(NamedTuple):
     order: list[int]  # indices of spans, arranged so that those that share are neighbours
-    stretches: list[SharedStretch]  # outer before inner
+    prefixes: list[SharedPrefix]  # outer before inner
 
 
 def find_sharing(spans: Sequence[Span]) -> Sharing:
@@ -51,7 +51,7 @@ def _arrange(spans: Sequence[Span], members: list[int], start: int, levels: int,
             for subgroup in subgroups:
                 _arrange(spans, subgroup, start, levels, sharing)
             continue
-        sharing.stretches.append(SharedStretch(len(sharing.order), len(group), start, end))
+        sharing.prefixes.append(SharedPrefix(len(sharing.order), len(group), start, end))
         _arrange(spans, group, end, levels - 1, sharing)
 
 

@@ -1,1 +1,1 @@
-"""Guessing tokens ahead, and verifying the guesses in one step."""
+"""Speculative decoding: drafting tokens, and verifying them in one step."""

@@ -6,7 +6,7 @@ from bisect import bisect_left
 import numpy as np
 
 from trunkline.plan import Span, StateUse
-from trunkline.runner.made_up import GREEDY, made_up_span
+from trunkline.runner.dummy_spans import GREEDY, dummy_span
 from trunkline.runner.runner import Runner
 
 _ROW_COUNTS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 32, 64, 128, 256, 512)
@@ -22,7 +22,7 @@ class StepCosts:
         self.seconds_per_key = seconds_per_key  # for one more row to attend to one key
 
     def seconds(self, rows: int) -> float:
-        """For a step that draws from every row, attention aside."""
+        """For a step that samples from every row, without the cost of attention."""
         if rows >= self._rows[-1]:
             return self._seconds[-1] * rows / self._rows[-1]
         above = max(1, bisect_left(self._rows, rows))
@@ -31,7 +31,7 @@ class StepCosts:
 
 
 def trial_span(runner: Runner, start: int, rows: int, samples: int = 1) -> Span:
-    span = made_up_span(start, rows, [GREEDY] * samples)
+    span = dummy_span(start, rows, [GREEDY] * samples)
     span.state = StateUse(0) if runner.model.state else None
     return span
 

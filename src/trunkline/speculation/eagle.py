@@ -24,14 +24,14 @@ from trunkline.runner.runner import Runner, Trace
 from trunkline.speculation.head import EagleHead
 from trunkline.speculation.interface import Draft, DraftToken
 
-_MOST_OWED_STEPS = 16
+_MOST_DEFERRED_STEPS = 16
 
 
 class _Memo(NamedTuple):
-    """What the head needs to go on from a guess."""
+    """What the head needs to continue from a draft token."""
 
     state: Tensor  # its parent's output
-    slots: Slots  # of the head's rows before it
+    slots: Slots  # of the head's KV before it
     likelihood: float  # the product of the confidences down to it
 
 
@@ -46,32 +46,34 @@ class Eagle:
         self._head = head
         self._runner = runner
         self._branches = min(branches, len(head.vocabulary))
-        self._owed: list[tuple[Sequence[Span], Trace]] = []  # steps whose rows are not written yet
+        self._deferred: list[tuple[Sequence[Span], Trace]] = []  # steps whose KV is not written yet
 
     def bind(self, pools: Sequence[Tensor]) -> None:
         (self._features,), *kv_pools = pools
         self._kv.bind(kv_pools)
 
     def before_step(self, spans: Sequence[Span]) -> None:
-        """A sequence that has left may have freed slots that rows are still owed to."""
-        if self._owed and _owners(spans) != _owners(self._owed[-1][0]):
+        """A sequence that has left may have freed slots for which a write is still deferred."""
+        if self._deferred and _owners(spans) != _owners(self._deferred[-1][0]):
             self.finish_deferred_writes()
 
     def after_step(self, spans: Sequence[Span], trace: Trace) -> None:
-        """Undrafted output is gathered over some steps, since one row costs nearly as much as many."""
-        self._owed.append((spans, trace))
+        """Writes are batched over several steps, since one row costs nearly as much as many."""
+        self._deferred.append((spans, trace))
         can_wait = self._runner.on_host and all(span.draft_slots for span in spans)
-        if not can_wait or len(self._owed) == _MOST_OWED_STEPS:
+        if not can_wait or len(self._deferred) == _MOST_DEFERRED_STEPS:
             self.finish_deferred_writes()
 
     def finish_deferred_writes(self) -> None:
-        """Every new row is written from the model's true features, over what drafting left there."""
-        owed, self._owed = self._owed, []
-        parts = [trace.activations.features for _, trace in owed if trace.activations.features is not None]
+        """Computes the head's KV from the model's true features, over what drafting left in the slots."""
+        deferred, self._deferred = self._deferred, []
+        parts = [
+            trace.activations.features for _, trace in deferred if trace.activations.features is not None
+        ]
         if not parts:
             return
         features = torch.cat(parts) if len(parts) > 1 else parts[0]
-        table = np.hstack([_pairs(spans, trace.layout) for spans, trace in owed])
+        table = np.hstack([_pairs(spans, trace.layout) for spans, trace in deferred])
         written = np.flatnonzero(table[2] >= 0)
         if not len(written):
             return

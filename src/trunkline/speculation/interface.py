@@ -16,10 +16,10 @@ class DraftToken:
     token: int
     parent: "DraftToken | None"
     confidence: float = 1.0  # the drafter's own, from 0 to 1, that it follows its parent
-    chance: float = 1.0  # that the model draws it and all before it, as learned from confidences
-    slot: int | None = None  # in the draft's room, once it is to be verified
-    sample: int | None = None  # the index in the step of the draw that follows it
-    mask: bytes | None = None  # for that draw
+    chance: float = 1.0  # that it is accepted, with all before it, as learned from confidences
+    slot: int | None = None  # one of the draft's slots, if it is to be verified
+    sample: int | None = None  # the index of the step's sample for the position after it
+    mask: bytes | None = None  # for that sample
     memo: Any = None  # the drafter's own
     children: list["DraftToken"] = field(default_factory=list)
     depth: int = field(init=False)
@@ -33,7 +33,7 @@ class DraftToken:
 
 
 class Draft:
-    """A tree of guesses. Its root is the span's own token, which is certain."""
+    """A tree of draft tokens. Its root is the span's own token, which is certain."""
 
     def __init__(self, span: Span, draft_slots: DraftSlots) -> None:
         self.span = span
@@ -62,10 +62,10 @@ class Drafter(Protocol):
         """Called with every step as planned, whether or not anything will be drafted."""
 
     def grow(self, drafts: Sequence[Draft]) -> None:
-        """Adds guesses below each frontier, and moves it to them. It may write to the rooms' slots."""
+        """Adds a level of tokens below each draft's frontier. It may write to the drafts' slots."""
 
     def after_step(self, spans: Sequence[Span], trace: Trace) -> None:
         """Called with every step as run, drafts included."""
 
     def finish_deferred_writes(self) -> None:
-        """Writes whatever it has put off."""
+        """Writes any KV that it has put off computing."""

@@ -11,14 +11,14 @@ from trunkline.settings import Settings
 from trunkline.sources.config import FULL, ModelConfig
 from trunkline.sources.source import ModelSource
 from trunkline.speculation import costs
+from trunkline.speculation.draft_model import DraftModel
 from trunkline.speculation.eagle import Eagle
 from trunkline.speculation.head import EagleHead
 from trunkline.speculation.head_config import read_head_config
 from trunkline.speculation.head_weights import HeadWeights
 from trunkline.speculation.interface import Drafter
 from trunkline.speculation.lookup import RECALLED_TOKENS, Lookup
-from trunkline.speculation.sizing import FastestSize, FixedSize
-from trunkline.speculation.small_model import SmallModel
+from trunkline.speculation.sizing import AdaptiveSizer, FixedSizer
 from trunkline.speculation.speculator import Speculator
 
 _DEFAULT_DEPTH = {"lookup": 15, "draft": 8, "eagle3": 6}  # unless flags give it
@@ -42,16 +42,16 @@ def load_speculator(
         drafter = _load_eagle(settings, runner, draft.path)
     elif draft:
         config = read_draft_model_config(settings, runner.model.config, model, draft)
-        drafter = SmallModel(load_model(settings, draft, config, runner.kernels), runner)
-    runner.make_room_for_drafts(drafter.pool_shapes, drafter.aux_layers, MAX_DRAFTED)
+        drafter = DraftModel(load_model(settings, draft, config, runner.kernels), runner)
+    runner.reserve_for_drafter(drafter.pool_shapes, drafter.aux_layers, MAX_DRAFTED)
     allocate_cache(settings, runner)
     drafter.bind(runner.pools[len(runner.pools) - len(drafter.pool_shapes) :])
     _, draft_tokens = _draft_size(settings)
-    fixed = Speculator(runner, drafter, FixedSize(draft_tokens))
+    fixed = Speculator(runner, drafter, FixedSizer(draft_tokens))
     _warm_up(fixed, draft_needs(settings))
     if settings.draft_steps or settings.draft_tokens:
         return fixed
-    return Speculator(runner, drafter, FastestSize(draft_tokens, costs.measure(runner)))
+    return Speculator(runner, drafter, AdaptiveSizer(draft_tokens, costs.measure(runner)))
 
 
 def _warm_up(speculator: Speculator, needs: DraftNeeds) -> None:

@@ -1,4 +1,4 @@
-"""Guesses that text goes on as it did before: in the request itself, or in an earlier reply."""
+"""Prompt lookup: drafts what followed the same tokens before, in the request or in an earlier reply."""
 
 from collections.abc import Sequence
 from itertools import cycle, islice, takewhile
@@ -14,7 +14,7 @@ from trunkline.speculation.interface import Draft
 
 RECALLED_TOKENS = 2**16
 _LONGEST_MATCH = 32
-_MOST_PLACES = 128  # compared in full; more are first narrowed down a token at a time
+_MOST_CANDIDATES = 128  # compared in full; more are first narrowed down a token at a time
 _BACKWARDS = np.arange(_LONGEST_MATCH)
 
 
@@ -34,12 +34,12 @@ class Lookup:
     def grow(self, drafts: Sequence[Draft]) -> None:
         for draft in drafts:
             node, draft.frontier = draft.root, []
-            matched, sequel = _sequel(draft)
-            for length, token in enumerate(sequel, matched):
+            matched, continuation = _continuation(draft)
+            for length, token in enumerate(continuation, matched):
                 node = draft.add(node, token, length / (length + 2))
 
 
-def _sequel(draft: Draft) -> tuple[int, list[int]]:
+def _continuation(draft: Draft) -> tuple[int, list[int]]:
     """How many tokens the best match has, and what followed it."""
     assert draft.span.context is not None
     own, most = np.frombuffer(draft.span.context, np.int32), len(draft.uniforms)
@@ -55,19 +55,19 @@ def _sequel(draft: Draft) -> tuple[int, list[int]]:
 
 
 def _longest_match(text: NDArray[np.int32], ending: NDArray[np.int32]) -> tuple[int, int]:
-    """The length and the end of the latest longest stretch that reads backwards as `ending` begins."""
-    places = np.flatnonzero(text == ending[0])
-    if not len(places):
+    """The length and the end of the longest match of `ending`, which is reversed. The latest one wins."""
+    ends = np.flatnonzero(text == ending[0])
+    if not len(ends):
         return 0, 0
     for back in range(1, len(ending)):
-        if len(places) <= _MOST_PLACES:
+        if len(ends) <= _MOST_CANDIDATES:
             break
-        if not len(fewer := places[text.take(places - back, mode="clip") == ending[back]]):
+        if not len(fewer := ends[text.take(ends - back, mode="clip") == ending[back]]):
             break
-        places = fewer
-    places = places[::-1][:_MOST_PLACES]
-    positions = places[:, None] - _BACKWARDS[: len(ending)]
+        ends = fewer
+    ends = ends[::-1][:_MOST_CANDIDATES]
+    positions = ends[:, None] - _BACKWARDS[: len(ending)]
     same = (text.take(positions, mode="clip") == ending) & (positions >= 0)
     lengths = np.logical_and.accumulate(same, axis=1).sum(axis=1)
     best = lengths.argmax()
-    return lengths.item(best), places.item(best) + 1
+    return lengths.item(best), ends.item(best) + 1

@@ -1,4 +1,4 @@
-"""How far to draft, and which guesses to verify."""
+"""How far to draft, and which draft tokens to verify."""
 
 import time
 from collections.abc import Sequence
@@ -12,22 +12,22 @@ _BANDS = 20  # of confidence, each with its own record
 _MEMORY = 0.99  # what is left of a band's record after one more trial
 _PRIOR_TRIALS = 4  # that a drafter's own confidence counts for
 _PROBE_SHARE = 0.004  # of the time, spent while not drafting on seeing whether that is still right
-# Guesses have costs that are not measured, such as their bookkeeping and their own rows in the drafter.
+# Draft tokens have costs that are not measured, such as their bookkeeping and the drafter's KV for them.
 _LEAST_GAIN = 0.04  # of a step's tokens
 _COST_MARGIN = 1.25
-_BATCH_COST_MARGIN = 1.7  # a guess then helps one reply and delays them all
+_BATCH_COST_MARGIN = 1.7  # in a batch, a draft token helps one reply and delays them all
 
 
 class Sizer(Protocol):
     def draft(self, drafter: Drafter, drafts: Sequence[Draft], other_rows: int) -> None:
-        """Grows the drafts, and gives a slot to each guess that is to be verified."""
+        """Grows the drafts, and gives a slot to each token that is to be verified."""
 
     def learn(self, draft: Draft, node: DraftToken, sampled: int) -> None:
-        """The model drew `sampled` after `node`."""
+        """The model sampled `sampled` after `node`."""
 
 
-class FixedSize:
-    """As deep as the room allows, verifying the likeliest `draft_tokens`."""
+class FixedSizer:
+    """Drafts as deep as is allowed, and verifies the likeliest `draft_tokens`."""
 
     def __init__(self, draft_tokens: int) -> None:
         self._draft_tokens = draft_tokens
@@ -43,27 +43,27 @@ class FixedSize:
             _give_slots(draft, _likeliest(draft, self._draft_tokens))
 
     def learn(self, draft: Draft, node: DraftToken, sampled: int) -> None:
-        """The user has decided."""
+        """A size that the user has set does not adapt."""
 
 
-class FastestSize:
-    """Spends time on a guess only if it promises more tokens than that time usually yields.
+class AdaptiveSizer:
+    """Drafts and verifies a token only if that should yield more output than plain decoding in the same time.
 
-    A guess that is not verified is still compared with the token drawn, so learning costs no rows.
+    Acceptance rates are learned even from tokens that are not verified, by comparing them with those sampled.
     """
 
     def __init__(self, draft_tokens: int, costs: StepCosts) -> None:
         self._draft_tokens = draft_tokens
         self._costs = costs
         self._records = [[0.0, 0.0] for _ in range(2 * _BANDS)]  # hits and trials; greedy, then sampled
-        self._usual_chance = 1.0  # that a new level's likeliest guess follows its parent
+        self._usual_chance = 1.0  # that a new level's likeliest token follows its parent
         self._level_share = 0.0  # a level's time, over that of the model's step with as many rows
         self._paused = False
         self._probe_seconds = 0.0  # that may be spent; negative until the last probe has been made up for
         self._usual_tokens = self._usual_time = 1.0  # of recent steps, each over that of a plain one
 
     def draft(self, drafter: Drafter, drafts: Sequence[Draft], other_rows: int) -> None:
-        step = _Step(self._costs, drafts, other_rows, max(1, self._usual_tokens / self._usual_time))
+        step = _DraftBudget(self._costs, drafts, other_rows, max(1, self._usual_tokens / self._usual_time))
         growing = self._worth_growing(drafts, step)
         is_probe, self._paused = not growing, self._paused or not growing
         growing = growing or self._probe(drafts, step)
@@ -89,7 +89,7 @@ class FastestSize:
         sampled = draft.span.samples[0].sampling.temperature > 0
         return self._records[sampled * _BANDS + min(int(node.confidence * _BANDS), _BANDS - 1)]
 
-    def _grow(self, drafter: Drafter, drafts: Sequence[Draft], step: "_Step") -> None:
+    def _grow(self, drafter: Drafter, drafts: Sequence[Draft], step: "_DraftBudget") -> None:
         known, began = [len(draft.nodes) for draft in drafts], time.perf_counter()
         drafter.grow(drafts)
         seconds = time.perf_counter() - began
@@ -109,7 +109,7 @@ class FastestSize:
                 if draft.frontier and node is draft.frontier[0]:
                     self._usual_chance += (follows - self._usual_chance) / 64
 
-    def _worth_growing(self, drafts: Sequence[Draft], step: "_Step") -> Sequence[Draft]:
+    def _worth_growing(self, drafts: Sequence[Draft], step: "_DraftBudget") -> Sequence[Draft]:
         drafts = sorted(drafts, key=lambda draft: -draft.frontier[0].chance)
         tokens, keys = step.extra_tokens, step.keys
         best, best_gain = 0, max(step.least_gain, step.gain(tokens, len(step.chosen), keys))
@@ -121,7 +121,7 @@ class FastestSize:
                 best, best_gain = count, gain
         return drafts[:best]
 
-    def _probe(self, drafts: Sequence[Draft], step: "_Step") -> Sequence[Draft]:
+    def _probe(self, drafts: Sequence[Draft], step: "_DraftBudget") -> Sequence[Draft]:
         """The youngest reply, which a drafter has the least to catch up on."""
         self._probe_seconds = min(0, self._probe_seconds + _PROBE_SHARE * step.plain_seconds)
         if self._probe_seconds < 0:
@@ -129,8 +129,8 @@ class FastestSize:
         return [min(drafts, key=lambda draft: draft.span.end - draft.span.samples[0].prompt_length)]
 
 
-class _Step:
-    """The guesses chosen for the step being drafted for, and what they should add to it."""
+class _DraftBudget:
+    """The draft tokens chosen for the coming step, with their expected gain and cost."""
 
     def __init__(self, costs: StepCosts, drafts: Sequence[Draft], other_rows: int, speed_up: float) -> None:
         self._costs = costs
@@ -176,7 +176,7 @@ def _can_grow(draft: Draft) -> bool:
 
 
 def _likeliest(draft: Draft, most: int) -> list[DraftToken]:
-    """No guess is likelier than its parent, so these hang together."""
+    """No token is likelier than its parent, so these form a tree."""
     return sorted(draft.nodes, key=lambda node: -node.chance)[: min(most, len(draft.slots))]
 
 

@@ -21,13 +21,13 @@ class _Placed(NamedTuple):
 
 
 def _place(spans: Sequence[Span], drafts: Sequence[Draft | None]) -> tuple[list[Span], list[_Placed]]:
-    """The step as it is to run: each span with guesses to verify gives way to one for each chain."""
+    """Replaces each span that has draft tokens to verify with one span for each chain of them."""
     to_run: list[Span] = []
-    placed, samples, spare_rows = [], 0, MAX_DRAFTED
+    placed, samples, rows_left = [], 0, MAX_DRAFTED
     for span, draft in zip(spans, drafts, strict=True):
         chains = verify.chains(draft) if draft else []
         if span.state:  # a tree's chains then repeat their common rows, and may be too many
-            chains = [chain for chain in chains if (spare_rows := spare_rows - len(chain)) >= 0]
+            chains = [chain for chain in chains if (rows_left := rows_left - len(chain)) >= 0]
         placed.append(_Placed(len(to_run), range(samples, samples + len(span.samples)), draft, chains))
         if draft and chains:
             for chain in chains:
@@ -42,7 +42,7 @@ def _place(spans: Sequence[Span], drafts: Sequence[Draft | None]) -> tuple[list[
 
 
 class Speculator:
-    lookahead = 0  # a draft starts from the token that the step before it drew
+    lookahead = 0  # a draft starts from the token that the step before it sampled
 
     def __init__(self, runner: Runner, drafter: Drafter, sizer: Sizer) -> None:
         self.on_host = runner.on_host
@@ -79,7 +79,7 @@ class Verifying:
 
     def result(self) -> StepResult:
         """In terms of the spans as planned."""
-        ran, result, kept = self._outputs.result(), StepResult([]), []
+        ran, result, state_updates = self._outputs.result(), StepResult([]), []
         for index, (first_span, samples, draft, chains) in enumerate(self._placed):
             for sample in samples:
                 if sample in ran.sample_scores:
@@ -97,7 +97,9 @@ class Verifying:
             if chains and (state := draft.span.state):
                 through = next(at for at, chain in enumerate(chains, first_span) if reached[-1] in chain)
                 first_row = self._outputs.trace.layout.first_rows[through]
-                kept.append(StateUpdate(first_row, len(reached), draft.span.start, state.slot, state.slot))
-        if kept and (sequence_state := self._speculator.runner.model.state):
-            sequence_state.accept(kept)
+                state_updates.append(
+                    StateUpdate(first_row, len(reached), draft.span.start, state.slot, state.slot)
+                )
+        if state_updates and (sequence_state := self._speculator.runner.model.state):
+            sequence_state.accept(state_updates)
         return result

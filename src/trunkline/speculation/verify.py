@@ -1,8 +1,8 @@
-"""Runs drafts as ordinary spans, and reads off how far each was right.
+"""Runs drafts as ordinary spans, and finds how much of each is accepted.
 
-Every position is drawn as it would be without a draft: from the model's own logits, with the randomness
-that belongs to that position. A guess is accepted only if it is the token drawn. So a draft can change when a
-token comes, but never which.
+Every position is sampled as it would be without a draft: from the model's own logits, with the random
+number that belongs to that position. A draft token is accepted only if it equals the token sampled. So a
+draft can change when a token comes, but never which.
 """
 
 from array import array
@@ -16,14 +16,13 @@ from trunkline.speculation.interface import Draft, DraftToken
 
 
 def add_masks(drafts: Sequence[Draft], masker: Masker) -> None:
-    """A guess goes unverified if its grammar forbids it, or has no mask for what follows it in time."""
+    """A draft token is not verified if its grammar forbids it, or if the mask after it is late."""
     guided = [draft for draft in drafts if draft.span.samples[0].mask is not None]
     draft_tokens = [(draft, node) for draft in guided for node in draft.nodes if node.slot is not None]
     if not draft_tokens:
         return
-    for (_, node), mask in zip(
-        draft_tokens, masker.masks([_query(*pair) for pair in draft_tokens]), strict=True
-    ):
+    masks = masker.masks([_query(draft, node) for draft, node in draft_tokens])
+    for (_, node), mask in zip(draft_tokens, masks, strict=True):
         assert node.parent is not None
         follows = not node.parent.depth or node.parent.slot is not None
         if not mask.cancel() and mask.done() and not mask.exception() and follows:
@@ -33,18 +32,18 @@ def add_masks(drafts: Sequence[Draft], masker: Masker) -> None:
 
 
 def chains(draft: Draft) -> list[list[DraftToken]]:
-    """For each leaf among the guesses to verify, the way down to it from the root."""
+    """For each leaf among the tokens to verify, the path to it from the root."""
     leaves = [node for node in draft.nodes if node.slot is not None and not any(_verified(node))]
     return [[draft.root, *leaf.lineage()] for leaf in leaves]
 
 
 def chain_span(draft: Draft, chain: list[DraftToken], first_sample: int) -> Span:
-    """Runs the part of `chain` that no earlier span of the draft has, and numbers its draws."""
+    """Runs the part of `chain` that no earlier span of the draft has, and numbers its samples."""
     span, new = draft.span, [node for node in chain if node.sample is None]
     for index, node in enumerate(new, first_sample):
         node.sample = index
     is_first = new[0] is draft.root
-    # Carried state exists only at the root, so each chain has to replay the way from there.
+    # Sequence state exists only at the root, so each chain has to run again from there.
     rows = chain if span.state else new
     state = span.state and replace(span.state if is_first else StateUse(span.state.slot), tentative=True)
     return Span(
@@ -59,7 +58,7 @@ def chain_span(draft: Draft, chain: list[DraftToken], first_sample: int) -> Span
 
 
 def walk(draft: Draft, result: StepResult) -> list[DraftToken]:
-    """The root, and the guesses that were drawn in turn."""
+    """The root, and then the accepted draft tokens."""
     reached, stop_tokens = [draft.root], draft.span.samples[0].sampling.stop_tokens
     while (token := sampled_after(reached[-1], result)) not in stop_tokens:
         right = next((node for node in _verified(reached[-1]) if node.token == token), None)

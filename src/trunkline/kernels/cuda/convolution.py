@@ -1,5 +1,5 @@
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
-"""A short causal convolution that carries its last inputs. `updates` describes the tables."""
+"""A short causal convolution whose state is its last inputs. `state_updates` describes the tables."""
 
 import triton
 import triton.language as tl
@@ -44,7 +44,7 @@ def _inputs(
     return found + tl.load(kept, if_slot(source, inside & (row < first)), 0.0)
 
 
-@triton.jit(do_not_specialize_on_alignment=["carries", "tiles"])
+@triton.jit(do_not_specialize_on_alignment=["updates", "tiles"])
 def convolve(
     x,
     weight,
@@ -89,6 +89,6 @@ def convolve(
             tail = _inputs(
                 x, tails, end - TAIL + age, in_tail, first, before, SLOT_STRIDE, TAIL, CHANNELS, GATED
             )
-            tl.debug_barrier()  # the target may be the source, and is the next carry's
+            tl.debug_barrier()  # the target may be the source, and is the next update's
             tl.store(tails + target * SLOT_STRIDE + age * CHANNELS, tail, if_slot(target, in_tail))
             tl.debug_barrier()

@@ -1,5 +1,5 @@
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
-"""The gated delta rule. `updates` describes the tables.
+"""The gated delta rule. `state_updates` describes the tables.
 
 Short chains go row by row through `step`. Long ones go a chunk at a time, as matmuls. With S the state
 before a chunk, d[i] the decay from there to row i, and D[i, j] that from row j to row i, the rows' deltas
@@ -79,7 +79,7 @@ def _store_normalized(out, mixed, z, norm, eps, at, inside, element, S: tl.const
     tl.store(out + at, mixed * weight * gate * tl.sigmoid(gate), inside)
 
 
-@triton.jit(do_not_specialize_on_alignment=["carries", "chains"])
+@triton.jit(do_not_specialize_on_alignment=["updates", "chains"])
 def step(
     qkv,
     gates,
@@ -187,7 +187,7 @@ def prepare(
     tl.store(factors + 3 * CHUNK + lane, decay)
 
 
-@triton.jit(do_not_specialize_on_alignment=["carries", "chains"])
+@triton.jit(do_not_specialize_on_alignment=["updates", "chains"])
 def scan(
     qkv,
     scratch,

@@ -1,4 +1,4 @@
-"""Launches the kernels that carry state along a sequence."""
+"""Launches the kernels of recurrent layers."""
 
 import torch
 from torch import Tensor

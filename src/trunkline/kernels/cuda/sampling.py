@@ -1,4 +1,4 @@
-"""Draws a token from each row of logits without sorting it: top-k and top-p are found by bisection."""
+"""Samples a token from each row of logits without sorting it: top-k and top-p are found by bisection."""
 
 import triton
 import triton.language as tl
@@ -73,7 +73,7 @@ def _raise_floor(logits, floor, best, coldness, goal, VOCABULARY: tl.constexpr, 
 
 @triton.jit
 def _sample(logits, floor, best, coldness, uniform, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr):
-    """Rounding may leave the goal unmet, and then the last token with any weight is drawn."""
+    """Rounding may leave the goal unmet, and then the last token with any weight is chosen."""
     goal = uniform * _mass(logits, floor, best, coldness, VOCABULARY, BLOCK)
     passed = tl.zeros((), tl.float32)
     chosen_start, chosen_goal = 0, goal

@@ -1,7 +1,7 @@
-"""Writes a step's carries as tables for the kernels in `convolution` and `delta`.
+"""Writes a step's state updates as tables for the kernels in `convolution` and `delta`.
 
 A chain's rows are consecutive and start from one state, so a program follows it with that state in
-registers, and leaves a copy at each carry's end.
+registers, and leaves a copy at each update's end.
 """
 
 from collections.abc import Sequence
@@ -18,26 +18,26 @@ Table = TypeVar("Table")
 
 
 class StateUpdateTables(NamedTuple, Generic[Table]):
-    """In all but the first and the last, an entry starts with a chain: its first carry, and its last."""
+    """In all but the first and the last, an entry starts with a chain: its first update, and its last."""
 
     updates: Table  # first row, end row, source, target
     tiles: Table  # a chain, and the tile's first row
     stepped: Table  # a short chain
     chunked: Table  # a long chain, and its first chunk
-    chunks: Table  # first row, and the end row of its carry, where it stops short
+    chunks: Table  # first row, and the end row of its update, where it stops short
 
 
 def tabulate(updates: Sequence[StateUpdate]) -> StateUpdateTables[list[tuple[int, ...]]]:
     tables: StateUpdateTables[list[tuple[int, ...]]] = StateUpdateTables([], [], [], [], [])
-    for links in chains(updates):
-        chain = len(tables.updates), len(tables.updates) + len(links) - 1
-        rows = range(links[0].first_row, links[-1].first_row + links[-1].rows)
+    for members in chains(updates):
+        chain = len(tables.updates), len(tables.updates) + len(members) - 1
+        rows = range(members[0].first_row, members[-1].first_row + members[-1].rows)
         tables.tiles.extend((*chain, row) for row in rows[::TILE_ROWS])
         if stepped := len(rows) <= MOST_STEPPED_ROWS:
             tables.stepped.append(chain)
         else:
             tables.chunked.append((*chain, len(tables.chunks)))
-        for first, count, position, source, target in links:
+        for first, count, position, source, target in members:
             end = first + count
             tables.updates.append((first, end, source if position else ZEROS, target))
             if not stepped:

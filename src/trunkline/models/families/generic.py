@@ -20,7 +20,7 @@ from trunkline.models.state import SequenceState
 from trunkline.models.weights import SafetensorsWeights
 from trunkline.sources.config import FULL, SLIDING, Heads, ModelConfig, rope_type
 
-# What models pass to their attention that we apply, judge by name, or may ignore.
+# What models pass to their attention that we apply, refuse by name, or may ignore.
 _KNOWN = {"scaling", "sliding_window", "dropout", "position_ids", "cache_position", "use_cache"}
 _DESCRIPTIONS = {"s_aux": "attention sinks", "softcap": "a soft cap on attention scores"}
 
@@ -116,7 +116,7 @@ def check_layers(config: ModelConfig) -> None:
     _check_options(config)
     model_class, settings = _model_class(config)
     attend, rows = _ProbingAttention(config), torch.arange(3, 11, device="meta")
-    # A layer that needs values, such as a router, ends this run. The probe then judges the rest.
+    # A layer that needs values, such as a router, ends this run. The probe then checks the rest.
     with contextlib.suppress(AttributeError, LookupError, RuntimeError, TypeError, ValueError):
         with torch.device("meta"):
             decoder = model_class(settings).eval().get_decoder()

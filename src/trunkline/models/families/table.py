@@ -1,4 +1,4 @@
-"""Which wiring runs which `model_type`."""
+"""The table of families: which wiring function builds the model for each `model_type`."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,8 +9,8 @@ from trunkline.models.families.llama import llama, qwen2
 from trunkline.models.families.qwen3 import qwen3
 from trunkline.models.families.qwen3_5 import qwen3_5
 from trunkline.models.interface import Model
-from trunkline.models.layouts import UsualLayout
 from trunkline.models.loader import LayerLoader
+from trunkline.models.tensor_names import StandardNames
 from trunkline.models.weights import StoredWeights
 from trunkline.sources.config import GENERIC, ModelConfig
 
@@ -24,7 +24,7 @@ def _generic(load: LayerLoader) -> Model:
 def _wired(wiring: Callable[[LayerLoader], Model]) -> Callable[[LayerLoader], Model]:
     def load_model(load: LayerLoader) -> Model:
         if isinstance(weights := load.weights, StoredWeights):
-            load = replace(load, weights=UsualLayout(weights, load.config))
+            load = replace(load, weights=StandardNames(weights, load.config))
         return wiring(load)
 
     return load_model
@@ -45,7 +45,7 @@ FAMILIES = {family: _wired(wiring) for family, wiring in _WIRINGS.items()} | {GE
 
 
 def check_without_weights(config: ModelConfig) -> None:
-    """Refuses what only transformers' layers can show. `read_config` has judged a wired family already."""
+    """Refuses what only transformers' layers can show. `read_config` has checked a wired family already."""
     if config.family == GENERIC:
         from trunkline.models.families.generic import check_layers
 

@@ -1,4 +1,4 @@
-"""Moves rows between the device's pools and host memory, on streams beside the compute.
+"""Moves KV between the device's pools and host memory, on streams beside the compute.
 
 A copy is cut into chunks. Each passes through a lane's buffer on the device: a short kernel gathers or
 scatters it, and the copy engine, which takes no processors from the model, carries it over the link.
@@ -46,7 +46,7 @@ class LastUsers:
 
 
 class CudaHostTier:
-    """The engine's `HostCopier`, and the `Rows` that storage reads and writes through."""
+    """The engine's `HostCopier`, and the `KvAccess` that storage reads and writes through."""
 
     def __init__(self, kernels: CudaKernels, pools: Sequence[Tensor], slots: int) -> None:
         bytes_per_token = sum(pool[:, 0].nbytes for pool in pools)
@@ -88,7 +88,7 @@ class CudaHostTier:
         return self._finished
 
     def empty(self, tokens: int) -> list[Tensor]:
-        return self._rows(tokens, torch.device("cpu"))
+        return self._empty(tokens, torch.device("cpu"))
 
     def read(self, device_slots: Slots, host_slots: Slots) -> list[Tensor]:
         state = self.empty(len(device_slots) + len(host_slots))
@@ -98,8 +98,8 @@ class CudaHostTier:
                 for rows, buffer in zip(state, buffers, strict=True):
                     rows[part].copy_(buffer)
         if len(host_slots):
-            for part, stretch in self._host.stretches(host_slots):
-                for rows, host_rows in zip(state, stretch, strict=True):
+            for part, host_parts in self._host.contiguous_parts(host_slots):
+                for rows, host_rows in zip(state, host_parts, strict=True):
                     rows[len(device_slots) :][part].copy_(host_rows)
         return state
 
@@ -129,8 +129,8 @@ class CudaHostTier:
         with torch.cuda.stream(lane.stream):
             if to_host:
                 self._gather(device_slots, lane)
-            for part, stretch in self._host.stretches(host_slots):
-                for host_rows, buffer in zip(stretch, lane.buffers, strict=True):
+            for part, host_parts in self._host.contiguous_parts(host_slots):
+                for host_rows, buffer in zip(host_parts, lane.buffers, strict=True):
                     source, target = (buffer[part], host_rows) if to_host else (host_rows, buffer[part])
                     target.copy_(source, non_blocking=True)
             if not to_host:
@@ -157,7 +157,7 @@ class CudaHostTier:
         # Urgent, or its short kernels would queue behind the whole of a matmul.
         stream = torch.cuda.Stream(priority=-1)
         with torch.cuda.stream(stream):
-            return _Lane(stream, self._rows(self._chunk_tokens, self._kernels.device))
+            return _Lane(stream, self._empty(self._chunk_tokens, self._kernels.device))
 
-    def _rows(self, tokens: int, device: torch.device) -> list[Tensor]:
+    def _empty(self, tokens: int, device: torch.device) -> list[Tensor]:
         return [pool.new_empty((tokens, pool.shape[0], pool.shape[2]), device=device) for pool in self._pools]

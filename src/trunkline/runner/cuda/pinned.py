@@ -25,7 +25,7 @@ _PINNING_THREADS = 2
 
 
 class PinnedPools:
-    """Rows as [slots, planes, dim] for each device pool, in pieces that become usable one by one."""
+    """KV as [slots, planes, dim] for each device pool, in pieces that become usable one by one."""
 
     def __init__(self, pools: Sequence[Tensor], slots: int) -> None:
         self._shapes = [PoolShape(pool.shape[0], pool.shape[2], pool.dtype) for pool in pools]
@@ -50,8 +50,8 @@ class PinnedPools:
                     self._unclaimed.move_to_end(index, last=False)
         return not missing
 
-    def stretches(self, slots: Slots) -> Iterator[tuple[slice, list[Tensor]]]:
-        """The parts of `slots` that are contiguous in memory, each with its rows in every pool."""
+    def contiguous_parts(self, slots: Slots) -> Iterator[tuple[slice, list[Tensor]]]:
+        """The parts of `slots` that are contiguous in memory, each with its KV in every pool."""
         for offset, slot, count in runs(slots, self._piece_slots):
             index, first = divmod(slot, self._piece_slots)
             yield slice(offset, offset + count), [rows[first : first + count] for rows in self._pieces[index]]

@@ -15,45 +15,45 @@ from trunkline.runner.runner import Runner, Trace
 from trunkline.speculation.interface import Draft
 
 _LAST_ROW = [SampleRequest(Sampling(1), 0.0)]
-_MOST_MADE_UP = 256  # missing rows computed for a sequence in one step
+_MOST_CATCH_UP_TOKENS = 256  # tokens of missing KV computed for a sequence in one step
 
 
-class SmallModel:
-    """Its rows cost too much to compute for output while drafting does not pay.
+class DraftModel:
+    """While drafting does not pay, this model's KV for new output is not computed either.
 
-    So each slot also says whether it has them, and a draft first makes up for those that are missing.
+    So each slot has a flag that says whether it holds that KV, and a draft first computes what is missing.
     """
 
     aux_layers: tuple[int, ...] = ()
-    _has_rows: Tensor  # [slots], 1 or 0
+    _has_kv: Tensor  # [slots], 1 or 0
 
     def __init__(self, model: Model, runner: Runner) -> None:
         self._model = model
         self._runner = runner
-        # First, because tiers read pools in order: rows that are filled meanwhile are then saved as missing.
+        # The flags come first: tiers read pools in order, so KV written during a save is flagged missing.
         self.pool_shapes = (PoolShape(1, 8, runner.kernels.dtype), *model.pool_shapes)
 
     def bind(self, pools: Sequence[Tensor]) -> None:
         self._pools = pools
-        self._has_rows = pools[0][0, :, 0]
+        self._has_kv = pools[0][0, :, 0]
         self._model.bind(pools[1:])
 
     def before_step(self, spans: Sequence[Span]) -> None:
         self._clear(np.concatenate([span.slots[span.write_from :] for span in spans]))
         for span in spans:
-            # A prompt too long to make up in one step. One by one, since each may continue the one before.
-            if len(span.tokens) > 1 and span.end > _MOST_MADE_UP:
-                self._run([self._missing(span, len(span.tokens) + _MOST_MADE_UP)])
+            # Too long to catch up on later. Spans run one by one, since each may continue the one before.
+            if len(span.tokens) > 1 and span.end > _MOST_CATCH_UP_TOKENS:
+                self._run([self._missing(span, len(span.tokens) + _MOST_CATCH_UP_TOKENS)])
 
     def after_step(self, spans: Sequence[Span], trace: Trace) -> None:
-        """A guess is verified in the slot where it was drafted, so its rows are in place."""
+        """A token is verified in the slot where it was drafted, so its KV is in place."""
 
     def finish_deferred_writes(self) -> None:
         """What it has put off is marked as missing."""
 
     def grow(self, drafts: Sequence[Draft]) -> None:
-        if rooms := [draft.slots for draft in drafts if not draft.nodes]:
-            self._clear(np.concatenate(rooms, dtype=np.int32))
+        if unused_slots := [draft.slots for draft in drafts if not draft.nodes]:
+            self._clear(np.concatenate(unused_slots, dtype=np.int32))
         spans = [self._next_span(draft) for draft in drafts]
         current = [draft for draft, span in zip(drafts, spans, strict=True) if span.samples]
         hidden = self._run(spans)
@@ -69,7 +69,7 @@ class SmallModel:
             draft.frontier = [draft.add(parent, token, confidence)]
 
     def _clear(self, slots: Slots) -> None:
-        """The rows too, or what the slots last held would be saved with their new tokens."""
+        """Clears the KV too, or the slots' old contents would be saved with their new tokens."""
         uploaded = self._runner.upload(slots)
         for pool in self._pools:
             pool[:, uploaded] = 0
@@ -77,16 +77,16 @@ class SmallModel:
     def _next_span(self, draft: Draft) -> Span:
         node, own = draft.frontier[0], draft.span
         if node is draft.root:
-            span = self._missing(own, _MOST_MADE_UP)
+            span = self._missing(own, _MOST_CATCH_UP_TOKENS)
             span.samples = _LAST_ROW if span.end == own.end else []
             return span
         slots = np.concatenate([own.slots, np.array(draft.slots[: node.depth], np.int32)])
         return Span(slots, len(slots) - 1, array("i", [node.token]), len(slots) - 1, _LAST_ROW)
 
     def _missing(self, span: Span, most: int) -> Span:
-        """The rows that are missing up to the span's end; if none is, a replay of the last."""
+        """The tokens up to the span's end that lack KV, or else the last token again."""
         assert span.context is not None
-        written = int(self._has_rows[self._runner.upload(span.slots)].int().cumprod(dim=0).sum())
+        written = int(self._has_kv[self._runner.upload(span.slots)].int().cumprod(dim=0).sum())
         start = min(written, span.end - 1)
         end = min(span.end, start + most)
         return Span(span.slots[:end], start, span.context[start:end], written)
@@ -96,5 +96,5 @@ class SmallModel:
         last_token = self._model.config.vocab_size - 1  # vocabularies may be padded to different sizes
         np.minimum(layout.inputs[0], last_token, out=layout.inputs[0])
         hidden = self._model.forward(runner.batch(layout, self._model)).hidden
-        self._has_rows[runner.upload(layout.written_slots)] = 1
+        self._has_kv[runner.upload(layout.written_slots)] = 1
         return hidden

@@ -12,7 +12,7 @@ _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 
 
-class UsualLayout(Weights):
+class StandardNames(Weights):
     def __init__(self, weights: StoredWeights, config: ModelConfig) -> None:
         self._weights, self._config = weights, config
         # A decoder that was saved without its head lacks the prefix.

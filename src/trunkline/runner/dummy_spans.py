@@ -1,4 +1,4 @@
-"""Spans for warming up and timing. They read and write slot 0, so they are only for an empty cache."""
+"""Dummy spans for warming up and timing. They read and write slot 0, so they are only for an empty cache."""
 
 from array import array
 
@@ -10,6 +10,6 @@ from trunkline.records import Sampling
 GREEDY = SampleRequest(Sampling(1, temperature=0), 0.0)
 
 
-def made_up_span(start: int, rows: int, samples: list[SampleRequest]) -> Span:
+def dummy_span(start: int, rows: int, samples: list[SampleRequest]) -> Span:
     tokens = array("i", [0] * (start + rows))
     return Span(np.zeros(len(tokens), np.int32), start, tokens[start:], start, samples, context=tokens)
