@@ -2,14 +2,14 @@ import json
 import random
 
 from tests.fleet.rig import fresh_text, user
-from trunkline.fleet.affinity import HASH_BYTES, Affinity, Signature, sign_body
+from trunkline.fleet.affinity import HASH_BYTES, Affinity, Signature, body_signature
 from trunkline.fleet.balancer import Balancer
 from trunkline.fleet.metrics import FleetMetrics
 from trunkline.fleet.replica import Replica
 
 
 def sign(tenant="", **body):
-    return sign_body(tenant, json.dumps(body).encode())
+    return body_signature(tenant, json.dumps(body).encode())
 
 
 def ready_balancer(count):

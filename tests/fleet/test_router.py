@@ -176,7 +176,10 @@ def test_a_request_leaves_a_replica_that_has_frozen(stand_ins, monkeypatch):
     async def send(frozen_url):
         replicas = [replica.Replica(url, has_keys=False) for url in (frozen_url, stand_ins[0].url)]
         probing = asyncio.create_task(replicas[0].keep_probing())
-        async with Balancer(replicas).open("", replica.Message("POST", "/generate"), None) as (chosen, _):
+        async with Balancer(replicas).open("", replica.ReplicaRequest("POST", "/generate"), None) as (
+            chosen,
+            _,
+        ):
             probing.cancel()
         await asyncio.gather(*(each.close() for each in replicas))
         return chosen.url

@@ -52,7 +52,9 @@ class Order(Closed):
 
 
 def strict_syntax(name, parameters):
-    syntax = syntax_of(name, parameters=parameters, reasoning=None, bound=frozenset({"save"}), parallel=False)
+    syntax = syntax_of(
+        name, parameters=parameters, reasoning=None, enforced=frozenset({"save"}), parallel=False
+    )
     del syntax.schemas["look"]
     return syntax
 

@@ -6,7 +6,7 @@ import pytest
 
 from trunkline.errors import RequestError
 from trunkline.server.http import json_reader
-from trunkline.server.http.body import _translate
+from trunkline.server.http.body import _parse_and_handle
 from trunkline.server.http.json_reader import JsonDocument
 
 PIECE = 32
@@ -48,7 +48,9 @@ def test_pieces_give_what_one_parse_gives_of_valid_and_damaged_documents():
     rng, refused = random.Random(0), 0
     for _ in range(300):
         text = bytearray(draw(rng).encode())
-        assert outcome(lambda it: _translate(it, lambda body: body), text) == json.dumps(json.loads(text))
+        assert outcome(lambda it: _parse_and_handle(it, lambda body: body), text) == json.dumps(
+            json.loads(text)
+        )
         for _ in range(3):
             at = rng.randrange(len(text))
             damaged = (
@@ -57,7 +59,7 @@ def test_pieces_give_what_one_parse_gives_of_valid_and_damaged_documents():
                 + text[at + rng.randrange(2) :]
             )
             expected = outcome(pydantic_core.from_json, damaged)
-            assert outcome(lambda it: _translate(it, lambda body: body), damaged) == expected, damaged
+            assert outcome(lambda it: _parse_and_handle(it, lambda body: body), damaged) == expected, damaged
             refused += expected is None
     assert refused > 300
 
@@ -66,7 +68,7 @@ def test_the_parser_is_never_given_more_than_a_piece(monkeypatch):
     sizes, parse = [], pydantic_core.from_json
     monkeypatch.setattr(pydantic_core, "from_json", lambda text: sizes.append(len(text)) or parse(text))
     body = {"ids": [[300] * 99] * 3, "keys": dict.fromkeys(map(str, range(99))), "é" * 99: "😀\n" * 99}
-    assert _translate(bytearray(json.dumps(body).encode()), lambda parsed: parsed) == body
+    assert _parse_and_handle(bytearray(json.dumps(body).encode()), lambda parsed: parsed) == body
     assert max(sizes) <= PIECE + 2
 
 
@@ -87,7 +89,7 @@ def test_what_a_request_does_not_keep_is_freed_before_it_leaves_the_thread(refus
     text = bytearray(json.dumps({"kept": [1] * 99, "dropped": [2] * 99}).encode())
     if refused:
         with pytest.raises(RequestError):
-            _translate(text, translate)
+            _parse_and_handle(text, translate)
     else:
-        assert _translate(text, translate) == [1] * 99
+        assert _parse_and_handle(text, translate) == [1] * 99
     assert freed == [True]

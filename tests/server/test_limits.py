@@ -117,7 +117,7 @@ def test_only_a_client_that_stalls_loses_its_connection(monkeypatch, sent, answe
         near.sendall(sent)
         config, state = uvicorn.Config(slow_app, timeout_keep_alive=0, log_config=None), ServerState()
         loop = asyncio.get_running_loop()
-        await loop.connect_accepted_socket(lambda: connection.Connection(config, state, {}), far)
+        await loop.connect_accepted_socket(lambda: connection.HttpConnection(config, state, {}), far)
         async with asyncio.timeout(60):
             while state.connections:
                 await asyncio.sleep(0.01)
@@ -128,7 +128,7 @@ def test_only_a_client_that_stalls_loses_its_connection(monkeypatch, sent, answe
 
 
 def test_a_client_that_reads_slowly_keeps_its_connection():
-    link = connection.Connection.__new__(connection.Connection)
+    link = connection.HttpConnection.__new__(connection.HttpConnection)
     link.flow, link.loop, link.transport = Mock(), Mock(), Mock()
     link.transport.get_write_buffer_size.side_effect = [900, 800, 800]
     link.pause_writing()

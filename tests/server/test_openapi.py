@@ -1,4 +1,4 @@
-"""/openapi.json is true: bodies drawn from it get only the statuses and the shapes that it promises."""
+"""/openapi.json is true: bodies made from it get only the statuses and the shapes that it promises."""
 
 import random
 
@@ -25,7 +25,7 @@ VALID = {
     "/v1/messages/count_tokens": CHAT,
     "/v1/responses/input_tokens": {"input": "hi"},
     "/generate": {"text": "hi", "sampling_params": {"max_new_tokens": 2}},
-    "/v1/prefixes": {"name": "drawn", "prompt": "hi"},
+    "/v1/prefixes": {"name": "example", "prompt": "hi"},
     "/v1/cache/explain": CHAT,
     "/tokenize": {"prompt": "hi"},
     "/detokenize": {"tokens": [5]},
@@ -41,8 +41,8 @@ def fits(value, schema):
     """Stricter than JSON Schema: a reply may have no key that the spec leaves out."""
     if "anyOf" in schema:
         return any(fits(value, each) for each in schema["anyOf"])
-    if "const" in schema:
-        return value == schema["const"]
+    if "enum" in schema:
+        return value in schema["enum"]
     if type(value) not in TYPES[schema["type"]]:
         return False
     if "properties" in schema:
@@ -51,9 +51,9 @@ def fits(value, schema):
     return "items" not in schema or all(fits(item, schema["items"]) for item in value)
 
 
-def draw(schema, rng):
+def example_of(schema, rng):
     if "anyOf" in schema:
-        return draw(rng.choice(schema["anyOf"]), rng)
+        return example_of(rng.choice(schema["anyOf"]), rng)
     if "enum" in schema:
         return rng.choice(schema["enum"])
     if "type" not in schema:
@@ -62,10 +62,14 @@ def draw(schema, rng):
         case "object":
             fields, required = schema.get("properties", {}), schema.get("required", ())
             return {
-                key: draw(kind, rng) for key, kind in fields.items() if key in required or rng.random() < 0.3
+                key: example_of(kind, rng)
+                for key, kind in fields.items()
+                if key in required or rng.random() < 0.3
             }
         case "array":
-            return [draw(schema["items"], rng) for _ in range(schema.get("minItems", 0) + rng.randrange(2))]
+            return [
+                example_of(schema["items"], rng) for _ in range(schema.get("minItems", 0) + rng.randrange(2))
+            ]
         case "integer" | "number":
             return rng.choice([schema["minimum"], 1, schema.get("maximum", 7)])
         case "string":
@@ -95,13 +99,13 @@ def test_every_route_with_a_body_has_a_sample(paths):
 
 
 @pytest.mark.parametrize("path", VALID)
-def test_bodies_drawn_from_the_spec_get_the_replies_that_it_describes(actor, paths, path):
+def test_bodies_made_from_the_spec_get_the_replies_that_it_describes(actor, paths, path):
     operation, rng = paths[path]["post"], random.Random(path)
     schema = operation["requestBody"]["content"]["application/json"]["schema"]
     fields = schema.get("anyOf", [schema])[0]["properties"]
     names, statuses = sorted(fields.keys() - LENGTHS), []
-    drawn = [{key: draw(fields[key], rng) for key in rng.choices(names, k=2)} for _ in range(25)]
-    for changes in [{}, {"stream": True}, *drawn]:
+    examples = [{key: example_of(fields[key], rng) for key in rng.choices(names, k=2)} for _ in range(25)]
+    for changes in [{}, {"stream": True}, *examples]:
         response = actor.http.post(path, json=VALID[path] | changes)
         assert_promised(response, operation)
         statuses.append(response.status_code)

@@ -96,6 +96,6 @@ def test_only_the_latest_breakpoints_are_written(mode, written):
     parts = [{"type": "text", "text": "x", **MARK}] * 6
     body = {"messages": [{"role": "user", "content": parts}], "prompt_cache_options": {"mode": mode}}
     _, (request,) = read_chat(body, "")
-    assert [(mark.place.offset, mark.ttl) for mark in request.prompt.marks] == [
+    assert [(mark.position.offset, mark.ttl) for mark in request.prompt.marks] == [
         (end, 1800) for end in range(7 - written, 7)
     ]

@@ -44,7 +44,7 @@ fail_if("preparing", Preparer, "prepare", lambda _, request: request.options)
 fail_if("writing", Choice, "take", lambda choice: choice.options)
 for writer in (anthropic_replies.MessageWriter, responses_replies.ResponseWriter):
     fail_if("writing", writer, "whole", lambda _, generations: generations[0].request.options)
-sending._TURN_SECONDS, sending._WRITE_BYTES = 0, 100
+sending._SLICE_SECONDS, sending._WRITE_BYTES = 0, 100
 logging.disable()
 """
 

@@ -365,13 +365,13 @@ def test_only_the_first_call_counts_unless_calls_may_be_parallel():
 @pytest.mark.parametrize("text", [CALL.removeprefix("<tool_call>\n"), f"<think>{CALL}</think>"])
 def test_a_strict_tool_is_called_only_where_its_grammar_holds(text):
     assert SAVED in parse(text)
-    assert SAVED not in parse(text, bound=frozenset({"save"}))
+    assert SAVED not in parse(text, enforced=frozenset({"save"}))
 
 
 @pytest.mark.parametrize("text", [f"[{OBJECT}]", OBJECT, '{"name":"save","parameters":{"path":"a.txt"}}'])
 def test_a_format_without_an_opener_calls_a_strict_tool_only_in_its_grammars_words(text):
     assert parse(text, "Llama 3") == [SAVED]
-    assert parse(text, "Llama 3", bound=frozenset({"save"})) == [("text", text)]
+    assert parse(text, "Llama 3", enforced=frozenset({"save"})) == [("text", text)]
 
 
 def test_a_schema_that_multiplies_is_read_only_so_far():

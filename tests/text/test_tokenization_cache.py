@@ -93,7 +93,7 @@ def tokenizer(tmp_path):
 
 @pytest.fixture
 def tokenized(monkeypatch):
-    """The stretches that reach the library."""
+    """The sections that reach the library."""
     texts, tokenize = [], RawEncoder.encode
 
     def spy(self, text, **options):
@@ -126,8 +126,12 @@ def test_a_namespace_recalls_only_its_own_texts_until_its_tenant_is_forgotten(to
     assert [is_recalled(namespace) for namespace in namespaces] == [False, False, True]
 
 
-def test_threads_that_overflow_the_memory_get_the_right_ids(tokenizer, tokenized, monkeypatch):
+@pytest.fixture
+def small_cache(monkeypatch):
     monkeypatch.setattr(tokenization_cache, "MAX_BYTES", 20_000)
+
+
+def test_threads_that_overflow_the_memory_get_the_right_ids(small_cache, tokenizer, tokenized):
     texts = [f"<s>{n % 7}</s>{n}<|turn|>{'x' * n}" for n in range(300)]
 
     def encode(text, namespace=ANN):

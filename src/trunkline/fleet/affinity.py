@@ -1,34 +1,39 @@
-"""Which replica was sent a prompt's beginning. Only hashes are kept, so a flush has no text to erase here."""
+"""Remembers which replica got which prompt prefix. It keeps only hashes, so a flush has nothing to erase."""
 
-from collections import OrderedDict
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import pydantic_core
 import xxhash
+from cachetools import FIFOCache
 from sortedcontainers import SortedList  # type: ignore[import-untyped]
 
 from trunkline.text.surrogates import mend_escapes
 
 BLOCK_BYTES = 16  # of a prompt, for each hash
 HASH_BYTES = 2
-_READ_BYTES = 2**20  # a body's beginning is enough to place it, and takes milliseconds to parse
-_MOST_VALUES = 2**15
+_READ_BYTES = 2**20  # the start of a body is enough to route it, and takes milliseconds to parse
+_MAX_VALUES = 2**15
 _PROMPT_FIELDS = ("tools", "system", "instructions", "messages", "input", "prompt", "text", "input_ids")
-_MARKUP_FIELDS = {"type", "role", "cache_control", "prompt_cache_breakpoint"}  # they vary as text does not
+_MARKUP_FIELDS = {
+    "type",
+    "role",
+    "cache_control",
+    "prompt_cache_breakpoint",
+}  # these can differ while the prompt is the same
 _CAPACITY_BYTES = 128 * 2**20
-_ENTRY_BYTES = 400  # Python's own, for each prompt
+_ENTRY_BYTES = 400  # Python's overhead for each prompt
 
 
 class Signature(NamedTuple):
-    """Prompts that begin alike have hashes that begin alike."""
+    """A prompt as one hash for each block of its text, so prompts with a common prefix share hashes."""
 
     namespace: tuple[str, str]  # the tenant, and a hash of the salt
     hashes: bytes
 
 
-def sign_body(tenant: str, body: bytes | bytearray) -> Signature:
-    """For any protocol's body. One that cannot be read has no hashes: its replica says what is wrong."""
+def body_signature(tenant: str, body: bytes | bytearray) -> Signature:
+    """Takes any protocol's body. An unreadable one gets no hashes, and its replica reports the error."""
     try:
         mend_escapes(head := bytearray(body[:_READ_BYTES]))
         text = head.decode("utf-8-sig", "ignore")
@@ -45,15 +50,15 @@ def sign_body(tenant: str, body: bytes | bytearray) -> Signature:
     return Signature((tenant, xxhash.xxh3_64_hexdigest(str(fields.get("cache_salt") or "").encode())), hashes)
 
 
-def sign_label(tenant: str, label: str) -> Signature:
+def label_signature(tenant: str, label: str) -> Signature:
     """For requests that their client groups by a label of its own."""
     return Signature((tenant, "labels"), xxhash.xxh3_128_digest(label.encode()))
 
 
 def _texts(parts: list[Any]) -> Iterator[bytes]:
-    """Their strings and lists of token ids, in order."""
+    """Yields the strings and the lists of token ids in `parts`, in order."""
     stack = parts[::-1]
-    for _ in range(_MOST_VALUES):
+    for _ in range(_MAX_VALUES):
         if not stack:
             return
         match value := stack.pop():
@@ -67,13 +72,15 @@ def _texts(parts: list[Any]) -> Iterator[bytes]:
                 stack += (value[name] for name in sorted(value.keys() - _MARKUP_FIELDS, reverse=True))
 
 
-class Affinity:
-    """The signatures sent to each replica, sorted, so that the closest to a new one is its neighbour."""
+class Affinity(FIFOCache[tuple[Hashable, Signature], int]):
+    """Maps each (replica, signature) to its size in bytes, and evicts the oldest.
+
+    It also keeps each replica's signatures sorted, so that the best match for a new one is a neighbour.
+    """
 
     def __init__(self, capacity_bytes: int = _CAPACITY_BYTES) -> None:
+        super().__init__(capacity_bytes, getsizeof=int)
         self._sent: dict[tuple[Hashable, tuple[str, str]], SortedList[bytes]] = {}
-        self._by_age: OrderedDict[tuple[Hashable, Signature], None] = OrderedDict()
-        self._free_bytes = capacity_bytes
 
     def shared_blocks(self, replica: Hashable, signature: Signature) -> int:
         neighbours = self._neighbours(replica, signature)
@@ -84,26 +91,22 @@ class Affinity:
             return
         for earlier in self._neighbours(replica, signature):
             if signature.hashes.startswith(earlier):  # the conversation's last turn, which this one covers
-                self._forget(replica, signature._replace(hashes=earlier))
+                del self[replica, signature._replace(hashes=earlier)]
+        self[replica, signature] = len(signature.hashes) + _ENTRY_BYTES
         self._sent.setdefault((replica, signature.namespace), SortedList()).add(signature.hashes)
-        self._by_age[replica, signature] = None
-        self._free_bytes -= len(signature.hashes) + _ENTRY_BYTES
-        while self._free_bytes < 0:
-            self._forget(*next(iter(self._by_age)))
 
     def _neighbours(self, replica: Hashable, signature: Signature) -> list[bytes]:
         if not (sent := self._sent.get((replica, signature.namespace))):
             return []
-        place = sent.bisect_right(signature.hashes)
-        return list(sent[max(place - 1, 0) : place + 1])
+        index = sent.bisect_right(signature.hashes)
+        return list(sent[max(index - 1, 0) : index + 1])
 
-    def _forget(self, replica: Hashable, signature: Signature) -> None:
-        sent = self._sent[replica, signature.namespace]
-        sent.remove(signature.hashes)
-        if not sent:
-            del self._sent[replica, signature.namespace]
-        del self._by_age[replica, signature]
-        self._free_bytes += len(signature.hashes) + _ENTRY_BYTES
+    def __delitem__(self, key: tuple[Hashable, Signature]) -> None:
+        super().__delitem__(key)
+        replica, (namespace, hashes) = key
+        self._sent[replica, namespace].remove(hashes)
+        if not self._sent[replica, namespace]:
+            del self._sent[replica, namespace]
 
 
 def _shared_bytes(one: bytes, other: bytes) -> int:

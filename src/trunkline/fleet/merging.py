@@ -1,15 +1,25 @@
-"""The dashboard's data for a whole fleet, from each replica's."""
+"""Merges the replicas' replies into one: their lists of pins, and their dashboard data."""
 
 from collections import ChainMap
 from collections.abc import Sequence
+from typing import Any
 
 from trunkline.fleet.replica import ReplicaReply
 
 _RECENT_REQUESTS = 40
 
 
-def join_trees(answers: Sequence[ReplicaReply]) -> ReplicaReply:
-    """The trees stand side by side, so a prefix shows once for each replica whose memory it takes."""
+def merge_pins(answers: Sequence[ReplicaReply]) -> ReplicaReply:
+    """Takes the union, since a pin with a `ttl` may have expired on replicas that did not use it."""
+    pins: dict[str, Any] = {}
+    for answer in answers:
+        for pin in answer.json()["data"]:
+            pins.setdefault(pin["name"], pin)
+    return answers[0].with_json(answers[0].json() | {"data": list(pins.values())})
+
+
+def merge_trees(answers: Sequence[ReplicaReply]) -> ReplicaReply:
+    """Puts the trees side by side, so a prefix appears once for each replica whose memory it takes."""
     trees = [answer.json() for answer in answers]
     joined = {name: sum(tree[name] for tree in trees) for name in ("tokens", "device_tokens", "host_tokens")}
     blocks = [block for tree in trees for block in tree["blocks"]]  # each engine seeds its own ids
@@ -17,7 +27,7 @@ def join_trees(answers: Sequence[ReplicaReply]) -> ReplicaReply:
     return answers[0].with_json({**ChainMap(*trees), **joined, "blocks": blocks})
 
 
-def join_activities(answers: Sequence[ReplicaReply], replicas: int) -> ReplicaReply:
+def merge_activities(answers: Sequence[ReplicaReply], replicas: int) -> ReplicaReply:
     activities = [answer.json() for answer in answers]
     recent = [
         entry | {"number": f"{activity['epoch']}-{entry['number']}"}

@@ -13,7 +13,7 @@ _Series: TypeAlias = tuple[str, tuple[tuple[str, str], ...]]  # a sample's name 
 
 
 class FleetMetrics(Collector):
-    """Counts never fall: what a replica had counted stays in the sums when it stops or restarts."""
+    """Counters never fall: a replica's counts stay in the sums when it stops or restarts."""
 
     def __init__(self) -> None:
         self._families: dict[str, Metric] = {}
@@ -33,9 +33,8 @@ class FleetMetrics(Collector):
         for family in self._families.values():
             summed = Metric(family.name, family.documentation, family.type)
             for sample in family.samples:
-                summed.add_sample(
-                    sample.name, sample.labels, values.get((sample.name, tuple(sample.labels.items())), 0)
-                )
+                series = sample.name, tuple(sample.labels.items())
+                summed.add_sample(sample.name, sample.labels, values.get(series, 0))
             yield summed
 
     def _add(self, url: str, page: str) -> None:

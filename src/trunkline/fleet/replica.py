@@ -19,8 +19,8 @@ NO_REPLICA = "no replica can take the request"
 
 _PROBE_SECONDS = 0.5
 _CONNECT_SECONDS = 3.0
-_SILENT_SECONDS = 10.0  # without an answer to a probe; then requests that have no reply yet go elsewhere
-_LOST_SECONDS = 60.0  # and then its streams are given up too, as its own /health would have them
+_SILENT_SECONDS = 10.0  # with no reply to probes, after which unanswered requests go elsewhere
+_LOST_SECONDS = 60.0  # after which its streams are dropped too; its own /health has the same limit
 # These describe one connection, not the message.
 _HOP_BY_HOP = {b"connection", b"keep-alive", b"transfer-encoding", b"te", b"upgrade", b"http2-settings"}
 
@@ -43,7 +43,7 @@ class ReplicaRequest:
 
     @classmethod
     def of(cls, scope: Scope) -> Self:
-        """Without its body."""
+        """Leaves out the body, which has not been read yet."""
         headers = tuple(
             (name.decode("latin-1"), value.decode(errors="replace"))
             for name, value in scope["headers"]
@@ -52,10 +52,9 @@ class ReplicaRequest:
         path, query = (scope[part].decode(errors="replace") for part in ("raw_path", "query_string"))
         return cls(scope["method"], path, query, headers)
 
-    def to(self, method: str, path: str, body: Any = None) -> Self:
-        """Another request from the same caller."""
-        content = b"" if body is None else json.dumps(body).encode()
-        return replace(self, method=method, path=path, query="", body=content)
+    def with_route(self, method: str, path: str, query: str = "") -> Self:
+        """Returns a request to another route, from the same caller and without a body."""
+        return replace(self, method=method, path=path, query=query, body=b"")
 
 
 @dataclass(frozen=True)
@@ -84,27 +83,27 @@ class Replica:
         self.is_ready = False
         self.is_misconfigured = False
         self.open_requests = 0
-        self.missed_changes: Counter[str] = Counter()  # each tenant's, which await it in the store
+        self.missed_changes: Counter[str] = Counter()  # by tenant: pins and flushes that wait in the store
         self._base = URL(url)
         self._has_keys = has_keys
-        self._are_keys_checked = False  # since it was last away, for it may have been started anew
+        self._are_keys_checked = False  # reset when it is unreachable, since it may have restarted
         self._answered_at = time.monotonic()
         self._is_silent = False
-        self._patience: dict[asyncio.Timeout, float] = {}  # the silence that ends each open request
+        self._silence_limits: dict[asyncio.Timeout, float] = {}  # seconds, for each open request
         self._session: aiohttp.ClientSession | None = None
 
     @asynccontextmanager
     async def open(self, message: ReplicaRequest) -> AsyncIterator[aiohttp.ClientResponse]:
-        """Leaving early hangs up, which ends the request on the replica."""
+        """Leaving the `with` block early disconnects, which ends the request on the replica."""
         self.open_requests += 1
         timeout = asyncio.timeout(None)
-        self._patience[timeout] = _SILENT_SECONDS
+        self._silence_limits[timeout] = _SILENT_SECONDS
         try:
             async with timeout:
                 if not await self._has_our_keys():
                     raise UnreachableError("a replica lacks the router's keys")
                 async with self._request(message) as response:
-                    self._patience[timeout] = _LOST_SECONDS
+                    self._silence_limits[timeout] = _LOST_SECONDS
                     if _is_draining(response):
                         self.is_ready = False
                     yield response
@@ -112,7 +111,7 @@ class Replica:
             self.is_ready = self._are_keys_checked = False
             raise UnreachableError("a replica cannot be reached") from error
         finally:
-            del self._patience[timeout]
+            del self._silence_limits[timeout]
             self.open_requests -= 1
 
     async def read(self, response: aiohttp.ClientResponse) -> ReplicaReply:
@@ -124,7 +123,7 @@ class Replica:
         return [*kept, (b"x-smg-routed-worker-id", self.url.encode())]
 
     async def ask(self, message: ReplicaRequest) -> ReplicaReply | None:
-        """None if the replica is away, draining or full."""
+        """Returns the whole reply, or None if the replica is unreachable, draining or full."""
         if self._is_silent or self.is_misconfigured:
             return None
         with suppress(UnreachableError):
@@ -134,16 +133,16 @@ class Replica:
         return None
 
     async def catch_up(self, tenant: str, caller: ReplicaRequest) -> bool:
-        """Has it exchange the tenant's pins and flushes with the store. False if it has none, or cannot."""
+        """Makes it exchange the tenant's pins and flushes with the store. Returns whether it could."""
         missed = self.missed_changes[tenant]
-        answer = await self.ask(caller.to("POST", "/fleet/catch_up"))
+        answer = await self.ask(caller.with_route("POST", "/fleet/catch_up"))
         exchanged = bool(answer and answer.status == 200 and answer.json()["exchanged"])
         if exchanged and self.missed_changes[tenant] == missed:
             del self.missed_changes[tenant]
         return exchanged
 
     async def is_current(self, tenant: str, caller: ReplicaRequest) -> bool:
-        """Whether it has all of the tenant's pins and flushes, after a chance to catch up."""
+        """Returns whether it has all of the tenant's pins and flushes, after a chance to catch up."""
         return not self.missed_changes[tenant] or await self.catch_up(tenant, caller)
 
     async def probe(self) -> None:
@@ -151,7 +150,7 @@ class Replica:
             async with asyncio.timeout(_SILENT_SECONDS):
                 self.is_ready = await self._status("/ready") == 200 and await self._has_our_keys()
         except TimeoutError:
-            return self._note_silence()
+            return self._mark_silent()
         except aiohttp.ClientError:
             self.is_ready = self._are_keys_checked = False
         self._is_silent = False
@@ -166,15 +165,15 @@ class Replica:
         if self._session:
             await self._session.close()
 
-    def _note_silence(self) -> None:
+    def _mark_silent(self) -> None:
         self.is_ready = False
         self._is_silent = True
-        for timeout, seconds in self._patience.items():
+        for timeout, seconds in self._silence_limits.items():
             if time.monotonic() - self._answered_at >= seconds and not timeout.expired():
                 timeout.reschedule(0)
 
     async def _has_our_keys(self) -> bool:
-        """A replica without them would give all tenants one cache."""
+        """Checks that it requires API keys if we do. One without them would give all tenants one cache."""
         if not self._are_keys_checked:
             is_misconfigured = (await self._status("/v1/prefixes") == 401) != self._has_keys
             if is_misconfigured and not self.is_misconfigured:
@@ -216,6 +215,6 @@ def _is_draining(response: aiohttp.ClientResponse) -> bool:
 
 
 async def ask_each(replicas: Iterable[Replica], message: ReplicaRequest) -> list[ReplicaReply]:
-    """The answers of those that give one."""
+    """Returns the replies of the replicas that give one."""
     answers = await asyncio.gather(*(replica.ask(message) for replica in replicas))
     return [answer for answer in answers if answer]

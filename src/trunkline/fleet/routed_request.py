@@ -1,4 +1,4 @@
-"""One client's request at the router, and the ways to answer it."""
+"""One client's request at the router, and the ways to reply to it."""
 
 import re
 from contextlib import AsyncExitStack
@@ -10,10 +10,10 @@ from starlette.types import Send
 
 from trunkline.fleet.replica import Replica, ReplicaReply, ReplicaRequest
 from trunkline.server.errors import answer_error, anthropic_error_body, error_body
-from trunkline.server.replies.writer import sse
+from trunkline.server.replies.writer import DONE, named_sse, sse
 
-_NUMBERED = re.compile(rb'"sequence_number":(\d+)}\n\n')  # how each event of Responses ends
-_TAIL_BYTES = 64  # enough for that
+_NUMBERED = re.compile(rb'"sequence_number":(\d+)}\n\n')  # how each event of a Responses stream ends
+_TAIL_BYTES = 64  # enough to hold that ending
 
 
 @dataclass
@@ -22,18 +22,18 @@ class RoutedRequest:
     send: Send
     message: ReplicaRequest
     tenant: str = ""
-    held_body: AsyncExitStack = field(default_factory=AsyncExitStack)  # kept for a retry, and counted
+    held_body: AsyncExitStack = field(default_factory=AsyncExitStack)  # keeps the body, for a retry
     _has_started: bool = False
     _has_ended: bool = False
-    _is_between_events: bool = False  # of a stream, where an error can still be told
-    _next_number: int = 0  # in a stream of Responses
+    _is_between_events: bool = False  # of a stream, where an error event can still be sent
+    _next_number: int = 0  # the next `sequence_number` of a Responses stream
 
     async def answer(self, answer: ReplicaReply) -> None:
         await self._start(answer.status, answer.headers)
         await self._end(answer.body)
 
     async def relay(self, replica: Replica, response: aiohttp.ClientResponse) -> None:
-        """A stream goes on piece by piece, and a slow client slows the reading of it."""
+        """Passes a stream on piece by piece, so a slow client slows our reading of it."""
         await self.held_body.aclose()
         if response.content_type != "text/event-stream":
             return await self.answer(await replica.read(response))
@@ -50,7 +50,7 @@ class RoutedRequest:
         await self._end(b"")
 
     async def fail(self, error: Exception) -> None:
-        """As a server would. In the middle of an event, all that is left is to drop the connection."""
+        """Reports an error as a server would. In the middle of an event, we can only drop the connection."""
         if not self._has_started:
             await (await answer_error(self.http, error))(self.http.scope, self.http.receive, self.send)
         elif self._is_between_events and not self._has_ended:
@@ -67,10 +67,8 @@ class RoutedRequest:
 
 def _error_event(path: str, error: Exception, sequence_number: int) -> bytes:
     if path.startswith("/v1/messages"):
-        return b"event: error\n" + sse(anthropic_error_body(error))
+        return named_sse(anthropic_error_body(error))
     body = error_body(error)
     if path.startswith("/v1/responses"):
-        return b"event: error\n" + sse(
-            body | body["error"] | {"type": "error", "sequence_number": sequence_number}
-        )
-    return sse(body) + b"data: [DONE]\n\n"
+        return named_sse(body | body["error"] | {"type": "error", "sequence_number": sequence_number})
+    return sse(body) + DONE

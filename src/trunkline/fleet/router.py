@@ -1,4 +1,4 @@
-"""The fleet's routes. A request goes to one replica as it came, unless its answer concerns them all."""
+"""The fleet's routes. A request is forwarded unchanged to one replica, unless it concerns them all."""
 
 import asyncio
 import re
@@ -8,16 +8,15 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from fastapi.security.utils import get_authorization_scheme_param
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
 from trunkline.errors import EngineError, TrunklineError
-from trunkline.fleet.affinity import Signature, sign_body, sign_label
+from trunkline.fleet.affinity import Signature, body_signature, label_signature
 from trunkline.fleet.balancer import Balancer, RefusedError
-from trunkline.fleet.broadcast import Broadcaster, join_pins
-from trunkline.fleet.merging import join_activities, join_trees
+from trunkline.fleet.broadcast import Broadcaster
+from trunkline.fleet.merging import merge_activities, merge_pins, merge_trees
 from trunkline.fleet.metrics import FleetMetrics
 from trunkline.fleet.replica import (
     NO_REPLICA,
@@ -33,7 +32,7 @@ from trunkline.server.http.drain import Drain
 from trunkline.server.http.keys import ApiKeys
 from trunkline.settings import Settings
 
-_INLINE_BYTES = 2**14  # signed in under a millisecond
+_INLINE_BYTES = 2**14  # hashed in under a millisecond
 _ACTIVITY_SECONDS = 2.0  # less than the page waits before it says that the server does not answer
 
 _T = TypeVar("_T")
@@ -43,20 +42,20 @@ class FleetRouter:
     """An ASGI application."""
 
     def __init__(self, replicas: Sequence[Replica], settings: Settings, drain: Drain) -> None:
-        self.unplaced_requests = 0  # those that replicas would refuse if they began to drain now
+        self.unplaced_requests = 0  # accepted but not yet forwarded; a draining replica would refuse them
         self._replicas = replicas
         self._drain = drain
         self._balancer = Balancer(replicas)
-        self._changes = Broadcaster(replicas)
+        self._broadcaster = Broadcaster(replicas)
         self._metrics = FleetMetrics()
-        self._missing: set[Replica] = set()  # from the dashboard's last activity
+        self._missing: set[Replica] = set()  # those that gave the dashboard no activity last time
         self._scraping = asyncio.Lock()  # counts that came out of order would look like a restart
-        self._signing = asyncio.Semaphore(2)  # more threads would only take the streams' turns
+        self._hashing = asyncio.Semaphore(2)  # more threads would only delay the streams
         self._keys = ApiKeys(settings)
         self._bodies = BodyReader()
         self._own_names = set() if settings.api_key else {settings.host.lower(), socket.gethostname().lower()}
         self._handlers: set[asyncio.Task[None]] = set()
-        self._keyed_routes: dict[str, Callable[[RoutedRequest], Awaitable[None]]] = {
+        self._routes: dict[str, Callable[[RoutedRequest], Awaitable[None]]] = {
             "POST /(v1/(chat/completions|completions|responses|messages)|generate)": self._generate,
             "POST /v1/cache/explain": self._explain,
             "GET /v1/prefixes": self._list_pins,
@@ -70,11 +69,11 @@ class FleetRouter:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         http = Request(scope, receive)
-        call = RoutedRequest(http, send, self._vouch_for_host(http, ReplicaRequest.of(scope)))
+        call = RoutedRequest(http, send, self._mark_same_origin(http, ReplicaRequest.of(scope)))
         self._handlers.add(handler := asyncio.create_task(self._handle(call)))
         try:
             await handler
-        except asyncio.CancelledError:  # by `close`, or by a hang-up, after which nothing is sent
+        except asyncio.CancelledError:  # by `close`, or by a disconnect, after which nothing is sent
             await call.fail(EngineError("the server is shutting down"))
         except RefusedError as refusal:
             await call.answer(refusal.answer)
@@ -91,27 +90,26 @@ class FleetRouter:
             handler.cancel()
 
     async def _handle(self, call: RoutedRequest) -> None:
-        if call.http.scope["path"].startswith("/fleet/"):  # between us and the replicas
+        if call.http.scope["path"].startswith("/fleet/"):  # internal routes, only for the router to call
             raise HTTPException(404, "Not Found")
         line = f"{call.http.method} {call.http.scope['path']}"
-        # With `$`, as the replicas' own routes are matched.
-        route = next(
-            (run for pattern, run in self._keyed_routes.items() if re.match(f"{pattern}$", line)), None
-        )
+        # Anchored with `$`, exactly as the replicas match their own routes.
+        routes = (run for pattern, run in self._routes.items() if re.match(f"{pattern}$", line))
+        route = next(routes, None)
         try:
-            call.tenant = self._find_tenant(call.http)
+            call.tenant = self._keys.find_tenant(call.http.headers)
         except HTTPException:
             if route:
                 raise
-            return await self._pass_on(call)  # no route reads a stranger's body, so neither do we
+            return await self._handle_other(call)  # no replica reads a body without a key, so neither do we
         async with call.held_body:
-            with self._unplaced():
+            with self._not_yet_forwarded():
                 body = await call.held_body.enter_async_context(self._bodies.receive(call.http, call.tenant))
             call.message = replace(call.message, body=body)
-            with _cancelled_by_hang_up(call.http):
-                await (route or self._pass_on)(call)
+            with _cancelled_on_disconnect(call.http):
+                await (route or self._handle_other)(call)
 
-    async def _pass_on(self, call: RoutedRequest) -> None:
+    async def _handle_other(self, call: RoutedRequest) -> None:
         match call.http.method, call.http.scope["path"]:
             case "GET", "/metrics":
                 return await self._show_metrics(call)
@@ -119,14 +117,14 @@ class FleetRouter:
                 if refusal := self._drain.refusal():
                     raise refusal
                 call.message = replace(call.message, path="/ready")
-        # A body is work, such as tokenizing, and goes to the replica that has the least.
-        await self._forward(call, sign_body(call.tenant, b"") if call.message.body else None)
+        # A body means work, such as tokenizing, so it goes to the least busy replica.
+        await self._forward(call, body_signature(call.tenant, b"") if call.message.body else None)
 
     async def _generate(self, call: RoutedRequest) -> None:
-        await self._forward(call, await self._sign(call), caches=True)
+        await self._forward(call, await self._signature_of(call), caches=True)
 
     async def _explain(self, call: RoutedRequest) -> None:
-        await self._forward(call, await self._sign(call))
+        await self._forward(call, await self._signature_of(call))
 
     async def _forward(
         self, call: RoutedRequest, signature: Signature | None, *, caches: bool = False
@@ -135,55 +133,61 @@ class FleetRouter:
             await call.relay(*opened)
 
     async def _list_pins(self, call: RoutedRequest) -> None:
-        await call.answer(join_pins(await self._gather(call, self._replicas)))
+        await call.answer(merge_pins(await self._ask_all(call, self._replicas)))
 
     async def _pin(self, call: RoutedRequest) -> None:
         """One replica goes first, so that a refusal changes nothing and the state is computed once."""
-        with self._unplaced():
-            signature = await self._sign(call)
+        with self._not_yet_forwarded():
+            signature = await self._signature_of(call)
             async with self._balancer.open(call.tenant, call.message, signature) as (replica, response):
                 first = await replica.read(response)
             name = _require_success([first])[0].json()["name"]
-            answers = _require_success(await _finish(self._changes.pin(call.tenant, call.message, name)))
+            answers = _require_success(
+                await _run_to_completion(self._broadcaster.pin(call.tenant, call.message, name))
+            )
         for answer in answers:
             self._balancer.note_sent(answer.replica, signature)
         await call.answer(first)
 
     async def _pin_block(self, call: RoutedRequest) -> None:
-        with self._unplaced():
-            first = await self._find_block(call)
-            name = _require_success([first])[0].json()["name"]
-            await _finish(self._changes.pass_on_pin(call.tenant, call.message, first.replica, name))
+        with self._not_yet_forwarded():
+            first = await self._pin_where_cached(call)
+            name = first.json()["name"]
+            await _run_to_completion(
+                self._broadcaster.pass_on_pin(call.tenant, call.message, first.replica, name)
+            )
         await call.answer(first)
 
-    async def _find_block(self, call: RoutedRequest) -> ReplicaReply:
-        """The answer of the first replica that has the block."""
+    async def _pin_where_cached(self, call: RoutedRequest) -> ReplicaReply:
+        """Returns the reply of the first replica that has the dashboard's selected block."""
         last = None
-        for replica in await _current(self._replicas, call):
+        for replica in await _up_to_date(self._replicas, call):
             last = await replica.ask(call.message) or last
             if last and last.status != 404:
                 break
-        if last is None:
-            raise EngineError(NO_REPLICA)
-        return last
+        return _require_success([last] if last else [])[0]
 
     async def _unpin(self, call: RoutedRequest) -> None:
-        with self._unplaced():
-            answers = _require_success(await _finish(self._changes.unpin(call.tenant, call.message)))
-        await call.answer(join_pins(answers) if "data" in answers[0].json() else answers[0])
+        with self._not_yet_forwarded():
+            answers = _require_success(
+                await _run_to_completion(self._broadcaster.unpin(call.tenant, call.message))
+            )
+        await call.answer(merge_pins(answers) if "data" in answers[0].json() else answers[0])
 
     async def _flush(self, call: RoutedRequest) -> None:
-        with self._unplaced():
-            answers = _require_success(await _finish(self._changes.flush(call.tenant, call.message)))
+        with self._not_yet_forwarded():
+            answers = _require_success(
+                await _run_to_completion(self._broadcaster.flush(call.tenant, call.message))
+            )
         await call.answer(answers[0])
 
     async def _show_tree(self, call: RoutedRequest) -> None:
         present = [replica for replica in self._replicas if replica not in self._missing]
-        answers = await self._gather(call, present or self._replicas)
-        await call.answer(await asyncio.to_thread(join_trees, answers))
+        answers = await self._ask_all(call, present or self._replicas)
+        await call.answer(await asyncio.to_thread(merge_trees, answers))
 
     async def _show_activity(self, call: RoutedRequest) -> None:
-        """It tells the page of the fleet's state, so it does not wait for a replica that may have frozen."""
+        """This shows the fleet's health, so it must not wait for a replica that may have frozen."""
 
         async def ask(replica: Replica) -> ReplicaReply | None:
             with suppress(TimeoutError):
@@ -194,36 +198,30 @@ class FleetRouter:
 
         answers = [answer for answer in await asyncio.gather(*map(ask, self._replicas)) if answer]
         self._missing = set(self._replicas) - {answer.replica for answer in answers}
-        joined = await asyncio.to_thread(join_activities, _require_success(answers), len(self._replicas))
+        joined = await asyncio.to_thread(merge_activities, _require_success(answers), len(self._replicas))
         await call.answer(joined)
 
     async def _show_metrics(self, call: RoutedRequest) -> None:
         async with self._scraping:
             answers = _require_success(await ask_each(self._replicas, call.message))
             pages = [(answer.replica.url, answer.body.decode()) for answer in answers]
-            page = await _finish(asyncio.to_thread(self._metrics.render, pages))
+            page = await _run_to_completion(asyncio.to_thread(self._metrics.render, pages))
         await call.answer(answers[0].with_body(page))
 
-    async def _gather(self, call: RoutedRequest, replicas: Sequence[Replica]) -> list[ReplicaReply]:
-        return _require_success(await ask_each(await _current(replicas, call), call.message))
+    async def _ask_all(self, call: RoutedRequest, replicas: Sequence[Replica]) -> list[ReplicaReply]:
+        return _require_success(await ask_each(await _up_to_date(replicas, call), call.message))
 
-    async def _sign(self, call: RoutedRequest) -> Signature:
+    async def _signature_of(self, call: RoutedRequest) -> Signature:
         if label := call.http.headers.get("x-smg-routing-tokens"):
-            return sign_label(call.tenant, label)
+            return label_signature(call.tenant, label)
         if len(call.message.body) <= _INLINE_BYTES:
-            return sign_body(call.tenant, call.message.body)
-        with self._unplaced():
-            async with self._signing:
-                return await asyncio.to_thread(sign_body, call.tenant, call.message.body)
+            return body_signature(call.tenant, call.message.body)
+        with self._not_yet_forwarded():
+            async with self._hashing:
+                return await asyncio.to_thread(body_signature, call.tenant, call.message.body)
 
-    def _find_tenant(self, http: Request) -> str:
-        scheme, token = get_authorization_scheme_param(http.headers.get("authorization"))
-        return self._keys.find_tenant(
-            token if scheme.lower() == "bearer" else None, http.headers.get("x-api-key")
-        )
-
-    def _vouch_for_host(self, http: Request, message: ReplicaRequest) -> ReplicaRequest:
-        """Our guard lets a browser call this machine by its name, which other machines cannot know."""
+    def _mark_same_origin(self, http: Request, message: ReplicaRequest) -> ReplicaRequest:
+        """We accept a browser that uses this machine's name, but replicas on other machines would not."""
         name = re.sub(r":\d*$", "", http.headers.get("host", "").lower())
         if name not in self._own_names or not re.search(r"\.[a-z]", name):
             return message
@@ -231,7 +229,7 @@ class FleetRouter:
         return replace(message, headers=(*headers, ("sec-fetch-site", "same-origin")))
 
     @contextmanager
-    def _unplaced(self) -> Iterator[None]:
+    def _not_yet_forwarded(self) -> Iterator[None]:
         self.unplaced_requests += 1
         try:
             yield
@@ -239,7 +237,7 @@ class FleetRouter:
             self.unplaced_requests -= 1
 
 
-async def _current(replicas: Sequence[Replica], call: RoutedRequest) -> list[Replica]:
+async def _up_to_date(replicas: Sequence[Replica], call: RoutedRequest) -> list[Replica]:
     return [each for each in replicas if await each.is_current(call.tenant, call.message)]
 
 
@@ -252,8 +250,8 @@ def _require_success(answers: list[ReplicaReply]) -> list[ReplicaReply]:
     return answers
 
 
-async def _finish(work: Coroutine[Any, Any, _T]) -> _T:
-    """Work that a hang-up must not leave half done."""
+async def _run_to_completion(work: Coroutine[Any, Any, _T]) -> _T:
+    """For work that a client's disconnect must not leave half done."""
     task = asyncio.create_task(work)
     try:
         return await asyncio.shield(task)
@@ -263,8 +261,8 @@ async def _finish(work: Coroutine[Any, Any, _T]) -> _T:
 
 
 @contextmanager
-def _cancelled_by_hang_up(http: Request) -> Iterator[None]:
-    """For the current task, once it has read the body."""
+def _cancelled_on_disconnect(http: Request) -> Iterator[None]:
+    """Cancels the current task if the client disconnects. The body must have been read."""
     task = asyncio.current_task()
     assert task is not None
 

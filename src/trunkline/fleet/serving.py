@@ -1,4 +1,4 @@
-"""The router's life: its port, its probes of the replicas, and the way out."""
+"""Runs the router: opens its port, probes the replicas, and shuts down."""
 
 import asyncio
 import contextlib
@@ -6,17 +6,14 @@ import signal
 import socket
 from collections.abc import Sequence
 
-from starlette.types import ASGIApp
-
 from trunkline.fleet.replica import Replica
 from trunkline.fleet.router import FleetRouter
 from trunkline.server.errors import ErrorBoundary
-from trunkline.server.http.cross_site import CrossSiteGuard
-from trunkline.server.http.drain import Drain, DrainGate
+from trunkline.server.http.drain import Drain
 from trunkline.server.http.listening import DrainingServer, raise_open_file_limit, reserve_port, url_of
 from trunkline.settings import Settings
 
-_LAST_WORD_SECONDS = 0.5  # for replicas that are stopping too, so that clients get their errors
+_SHUTDOWN_WAIT_SECONDS = 0.5  # so that errors from replicas that are stopping too reach their clients
 
 
 def route(settings: Settings, urls: Sequence[str]) -> None:
@@ -35,10 +32,7 @@ class RouterServer(DrainingServer):
         drain = Drain()
         self._router = FleetRouter(self._replicas, settings, drain)
         self._probes: list[asyncio.Task[None]] = []
-        app: ASGIApp = DrainGate(ErrorBoundary(self._router), drain)
-        if not settings.api_key:
-            app = CrossSiteGuard(app, settings.host)
-        super().__init__(app, drain, settings)
+        super().__init__(ErrorBoundary(self._router), drain, settings)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         (listener,) = sockets or []
@@ -49,7 +43,7 @@ class RouterServer(DrainingServer):
         print(f"Trunkline is routing {self._name} at {url_of(listener)} to {urls}", flush=True)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        asyncio.get_running_loop().call_later(_LAST_WORD_SECONDS, self._router.close)
+        asyncio.get_running_loop().call_later(_SHUTDOWN_WAIT_SECONDS, self._router.close)
         await super().shutdown(sockets)
         for probe in self._probes:
             probe.cancel()

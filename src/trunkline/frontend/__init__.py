@@ -1,1 +1,1 @@
-"""What the server and `LLM` share: one kind of request, its checks, and its way through the engine."""
+"""What the server and `LLM` share: checking and preparing a request, and collecting the engine's output."""

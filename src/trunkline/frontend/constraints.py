@@ -1,5 +1,6 @@
-"""What a request's tools, response format and reasoning ask of its reply: what to look for, and a grammar."""
+"""Turns a request's tools, response format and reasoning settings into reply syntax and a grammar."""
 
+import hashlib
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cache, cached_property
@@ -10,15 +11,17 @@ from trunkline.frontend.chat.conversation import Conversation
 from trunkline.frontend.chat.tools import ToolUse
 from trunkline.frontend.request import Request
 from trunkline.frontend.sampling import BANNED
-from trunkline.frontend.verdicts import Verdicts
 from trunkline.records import Namespace, ReasoningBudget, Sampling
 from trunkline.text.chat import Thinking
 from trunkline.text.formats.description import CallFormat, ReasoningFormat
+from trunkline.text.grammar.dry_run import find_problem
 from trunkline.text.grammar.reply import write_grammar
+from trunkline.text.grammar.rules import unenforceable
 from trunkline.text.parsing.parser import compile_patterns
 from trunkline.text.reply import ReplySyntax
 from trunkline.text.schema import Schema
 from trunkline.text.template import ChatTemplate
+from trunkline.text.tenant_cache import TenantCache
 from trunkline.text.tokenizer import Tokenizer
 
 
@@ -28,10 +31,10 @@ class Constraints:
         self._template = template
         self._eos_tokens = eos_tokens
         self._marker_tokens = cache(self._find_marker_tokens)
-        self.verdicts = Verdicts()
+        self.valid_grammars: TenantCache[bool] = TenantCache(256)  # by hash; a dry run may start a process
 
     def syntax(self, request: Request, rendered: str) -> ReplySyntax:
-        """`rendered` is the request's chat, if it has one."""
+        """Says what the parser must look for in the reply. `rendered` is the request's chat, if any."""
         prompt, stops = request.prompt, request.options.stop
         markup_stops = [stop for stop in stops if any(self._template.markup.find_unmarked(stop))]
         if not isinstance(prompt, Conversation):
@@ -51,7 +54,7 @@ class Constraints:
             separate_reasoning=prompt.separate_reasoning,
             calls=calls,
             schemas={name: Schema.of(parameters[name]) for name in use.names},
-            bound=frozenset(use.names) if is_forced or use.narrowed else use.strict,
+            enforced=frozenset(use.names) if is_forced or use.narrowed else use.strict,
             parallel=use.parallel,
             marker_tokens=self._marker_tokens(reasoning, calls),
             markup_stops=[stop for stop in stops if stop in markup_stops or any(tag in stop for tag in tags)],
@@ -59,6 +62,7 @@ class Constraints:
         )
 
     def apply(self, sampling: Sampling, request: Request, syntax: ReplySyntax) -> Sampling:
+        """Adds the reasoning budget, the grammar and its stop tokens to `sampling`."""
         prompt, schema = request.prompt, request.options.response_format
         use = prompt.tool_use if isinstance(prompt, Conversation) else ToolUse()
         if isinstance(prompt, Conversation):
@@ -70,7 +74,7 @@ class Constraints:
         end_tokens = set(self._single_tokens(ends).values())
         if use.mode == "required":
             schema = None
-        elif schema is None and not syntax.bound:
+        elif schema is None and not syntax.enforced:
             return sampling
         grammar = self._write_grammar(request, syntax, use, schema)
         return replace(
@@ -80,41 +84,43 @@ class Constraints:
     def _write_grammar(
         self, request: Request, syntax: ReplySyntax, use: ToolUse, schema: Mapping[str, Any] | None
     ) -> str:
-        self._tokenizer.encode("", add_special_tokens=False)  # refuses if there is no vocabulary
+        self._tokenizer.encode("", add_special_tokens=False)  # raises if the model has no tokenizer
         field = "tools" if schema is None else request.format_field
-        namespace = (
-            Namespace(request.tenant, request.options.cache_salt) if request.options.cache_prompt else None
-        )
 
         def write(syntax: ReplySyntax) -> str:
             return write_grammar(syntax, field, schema, use.strict, must_call=use.mode == "required")
 
         def checked(syntax: ReplySyntax) -> str:
-            # It is tried on bytes, which have no markers, and without the reasoning that would come first.
-            if problem := self.verdicts.find_problem(
-                write(replace(syntax, reasoning=None, marker_tokens={})), namespace
-            ):
-                raise RequestError(f"{field} has a schema that cannot be enforced: {problem}", field)
+            # The dry run reads bytes, so it has no marker tokens. It also skips the reasoning.
+            plain = write(replace(syntax, reasoning=None, marker_tokens={}))
+            if problem := self._find_problem(plain, request.cache_namespace):
+                raise unenforceable(field, problem)
             return write(syntax)
 
         try:
             return checked(syntax)
         except RequestError:
-            if syntax.bound <= use.strict:
+            if syntax.enforced <= use.strict:
                 raise
-            return checked(replace(syntax, bound=use.strict))  # only a strict tool's schema was promised
+            return checked(replace(syntax, enforced=use.strict))  # only a strict tool's schema was promised
+
+    def _find_problem(self, grammar: str, namespace: Namespace | None) -> str:
+        digest = hashlib.sha256(grammar.encode()).digest()
+        if namespace and self.valid_grammars.get(namespace, digest):
+            return ""
+        if not (problem := find_problem(grammar)) and namespace:
+            self.valid_grammars.put(namespace, digest, True)
+        return problem
 
     def _with_budget(self, sampling: Sampling, thinking: Thinking, syntax: ReplySyntax) -> Sampling:
-        """Reasoning that is turned off gets a budget of nothing, unless the lowest effort stands for that."""
+        """Reasoning that is turned off gets a budget of 0, unless the template's lowest effort means off."""
         is_begun, form = syntax.start == "reasoning", syntax.reasoning
-        is_off = thinking.enabled is False and (is_begun or not self._template.probed.efforts.has_levels)
+        is_off = thinking.enabled is False and (
+            is_begun or not self._template.probed.reasoning_controls.has_levels
+        )
         tokens = 0 if is_off else thinking.budget_tokens
-        if (
-            form is None
-            or tokens is None
-            or tokens >= sampling.max_tokens
-            or not (is_begun or syntax.start == "open")
-        ):
+        may_reason = is_begun or syntax.start == "open"
+        if form is None or not may_reason or tokens is None or tokens >= sampling.max_tokens:
             return sampling
         closing = self._tokenizer.encode(form.closer, add_special_tokens=False)
         if not self._tokenizer.token_bytes(closing[0]).strip():
@@ -125,10 +131,9 @@ class Constraints:
     @cached_property
     def _adds_first_space(self) -> bool:
         """Whether the vocabulary writes a text's first word with a space that its decoder then drops."""
-        tokens = self._tokenizer.encode("a", add_special_tokens=False)
-        return (
-            self._tokenizer.token_bytes(tokens[0])[:1] == b" " and self._tokenizer.decode(tokens)[:1] != " "
-        )
+        tokenizer = self._tokenizer
+        tokens = tokenizer.encode("a", add_special_tokens=False)
+        return tokenizer.token_bytes(tokens[0])[:1] == b" " and tokenizer.decode(tokens)[:1] != " "
 
     def _find_marker_tokens(
         self, reasoning: ReasoningFormat | None, calls: CallFormat | None
@@ -139,8 +144,9 @@ class Constraints:
         return self._single_tokens({each[0] for each in found})
 
     def _single_tokens(self, texts: Iterable[str]) -> dict[str, int]:
+        """Maps those of `texts` that are a single token to that token."""
         encoded = ((text, self._tokenizer.encode(text, add_special_tokens=False)) for text in texts if text)
-        # Some tokenizers put a space before any text.
+        # Take the last token, since some tokenizers put a space before any text.
         return {
             text: tokens[-1]
             for text, tokens in encoded

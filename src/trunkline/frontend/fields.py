@@ -1,6 +1,12 @@
-"""Kinds of field. One declaration both checks a caller's value and describes it in the OpenAPI spec."""
+"""Field types: each both validates a JSON value and describes it in /openapi.json.
+
+They are not pydantic's, whose validation of a large body is one call that holds the GIL and stalls every
+stream, and whose error paths name union members that the client never wrote. Other modules import this one as
+`ft`.
+"""
 
 import itertools
+import math
 import re
 import reprlib
 from array import array
@@ -12,15 +18,15 @@ from trunkline.errors import RequestError
 from trunkline.text.surrogates import has_surrogates, mend
 
 INT32_MAX = 2**31 - 1
-# No other thread runs during one call of a built-in, so a long value is checked in slices of this length.
+# A call of a built-in holds the GIL, so a long value is checked in slices of this length.
 _SLICE = 2**16
-_MAX_FREE_VALUES, _MAX_FREE_CHARS = 2**17, 2**23
+_MAX_JSON_VALUES, _MAX_JSON_CHARS = 2**17, 2**23
 _SECONDS_BY_UNIT = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _DURATION = r"^\s*([0-9]{1,9}(?:\.[0-9]+)?) ?([smhdSMHD]?)\s*$"
 
 
 class FieldType(NamedTuple):
-    check: Callable[[Any, str], Any]  # (value, the field's name) to the clean value; raises RequestError
+    check: Callable[[Any, str], Any]  # takes the value and its path; raises RequestError
     schema: dict[str, Any] | None  # None if every value is refused
 
 
@@ -93,24 +99,25 @@ def one_of(*choices: str) -> FieldType:
     return FieldType(check, {"type": "string", "enum": list(choices)})
 
 
-def list_of(kind: FieldType, shortest: int, longest: int) -> FieldType:
+def list_of(kind: FieldType, shortest: int = 0, longest: int = INT32_MAX) -> FieldType:
     def check(value: Any, name: str) -> list[Any]:
         if not isinstance(value, list | tuple) or not shortest <= len(value) <= longest:
             refuse(name, f"a list of {shortest} to {longest} items", value)
         return [kind.check(item, f"{name}[{index}]") for index, item in enumerate(value)]
 
-    return FieldType(
-        check, {"type": "array", "items": kind.schema, "minItems": shortest, "maxItems": longest}
-    )
+    bounds = {"minItems": shortest, "maxItems": longest} if longest < INT32_MAX else {}
+    return FieldType(check, {"type": "array", "items": kind.schema, **bounds})
 
 
-def object_of(most_keys: int) -> FieldType:
+def at_most(limit: int, kind: FieldType, **schema: Any) -> FieldType:
+    """Limits the number of entries in a value of `kind`. `schema` has keywords to add to its description."""
+
     def check(value: Any, name: str) -> Any:
-        if len(_check_object(value, name)) > most_keys:
-            raise RequestError(f"{name} has {len(value)} entries, past the limit of {most_keys}", name)
-        return value
+        if len(checked := kind.check(value, name)) > limit:
+            raise RequestError(f"{name} has {len(checked)} entries, past the limit of {limit}", name)
+        return checked
 
-    return FieldType(check, {"type": "object", "maxProperties": most_keys})
+    return FieldType(check, {**(kind.schema or {}), **schema})
 
 
 def string_or(text: FieldType, other: FieldType) -> FieldType:
@@ -120,15 +127,18 @@ def string_or(text: FieldType, other: FieldType) -> FieldType:
     return FieldType(check, {"anyOf": [text.schema, other.schema]})
 
 
-def boolean_or(other: FieldType) -> FieldType:
-    def check(value: Any, name: str) -> Any:
-        return value if isinstance(value, bool) else other.check(value, name)
+def any_of(*kinds: FieldType) -> FieldType:
+    """Describes alternatives. Whoever reads the value must check it as one of them."""
+    options = [option for kind in kinds if kind.schema for option in kind.schema.get("anyOf", [kind.schema])]
+    return FieldType(lambda value, _: value, {"anyOf": options} if len(options) > 1 else options[0])
 
-    return FieldType(check, {"anyOf": [{"type": "boolean"}, other.schema]})
+
+def nullable(kind: FieldType) -> FieldType:
+    return any_of(kind, NULL)
 
 
 def record(fields: Mapping[str, FieldType], required: Collection[str] = ()) -> FieldType:
-    """An object, checked into a dict of the known fields that are present. Null counts as absent."""
+    """An object. Its check returns a dict of the known fields that are present and not null."""
 
     def check(value: Any, name: str) -> dict[str, Any]:
         if not isinstance(value, dict | Mapping):  # the first is far quicker to test
@@ -144,14 +154,15 @@ def record(fields: Mapping[str, FieldType], required: Collection[str] = ()) -> F
                 raise RequestError(f"{scope}{key} is required", scope + key)
         return checked
 
-    properties = {
-        key: kind.schema if key in required else _or_null(kind.schema) for key, kind in fields.items()
-    }
+    properties = {key: (kind if key in required else nullable(kind)).schema for key, kind in fields.items()}
     return FieldType(check, {"type": "object", "properties": properties, "required": list(required)})
 
 
-def _or_null(schema: dict[str, Any] | None) -> dict[str, Any]:
-    return {"anyOf": [*schema.get("anyOf", [schema]), {"type": "null"}]} if schema else {"type": "null"}
+def reply(optional: Collection[str] = (), /, **fields: FieldType) -> FieldType:
+    """An object that the server writes. It has all of its `fields`, except perhaps the `optional` ones."""
+    properties = {key: kind.schema for key, kind in fields.items()}
+    required = [key for key in fields if key not in optional]
+    return FieldType(record(fields).check, {"type": "object", "properties": properties, "required": required})
 
 
 def with_either(first: str, second: str, kind: FieldType) -> FieldType:
@@ -167,50 +178,42 @@ def with_either(first: str, second: str, kind: FieldType) -> FieldType:
     return FieldType(check, {**(kind.schema or {}), "oneOf": given})
 
 
-def variant(key: str, kinds: Mapping[str, FieldType], default: str | None = None) -> FieldType:
-    """An object whose `key` says of which kind it is."""
-    tag = record({key: one_of(*kinds)}, [] if default else [key])
+def tagged_union(kinds: Mapping[str, FieldType], default: str | None = None) -> FieldType:
+    """An object whose "type" selects one of `kinds`. With a `default`, the "type" may be left out."""
+    tag = record({"type": one_of(*kinds)}, [] if default else ["type"])
 
     def check(value: Any, name: str) -> Any:
-        return kinds[tag.check(value, name).get(key, default)].check(value, name)
+        return kinds[tag.check(value, name).get("type", default)].check(value, name)
 
-    def describe(name: str, schema: dict[str, Any]) -> dict[str, Any]:
-        own = record({key: one_of(name)}, [] if name == default else [key]).schema
-        assert own is not None
-        properties = {**schema.get("properties", {}), **own["properties"]}
-        return {
-            **schema,
-            "properties": properties,
-            "required": sorted({*schema.get("required", ()), *own["required"]}),
-        }
-
-    return FieldType(
-        check, {"anyOf": [describe(name, kind.schema) for name, kind in kinds.items() if kind.schema]}
-    )
+    options = [_tagged_schema(kind, one_of(name), is_default=name == default) for name, kind in kinds.items()]
+    return FieldType(check, {"anyOf": options})
 
 
-def open_variant(kinds: Mapping[str, FieldType], *, other: FieldType, untyped: FieldType) -> FieldType:
-    """An object whose "type" may be one of `kinds`, any `other`, or absent."""
+def open_tagged_union(kinds: Mapping[str, FieldType], *, other: FieldType, untyped: FieldType) -> FieldType:
+    """As `tagged_union`, but an unknown "type" selects `other`, and a missing one `untyped`."""
 
     def check(value: Any, name: str) -> Any:
         if (tag := _check_object(value, name).get("type")) is None:
             return untyped.check(value, name)
         return kinds.get(_check_text(tag, f"{name}.type"), other).check(value, name)
 
-    def describe(kind: FieldType, tag: Any) -> dict[str, Any]:
-        schema = kind.schema or {}
-        properties, required = schema.get("properties", {}), schema.get("required", ())
-        return {**schema, "properties": {**properties, "type": tag}, "required": sorted({*required, "type"})}
-
-    tags: dict[int, list[str]] = {}  # those of one kind are described together
+    tags: dict[int, list[str]] = {}  # tags that share a field type are described together
     for tag, kind in kinds.items():
         if kind.schema:
             tags.setdefault(id(kind), []).append(tag)
-    known = [describe(kinds[names[0]], one_of(*names).schema) for names in tags.values()]
-    return FieldType(check, {"anyOf": [*known, describe(other, {"type": "string"}), untyped.schema]})
+    known = [_tagged_schema(kinds[names[0]], one_of(*names)) for names in tags.values()]
+    return FieldType(check, {"anyOf": [*known, _tagged_schema(other, STRING), untyped.schema]})
+
+
+def _tagged_schema(kind: FieldType, tag: FieldType, *, is_default: bool = False) -> dict[str, Any]:
+    schema = kind.schema or {}
+    properties = {**schema.get("properties", {}), "type": (nullable(tag) if is_default else tag).schema}
+    required = {*schema.get("required", ()), *([] if is_default else ["type"])}
+    return {**schema, "properties": properties, "required": sorted(required)}
 
 
 def converted(kind: FieldType, convert: Callable[[Any], Any]) -> FieldType:
+    """Checks a value as `kind`, and returns what `convert` makes of the result."""
     return FieldType(lambda value, name: convert(kind.check(value, name)), kind.schema)
 
 
@@ -219,16 +222,15 @@ def refuse_unsupported(name: str) -> NoReturn:
 
 
 def unsupported(*harmless: Any, or_if: Callable[[Any], bool] | None = None) -> FieldType:
-    """A field that would change the answer, unless it has one of these values or `or_if` holds of it."""
+    """A field that is refused, unless it has one of the `harmless` values or `or_if` accepts it."""
 
     def check(value: Any, name: str) -> None:
         if value not in harmless and not (or_if and or_if(value)):
             refuse_unsupported(name)
 
-    # Python takes true and false for 1 and 0, and JSON does not.
-    values = [each for each in harmless if each not in (0, 1)] + [
-        each for each in (0, 1, False, True) if each in harmless
-    ]
+    # Python's True and False equal 1 and 0, so both spellings are accepted, and JSON must list both.
+    values = [each for each in harmless if each not in (0, 1)]
+    values += [each for each in (0, 1, False, True) if each in harmless]
     return FieldType(check, {"enum": values, "description": "Not supported."} if values else None)
 
 
@@ -265,19 +267,19 @@ def _check_token_ids(value: Any, name: str) -> "array[int]":
     return tokens
 
 
-def check_free_json(value: Any, name: str) -> Any:
-    """Bounds a value of any shape that is kept as it is, since it is written out and freed in one call."""
-    values, chars, unread = 0, 0, [value]
-    while unread and chars <= _MAX_FREE_CHARS:
-        item = unread.pop()
+def check_json_size(value: Any, name: str) -> Any:
+    """Limits the size of arbitrary JSON, since serializing it and freeing it each hold the GIL throughout."""
+    values, chars, pending = 0, 0, [value]
+    while pending and chars <= _MAX_JSON_CHARS:
+        item = pending.pop()
         if isinstance(item, str):
             chars += len(item)
         elif isinstance(item, list | tuple | dict):
-            if (values := values + len(item)) > _MAX_FREE_VALUES:
-                raise RequestError(f"{name} is too long: the limit is {_MAX_FREE_VALUES} values", name)
-            unread += [*item, *item.values()] if isinstance(item, dict) else item
-    if chars > _MAX_FREE_CHARS:
-        raise RequestError(f"{name} is too long: the limit is {_MAX_FREE_CHARS} characters", name)
+            if (values := values + len(item)) > _MAX_JSON_VALUES:
+                raise RequestError(f"{name} is too long: the limit is {_MAX_JSON_VALUES} values", name)
+            pending += [*item, *item.values()] if isinstance(item, dict) else item
+    if chars > _MAX_JSON_CHARS:
+        raise RequestError(f"{name} is too long: the limit is {_MAX_JSON_CHARS} characters", name)
     return value
 
 
@@ -288,11 +290,17 @@ def _check_duration(value: str, name: str) -> float:
     return float(match[1]) * _SECONDS_BY_UNIT[match[2].lower()]
 
 
+def size_limited(kind: FieldType) -> FieldType:
+    return FieldType(lambda value, name: check_json_size(kind.check(value, name), name), kind.schema)
+
+
+NULL = FieldType(unsupported(None).check, {"type": "null"})
+INTEGER = integer(-(2**63), 2**63)._replace(schema={"type": "integer"})
+NUMBER = number(-math.inf, math.inf)._replace(schema={"type": "number"})
 SECONDS = number(0, INT32_MAX)
 DURATION = string_or(FieldType(_check_duration, {"type": "string", "pattern": _DURATION}), SECONDS)
 BOOLEAN = FieldType(_check_boolean, {"type": "boolean"})
 OBJECT = FieldType(_check_object, {"type": "object"})
-FREE_OBJECT = FieldType(lambda value, name: check_free_json(_check_object(value, name), name), OBJECT.schema)
 STRING = string()
-TEXT = FieldType(_check_text, STRING.schema)  # of a chat, where a lone surrogate is mended and not refused
+TEXT = FieldType(_check_text, STRING.schema)  # a chat's text, whose lone surrogates are replaced
 TOKEN_IDS = FieldType(_check_token_ids, {"type": "array", "items": {"type": "integer", "minimum": 0}})

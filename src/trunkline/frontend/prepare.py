@@ -1,6 +1,6 @@
-"""Turns a request into what the engine takes, with every check that needs the model.
+"""Turns a `Request` into the engine's `Submit`: renders, tokenizes, and makes checks that need the model.
 
-Nothing here changes shared state, so any thread may run it.
+Any thread may run it.
 """
 
 import itertools
@@ -24,7 +24,7 @@ from trunkline.text.template import ChatTemplate
 from trunkline.text.tokenizer import Tokenizer
 
 _MAX_MARKS = 8
-# Long tokens, as of white space, let a text cost many seconds and gigabytes before its count is over a limit.
+# Tokens can be very long (white space), so without these a text that fits could cost gigabytes to tokenize.
 _MAX_CHARS, _MAX_CHARS_PER_TOKEN = 2**22, 16
 
 _request_ids = itertools.count()
@@ -35,10 +35,10 @@ def new_request_id() -> int:
 
 
 class MessageEnd(NamedTuple):
-    """Where a message or a tool ends."""
+    """Where a message or a tool definition ends in the prompt's tokens."""
 
     tokens: int
-    place: ChatPosition
+    position: ChatPosition
 
 
 @dataclass(frozen=True)
@@ -51,14 +51,14 @@ class PreparedRequest:
     ends: Sequence[MessageEnd] = ()  # in the prompt's order
 
     def place_of(self, token_index: int) -> str:
-        """The message or tool that a prompt's token belongs to, markup before it included."""
+        """Returns the path of the message or tool that a prompt token, or the markup before it, is in."""
         index = bisect_right(self.ends, token_index, key=lambda end: end.tokens)
         if index == len(self.ends) or not isinstance(self.request.prompt, Conversation):
             return self.request.prompt_field
-        return self.request.prompt.sources[self.ends[index].place]
+        return self.request.prompt.sources[self.ends[index].position]
 
 
-class _Encoded(NamedTuple):
+class _EncodedPrompt(NamedTuple):
     tokens: Tokens
     pins: Sequence[PinRequest] = ()
     ends: Sequence[MessageEnd] = ()
@@ -83,21 +83,21 @@ class Preparer:
         self._constraints = Constraints(tokenizer, self._template, self._eos_tokens)
 
     def forget(self, tenant: str) -> None:
-        """Erases what is remembered of a tenant's texts and schemas."""
+        """Erases a tenant's cached tokenizations and grammar checks."""
         self._tokenizer.forget(tenant)
-        self._constraints.verdicts.forget(tenant)
+        self._constraints.valid_grammars.forget(tenant)
 
     def prepare(self, request: Request) -> PreparedRequest:
         request = replace(request, options=with_model_stops(request.options, self._defaults))
         options, field = request.options, request.prompt_field
         context = self._info.max_model_len
-        tokens, marked, ends, rendered = self._encode(request, context)
+        tokens, marked_pins, ends, rendered = self._encode(request, context)
         if not tokens:
             raise RequestError(f"{field} is empty", field)
         room = context - len(tokens)
         if room < (0 if options.max_tokens == 0 else 1):
             raise ContextError.of(field, len(tokens), context)
-        pins = [*marked, PinRequest(min(options.prefix_length, len(tokens)), options.prefix_ttl)]
+        pins = [*marked_pins, PinRequest(min(options.prefix_length, len(tokens)), options.prefix_ttl)]
         syntax = self._constraints.syntax(request, rendered)
         submit = Submit(
             request_id=new_request_id(),
@@ -125,39 +125,42 @@ class Preparer:
     def prepare_next_turn(
         self, job: PreparedRequest, reply: Message, output: Tokens, *, ran_on: bool
     ) -> ReadAheadRequest | None:
-        """A finished chat as its next turn will begin. None if that turn will hit anyway, or cannot fit.
+        """Prepares a finished chat for reading ahead. Returns None if the next turn hits anyway or cannot
+        fit.
 
-        `ran_on` says that the engine may have gone past `output` before it was stopped.
+        `ran_on` says that the engine may have generated past `output` before it was stopped.
         """
         assert isinstance(job.request.prompt, Conversation)
         chat, namespace = _with_reply(job.request.prompt.chat, reply), job.submit.namespace
-        sequel, text = self._template.render_sequels(chat, thorough=False)[0]
-        self._refuse_huge_text(self._chat_tokenizer, text, "messages", self._info.max_model_len, namespace)
-        written = job.submit.prompt + output[:-1]  # the last token has not been through the model
-        known = common_length(self._encode_chat(text, {}, namespace)[0], written)
-        rewinds = not self._info.checkpoint_tokens  # or the only checkpoint is where the engine stopped
-        if known == len(written) and (rewinds or not ran_on):
-            return None  # most replies end here, at the cost of one rendering and their own tokens
+        longer_chat, text = self._template.render_sequels(chat, thorough=False)[0]
+        self._check_text_size(self._chat_tokenizer, text, "messages", self._info.max_model_len, namespace)
+        computed = job.submit.prompt + output[:-1]  # the last token has not been through the model
+        known = common_length(self._encode_chat(text, {}, namespace)[0], computed)
+        can_rewind = not self._info.checkpoint_tokens  # otherwise only the final checkpoint can be used
+        if known == len(computed) and (can_rewind or not ran_on):
+            return None  # the usual case, at the cost of one rendering and tokenizing the reply
         last = chat.messages[-1]
         text_end = ChatPosition(len(chat.messages) - 1, len(last["content"]))
         is_plain = last["content"].strip() and not last.keys() & {"reasoning_content", "tool_calls"}
-        places = self._template.locate(sequel, text, [text_end] if is_plain else [])
-        tokens, lengths = self._encode_chat(text, places, namespace)
-        ends = _opening_ends(lengths, len(chat.messages))
+        positions = self._template.locate(longer_chat, text, [text_end] if is_plain else [])
+        tokens, lengths = self._encode_chat(text, positions, namespace)
+        ends = _first_message_ends(lengths, len(chat.messages))
         length = ends[-1].tokens if ends else 0
-        if not 0 < length < self._info.max_model_len or (rewinds and known >= lengths.get(text_end, length)):
+        if not 0 < length < self._info.max_model_len or (
+            can_rewind and known >= lengths.get(text_end, length)
+        ):
             return None  # after a stop string, no more than the closing markup may be new
         self.check_vocabulary(tokens, "messages")
         known, boundaries = min(known, length), self._boundaries(ends)
         return ReadAheadRequest(tokens[:length], namespace, job.submit.request_id, known, boundaries)
 
     def count(self, request: Request, limit: int) -> int:
-        return len(self._encode(request, limit, with_places=False).tokens)
+        return len(self._encode(request, limit, with_positions=False).tokens)
 
     def tokenize(self, prompt: Prompt, options: Options, field: str, limit: int) -> Tokens:
-        """Refuses text far over `limit` tokens."""
+        """Refuses text that is far over `limit` tokens, without tokenizing all of it."""
         request = Request(prompt, replace(options, cache_prompt=False), "", field)
-        return self._encode(request, limit, with_places=False).tokens
+        return self._encode(request, limit, with_positions=False).tokens
 
     def check_vocabulary(self, tokens: Sequence[int], field: str) -> None:
         if not tokens:
@@ -167,53 +170,55 @@ class Preparer:
             if not 0 <= token < size:
                 raise RequestError(f"{field} has the token id {token}, outside 0 to {size - 1}", field)
 
-    def _encode(self, request: Request, limit: int, *, with_places: bool = True) -> _Encoded:
+    def _encode(self, request: Request, limit: int, *, with_positions: bool = True) -> _EncodedPrompt:
         prompt, options, field = request.prompt, request.options, request.prompt_field
-        namespace = Namespace(request.tenant, options.cache_salt) if options.cache_prompt else None
+        namespace = request.cache_namespace
         if isinstance(prompt, Conversation):
             marks = prompt.marks[-_MAX_MARKS:]
-            self._refuse_huge_chat(prompt.chat, field, limit)
+            self._check_chat_size(prompt.chat, field, limit)
             text = self._template.render(prompt.chat)
-            self._refuse_huge_text(self._chat_tokenizer, text, field, limit, namespace)
-            inner = [mark.place for mark in marks]
-            places = self._template.locate(prompt.chat, text, inner) if with_places else {}
-            tokens, lengths = self._encode_chat(text, places, namespace)
+            self._check_text_size(self._chat_tokenizer, text, field, limit, namespace)
+            marked_positions = [mark.position for mark in marks]
+            positions = self._template.locate(prompt.chat, text, marked_positions) if with_positions else {}
+            tokens, lengths = self._encode_chat(text, positions, namespace)
             pins = [
-                PinRequest(lengths.get(place, 0), options.prefix_ttl if ttl is None else ttl)
-                for place, ttl in marks
+                PinRequest(lengths.get(position, 0), options.prefix_ttl if ttl is None else ttl)
+                for position, ttl in marks
             ]
-            encoded = _Encoded(tokens, pins, _ends(lengths), text)
+            encoded = _EncodedPrompt(tokens, pins, _message_ends(lengths), text)
         elif isinstance(prompt, str):
-            self._refuse_huge_text(self._tokenizer, prompt, field, limit, namespace)
-            adds = options.add_special_tokens and bool(prompt)
-            encoded = _Encoded(self._tokenizer.encode(prompt, add_special_tokens=adds, namespace=namespace))
+            self._check_text_size(self._tokenizer, prompt, field, limit, namespace)
+            add_special = options.add_special_tokens and bool(prompt)
+            encoded = _EncodedPrompt(
+                self._tokenizer.encode(prompt, add_special_tokens=add_special, namespace=namespace)
+            )
         else:
-            encoded = _Encoded(prompt)
+            encoded = _EncodedPrompt(prompt)
         self.check_vocabulary(encoded.tokens, field)
         return encoded
 
     def _encode_chat(
-        self, text: str, places: Mapping[ChatPosition, int], namespace: Namespace | None
+        self, text: str, positions: Mapping[ChatPosition, int], namespace: Namespace | None
     ) -> tuple[Tokens, dict[ChatPosition, int]]:
         tokens, lengths = self._chat_tokenizer.encode_with_cuts(
-            text, list(places.values()), namespace=namespace
+            text, list(positions.values()), namespace=namespace
         )
-        return tokens, dict(zip(places, lengths, strict=True))
+        return tokens, dict(zip(positions, lengths, strict=True))
 
-    def _encode_opening(self, chat: Chat, text: str, messages: int) -> Tokens:
-        """As far as the end of a chat's first `messages`."""
-        self._refuse_huge_text(self._chat_tokenizer, text, "messages", self._info.max_model_len, None)
+    def _encode_first_messages(self, chat: Chat, text: str, messages: int) -> Tokens:
+        """Returns the tokens of `text` up to the end of the chat's first `messages`."""
+        self._check_text_size(self._chat_tokenizer, text, "messages", self._info.max_model_len, None)
         tokens, lengths = self._encode_chat(text, self._template.locate(chat, text), None)
-        ends = _opening_ends(lengths, messages)
+        ends = _first_message_ends(lengths, messages)
         return tokens[: ends[-1].tokens if ends else 0]
 
-    def _refuse_huge_chat(self, chat: Chat, field: str, limit: int) -> None:
-        """Before the template has to read it."""
+    def _check_chat_size(self, chat: Chat, field: str, limit: int) -> None:
+        """Refuses a huge chat before the template has to render it."""
         if chat.contents.size > self._max_chars:
             self._refuse_by_size(self._tokenizer, chat.contents.strings, field, limit)
 
     def _refuse_by_size(self, tokenizer: Tokenizer, texts: Iterable[str], field: str, limit: int) -> NoReturn:
-        """As too long for the context, if its start shows that, since agents then shorten it."""
+        """Raises `ContextError` if the text's start overflows the context: agents react to that error."""
         context = self._info.max_model_len
         if limit == context:
             start = _first_chars(texts, max(_MAX_CHARS // 4, _MAX_CHARS_PER_TOKEN * context))
@@ -221,7 +226,7 @@ class Preparer:
                 raise ContextError.of(field, count, context, exact=False)
         raise RequestError(f"{field} is too long: the limit is {self._max_chars} characters", field)
 
-    def _refuse_huge_text(
+    def _check_text_size(
         self, tokenizer: Tokenizer, text: str, field: str, limit: int, namespace: Namespace | None
     ) -> None:
         if len(text) > self._max_chars:
@@ -233,16 +238,18 @@ class Preparer:
         raise ContextError.of(field, count, self._info.max_model_len, exact=False)
 
     def _stable_tokens(self, chat: Chat) -> Tokens:
-        """The tokens of `chat`'s messages with which every longer chat will begin too."""
-        self._refuse_huge_chat(chat, "messages", self._info.max_model_len)
-        sequels = self._template.render_sequels(chat)
-        return _common_prefix(self._encode_opening(*sequel, len(chat.messages)) for sequel in sequels)
+        """Returns the tokens that every continuation of `chat` begins with."""
+        self._check_chat_size(chat, "messages", self._info.max_model_len)
+        longer_chats = self._template.render_sequels(chat)
+        return _common_prefix(
+            self._encode_first_messages(*longer_chat, len(chat.messages)) for longer_chat in longer_chats
+        )
 
     def _boundaries(self, ends: Sequence[MessageEnd]) -> tuple[int, ...]:
-        """One message starts where another ends, or the last tool. So does the reply's header."""
+        """Returns where messages and the reply's header start, for a model that needs checkpoints."""
         if not self._info.checkpoint_tokens:
             return ()
-        before_tools = {end for end, following in itertools.pairwise(ends) if following.place.is_tool}
+        before_tools = {end for end, following in itertools.pairwise(ends) if following.position.is_tool}
         return tuple(sorted({end.tokens for end in ends if end not in before_tools} - {0}))
 
     def _sampling(self, options: Options, room: int) -> Sampling:
@@ -253,27 +260,23 @@ class Preparer:
         )
 
 
-def _ends(lengths: dict[ChatPosition, int]) -> list[MessageEnd]:
-    return [MessageEnd(length, place) for place, length in lengths.items() if place.offset is None]
+def _message_ends(lengths: dict[ChatPosition, int]) -> list[MessageEnd]:
+    return [MessageEnd(length, position) for position, length in lengths.items() if position.offset is None]
 
 
-def _opening_ends(lengths: dict[ChatPosition, int], messages: int) -> list[MessageEnd]:
-    """Those up to the end of the first `messages`."""
-    return list(
-        itertools.takewhile(lambda end: end.place.is_tool or end.place.number < messages, _ends(lengths))
-    )
+def _first_message_ends(lengths: dict[ChatPosition, int], messages: int) -> list[MessageEnd]:
+    """Returns the ends of the tools and of the first `messages`."""
+    ends = _message_ends(lengths)
+    return list(itertools.takewhile(lambda end: end.position.is_tool or end.position.number < messages, ends))
 
 
 def _with_reply(chat: Chat, reply: Message) -> Chat:
-    """A message that was continued comes back as one with the reply."""
+    """Appends the reply. If it continued the final message, the client sends the two back as one."""
     if not chat.continue_final_message:
         return replace(chat, messages=[*chat.messages, reply])
     *earlier, begun = chat.messages
-    joined = {
-        key: begun[key] + reply[key]
-        for key in ("content", "reasoning_content")
-        if key in begun and key in reply
-    }
+    keys = {"content", "reasoning_content"} & begun.keys() & reply.keys()
+    joined = {key: begun[key] + reply[key] for key in keys}
     return replace(chat, messages=[*earlier, {**reply, **begun, **joined}])
 
 

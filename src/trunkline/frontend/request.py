@@ -1,4 +1,4 @@
-"""The one request that every protocol and `LLM` translate into, and the values that its fields may take."""
+"""The internal `Request`, into which every protocol and `LLM` translate theirs, and its fields' checks."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,72 +9,41 @@ from typing import Annotated, Any, NamedTuple, Self, TypeAlias, get_type_hints
 import numpy as np
 
 from trunkline.errors import GenerationError, RequestError, TrunklineError
+from trunkline.frontend import fields as ft
 from trunkline.frontend.chat.conversation import CHAT_FIELDS, Conversation, read_conversation
 from trunkline.frontend.chat.reasoning import THINKING_FIELDS
 from trunkline.frontend.chat.tools import RESPONSE_FORMAT
-from trunkline.frontend.fields import (
-    BOOLEAN,
-    DURATION,
-    INT32_MAX,
-    SECONDS,
-    STRING,
-    TOKEN_IDS,
-    FieldType,
-    converted,
-    integer,
-    list_of,
-    number,
-    object_of,
-    record,
-    refuse,
-    refuse_unsupported,
-    string,
-    string_or,
-    with_either,
-)
 from trunkline.frontend.unsupported import PROMPT_FIELDS
 from trunkline.messages import MAX_CHOICES
-from trunkline.records import MAX_SALT_CHARS, Tokens
+from trunkline.records import MAX_SALT_CHARS, Namespace, Tokens
 
 MAX_PROMPTS = 2048
-_ENDLESS = 2**63 - 1
-_MAX_CHOICES_IN_ALL = 4096
-_MAX_LISTED_IN_ALL = 2**21  # biases or stop tokens, of which the engine holds a copy for each choice
+_UNLIMITED = 2**63 - 1
+_MAX_TOTAL_CHOICES = 4096
+_MAX_TOTAL_LISTED = 2**21  # biases or stop tokens, of which the engine holds a copy for each choice
 
-_BIAS = number(-100, 100)
+_BIAS = ft.number(-100, 100)
 _MAX_LISTED = 2**19  # twice the largest vocabulary
-_BIASES = object_of(_MAX_LISTED)
-_STOP = string(0, 1024)
-_STOPS = string_or(converted(_STOP, lambda stop: [stop]), list_of(_STOP, 0, 256))
+_BIASES = ft.at_most(_MAX_LISTED, ft.OBJECT, maxProperties=_MAX_LISTED)
+_STOP = ft.string(0, 1024)
+_STOPS = ft.string_or(ft.converted(_STOP, lambda stop: [stop]), ft.list_of(_STOP, 0, 256))
 
 
 def _check_logit_bias(value: Any, name: str) -> dict[int, float]:
     biases = {}
     for token, bias in _BIASES.check(value, name).items():
         if not re.fullmatch(r"[0-9]{1,9}", str(token)):
-            refuse(name, "keyed by token ids", token)
+            ft.refuse(name, "keyed by token ids", token)
         biases[int(token)] = _BIAS.check(bias, f"{name}.{token}")
     return biases
 
 
-def _check_stop_tokens(value: Any, name: str) -> Any:
-    if len(tokens := TOKEN_IDS.check(value, name)) > _MAX_LISTED:
-        raise RequestError(f"{name} has {len(tokens)} entries, past the limit of {_MAX_LISTED}", name)
-    return tokens
-
-
-_LOGIT_BIAS = FieldType(
-    _check_logit_bias,
-    {
-        **(_BIASES.schema or {}),
-        "propertyNames": {"pattern": "^[0-9]{1,9}$"},
-        "additionalProperties": _BIAS.schema,
-    },
-)
+_BIAS_SCHEMA = {"propertyNames": {"pattern": "^[0-9]{1,9}$"}, "additionalProperties": _BIAS.schema}
+_LOGIT_BIAS = ft.FieldType(_check_logit_bias, {**(_BIASES.schema or {}), **_BIAS_SCHEMA})
 
 
 class SamplingValues(NamedTuple):
-    """The fields for which a model may have defaults of its own, at the values that do nothing."""
+    """The fields for which a model may have its own defaults. The defaults here have no effect."""
 
     temperature: float = 1.0
     top_k: int = 0
@@ -87,52 +56,52 @@ class SamplingValues(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """How to answer a prompt. Each field's annotation carries its check.
+    """How to answer a prompt. Each field's annotation holds its `FieldType`.
 
-    Those of `SamplingValues` are None if the request left them out.
+    The fields that `SamplingValues` also has are None if the request left them out.
     """
 
-    max_tokens: Annotated[int | None, integer(0, _ENDLESS)] = None  # None runs to the end of the context
-    n: Annotated[int, integer(1, MAX_CHOICES)] = 1
-    temperature: Annotated[float | None, number(0, 100)] = None
-    top_k: Annotated[int | None, integer(-1)] = None
-    top_p: Annotated[float | None, number(0, 1)] = None
-    min_p: Annotated[float | None, number(0, 1)] = None
-    seed: Annotated[int | None, integer(-(2**63), 2**64 - 1)] = None
-    presence_penalty: Annotated[float | None, number(-2, 2)] = None
-    frequency_penalty: Annotated[float | None, number(-2, 2)] = None
-    repetition_penalty: Annotated[float | None, number(0.01, 100)] = None
+    max_tokens: Annotated[int | None, ft.integer(0, _UNLIMITED)] = None  # None runs to the end of the context
+    n: Annotated[int, ft.integer(1, MAX_CHOICES)] = 1
+    temperature: Annotated[float | None, ft.number(0, 100)] = None
+    top_k: Annotated[int | None, ft.integer(-1)] = None
+    top_p: Annotated[float | None, ft.number(0, 1)] = None
+    min_p: Annotated[float | None, ft.number(0, 1)] = None
+    seed: Annotated[int | None, ft.integer(-(2**63), 2**64 - 1)] = None
+    presence_penalty: Annotated[float | None, ft.number(-2, 2)] = None
+    frequency_penalty: Annotated[float | None, ft.number(-2, 2)] = None
+    repetition_penalty: Annotated[float | None, ft.number(0.01, 100)] = None
     logit_bias: Annotated[Mapping[int, float], _LOGIT_BIAS] = field(default_factory=dict)
-    stop: Annotated[Sequence[str], converted(_STOPS, lambda stops: [stop for stop in stops if stop])] = ()
-    stop_token_ids: Annotated[Sequence[int], FieldType(_check_stop_tokens, TOKEN_IDS.schema)] = ()
-    include_stop_str_in_output: Annotated[bool, BOOLEAN] = False
-    ignore_eos: Annotated[bool, BOOLEAN] = False
-    add_special_tokens: Annotated[bool, BOOLEAN] = True  # to text prompts; a chat template writes its own
-    skip_special_tokens: Annotated[bool, BOOLEAN] = True
-    logprobs: Annotated[int | None, integer(0, 20)] = None
-    prompt_logprobs: Annotated[int | None, integer(0, 20)] = None
-    response_format: Annotated[Mapping[str, Any] | None, RESPONSE_FORMAT] = None  # checks into a JSON schema
-    priority: Annotated[int, integer(-INT32_MAX - 1)] = 0
-    cache_salt: Annotated[str, string(0, MAX_SALT_CHARS)] = ""
-    cache_prompt: Annotated[bool, BOOLEAN] = True
-    prefix_length: Annotated[int, integer(0)] = 0
-    prefix_ttl: Annotated[float, SECONDS] = 3600.0
+    stop: Annotated[Sequence[str], ft.converted(_STOPS, lambda stops: [stop for stop in stops if stop])] = ()
+    stop_token_ids: Annotated[Sequence[int], ft.at_most(_MAX_LISTED, ft.TOKEN_IDS)] = ()
+    include_stop_str_in_output: Annotated[bool, ft.BOOLEAN] = False
+    ignore_eos: Annotated[bool, ft.BOOLEAN] = False
+    add_special_tokens: Annotated[bool, ft.BOOLEAN] = True  # to text prompts; a chat template writes its own
+    skip_special_tokens: Annotated[bool, ft.BOOLEAN] = True
+    logprobs: Annotated[int | None, ft.integer(0, 20)] = None
+    prompt_logprobs: Annotated[int | None, ft.integer(0, 20)] = None
+    response_format: Annotated[Mapping[str, Any] | None, RESPONSE_FORMAT] = None  # a JSON schema
+    priority: Annotated[int, ft.integer(-ft.INT32_MAX - 1)] = 0
+    cache_salt: Annotated[str, ft.string(0, MAX_SALT_CHARS)] = ""
+    cache_prompt: Annotated[bool, ft.BOOLEAN] = True
+    prefix_length: Annotated[int, ft.integer(0)] = 0
+    prefix_ttl: Annotated[float, ft.SECONDS] = 3600.0
 
     @classmethod
     def pick(cls, checked: Mapping[str, Any]) -> Self:
-        """From fields that `OPTION_FIELDS` has checked, among others."""
+        """Takes the options out of a checked body, which may have other fields too."""
         return cls(**{name: checked[name] for name in OPTION_FIELDS if checked.get(name) is not None})
 
     def sampling(self, defaults: Mapping[str, Any]) -> SamplingValues:
-        """What the request set, and the model's `defaults` for the rest."""
+        """Returns what the request set, with the model's `defaults` for the rest."""
         given = {name: value for name in SamplingValues._fields if (value := getattr(self, name)) is not None}
         return SamplingValues(**{**defaults, **given})
 
 
-OPTION_FIELDS: dict[str, FieldType] = {
+OPTION_FIELDS: dict[str, ft.FieldType] = {
     name: hint.__metadata__[0] for name, hint in get_type_hints(Options, include_extras=True).items()
 }
-# Those that the protocols which lack them take under the same names.
+# Options that every protocol accepts under these names, even if its own specification lacks them.
 SHARED_OPTION_FIELDS = {
     name: OPTION_FIELDS[name]
     for name in (
@@ -142,15 +111,11 @@ SHARED_OPTION_FIELDS = {
         *("priority", "cache_salt", "cache_prompt", "prefix_length", "prefix_ttl"),
     )
 }
-_LENGTH_OR_ENDLESS = converted(integer(-2, _ENDLESS), lambda length: _ENDLESS if length < 0 else length)
+_LLAMA_CPP_LENGTH = ft.converted(ft.integer(-2, _UNLIMITED), lambda given: _UNLIMITED if given < 0 else given)
 # Every route takes each server's name for `max_tokens`. The first that is given counts.
-LENGTH_FIELDS = {
-    **dict.fromkeys(
-        ["max_completion_tokens", "max_output_tokens", "max_tokens", "max_new_tokens"],
-        OPTION_FIELDS["max_tokens"],
-    ),
-    **dict.fromkeys(["n_predict", "num_predict"], _LENGTH_OR_ENDLESS),
-}
+_LENGTH_NAMES = ("max_completion_tokens", "max_output_tokens", "max_tokens", "max_new_tokens")
+LENGTH_FIELDS = dict.fromkeys(_LENGTH_NAMES, OPTION_FIELDS["max_tokens"])
+LENGTH_FIELDS |= dict.fromkeys(["n_predict", "num_predict"], _LLAMA_CPP_LENGTH)  # negative means no limit
 
 
 def read_length(checked: Mapping[str, Any], default: int | None = None) -> int | None:
@@ -165,14 +130,19 @@ class Request:
     prompt: Prompt
     options: Options
     tenant: str = ""
-    prompt_field: str = "prompt"  # what the caller calls the prompt, for errors
+    prompt_field: str = "prompt"  # the prompt's name in the caller's body, for errors
     format_field: str = "response_format"
-    item: str | None = None  # what the caller calls it, if it is one of a list
+    item: str | None = None  # its path, such as "prompt[2]", if it is one of a list
+
+    @property
+    def cache_namespace(self) -> Namespace | None:
+        """None if nothing about this request may be cached."""
+        return Namespace(self.tenant, self.options.cache_salt) if self.options.cache_prompt else None
 
 
 @contextmanager
 def naming(item: str | None, prompt_field: str) -> Iterator[None]:
-    """Around work on one prompt of a list. An error in what all of them share is not blamed on it."""
+    """Labels errors with the list `item` being worked on, unless they are about a field that all share."""
     try:
         yield
     except RequestError as error:
@@ -186,7 +156,7 @@ def naming(item: str | None, prompt_field: str) -> Iterator[None]:
 
 
 def error_in(request: Request, error: TrunklineError) -> TrunklineError:
-    """The engine's error for one prompt, with its name. If the engine has stopped, no prompt is at fault."""
+    """Labels an error with the request's list item, unless it is about the engine as a whole."""
     if isinstance(error, RequestError | GenerationError):
         error.item = request.item
     return error
@@ -200,18 +170,18 @@ def each_prompt(prompts: Sequence[Prompt], options: Options, tenant: str, field:
 
 
 def check_batch(requests: Sequence[Request]) -> None:
-    """Of requests with the same options: a short body must not multiply into more than memory holds."""
+    """Limits a list of prompts with the same options, so that a short body cannot exhaust memory."""
     options, field = requests[0].options, requests[0].prompt_field
     for request in requests:
         if not request.prompt:
             raise RequestError(f"{request.item or field} is empty", request.item or field)
     choices = len(requests) * options.n
-    if choices > _MAX_CHOICES_IN_ALL:
-        raise RequestError(f"n times the number of prompts must be at most {_MAX_CHOICES_IN_ALL}", "n")
+    if choices > _MAX_TOTAL_CHOICES:
+        raise RequestError(f"n times the number of prompts must be at most {_MAX_TOTAL_CHOICES}", "n")
     for name, listed in (("logit_bias", options.logit_bias), ("stop_token_ids", options.stop_token_ids)):
-        if len(listed) * choices > _MAX_LISTED_IN_ALL:
+        if len(listed) * choices > _MAX_TOTAL_LISTED:
             message = f"{name} has {len(listed)} entries, which times n and the number of prompts"
-            raise RequestError(f"{message} must be at most {_MAX_LISTED_IN_ALL}", name)
+            raise RequestError(f"{message} must be at most {_MAX_TOTAL_LISTED}", name)
 
 
 @dataclass(frozen=True)
@@ -224,15 +194,15 @@ class Prefix:
     cache_salt: str = ""
 
 
-PROMPT = string_or(STRING, TOKEN_IDS)
-_PROMPT_LIST = list_of(PROMPT, 1, MAX_PROMPTS)
+PROMPT = ft.string_or(ft.STRING, ft.TOKEN_IDS)
+_PROMPT_LIST = ft.list_of(PROMPT, 1, MAX_PROMPTS)
 
 
 def is_prompt_list(value: Any) -> bool:
-    """Tells several prompts from one prompt's token ids."""
+    """Distinguishes a list of prompts from one prompt's list of token ids."""
     if not isinstance(value, list | tuple):
         return False
-    # The second too, so that a bad first prompt is named as one.
+    # Look at the second item too, so that an invalid first prompt is reported as a prompt.
     return any(isinstance(item, Sequence | np.ndarray) for item in value[:2])
 
 
@@ -240,36 +210,30 @@ def _check_prompts(value: Any, name: str) -> Any:
     return _PROMPT_LIST.check(value, name) if is_prompt_list(value) else [PROMPT.check(value, name)]
 
 
-PROMPTS = FieldType(_check_prompts, {"anyOf": [STRING.schema, TOKEN_IDS.schema, _PROMPT_LIST.schema]})
+PROMPTS = ft.FieldType(_check_prompts, ft.any_of(PROMPT, _PROMPT_LIST).schema)
 
-ANY_PIN_NAME = string(1, 256)
+ANY_PIN_NAME = ft.string(1, 256)
 _DOT_SEGMENTS = {".", ".."}
 
 
 def _check_new_pin_name(value: Any, name: str) -> Any:
     if _DOT_SEGMENTS.intersection(ANY_PIN_NAME.check(value, name).split("/")):
-        refuse(name, "a name that a URL's path can hold, without '.' or '..' as a segment", value)
+        ft.refuse(name, "a name that a URL's path can hold, without '.' or '..' as a segment", value)
     return value
 
 
-PIN_NAME = FieldType(_check_new_pin_name, ANY_PIN_NAME.schema)
-PREFIX = with_either(
-    "prompt",
-    "messages",
-    record(
-        {
-            **PROMPT_FIELDS,
-            **THINKING_FIELDS,
-            "name": PIN_NAME,
-            "add_special_tokens": BOOLEAN,
-            "prompt": PROMPT,
-            "ttl": DURATION,
-            "cache_salt": OPTION_FIELDS["cache_salt"],
-            **{name: CHAT_FIELDS[name] for name in ("messages", "chat_template_kwargs", "tools")},
-        },
-        required=["name"],
-    ),
-)
+PIN_NAME = ft.FieldType(_check_new_pin_name, ANY_PIN_NAME.schema)
+_PREFIX_FIELDS = {
+    **PROMPT_FIELDS,
+    **THINKING_FIELDS,
+    "name": PIN_NAME,
+    "add_special_tokens": ft.BOOLEAN,
+    "prompt": PROMPT,
+    "ttl": ft.DURATION,
+    "cache_salt": OPTION_FIELDS["cache_salt"],
+    **{name: CHAT_FIELDS[name] for name in ("messages", "chat_template_kwargs", "tools")},
+}
+PREFIX = ft.with_either("prompt", "messages", ft.record(_PREFIX_FIELDS, required=["name"]))
 
 
 def read_prefix(body: Any) -> Prefix:
@@ -278,8 +242,8 @@ def read_prefix(body: Any) -> Prefix:
         raise RequestError("ttl must be above 0; leave it out for a permanent pin", "ttl")
     is_text = "prompt" in checked
     if is_text and checked.get("tools"):
-        refuse_unsupported("tools")
+        ft.refuse_unsupported("tools")
     if checked.get("add_special_tokens", is_text) != is_text:
-        refuse_unsupported("add_special_tokens")
+        ft.refuse_unsupported("add_special_tokens")
     prompt = checked["prompt"] if is_text else read_conversation(checked)
     return Prefix(checked["name"], prompt, checked.get("ttl"), checked.get("cache_salt", ""))

@@ -1,19 +1,20 @@
-"""The fields that would change an answer, in any protocol or server that our clients may be written for.
+"""The fields, of any protocol or other server, that would change an answer if we ignored them.
 
-A route obeys such a field or refuses it by name, unless it has a value that does nothing. A field that is
-in no table here is ignored: it labels, bills or routes a request, tunes its speed, or only adjusts a feature
+A route either implements such a field or refuses it by name, unless its value does nothing. Fields that are
+not listed here are ignored: they label, bill or route a request, tune its speed, or only adjust a feature
 that another field turns on (`mirostat_tau`, `dry_base`).
 """
 
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from trunkline.frontend import fields as ft
 from trunkline.frontend.chat.reasoning import BUDGET_FIELDS
-from trunkline.frontend.fields import FieldType, record, refuse_unsupported, unsupported
 
 
-def _each(names: str, *harmless: Any) -> dict[str, FieldType]:
-    return dict.fromkeys(names.split(), unsupported(*harmless))
+def _refuse(names: str, *harmless: Any) -> dict[str, ft.FieldType]:
+    """Fields with these space-separated `names`, which may only have the `harmless` values."""
+    return dict.fromkeys(names.split(), ft.unsupported(*harmless))
 
 
 def _is_not_positive(value: Any) -> bool:
@@ -26,7 +27,7 @@ def _scales_nothing(adapters: Any) -> bool:
     )
 
 
-def _asks_no_scores(include: Any) -> bool:
+def _asks_no_logprobs(include: Any) -> bool:
     return isinstance(include, list) and all(each != "message.output_text.logprobs" for each in include)
 
 
@@ -37,97 +38,97 @@ _LLAMA_CPP_SAMPLERS = (  # its default order, as documented and as reported
     ["penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"],
 )
 _SAMPLERS_WE_LACK = {
-    **_each("mirostat top_a dynatemp_range dry_multiplier xtc_probability no_repeat_ngram_size", 0),
-    **_each("typical_p typ_p tfs_z repeat_penalty length_penalty", 1),
+    **_refuse("mirostat top_a dynatemp_range dry_multiplier xtc_probability no_repeat_ngram_size", 0),
+    **_refuse("typical_p typ_p tfs_z repeat_penalty length_penalty", 1),
 }
-# Ollama's. Its other options are about memory and threads.
-_OPTIONS = record(
+# Ollama's other options are about memory and threads, and are ignored.
+_OLLAMA_OPTIONS = ft.record(
     {
         **_SAMPLERS_WE_LACK,
-        **_each("temperature top_k top_p min_p"),
-        **_each("presence_penalty frequency_penalty", 0),
-        **_each("seed num_predict", -1),
-        **_each("stop", []),
+        **_refuse("temperature top_k top_p min_p"),
+        **_refuse("presence_penalty frequency_penalty", 0),
+        **_refuse("seed num_predict", -1),
+        **_refuse("stop", []),
     }
 )
 
-# What the model reads, or which weights read it.
+# Fields that change what the model reads, or which weights read it.
 PROMPT_FIELDS = {
-    # The protocols' own, which not every route has.
-    **_each("prompt messages input text input_ids system instructions tools functions", *_EMPTY),
-    **_each("previous_response_id conversation container compaction context_management", *_EMPTY),
-    **_each("add_special_tokens", False),
+    # The protocols' own fields, which not every route implements.
+    **_refuse("prompt messages input text input_ids system instructions tools functions", *_EMPTY),
+    **_refuse("previous_response_id conversation container compaction context_management", *_EMPTY),
+    **_refuse("add_special_tokens", False),
     # llama.cpp
-    **_each("multimodal_data generation_prompt", *_EMPTY),
-    "lora": unsupported([], or_if=_scales_nothing),
+    **_refuse("multimodal_data generation_prompt", *_EMPTY),
+    "lora": ft.unsupported([], or_if=_scales_nothing),
     # vLLM
-    **_each("documents chat_template prompt_embeds previous_input_messages", *_EMPTY),
-    **_each("truncate_prompt_tokens"),
+    **_refuse("documents chat_template prompt_embeds previous_input_messages", *_EMPTY),
+    **_refuse("truncate_prompt_tokens"),
     # SGLang
-    **_each("lora_path lora_id extra_key session_params task decision_layout", *_EMPTY),
-    **_each("image_data audio_data video_data input_embeds positional_embed_overrides", *_EMPTY),
-    **_each("multi_item_delimiter_indices token_indices_to_pool", []),
-    **_each("bidir_prefix_len", 0),
+    **_refuse("lora_path lora_id extra_key session_params task decision_layout", *_EMPTY),
+    **_refuse("image_data audio_data video_data input_embeds positional_embed_overrides", *_EMPTY),
+    **_refuse("multi_item_delimiter_indices token_indices_to_pool", []),
+    **_refuse("bidir_prefix_len", 0),
     # Ollama
-    **_each("template context images suffix", *_EMPTY),
-    **_each("raw", False),
+    **_refuse("template context images suffix", *_EMPTY),
+    **_refuse("raw", False),
 }
-# How the reply is sampled, where it ends, and what comes with it.
+# Fields that change how the reply is sampled, where it ends, or what comes with it.
 _REPLY_FIELDS = {
     **_SAMPLERS_WE_LACK,
     # The protocols' own
-    **_each("n best_of", 1),
-    **_each("logprobs top_logprobs echo background return_token_ids", 0),
-    **_each("tool_choice function_call", "none", "auto"),
-    **_each("response_format", {"type": "text"}),
-    **_each("output_config output_format stop_sequences sampling_params mcp_servers", *_EMPTY),
-    **_each("prompt_cache_options", {}),
-    **_each("prompt_cache_retention", "in_memory", "in-memory"),
-    **_each("modalities", ["text"], []),
-    **_each("verbosity", "medium"),
-    **dict.fromkeys(BUDGET_FIELDS, unsupported(-1)),
-    **_each("audio web_search_options moderation"),
-    "include": unsupported([], or_if=_asks_no_scores),
+    **_refuse("n best_of", 1),
+    **_refuse("logprobs top_logprobs echo background return_token_ids", 0),
+    **_refuse("tool_choice function_call", "none", "auto"),
+    **_refuse("response_format", {"type": "text"}),
+    **_refuse("output_config output_format stop_sequences sampling_params mcp_servers", *_EMPTY),
+    **_refuse("prompt_cache_options", {}),
+    **_refuse("prompt_cache_retention", "in_memory", "in-memory"),
+    **_refuse("modalities", ["text"], []),
+    **_refuse("verbosity", "medium"),
+    **dict.fromkeys(BUDGET_FIELDS, ft.unsupported(-1)),
+    **_refuse("audio web_search_options moderation"),
+    "include": ft.unsupported([], or_if=_asks_no_logprobs),
     # llama.cpp
-    **_each("grammar json_schema response_fields", *_EMPTY),
-    **_each("n_probs n_indent return_tokens post_sampling_probs", 0),
-    **_each("n_cmpl parse_tool_calls", 1),
-    **_each("min_keep", 0, 1),
-    **_each("samplers", [], *_LLAMA_CPP_SAMPLERS),
-    **_each("adaptive_target", -1),
-    **dict.fromkeys(["top_n_sigma", "t_max_predict_ms"], unsupported(-1, 0, or_if=_is_not_positive)),
+    **_refuse("grammar json_schema response_fields", *_EMPTY),
+    **_refuse("n_probs n_indent return_tokens post_sampling_probs", 0),
+    **_refuse("n_cmpl parse_tool_calls", 1),
+    **_refuse("min_keep", 0, 1),
+    **_refuse("samplers", [], *_LLAMA_CPP_SAMPLERS),
+    **_refuse("adaptive_target", -1),
+    **dict.fromkeys(["top_n_sigma", "t_max_predict_ms"], ft.unsupported(-1, 0, or_if=_is_not_positive)),
     # vLLM
-    **_each("structured_outputs guided_json guided_regex guided_choice guided_grammar", *_EMPTY),
-    **_each("bad_words allowed_token_ids logprob_token_ids logits_processors", []),
-    **_each("vllm_xargs repetition_detection", {}),
-    **_each("min_tokens use_beam_search watermarking enable_response_messages", 0),
-    **_each("return_tokens_as_token_ids return_token_offsets return_prompt_text return_token_strs", False),
-    **_each("include_reasoning", True),
-    **_each("prompt_logprobs"),
+    **_refuse("structured_outputs guided_json guided_regex guided_choice guided_grammar", *_EMPTY),
+    **_refuse("bad_words allowed_token_ids logprob_token_ids logits_processors", []),
+    **_refuse("vllm_xargs repetition_detection", {}),
+    **_refuse("min_tokens use_beam_search watermarking enable_response_messages", 0),
+    **_refuse("return_tokens_as_token_ids return_token_offsets return_prompt_text return_token_strs", False),
+    **_refuse("include_reasoning", True),
+    **_refuse("prompt_logprobs"),
     # SGLang
-    **_each("regex ebnf structural_tag stop_regex custom_logit_processor custom_params", *_EMPTY),
-    **_each("min_new_tokens no_stop_trim require_reasoning watermark", 0),
-    **_each("return_logprob return_hidden_states return_routed_experts return_indexer_topk", False),
-    **_each("return_prompt_token_ids return_sampling_mask return_meta_info return_entropy", False),
-    **_each("stream_reasoning", True),
-    **_each("beam_width", 1),
-    **_each("sampling_seed"),
+    **_refuse("regex ebnf structural_tag stop_regex custom_logit_processor custom_params", *_EMPTY),
+    **_refuse("min_new_tokens no_stop_trim require_reasoning watermark", 0),
+    **_refuse("return_logprob return_hidden_states return_routed_experts return_indexer_topk", False),
+    **_refuse("return_prompt_token_ids return_sampling_mask return_meta_info return_entropy", False),
+    **_refuse("stream_reasoning", True),
+    **_refuse("beam_width", 1),
+    **_refuse("sampling_seed"),
     # Ollama
-    **_each("format", ""),
-    "options": _OPTIONS,
+    **_refuse("format", ""),
+    "options": _OLLAMA_OPTIONS,
 }
 
 
-def request_body(fields: Mapping[str, FieldType], required: Collection[str] = ()) -> FieldType:
-    """A record of a route's own `fields`, which refuses the others above."""
+def request_body(fields: Mapping[str, ft.FieldType], required: Collection[str] = ()) -> ft.FieldType:
+    """A route's body: a record of its own `fields`, which refuses the others that are listed above."""
     others = {name: kind for name, kind in (PROMPT_FIELDS | _REPLY_FIELDS).items() if name not in fields}
-    body = record({**fields, **others}, required)
+    body = ft.record({**fields, **others}, required)
 
     def check(value: Any, name: str) -> dict[str, Any]:
         checked = {key: each for key, each in body.check(value, name).items() if key in fields}
         penalized = any(checked.get(key, neutral) != neutral for key, neutral in _NEUTRAL_PENALTIES.items())
         if penalized and value.get("repeat_last_n") not in (None, -1):  # our penalties have no window
-            refuse_unsupported("repeat_last_n")
+            ft.refuse_unsupported("repeat_last_n")
         return checked
 
-    return FieldType(check, body.schema)
+    return ft.FieldType(check, body.schema)

@@ -1,1 +1,1 @@
-"""The HTTP server: one module of routes for each protocol."""
+"""The HTTP server. `app.py` lists the routes, and each protocol has a folder or module of its own."""

@@ -1,4 +1,4 @@
-"""Puts the routes together."""
+"""Builds the FastAPI application from each module's routes."""
 
 from fastapi import FastAPI
 from starlette.exceptions import HTTPException
@@ -6,12 +6,11 @@ from starlette.exceptions import HTTPException
 from trunkline import __version__
 from trunkline.errors import TrunklineError
 from trunkline.frontend.startup import Frontend
-from trunkline.server import explain, operations, pins, sglang
+from trunkline.server import inspection, operations, pins, sglang
 from trunkline.server.anthropic import routes as anthropic
 from trunkline.server.dashboard import routes as dashboard
 from trunkline.server.errors import ErrorBoundary, answer_error
-from trunkline.server.http.cross_site import CrossSiteGuard
-from trunkline.server.http.drain import Drain, DrainGate
+from trunkline.server.http.drain import Drain
 from trunkline.server.openai import routes as openai
 from trunkline.server.openapi import finish_spec
 from trunkline.server.responses import routes as responses
@@ -23,13 +22,10 @@ def create_app(frontend: Frontend) -> FastAPI:
     app = FastAPI(title="Trunkline", version=__version__, docs_url=None, redoc_url=None)
     app.state.service = Service(frontend)
     app.state.drain = Drain()
-    for module in (openai, responses, anthropic, sglang, pins, explain, operations, dashboard):
+    for module in (openai, responses, anthropic, sglang, pins, inspection, operations, dashboard):
         app.include_router(module.router)
     app.add_exception_handler(TrunklineError, answer_error)
     app.add_exception_handler(HTTPException, answer_error)
     app.add_middleware(ErrorBoundary)
-    app.add_middleware(DrainGate, drain=app.state.drain)
-    if not frontend.settings.api_key:  # a key is proof enough, since no browser adds one by itself
-        app.add_middleware(CrossSiteGuard, host=frontend.settings.host)
     finish_spec(app, has_keys=bool(frontend.settings.api_key))
     return app

@@ -1,4 +1,4 @@
-"""Errors as HTTP replies, in the shape of each route's protocol."""
+"""Turns errors into HTTP replies, in the format of each route's protocol."""
 
 import asyncio
 import logging
@@ -41,15 +41,12 @@ def status_of(error: Exception) -> int:
 
 def error_body(error: Exception) -> dict[str, Any]:
     status = status_of(error)
-    code = "context_length_exceeded" if isinstance(error, ContextError) else _CODE_BY_STATUS.get(status)
-    return {
-        "error": {
-            "message": _openai_too_long(error) if isinstance(error, ContextError) else _message(error),
-            "type": "invalid_request_error" if status < 500 else "server_error",
-            "param": (error.item or error.field) if isinstance(error, RequestError) else None,
-            "code": code,
-        }
-    }
+    message, code = _message(error), _CODE_BY_STATUS.get(status)
+    if isinstance(error, ContextError):
+        message, code = _openai_too_long(error), "context_length_exceeded"
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    param = (error.item or error.field) if isinstance(error, RequestError) else None
+    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
 def anthropic_error_body(error: Exception) -> dict[str, Any]:
@@ -63,35 +60,30 @@ def _message(error: Exception) -> str:
     return error.detail if isinstance(error, HTTPException) else str(error)
 
 
-# Agents shorten their history only when they find these very words, and some read the numbers out of them.
+# Agents shorten their history only when they find these exact phrases, and some parse the numbers.
 def _openai_too_long(error: ContextError) -> str:
     field, tokens, limit = error.field, error.tokens, error.limit
     if field in ("text", "input_ids"):  # SGLang's route
-        sentences = [
-            f"The input ({tokens} tokens) is longer than the model's context length ({limit} tokens)."
-        ]
+        text = f"The input ({tokens} tokens) is longer than the model's context length ({limit} tokens)."
     else:
-        sentences = [
-            f"This model's maximum context length is {limit} tokens.",
-            f"However, your {field} resulted in {tokens} tokens.",
-        ]
+        text = f"This model's maximum context length is {limit} tokens."
+        text += f" However, your {field} resulted in {tokens} tokens."
     if not error.exact:
-        sentences.append("The count stopped early, so the true one is higher.")
-    culprit = error.item or f"the {field}"
-    sentences.append(f"With a reply, that exceeds the context window: please shorten {culprit}.")
-    return " ".join([*sentences, *getattr(error, "__notes__", ())])
+        text += " The count stopped early, so the true one is higher."
+    text += f" With a reply, that exceeds the context window: please shorten {error.item or f'the {field}'}."
+    return " ".join([text, *getattr(error, "__notes__", ())])
 
 
 def _anthropic_too_long(error: ContextError) -> str:
     maximum = error.limit if error.tokens > error.limit else error.limit - 1  # a reply needs one token
-    words = f"prompt is too long: {error.tokens} tokens > {maximum} maximum"
-    return words if error.exact else f"{words} (counting stopped there)"
+    text = f"prompt is too long: {error.tokens} tokens > {maximum} maximum"
+    return text if error.exact else f"{text} (counting stopped there)"
 
 
-def as_answerable(error: BaseException) -> TrunklineError:
-    """Logs an exception that nobody expected, and gives the error that its request gets.
+def as_client_error(error: BaseException) -> TrunklineError:
+    """Returns the error that the client gets for an exception, and logs it if it was unexpected.
 
-    Not only an `Exception`: a panic in a library that is written in Rust is none.
+    It takes any `BaseException`, since a panic in a Rust library is not an `Exception`.
     """
     if isinstance(error, TrunklineError):
         return error
@@ -102,7 +94,7 @@ def as_answerable(error: BaseException) -> TrunklineError:
 
 
 class ErrorBoundary:
-    """Starlette would answer an unexpected exception in plain text, and uvicorn then drop the connection."""
+    """Answers unexpected exceptions in JSON. Starlette would use plain text, and uvicorn then disconnect."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -120,15 +112,15 @@ class ErrorBoundary:
         except BaseException as error:
             if started:
                 raise
-            await (await answer_error(Request(scope), as_answerable(error)))(scope, receive, send)
+            await (await answer_error(Request(scope), as_client_error(error)))(scope, receive, send)
 
 
 async def answer_error(request: Request, error: Exception) -> Response:
     headers = error.headers if isinstance(error, HTTPException) else None
     if status_of(error) == 405:  # Starlette would name only the methods of the path's first route
         headers = {"Allow": ", ".join(method for method in _METHODS if _is_routed(request, method))}
-    shape = anthropic_error_body if request.scope["path"].startswith("/v1/messages") else error_body
-    return JSONResponse(shape(error), status_of(error), headers)
+    write_body = anthropic_error_body if request.scope["path"].startswith("/v1/messages") else error_body
+    return JSONResponse(write_body(error), status_of(error), headers)
 
 
 def _is_routed(request: Request, method: str) -> bool:

@@ -1,6 +1,7 @@
 """Prometheus metrics."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -50,16 +51,16 @@ class Metrics:
     def __init__(self, frontend: Frontend) -> None:
         self._registry = CollectorRegistry()
         self._registry.register(_EngineCollector(frontend))
-        self._prompt_tokens = self._counter("prompt_tokens", "Prompt tokens, once for each request.")
-        cached = self._counter("cached_tokens", "Prompt tokens that were reused.", "source")
+        counter = partial(Counter, namespace="trunkline", registry=self._registry)
+        timer = partial(Histogram, namespace="trunkline", registry=self._registry, buckets=_SECONDS)
+        self._prompt_tokens = counter("prompt_tokens", "Prompt tokens, once for each request.")
+        cached = counter("cached_tokens", "Prompt tokens that were reused.", ["source"])
         self._cached_tokens = {source: cached.labels(source) for source in CACHE_SOURCES}
-        self.output_tokens = self._counter("generation_tokens", "Tokens generated.")
-        self.first_token = self._histogram(
-            "time_to_first_token", "From a request's arrival to its first token."
+        self.output_tokens = counter("generation_tokens", "Tokens generated.")
+        self.first_token = timer(
+            "time_to_first_token_seconds", "From a request's arrival to its first token."
         )
-        self.between_tokens = self._histogram(
-            "time_between_tokens", "From one token of a choice to the next."
-        )
+        self.between_tokens = timer("time_between_tokens_seconds", "From one token of a choice to the next.")
 
     def count_prompt(self, generation: Generation) -> None:
         self._prompt_tokens.inc(len(generation.prompt))
@@ -68,9 +69,3 @@ class Metrics:
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
-
-    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
-        return Counter(f"trunkline_{name}", meaning, labels, registry=self._registry)
-
-    def _histogram(self, name: str, meaning: str) -> Histogram:
-        return Histogram(f"trunkline_{name}_seconds", meaning, buckets=_SECONDS, registry=self._registry)

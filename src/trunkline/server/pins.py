@@ -1,20 +1,17 @@
-"""Named pins."""
+"""The routes that create, list and delete named pins: /v1/prefixes."""
 
-import asyncio
-from collections.abc import Sequence
 from typing import Any
 
 from fastapi import APIRouter, HTTPException, Response
 from starlette.convertors import PathConvertor, register_url_convertor
 
-from trunkline.frontend.fields import one_of
-from trunkline.frontend.generation import Generation
+from trunkline.frontend import fields as ft
 from trunkline.frontend.prepare import new_request_id
-from trunkline.frontend.request import PREFIX, read_prefix
+from trunkline.frontend.request import PREFIX, Prefix, read_prefix
 from trunkline.messages import ListPins, Pins, Unpin
 from trunkline.server.openapi import operation
 from trunkline.server.replies import schemas
-from trunkline.server.replies.sending import WholeReply
+from trunkline.server.replies.sending import WholeResponse
 from trunkline.server.service import Authorized, HttpCall
 
 router = APIRouter(tags=["Pins"])
@@ -25,34 +22,28 @@ class _AnyText(PathConvertor):
 
 
 register_url_convertor("text", _AnyText())
+_PINNED = ft.reply(name=ft.STRING, tokens=ft.INTEGER)
 
 
-@router.post(
-    "/v1/prefixes", openapi_extra=operation({"name": str, "tokens": int}, PREFIX, runs=True, errors=[409])
-)
+@router.post("/v1/prefixes", openapi_extra=operation(_PINNED, PREFIX, runs_model=True, errors=[409]))
 async def pin_prefix(call: Authorized) -> Response:
     """Computes a prompt, or a chat's first messages, and keeps it. Replaces any pin of the same name."""
-    preparer = call.service.frontend.preparer
-    job = await call.translate(lambda body: preparer.prepare_pin(read_prefix(body), call.tenant))
-    (pin,) = job.submit.pins
+    return await call.read_body(lambda body: pin_response(call, read_prefix(body)))
 
-    def write(generations: Sequence[Generation]) -> dict[str, Any]:
-        return {"name": pin.name, "tokens": pin.length}
 
-    return WholeReply(call, [job], write)
+def pin_response(call: HttpCall, prefix: Prefix) -> Response:
+    job = call.service.frontend.preparer.prepare_pin(prefix, call.tenant)
+    return WholeResponse(call, [job], lambda _: {"name": prefix.name, "tokens": len(job.submit.prompt)})
 
 
 @router.get("/v1/prefixes", openapi_extra=operation(schemas.PINS))
 async def list_prefixes(call: Authorized) -> dict[str, Any]:
-    """The caller's named pins."""
+    """Lists the caller's named pins."""
     pins = await _ask(call, ListPins(new_request_id(), call.tenant))
     return {"object": "list", "data": pins}
 
 
-@router.delete(
-    "/v1/prefixes",
-    openapi_extra=operation(({**schemas.PINS, "deleted": bool}, schemas.DELETED_PIN), errors=[400, 404]),
-)
+@router.delete("/v1/prefixes", openapi_extra=operation(schemas.DELETED_PINS, errors=[400, 404]))
 async def unpin_all(call: Authorized, name: str | None = None, all_models: str = "false") -> dict[str, Any]:
     """Removes all of the caller's pins, those without names too, and lists the named ones.
 
@@ -77,10 +68,10 @@ async def unpin_prefix(name: str, call: Authorized, all_models: str = "false") -
 
 
 def _is_true(all_models: str) -> bool:
-    """Not left to FastAPI, whose refusal has another shape."""
-    return bool(one_of("true", "false").check(all_models.lower(), "all_models") == "true")
+    """Parsed here, because FastAPI's validation error is not in the protocol's format."""
+    return bool(ft.one_of("true", "false").check(all_models.lower(), "all_models") == "true")
 
 
 async def _ask(call: HttpCall, command: ListPins | Unpin) -> list[dict[str, Any]]:
-    answer = await asyncio.wrap_future(call.service.frontend.router.ask(command, Pins))
+    answer = await call.ask_engine(command, Pins)
     return [{"name": pin.name, "tokens": len(pin.tokens), "ttl": pin.ttl} for pin in answer.pins]

@@ -1,23 +1,30 @@
-"""What the routes share, and how a route learns who is calling and with what."""
+"""The state that routes share (`Service`), and what a route knows of the request it serves (`HttpCall`)."""
 
+import asyncio
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, TypeAlias, TypeVar
 
 from fastapi import Depends, HTTPException
-from fastapi.security import APIKeyHeader, HTTPAuthorizationCredentials, HTTPBearer
+from fastapi.security import APIKeyHeader, HTTPBearer
 from starlette.requests import Request as HTTPRequest
 
 from trunkline.errors import RequestError
 from trunkline.frontend.prepare import PreparedRequest
 from trunkline.frontend.request import Request, check_batch
 from trunkline.frontend.startup import Frontend
+from trunkline.messages import Event
 from trunkline.server.http.body import BodyReader
 from trunkline.server.http.keys import ApiKeys
 from trunkline.server.metrics import Metrics
 
 _T = TypeVar("_T")
+_Event = TypeVar("_Event", bound=Event)
+# One protocol's reader. It takes a JSON body and its tenant, and returns the checked fields and the requests.
+RequestReader: TypeAlias = Callable[[Any, str], tuple[dict[str, Any], list[Request]]]
+
+_MAX_COUNTED_TOKENS = 2**20  # agents count a prompt to learn how far past the context they are
 
 
 class Service:
@@ -47,19 +54,27 @@ class HttpCall:
     http: HTTPRequest
     arrival_time: float = field(default_factory=time.monotonic)
 
-    async def translate(self, read: Callable[[Any], _T]) -> _T:
-        """What `read` makes of the JSON body. It may run on another thread."""
-        return await self.service.bodies.read(self.http, self.tenant, read)
+    async def read_body(self, handle: Callable[[Any], _T]) -> _T:
+        """Parses the JSON body and returns what `handle` makes of it. That may run on a worker thread."""
+        return await self.service.bodies.read(self.http, self.tenant, handle)
 
-    def prepare(self, request: Request) -> PreparedRequest:
-        (job,) = self.prepare_each([request])
-        return job
-
-    def prepare_each(self, requests: Sequence[Request]) -> Iterator[PreparedRequest]:
-        """What can be refused without tokenizing is refused first."""
+    def prepare(self, requests: Sequence[Request]) -> Iterator[PreparedRequest]:
+        """Tokenizes the requests one by one, after the checks that need no tokenizing."""
         self.service.check_queue(self.tenant, len(requests))
         check_batch(requests)
         return self.service.frontend.prepare_each(requests)
+
+    async def count_prompt(self, read: RequestReader) -> int:
+        preparer, context = self.service.frontend.preparer, self.service.frontend.info.max_model_len
+
+        def count(body: Any) -> int:
+            _, (request,) = read(body, self.tenant)
+            return preparer.count(request, max(context, _MAX_COUNTED_TOKENS))
+
+        return await self.read_body(count)
+
+    async def ask_engine(self, command: Any, answer_type: type[_Event]) -> _Event:
+        return await asyncio.wrap_future(self.service.frontend.router.ask(command, answer_type))
 
 
 async def _get_service(http: HTTPRequest) -> Service:
@@ -69,11 +84,12 @@ async def _get_service(http: HTTPRequest) -> Service:
 
 async def _authorize(
     http: HTTPRequest,
-    bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))],
-    key: Annotated[str | None, Depends(APIKeyHeader(name="x-api-key", auto_error=False))],
+    # These two only make /openapi.json list the headers that `find_tenant` reads.
+    _bearer: Annotated[object, Depends(HTTPBearer(auto_error=False))],
+    _key: Annotated[object, Depends(APIKeyHeader(name="x-api-key", auto_error=False))],
 ) -> HttpCall:
     service = await _get_service(http)
-    return HttpCall(service, service.keys.find_tenant(bearer.credentials if bearer else None, key), http)
+    return HttpCall(service, service.keys.find_tenant(http.headers), http)
 
 
 # A route takes one of these two, and so states whether it needs a key.

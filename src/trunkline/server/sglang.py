@@ -9,9 +9,8 @@ from typing import Any
 from fastapi import APIRouter, Response
 
 from trunkline import __version__
-from trunkline.frontend.fields import BOOLEAN, with_either
+from trunkline.frontend import fields as ft
 from trunkline.frontend.generation import Generation
-from trunkline.frontend.prepare import PreparedRequest
 from trunkline.frontend.request import (
     LENGTH_FIELDS,
     OPTION_FIELDS,
@@ -26,8 +25,8 @@ from trunkline.frontend.request import (
 from trunkline.frontend.unsupported import request_body
 from trunkline.server.openapi import operation
 from trunkline.server.replies import schemas
-from trunkline.server.replies.sending import reply
-from trunkline.server.replies.usage import beside_usage
+from trunkline.server.replies.sending import generation_response
+from trunkline.server.replies.usage import cache_and_speculation
 from trunkline.server.replies.writer import EventBytes, LargeItems, ReplyWriter, sse, sse_pieces
 from trunkline.server.service import Authorized, Public
 from trunkline.text.reply import text_of
@@ -42,24 +41,19 @@ _OPTIONS = {
     **{theirs: OPTION_FIELDS[ours] for theirs, ours in _OUR_NAMES.items()},
     "add_special_tokens": OPTION_FIELDS["add_special_tokens"],
 }
-GENERATE_BODY = with_either(
-    "text",
-    "input_ids",
-    request_body(
-        {
-            "text": PROMPTS,
-            "input_ids": PROMPTS,
-            "sampling_params": request_body(_OPTIONS),
-            "stream": BOOLEAN,
-            "return_token_ids": BOOLEAN,  # they always come
-            **_OPTIONS,
-        }
-    ),
-)
+_FIELDS = {
+    "text": PROMPTS,
+    "input_ids": PROMPTS,
+    "sampling_params": request_body(_OPTIONS),
+    "stream": ft.BOOLEAN,
+    "return_token_ids": ft.BOOLEAN,  # they are always returned
+    **_OPTIONS,
+}
+GENERATE_BODY = ft.with_either("text", "input_ids", request_body(_FIELDS))
 
 
-class _Writer(ReplyWriter):
-    """Each chunk holds all of a prompt's output so far."""
+class _GenerateWriter(ReplyWriter):
+    """As in SGLang, each streamed chunk holds all of a prompt's output so far."""
 
     keep_alive = b"\n"  # SGLang's clients parse every other line as JSON, comments too
 
@@ -98,23 +92,20 @@ class _Writer(ReplyWriter):
                 "cached_tokens": cache.cached_tokens,
                 "cached_tokens_details": details,
             },
-            **beside_usage([generation]),
+            **cache_and_speculation([generation]),
         }
 
 
-@router.post(
-    "/generate", openapi_extra=operation((schemas.GENERATED, [schemas.GENERATED]), GENERATE_BODY, runs=True)
-)
+@router.post("/generate", openapi_extra=operation(schemas.GENERATED, GENERATE_BODY, runs_model=True))
 async def generate(call: Authorized) -> Response:
     """Continues `text` or `input_ids`, one prompt or a list."""
 
-    def read(body: Any) -> tuple[list[PreparedRequest], bool, bool]:
+    def respond(body: Any) -> Response:
         fields, requests = read_generate(body, call.tenant)
-        is_batch = is_prompt_list(body[requests[0].prompt_field])
-        return list(call.prepare_each(requests)), is_batch, fields.get("stream", False)
+        writer = _GenerateWriter(len(requests), is_batch=is_prompt_list(body[requests[0].prompt_field]))
+        return generation_response(call, call.prepare(requests), writer, fields)
 
-    jobs, is_batch, stream = await call.translate(read)
-    return reply(call, jobs, _Writer(len(jobs), is_batch=is_batch), stream=stream)
+    return await call.read_body(respond)
 
 
 def read_generate(body: Any, tenant: str) -> tuple[dict[str, Any], list[Request]]:
@@ -126,7 +117,7 @@ def read_generate(body: Any, tenant: str) -> tuple[dict[str, Any], list[Request]
     return fields, each_prompt(fields[name], Options.pick(renamed | given), tenant, name)
 
 
-@router.post("/flush_cache", openapi_extra=operation({"flushed": bool}))
+@router.post("/flush_cache", openapi_extra=operation(ft.reply(flushed=ft.BOOLEAN)))
 async def flush_cache(call: Authorized) -> dict[str, bool]:
     """Erases the caller's unpinned state from every tier."""
     await asyncio.wrap_future(call.service.frontend.router.flush(call.tenant))
@@ -135,7 +126,7 @@ async def flush_cache(call: Authorized) -> dict[str, bool]:
 
 @router.get("/server_info", openapi_extra=operation(schemas.SERVER_INFO))
 async def server_info(service: Public) -> dict[str, Any]:
-    """The model, and the sizes that the engine chose."""
+    """Describes the model, and the sizes that the engine chose."""
     settings, info = service.frontend.settings, service.frontend.info
     return {
         "version": __version__,

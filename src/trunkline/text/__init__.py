@@ -1,1 +1,1 @@
-"""Text to tokens and back: the tokenizer, the chat template and stop strings."""
+"""Text to tokens and back: tokenizing, chat templates, stop strings, tool calls and grammars."""

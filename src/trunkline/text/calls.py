@@ -1,8 +1,10 @@
-"""A tool call, in no protocol's words and no template's."""
+"""A tool call, independent of any protocol or template."""
 
 import contextlib
 import json
 from typing import Any, NamedTuple
+
+from trunkline.text.surrogates import mend
 
 
 class ToolCall(NamedTuple):
@@ -12,20 +14,19 @@ class ToolCall(NamedTuple):
 
 
 def dump(value: Any) -> str:
-    """As chat templates write JSON, and as our grammars have models write it."""
+    """Writes JSON as chat templates do, and as our grammars make models write it."""
     return json.dumps(value, ensure_ascii=False)
 
 
-def whole_characters(text: str) -> str:
-    """Joins pairs of surrogates, and replaces lone ones."""
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+def in_openai_format(call: ToolCall, arguments: Any) -> dict[str, Any]:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
 
 def read_arguments(arguments: str) -> dict[str, Any]:
-    """For a template that needs an object. Any other text is shown to the model as one argument."""
+    """Parses arguments for a template that needs an object. Any other text becomes a single argument."""
     with contextlib.suppress(ValueError, RecursionError):
-        # An escape can make a lone surrogate, which would pass for a mark.
-        read = json.loads(whole_characters(dump(json.loads(arguments, strict=False))))
+        # An escape can produce a lone surrogate, which would be mistaken for a mark (see markup.py).
+        read = json.loads(mend(dump(json.loads(arguments, strict=False))))
         if isinstance(read, dict):
             return read
     return {"arguments": arguments}

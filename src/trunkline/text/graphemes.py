@@ -1,7 +1,7 @@
-"""Turns a run of tokens into whole characters, for people to read.
+"""Turns a run of tokens into readable text without cutting a character in half, for excerpts of prompts.
 
-A character here is what a reader takes for one, a grapheme cluster: a letter with its marks, a flag, a
-joined emoji. Tokens may part anywhere inside it. A byte that belongs to no character is kept as a surrogate.
+A character here is a grapheme cluster: a letter with its marks, a flag, a joined emoji. A token boundary may
+fall anywhere inside one. A byte that belongs to no character is kept as a surrogate.
 """
 
 import codecs
@@ -16,11 +16,11 @@ from trunkline.text.tokenizer import Tokenizer
 
 _CHARACTER = regex.compile(r"\X")
 _UNFINISHED_EMOJI = regex.compile(r"\p{Extended_Pictographic}.*\u200d|\p{RI}")
-# A flag is two letters, so where a row of flags has lost its start, only its end shows how they pair.
+# A flag is two letters. If a run of flags has lost its start, only its end shows how they pair up.
 _FLAGS_CUT_IN_HALF = regex.compile(r"\p{RI}(?:\p{RI}{2})+\P{RI}")
 _STRAY_BYTE = regex.compile("[\udc80-\udcff]")
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
-_LOOK_AHEAD_TOKENS = 4  # they hold a whole code point, which tells whether the character before it has ended
+_LOOK_AHEAD_TOKENS = 4  # enough for one code point, which shows whether the character before it has ended
 _MARKUP = "\x1e"  # stands for a special token. Nothing combines with a control character.
 
 
@@ -33,7 +33,7 @@ def split(text: str) -> list[str]:
 
 
 def whole_characters(data: bytes, *, goes_on: bool) -> list[str]:
-    """Leaves out a last one that is unfinished, or that may be so because the text `goes_on`."""
+    """Leaves out the last character if it is unfinished, or may be because the text `goes_on`."""
     text, _ = codecs.utf_8_decode(data, "surrogateescape", False)
     characters = [text[0], *split(text[1:])] if _FLAGS_CUT_IN_HALF.match(text) else split(text)
     if characters and (goes_on or _UNFINISHED_EMOJI.fullmatch(characters[-1])):
@@ -46,19 +46,19 @@ def without_broken_start(data: bytes) -> bytes:
 
 
 def escape_stray_bytes(text: str) -> str:
-    """Writes them as Python does, `\\xe2`."""
+    """Writes bytes that belong to no character as Python does: `\\xe2`."""
     return _STRAY_BYTE.sub(lambda stray: f"\\x{ord(stray[0]) & 0xFF:02x}", text)
 
 
 def cut_characters(lead: bytes, own: bytes, sequels: Sequence[bytes] = (), *, goes_on: bool) -> list[str]:
-    """The characters that end within `own`. It comes after `lead`, and any of `sequels` may follow it."""
+    """Returns the characters that end within `own`. `lead` precedes it, and any of `sequels` may follow."""
     lead = without_broken_start(lead)
-    readings = []
+    candidates = []
     for sequel in sequels or [b""]:
         characters = whole_characters(lead + own + sequel, goes_on=goes_on)
         ends = _byte_ends(characters)
-        readings.append(characters[bisect_right(ends, len(lead)) : bisect_right(ends, len(lead + own))])
-    return max(readings, key=len)
+        candidates.append(characters[bisect_right(ends, len(lead)) : bisect_right(ends, len(lead + own))])
+    return max(candidates, key=len)
 
 
 def _byte_ends(characters: list[str]) -> list[int]:
@@ -70,9 +70,9 @@ def _byte_ends(characters: list[str]) -> list[int]:
 def excerpt(
     tokenizer: Tokenizer, before: Tokens, tokens: Tokens, sequels: Sequence[Tokens] = (), *, goes_on: bool
 ) -> str:
-    """The words of `tokens`, with a dot in the place of the template's markup."""
+    """Returns the text of `tokens`, with a dot in place of each run of special tokens."""
 
-    def spell_words(run: Tokens) -> bytes:
+    def to_bytes(run: Tokens) -> bytes:
         special = tokenizer.special_tokens
         return b"".join(
             _MARKUP.encode() if token in special else tokenizer.token_bytes(token) for token in run
@@ -80,7 +80,7 @@ def excerpt(
 
     if goes_on:
         tokens, sequels = tokens[:-_LOOK_AHEAD_TOKENS], [tokens[-_LOOK_AHEAD_TOKENS:]]
-    after = [spell_words(sequel) for sequel in sequels]
-    text = "".join(cut_characters(spell_words(before), spell_words(tokens), after, goes_on=goes_on))
+    after = [to_bytes(sequel) for sequel in sequels]
+    text = "".join(cut_characters(to_bytes(before), to_bytes(tokens), after, goes_on=goes_on))
     words = " · ".join(filter(None, (part.strip() for part in text.split(_MARKUP))))
     return escape_stray_bytes(words) + "…" * goes_on

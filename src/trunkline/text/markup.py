@@ -1,7 +1,7 @@
-"""Tells the control tokens that a template writes from the same characters in users' text.
+"""Distinguishes the control tokens that a template writes from the same characters in users' text.
 
 A control token's spelling is *marked* wherever it comes from the template: in its source, and in `bos_token`
-and the like. A mark is a lone surrogate in the place of the first character. No valid text holds one, and it
+and the like. A mark is a lone surrogate in place of the first character. No valid text holds one, and it
 changes no length. Only marked spellings become control tokens, so users' text needs no escaping, and stays
 text however a template cuts or joins it.
 """
@@ -24,9 +24,10 @@ _PLACEHOLDER = re.compile(r"[{%]")
 
 class Markup:
     def __init__(self, added: Mapping[str, bool], literals: Sequence[str] = (), ours: str = "") -> None:
-        """`added` has a vocabulary's added tokens, and whether each is special.
+        """`added` maps a vocabulary's added tokens to whether each is special.
 
-        `literals` are the strings in a template's source, and `ours` has what we write on its behalf.
+        `literals` are the strings in a template's source, and `ours` has the markers that we may write for
+        it.
         """
         special = {token for token in added if added[token] and token.strip() and token not in _ROLES}
         # Of the others, some are markup, as Qwen's <tool_call>, and some are words, as Gemma's <table>.
@@ -35,13 +36,14 @@ class Markup:
         candidates = special | bracketed | own
         source = "\0".join(literals)
         written = {found[0] for found in StringFinder(candidates).find(source)}
-        pieces = _Pieces(source, written)
+        fragments = _Fragments(source, written)
+        spellable = filter(fragments.can_spell, candidates)
         self.composable = frozenset(
-            token for token in candidates if pieces.spell(token) and (token in special or pieces.begin(token))
+            each for each in spellable if each in special or fragments.has_start_of(each)
         )
         self.reasoning = frozenset(filter(_REASONING.search, candidates))
         known = written | self.composable | self.reasoning | own
-        # A model can write these in a reply's text, and they have no part in its chats' structure.
+        # A model can write these in a reply's text, but they play no part in a chat's structure.
         self.idle = frozenset(filter(_BARRED.fullmatch, bracketed)) - known
         self.writable = frozenset(known | self.idle)
         self.control = frozenset(special | self.writable)
@@ -52,7 +54,7 @@ class Markup:
         self._marked = StringFinder([self._marks[token[0]] + token[1:] for token in self.writable])
 
     def mark(self, text: str) -> str:
-        """For text that is the template's or ours."""
+        """Marks every control token in text that comes from the template or from us."""
         return self.mark_at(text, self._writable.find(text))
 
     def mark_at(self, text: str, spellings: Iterable[re.Match[str]]) -> str:
@@ -74,12 +76,12 @@ class Markup:
         return self._control.find(text)
 
     def find_composable(self, text: str) -> Iterator[re.Match[str]]:
-        """Unmarked spellings that the template may have put together, as in `'<|' + role + '|>'`."""
+        """Finds unmarked spellings that the template may have concatenated, as in `'<|' + role + '|>'`."""
         return self._composable.find(text)
 
 
-class _Pieces:
-    """What a template's source has besides whole control tokens."""
+class _Fragments:
+    """The text of a template's source besides whole control tokens, from which it might build others."""
 
     def __init__(self, source: str, tokens: Collection[str]) -> None:
         for token in sorted(tokens, key=len, reverse=True):
@@ -88,13 +90,13 @@ class _Pieces:
         self._characters = set(source)
         self._words = {"", *_ROLES, *_WORD.findall(self._text.lower())}
 
-    def spell(self, token: str) -> bool:
+    def can_spell(self, token: str) -> bool:
         if token[0].isalnum() or not self._characters.issuperset(_SIGN.findall(token)):
             return False
         return all(map(self._has_word, _WORD.findall(token.lower())))
 
-    def begin(self, token: str) -> bool:
-        """Whether one of them breaks off inside `token`."""
+    def has_start_of(self, token: str) -> bool:
+        """Whether some fragment ends partway through `token`."""
         return any(token[:length] + "\0" in self._text for length in range(2, len(token)))
 
     def _has_word(self, word: str) -> bool:

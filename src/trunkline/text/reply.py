@@ -1,4 +1,4 @@
-"""The parts of a reply, and what to look for in one."""
+"""The parts of a reply, and the syntax that the parser looks for in one."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,17 +10,20 @@ from trunkline.text.formats.description import CallFormat, ReasoningFormat
 from trunkline.text.schema import Schema
 
 PartKind: TypeAlias = Literal["reasoning", "text", "call"]
-# Where a prompt leaves off. From "open" the model may reason, and in "closed" the prompt has done so for it.
+# Where a prompt ends: before optional reasoning ("open"), inside it, after it ("closed"), or in the answer.
 ReplyStart: TypeAlias = Literal["open", "reasoning", "closed", "answer"]
 
 
 class ReplyPart(NamedTuple):
-    """A stretch of a reply. A call is always one part, and its text is a JSON object."""
+    """A piece of a reply. A call is always one part, whose text is its arguments as a JSON object."""
 
     kind: PartKind
     text: str
     name: str = ""
     id: str = ""
+
+    def as_call(self) -> ToolCall:
+        return ToolCall(self.id, self.name, self.text)
 
 
 @dataclass(frozen=True)
@@ -32,11 +35,11 @@ class ReplySyntax:
     separate_reasoning: bool = True  # if not, its parts keep their markers
     calls: CallFormat | None = None
     schemas: Mapping[str, Schema] = field(default_factory=dict)  # of the tools that may be called
-    bound: frozenset[str] = frozenset()  # those whose calls a grammar holds to their schemas
+    enforced: frozenset[str] = frozenset()  # tools whose schemas a grammar enforces
     parallel: bool = True
     marker_tokens: Mapping[str, int] = field(default_factory=dict)  # the added tokens in the formats' markers
     markup_stops: Sequence[str] = ()  # the stop strings that spell a control token or a marker
-    drops_first_space: bool = False  # that a SentencePiece vocabulary puts before any text
+    drops_first_space: bool = False  # which a SentencePiece vocabulary puts before any text
 
 
 def merge(parts: list[ReplyPart]) -> list[ReplyPart]:
@@ -51,10 +54,10 @@ def text_of(parts: Iterable[ReplyPart], kind: PartKind) -> str:
 
 
 def as_message(parts: list[ReplyPart]) -> dict[str, Any]:
-    """The reply as the next turn will hold it."""
+    """Returns the reply as the message that the next turn will have in its history."""
     optional = {
         "reasoning_content": text_of(parts, "reasoning"),
-        "tool_calls": [ToolCall(part.id, part.name, part.text) for part in parts if part.kind == "call"],
+        "tool_calls": [part.as_call() for part in parts if part.kind == "call"],
     }
     present = {key: value for key, value in optional.items() if value}
     return {"role": "assistant", "content": text_of(parts, "text"), **present}

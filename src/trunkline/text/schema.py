@@ -1,4 +1,4 @@
-"""What a JSON schema says of a value's type, however it is written."""
+"""Works out which types a JSON schema allows for a value, through references and unions."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
@@ -20,9 +20,9 @@ _TYPE_BY_KEYWORD = {"properties": "object", "items": "array", "prefixItems": "ar
 _OTHER_KEYS = -1
 _MAX_TAGGED = 256  # options in a union that a tag chooses from
 _ANNOTATIONS = frozenset({"title", "description", "default", "examples"})
-# References can make a short schema endless, and the parser reads it on the event loop. So a tool's schema
-# has an allowance of work, in which a listed value or key counts 1.
-_MAX_WORK, _WORK_FOR_A_STEP = 2**20, 64
+# References can make a short schema expand without end, and the parser reads it on the event loop. So
+# the work on a tool's schema is limited. Each listed value or key counts 1.
+_MAX_WORK, _WORK_PER_NODE = 2**20, 64
 
 
 def type_of(value: Any) -> str:
@@ -30,13 +30,13 @@ def type_of(value: Any) -> str:
 
 
 def choices_of(option: Option) -> list[Any] | None:
-    """Its only values, if it lists them."""
+    """Returns the values of its `const` or `enum`, if it has one."""
     listed = [option["const"]] if "const" in option else option.get("enum")
     return listed if isinstance(listed, list) else None
 
 
 def types_of(option: Option) -> set[str]:
-    """Empty if it says nothing of them."""
+    """Returns the types that it allows, or an empty set if it does not say."""
     named = option.get("type")
     types = {each for each in (named if isinstance(named, list) else [named]) if each in TYPES}
     if not types and (choices := choices_of(option)):
@@ -46,7 +46,7 @@ def types_of(option: Option) -> set[str]:
 
 
 def follow(reference: Any, root: Any) -> Any:
-    """None unless it points into `root`."""
+    """Resolves a `$ref`. Returns None unless it points into `root`."""
     if not isinstance(reference, str) or not reference.startswith("#"):
         return None
     node = root
@@ -59,25 +59,25 @@ def follow(reference: Any, root: Any) -> Any:
     return node
 
 
-class _EndlessError(Exception):
+class _TooLargeError(Exception):
     pass
 
 
-class _Allowance:
+class _WorkLimit:
     left = _MAX_WORK
 
     def spend(self, work: int) -> None:
         self.left -= work
         if self.left < 0:
-            raise _EndlessError
+            raise _TooLargeError
 
 
 class Schema:
-    """A value fits if it fits any of the `nodes`. What is malformed says nothing."""
+    """A value fits if it fits any of the `nodes`. Malformed keywords restrict nothing."""
 
-    def __init__(self, nodes: Sequence[Any], root: Any, allowance: _Allowance | None = None) -> None:
+    def __init__(self, nodes: Sequence[Any], root: Any, work_limit: _WorkLimit | None = None) -> None:
         self.nodes, self.root = nodes, root
-        self._allowance = allowance or _Allowance()
+        self._work_limit = work_limit or _WorkLimit()
         self._children: dict[str | int | tuple[int, ...], Schema] = {}
 
     @classmethod
@@ -86,15 +86,15 @@ class Schema:
 
     @cached_property
     def options(self) -> list[Option] | None:
-        """None if there are too many to list."""
+        """The alternatives, with references and unions expanded. None if there are too many."""
         try:
             return [option for node in self.nodes for option in self._expand(node)]
-        except (_EndlessError, RecursionError):
+        except (_TooLargeError, RecursionError):
             return None
 
     @cached_property
     def types(self) -> frozenset[str]:
-        """Empty if any will do."""
+        """The allowed types. Empty if any type is allowed."""
         each = [types_of(option) for option in self.options or ()]
         return frozenset().union(*each) if all(each) else frozenset()
 
@@ -113,7 +113,7 @@ class Schema:
         return frozenset(key for option in self.options or () for key in as_mapping(option.get("properties")))
 
     def member(self, key: str) -> "Schema":
-        """Patterns for keys are not run: another key may have the type of any of them."""
+        """Returns a member's schema. `patternProperties` are not matched: an unknown key may fit any."""
         name = key if key in self.keys else _OTHER_KEYS
         if name not in self._children:
             options = self.options or ()
@@ -121,35 +121,31 @@ class Schema:
                 nodes = [as_mapping(option.get("properties")).get(key, False) for option in options]
             else:
                 nodes = [option.get("additionalProperties", False) for option in options]
-                nodes += (
-                    node
-                    for option in options
-                    for node in as_mapping(option.get("patternProperties")).values()
-                )
-            self._children[name] = Schema(nodes, self.root, self._allowance)
+                for option in options:
+                    nodes += as_mapping(option.get("patternProperties")).values()
+            self._children[name] = Schema(nodes, self.root, self._work_limit)
         return self._children[name]
 
     def item(self, index: int) -> "Schema":
         index = min(index, self._longest_prefix)
         if index not in self._children:
             nodes = [item_of(option, index) for option in self.options or () if "array" in types_of(option)]
-            self._children[index] = Schema(nodes, self.root, self._allowance)
+            self._children[index] = Schema(nodes, self.root, self._work_limit)
         return self._children[index]
 
-    def given(self, members: Mapping[str, str]) -> "Schema":
-        """Without the options that an object with these strings cannot fit, as in a tagged union."""
+    def narrowed_by(self, members: Mapping[str, str]) -> "Schema":
+        """Drops the options that an object with these string members cannot fit, as in a tagged union."""
         options = self.options or ()
         if not 1 < len(options) <= _MAX_TAGGED:
             return self
         fitting = tuple(
-            place
-            for place, tags in enumerate(self._tags)
+            index
+            for index, tags in enumerate(self._tags)
             if all(members[key] in tags[key] for key in members.keys() & tags.keys())
         )
         if fitting not in self._children:
-            self._children[fitting] = Schema(
-                [options[place] for place in fitting], self.root, self._allowance
-            )
+            kept = [options[index] for index in fitting]
+            self._children[fitting] = Schema(kept, self.root, self._work_limit)
         return self._children[fitting] if fitting else self
 
     @cached_property
@@ -169,10 +165,9 @@ class Schema:
         if node is False or node == {"not": {}}:  # the second is zod's "undefined"
             return
         node = as_mapping(node)
-        sizes = (
-            len(node[key]) for key in ("enum", "properties") if isinstance(node.get(key), list | Mapping)
-        )
-        self._allowance.spend(_WORK_FOR_A_STEP + sum(sizes))
+        listings = (node.get("enum"), node.get("properties"))
+        size = sum(len(each) for each in listings if isinstance(each, list | Mapping))
+        self._work_limit.spend(_WORK_PER_NODE + size)
         keyword = next((each for each in ("$ref", "allOf", "anyOf", "oneOf") if each in node), None)
         if keyword is None:
             yield node
@@ -186,7 +181,7 @@ class Schema:
             for option in self._expand(part):
                 for other in others:
                     merged = _merge(option, other)
-                    self._allowance.spend(_WORK_FOR_A_STEP + len(choices_of(merged) or ()))
+                    self._work_limit.spend(_WORK_PER_NODE + len(choices_of(merged) or ()))
                     yield merged
 
 
@@ -203,7 +198,7 @@ def item_of(option: Option, index: int) -> Any:
 
 
 def _merge(first: Option, second: Option) -> Option:
-    """Both hold. Where they clash, the first's keyword is kept under `allOf`, for a grammar to enforce."""
+    """Intersects two options. A conflicting keyword of the first goes under `allOf`, for a grammar to use."""
     merged = {**first, **second}
     for key in (first.keys() & second.keys()) - _ANNOTATIONS:
         ours, theirs = first[key], second[key]

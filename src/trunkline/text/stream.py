@@ -37,8 +37,8 @@ class Detokenizer:
 class StopScanner:
     """Holds back text for as long as it may be the start of a stop string.
 
-    Each character is tried once as a stop's end and ruled out once as a start, however much is held.
-    It is free to make, since one request can have thousands.
+    Each character is tried once as a stop's end and ruled out once as a start, however much is held. The
+    constructor does no work, since one request can have thousands of choices.
     """
 
     def __init__(self, stops: Sequence[str], *, include_stop: bool = False) -> None:
@@ -52,15 +52,14 @@ class StopScanner:
         return self.found is not None
 
     def add(self, text: str) -> str:
-        """The text that is now safe to show."""
+        """Returns the text that is now safe to show."""
         if not self._stops:
             return text
         text = self._held + text
         stops = self._sorted_stops
         if ends := [end for end in range(len(self._held) + 1, len(text) + 1) if text.endswith(stops, 0, end)]:
-            start, end = min(
-                (end - len(stop), end) for end in ends for stop in stops if text.endswith(stop, 0, end)
-            )
+            spans = ((end - len(stop), end) for end in ends for stop in stops if text.endswith(stop, 0, end))
+            start, end = min(spans)
             self.found = text[start:end]
             self._held = ""
             return text[: end if self._include_stop else start]
@@ -82,7 +81,7 @@ class StopScanner:
 
 
 class MarkupStopScanner(StopScanner):
-    """For stops that spell a control token. It also sees those that the reply hides, and drops them."""
+    """For stops that spell a control token. It also scans the tokens that a reply hides, and drops them."""
 
     def __init__(self, stops: Sequence[str], *, include_stop: bool = False) -> None:
         super().__init__(stops, include_stop=include_stop)

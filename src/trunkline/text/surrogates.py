@@ -2,7 +2,7 @@
 
 import re
 
-_BLOCK = 2**17  # no other thread runs during one call of a built-in, so long texts go in blocks
+_BLOCK = 2**17  # a call of a built-in holds the GIL, so long texts are handled in blocks
 _ESCAPE_BYTES = len(rb"\ufffd")
 _HIGH, _LOW = rb"[89abAB][0-9a-fA-F]{2}", rb"[c-fC-F][0-9a-fA-F]{2}"
 _LONE_ESCAPE = re.compile(rb"\\u[dD](?:%b(?!\\u[dD]%b)|(?<!\\u[dD]%b\\u[dD])%b)" % (_HIGH, _LOW, _HIGH, _LOW))
@@ -18,15 +18,15 @@ def has_surrogates(text: str) -> bool:
 
 
 def mend(text: str) -> str:
-    """Two halves that belong together become their character, as they do in JSON."""
+    """Replaces lone surrogates. Two halves that belong together become their character, as in JSON."""
     if not has_surrogates(text):
         return text
     return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
 
 
 def mend_escapes(text: bytearray, block_bytes: int = _BLOCK) -> bool:
-    """Mends JSON in place, which keeps its length. Returns whether there was anything to mend."""
-    # An escape is judged once the window holds the one before it and the one after it.
+    """Replaces lone surrogates' escapes in JSON, in place. Returns whether there were any."""
+    # An escape can be decided only once the window holds the one before it and the one after it.
     behind, ahead = _ESCAPE_BYTES, 2 * _ESCAPE_BYTES
     window, end, mended = b" " * (behind + ahead), 0, False
     while end < len(text):

@@ -1,12 +1,12 @@
-"""Tool calls as clients send them back, and as OpenAI's chat writes them."""
+"""Tool calls: reading those in a chat's history, and writing new ones in OpenAI's chat format."""
 
 import json
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from trunkline.errors import RequestError
-from trunkline.frontend.fields import FieldType, check_free_json, converted, record, refuse
-from trunkline.text.calls import ToolCall, dump
+from trunkline.frontend import fields as ft
+from trunkline.text.calls import ToolCall, dump, in_openai_format
 from trunkline.text.surrogates import mend, mend_escapes
 
 _MAX_ARGUMENT_SEPARATORS = 2**18
@@ -15,15 +15,15 @@ _MAX_ARGUMENT_SEPARATORS = 2**18
 def _check_as_text(value: Any, name: str) -> str:
     if isinstance(value, str):
         return mend(value)
-    check_free_json(value, name)
+    ft.check_json_size(value, name)
     try:
         return mend(dump(value))
     except (TypeError, ValueError, RecursionError):
-        refuse(name, "text or a JSON value", value)
+        ft.refuse(name, "text or a JSON value", value)
 
 
 def _check_arguments(value: Any, name: str) -> str:
-    """A template may need them parsed, which is one call."""
+    """Limits their size, since a template may need them parsed, and parsing holds the GIL."""
     text = _check_as_text(value, name)
     if not isinstance(value, str):
         return text
@@ -35,8 +35,8 @@ def _check_arguments(value: Any, name: str) -> str:
     return text
 
 
-AS_TEXT = FieldType(_check_as_text, {"description": "Text, or any other JSON value, which is written out."})
-ARGUMENTS = FieldType(_check_arguments, AS_TEXT.schema)
+AS_TEXT = ft.FieldType(_check_as_text, {"description": "Text, or any other JSON value, taken as its text."})
+ARGUMENTS = ft.FieldType(_check_arguments, AS_TEXT.schema)
 
 
 def function_call(call_id: str, name: str, arguments: str | None) -> ToolCall:
@@ -44,12 +44,12 @@ def function_call(call_id: str, name: str, arguments: str | None) -> ToolCall:
 
 
 def custom_call(call_id: str, name: str, text: str) -> ToolCall:
-    """A custom tool takes free text, which templates have no way to write but as an argument."""
+    """A custom tool takes free text, which a template can only write as an argument."""
     return ToolCall(call_id, name, dump({"input": text}))
 
 
 def custom_input(call: ToolCall) -> str:
-    """What a model wrote in another shape goes to the tool as it is, which will say what is wrong."""
+    """Arguments of another shape are passed to the tool as they are, so that it can report the mistake."""
     text = json.loads(call.arguments or "{}").get("input")
     return text if isinstance(text, str) else call.arguments
 
@@ -57,7 +57,7 @@ def custom_input(call: ToolCall) -> str:
 def write_call(call: ToolCall, custom_names: Collection[str]) -> dict[str, Any]:
     if call.name in custom_names:
         return {"id": call.id, "type": "custom", "custom": {"name": call.name, "input": custom_input(call)}}
-    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+    return in_openai_format(call, call.arguments)
 
 
 def _read_call(call: Mapping[str, Any]) -> ToolCall:
@@ -67,9 +67,7 @@ def _read_call(call: Mapping[str, Any]) -> ToolCall:
     return function_call(call_id, function.get("name", ""), function.get("arguments"))
 
 
-_FUNCTION = record({"name": AS_TEXT, "arguments": ARGUMENTS})
-CALL = converted(
-    record({"id": AS_TEXT, "function": _FUNCTION, "custom": record({"name": AS_TEXT, "input": AS_TEXT})}),
-    _read_call,
-)
-LEGACY_CALL = converted(_FUNCTION, lambda function: _read_call({"function": function}) if function else None)
+_FUNCTION = ft.record({"name": AS_TEXT, "arguments": ARGUMENTS})
+_CUSTOM = ft.record({"name": AS_TEXT, "input": AS_TEXT})
+CALL = ft.converted(ft.record({"id": AS_TEXT, "function": _FUNCTION, "custom": _CUSTOM}), _read_call)
+LEGACY_CALL = ft.converted(_FUNCTION, lambda called: _read_call({"function": called}) if called else None)

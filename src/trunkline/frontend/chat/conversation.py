@@ -1,4 +1,4 @@
-"""The fields of a chat in OpenAI's words, into which the other protocols translate theirs."""
+"""Reads a chat in OpenAI's format into a `Conversation`. The other protocols translate theirs to it."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -6,37 +6,34 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from trunkline.errors import RequestError
+from trunkline.frontend import fields as ft
 from trunkline.frontend.chat.calls import AS_TEXT, CALL, LEGACY_CALL
-from trunkline.frontend.chat.content import CACHE_CONTROL, CONTENT, MARK_FIELDS, MAX_PARTS, joined, unread
+from trunkline.frontend.chat.content import (
+    CACHE_CONTROL,
+    CONTENT,
+    MARK_FIELDS,
+    MAX_PARTS,
+    joined,
+    omitted_media,
+)
 from trunkline.frontend.chat.reasoning import THINKING_FIELDS, read_thinking
 from trunkline.frontend.chat.tools import MAX_TOOLS, TOOL, TOOL_CHOICE, ToolUse, read_tool_use
 from trunkline.frontend.chat.unknown_blocks import AUDIO_NOTE, MEDIA_NOTE
-from trunkline.frontend.fields import (
-    BOOLEAN,
-    TEXT,
-    FieldType,
-    converted,
-    list_of,
-    object_of,
-    one_of,
-    record,
-    unsupported,
-)
 from trunkline.text.chat import Chat, ChatPosition, Message
 from trunkline.text.surrogates import has_surrogates, mend
 
 MAX_MESSAGES = 2**16
 BREAKPOINT_TTL_SECONDS = 1800.0
-_ROLES = {"developer": "system", "function": "tool"}  # those that templates know by another name
-_BREAKPOINTS_BY_MODE = {"implicit": 3, "explicit": 4}  # the latest so many count
+_ROLES = {"developer": "system", "function": "tool"}  # roles that templates know by another name
+_BREAKPOINTS_BY_MODE = {"implicit": 3, "explicit": 4}  # how many of the latest breakpoints count
 # Some agents open their system prompt with this line, and change it in every request.
 _BILLING_LINE = re.compile(r"\s{0,1024}x-anthropic-billing-header:[^\n]*[\r\n]*", re.IGNORECASE)
 
 
 class CacheMark(NamedTuple):
-    """One of `MARK_FIELDS`: pin the prompt up to this place."""
+    """A request to pin the prompt up to a position, made with one of `MARK_FIELDS`."""
 
-    place: ChatPosition
+    position: ChatPosition
     ttl: float | None  # None takes the request's `prefix_ttl`
 
 
@@ -46,13 +43,11 @@ class Conversation:
     marks: Sequence[CacheMark] = ()
     tool_use: ToolUse = field(default_factory=ToolUse)
     separate_reasoning: bool = True
-    sources: Mapping[ChatPosition, str] = field(
-        default_factory=dict
-    )  # what the caller calls each message and tool
+    sources: Mapping[ChatPosition, str] = field(default_factory=dict)  # each one's path in the body
 
 
-def _with_all_content(message: dict[str, Any]) -> dict[str, Any]:
-    """Moves what OpenAI and Ollama keep beside a message's content and calls into them."""
+def _merge_side_fields(message: dict[str, Any]) -> dict[str, Any]:
+    """Moves the fields that OpenAI and Ollama keep beside "content" and "tool_calls" into those two."""
     for key in ("refusal", "audio", "images"):
         if parts := message.pop(key, None):
             message["content"] = [*message.get("content", []), *parts]
@@ -61,47 +56,46 @@ def _with_all_content(message: dict[str, Any]) -> dict[str, Any]:
     return message
 
 
-_IMAGE = FieldType(lambda _, name: unread(MEDIA_NOTE, name, "an image"), TEXT.schema)
+_IMAGE = ft.FieldType(lambda _, name: omitted_media(MEDIA_NOTE, name, "an image"), ft.TEXT.schema)
+_AUDIO = ft.record({"transcript": ft.TEXT})
 _MESSAGE_FIELDS = {
-    "role": one_of("system", "developer", "user", "assistant", "tool", "function"),
+    "role": ft.one_of("system", "developer", "user", "assistant", "tool", "function"),
     "content": CONTENT,
     "name": AS_TEXT,
-    "reasoning_content": TEXT,
-    "reasoning": TEXT,
-    "tool_calls": list_of(CALL, 0, MAX_TOOLS),
+    "reasoning_content": ft.TEXT,
+    "reasoning": ft.TEXT,
+    "tool_calls": ft.list_of(CALL, 0, MAX_TOOLS),
     "function_call": LEGACY_CALL,
     "tool_call_id": AS_TEXT,
-    "refusal": converted(TEXT, lambda text: [{"text": text}]),
-    "audio": converted(
-        record({"transcript": TEXT}), lambda it: [{"text": it.get("transcript") or AUDIO_NOTE}]
-    ),
-    "images": list_of(_IMAGE, 0, MAX_PARTS),
+    "refusal": ft.converted(ft.TEXT, lambda text: [{"text": text}]),
+    "audio": ft.converted(_AUDIO, lambda audio: [{"text": audio.get("transcript") or AUDIO_NOTE}]),
+    "images": ft.list_of(_IMAGE, 0, MAX_PARTS),
     **MARK_FIELDS,
-    "tools": unsupported([]),
-    **dict.fromkeys(["prefix", "partial"], unsupported(False)),
+    "tools": ft.unsupported([]),
+    **dict.fromkeys(["prefix", "partial"], ft.unsupported(False)),
 }
-_MESSAGE = converted(record(_MESSAGE_FIELDS, required=["role"]), _with_all_content)
+_MESSAGE = ft.converted(ft.record(_MESSAGE_FIELDS, required=["role"]), _merge_side_fields)
 TEMPLATE_FIELDS = {
     **THINKING_FIELDS,
-    "separate_reasoning": BOOLEAN,
-    "parallel_tool_calls": BOOLEAN,
+    "separate_reasoning": ft.BOOLEAN,
+    "parallel_tool_calls": ft.BOOLEAN,
     "cache_control": CACHE_CONTROL,
-    "chat_template_kwargs": object_of(1024),
-    "add_generation_prompt": BOOLEAN,
-    "continue_final_message": BOOLEAN,
+    "chat_template_kwargs": ft.at_most(1024, ft.OBJECT, maxProperties=1024),
+    "add_generation_prompt": ft.BOOLEAN,
+    "continue_final_message": ft.BOOLEAN,
 }
 CHAT_FIELDS = {
-    "messages": list_of(_MESSAGE, 1, MAX_MESSAGES),
-    "tools": list_of(TOOL, 0, MAX_TOOLS),
+    "messages": ft.list_of(_MESSAGE, 1, MAX_MESSAGES),
+    "tools": ft.list_of(TOOL, 0, MAX_TOOLS),
     "tool_choice": TOOL_CHOICE,
     **TEMPLATE_FIELDS,
-    **dict.fromkeys(["functions", "documents", "chat_template"], unsupported([])),
+    **dict.fromkeys(["functions", "documents", "chat_template"], ft.unsupported([])),
 }
 
 
 def read_conversation(checked: Mapping[str, Any]) -> Conversation:
-    """From fields that `CHAT_FIELDS` has checked. A message or a tool may name its "source"."""
-    holders: list[tuple[Mapping[str, Any], ChatPosition]] = []  # whatever may carry a mark
+    """Reads fields that `CHAT_FIELDS` has checked. A "source" in a message or tool is its original path."""
+    holders: list[tuple[Mapping[str, Any], ChatPosition]] = []  # whatever may have a cache mark
     sources = {}
     tools = checked.get("tools", [])
     for number, tool in enumerate(tools):
@@ -131,8 +125,10 @@ def read_conversation(checked: Mapping[str, Any]) -> Conversation:
     holders.append((checked, ChatPosition(len(messages) - 1)))
     marks = _read_marks(holders, checked.get("prompt_cache_options", {}))
     if checked.get("reasoning", {}).get("context") == "current_turn":
-        asked = max((number for number, each in enumerate(messages) if each["role"] == "user"), default=0)
-        messages[:asked] = map(without_reasoning, messages[:asked])
+        last_question = max(
+            (number for number, each in enumerate(messages) if each["role"] == "user"), default=0
+        )
+        messages[:last_question] = map(without_reasoning, messages[:last_question])
     chat = Chat(
         messages,
         checked.get("chat_template_kwargs", {}),
@@ -141,7 +137,7 @@ def read_conversation(checked: Mapping[str, Any]) -> Conversation:
         [{"type": "function", "function": tool["function"]} for tool in tools],
         read_thinking(checked),
     )
-    if any(map(has_surrogates, chat.contents.strings)):  # in tools or variables, which are taken as they are
+    if any(map(has_surrogates, chat.contents.strings)):  # tools and variables have not been mended yet
         chat = replace(replace(chat, messages=[]).with_strings(mend), messages=messages)
     return Conversation(chat, marks, read_tool_use(checked), checked.get("separate_reasoning", True), sources)
 
@@ -155,24 +151,24 @@ def _read_marks(
 ) -> list[CacheMark]:
     marks = []
     breakpoints_left = _BREAKPOINTS_BY_MODE[cache_options.get("mode", "implicit")]
-    for holder, place in reversed(holders):
+    for holder, position in reversed(holders):
         if "cache_control" in holder:
-            marks.append(CacheMark(place, holder["cache_control"].get("ttl")))
+            marks.append(CacheMark(position, holder["cache_control"].get("ttl")))
         if "prompt_cache_breakpoint" in holder and breakpoints_left:
             breakpoints_left -= 1
             inherited = cache_options.get("ttl", BREAKPOINT_TTL_SECONDS)
-            marks.append(CacheMark(place, holder["prompt_cache_breakpoint"].get("ttl", inherited)))
+            marks.append(CacheMark(position, holder["prompt_cache_breakpoint"].get("ttl", inherited)))
     return marks[::-1]
 
 
 def _refuse_new_media(messages: Sequence[Mapping[str, Any]]) -> None:
-    """An answer that passed over it would be wrong, and it is in no history yet, so it can be taken back."""
+    """Refuses media in the newest message: ignoring it gives a wrong answer, and the user can retract it."""
     source = messages[-1].get("source")  # one message of the caller's may have become several
     newest = [each for each in messages if each.get("source") == source] if source else messages[-1:]
     for message in newest:
         for part in message.get("content", []) if message["role"] == "user" else ():
-            if "unread" in part:
-                name, what = part["unread"]
+            if "omitted" in part:
+                name, what = part["omitted"]
                 raise RequestError(f"{name} is {what}, but this model reads only text", name)
 
 

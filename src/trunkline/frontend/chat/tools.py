@@ -1,51 +1,38 @@
-"""Tools and response formats: the fields that name them."""
+"""The request fields for tools, `tool_choice` and response formats."""
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from trunkline.errors import RequestError
+from trunkline.frontend import fields as ft
 from trunkline.frontend.chat.content import MARK_FIELDS
-from trunkline.frontend.fields import (
-    BOOLEAN,
-    FREE_OBJECT,
-    OBJECT,
-    TEXT,
-    FieldType,
-    converted,
-    list_of,
-    matching,
-    one_of,
-    record,
-    string_or,
-    variant,
-)
 
+_T = TypeVar("_T")
 MAX_TOOLS = 1024
 _ANCHORS = re.compile(r"\A\^|(?<!\\)\$\Z")
 
-TOOL_NAME = matching(r"[\w.-]{1,128}", "1 to 128 letters, digits, dots, dashes or underscores")
-_PARAMETER_FIELDS = record(
-    {"type": one_of("object"), "properties": OBJECT, "required": list_of(TEXT, 0, 2**16)}
+TOOL_NAME = ft.matching(r"[\w.-]{1,128}", "1 to 128 letters, digits, dots, dashes or underscores")
+_SCHEMA = ft.size_limited(ft.OBJECT)
+_PARAMETER_FIELDS = ft.record(
+    {"type": ft.one_of("object"), "properties": ft.OBJECT, "required": ft.list_of(ft.TEXT, 0, 2**16)}
 )
 
 
 def _check_parameters(value: Any, name: str) -> Any:
     _PARAMETER_FIELDS.check(value, name)
-    return value
+    return value  # as the client wrote it, with its keys in their order
 
 
-PARAMETERS = FieldType(_check_parameters, _PARAMETER_FIELDS.schema)
-FUNCTION_FIELDS = {"name": TOOL_NAME, "description": TEXT, "parameters": PARAMETERS, "strict": BOOLEAN}
-
-
-GRAMMAR = record({"syntax": TEXT, "definition": TEXT})
+PARAMETERS = ft.FieldType(_check_parameters, _PARAMETER_FIELDS.schema)
+FUNCTION_FIELDS = {"name": TOOL_NAME, "description": ft.TEXT, "parameters": PARAMETERS, "strict": ft.BOOLEAN}
+GRAMMAR = ft.record({"syntax": ft.TEXT, "definition": ft.TEXT})
 
 
 def custom_function(name: str, description: str, grammar: Mapping[str, str]) -> dict[str, Any]:
-    """A custom tool takes free text. A model sees it as a function of one string."""
+    """Describes a custom tool, which takes free text, as a function with one string argument."""
     text, strict = {"type": "string"}, {}
     if definition := grammar.get("definition"):
         description += f"\n\nThe input follows this grammar:\n{definition}"
@@ -56,27 +43,24 @@ def custom_function(name: str, description: str, grammar: Mapping[str, str]) -> 
     return {"name": name, "description": description, "parameters": parameters, **strict}
 
 
-def allowed_tools(named: FieldType) -> FieldType:
-    """`named` checks one tool's mention into {"name": ...}."""
-    return record(
-        {"mode": one_of("auto", "required"), "tools": list_of(named, 0, MAX_TOOLS)}, ["mode", "tools"]
-    )
+def allowed_tools(named: ft.FieldType) -> ft.FieldType:
+    """A `tool_choice` that lists tools. `named` must turn each entry into {"name": ...}."""
+    fields = {"mode": ft.one_of("auto", "required"), "tools": ft.list_of(named, 0, MAX_TOOLS)}
+    return ft.record(fields, ["mode", "tools"])
 
 
-def _inside(key: str, kind: FieldType) -> FieldType:
-    return converted(record({key: kind}, [key]), lambda holder: holder[key])
+def _value_of(key: str, kind: ft.FieldType) -> ft.FieldType:
+    return ft.converted(ft.record({key: kind}, [key]), lambda holder: holder[key])
 
 
-_FUNCTION_TOOL = record({"function": record(FUNCTION_FIELDS, ["name"]), **MARK_FIELDS}, ["function"])
-_FORMAT = record({"grammar": GRAMMAR})
-_CUSTOM_TOOL = record(
-    {"custom": record({"name": TOOL_NAME, "description": TEXT, "format": _FORMAT}, ["name"]), **MARK_FIELDS},
-    ["custom"],
-)
+_FUNCTION_TOOL = ft.record({"function": ft.record(FUNCTION_FIELDS, ["name"]), **MARK_FIELDS}, ["function"])
+_FORMAT = ft.record({"grammar": GRAMMAR})
+_CUSTOM_FIELDS = ft.record({"name": TOOL_NAME, "description": ft.TEXT, "format": _FORMAT}, ["name"])
+_CUSTOM_TOOL = ft.record({"custom": _CUSTOM_FIELDS, **MARK_FIELDS}, ["custom"])
 
 
 def _check_function_tool(value: Any, name: str) -> dict[str, Any]:
-    # With its keys in the client's order.
+    # The prompt shows the function as the client wrote it, with its keys in their order.
     return {**_FUNCTION_TOOL.check(value, name), "function": value["function"]}
 
 
@@ -86,51 +70,47 @@ def _read_custom_tool(tool: Mapping[str, Any]) -> dict[str, Any]:
     return {**tool, "function": custom_function(custom["name"], custom.get("description", ""), grammar)}
 
 
-TOOL = variant(
-    "type",
-    {
-        "function": FieldType(_check_function_tool, _FUNCTION_TOOL.schema),
-        "custom": converted(_CUSTOM_TOOL, _read_custom_tool),
-    },
-    default="function",
-)
-_NAMED = {key: _inside(key, record({"name": TOOL_NAME}, ["name"])) for key in ("function", "custom")}
-_ALLOWED = _inside("allowed_tools", allowed_tools(variant("type", _NAMED, default="function")))
-TOOL_CHOICE = string_or(
-    one_of("none", "auto", "required"),
-    variant("type", {**_NAMED, "allowed_tools": _ALLOWED}, default="function"),
-)
+_FUNCTION = ft.FieldType(_check_function_tool, _FUNCTION_TOOL.schema)
+_CUSTOM = ft.converted(_CUSTOM_TOOL, _read_custom_tool)
+TOOL = ft.tagged_union({"function": _FUNCTION, "custom": _CUSTOM}, default="function")
+_NAMED = {key: _value_of(key, ft.record({"name": TOOL_NAME}, ["name"])) for key in ("function", "custom")}
+_ALLOWED = _value_of("allowed_tools", allowed_tools(ft.tagged_union(_NAMED, default="function")))
+_CHOICE_OBJECT = ft.tagged_union({**_NAMED, "allowed_tools": _ALLOWED}, default="function")
+CHOICE_MODE = ft.one_of("none", "auto", "required")
+TOOL_CHOICE = ft.string_or(CHOICE_MODE, _CHOICE_OBJECT)
 
 
-def response_format(json_schema: FieldType) -> FieldType:
-    """Checks into a JSON schema, or None for free text. Protocols differ in where the schema lies."""
-    kinds = {
-        "text": converted(OBJECT, lambda _: None),
-        "json_object": converted(
-            record({"schema": FREE_OBJECT}), lambda it: it.get("schema", {"type": "object"})
-        ),
-        "json_schema": json_schema,
-    }
-    return variant("type", kinds, default="text")
+def response_format(json_schema: ft.FieldType) -> ft.FieldType:
+    """Its check returns a JSON schema, or None for free text. Protocols differ in where the schema is."""
+    text = ft.converted(ft.OBJECT, lambda _: None)
+    any_object = {"type": "object"}
+    json_object = ft.converted(ft.record({"schema": _SCHEMA}), lambda it: it.get("schema", any_object))
+    return ft.tagged_union({"text": text, "json_object": json_object, "json_schema": json_schema}, "text")
 
 
-HOLDS_SCHEMA = _inside("schema", FREE_OBJECT)
-RESPONSE_FORMAT = response_format(_inside("json_schema", HOLDS_SCHEMA))
+SCHEMA_FIELD = _value_of("schema", _SCHEMA)
+RESPONSE_FORMAT = response_format(_value_of("json_schema", SCHEMA_FIELD))
+
+
+def merge_tools(listed: Iterable[_T], added: Iterable[_T], name_of: Callable[[_T], str]) -> list[_T]:
+    """A tool that was `added` during a chat replaces the `listed` one of the same name, or else goes last."""
+    by_name = {name_of(tool): tool for tool in added}
+    return [by_name.pop(name_of(tool), tool) for tool in listed] + list(by_name.values())
 
 
 @dataclass(frozen=True)
 class ToolUse:
     mode: Literal["none", "auto", "required"] = "none"
-    names: Sequence[str] = ()  # those that may be called
-    strict: frozenset[str] = frozenset()  # those whose arguments must fit even when the call is not forced
+    names: Sequence[str] = ()  # the tools that may be called
+    strict: frozenset[str] = frozenset()  # tools whose schema is enforced even in a voluntary call
     parallel: bool = True
-    narrowed: bool = False  # the prompt shows other tools too, so even a free call needs a grammar
-    custom: frozenset[str] = frozenset()  # those that take free text
+    narrowed: bool = False  # the prompt lists other tools too, so even a voluntary call needs a grammar
+    custom: frozenset[str] = frozenset()  # tools that take free text
 
 
 def read_tool_use(checked: Mapping[str, Any]) -> ToolUse:
     functions = [tool["function"] for tool in checked.get("tools", [])]
-    if len(functions) > MAX_TOOLS:  # in several lists, each within the limit
+    if len(functions) > MAX_TOOLS:  # Responses can define them in several lists
         raise RequestError(f"tools has {len(functions)} functions, past the limit of {MAX_TOOLS}", "tools")
     names = [function["name"] for function in functions]
     for name, count in Counter(names).items():

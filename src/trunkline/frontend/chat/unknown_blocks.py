@@ -1,4 +1,4 @@
-"""Puts into words what templates have no form for: a hosted tool's result, a block of an unknown type."""
+"""Writes as text what templates have no form for, such as a hosted tool's result or an unknown block."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -18,8 +18,8 @@ NOTES_BY_TYPE = {
 }
 
 _MAX_VALUES, _MAX_DEPTH = 2**17, 64
-# A block's keys that are for the client and the server, and say nothing to a model.
-_ENVELOPE = frozenset(
+# These keys of a block are for the client and the server, and mean nothing to a model.
+_METADATA_KEYS = frozenset(
     [
         *("type", "id", "call_id", "tool_use_id", "container_id", "approval_request_id", "status"),
         *("caller", "created_by", "execution", "signature", "fingerprint"),
@@ -29,8 +29,8 @@ _ENVELOPE = frozenset(
 _ENCODED = re.compile(r"data:[\w/+.-]{0,128};base64,|[A-Za-z0-9+/_-]{1024}")
 
 
-def readable(block: Mapping[str, Any], name: str) -> dict[str, Any]:
-    """A block's content, without nulls, and with notes for what is binary or encrypted."""
+def readable_content(block: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """Returns a block's content without empty values, and with notes in place of binary or encrypted data."""
     count = 0
 
     def prune(value: Any, depth: int) -> Any:
@@ -53,18 +53,18 @@ def readable(block: Mapping[str, Any], name: str) -> dict[str, Any]:
         text = str(value)
         return MEDIA_NOTE if _ENCODED.match(text) and " " not in text else mend(text)
 
-    content = prune({key: value for key, value in block.items() if key not in _ENVELOPE}, 0)
+    content = prune({key: value for key, value in block.items() if key not in _METADATA_KEYS}, 0)
     return content if isinstance(content, dict) else {"content": content}
 
 
-def outline(content: Any) -> str:
-    """What `readable` gave, as lines of `key: value`. Unlike JSON, it leaves code and prose as they are."""
+def content_as_text(content: Any) -> str:
+    """Writes a result of `readable_content` as `key: value` lines. JSON would escape its code and prose."""
     return "\n".join(_lines(content, ""))
 
 
-def describe(block: Mapping[str, Any], name: str) -> str:
-    """A whole block that has a type."""
-    kind, content = mend(block["type"][:128]), outline(readable(block, name))
+def block_as_text(block: Mapping[str, Any], name: str) -> str:
+    """Writes a whole block as text, under its type."""
+    kind, content = mend(block["type"][:128]), content_as_text(readable_content(block, name))
     return f"[{kind}]\n{content}\n" if content else f"[{kind}]\n"
 
 

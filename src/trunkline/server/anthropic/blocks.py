@@ -1,72 +1,78 @@
-"""The messages of Anthropic's protocol, and the chat messages that their blocks stand for."""
+"""Reads the content blocks of Anthropic's messages, and translates them to OpenAI's chat messages."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from trunkline.frontend import fields as ft
 from trunkline.frontend.chat.calls import ARGUMENTS, AS_TEXT, function_call
-from trunkline.frontend.chat.content import CONTENT, PART_KINDS, any_part, content_of, marks_of, part_of
-from trunkline.frontend.chat.unknown_blocks import outline, readable
-from trunkline.frontend.fields import BOOLEAN, TEXT, FieldType, one_of, open_variant, record
+from trunkline.frontend.chat.content import (
+    CONTENT,
+    PART_KINDS,
+    any_part,
+    content_of,
+    marks_of,
+    part_of,
+    tool_notice,
+)
+from trunkline.frontend.chat.unknown_blocks import content_as_text, readable_content
 
 
-def _read_use(block: Mapping[str, Any], _: str) -> dict[str, Any]:
+def _read_tool_use(block: Mapping[str, Any], _: str) -> dict[str, Any]:
     return {"call": function_call(block.get("id", ""), block.get("name", ""), block.get("input"))}
 
 
-def _read_result(block: Mapping[str, Any], _: str) -> dict[str, Any]:
+def _read_tool_result(block: Mapping[str, Any], _: str) -> dict[str, Any]:
     content = [{"text": "Error: "}] * block.get("is_error", False) + block.get("content", [])
     return {"result": {"role": "tool", "tool_call_id": block.get("tool_use_id", ""), "content": content}}
 
 
 def _check_hosted_content(value: Any, name: str) -> list[Any]:
-    return [{"text": outline(readable({"content": value}, name))}]
+    return [{"text": content_as_text(readable_content({"content": value}, name))}]
 
 
 def _check_other(value: Any, name: str) -> Any:
-    """The tools that Anthropic hosts, present and future, name their blocks alike."""
+    """Recognizes the blocks of Anthropic's hosted tools, present and future, by how their types end."""
     if value["type"].endswith("_tool_use"):
-        return _USE.check(value, name)
+        return _TOOL_USE.check(value, name)
     return (_HOSTED_RESULT if value["type"].endswith("_tool_result") else _UNKNOWN).check(value, name)
 
 
-_USE = part_of({"id": AS_TEXT, "name": AS_TEXT, "input": ARGUMENTS}, _read_use)
-_RESULT_FIELDS = {"tool_use_id": AS_TEXT, "is_error": BOOLEAN}
-_RESULT = part_of({**_RESULT_FIELDS, "content": CONTENT}, _read_result)
-_HOSTED_RESULT = part_of({**_RESULT_FIELDS, "content": FieldType(_check_hosted_content, {})}, _read_result)
+_TOOL_USE = part_of({"id": AS_TEXT, "name": AS_TEXT, "input": ARGUMENTS}, _read_tool_use)
+_RESULT_FIELDS = {"tool_use_id": AS_TEXT, "is_error": ft.BOOLEAN}
+_RESULT = part_of({**_RESULT_FIELDS, "content": CONTENT}, _read_tool_result)
+_HOSTED_RESULT = part_of(
+    {**_RESULT_FIELDS, "content": ft.FieldType(_check_hosted_content, {})}, _read_tool_result
+)
 _UNKNOWN = any_part({})
 
 
-def message_of(tool: FieldType) -> FieldType:
-    """`tool` checks a definition that a block adds to the request's tools."""
+def message_of(tool: ft.FieldType) -> ft.FieldType:
+    """The type of a message. `tool` checks a tool definition that a block adds to the request's tools."""
 
     def read_change(block: Mapping[str, Any], _: str) -> dict[str, Any]:
         changed = block.get("tool", {})
         definition = changed.get("definition", {})
         name = definition.get("name") or changed.get("name") or changed.get("server_name", "a tool")
         if block["type"] == "tool_removal":
-            return {"text": f"Do not call {name} any more.\n"}
-        return {
-            "text": f"You can call {name}.\n",
-            **({"tool": definition} if "input_schema" in definition else {}),
-        }
+            return tool_notice(name, is_removed=True)
+        return tool_notice(name) | ({"tool": definition} if "input_schema" in definition else {})
 
-    definition = open_variant({"custom": tool}, other=record({"name": TEXT}), untyped=tool)
-    change = part_of(
-        {"tool": record({"name": TEXT, "server_name": TEXT, "definition": definition})}, read_change
-    )
+    definition = ft.open_tagged_union({"custom": tool}, other=ft.record({"name": ft.TEXT}), untyped=tool)
+    changed_tool = ft.record({"name": ft.TEXT, "server_name": ft.TEXT, "definition": definition})
     kinds = {
         **PART_KINDS,
-        "tool_use": _USE,
+        "tool_use": _TOOL_USE,
         **dict.fromkeys(["tool_result", "mcp_tool_result"], _RESULT),
-        **dict.fromkeys(["tool_addition", "tool_removal"], change),
-        "fallback": part_of({}, lambda *_: {}),  # it only says which model went on
+        **dict.fromkeys(["tool_addition", "tool_removal"], part_of({"tool": changed_tool}, read_change)),
+        "fallback": part_of({}, lambda *_: {}),  # it only says which model continued
     }
-    block = open_variant(kinds, other=FieldType(_check_other, record({}).schema), untyped=PART_KINDS["text"])
-    return record({"role": one_of("system", "user", "assistant"), "content": content_of(block)}, ["role"])
+    other = ft.FieldType(_check_other, ft.record({}).schema)
+    content = content_of(ft.open_tagged_union(kinds, other=other, untyped=PART_KINDS["text"]))
+    return ft.record({"role": ft.one_of("system", "user", "assistant"), "content": content}, ["role"])
 
 
-def translate(message: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """Each tool result is a message of its own, also amid the assistant's turn, where hosted tools put it."""
+def to_chat_messages(message: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """Each tool result becomes a message of its own, even in an assistant's turn, as with hosted tools."""
     role, blocks = message["role"], message.get("content", [])
     run: list[Any] = []
     for block in blocks:

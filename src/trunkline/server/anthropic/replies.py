@@ -9,11 +9,11 @@ from trunkline.errors import TrunklineError
 from trunkline.frontend.generation import Generation
 from trunkline.server.errors import anthropic_error_body
 from trunkline.server.replies.blocks import BlockWriter, Events
-from trunkline.server.replies.usage import beside_usage
+from trunkline.server.replies.usage import cache_and_speculation
 from trunkline.server.service import Service
 from trunkline.text.reply import ReplyPart, merge
 
-_SIGNATURE = "unsigned"  # clients drop thinking that has none, and we check none
+_SIGNATURE = "unsigned"  # clients drop thinking without a signature; we never verify one
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
@@ -24,7 +24,6 @@ _DELTAS = {
 
 class MessageWriter(BlockWriter):
     keep_alive = b'event: ping\ndata: {"type":"ping"}\n\n'
-
     parses_arguments = True
 
     def __init__(self, service: Service) -> None:
@@ -41,20 +40,25 @@ class MessageWriter(BlockWriter):
     def whole(self, generations: Sequence[Generation]) -> dict[str, Any]:
         (generation,) = generations
         content = [_block(part) for part in merge(generation.choices[0].parts)]
-        return {**self._head, "content": content, **self._stop(generation), **_totals(generation)}
+        return {
+            **self._head,
+            "content": content,
+            **self._stop_fields(generation),
+            **_usage_fields(generation),
+        }
 
     def output(self, generations: Sequence[Generation], position: int, choice: int, *, last: bool) -> bytes:
-        return self._frame(self._start(generations[0])) + super().output(generations, 0, 0, last=last)
+        return self._encode_events(self._start(generations[0])) + super().output(generations, 0, 0, last=last)
 
     def failure(self, error: TrunklineError) -> bytes:
-        return self._frame(iter([anthropic_error_body(error)]))
+        return self._encode_events([anthropic_error_body(error)])
 
     def _start(self, generation: Generation) -> Events:
-        """It waits for the first token, since it reports what was cached."""
+        """`message_start` is sent with the first token, since it reports what was cached."""
         if not self._started:
             self._started = True
             unknown = dict.fromkeys(["stop_reason", "stop_sequence"])
-            message = {**self._head, "content": [], **unknown, **_totals(generation)}
+            message = {**self._head, "content": [], **unknown, **_usage_fields(generation)}
             yield {"type": "message_start", "message": message}
 
     def _open(self, block: ReplyPart) -> Events:
@@ -72,10 +76,10 @@ class MessageWriter(BlockWriter):
         yield {"type": "content_block_stop", "index": self._index}
 
     def _end(self, generation: Generation) -> Events:
-        yield {"type": "message_delta", "delta": self._stop(generation), **_totals(generation)}
+        yield {"type": "message_delta", "delta": self._stop_fields(generation), **_usage_fields(generation)}
         yield {"type": "message_stop"}
 
-    def _stop(self, generation: Generation) -> dict[str, str | None]:
+    def _stop_fields(self, generation: Generation) -> dict[str, str | None]:
         (choice,) = generation.choices
         assert choice.finish_reason is not None
         reason = "stop_sequence" if choice.stop_string else _STOP_REASONS[choice.finish_reason]
@@ -93,7 +97,7 @@ def _block(part: ReplyPart) -> dict[str, Any]:
     return {"type": "text", "text": part.text}
 
 
-def _totals(generation: Generation) -> dict[str, Any]:
+def _usage_fields(generation: Generation) -> dict[str, Any]:
     """Each prompt token is read from the cache, computed and pinned, or only computed."""
     read = generation.cache.cached_tokens
     created = generation.cache.newly_pinned_tokens
@@ -103,4 +107,4 @@ def _totals(generation: Generation) -> dict[str, Any]:
         "cache_read_input_tokens": read,
         "output_tokens": generation.output_tokens,
     }
-    return {"usage": usage, **beside_usage([generation])}
+    return {"usage": usage, **cache_and_speculation([generation])}

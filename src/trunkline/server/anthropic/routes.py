@@ -7,6 +7,7 @@ from typing import Any
 from fastapi import APIRouter, Response
 
 from trunkline.errors import RequestError
+from trunkline.frontend import fields as ft
 from trunkline.frontend.chat.content import CACHE_CONTROL, PLAIN_CONTENT
 from trunkline.frontend.chat.conversation import (
     MAX_MESSAGES,
@@ -15,23 +16,7 @@ from trunkline.frontend.chat.conversation import (
     without_reasoning,
 )
 from trunkline.frontend.chat.reasoning import read_thinking
-from trunkline.frontend.chat.tools import HOLDS_SCHEMA, MAX_TOOLS, PARAMETERS, TOOL_NAME
-from trunkline.frontend.fields import (
-    BOOLEAN,
-    OBJECT,
-    STRING,
-    FieldType,
-    check_free_json,
-    converted,
-    integer,
-    list_of,
-    one_of,
-    record,
-    string_or,
-    unsupported,
-    variant,
-)
-from trunkline.frontend.prepare import PreparedRequest
+from trunkline.frontend.chat.tools import MAX_TOOLS, PARAMETERS, SCHEMA_FIELD, TOOL_NAME, merge_tools
 from trunkline.frontend.request import (
     LENGTH_FIELDS,
     OPTION_FIELDS,
@@ -41,12 +26,11 @@ from trunkline.frontend.request import (
     read_length,
 )
 from trunkline.frontend.unsupported import request_body
-from trunkline.server.anthropic.blocks import message_of, translate
+from trunkline.server.anthropic.blocks import message_of, to_chat_messages
 from trunkline.server.anthropic.replies import MessageWriter
-from trunkline.server.counting import count_prompt
 from trunkline.server.openapi import operation
 from trunkline.server.replies import schemas
-from trunkline.server.replies.sending import reply
+from trunkline.server.replies.sending import generation_response
 from trunkline.server.service import Authorized
 from trunkline.text.calls import dump
 from trunkline.text.chat import Message
@@ -56,48 +40,41 @@ router = APIRouter(tags=["Anthropic"])
 _DEFAULT_TTL_SECONDS = 300.0
 _TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
-_EXAMPLES = list_of(OBJECT, 0, 256)
-_TOOL = record(
+_TOKEN_COUNT = ft.reply(input_tokens=ft.INTEGER)
+_TOOL = ft.record(
     {
-        "type": one_of("custom"),
+        "type": ft.one_of("custom"),
         "name": TOOL_NAME,
-        "description": STRING,
+        "description": ft.STRING,
         "input_schema": PARAMETERS,
-        "input_examples": FieldType(
-            lambda value, name: check_free_json(_EXAMPLES.check(value, name), name), _EXAMPLES.schema
-        ),
-        "strict": BOOLEAN,
+        "input_examples": ft.size_limited(ft.list_of(ft.OBJECT, 0, 256)),
+        "strict": ft.BOOLEAN,
         "cache_control": CACHE_CONTROL,
     },
     required=["name", "input_schema"],
 )
-_CHOICE = record({"type": STRING, "name": TOOL_NAME, "disable_parallel_tool_use": BOOLEAN})
-_NAMED_CHOICE = record({"type": STRING, "name": TOOL_NAME}, ["name"])
-_KEPT_TURNS = string_or(
-    converted(one_of("all"), lambda _: None),
-    variant(
-        "type",
-        {
-            "all": converted(OBJECT, lambda _: None),
-            "thinking_turns": converted(record({"value": integer(1)}, ["value"]), lambda it: it["value"]),
-        },
-    ),
-)
-_EDIT = record({"type": one_of("clear_thinking_20251015"), "keep": _KEPT_TURNS}, ["type"])
+_CHOICE = ft.record({"type": ft.STRING, "name": TOOL_NAME, "disable_parallel_tool_use": ft.BOOLEAN})
+_NAMED_CHOICE = ft.record({"type": ft.STRING, "name": TOOL_NAME}, ["name"])
+_TURN_COUNT = ft.converted(ft.record({"value": ft.integer(1)}, ["value"]), lambda it: it["value"])
+_KEPT_OBJECTS = {"all": ft.converted(ft.OBJECT, lambda _: None), "thinking_turns": _TURN_COUNT}
+# How many turns keep their thinking. None means all.
+_KEPT_TURNS = ft.string_or(ft.converted(ft.one_of("all"), lambda _: None), ft.tagged_union(_KEPT_OBJECTS))
+_EDIT = ft.record({"type": ft.one_of("clear_thinking_20251015"), "keep": _KEPT_TURNS}, ["type"])
+_OUTPUT_CONFIG = ft.record({"format": SCHEMA_FIELD, "effort": ft.STRING, "task_budget": ft.unsupported()})
 MESSAGES_BODY = request_body(
     {
-        "model": STRING,
-        "messages": list_of(message_of(_TOOL), 1, MAX_MESSAGES),
+        "model": ft.STRING,
+        "messages": ft.list_of(message_of(_TOOL), 1, MAX_MESSAGES),
         "system": PLAIN_CONTENT,
-        "tools": list_of(_TOOL, 0, MAX_TOOLS),
-        "tool_choice": variant("type", {**dict.fromkeys(_TOOL_CHOICES, _CHOICE), "tool": _NAMED_CHOICE}),
-        "output_config": record({"format": HOLDS_SCHEMA, "effort": STRING, "task_budget": unsupported()}),
-        "output_format": HOLDS_SCHEMA,
+        "tools": ft.list_of(_TOOL, 0, MAX_TOOLS),
+        "tool_choice": ft.tagged_union({**dict.fromkeys(_TOOL_CHOICES, _CHOICE), "tool": _NAMED_CHOICE}),
+        "output_config": _OUTPUT_CONFIG,
+        "output_format": SCHEMA_FIELD,
         "stop_sequences": OPTION_FIELDS["stop"],
-        "stream": BOOLEAN,
-        "context_management": record({"edits": list_of(_EDIT, 0, 16)}),
-        "thread": record({"type": one_of("create")}),  # nothing is stored, so none can be continued
-        "resumption": record({"type": one_of("disabled")}),
+        "stream": ft.BOOLEAN,
+        "context_management": ft.record({"edits": ft.list_of(_EDIT, 0, 16)}),
+        "thread": ft.record({"type": ft.one_of("create")}),  # nothing is stored, so none can be continued
+        "resumption": ft.record({"type": ft.one_of("disabled")}),
         **TEMPLATE_FIELDS,
         **LENGTH_FIELDS,
         **SHARED_OPTION_FIELDS,
@@ -106,22 +83,21 @@ MESSAGES_BODY = request_body(
 )
 
 
-@router.post("/v1/messages", openapi_extra=operation(schemas.MESSAGE, MESSAGES_BODY, runs=True))
+@router.post("/v1/messages", openapi_extra=operation(schemas.MESSAGE, MESSAGES_BODY, runs_model=True))
 async def create_message(call: Authorized) -> Response:
     """Answers a chat."""
 
-    def read(body: Any) -> tuple[PreparedRequest, bool]:
-        fields, (request,) = read_messages(body, call.tenant)
-        return call.prepare(request), fields.get("stream", False)
+    def respond(body: Any) -> Response:
+        fields, requests = read_messages(body, call.tenant)
+        return generation_response(call, call.prepare(requests), MessageWriter(call.service), fields)
 
-    job, stream = await call.translate(read)
-    return reply(call, [job], MessageWriter(call.service), stream=stream)
+    return await call.read_body(respond)
 
 
-@router.post("/v1/messages/count_tokens", openapi_extra=operation({"input_tokens": int}, MESSAGES_BODY))
+@router.post("/v1/messages/count_tokens", openapi_extra=operation(_TOKEN_COUNT, MESSAGES_BODY))
 async def count_tokens(call: Authorized) -> dict[str, int]:
-    """The length of the prompt that this body makes, even past the context."""
-    return {"input_tokens": await count_prompt(call, read_messages)}
+    """Counts the prompt's tokens, even if they exceed the context."""
+    return {"input_tokens": await call.count_prompt(read_messages)}
 
 
 def read_messages(body: Any, tenant: str) -> tuple[dict[str, Any], list[Request]]:
@@ -130,12 +106,12 @@ def read_messages(body: Any, tenant: str) -> tuple[dict[str, Any], list[Request]
     if any(part["text"] for part in fields.get("system", [])):
         messages.append({"role": "system", "content": fields["system"], "source": "system"})
     for index, message in enumerate(fields["messages"]):
-        messages += ({**each, "source": f"messages[{index}]"} for each in translate(message))
+        messages += ({**each, "source": f"messages[{index}]"} for each in to_chat_messages(message))
     if not messages:
         raise RequestError("messages has no content", "messages")
     choice, last = fields.get("tool_choice", {"type": "auto"}), messages[-1]
     variables = fields.get("chat_template_kwargs", {})
-    if read_thinking(fields).enabled is None:  # as with Anthropic's models, where a template has the switch
+    if read_thinking(fields).enabled is None:  # Anthropic's models do not think unless asked to
         variables = {"enable_thinking": False, **variables}
     conversation = read_conversation(
         {
@@ -150,10 +126,8 @@ def read_messages(body: Any, tenant: str) -> tuple[dict[str, Any], list[Request]
     )
     for edit in fields.get("context_management", {}).get("edits", ()):
         if (turns := edit.get("keep", 1)) is not None:
-            chat = conversation.chat
-            conversation = replace(
-                conversation, chat=replace(chat, messages=_clear_thinking(chat.messages, turns))
-            )
+            chat = replace(conversation.chat, messages=_clear_thinking(conversation.chat.messages, turns))
+            conversation = replace(conversation, chat=chat)
     options = {
         "prefix_ttl": _DEFAULT_TTL_SECONDS,
         **fields,
@@ -165,7 +139,7 @@ def read_messages(body: Any, tenant: str) -> tuple[dict[str, Any], list[Request]
 
 
 def _clear_thinking(given: Sequence[Message], kept_turns: int) -> list[Message]:
-    """A turn is all that the assistant says between two messages of the user's."""
+    """Keeps the reasoning of the last `kept_turns`. A turn is everything between two user messages."""
     messages, turn_has_thought = list(given), False
     for index, message in reversed(list(enumerate(messages))):
         if message["role"] == "user":
@@ -179,18 +153,16 @@ def _clear_thinking(given: Sequence[Message], kept_turns: int) -> list[Message]:
 
 
 def _tools(fields: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    """Those of `tools`, and those that blocks define. A later definition takes an earlier one's place."""
+    """Returns the tools in `tools`, and those that blocks in the messages define."""
     blocks = (block for message in fields["messages"] for block in message.get("content", ()))
-    added = {block["tool"]["name"]: block["tool"] for block in blocks if "tool" in block}
-    listed = [added.pop(tool["name"], tool) for tool in fields.get("tools", [])]
-    return [*listed, *added.values()]
+    added = (block["tool"] for block in blocks if "tool" in block)
+    return merge_tools(fields.get("tools", []), added, lambda tool: tool["name"])
 
 
 def _translate_tool(tool: Mapping[str, Any]) -> dict[str, Any]:
     names = {"name": "name", "description": "description", "input_schema": "parameters", "strict": "strict"}
     function = {ours: tool[theirs] for theirs, ours in names.items() if theirs in tool}
     if examples := tool.get("input_examples"):  # templates have no other place for them
-        function["description"] = (
-            f"{tool.get('description', '')}\n\nExample inputs: {dump(examples)}".lstrip()
-        )
+        description = f"{tool.get('description', '')}\n\nExample inputs: {dump(examples)}"
+        function["description"] = description.lstrip()
     return {**tool, "function": function}

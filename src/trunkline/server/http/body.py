@@ -1,9 +1,11 @@
-"""Reads a request's JSON body, within limits, and without holding up the streams."""
+"""Reads a request's JSON body within limits, and runs slow work on it off the event loop."""
 
+import asyncio
 import contextlib
 import re
 from collections import Counter
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
 
@@ -12,38 +14,43 @@ from starlette.requests import ClientDisconnect
 
 from trunkline.errors import RequestError, TrunklineError
 from trunkline.server.http.json_reader import JsonDocument
-from trunkline.server.http.thread_pool import FairThreadPool
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_HELD_BYTES = 512 * 2**20  # of one tenant's bodies that are arriving, or waiting to be tokenized
-_LARGE_BYTES = 2**20  # tokenizing takes hundreds of times a text's size, so these take turns
+_HUGE_BYTES = 2**20  # tokenizing takes hundreds of times a text's size in memory
 _INLINE_BYTES = 2048  # tokenized in about a millisecond
 _INLINE_STRINGS_AND_LISTS = 64  # each may be a prompt
-# However short, a chat runs a template and a schema is compiled. Any key may be spelled with escapes.
+# Even a short chat runs a template, and a short schema is compiled. A key may be spelled with escapes.
 _MAY_BE_SLOW = re.compile(rb'(?:messages|input|schema|parameters)"|\\u00[67]')
 _MAY_HAVE_GRAMMAR = re.compile(rb'(?:[_"]format|"strict|"tool_choice)"')
+_THREADS_PER_QUEUE = 2  # more would only take the model's cores
 
 _T = TypeVar("_T")
 
 
 class BodyReader:
+    """Slow bodies wait for a thread in queues by tenant and by cost, so that none delays a cheaper one."""
+
     def __init__(self) -> None:
         self._held_bytes: Counter[str] = Counter()
-        self._lanes = FairThreadPool()
+        self._threads = ThreadPoolExecutor(256, "trunkline-bodies")  # they are started only when needed
+        self._queues: dict[Hashable, asyncio.Semaphore] = {}
 
-    async def read(self, http: Request, tenant: str, translate: Callable[[Any], _T]) -> _T:
-        """Gives the parsed body to `translate`: on another thread, if that could take long."""
+    async def read(self, http: Request, tenant: str, handle: Callable[[Any], _T]) -> _T:
+        """Gives the parsed body to `handle`: on a worker thread, if that could take long."""
         if http.headers.get("content-encoding", "identity").lower() != "identity":
             raise RequestError("Content-Encoding is not supported: send the body uncompressed")
-        async with self.receive(http, tenant) as body:
+        async with self.receive(http, tenant) as body, contextlib.AsyncExitStack() as held:
+            work = partial(_parse_and_handle, body, handle)
             if _is_quick(body):
-                return _translate(body, translate)
-            work, is_huge = partial(_translate, body, translate), len(body) > _LARGE_BYTES
-            return await self._lanes.run(work, tenant, None if is_huge else _kind_of(body), is_huge=is_huge)
+                return work()
+            for key, width in _queues_for(body, tenant).items():
+                await held.enter_async_context(self._queues.setdefault(key, asyncio.Semaphore(width)))
+            return await asyncio.get_running_loop().run_in_executor(self._threads, work)
 
     @contextlib.asynccontextmanager
     async def receive(self, http: Request, tenant: str) -> AsyncIterator[bytearray]:
-        """The body as it came. It counts toward the tenant's limit until the block ends."""
+        """Yields the raw body, which counts toward the tenant's limit until the `with` block ends."""
         _check_size(int(http.headers.get("content-length", 0)))
         body = bytearray()
         try:
@@ -75,17 +82,20 @@ def _is_quick(body: bytearray) -> bool:
     )
 
 
-def _kind_of(body: bytearray) -> tuple[int, bool]:
-    """Bodies of one kind take about as long: their sizes are within eight times each other."""
-    return (len(body) // _INLINE_BYTES).bit_length() // 3, bool(_MAY_HAVE_GRAMMAR.search(body))
+def _queues_for(body: bytearray, tenant: str) -> dict[Hashable, int]:
+    """Returns the queues that a body must pass in turn, and how many bodies each lets through at once."""
+    if len(body) > _HUGE_BYTES:  # memory limits these across all tenants, and no tenant may take every thread
+        return {(tenant, "huge"): 1, "huge": _THREADS_PER_QUEUE}
+    size_class = (len(body) // _INLINE_BYTES).bit_length() // 3  # sizes within eight times each other
+    return {(tenant, size_class, bool(_MAY_HAVE_GRAMMAR.search(body))): _THREADS_PER_QUEUE}
 
 
-def _translate(body: bytearray, translate: Callable[[Any], _T]) -> _T:
+def _parse_and_handle(body: bytearray, handle: Callable[[Any], _T]) -> _T:
     document = JsonDocument(body)
     try:
-        return translate(document.parse())
+        return handle(document.parse())
     except (TrunklineError, HTTPException) as error:
-        # Its frames would hold the parsed body, and let go of it all at once on the event loop.
+        # The traceback's frames would keep the parsed body, and free it all at once on the event loop.
         error.__traceback__ = error.__context__ = error.__cause__ = None
         raise
     finally:

@@ -1,4 +1,4 @@
-"""What uvicorn's connections lack: limits on headers and on stalling, and a way to decline an upgrade."""
+"""Adds to uvicorn's connections: limits on header size and on stalled clients, and declining upgrades."""
 
 import asyncio
 import math
@@ -12,14 +12,14 @@ MAX_HEAD_BYTES = 2**16
 
 
 class HttpConnection(HttpToolsProtocol):
-    """uvicorn times a client's silence only between requests. This times it before and inside them too."""
+    """uvicorn times out a silent client only between requests. This does so before and during them too."""
 
     _head_bytes = 0
     _unread_timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._time_silence()
+        self._start_silence_timer()
 
     def data_received(self, data: bytes) -> None:
         self._head_bytes += len(data)
@@ -31,7 +31,7 @@ class HttpConnection(HttpToolsProtocol):
         if self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
             self.send_400_response(f"The request's headers are over the limit of {MAX_HEAD_BYTES >> 10} KiB.")
         elif not self.pipeline and (not self.cycle or self.cycle.more_body or self.cycle.response_complete):
-            self._time_silence()
+            self._start_silence_timer()
 
     def on_headers_complete(self) -> None:
         self._head_bytes = 0
@@ -47,10 +47,10 @@ class HttpConnection(HttpToolsProtocol):
         super().on_body(body)
 
     def on_response_complete(self) -> None:
-        starts_the_last = len(self.pipeline) == 1
+        starts_last_pipelined = len(self.pipeline) == 1
         super().on_response_complete()
-        if starts_the_last and self.cycle.more_body:
-            self._time_silence()
+        if starts_last_pipelined and self.cycle.more_body:
+            self._start_silence_timer()
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -66,7 +66,7 @@ class HttpConnection(HttpToolsProtocol):
         self._unset_keepalive_if_required()
 
     def _parse(self, data: bytes) -> None:
-        """The parser skips the body of a request that offers an upgrade, as Java's do: it is read again."""
+        """The parser skips the body of a request that offers an upgrade, as Java's do, so we reparse it."""
         while True:
             try:
                 return self.parser.feed_data(data)
@@ -83,11 +83,12 @@ class HttpConnection(HttpToolsProtocol):
         return b"%b %b HTTP/%b\r\n%b\r\n" % (method, self.url, version, headers)
 
     def _abort_unless_read(self, unread_before: float = math.inf) -> None:
+        """Drops a client that has read nothing of its reply since the last check."""
         if (unread := self.transport.get_write_buffer_size()) >= unread_before:
             return self.transport.abort()
         self._unread_timer = self.loop.call_later(UNREAD_SECONDS, self._abort_unless_read, unread)
 
-    def _time_silence(self) -> None:
+    def _start_silence_timer(self) -> None:
         self.timeout_keep_alive_task = self.loop.call_later(SILENT_SECONDS, self.timeout_keep_alive_handler)
 
     def _stop_unread_timer(self) -> None:

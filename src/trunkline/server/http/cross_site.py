@@ -1,7 +1,7 @@
-"""Keeps other sites' pages away from a server that has no keys.
+"""Keeps other sites' pages away from a server that has no API keys.
 
-A browser carries any page's requests to any address that its user can reach. It marks them with headers
-that a page can neither forge nor remove, and that other clients do not send.
+A browser sends any page's requests to any address that its user can reach. It marks them with headers that a
+page can neither forge nor remove, and that other clients do not send.
 """
 
 import ipaddress
@@ -15,11 +15,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from trunkline.server.errors import answer_error
 
-# What a server with keys shows to anybody.
+# The paths that need no key even on a server with keys.
 _PUBLIC = re.compile(r"/(|static/.*|health|ready|metrics|server_info|openapi\.json|v1/models(/.*)?)")
 _BROWSER = re.compile(r"AppleWebKit/|Gecko/")
 _WEB_ORIGINS = ("http://", "https://", "file://", "null")  # extensions and desktop apps have other schemes
-# No stranger can point one of these at this machine: a name without a dot, or one of a private zone.
+# No attacker can point these at this machine: names without a dot, and names in private zones.
 _PRIVATE_NAME = re.compile(r"[^.]+|.+\.(localhost|local|internal|home\.arpa)")
 
 
@@ -40,16 +40,16 @@ class CrossSiteGuard:
         host = headers.get("host", "").lower()
         if origin and not origin.startswith(_WEB_ORIGINS):
             return None
-        if site is not None:  # sent only to HTTPS and loopback addresses, and true behind any proxy
+        if site is not None:  # only sent to HTTPS and loopback addresses, and reliable behind any proxy
             foreign = site not in ("same-origin", "none")
         else:
             foreign = bool(origin) and origin.partition("://")[2] != host
         if foreign:
             return "the request comes from another site's page"
-        # DNS rebinding: the page's own name has come to mean this machine. A certificate rules that out.
-        certified = origin.startswith("https://") if origin else site is not None
+        # DNS rebinding: an attacker's name now resolves to this machine. A TLS certificate rules that out.
+        uses_tls = origin.startswith("https://") if origin else site is not None
         from_browser = origin or _BROWSER.search(headers.get("user-agent", ""))
-        if from_browser and not certified and not self._is_ours(host):
+        if from_browser and not uses_tls and not self._is_ours(host):
             return f"a browser calls this machine {host!r} over plain HTTP, not by its address or localhost"
         return None
 

@@ -13,7 +13,7 @@ from trunkline.server.errors import answer_error
 
 @dataclass
 class Drain:
-    deadline: float | None = None  # None until it begins
+    deadline: float | None = None  # None until the drain begins
     open_requests: int = 0
 
     def begin(self, seconds: float) -> None:
@@ -27,7 +27,7 @@ class Drain:
 
 
 class DrainGate:
-    """Reads are not work: probes, metrics and the dashboard pass to the end, and are not waited for."""
+    """Counts open requests. GETs (probes, metrics, dashboard files) always pass and are not waited for."""
 
     def __init__(self, app: ASGIApp, drain: Drain) -> None:
         self._app = app

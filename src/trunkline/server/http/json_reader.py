@@ -1,9 +1,9 @@
 """Parses a large JSON document, and frees it, in pieces.
 
-No other thread runs during one call of a parser, or while one list is freed: for the largest body, that is a
-second in which every stream stands still. So the document is cut at its commas, and the parser is given
-one short run of items after another. The parser still judges every byte but those commas and the colons
-and brackets beside them, so the result is the same.
+One call of a parser holds the GIL, and so does freeing one list: for the largest body, every stream would
+stand still for a second. So the document is cut at its commas, and the parser gets one short run of items at
+a time. It still validates every byte but those commas and the colons and brackets beside them, so the result
+is the same.
 """
 
 import codecs
@@ -24,31 +24,30 @@ WHOLE_BYTES = 2**20  # a document up to this size is one piece
 _MAX_CONTAINERS = 2**20  # parsed, a body of empty lists takes twenty times its size
 _MAX_KEYS = 2**20  # an object grows in one step
 _MAX_DEPTH = 200  # the parser's own limit
-_COLON = 255  # among the depths of commas
+_COLON = 255  # marks a colon in `_separators`
 _LONGEST_ESCAPE = len(rb"\ud83d\ude00")
 _SPACE = b" \t\r\n"
 _DEPTH_STEPS = bytes(1 if byte in b"[{" else 255 if byte in b"]}" else 0 for byte in range(256))  # as int8
 
 
 class JsonDocument:
-    """Call `free` once nothing that is to stay refers to the whole of what `parse` gave."""
+    """Call `free` after the last use of what `parse` returned."""
 
-    # Those in pieces that are not freed yet. A list of small integers is long to walk, yet takes no blocks.
+    # Large documents not yet freed. The collector walks their integers, though they take no memory blocks.
     large: ClassVar[set["JsonDocument"]] = set()
 
     def __init__(self, text: bytearray) -> None:
         self._text = text
         self._separators = bytearray()  # for each byte: a comma's depth, `_COLON`, or else 0
-        # Each that took several pieces, before those inside it, with the number of items in each piece.
+        # Containers that were parsed in several pieces, outermost first, with each piece's number of items.
         self._containers: deque[tuple[list[Any] | dict[str, Any], list[int]]] = deque()
 
     def parse(self) -> Any:
         mended = mend_escapes(self._text)
         body = self._parse()
         if mended and not _may_be_mended(body):
-            raise RequestError(
-                "the body has a lone surrogate outside a chat's text, which is not valid Unicode"
-            )
+            problem = "the body has a lone surrogate outside a chat's text"
+            raise RequestError(f"{problem}, which is not valid Unicode")
         return body
 
     def _parse(self) -> Any:
@@ -62,7 +61,7 @@ class JsonDocument:
     def free(self) -> None:
         while self._containers:
             container, lengths = self._containers.popleft()
-            if sys.getrefcount(container) > 2:  # this variable and the argument: a request has kept it
+            if sys.getrefcount(container) > 2:  # more than this variable and the argument: a request uses it
                 continue
             if isinstance(container, dict):
                 while container:
@@ -100,22 +99,23 @@ class JsonDocument:
                 raise RequestError(f"the body has more than {_MAX_KEYS} keys")
 
     def _value(self, start: int, end: int, depth: int) -> Any:
-        """`depth` is that of its own commas, if it has any."""
+        """`depth` is the nesting depth of the value's own commas, if it has any."""
         start, end = self._without_space(start, end)
         if end - start <= PIECE_BYTES:
             return self._piece(start, end)
-        marks = bytes([self._text[start], self._text[end - 1]])
-        if marks == b'""':
+        delimiters = bytes([self._text[start], self._text[end - 1]])
+        if delimiters == b'""':
             return self._string(start + 1, end - 1)
-        if marks not in (b"[]", b"{}"):
+        if delimiters not in (b"[]", b"{}"):
             _refuse("a value is not closed, or something follows it", start)
-        return self._container(*self._without_space(start + 1, end - 1), depth, marks)
+        return self._container(*self._without_space(start + 1, end - 1), depth, delimiters)
 
     def _container(self, start: int, end: int, depth: int, brackets: bytes) -> Any:
-        container: Any = [] if brackets == b"[]" else {}
+        is_list = brackets == b"[]"
+        container: Any = [] if is_list else {}
         if start == end:
             return container
-        add = container.extend if brackets == b"[]" else container.update
+        add = container.extend if is_list else container.update
         lengths: list[int] = []
         self._containers.append((container, lengths))
         while start <= end:
@@ -126,17 +126,13 @@ class JsonDocument:
             else:  # one long item
                 cut = self._separators.find(depth, reach, end)
                 cut = end if cut < 0 else cut
-                items = (
-                    [self._value(start, cut, depth + 1)]
-                    if brackets == b"[]"
-                    else self._member(start, cut, depth)
-                )
+                items = [self._value(start, cut, depth + 1)] if is_list else self._member(start, cut, depth)
             if not items:
                 _refuse("a comma has no item beside it", start)
             add(items)
             lengths.append(len(items))
             start = cut + 1
-            gc.collect(1)  # so that it grows old while it is short: a young one is walked again and again
+            gc.collect(1)  # ages the container while it is short, since young ones are walked repeatedly
         return container
 
     def _member(self, start: int, end: int, depth: int) -> dict[str, Any]:
@@ -153,17 +149,17 @@ class JsonDocument:
         return "".join([*pieces, self._piece(start, end, b'""')])
 
     def _string_piece(self, start: int) -> tuple[str, int]:
-        """The parser refuses one that ends inside a character or an escape; then we try a byte less."""
+        """The parser refuses a piece that ends inside a character or an escape, so we try a byte less."""
         earliest = start + PIECE_BYTES - _LONGEST_ESCAPE
         for cut in range(start + PIECE_BYTES, earliest, -1):
             with contextlib.suppress(RequestError):
                 return self._piece(start, cut, b'""'), cut
         return self._piece(start, earliest, b'""'), earliest
 
-    def _piece(self, start: int, end: int, marks: bytes = b"") -> Any:
+    def _piece(self, start: int, end: int, delimiters: bytes = b"") -> Any:
         try:
             # Unlike the standard parser, this one refuses lone surrogates, and nesting that would overflow.
-            return pydantic_core.from_json(marks[:1] + self._text[start:end] + marks[1:])
+            return pydantic_core.from_json(delimiters[:1] + self._text[start:end] + delimiters[1:])
         except ValueError as error:
             _refuse(str(error), start)
 
@@ -178,7 +174,7 @@ class JsonDocument:
 
 
 def _may_be_mended(body: Any) -> bool:
-    """Only a chat has a history to get past. Two salts must never become one."""
+    """Only a chat may be mended, since its client cannot fix its history. Two salts must never become one."""
     if not isinstance(body, dict) or not (body.get("messages") or body.get("input")):
         return False
     return not (isinstance(salt := body.get("cache_salt"), str) and "\ufffd" in salt)

@@ -1,8 +1,10 @@
-"""Which tenant an API key belongs to."""
+"""Maps a request's API key to its tenant."""
 
 import hashlib
+from collections.abc import Mapping
 
 from fastapi import HTTPException
+from fastapi.security.utils import get_authorization_scheme_param
 
 from trunkline.settings import Settings
 
@@ -11,9 +13,11 @@ class ApiKeys:
     def __init__(self, settings: Settings) -> None:
         self._tenants = {_digest(key, "utf-8"): tenant for key, tenant in settings.tenant_by_key().items()}
 
-    def find_tenant(self, *keys: str | None) -> str:
+    def find_tenant(self, headers: Mapping[str, str]) -> str:
         if not self._tenants:
             return ""
+        scheme, token = get_authorization_scheme_param(headers.get("authorization"))
+        keys = (token if scheme.lower() == "bearer" else None, headers.get("x-api-key"))
         for key in keys:
             if key and (tenant := self._tenants.get(_digest(key, "latin-1"))):  # the header's own bytes
                 return tenant

@@ -1,4 +1,4 @@
-"""What a server and a fleet's router share: the port, the limits on connections, signals and the drain."""
+"""The uvicorn server that `serve` and a fleet's router share: the port, middleware, signals and the drain."""
 
 import asyncio
 import contextlib
@@ -15,7 +15,8 @@ from starlette.types import ASGIApp
 
 from trunkline.errors import StartupError
 from trunkline.server.http.connection import SILENT_SECONDS, HttpConnection
-from trunkline.server.http.drain import Drain
+from trunkline.server.http.cross_site import CrossSiteGuard
+from trunkline.server.http.drain import Drain, DrainGate
 from trunkline.server.http.garbage import IdleGarbageCollector
 from trunkline.settings import Settings
 
@@ -29,7 +30,7 @@ def raise_open_file_limit() -> None:
 
 def reserve_port(settings: Settings) -> socket.socket:
     """Binds without listening, so that clients are refused, not kept waiting, while the model loads."""
-    with _blaming_port(settings):
+    with _explaining_port_errors(settings):
         host = settings.host.strip("[]") or None
         found = socket.getaddrinfo(host, settings.port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
         family, kind, protocol, _, address = min(found)  # IPv4 first, for a name such as localhost
@@ -48,7 +49,7 @@ def url_of(listener: socket.socket) -> str:
 
 
 @contextlib.contextmanager
-def _blaming_port(settings: Settings) -> Iterator[None]:
+def _explaining_port_errors(settings: Settings) -> Iterator[None]:
     try:
         yield
     except (OSError, UnicodeError) as error:
@@ -58,9 +59,12 @@ def _blaming_port(settings: Settings) -> Iterator[None]:
 
 
 class DrainingServer(uvicorn.Server):
-    """Ends after SIGINT, or SIGTERM and a drain."""
+    """Stops at SIGINT, or after SIGTERM once the open requests have finished."""
 
     def __init__(self, app: ASGIApp, drain: Drain, settings: Settings) -> None:
+        app = DrainGate(app, drain)
+        if not settings.api_key:  # a key is proof enough, since no browser adds one by itself
+            app = CrossSiteGuard(app, settings.host)
         config = uvicorn.Config(
             app,
             loop="uvloop",
@@ -76,15 +80,15 @@ class DrainingServer(uvicorn.Server):
         self._settings = settings
 
     def run_on(self, listener: socket.socket) -> None:
-        with _blaming_port(self._settings):
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)  # for our successor
+        with _explaining_port_errors(self._settings):
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)  # so that a restart can bind
             listener.listen()
         self.run([listener])
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         self._collector = IdleGarbageCollector()
-        sys.setswitchinterval(0.001)  # how long a thread that prepares a long prompt can keep them waiting
+        sys.setswitchinterval(0.001)  # how long a thread that prepares a prompt can delay the streams
 
     async def on_tick(self, counter: int) -> bool:
         self._collector.collect_if_due(idle=not self._drain.open_requests)
@@ -96,7 +100,7 @@ class DrainingServer(uvicorn.Server):
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        # uvicorn's own would raise the signal again on the way out, before the disk tier is written.
+        # uvicorn's version would raise the signal again on exit, before the disk tier is written.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self.handle_exit)
         yield

@@ -3,17 +3,16 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from trunkline.frontend import fields as ft
 from trunkline.frontend.chat.conversation import BREAKPOINT_TTL_SECONDS, CacheMark
-from trunkline.frontend.fields import BOOLEAN, DURATION, INT32_MAX, STRING, converted, one_of, record
 
 _RETENTION_SECONDS = {"in_memory": 0, "in-memory": 0, "24h": 86400}
+_MODE = ft.one_of("implicit", "explicit")
 PROMPT_CACHE_FIELDS = {
-    # Elsewhere this routes a request to the machine that has its prefix. Here every request finds it anyway.
-    "prompt_cache_key": STRING,
-    "prompt_cache_retention": converted(one_of(*_RETENTION_SECONDS), _RETENTION_SECONDS.get),
-    "prompt_cache_options": record(
-        {"mode": one_of("implicit", "explicit"), "ttl": DURATION, "prewarm": BOOLEAN}
-    ),
+    # OpenAI routes by this key to the machine that has the prefix. Here every request finds it anyway.
+    "prompt_cache_key": ft.STRING,
+    "prompt_cache_retention": ft.converted(ft.one_of(*_RETENTION_SECONDS), _RETENTION_SECONDS.get),
+    "prompt_cache_options": ft.record({"mode": _MODE, "ttl": ft.DURATION, "prewarm": ft.BOOLEAN}),
 }
 
 
@@ -31,5 +30,5 @@ def with_prompt_cache(fields: Mapping[str, Any], marks: Sequence[CacheMark] = ()
     if options and options.get("mode") == "explicit":
         implied["cache_prompt"] = bool(marks or fields.get("prefix_length"))
     elif seconds:
-        implied["prefix_length"] = INT32_MAX  # the implicit breakpoint, at the prompt's end
+        implied["prefix_length"] = ft.INT32_MAX  # the implicit breakpoint, at the prompt's end
     return {**implied, **fields, **({"max_tokens": 0} if is_prewarm(fields) else {})}

@@ -15,7 +15,7 @@ from trunkline.frontend.generation import Generation, Output
 from trunkline.frontend.prepare import PreparedRequest
 from trunkline.messages import Progress
 from trunkline.records import Score
-from trunkline.server.replies.usage import beside_usage
+from trunkline.server.replies.usage import cache_and_speculation
 from trunkline.server.replies.writer import (
     BATCH,
     EventBytes,
@@ -26,7 +26,6 @@ from trunkline.server.replies.writer import (
     to_json,
 )
 from trunkline.server.service import Service
-from trunkline.text.calls import ToolCall
 from trunkline.text.reply import ReplyPart, text_of
 from trunkline.text.stream import Detokenizer
 
@@ -47,11 +46,11 @@ class OpenAIWriter(ReplyWriter):
         self._fields = fields
         self._n = fields.get("n", 1)
         self._streamed = fields.get("stream", False)
-        self._scored = fields.get("logprobs") is not None
+        self._has_logprobs = fields.get("logprobs") is not None
         self._usage_chunk = self._streamed and fields.get("stream_options", {}).get("include_usage", False)
-        self._begun: set[int] = set()
-        self._plain_chunks: dict[int, list[bytes]] = {}  # by choice: the bytes on either side of the text
-        self._is_plain = not (self._scored or fields.get("return_token_ids"))
+        self._started_choices: set[int] = set()
+        self._plain_chunks: dict[int, list[bytes]] = {}  # by choice
+        self._is_plain = not (self._has_logprobs or fields.get("return_token_ids"))
         self._call_counts: Counter[int] = Counter()  # by choice
         self._head = {
             "id": f"{self._ID_PREFIX}-{secrets.token_hex(12)}",
@@ -67,7 +66,7 @@ class OpenAIWriter(ReplyWriter):
             for position, generation in enumerate(generations)
             for number, choice in enumerate(generation.choices)
         )
-        return {**self._head, "choices": LargeItems(choices), **_totals(generations)}
+        return {**self._head, "choices": LargeItems(choices), **_usage_fields(generations)}
 
     def progress(self, position: int, progress: Progress) -> bytes:
         if not self._fields.get("return_progress"):
@@ -82,67 +81,68 @@ class OpenAIWriter(ReplyWriter):
     ) -> EventBytes:
         generation, index = generations[position], position * self._n + choice
         output = generation.choices[choice].take()
-        if self._is_plain and index in self._begun and output.finish_reason is None:
+        if self._is_plain and index in self._started_choices and output.finish_reason is None:
             match output.parts:
-                case [ReplyPart("text", text)]:  # nearly every chunk, and only its text differs from the last
+                case [ReplyPart("text", text)]:  # nearly every chunk is only text
                     return to_json(text).join(self._plain_chunk(generation, index))
-        is_long = len(output.tokens) > BATCH or (self._fields.get("echo") and index not in self._begun)
+        is_long = len(output.tokens) > BATCH or (
+            self._fields.get("echo") and index not in self._started_choices
+        )
         body = self._choice(generation, index, output)
-        totals = _totals(generations) if last and not self._usage_chunk else {}
+        totals = _usage_fields(generations) if last and not self._usage_chunk else {}
         if is_long:
             return sse_pieces({**self._head, "choices": LargeItems([body]), **totals})
         return sse({**self._head, "choices": [body], **totals})
 
     def ending(self, generations: Sequence[Generation]) -> bytes:
-        usage = sse({**self._head, "choices": [], **_totals(generations)}) if self._usage_chunk else b""
+        usage = sse({**self._head, "choices": [], **_usage_fields(generations)}) if self._usage_chunk else b""
         return usage + super().ending(generations)
 
     def _plain_chunk(self, generation: Generation, index: int) -> list[bytes]:
+        """Returns a text chunk's bytes before and after the text, so that a token costs no dict."""
         if index not in self._plain_chunks:
-            blank = secrets.token_hex(8)
-            body = self._choice(generation, index, Output([ReplyPart("text", blank)], [], [], [], None))
-            self._plain_chunks[index] = sse({**self._head, "choices": [body]}).split(to_json(blank))
+            placeholder = secrets.token_hex(8)
+            body = self._choice(generation, index, Output([ReplyPart("text", placeholder)], [], [], [], None))
+            self._plain_chunks[index] = sse({**self._head, "choices": [body]}).split(to_json(placeholder))
         return self._plain_chunks[index]
 
     def _choice(self, generation: Generation, index: int, output: Output) -> dict[str, Any]:
-        first = index not in self._begun
-        self._begun.add(index)
-        body: dict[str, Any] = {
-            "index": index,
-            **self._content(generation, output, first),
-            "finish_reason": output.finish_reason,
-        }
-        if beside_text := self._beside_text(generation, index, output.parts):
-            body["delta" if self._streamed else "message"] |= beside_text
+        first = index not in self._started_choices
+        self._started_choices.add(index)
+        content = self._content(generation, output, first)
+        body: dict[str, Any] = {"index": index, **content, "finish_reason": output.finish_reason}
+        if extra := self._reasoning_and_calls(generation, index, output.parts):
+            body["delta" if self._streamed else "message"] |= extra
         if self._fields.get("return_token_ids"):
             body["token_ids"] = output.tokens
         return body
 
-    def _beside_text(self, generation: Generation, index: int, parts: list[ReplyPart]) -> dict[str, Any]:
-        """A chat's reasoning and calls."""
+    def _reasoning_and_calls(
+        self, generation: Generation, index: int, parts: list[ReplyPart]
+    ) -> dict[str, Any]:
         reasoning = text_of(parts, "reasoning")
         calls = [self._call(generation, index, part) for part in parts if part.kind == "call"]
-        silent = calls and not self._streamed and not text_of(parts, "text")
+        has_only_calls = calls and not self._streamed and not text_of(parts, "text")
         return {
-            **({"content": None} if silent else {}),
+            **({"content": None} if has_only_calls else {}),
             **({"reasoning_content": reasoning} if reasoning else {}),
             **({"tool_calls": calls} if calls else {}),
         }
 
     def _call(self, generation: Generation, index: int, part: ReplyPart) -> dict[str, Any]:
         assert isinstance(generation.request.prompt, Conversation)
-        call = write_call(ToolCall(part.id, part.name, part.text), generation.request.prompt.tool_use.custom)
+        call = write_call(part.as_call(), generation.request.prompt.tool_use.custom)
         self._call_counts[index] += 1
         return {"index": self._call_counts[index] - 1, **call} if self._streamed else call
 
     @abstractmethod
     def _content(self, generation: Generation, output: Output, first: bool) -> dict[str, Any]:
-        """A choice's text and `logprobs`."""
+        """Returns a choice's text and `logprobs`."""
 
     @abstractmethod
     def _no_content(self) -> dict[str, Any]: ...
 
-    def _spell(self, token: int) -> str:
+    def _token_text(self, token: int) -> str:
         raw = self._tokenizer.token_bytes(token)
         try:
             return raw.decode()
@@ -159,12 +159,9 @@ class ChatWriter(OpenAIWriter):
         text = text_of(output.parts, "text")
         message = {"role": "assistant", "content": text} if first else {"content": text}
         logprobs = None
-        if self._scored:
+        if self._has_logprobs:
             entries = (
-                {
-                    **self._entry(token, score.logprob),
-                    "top_logprobs": [self._entry(*top) for top in score.top],
-                }
+                self._entry(token, score.logprob) | {"top_logprobs": [self._entry(*top) for top in score.top]}
                 for token, score in zip(output.tokens, output.scores, strict=True)
             )
             logprobs = {"content": entries, "refusal": None}
@@ -175,7 +172,7 @@ class ChatWriter(OpenAIWriter):
 
     def _entry(self, token: int, logprob: float) -> dict[str, Any]:
         raw = self._tokenizer.token_bytes(token)
-        return {"token": self._spell(token), "logprob": _finite(logprob), "bytes": list(raw)}
+        return {"token": self._token_text(token), "logprob": _finite(logprob), "bytes": list(raw)}
 
 
 class CompletionWriter(OpenAIWriter):
@@ -183,7 +180,7 @@ class CompletionWriter(OpenAIWriter):
     _WHOLE_OBJECT = _CHUNK_OBJECT = "text_completion"
 
     def __init__(self, service: Service, fields: Mapping[str, Any], jobs: Sequence[PreparedRequest]) -> None:
-        """Reads the prompts that are to be echoed, so it belongs on the thread that tokenized them."""
+        """Detokenizes the prompts that are to be echoed, so call it on the thread that tokenized them."""
         super().__init__(service, fields)
         self._echoes = {job.submit.request_id: self._echo(job) for job in jobs} if fields.get("echo") else {}
 
@@ -199,10 +196,10 @@ class CompletionWriter(OpenAIWriter):
                 text, tokens = prompt_text + text, generation.prompt + array("i", tokens)
                 offsets = chain(prompt_offsets, offsets)
                 score_runs = [[None], generation.prompt_scores or (), output.scores]
-        if not self._scored:
+        if not self._has_logprobs:
             return {"text": text, "logprobs": None}
         logprobs = {
-            "tokens": map(self._spell, tokens),
+            "tokens": map(self._token_text, tokens),
             "token_logprobs": (score and _finite(score.logprob) for score in chain(*score_runs)),
             "top_logprobs": (
                 score and self._top(token, score)
@@ -216,16 +213,16 @@ class CompletionWriter(OpenAIWriter):
         return {"text": ""}
 
     def _top(self, token: int, score: Score) -> dict[str, float]:
-        """The likeliest tokens, and the chosen one if it is not among them."""
+        """Returns the likeliest tokens, and the sampled one if it is not among them."""
         top: dict[str, float] = {}
         for candidate, logprob in (*score.top, (token, score.logprob)):
-            top.setdefault(self._spell(candidate), _finite(logprob))
+            top.setdefault(self._token_text(candidate), _finite(logprob))
         return top
 
     def _echo(self, job: PreparedRequest) -> tuple[str, Sequence[int]]:
-        """The prompt's text, and where each of its tokens starts."""
+        """Returns the prompt's text, and where each of its tokens starts."""
         given = job.request.prompt
-        if isinstance(given, str) and not self._scored:
+        if isinstance(given, str) and not self._has_logprobs:
             return given, ()
         pieces, offsets, length = [], [], 0
         detokenizer = Detokenizer(self._tokenizer, skip_special_tokens=False)
@@ -239,20 +236,19 @@ class CompletionWriter(OpenAIWriter):
         return text, array("i", (max(0, offset - added) for offset in offsets))
 
 
-def _totals(generations: Sequence[Generation]) -> dict[str, Any]:
+def _usage_fields(generations: Sequence[Generation]) -> dict[str, Any]:
     prompt_tokens = sum(len(generation.prompt) for generation in generations)
     output_tokens = sum(generation.output_tokens for generation in generations)
     cached_tokens = sum(generation.cache.cached_tokens for generation in generations)
     reasoning_tokens = sum(choice.reasoning_tokens for each in generations for choice in each.choices)
-    written = sum(generation.cache.newly_pinned_tokens for generation in generations)
+    details = {"cached_tokens": cached_tokens}
+    if written := sum(generation.cache.newly_pinned_tokens for generation in generations):
+        details["cache_write_tokens"] = written
     usage = {
         "prompt_tokens": prompt_tokens,
         "completion_tokens": output_tokens,
         "total_tokens": prompt_tokens + output_tokens,
-        "prompt_tokens_details": {
-            "cached_tokens": cached_tokens,
-            **({"cache_write_tokens": written} if written else {}),
-        },
+        "prompt_tokens_details": details,
         "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
     }
-    return {"usage": usage, **beside_usage(generations)}
+    return {"usage": usage, **cache_and_speculation(generations)}

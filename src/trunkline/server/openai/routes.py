@@ -1,4 +1,4 @@
-"""OpenAI's routes, and the fields that they read."""
+"""OpenAI's completions, chat completions and models routes, and the fields that they read."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -6,14 +6,8 @@ from typing import Any
 from fastapi import APIRouter, Response
 
 from trunkline.errors import RequestError
+from trunkline.frontend import fields as ft
 from trunkline.frontend.chat.conversation import CHAT_FIELDS, CacheMark, read_conversation
-from trunkline.frontend.fields import (
-    BOOLEAN,
-    STRING,
-    one_of,
-    record,
-    unsupported,
-)
 from trunkline.frontend.prepare import PreparedRequest
 from trunkline.frontend.request import (
     LENGTH_FIELDS,
@@ -29,73 +23,69 @@ from trunkline.server.openai.prompt_cache import PROMPT_CACHE_FIELDS, with_promp
 from trunkline.server.openai.replies import ChatWriter, CompletionWriter
 from trunkline.server.openapi import operation
 from trunkline.server.replies import schemas
-from trunkline.server.replies.sending import reply
+from trunkline.server.replies.sending import generation_response
 from trunkline.server.service import Authorized, Public, Service
 
 router = APIRouter(tags=["OpenAI"])
 
 _COMMON_FIELDS = {
-    "model": STRING,
+    "model": ft.STRING,
     **PROMPT_CACHE_FIELDS,
     **{name: kind for name, kind in OPTION_FIELDS.items() if name != "prompt_logprobs"},
     **LENGTH_FIELDS,
     "best_of": OPTION_FIELDS["n"],
-    "stream": BOOLEAN,
-    "stream_options": record({"include_usage": BOOLEAN}),
-    "return_progress": BOOLEAN,
-    "return_token_ids": BOOLEAN,
+    "stream": ft.BOOLEAN,
+    "stream_options": ft.record({"include_usage": ft.BOOLEAN}),
+    "return_progress": ft.BOOLEAN,
+    "return_token_ids": ft.BOOLEAN,
 }
-COMPLETION_BODY = request_body({"prompt": PROMPTS, "echo": BOOLEAN, **_COMMON_FIELDS}, required=["prompt"])
-CHAT_BODY = request_body(
-    {
-        **_COMMON_FIELDS,
-        **CHAT_FIELDS,
-        "logprobs": BOOLEAN,
-        "top_logprobs": OPTION_FIELDS["logprobs"],
-        "reasoning_format": one_of("none", "auto", "deepseek"),  # llama.cpp's `separate_reasoning`
-        "add_special_tokens": unsupported(False),
-    },
-    required=["messages"],
-)
+COMPLETION_BODY = request_body({"prompt": PROMPTS, "echo": ft.BOOLEAN, **_COMMON_FIELDS}, required=["prompt"])
+_CHAT_ONLY_FIELDS = {
+    "logprobs": ft.BOOLEAN,
+    "top_logprobs": OPTION_FIELDS["logprobs"],
+    "reasoning_format": ft.one_of("none", "auto", "deepseek"),  # llama.cpp's name for `separate_reasoning`
+    "add_special_tokens": ft.unsupported(False),
+}
+CHAT_BODY = request_body({**_COMMON_FIELDS, **CHAT_FIELDS, **_CHAT_ONLY_FIELDS}, required=["messages"])
 _MAX_ECHOED_TOKENS = 2**24
 _MAX_ECHOED_SCORES = 2**20  # each takes some hundreds of bytes on its way out
 
 
-@router.post("/v1/completions", openapi_extra=operation(schemas.COMPLETION, COMPLETION_BODY, runs=True))
+@router.post("/v1/completions", openapi_extra=operation(schemas.COMPLETION, COMPLETION_BODY, runs_model=True))
 async def create_completion(call: Authorized) -> Response:
     """Continues one prompt or several, each given as text or as token ids."""
 
-    def read(body: Any) -> tuple[list[PreparedRequest], CompletionWriter, bool]:
+    def respond(body: Any) -> Response:
         fields, requests = read_completion(body, call.tenant)
-        jobs = call.prepare_each(requests)
-        checked = list(_within_echo_limit(jobs, requests[0].options) if fields.get("echo") else jobs)
-        return checked, CompletionWriter(call.service, fields, checked), fields.get("stream", False)
+        prepared = call.prepare(requests)
+        jobs = list(_within_echo_limit(prepared, requests[0].options) if fields.get("echo") else prepared)
+        return generation_response(call, jobs, CompletionWriter(call.service, fields, jobs), fields)
 
-    jobs, writer, stream = await call.translate(read)
-    return reply(call, jobs, writer, stream=stream)
+    return await call.read_body(respond)
 
 
-@router.post("/v1/chat/completions", openapi_extra=operation(schemas.CHAT_COMPLETION, CHAT_BODY, runs=True))
+@router.post(
+    "/v1/chat/completions", openapi_extra=operation(schemas.CHAT_COMPLETION, CHAT_BODY, runs_model=True)
+)
 async def create_chat_completion(call: Authorized) -> Response:
     """Answers a chat."""
 
-    def read(body: Any) -> tuple[PreparedRequest, ChatWriter, bool]:
-        fields, (request,) = read_chat(body, call.tenant)
-        return call.prepare(request), ChatWriter(call.service, fields), fields.get("stream", False)
+    def respond(body: Any) -> Response:
+        fields, requests = read_chat(body, call.tenant)
+        return generation_response(call, call.prepare(requests), ChatWriter(call.service, fields), fields)
 
-    job, writer, stream = await call.translate(read)
-    return reply(call, [job], writer, stream=stream)
+    return await call.read_body(respond)
 
 
-@router.get("/v1/models", openapi_extra=operation({"object": "list", "data": [schemas.MODEL]}))
+@router.get("/v1/models", openapi_extra=operation(schemas.MODELS))
 async def list_models(service: Public) -> dict[str, Any]:
-    """The one model that this server holds."""
+    """Lists the one model that this server holds."""
     return {"object": "list", "data": [_describe_model(service)]}
 
 
 @router.get("/v1/models/{model:path}", openapi_extra=operation(schemas.MODEL))
 async def retrieve_model(model: str, service: Public) -> dict[str, Any]:
-    """The same model, by whatever name: a request may name any."""
+    """Describes that model under any name, since a request may name any."""
     return _describe_model(service)
 
 
@@ -138,12 +128,16 @@ def _read_options(fields: Mapping[str, Any], marks: Sequence[CacheMark] = ()) ->
 
 def _within_echo_limit(jobs: Iterator[PreparedRequest], options: Options) -> Iterator[PreparedRequest]:
     """Refuses as soon as the limit is passed, so that the other prompts are not tokenized."""
-    each, limit, what = options.n, _MAX_ECHOED_TOKENS, "tokens"
+    copies, limit, what = options.n, _MAX_ECHOED_TOKENS, "tokens"
     if options.prompt_logprobs is not None:
-        each, limit, what = options.n * (options.prompt_logprobs + 1), _MAX_ECHOED_SCORES, "log-probabilities"
+        copies, limit, what = (
+            options.n * (options.prompt_logprobs + 1),
+            _MAX_ECHOED_SCORES,
+            "log-probabilities",
+        )
     count = 0
     for job in jobs:
-        if (count := count + each * len(job.submit.prompt)) > limit:
+        if (count := count + copies * len(job.submit.prompt)) > limit:
             message = f"echo would return at least {count} {what}, past the limit of {limit}"
             raise RequestError(message + ": lower n or logprobs, or send fewer prompts", "echo")
         yield job

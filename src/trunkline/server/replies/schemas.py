@@ -1,134 +1,146 @@
-"""The shape of each whole reply, for /openapi.json.
+"""Describes each non-streamed reply for /openapi.json, with the field types that also describe requests.
 
-A shape is a type, None, a string that stands for itself, a list of one shape, a tuple of alternatives, or a
-dict of shapes, in which a key that ends with "?" may be absent.
+The writers build plain dicts and never run these types' checks, so a reply pays nothing for its description.
 """
 
-from typing import Any, TypeAlias
-
+from trunkline.frontend import fields as ft
 from trunkline.records import CACHE_SOURCES
 
-Shape: TypeAlias = Any
 
-EVENT = {"event?": str, "data": str}  # of a stream
-ERROR = {"error": {"message": str, "type": str, "param": (str, None), "code": (str, None)}}
-ANTHROPIC_ERROR = {"type": "error", "error": {"type": str, "message": str}}
-
-_MISS = {"reason": ("new", "diverged", "evicted", "no_checkpoint"), "at_token": int, "detail": str}
-_CACHE = {**dict.fromkeys(CACHE_SOURCES, int), "pinned_tokens": int, "miss": (_MISS, None)}
-_BESIDE_USAGE = {"cache": _CACHE, "speculation": {"steps": int, "acceptance_length": (float, None)}}
+def _integers(*names: str) -> dict[str, ft.FieldType]:
+    return dict.fromkeys(names, ft.INTEGER)
 
 
-def _counts(*names: str) -> dict[str, Shape]:
-    return dict.fromkeys(names, int)
+def _strings(*names: str) -> dict[str, ft.FieldType]:
+    return dict.fromkeys(names, ft.STRING)
 
 
-def _with_choices(kind: str, choice: dict[str, Shape]) -> Shape:
-    reason = ("stop", "length", "tool_calls")
-    usage = _counts("prompt_tokens", "completion_tokens", "total_tokens")
-    return {
-        **{"id": str, "object": kind, "created": int, "model": str},
-        "choices": [{"index": int, **choice, "finish_reason": reason, "token_ids?": [int]}],
-        "usage": {
-            **usage,
-            "prompt_tokens_details": _counts("cached_tokens", "cache_write_tokens?"),
-            "completion_tokens_details": _counts("reasoning_tokens"),
-        },
-        **_BESIDE_USAGE,
-    }
+EVENT = ft.reply(["event"], **_strings("event", "data"))  # one server-sent event of a stream
+_ERROR = _strings("message", "type")
+ERROR = ft.reply(error=ft.reply(**_ERROR, param=ft.nullable(ft.STRING), code=ft.nullable(ft.STRING)))
+ANTHROPIC_ERROR = ft.reply(type=ft.one_of("error"), error=ft.reply(**_ERROR))
 
+# What every protocol's reply has beside its `usage`.
+_MISS_REASON = ft.one_of("new", "diverged", "evicted", "no_checkpoint")
+_MISS = ft.reply(reason=_MISS_REASON, at_token=ft.INTEGER, detail=ft.STRING)
+_CACHE = ft.reply(**_integers(*CACHE_SOURCES, "pinned_tokens"), miss=ft.nullable(_MISS))
+_SPECULATION = ft.reply(steps=ft.INTEGER, acceptance_length=ft.nullable(ft.NUMBER))
+_EXTRAS = {"cache": _CACHE, "speculation": _SPECULATION}
 
-_SCORES = {
-    "tokens": [str],
-    "token_logprobs": [(float, None)],
-    "top_logprobs": [(dict, None)],
-    "text_offset": [int],
-}
-COMPLETION = _with_choices("text_completion", {"text": str, "logprobs": (_SCORES, None)})
-
-_SCORE = {"token": str, "logprob": float, "bytes": [int]}
-CHAT_COMPLETION = _with_choices(
-    "chat.completion",
-    {
-        "message": {
-            "role": "assistant",
-            "content": (str, None),
-            "reasoning_content?": str,
-            "tool_calls?": [
-                (
-                    {"id": str, "type": "function", "function": {"name": str, "arguments": str}},
-                    {"id": str, "type": "custom", "custom": {"name": str, "input": str}},
-                )
-            ],
-        },
-        "logprobs": ({"content": [{**_SCORE, "top_logprobs": [_SCORE]}], "refusal": None}, None),
-    },
+# OpenAI's completions and chat completions.
+_INTEGERS, _OBJECTS = ft.list_of(ft.INTEGER), ft.list_of(ft.OBJECT)
+_CACHED_TOKENS = _integers("cached_tokens", "cache_write_tokens")
+_USAGE = ft.reply(
+    **_integers("prompt_tokens", "completion_tokens", "total_tokens"),
+    prompt_tokens_details=ft.reply(["cache_write_tokens"], **_CACHED_TOKENS),
+    completion_tokens_details=ft.reply(reasoning_tokens=ft.INTEGER),
 )
 
-_ITEM = {"id": str, "status": ("completed", "incomplete")}
-_CALL = {**_ITEM, "call_id": str, "name": str, "namespace?": str}
-_TEXT = {"type": "output_text", "text": str, "annotations": [dict], "logprobs": [dict]}
-_THOUGHT = {"type": "reasoning_text", "text": str}
-RESPONSE = {
-    **{**_ITEM, "object": "response", "created_at": int, "model": str, "store": bool, "error": None},
-    "incomplete_details": ({"reason": "max_output_tokens"}, None),
-    "output": [
-        (
-            {**_ITEM, "type": "message", "role": "assistant", "content": [_TEXT]},
-            {**_ITEM, "type": "reasoning", "summary": [dict], "content": [_THOUGHT]},
-            {**_CALL, "type": "function_call", "arguments": str},
-            {**_CALL, "type": "custom_tool_call", "input": str},
-        )
-    ],
-    "usage": {
-        **_counts("input_tokens", "output_tokens", "total_tokens"),
-        "input_tokens_details": _counts("cached_tokens", "cache_write_tokens"),
-        "output_tokens_details": _counts("reasoning_tokens"),
-    },
-    **_BESIDE_USAGE,
-    # The rest repeats the request.
-    **{"instructions": (str, None), "tools": [dict], "tool_choice": (str, dict), "parallel_tool_calls": bool},
-    **{"max_output_tokens": (int, None), "temperature": (float, None), "top_p": (float, None)},
-    **dict.fromkeys(["metadata", "reasoning", "text"], (dict, None)),
-    "prompt_cache_options?": {"mode": ("implicit", "explicit"), "ttl": (str, float)},
-}
-INPUT_TOKENS = {"object": "response.input_tokens", "input_tokens": int}
 
-MESSAGE = {
-    **{"id": str, "type": "message", "role": "assistant", "model": str},
-    "content": [
-        (
-            {"type": "text", "text": str},
-            {"type": "thinking", "thinking": str, "signature": str},
-            {"type": "tool_use", "id": str, "name": str, "input": dict},
-        )
-    ],
-    "stop_reason": ("end_turn", "max_tokens", "stop_sequence", "tool_use", "model_context_window_exceeded"),
-    "stop_sequence": (str, None),
-    "usage": _counts(
-        "input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens", "output_tokens"
+def _completion(kind: str, **content: ft.FieldType) -> ft.FieldType:
+    reason = ft.one_of("stop", "length", "tool_calls")
+    choice = ft.reply(["token_ids"], index=ft.INTEGER, **content, finish_reason=reason, token_ids=_INTEGERS)
+    head = {"id": ft.STRING, "object": ft.one_of(kind), "created": ft.INTEGER, "model": ft.STRING}
+    return ft.reply(**head, choices=ft.list_of(choice), usage=_USAGE, **_EXTRAS)
+
+
+_LOGPROBS = ft.reply(
+    tokens=ft.list_of(ft.STRING),
+    token_logprobs=ft.list_of(ft.nullable(ft.NUMBER)),
+    top_logprobs=ft.list_of(ft.nullable(ft.OBJECT)),
+    text_offset=_INTEGERS,
+)
+COMPLETION = _completion("text_completion", text=ft.STRING, logprobs=ft.nullable(_LOGPROBS))
+_CALLS = {
+    "function": ft.reply(id=ft.STRING, function=ft.reply(**_strings("name", "arguments"))),
+    "custom": ft.reply(id=ft.STRING, custom=ft.reply(**_strings("name", "input"))),
+}
+_CHAT_MESSAGE = ft.reply(
+    ["reasoning_content", "tool_calls"],
+    role=ft.one_of("assistant"),
+    content=ft.nullable(ft.STRING),
+    reasoning_content=ft.STRING,
+    tool_calls=ft.list_of(ft.tagged_union(_CALLS)),
+)
+_TOKEN = {"token": ft.STRING, "logprob": ft.NUMBER, "bytes": _INTEGERS}
+_SAMPLED_TOKEN = ft.reply(**_TOKEN, top_logprobs=ft.list_of(ft.reply(**_TOKEN)))
+_CHAT_LOGPROBS = ft.reply(content=ft.list_of(_SAMPLED_TOKEN), refusal=ft.NULL)
+CHAT_COMPLETION = _completion("chat.completion", message=_CHAT_MESSAGE, logprobs=ft.nullable(_CHAT_LOGPROBS))
+MODEL = ft.reply(
+    **_strings("id", "owned_by"), object=ft.one_of("model"), **_integers("created", "max_model_len")
+)
+MODELS = ft.reply(object=ft.one_of("list"), data=ft.list_of(MODEL))
+
+# OpenAI's Responses.
+_ITEM = {"id": ft.STRING, "status": ft.one_of("completed", "incomplete")}
+_CALL_ITEM = {**_ITEM, **_strings("call_id", "name", "namespace")}
+_TEXT = ft.reply(type=ft.one_of("output_text"), text=ft.STRING, annotations=_OBJECTS, logprobs=_OBJECTS)
+_REASONING = ft.reply(type=ft.one_of("reasoning_text"), text=ft.STRING)
+_OUTPUT_ITEMS = {
+    "message": ft.reply(**_ITEM, role=ft.one_of("assistant"), content=ft.list_of(_TEXT)),
+    "reasoning": ft.reply(**_ITEM, summary=_OBJECTS, content=ft.list_of(_REASONING)),
+    "function_call": ft.reply(["namespace"], **_CALL_ITEM, arguments=ft.STRING),
+    "custom_tool_call": ft.reply(["namespace"], **_CALL_ITEM, input=ft.STRING),
+}
+RESPONSE = ft.reply(
+    ["prompt_cache_options"],
+    **{**_ITEM, "object": ft.one_of("response"), "created_at": ft.INTEGER, "model": ft.STRING},
+    store=ft.BOOLEAN,
+    error=ft.NULL,
+    incomplete_details=ft.nullable(ft.reply(reason=ft.one_of("max_output_tokens"))),
+    output=ft.list_of(ft.tagged_union(_OUTPUT_ITEMS)),
+    usage=ft.reply(
+        **_integers("input_tokens", "output_tokens", "total_tokens"),
+        input_tokens_details=ft.reply(**_CACHED_TOKENS),
+        output_tokens_details=ft.reply(reasoning_tokens=ft.INTEGER),
     ),
-    **_BESIDE_USAGE,
-}
+    **_EXTRAS,
+    # The rest repeats the request.
+    instructions=ft.nullable(ft.STRING),
+    tools=_OBJECTS,
+    tool_choice=ft.string_or(ft.STRING, ft.OBJECT),
+    parallel_tool_calls=ft.BOOLEAN,
+    max_output_tokens=ft.nullable(ft.INTEGER),
+    **dict.fromkeys(["temperature", "top_p"], ft.nullable(ft.NUMBER)),
+    **dict.fromkeys(["metadata", "reasoning", "text"], ft.nullable(ft.OBJECT)),
+    prompt_cache_options=ft.reply(mode=ft.one_of("implicit", "explicit"), ttl=ft.DURATION),
+)
+INPUT_TOKENS = ft.reply(object=ft.one_of("response.input_tokens"), input_tokens=ft.INTEGER)
 
-GENERATED = {
-    **{"text": str, "output_ids": [int], "index": int},
-    "meta_info": {
-        "id": str,
-        "finish_reason": {"type": ("stop", "length")},
-        **_counts("prompt_tokens", "completion_tokens", "cached_tokens"),
-        "cached_tokens_details": _counts("device", "host", "storage"),
-    },
-    **_BESIDE_USAGE,
+# Anthropic's Messages.
+_BLOCKS = {
+    "text": ft.reply(text=ft.STRING),
+    "thinking": ft.reply(thinking=ft.STRING, signature=ft.STRING),
+    "tool_use": ft.reply(id=ft.STRING, name=ft.STRING, input=ft.OBJECT),
 }
-SERVER_INFO = {
-    **dict.fromkeys(["version", "model_path", "served_model_name", "backend", "dtype"], str),
-    **_counts("context_length", "vocab_size", "max_total_num_tokens", "host_cache_tokens", "page_size"),
-    **_counts("dp_size", "tp_size"),
-}
+_STOP_REASONS = ("end_turn", "max_tokens", "stop_sequence", "tool_use", "model_context_window_exceeded")
+_TOKEN_COUNTS = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens", "output_tokens")
+MESSAGE = ft.reply(
+    **{"id": ft.STRING, "type": ft.one_of("message"), "role": ft.one_of("assistant"), "model": ft.STRING},
+    content=ft.list_of(ft.tagged_union(_BLOCKS)),
+    stop_reason=ft.one_of(*_STOP_REASONS),
+    stop_sequence=ft.nullable(ft.STRING),
+    usage=ft.reply(**_integers(*_TOKEN_COUNTS)),
+    **_EXTRAS,
+)
 
-MODEL = {"id": str, "object": "model", "created": int, "owned_by": str, "max_model_len": int}
-EXPLANATION = {**_counts("prompt_tokens", "cached_tokens"), "cache": _CACHE}
-_PIN = {"name": str, "tokens": int, "ttl": (float, None)}
-PINS = {"object": "list", "data": [_PIN]}
-DELETED_PIN = {**_PIN, "deleted": bool}
+# SGLang's routes, and our own.
+_META_INFO = ft.reply(
+    id=ft.STRING,
+    finish_reason=ft.reply(type=ft.one_of("stop", "length")),
+    **_integers("prompt_tokens", "completion_tokens", "cached_tokens"),
+    cached_tokens_details=ft.reply(**_integers("device", "host", "storage")),
+)
+_GENERATED = ft.reply(text=ft.STRING, output_ids=_INTEGERS, index=ft.INTEGER, meta_info=_META_INFO, **_EXTRAS)
+GENERATED = ft.any_of(_GENERATED, ft.list_of(_GENERATED))
+SERVER_INFO = ft.reply(
+    **_strings("version", "model_path", "served_model_name", "backend", "dtype"),
+    **_integers("context_length", "vocab_size", "max_total_num_tokens", "host_cache_tokens", "page_size"),
+    **_integers("dp_size", "tp_size"),
+)
+EXPLANATION = ft.reply(**_integers("prompt_tokens", "cached_tokens"), cache=_CACHE)
+_PIN = {"name": ft.STRING, "tokens": ft.INTEGER, "ttl": ft.nullable(ft.NUMBER)}
+_PINS = {"object": ft.one_of("list"), "data": ft.list_of(ft.reply(**_PIN))}
+PINS = ft.reply(**_PINS)
+DELETED_PIN = ft.reply(**_PIN, deleted=ft.BOOLEAN)
+DELETED_PINS = ft.any_of(ft.reply(**_PINS, deleted=ft.BOOLEAN), DELETED_PIN)

@@ -1,10 +1,14 @@
-"""Runs one HTTP request's jobs and sends their answer, streamed or whole. Protocols supply only the words."""
+"""Submits one HTTP request's jobs to the engine, and sends their output, streamed or whole.
+
+A route returns one of these responses, and Starlette calls it. It submits the jobs to the dispatcher, which
+calls `_on_event` as tokens arrive. The protocol's `ReplyWriter` turns the output into bytes.
+"""
 
 import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -14,13 +18,14 @@ from trunkline.frontend.generation import Generation
 from trunkline.frontend.prepare import PreparedRequest
 from trunkline.frontend.request import error_in
 from trunkline.messages import Event, Generated, Prefilled, Progress
-from trunkline.server.errors import as_answerable
+from trunkline.server.errors import as_client_error
 from trunkline.server.replies.writer import ReplyWriter, json_pieces
 from trunkline.server.service import HttpCall
 
 KEEP_ALIVE_SECONDS = 5.0
-_TURN_SECONDS = 0.002  # for which one request keeps the event loop
+_SLICE_SECONDS = 0.002  # how long one request may keep the event loop
 _WRITE_BYTES = 2**18
+_Write: TypeAlias = Callable[[Sequence[Generation]], Any]
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -28,43 +33,45 @@ _STREAM_HEADERS = [
 ]
 
 
-def reply(call: HttpCall, jobs: Sequence[PreparedRequest], writer: ReplyWriter, *, stream: bool) -> Response:
-    exchange = StreamedReply(call, jobs, writer) if stream else WholeReply(call, jobs, writer.whole)
-    exchange.parsed_arguments = writer.parses_arguments
-    return exchange
+def generation_response(
+    call: HttpCall, jobs: Iterable[PreparedRequest], writer: ReplyWriter, fields: Mapping[str, Any]
+) -> Response:
+    if fields.get("stream"):
+        return StreamedResponse(call, list(jobs), writer)
+    return WholeResponse(call, list(jobs), writer.whole, parses_arguments=writer.parses_arguments)
 
 
-class _Exchange(Response, ABC):
-    """Whichever way it ends, the client's hanging up included, no job stays in the engine.
+class _GenerationResponse(Response, ABC):
+    """However the response ends, even by a disconnect, none of its jobs stays in the engine.
 
-    Work that grows with the prompts or the reply is done in short turns, and the other streams go on between.
+    Work that grows with the prompts or the reply is done in short time slices, so that other streams go on.
     """
 
-    def __init__(self, call: HttpCall, jobs: Sequence[PreparedRequest]) -> None:
+    def __init__(self, call: HttpCall, jobs: Sequence[PreparedRequest], parses_arguments: bool) -> None:
         super().__init__()
-        self.parsed_arguments = False
+        self._parses_arguments = parses_arguments
         self._call = call
         self._metrics = call.service.metrics
         self._jobs = jobs
         self._generations: list[Generation] = []
         self._open_generations = len(jobs)
         self._error: TrunklineError | None = None
-        self._hung_up = False
-        self._wake = asyncio.Event()
+        self._disconnected = False
+        self._wakeup = asyncio.Event()
         self._last_token_times: dict[tuple[int, int], float] = {}
-        self._turn_end = 0.0
+        self._slice_end = 0.0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             await self._run(receive, send)
             if self._open_generations == 0 and self._error is None:
                 read_ahead = self._call.service.frontend.read_ahead
-                read_ahead.offer(self._generations[-1], parsed_arguments=self.parsed_arguments)
+                read_ahead.offer(self._generations[-1], parsed_arguments=self._parses_arguments)
         finally:
             await self._free_generations()
 
     async def _run(self, receive: Receive, send: Send) -> None:
-        watcher = asyncio.create_task(self._watch(receive))
+        watcher = asyncio.create_task(self._watch_for_disconnect(receive))
         try:
             await self._submit()
             await self._respond(send)
@@ -75,78 +82,73 @@ class _Exchange(Response, ABC):
 
     async def _submit(self) -> None:
         service = self._call.service
-        self._begin_turn()
+        self._start_time_slice()
         for index, job in enumerate(self._jobs):
             if index:
-                await self._take_turns()
+                await self._yield_if_due()
             service.check_queue(self._call.tenant, len(self._jobs) - index)  # it may have filled meanwhile
-            self._generations.append(service.frontend.router.submit(job, self._listen))
+            self._generations.append(service.frontend.router.submit(job, self._on_event))
 
     async def _free_generations(self) -> None:
-        """They refer back to us, so a collection would otherwise find them, and free them all at once."""
+        """Frees choices one by one. They are in a reference cycle, which a collection frees all at once."""
         while self._generations:
             choices = self._generations.pop().choices
             while choices:
                 choices.pop()
-                await self._take_turns()
+                await self._yield_if_due()
 
-    def _begin_turn(self) -> None:
-        self._turn_end = time.monotonic() + _TURN_SECONDS
+    def _start_time_slice(self) -> None:
+        self._slice_end = time.monotonic() + _SLICE_SECONDS
 
-    async def _take_turns(self) -> None:
-        if time.monotonic() > self._turn_end:
+    async def _yield_if_due(self) -> None:
+        if time.monotonic() > self._slice_end:
             await asyncio.sleep(0)
-            self._begin_turn()
+            self._start_time_slice()
 
-    async def _gather(self, pieces: Iterator[bytes]) -> list[bytes]:
-        """Into blocks of a size to send. It gives up if the client has."""
+    async def _join_pieces(self, pieces: Iterator[bytes]) -> list[bytes]:
+        """Joins pieces into blocks of a size to send. Returns none if the client has disconnected."""
         blocks, block = [], bytearray()
         for piece in pieces:
             block += piece
             if len(block) >= _WRITE_BYTES:
                 blocks.append(bytes(block))
                 block.clear()
-            await self._take_turns()
-            if self._hung_up:
+            await self._yield_if_due()
+            if self._disconnected:
                 return []
         return [*blocks, bytes(block)]
 
     async def _send_blocks(self, send: Send, blocks: Sequence[bytes | bytearray], *, last: bool) -> None:
         for count, block in enumerate(blocks, start=1):
-            await send(
-                {
-                    "type": "http.response.body",
-                    "body": bytes(block),
-                    "more_body": not last or count < len(blocks),
-                }
-            )
-            await self._take_turns()
+            more = not last or count < len(blocks)
+            await send({"type": "http.response.body", "body": bytes(block), "more_body": more})
+            await self._yield_if_due()
 
     @abstractmethod
     async def _respond(self, send: Send) -> None: ...
 
     @property
     def _ended(self) -> bool:
-        return self._open_generations == 0 or self._error is not None or self._hung_up
+        return self._open_generations == 0 or self._error is not None or self._disconnected
 
-    async def _watch(self, receive: Receive) -> None:
+    async def _watch_for_disconnect(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        self._hung_up = True
-        self._wake.set()
+        self._disconnected = True
+        self._wakeup.set()
 
-    def _listen(self, generation: Generation, event: Event | None) -> None:
+    def _on_event(self, generation: Generation, event: Event | None) -> None:
         if isinstance(event, Generated) and event.tokens:
-            self._measure(event)
+            self._record_token_metrics(event)
         elif isinstance(event, Prefilled):
             self._metrics.count_prompt(generation)
         if generation.ended:
             self._open_generations -= 1
             if self._error is None and generation.error is not None:
                 self._error = error_in(generation.request, generation.error)
-            self._wake.set()
+            self._wakeup.set()
 
-    def _measure(self, event: Generated) -> None:
+    def _record_token_metrics(self, event: Generated) -> None:
         now, key = time.monotonic(), (event.request_id, event.choice)
         if key in self._last_token_times:
             self._metrics.between_tokens.observe((now - self._last_token_times[key]) / len(event.tokens))
@@ -156,103 +158,103 @@ class _Exchange(Response, ABC):
         self._metrics.output_tokens.inc(len(event.tokens))
 
 
-class WholeReply(_Exchange):
+class WholeResponse(_GenerationResponse):
     def __init__(
-        self, call: HttpCall, jobs: Sequence[PreparedRequest], write: Callable[[Sequence[Generation]], Any]
+        self, call: HttpCall, jobs: Sequence[PreparedRequest], write: _Write, parses_arguments: bool = False
     ) -> None:
-        super().__init__(call, jobs)
+        super().__init__(call, jobs, parses_arguments)
         self._write = write
 
     async def _respond(self, send: Send) -> None:
         while not self._ended:
-            await self._wake.wait()
-            self._wake.clear()
+            await self._wakeup.wait()
+            self._wakeup.clear()
         if self._error is not None:
             raise self._error
-        self._begin_turn()
-        blocks = [] if self._hung_up else await self._gather(json_pieces(self._write(self._generations)))
+        self._start_time_slice()
+        blocks = (
+            [] if self._disconnected else await self._join_pieces(json_pieces(self._write(self._generations)))
+        )
         if blocks:
-            headers = [
-                (b"content-type", b"application/json"),
-                (b"content-length", b"%d" % sum(map(len, blocks))),
-            ]
+            length = b"%d" % sum(map(len, blocks))
+            headers = [(b"content-type", b"application/json"), (b"content-length", length)]
             await send({"type": "http.response.start", "status": 200, "headers": headers})
             await self._send_blocks(send, blocks, last=True)
 
 
-class StreamedReply(_Exchange):
-    """Notes only which choices have news, so a slow client gets longer chunks and nothing queues up."""
+class StreamedResponse(_GenerationResponse):
+    """Records only which choices have new output, so a slow client gets longer chunks and no backlog."""
 
     def __init__(self, call: HttpCall, jobs: Sequence[PreparedRequest], writer: ReplyWriter) -> None:
-        super().__init__(call, jobs)
+        super().__init__(call, jobs, writer.parses_arguments)
         self._writer = writer
         self._positions = {job.submit.request_id: position for position, job in enumerate(jobs)}
         self._new_progress: dict[int, Progress] = {}
         self._new_output: dict[tuple[int, int], None] = {}  # an ordered set of (position, choice)
         self._unsent: list[bytearray] = []  # whole events, in blocks of a size to send
 
-    def _listen(self, generation: Generation, event: Event | None) -> None:
-        super()._listen(generation, event)
+    def _on_event(self, generation: Generation, event: Event | None) -> None:
+        super()._on_event(generation, event)
         if isinstance(event, Generated):
             self._new_output[self._positions[generation.id], event.choice] = None
         elif isinstance(event, Progress):
             self._new_progress[self._positions[generation.id]] = event
-        self._wake.set()
+        self._wakeup.set()
 
     async def _respond(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
-        ticker = asyncio.create_task(self._tick())
+        ticker = asyncio.create_task(self._wake_for_keep_alive())
         try:
             await self._stream(send)
-        except BaseException as error:  # the status has gone, so only an event can tell of it
-            self._error = as_answerable(error)
+        except BaseException as error:  # the status is sent, so only an event can report the error
+            self._error = as_client_error(error)
         finally:
             ticker.cancel()
-        if not self._hung_up:
+        if not self._disconnected:
             if self._error is not None:
-                self._add(self._writer.failure(self._error))
+                self._enqueue(self._writer.failure(self._error))
             await self._flush(send, last=True)
 
     async def _stream(self, send: Send) -> None:
-        """Leaves the last events unsent."""
-        self._add(self._writer.opening())
+        """Sends output as it arrives, but leaves the last events for the caller to send."""
+        self._enqueue(self._writer.opening())
         last_sent = time.monotonic()
         while not self._ended:
-            self._wake.clear()
-            await self._take_news()
+            self._wakeup.clear()
+            await self._write_new_output()
             now = time.monotonic()
             if not self._unsent and now - last_sent >= KEEP_ALIVE_SECONDS:
-                self._add(self._writer.keep_alive)
+                self._enqueue(self._writer.keep_alive)
             if self._unsent:
                 last_sent = now
                 await self._flush(send, last=False)
-            await self._wake.wait()
-            self._begin_turn()
-        if not self._hung_up:
-            await self._take_news()
+            await self._wakeup.wait()
+            self._start_time_slice()
+        if not self._disconnected:
+            await self._write_new_output()
             if self._error is None:
-                self._add(self._writer.ending(self._generations))
+                self._enqueue(self._writer.ending(self._generations))
 
-    async def _tick(self) -> None:
+    async def _wake_for_keep_alive(self) -> None:
         # One slow timer for the stream is much cheaper than a timeout on each wait.
         while True:
             await asyncio.sleep(KEEP_ALIVE_SECONDS / 2)
-            self._wake.set()
+            self._wakeup.set()
 
-    async def _take_news(self) -> None:
+    async def _write_new_output(self) -> None:
         for position in list(self._new_progress):
-            self._add(self._writer.progress(position, self._new_progress.pop(position)))
-            await self._take_turns()
+            self._enqueue(self._writer.progress(position, self._new_progress.pop(position)))
+            await self._yield_if_due()
         for position, choice in list(self._new_output):
-            del self._new_output[position, choice]  # only now, since more may have come between two turns
+            del self._new_output[position, choice]  # not earlier, since more may arrive while we yield
             last = self._open_generations == 0 and self._error is None and not self._new_output
             data = self._writer.output(self._generations, position, choice, last=last)
-            for block in [data] if isinstance(data, bytes) else await self._gather(data):
-                self._add(block)
+            for block in [data] if isinstance(data, bytes) else await self._join_pieces(data):
+                self._enqueue(block)
             if self._new_output:
-                await self._take_turns()
+                await self._yield_if_due()
 
-    def _add(self, data: bytes) -> None:
+    def _enqueue(self, data: bytes) -> None:
         if self._unsent and len(self._unsent[-1]) + len(data) <= _WRITE_BYTES:
             self._unsent[-1] += data
         elif data:

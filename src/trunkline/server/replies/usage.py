@@ -1,4 +1,4 @@
-"""The objects that every protocol's reply carries beside its `usage`."""
+"""The `cache` and `speculation` objects that every protocol's reply has beside its `usage`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,15 +7,15 @@ from trunkline.frontend.generation import Generation
 from trunkline.records import CACHE_SOURCES, CacheUsage, SpeculationCounts
 
 
-def beside_usage(generations: Sequence[Generation]) -> dict[str, Any]:
+def cache_and_speculation(generations: Sequence[Generation]) -> dict[str, Any]:
     speculation = sum((generation.speculation for generation in generations), SpeculationCounts())
     miss = next((generation.miss for generation in generations if generation.miss), None)
     return {
-        "cache": cache_object([generation.cache for generation in generations], miss),
+        "cache": cache_summary([generation.cache for generation in generations], miss),
         "speculation": {"steps": speculation.steps, "acceptance_length": speculation.acceptance_length},
     }
 
 
-def cache_object(usages: Sequence[CacheUsage], miss: dict[str, Any] | None) -> dict[str, Any]:
+def cache_summary(usages: Sequence[CacheUsage], miss: dict[str, Any] | None) -> dict[str, Any]:
     sums = {name: sum(getattr(usage, name) for usage in usages) for name in (*CACHE_SOURCES, "pinned_tokens")}
     return {**sums, "miss": miss}

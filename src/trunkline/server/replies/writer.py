@@ -1,4 +1,4 @@
-"""What a protocol supplies to a reply: its words."""
+"""`ReplyWriter`, with which each protocol formats its replies, and the JSON and SSE encoding they share."""
 
 import json
 from abc import ABC, abstractmethod
@@ -8,22 +8,25 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any, TypeAlias
 
+from starlette.responses import Response
+
 from trunkline.errors import TrunklineError
 from trunkline.frontend.generation import Generation
 from trunkline.messages import Progress
 from trunkline.server.errors import error_body
 
-# ASCII only: some clients split a stream at every Unicode line break. An iterator or an array is a list.
+# ASCII only, since some clients split a stream at every Unicode line break. Iterators are written as lists.
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=list).encode
+DONE = b"data: [DONE]\n\n"
 BATCH = 64  # items of a list that are written in one call. A token with 20 alternatives is one item.
 
-# The bytes of one event: at once, or in pieces that are each quick to make, so that streams go on between.
+# One event's bytes: all at once, or in pieces between which other streams can go on.
 EventBytes: TypeAlias = bytes | Iterator[bytes]
 
 
 @dataclass(frozen=True)
 class LargeItems:
-    """A list whose every item may be long to write."""
+    """Marks a list whose items are each large enough to be written in pieces."""
 
     items: Iterable[Any]
 
@@ -33,7 +36,7 @@ def to_json(body: Any) -> bytes:
 
 
 def json_pieces(value: Any) -> Iterator[bytes]:
-    """Pass a long list as an iterator, and its items are also made and freed a few at a time."""
+    """Encodes in small pieces. If a long list is an iterator, its items are also made and freed in pieces."""
     if isinstance(value, dict) and value:
         for index, (key, each) in enumerate(value.items()):
             yield b"%b%b:" % (b"," if index else b"{", to_json(key))
@@ -56,8 +59,16 @@ def json_pieces(value: Any) -> Iterator[bytes]:
         yield to_json(value)
 
 
+def json_response(body: Any) -> Response:
+    return Response(b"".join(json_pieces(body)), media_type="application/json")
+
+
 def sse(body: Any) -> bytes:
     return b"data: %b\n\n" % to_json(body)
+
+
+def named_sse(event: dict[str, Any]) -> bytes:
+    return b"event: %b\n%b" % (event["type"].encode(), sse(event))
 
 
 def sse_pieces(body: Any) -> Iterator[bytes]:
@@ -65,14 +76,14 @@ def sse_pieces(body: Any) -> Iterator[bytes]:
 
 
 class ReplyWriter(ABC):
-    """One reply: `whole`, or a stream made of the rest. `position` is a prompt's place in the request."""
+    """Formats one reply: by `whole`, or as a stream by the other methods. `position` is a prompt's index."""
 
     keep_alive = b": keep-alive\n\n"
     parses_arguments = False  # whether the protocol gives a call's arguments as an object, and not as text
 
     @abstractmethod
     def whole(self, generations: Sequence[Generation]) -> Any:
-        """What `json_pieces` takes."""
+        """Returns the body of a non-streamed reply, for `json_pieces` to encode."""
 
     def opening(self) -> bytes:
         return b""
@@ -84,10 +95,10 @@ class ReplyWriter(ABC):
     def output(
         self, generations: Sequence[Generation], position: int, choice: int, *, last: bool
     ) -> EventBytes:
-        """What is new in one choice. `last` marks the whole reply's final output."""
+        """Returns the events for what is new in one choice. `last` marks the whole reply's final output."""
 
     def ending(self, generations: Sequence[Generation]) -> bytes:
-        return b"data: [DONE]\n\n"
+        return DONE
 
     def failure(self, error: TrunklineError) -> bytes:
-        return sse(error_body(error)) + b"data: [DONE]\n\n"
+        return sse(error_body(error)) + DONE

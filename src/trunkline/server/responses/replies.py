@@ -3,16 +3,15 @@
 import itertools
 import secrets
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from trunkline.errors import RequestError, TrunklineError
 from trunkline.frontend.chat.calls import custom_input
 from trunkline.frontend.generation import Generation
 from trunkline.server.replies.blocks import BlockWriter, Events
-from trunkline.server.replies.usage import beside_usage
+from trunkline.server.replies.usage import cache_and_speculation
 from trunkline.server.responses.tools import FunctionTool, write_call
-from trunkline.text.calls import ToolCall
 from trunkline.text.reply import ReplyPart, merge
 
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
@@ -54,20 +53,22 @@ class ResponseWriter(BlockWriter):
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
             "output": output,
             "usage": _usage(generation),
-            **beside_usage(generations),
+            **cache_and_speculation(generations),
         }
 
     def opening(self) -> bytes:
         kinds = ("response.created", "response.in_progress")
-        return self._frame({"type": kind, "response": self._response} for kind in kinds)
+        return self._encode_events({"type": kind, "response": self._response} for kind in kinds)
 
     def failure(self, error: TrunklineError) -> bytes:
         code = "invalid_prompt" if isinstance(error, RequestError) else "server_error"
         failed = {"status": "failed", "error": {"code": code, "message": str(error)}}
-        return self._frame(iter([{"type": "response.failed", "response": self._response | failed}]))
+        return self._encode_events([{"type": "response.failed", "response": self._response | failed}])
 
-    def _frame(self, events: Events) -> bytes:
-        return super()._frame(event | {"sequence_number": next(self._sequence_numbers)} for event in events)
+    def _encode_events(self, events: Iterable[dict[str, Any]]) -> bytes:
+        return super()._encode_events(
+            event | {"sequence_number": next(self._sequence_numbers)} for event in events
+        )
 
     def _open(self, block: ReplyPart) -> Events:
         item = self._item(block, self._index, "in_progress")
@@ -80,7 +81,7 @@ class ResponseWriter(BlockWriter):
     def _fill(self, part: ReplyPart) -> Events:
         function = self._functions.get(part.name)
         if function and function.is_custom:
-            yield self._event("custom_tool_call_input.delta", part, delta=custom_input(_as_call(part)))
+            yield self._event("custom_tool_call_input.delta", part, delta=custom_input(part.as_call()))
         else:
             yield self._event(f"{_EVENT_STEMS[part.kind]}.delta", part, delta=part.text)
 
@@ -119,11 +120,7 @@ class ResponseWriter(BlockWriter):
             return {**item, "type": "message", "role": "assistant", "content": [_content(block)]}
         if block.kind == "reasoning":
             return {**item, "type": "reasoning", "summary": [], "content": [_content(block)]}
-        return item | write_call(_as_call(block), self._functions.get(block.name))
-
-
-def _as_call(part: ReplyPart) -> ToolCall:
-    return ToolCall(part.id, part.name, part.text)
+        return item | write_call(block.as_call(), self._functions.get(block.name))
 
 
 def _content(block: ReplyPart) -> dict[str, Any]:

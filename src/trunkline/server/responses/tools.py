@@ -1,10 +1,12 @@
-"""The tools of OpenAI's Responses route. A model sees each as a function, with its namespace in its name."""
+"""The tools of OpenAI's Responses route. The model sees each as a function named "namespace.name"."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from trunkline.frontend import fields as ft
 from trunkline.frontend.chat.calls import custom_input
 from trunkline.frontend.chat.tools import (
+    CHOICE_MODE,
     FUNCTION_FIELDS,
     GRAMMAR,
     MAX_TOOLS,
@@ -12,48 +14,26 @@ from trunkline.frontend.chat.tools import (
     allowed_tools,
     custom_function,
 )
-from trunkline.frontend.fields import (
-    STRING,
-    FieldType,
-    converted,
-    list_of,
-    one_of,
-    record,
-    string_or,
-    variant,
-)
 from trunkline.text.calls import ToolCall
 
 
 class FunctionTool(NamedTuple):
-    definition: Mapping[str, Any]  # as the chat route takes it
+    definition: Mapping[str, Any]  # in the chat route's format
     source: str
     namespace: str | None
     is_custom: bool
 
 
-_TYPED = record({"type": STRING}, ["type"])
-_CALLABLE = variant(
-    "type",
-    {
-        "function": record({"type": STRING, **FUNCTION_FIELDS}, ["name"]),
-        "custom": record(
-            {
-                "type": STRING,
-                "name": TOOL_NAME,
-                "description": STRING,
-                "format": GRAMMAR,
-            },
-            ["name"],
-        ),
-    },
-    default="function",
-)
-_NAMESPACE = record({"name": TOOL_NAME, "tools": list_of(_CALLABLE, 0, MAX_TOOLS)}, ["name", "tools"])
+_TYPED = ft.record({"type": ft.STRING}, ["type"])
+_FUNCTION = ft.record({"type": ft.STRING, **FUNCTION_FIELDS}, ["name"])
+_CUSTOM_FIELDS = {"name": TOOL_NAME, "description": ft.STRING, "format": GRAMMAR}
+_CUSTOM = ft.record({"type": ft.STRING, **_CUSTOM_FIELDS}, ["name"])
+_CALLABLE = ft.tagged_union({"function": _FUNCTION, "custom": _CUSTOM}, default="function")
+_NAMESPACE = ft.record({"name": TOOL_NAME, "tools": ft.list_of(_CALLABLE, 0, MAX_TOOLS)}, ["name", "tools"])
 
 
 def _check_tool(value: Any, name: str) -> list[FunctionTool]:
-    """The functions that one entry of `tools` holds: none if OpenAI defines it."""
+    """Returns the functions in one entry of `tools`. A tool that OpenAI hosts has none."""
     kind = _TYPED.check(value, name)["type"]
     if kind == "namespace":
         group = _NAMESPACE.check(value, name)
@@ -61,17 +41,12 @@ def _check_tool(value: Any, name: str) -> list[FunctionTool]:
     return [_as_function(_CALLABLE.check(value, name), name)] if kind in ("function", "custom") else []
 
 
-TOOL = FieldType(_check_tool, {"anyOf": [_CALLABLE.schema, _TYPED.schema]})
-TOOLS = list_of(TOOL, 0, MAX_TOOLS)
-_NAMED = converted(
-    record({"namespace": STRING, "name": STRING}, ["name"]), lambda it: {"name": full_name(it)}
-)
-TOOL_CHOICE = string_or(
-    one_of("none", "auto", "required"),
-    variant(
-        "type", {"function": _NAMED, "custom": _NAMED, "allowed_tools": allowed_tools(_NAMED)}, "function"
-    ),
-)
+TOOL = ft.FieldType(_check_tool, {"anyOf": [_CALLABLE.schema, _TYPED.schema]})
+TOOLS = ft.list_of(TOOL, 0, MAX_TOOLS)
+_NAME = ft.record({"namespace": ft.STRING, "name": ft.STRING}, ["name"])
+_NAMED = ft.converted(_NAME, lambda named: {"name": full_name(named)})
+_CHOICES = {"function": _NAMED, "custom": _NAMED, "allowed_tools": allowed_tools(_NAMED)}
+TOOL_CHOICE = ft.string_or(CHOICE_MODE, ft.tagged_union(_CHOICES, default="function"))
 
 
 def _as_function(tool: Mapping[str, Any], source: str) -> FunctionTool:
@@ -87,7 +62,7 @@ def full_name(named: Mapping[str, str]) -> str:
 
 
 def write_call(call: ToolCall, function: FunctionTool | None) -> dict[str, str]:
-    """A model may name a function that there is not."""
+    """`function` is None if the model called one that does not exist."""
     item = {"call_id": call.id, "name": call.name}
     if function and function.namespace:
         item |= {"namespace": function.namespace, "name": call.name.removeprefix(f"{function.namespace}.")}

@@ -1,4 +1,4 @@
-"""What a format consists of.
+"""The dataclasses that describe how a model writes tool calls and reasoning.
 
 A *marker* is a piece of markup that a model may leave out as a whole, with the white space that a template
 writes around it. It can hold these placeholders:
@@ -34,7 +34,7 @@ def fill(marker: str, **values: str) -> str:
 
 
 def pattern_of(marker: str) -> str:
-    """Without the white space around it. Each placeholder is a group."""
+    """Returns a regex for a marker, without its outer white space. Each placeholder is a group."""
     pieces = PLACEHOLDER.split(marker.strip())
     pieces[::2] = [GAP.join(map(re.escape, re.split(r"\s+", piece))) for piece in pieces[::2]]
     pieces[1::2] = [f"(?P<{name}>{_PATTERNS[name]})" for name in pieces[1::2]]
@@ -42,13 +42,13 @@ def pattern_of(marker: str) -> str:
 
 
 def any_of(markers: Iterable[str]) -> str:
-    """A pattern. The longest comes first, since one may begin another."""
+    """Returns a regex for any of the markers. The longest comes first, since one may begin another."""
     ordered = sorted({marker.strip() for marker in markers} - {""}, key=lambda each: (-len(each), each))
     return f"(?:{'|'.join(map(pattern_of, ordered))})" if ordered else "(?!)"
 
 
 def literal_start(marker: str) -> str:
-    """What comes before its first placeholder."""
+    """Returns the text before a marker's first placeholder."""
     return PLACEHOLDER.split(marker.strip())[0]
 
 
@@ -98,32 +98,30 @@ class CallFormat:
     tail: Markers = ()
     between: str | None = ""  # None if a message has one call at most
     closing: Markers = ()
-    other_heads: tuple[Markers, ...] = ()  # that the model writes too
-    ends: Markers = ()  # after which a result is due, so the reply is over
+    other_heads: tuple[Markers, ...] = ()  # variants that the model also writes
+    ends: Markers = ()  # markers after which a tool result is due, so the reply is over
     ids: Literal["any", "nine characters", "name and index"] = "any"  # as the template needs them
-    hint: str = ""  # in a template that leaves it to the caller to write earlier calls
+    hint: str = ""  # identifies a template that does not write calls itself
 
     @property
     def heads(self) -> tuple[Markers, ...]:
         return self.head, *self.other_heads
 
     @property
-    def name_place(self) -> int:
-        """That of the last marker in `head` which has the name."""
-        return max(place for place, marker in enumerate(self.head) if "{name}" in marker)
+    def name_index(self) -> int:
+        """The index of the last marker in `head` that has the tool's name."""
+        return max(index for index, marker in enumerate(self.head) if "{name}" in marker)
 
     @property
     def opener(self) -> str:
-        """What tells a call from text. Empty if only the start of a message can."""
+        """The text that distinguishes a call from prose. Empty if a call can only start a message."""
         start = literal_start([*self.opening, *self.head][0])
         return start if is_distinctive(start) else ""
 
     @property
     def markers(self) -> list[str]:
-        arguments = self.arguments
-        inside = (
-            [*arguments.opener, arguments.closer] if isinstance(arguments, Tags) else [arguments.raw_quote]
-        )
+        style = self.arguments
+        inside = [*style.opener, style.closer] if isinstance(style, Tags) else [style.raw_quote]
         others = [marker for head in self.other_heads for marker in head]
         return [*self.opening, *self.head, *others, *inside, *self.tail, *self.closing, *self.ends]
 
@@ -160,16 +158,10 @@ class ReasoningFormat:
     answer_closer: str = ""
     answers_only_after_reasoning: bool = False  # those markers are text in a reply that has not reasoned
     next_message: str = ""  # the header that follows a closer
-    ends: Markers = ()  # after which the reply is over
-    hint: str = ""  # that a template must have, besides the opener and the closer
+    ends: Markers = ()  # markers after which the reply is over
+    hint: str = ""  # text that a template must have, besides the opener and the closer
 
     @property
     def markers(self) -> list[str]:
-        return [
-            self.opener,
-            self.closer,
-            *self.answer_openers,
-            self.answer_closer,
-            self.next_message,
-            *self.ends,
-        ]
+        answer = [*self.answer_openers, self.answer_closer]
+        return [self.opener, self.closer, *answer, self.next_message, *self.ends]

@@ -37,12 +37,12 @@ class _MismatchError(Exception):
 
 
 def recognize_calls(text: str) -> CallFormat | None:
-    """The format in which `text` has one or both of `PROBE_CALLS`, with its white space."""
+    """Returns the format in which `text` has one or both of `PROBE_CALLS`, with its exact white space."""
     for form in CALL_FORMATS.values():
         for head in form.heads:
             others = tuple(other for other in form.heads if other != head)
             with contextlib.suppress(_MismatchError):
-                return _Tracer(text).trace(replace(form, head=head, other_heads=others))
+                return _FormatMatcher(text).match(replace(form, head=head, other_heads=others))
     return None
 
 
@@ -50,14 +50,14 @@ def hinted_calls(text: str) -> CallFormat | None:
     return next((form for form in CALL_FORMATS.values() if form.hint and form.hint in text), None)
 
 
-class _Tracer:
+class _FormatMatcher:
     """Follows a format's markers through a rendering, and notes the white space around each."""
 
     def __init__(self, text: str) -> None:
         self._text = text
         self._at = 0
 
-    def trace(self, form: CallFormat) -> CallFormat:
+    def match(self, form: CallFormat) -> CallFormat:
         first, second = (call.name for call in PROBE_CALLS)
         self._at = self._find([*form.opening, *form.head], first)
         opening = self._take_each(form.opening)
@@ -71,7 +71,7 @@ class _Tracer:
         return replace(traced, opening=opening, between=between, closing=closing)
 
     def _find(self, markers: Collection[str], name: str) -> int:
-        """A space that the first marker begins with is the model's to write, so it counts."""
+        """The match includes a space that the first marker begins with, since the model writes that too."""
         lead = " " * next(iter(markers)).startswith(" ")
         pattern = lead + r"\s*".join(pattern_of(fill(marker, name=name)) for marker in markers)
         if not (found := regex.compile(pattern).search(self._text, self._at)):
@@ -103,12 +103,12 @@ class _Tracer:
         return COMPACT_JSON if style == JSON and " " not in written else style
 
     def _take_each(self, markers: Markers, *, spaced: bool = True, **values: str) -> Markers:
-        """The last takes the white space after it only if `spaced`."""
+        """Returns the markers with their white space. The last gets what follows it only if `spaced`."""
         taken = []
-        for place, marker in enumerate(markers, start=1):
+        for count, marker in enumerate(markers, start=1):
             before = self._take(r"\s*")
             self._take(pattern_of(fill(marker, **values)))
-            after = self._take(r"\s*") if spaced or place < len(markers) else ""
+            after = self._take(r"\s*") if spaced or count < len(markers) else ""
             taken.append(before + marker.strip() + after)
         return tuple(taken)
 
@@ -120,7 +120,7 @@ class _Tracer:
 
 
 def recognize_reasoning(renderings: str, source: str) -> list[ReasoningFormat]:
-    """Those that a template names, the likeliest first."""
+    """Returns the reasoning formats that a template mentions, the likeliest first."""
     everything = f"{renderings}\0{source}"
     for form in REASONING_FORMATS.values():
         if all(marker.strip() in everything for marker in (form.opener, form.closer, form.hint)):
@@ -130,6 +130,6 @@ def recognize_reasoning(renderings: str, source: str) -> list[ReasoningFormat]:
 
 
 def tag_pairs(text: str) -> list[ReasoningFormat]:
-    """One for each closing tag such as </think> or [/THINK]."""
+    """Returns a format for each closing tag in `text`, such as </think> or [/THINK]."""
     pairs = (ReasoningFormat("".join(found.groups()), found[0]) for found in _CLOSING_TAG.finditer(text))
     return list(dict.fromkeys(pairs))

@@ -1,4 +1,4 @@
-"""The formats that we know. Templates differ in white space, which `recognition` takes from each."""
+"""The known call and reasoning formats. `recognition.py` takes the exact white space from each template."""
 
 from dataclasses import replace
 
@@ -184,7 +184,7 @@ CALL_FORMATS = {
     ),
 }
 
-# Those that are more than a pair of tags such as <think> and </think>, which need no entry.
+# Formats that are just a pair of tags, such as <think> and </think>, need no entry here.
 REASONING_FORMATS = {
     "Harmony": ReasoningFormat(
         "<|channel|>analysis<|message|>",

@@ -1,4 +1,4 @@
-"""Writes calls in a format, where a template cannot."""
+"""Writes tool calls in a given format, for templates that cannot do so themselves."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -41,7 +41,7 @@ def _write_members(members: dict[str, Any], style: Literals) -> str:
 
 
 def tag_markers(key: str, kind: str, tags: Tags) -> tuple[str, str]:
-    """What comes before and after a value of that JSON type."""
+    """Returns the markup before and after a value of the JSON type `kind`."""
     shown = "number" if kind == "integer" else kind
     opener = fill("".join(tags.opener), key=key, type=shown, is_string=dump(kind == "string"))
     return opener, fill(tags.closer, key=key)

@@ -1,1 +1,1 @@
-"""Writes the llguidance grammars that hold a reply to a schema or to its tools."""
+"""Writes the llguidance grammars that constrain a reply to a JSON schema or to calls of its tools."""

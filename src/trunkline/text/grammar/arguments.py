@@ -1,17 +1,17 @@
-"""The grammar of one tool's arguments, in any format's spelling."""
+"""Writes the grammar of one tool's arguments, in any call format: JSON, literals or tags."""
 
 import re
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from llguidance import regex_to_lark
 
-from trunkline.errors import RequestError
 from trunkline.text.calls import dump
 from trunkline.text.formats.description import COMPACT_JSON, JSON, Literals, Tags, fill
 from trunkline.text.formats.writing import tag_markers, write_literal, write_tag_value
-from trunkline.text.grammar.keywords import is_beyond_regular, restrictions, standalone
-from trunkline.text.grammar.rules import ANYTHING, GrammarRules, either, quote
+from trunkline.text.grammar.keywords import has_unenforceable_pattern, restrictions, standalone
+from trunkline.text.grammar.rules import ANYTHING, GrammarRules, either, quote, unenforceable
 from trunkline.text.schema import (
     TYPES,
     Option,
@@ -25,14 +25,14 @@ from trunkline.text.schema import (
     types_of,
 )
 
-# The keys that a model may make up, by what follows them.
+# Patterns for keys that the schema does not list, in each kind of format.
 _QUOTED_KEY = r"""/[^"'\\\x00-\x1f]{1,128}/"""
 _KEY_IN_TAG = r'/[^\s<>"\/\x00-\x1f]([^<>"\x00-\x1f]{0,126}[^\s<>"\x00-\x1f])?/'
 _BARE_KEY = r"""/[^\s,:(){}\[\]<>"'=\x00-\x1f][^,:(){}\[\]<>"'=\x00-\x1f]{0,127}/"""
-_KEY_HOLE = "\0"
+_ANY_KEY = "\0"
 _MAX_IN_ANY_ORDER = 63  # llguidance has a bit for each, and one says whether any has been written
 _MAX_REPEATS = 2**16
-# What we can enforce in a spelling other than JSON's. llguidance knows more.
+# The keywords that we can enforce outside JSON. For JSON, llguidance knows more.
 _KEYWORDS = {
     *("type", "nullable", "properties", "required", "additionalProperties"),
     *("items", "prefixItems", "additionalItems", "minItems", "maxItems"),
@@ -71,7 +71,7 @@ class ArgumentGrammar:
         self._root = root
         self._field = field
         self._strict = strict
-        # How a value is spelled inside another. Templates write Python's spelling for JSON's, so both count.
+        # The style of nested values. Templates often write Python's syntax for JSON, so both are allowed.
         self._inner = style if isinstance(style, Literals) and style.raw_quote else JSON
         self._by_node: dict[tuple[int, str | None], tuple[str, Any]] = {}
 
@@ -81,10 +81,10 @@ class ArgumentGrammar:
             # JSON Schema allows any other key by default, which no tool means.
             is_closed = bool(option.get("properties")) or option.keys() <= {"type", "properties", "required"}
             option = {"type": "object", **({"additionalProperties": False} if is_closed else {}), **option}
-            if self._style.is_json and not self._is_plain(option):
+            if self._style.is_json and not self._is_enforceable(option):
                 alternatives.append(self._json(option))
                 continue
-            self._insist_on_plain(option)
+            self._require_enforceable(option)
             if isinstance(self._style, Tags):
                 alternatives.append(self._members(option, self._tag, ""))
             else:
@@ -94,28 +94,26 @@ class ArgumentGrammar:
     def _options(self, node: Any) -> list[Option]:
         options = Schema([node], self._root).options
         if options is None and self._strict:
-            raise RequestError(
-                f"{self._field} has a schema that cannot be enforced: it is endless", self._field
-            )
-        self._rules.may_multiply |= len(options or ()) != 1 or (isinstance(node, Mapping) and "$ref" in node)
+            raise unenforceable(self._field, "it is endless")
+        self._rules.may_expand |= len(options or ()) != 1 or (isinstance(node, Mapping) and "$ref" in node)
         restricted: list[Option] = [restrictions(option, strict=self._strict) for option in options or [{}]]
-        return [option for option in restricted if not is_beyond_regular(option)] or restricted
+        return [option for option in restricted if not has_unenforceable_pattern(option)] or restricted
 
     def _json(self, node: Any) -> str:
         schema = standalone(node, self._root, self._field, strict=self._strict)
         return self._rules.json(schema, strict=self._strict, compact=self._style == COMPACT_JSON)
 
-    def _is_plain(self, option: Option) -> bool:
+    def _is_enforceable(self, option: Option) -> bool:
         return not self._strict or option.keys() <= _KEYWORDS
 
-    def _insist_on_plain(self, option: Option) -> None:
-        """Where no JSON can be written in its place."""
-        if not self._is_plain(option):
+    def _require_enforceable(self, option: Option) -> None:
+        """For places where the format cannot fall back on llguidance's JSON grammar."""
+        if not self._is_enforceable(option):
             problem = f"{min(option.keys() - _KEYWORDS)}, in this model's format for calls"
-            raise RequestError(f"{self._field} has a schema that cannot be enforced: {problem}", self._field)
+            raise unenforceable(self._field, problem)
 
-    def _once(self, node: Any, key: str | None, write: Callable[[], str]) -> str:
-        """A rule that is named before it is written, since a schema may hold itself."""
+    def _rule_for(self, node: Any, key: str | None, write: Callable[[], str]) -> str:
+        """Returns the node's rule. It is named before it is written, since a schema may refer to itself."""
         if (id(node), key) not in self._by_node:
             name = self._rules.new_name()
             self._by_node[id(node), key] = name, node  # keeping the node keeps its id from being used again
@@ -123,15 +121,14 @@ class ArgumentGrammar:
         return self._by_node[id(node), key][0]
 
     def _members(self, option: Option, member: Callable[[str, Any], str], comma: str) -> str:
-        """In any order, since models follow their template's or their own."""
+        """Allows the members in any order, since models follow their template's or their own."""
         rules, required = self._rules, set(map(str, as_list(option.get("required"))))
-        properties = {
-            key: node for key, node in as_mapping(option.get("properties")).items() if node is not False
-        }
+        listed = as_mapping(option.get("properties"))
+        properties = {key: node for key, node in listed.items() if node is not False}
         properties |= dict.fromkeys(sorted(required - properties.keys()), True)
         if not properties:
             others = option.get("additionalProperties", True)
-            other = None if others is False else member(_KEY_HOLE, others)
+            other = None if others is False else member(_ANY_KEY, others)
             return f"({other} ({quote(comma)} {other})*)?" if other else '""'
         members = {key: rules.rule(member(key, node)) for key, node in properties.items()}
         if len(members) > _MAX_IN_ANY_ORDER:
@@ -154,13 +151,13 @@ class ArgumentGrammar:
         return rules.rule(" | ".join(firsts if required else ['""', *firsts]))
 
     def _keyed(self, marker: str, any_key: str = _KEY_IN_TAG) -> str:
-        return f" {any_key} ".join(map(self._rules.marker, marker.split(_KEY_HOLE)))
+        return f" {any_key} ".join(map(self._rules.marker, marker.split(_ANY_KEY)))
 
     def _object(self, option: Option, style: Literals) -> str:
         is_inner_json = style.is_json and not self._style.is_json
 
         def member(key: str, node: Any) -> str:
-            shown = dump(key)[1:-1] if style.is_json and key != _KEY_HOLE else key
+            shown = dump(key)[1:-1] if style.is_json and key != _ANY_KEY else key
             spellings = [fill(style.key, key=shown), *([f"'{shown}': "] if is_inner_json else [])]
             keyed = (self._keyed(each, _QUOTED_KEY if style.is_json else _BARE_KEY) for each in spellings)
             return f"{either(*keyed)} {self._literal(node)}"
@@ -176,16 +173,16 @@ class ArgumentGrammar:
             options = self._options(node)
             return either(*(self._literal_of(option, kind) for option in options for kind in _kinds(option)))
 
-        return self._once(node, None, write)
+        return self._rule_for(node, None, write)
 
     def _literal_of(self, option: Option, kind: str) -> str:
         rules, raw_quote = self._rules, self._inner.raw_quote
         if (choices := _choices(option, kind)) is not None:
-            spellings = [
-                each for value in choices for each in (write_literal(value, self._inner), repr(value))
-            ]
-            return either(*map(rules.marker, spellings[::2] if raw_quote and kind != "null" else spellings))
-        if kind in ("integer", "number") or not self._is_plain(option):
+            spellings = [write_literal(value, self._inner) for value in choices]
+            if not raw_quote or kind == "null":
+                spellings += map(repr, choices)  # Python's syntax
+            return either(*map(rules.marker, spellings))
+        if kind in ("integer", "number") or not self._is_enforceable(option):
             return self._json({**option, "type": kind, "nullable": False})
         if kind == "object":
             return self._object(option, self._inner)
@@ -199,13 +196,9 @@ class ArgumentGrammar:
         return either(as_json, rules.terminal(rf""""'" ({pattern} & /[^'\\]*/) "'" """))
 
     def _items(self, option: Option, item: Callable[[Any], str], comma: str) -> str:
-        least, most, count = (
-            _count(option.get("minItems")) or 0,
-            _count(option.get("maxItems")),
-            len(prefix_of(option)),
-        )
-        self._rules.may_multiply |= bool(least or most)
-        count = max(count, 1)  # the first has no comma
+        least, most = _count(option.get("minItems")) or 0, _count(option.get("maxItems"))
+        self._rules.may_expand |= bool(least or most)
+        count = max(len(prefix_of(option)), 1)  # items that get rules of their own; the first has no comma
         if item_of(option, count) is False:
             most = min(len(prefix_of(option)), _MAX_REPEATS if most is None else most)
         rest = ""
@@ -222,7 +215,7 @@ class ArgumentGrammar:
             options = self._options(node)
             return either(*(self._tag_of(key, option, kind) for option in options for kind in _kinds(option)))
 
-        return self._once(node, key, write)
+        return self._rule_for(node, key, write)
 
     def _tag_of(self, key: str, option: Option, kind: str) -> str:
         tags = self._style
@@ -230,44 +223,40 @@ class ArgumentGrammar:
         opener, closer = tag_markers(key, kind, tags)
         choices = _choices(option, kind)
         if kind == "string" and choices is None:
-            self._insist_on_plain(option)
+            self._require_enforceable(option)
             # A key that the model makes up is not known here, so only what precedes it can end the text.
-            end, hole, after = closer.rstrip().partition(_KEY_HOLE)
+            end, hole, after = closer.rstrip().partition(_ANY_KEY)
             rest = self._keyed(hole + after + closer[len(closer.rstrip()) :])
             return f"{self._keyed(opener)} {self._bare_string(option, end)} {rest}"
+        is_nested = tags.nested and self._is_enforceable(option)
         if choices is not None and (kind == "string" or tags.nested):
             value = either(*(self._rules.marker(write_tag_value(choice, tags)) for choice in choices))
-        elif tags.nested and kind in ("object", "array") and self._is_plain(option):
-            is_object = kind == "object"
-            value = (
-                self._members(option, self._tag, "") if is_object else self._items(option, self._item_tag, "")
-            )
+        elif is_nested and kind == "object":
+            value = self._members(option, self._tag, "")
+        elif is_nested and kind == "array":
+            value = self._items(option, partial(self._tag, "item"), "")
         else:
             value = self._literal_of(option, kind)
         return f"{self._keyed(opener)} {value} {self._keyed(closer)}"
 
-    def _item_tag(self, node: Any) -> str:
-        return self._tag("item", node)
-
     def _bare_string(self, option: Option, end: str) -> str:
-        pattern = self._pattern(option)
-        return (
-            self._rules.text_through(end) if pattern is None else self._rules.matching_through(pattern, end)
-        )
+        if (pattern := self._pattern(option)) is None:
+            return self._rules.text_through(end)
+        return self._rules.matching_through(pattern, end)
 
     def _pattern(self, option: Option) -> str | None:
-        """A terminal for the strings that are allowed. None if all are."""
+        """Returns a terminal for the allowed strings, or None if all are allowed."""
         patterns = [f"^({_FORMATS[option['format']]})$"] if "format" in option else []
         patterns += [str(option["pattern"])] if "pattern" in option else []
         least, most = _count(option.get("minLength")), _count(option.get("maxLength"))
         if least or most is not None:
             patterns.append(f"^(?s:.){{{least or 0},{'' if most is None else most}}}$")
-        self._rules.may_multiply |= bool(patterns)
+        self._rules.may_expand |= bool(patterns)
         return " & ".join(map(_whole_match, patterns)) or None
 
 
 def _whole_match(pattern: str) -> str:
-    """A schema's pattern need only be found somewhere in the string, but for each branch's own anchors."""
+    """A schema's pattern may match anywhere in the string, unless a branch of it has its own anchors."""
     branches, depth, start = [], 0, 0
     for piece in _PATTERN_PIECE.finditer(pattern):
         depth += (piece[0] == "(") - (piece[0] == ")")
@@ -290,13 +279,12 @@ def _kinds(option: Option) -> list[str]:
 
 
 def _choices(option: Option, kind: str) -> list[Any] | None:
-    """All of its values of that type, if they can be listed."""
+    """Returns all of the option's values of the type `kind`, or None if they cannot be listed."""
     listed = choices_of(option)
     if listed is None or (kind == "null" and option.get("nullable") is True):
         return {"boolean": [True, False], "null": [None]}.get(kind)  # type: ignore[return-value]
-    return [
-        each for each in listed if type_of(each) == kind or (kind, type_of(each)) == ("number", "integer")
-    ]
+    fitting = ("number", "integer") if kind == "number" else (kind,)
+    return [each for each in listed if type_of(each) in fitting]
 
 
 def _count(value: Any) -> int | None:

@@ -12,22 +12,24 @@ _HOLDS_SCHEMAS = frozenset(
     | {"allOf", "anyOf", "oneOf", "not", "if", "then", "else"}
 )
 _NAMES_SCHEMAS = frozenset({"properties", "patternProperties"})
-# These restrict no value. Definitions come back with the references to them.
-_IDLE = frozenset(
+# These restrict no value. Definitions are added back when something refers to them.
+_ANNOTATIONS = frozenset(
     {"$defs", "definitions", "$schema", "$id", "$comment", "title", "description", "default", "examples"}
     | {"discriminator", "deprecated", "readOnly", "writeOnly", "contentEncoding", "contentMediaType"}
 )
-# Any other, such as pydantic's "path", is only a label.
+# Any other format, such as pydantic's "path", is only a label.
 _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
-_BEYOND_REGULAR = re.compile(r"\(\?<?[=!]|\\[1-9bBk]")  # lookarounds, back references and word boundaries
-_DOTS_IN_EMAIL = r"(?!\.)(?!.*\.\.)"  # in zod's pattern; the format says as much
+_NOT_REGULAR = re.compile(r"\(\?<?[=!]|\\[1-9bBk]")  # lookarounds, back references and word boundaries
+_DOTS_IN_EMAIL = r"(?!\.)(?!.*\.\.)"  # part of zod's email pattern; the format already implies it
 _MAX_NODES = 2**15
 
 
 def restrictions(node: Mapping[str, Any], *, strict: bool) -> dict[str, Any]:
-    """The keywords that are to be enforced."""
-    kept = {key: value for key, value in node.items() if key not in _IDLE}
-    if "discriminator" in node and "oneOf" in kept:  # its tag keeps them apart, which llguidance cannot see
+    """Returns the keywords of `node` that are to be enforced."""
+    kept = {key: value for key, value in node.items() if key not in _ANNOTATIONS}
+    if (
+        "discriminator" in node and "oneOf" in kept
+    ):  # the tag makes them exclusive, which llguidance cannot see
         kept["anyOf"] = kept.pop("oneOf")
     if kept.get("format") not in _FORMATS:
         kept.pop("format", None)
@@ -35,22 +37,24 @@ def restrictions(node: Mapping[str, Any], *, strict: bool) -> dict[str, Any]:
         kept["pattern"] = kept["pattern"].replace(_DOTS_IN_EMAIL, "", 1)
     if isinstance(kept.get("anyOf"), list):  # zod's "undefined"
         kept["anyOf"] = [option for option in kept["anyOf"] if option != {"not": {}}]
-    if not strict and is_beyond_regular(kept):
+    if not strict and has_unenforceable_pattern(kept):
         del kept["pattern"]
-    elif strict and isinstance(options := kept.get("anyOf"), list):  # the others still fit, as for a Decimal
-        kept["anyOf"] = [option for option in options if not is_beyond_regular(option)] or options
+    elif strict and isinstance(
+        options := kept.get("anyOf"), list
+    ):  # the remaining options still fit, as for a Decimal
+        kept["anyOf"] = [option for option in options if not has_unenforceable_pattern(option)] or options
     return kept
 
 
-def is_beyond_regular(node: Any) -> bool:
+def has_unenforceable_pattern(node: Any) -> bool:
     """Whether it has a pattern that no grammar can enforce."""
     pattern = str(node.get("pattern")) if isinstance(node, Mapping) else ""
     is_email = isinstance(node, Mapping) and node.get("format") == "email"
-    return bool(_BEYOND_REGULAR.search(pattern.replace(_DOTS_IN_EMAIL, "", 1) if is_email else pattern))
+    return bool(_NOT_REGULAR.search(pattern.replace(_DOTS_IN_EMAIL, "", 1) if is_email else pattern))
 
 
 def standalone(node: Any, root: Any, field: str, *, strict: bool) -> dict[str, Any]:
-    """`node`, with the definitions that it needs from `root` and no others."""
+    """Returns a copy of `node` with the definitions that it needs from `root`, and no others."""
     numbers: dict[str, int] = {}
     references: list[str] = []
     nodes_left = _MAX_NODES
@@ -73,11 +77,11 @@ def standalone(node: Any, root: Any, field: str, *, strict: bool) -> dict[str, A
                 if numbers.setdefault(value, len(numbers)) == len(references):
                     references.append(value)
                 copied[key] = f"#/$defs/{numbers[value]}"
-        if copied.pop("nullable", None) is True:  # OpenAPI's word
+        if copied.pop("nullable", None) is True:  # OpenAPI's keyword
             return {"anyOf": [copied, {"type": "null"}]}
         return copied
 
     copied = copy(node if isinstance(node, Mapping) else {})
-    # The list grows while it is read.
+    # `copy` appends to `references` while we iterate over it.
     definitions = {str(numbers[reference]): copy(follow(reference, root)) for reference in references}
     return {**copied, "$defs": definitions} if definitions else dict(copied)

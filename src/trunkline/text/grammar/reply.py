@@ -24,7 +24,7 @@ def write_grammar(
     *,
     must_call: bool,
 ) -> str:
-    """Without a `schema` or `must_call`, text is free. Only `syntax.bound` tools have a schema."""
+    """Text is unconstrained unless there is a `schema` or `must_call`. Only enforced tools get schemas."""
     writer = _ReplyGrammar(syntax, field, strict)
     try:
         if must_call:
@@ -42,9 +42,9 @@ class _ReplyGrammar:
         self._rules = GrammarRules(syntax.marker_tokens, field)
         self._form = syntax.reasoning
         self._beside_json = False
-        is_framed = self._form is not None and bool(self._form.answer_openers)
-        self._is_in_frame = is_framed and syntax.start == "answer"
-        self._may_frame = is_framed and syntax.start != "answer"
+        has_answer_markers = self._form is not None and bool(self._form.answer_openers)
+        self._is_in_answer_markers = has_answer_markers and syntax.start == "answer"
+        self._may_open_answer = has_answer_markers and syntax.start != "answer"
 
     def finish(self, answer: str) -> str:
         rules, form, start = self._rules, self._form, self._syntax.start
@@ -59,10 +59,10 @@ class _ReplyGrammar:
     def json_or_calls(self, schema: Mapping[str, Any]) -> str:
         rules, form = self._rules, self._form
         answer = rules.json(standalone(schema, schema, self._field, strict=True))
-        if form and self._may_frame:
+        if form and self._may_open_answer:
             opener = f"({rules.marker(form.answer_openers[0])})" + "?" * form.answers_only_after_reasoning
             answer = f"{opener} {answer}"
-        if form and (self._may_frame or self._is_in_frame) and not form.next_message:
+        if form and (self._may_open_answer or self._is_in_answer_markers) and not form.next_message:
             answer += f" ({rules.marker(form.answer_closer)})?"
         self._beside_json = True
         return either(answer, self.calls()) if self._syntax.calls else answer
@@ -70,14 +70,16 @@ class _ReplyGrammar:
     def text_or_calls(self) -> str:
         rules, form, calls = self._rules, self._form, self._syntax.calls
         assert calls is not None
-        if form and (self._may_frame or self._is_in_frame) and not form.answers_only_after_reasoning:
+        if (
+            form
+            and (self._may_open_answer or self._is_in_answer_markers)
+            and not form.answers_only_after_reasoning
+        ):
             written = self._calls(calls)
             openers = [rules.marker(each) for each in form.answer_openers if not PLACEHOLDER.search(each)]
-            closed = (
-                f"{rules.text_through(form.answer_closer)} ({rules.marker(form.next_message)} {written})?"
-            )
-            text = either(closed, ANYTHING)
-            return either(f"{either(*openers)} {text}", written) if self._may_frame else text
+            next_calls = f"({rules.marker(form.next_message)} {written})?"
+            text = either(f"{rules.text_through(form.answer_closer)} {next_calls}", ANYTHING)
+            return either(f"{either(*openers)} {text}", written) if self._may_open_answer else text
         if not calls.opener:
             heads = (fill("".join(head), name=name) for head in calls.heads for name in self._syntax.schemas)
             text = rules.terminal(rf"{ANYTHING} & ~(/\s*/ {either(*map(quote, heads))} {ANYTHING})")
@@ -87,10 +89,8 @@ class _ReplyGrammar:
     def calls(self) -> str:
         form, calls = self._form, self._syntax.calls
         assert calls is not None
-        closer = (
-            self._rules.marker(form.answer_closer + form.next_message) if form and self._is_in_frame else ""
-        )
-        return f"{closer} {self._calls(calls)}"
+        closer = form.answer_closer + form.next_message if form and self._is_in_answer_markers else ""
+        return f"{self._rules.marker(closer) if closer else ''} {self._calls(calls)}"
 
     def _calls(self, form: CallFormat, *, after_opener: bool = False) -> str:
         rules = self._rules
@@ -111,11 +111,11 @@ class _ReplyGrammar:
         return rules.rule(f"{first} {others} {rules.marker(''.join(form.closing))}")
 
     def _head(self, head: str) -> str:
-        """The lexer never gives text back, so a call that begins like a JSON answer needs its lexemes."""
+        """The lexer never backtracks, so a call that begins like a JSON answer must use the same lexemes."""
         pieces = _JSON_LEXEME.findall(head) if self._beside_json and head.startswith("{") else [head]
         return " ".join(map(self._rules.marker, pieces))
 
     def _arguments(self, form: CallFormat, name: str) -> str:
-        root = self._syntax.schemas[name].root if name in self._syntax.bound else _ANY_ARGUMENTS
+        root = self._syntax.schemas[name].root if name in self._syntax.enforced else _ANY_ARGUMENTS
         grammar = ArgumentGrammar(self._rules, form.arguments, root, self._field, strict=name in self._strict)
         return self._rules.rule(grammar.write())

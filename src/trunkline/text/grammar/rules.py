@@ -10,23 +10,23 @@ from trunkline.text.formats.description import PLACEHOLDER
 
 MAX_GRAMMAR_CHARS = 2**18
 ANYTHING = "/(?s:.*)/"
-# Where there is no choice, llguidance holds a model to the tokenizer's own tokens, which the next turn will
-# hit. But it tokenizes all of that text again at every step, and without a limit.
+# Where only one text is allowed, llguidance forces the tokenizer's own tokens, so the next turn hits the
+# cache. But it tokenizes all of that text again at every step, so large grammars turn forcing off.
 NO_FORCING = '%llguidance {"no_forcing": true}\n'
 
-# No choice of white space: a small model cannot lose itself in it, and templates write the same.
+# White space is fixed: a small model cannot get stuck writing it, and templates write the same.
 _JSON_STYLE = {"whitespace_flexible": False}
 _SPACED = {"item_separator": ", ", "key_separator": ": "}
 _LENIENT = {"lenient": True, "coerce_one_of": True}
-_MODEST_CHARS = 2**14
+_SMALL_GRAMMAR_CHARS = 2**14
 # With these, a short schema can stand for a huge grammar, or leave no choice for megabytes of text.
-_MULTIPLIES = re.compile(r'"(\$ref|\w+Of|pattern\w*|minItems|minProperties)": |"additionalProperties": \{')
-_MADE_UP = {"id": "/[A-Za-z0-9]{9}/", "index": "/[0-9]{1,4}/"}
+_MAY_EXPAND = re.compile(r'"(\$ref|\w+Of|pattern\w*|minItems|minProperties)": |"additionalProperties": \{')
+_PLACEHOLDER_PATTERNS = {"id": "/[A-Za-z0-9]{9}/", "index": "/[0-9]{1,4}/"}
 
 
 class GrammarRules:
     def __init__(self, marker_tokens: Mapping[str, int], field: str) -> None:
-        """Errors blame `field`."""
+        """`field` is the request field that errors name."""
         self._tokens = marker_tokens
         spellings = sorted(marker_tokens, key=len, reverse=True)
         self._token = re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
@@ -35,14 +35,14 @@ class GrammarRules:
         self._names: dict[tuple[str, str], str] = {}
         self._name_count = 0
         self._chars = 0
-        self.may_multiply = False  # for a writer to set, as `_MULTIPLIES` does for JSON
+        self.may_expand = False  # set by callers, as `_MAY_EXPAND` detects it in JSON schemas
 
     def finish(self, start: str) -> str:
         grammar = "\n".join([f"start: {start}", *self._lines])
-        is_modest = (
-            len(grammar) <= _MODEST_CHARS and not self.may_multiply and not _MULTIPLIES.search(grammar)
+        is_small = len(grammar) <= _SMALL_GRAMMAR_CHARS and not (
+            self.may_expand or _MAY_EXPAND.search(grammar)
         )
-        return grammar if is_modest else NO_FORCING + grammar
+        return grammar if is_small else NO_FORCING + grammar
 
     def new_name(self) -> str:
         self._name_count += 1
@@ -72,7 +72,7 @@ class GrammarRules:
     def json(self, schema: Any, *, strict: bool = True, compact: bool = False) -> str:
         """Unless `strict`, keywords that cannot be enforced are passed over."""
         style = _JSON_STYLE | ({} if compact else _SPACED) | ({} if strict else _LENIENT)
-        # Piece by piece: `json.dumps` would write all of a huge schema, while no other thread runs.
+        # Piece by piece, since `json.dumps` would hold the GIL for all of a huge schema.
         text, room = "%json ", MAX_GRAMMAR_CHARS - self._chars
         try:
             for piece in json.JSONEncoder().iterencode({**schema, "x-guidance": style}):
@@ -84,29 +84,27 @@ class GrammarRules:
         return self.rule(text)
 
     def marker(self, marker: str) -> str:
-        """The model makes up ids and numbers. llguidance never matches a special token by its spelling."""
+        """The model fills in ids and indices. Special tokens go by id, as llguidance ignores their text."""
         pieces = PLACEHOLDER.split(marker)
         pieces[::2] = map(self._literal, pieces[::2])
-        pieces[1::2] = [_MADE_UP.get(name) or quote(f"{{{name}}}") for name in pieces[1::2]]
+        pieces[1::2] = [_PLACEHOLDER_PATTERNS.get(name) or quote(f"{{{name}}}") for name in pieces[1::2]]
         return " ".join(filter(None, pieces)) or '""'
 
     def text_through(self, marker: str) -> str:
-        """Any text, as far as the first `marker`, whether the model writes that as its token or spells it."""
+        """Any text up to and including the first `marker`, whether written as its token or spelled out."""
         spelled = self._named(f"{ANYTHING} {quote(marker)}", str.lower, "[lazy]")
         before, *others = self._token.split(marker, maxsplit=1)
         if not others:
             return spelled
-        return self.rule(
-            f"{spelled} | {self.terminal(f'{ANYTHING} {quote(before)}')} {self._literal(''.join(others))}"
-        )
+        text = self.terminal(f"{ANYTHING} {quote(before)}")
+        return self.rule(f"{spelled} | {text} {self._literal(''.join(others))}")
 
     def matching_through(self, pattern: str, marker: str) -> str:
-        """Text that matches a terminal's `pattern` and does not hold `marker`, and then that."""
+        """Text that matches a terminal's `pattern` and does not contain `marker`, followed by `marker`."""
         before, *others = self._token.split(marker, maxsplit=1)
         # One lexeme, since the lexer would not give back the start of the marker.
-        text = self.terminal(
-            f"({pattern} & ~({ANYTHING} {quote(marker.strip())} {ANYTHING})) {quote(before)}"
-        )
+        has_marker = f"{ANYTHING} {quote(marker.strip())} {ANYTHING}"
+        text = self.terminal(f"({pattern} & ~({has_marker})) {quote(before)}")
         return f"{text} {self._literal(''.join(others))}"
 
     def _literal(self, text: str) -> str:
@@ -114,6 +112,10 @@ class GrammarRules:
         return " ".join(
             f"<[{self._tokens[piece]}]>" if piece in self._tokens else quote(piece) for piece in pieces
         )
+
+
+def unenforceable(field: str, problem: str) -> RequestError:
+    return RequestError(f"{field} has a schema that cannot be enforced: {problem}", field)
 
 
 def quote(text: str) -> str:

@@ -1,4 +1,4 @@
-"""Turns what is found in a reply into its parts."""
+"""Assembles the text and calls that the parser finds into a reply's parts."""
 
 import secrets
 
@@ -7,18 +7,16 @@ from trunkline.text.reply import PartKind, ReplyPart, ReplySyntax
 
 
 class PartAssembler:
-    """Decides on the white space around calls, and on calls in reasoning."""
+    """Decides what happens to the white space around calls, and to calls written inside reasoning."""
 
     def __init__(self, syntax: ReplySyntax) -> None:
         self._syntax = syntax
         self._parts: list[ReplyPart] = []
-        self._space = ""  # at the end of the text so far, which is the template's if a call follows
+        self._space = ""  # trailing white space, which is dropped if a call follows
         self._space_before_call: str | None = None  # while a call is the last thing found
         self._has_text = False
-        self._ending_reasoning: list[
-            str | ParsedCall
-        ] = []  # calls, and white space, with no thought after them
-        self._drafts: list[ParsedCall] = []  # the last calls that had more thought after them
+        self._reasoning_tail: list[str | ParsedCall] = []  # calls with no reasoning after them yet
+        self._superseded_calls: list[ParsedCall] = []  # the last calls that more reasoning followed
         self._from_reasoning: list[tuple[str, str]] = []
         self.calls: list[ReplyPart] = []
 
@@ -31,8 +29,8 @@ class PartAssembler:
         return parts
 
     def reasoning(self, found: str | ParsedCall) -> None:
-        if isinstance(found, ParsedCall) or (self._ending_reasoning and not found.strip()):
-            self._ending_reasoning.append(found)
+        if isinstance(found, ParsedCall) or (self._reasoning_tail and not found.strip()):
+            self._reasoning_tail.append(found)
         else:
             self._leave_in_reasoning()
             self._add("reasoning", found)
@@ -47,9 +45,9 @@ class PartAssembler:
                 self._add_call(found)
         elif not self._syntax.calls:
             self._add_text(found)
-        elif words := found.rstrip():
-            self._add_text(words)
-            self._space = found[len(words) :]
+        elif trimmed := found.rstrip():
+            self._add_text(trimmed)
+            self._space = found[len(trimmed) :]
         else:
             self._space += found
 
@@ -58,11 +56,11 @@ class PartAssembler:
             self._space = "\n\n"
 
     def finish(self, *, is_cut: bool) -> None:
-        """A model that has nothing to say after its reasoning meant the last calls that it wrote there."""
+        """If a model says nothing after its reasoning, the last calls that it wrote there are its answer."""
         self._call_from_reasoning()
         if not (self.calls or self._has_text or is_cut):
-            for draft in self._drafts:
-                self._add_call(draft)
+            for call in self._superseded_calls:
+                self._add_call(call)
         if not self.calls or self._space_before_call is None:
             self._add("text", self._space)
 
@@ -78,13 +76,13 @@ class PartAssembler:
         self._has_text, self._space_before_call = self._has_text or bool(text), None
 
     def _leave_in_reasoning(self) -> None:
-        if held := self._ending_reasoning:
-            self._drafts = [each for each in held if isinstance(each, ParsedCall)]
+        if held := self._reasoning_tail:
+            self._superseded_calls = [each for each in held if isinstance(each, ParsedCall)]
             self._add("reasoning", "".join(each if isinstance(each, str) else each.text for each in held))
-            self._ending_reasoning = []
+            self._reasoning_tail = []
 
     def _call_from_reasoning(self) -> None:
-        held, self._ending_reasoning = self._ending_reasoning, []
+        held, self._reasoning_tail = self._reasoning_tail, []
         for found in held:
             if isinstance(found, ParsedCall):
                 self._from_reasoning.append((found.name, found.arguments))

@@ -1,7 +1,7 @@
 """Lets a parser read text that is still arriving as if it were all there.
 
-A parser is a generator, which yields to wait. Nothing is answered while more text could change the answer,
-so how the text is cut up makes no difference. Every pattern is of bounded length, so time is linear.
+A parser is a generator, which yields to wait for more text. The cursor gives no answer while more text could
+change it, so chunk boundaries make no difference. Every pattern has a bounded length, so time is linear.
 """
 
 from collections import deque
@@ -18,7 +18,7 @@ _SLICE_CHARS = 256
 
 
 class UnreadableError(Exception):
-    """What the model meant cannot be told, so it stays text."""
+    """The model's output is malformed or ambiguous, so it stays plain text."""
 
 
 class Pattern:
@@ -62,7 +62,7 @@ class Cursor:
         return found
 
     def until(self, pattern: Pattern, emit: Callable[[str], None] | None = None) -> Parsing["Match | None"]:
-        """Takes all that precedes the first match, or else all. `emit` is given that as it comes."""
+        """Consumes the text before the first match, or all if there is none. `emit` gets it as it arrives."""
         while True:
             found = pattern.whole.search(self._text)
             undecided = None if self._has_all else pattern.undecided.search(self._text, partial=True)
@@ -83,7 +83,7 @@ class Cursor:
         return not (yield from self.peek(_ANY))
 
     def take(self, length: int) -> None:
-        """Of text that has been seen."""
+        """Consumes `length` characters that have already been matched."""
         while len(self._text) < length:  # after a rewind
             self._text += self._queue.popleft()
         if length:
@@ -91,7 +91,7 @@ class Cursor:
             self._text = self._text[length:]
 
     def mark(self) -> int:
-        """A place to come back to, until the next release."""
+        """Returns a position to come back to, which is valid until the next `release`."""
         return len(self._taken)
 
     def since(self, mark: int) -> str:
@@ -103,7 +103,7 @@ class Cursor:
         del self._taken[mark:]
 
     def release(self) -> str:
-        """All that has been taken since the last call."""
+        """Returns all that has been consumed since the last call, and forgets it."""
         taken, self._taken = "".join(self._taken), []
         return taken
 

@@ -1,6 +1,6 @@
-"""Finds the calls in a stretch of a reply.
+"""Finds the tool calls in one section of a reply.
 
-A call is passed on only once it is whole, since what cannot be read must still be able to stay text.
+A call is emitted only once it is complete, so that one that turns out malformed can still be emitted as text.
 """
 
 import contextlib
@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Mapping
 from functools import cache
 from typing import NamedTuple
 
-from trunkline.text.calls import dump, whole_characters
+from trunkline.text.calls import dump
 from trunkline.text.formats.description import (
     GAP,
     JSON,
@@ -27,8 +27,9 @@ from trunkline.text.parsing.literals import LiteralReader, Unquoted, Value
 from trunkline.text.parsing.tags import TagReader, tag_patterns
 from trunkline.text.parsing.types import conform
 from trunkline.text.schema import Schema
+from trunkline.text.surrogates import mend
 
-# A call may be one JSON object, in any format: models write that when a prompt shows it.
+# In any format, a call may be one JSON object: models write that when a prompt shows it.
 _NAME_KEYS, _ARGUMENT_KEYS = ("name", "tool_name"), ("arguments", "parameters", "args")
 _OTHER_KEYS = ("id", "tool_call_id", "type", "function")
 _OBJECT_START = rf"""\{{{GAP}["'](?:{"|".join(_NAME_KEYS + _ARGUMENT_KEYS + _OTHER_KEYS)})["']"""
@@ -50,25 +51,25 @@ class ParsedCall(NamedTuple):
 
 class _CallPatterns:
     def __init__(self, form: CallFormat) -> None:
-        named = form.head[form.name_place].strip()
+        named = form.head[form.name_index].strip()
         before, after = [*form.opening], list[str]()
         for head in form.heads:
-            place = [marker.strip() for marker in head].index(named)
-            before += head[:place]
-            after += head[place + 1 :]
+            index = [marker.strip() for marker in head].index(named)
+            before += head[:index]
+            after += head[index + 1 :]
         starts = [re.escape(start) for start in map(literal_start, [*before, named]) if is_distinctive(start)]
         endings = [*form.tail, *form.closing]
         if named.startswith('{"') and any(is_distinctive(marker.strip()) for marker in endings):
             starts.append(_NAMED_OBJECT)
-        elif named == "{name}":  # only what follows it tells it from a word
-            sequels = [*after, *(form.arguments.opener[:1] if isinstance(form.arguments, Tags) else ())]
-            if distinctive := list(filter(is_distinctive, map(literal_start, sequels))):
+        elif named == "{name}":  # only what follows a bare name distinguishes it from a word
+            following = [*after, *(form.arguments.opener[:1] if isinstance(form.arguments, Tags) else ())]
+            if distinctive := list(filter(is_distinctive, map(literal_start, following))):
                 starts.append(f"[A-Za-z0-9_-]{{1,64}}\n?{any_of(distinctive)}")
         self.start = Pattern("|".join(starts) or "(?!)")
         self.openers = Pattern(f"(?:{GAP}{any_of(before)}){{0,4}}")
         self.name = Pattern(f"{GAP}{pattern_of(named)}(?:{GAP}{any_of(after)}){{0,5}}")
         self.endings = Pattern(f"(?:{GAP}{any_of(endings)}){{0,4}}")
-        # The outermost, which a call in a list has only at the list's end.
+        # The outermost closing marker. Calls in a list have it only at the list's end.
         outer = [marker.strip() for marker in (form.closing if form.opening else form.tail)]
         self.last_ending = next((marker for marker in reversed(outer) if len(marker) > 1), "")
 
@@ -83,22 +84,22 @@ def compile_call_patterns(form: CallFormat) -> None:
 
 
 class CallFinder:
-    """Passes on a cursor's text, with each call in it set apart."""
+    """Emits a cursor's text, with each call in it as a `ParsedCall`."""
 
     def __init__(
         self,
         cursor: Cursor,
         form: CallFormat,
         schemas: Mapping[str, Schema],
-        bound: Collection[str],
+        enforced: Collection[str],
         emit: Callable[[str | ParsedCall], None],
     ) -> None:
-        """Calls of the `bound` tools count only where a grammar has held them."""
+        """Calls of the `enforced` tools are accepted only where the grammar has constrained them."""
         self._cursor = cursor
         self._form = form
         self._patterns = _patterns_of(form)
         self._schemas = schemas
-        self._bound = bound
+        self._enforced = enforced
         self._emit = emit
         self._is_at_start = True
         self.is_in_call = False
@@ -113,9 +114,10 @@ class CallFinder:
                 cursor.take(len(start[0]))
 
     def _read_calls(self, *, is_open: bool) -> Parsing[bool]:
-        """Those that stand together. Says whether it has read anything.
+        """Reads consecutive calls, and returns whether it consumed anything.
 
-        What fails is passed on as text and not read again: a call that is quoted in it is no call.
+        What fails to parse is emitted as text and not read again, so a call that is quoted in it does not
+        count.
         """
         cursor, has_read = self._cursor, False
         with contextlib.suppress(UnreadableError):
@@ -131,7 +133,7 @@ class CallFinder:
         return has_read or bool(failed)
 
     def _read_call(self, *, is_open: bool) -> Parsing[bool]:
-        """`is_open` says whether an opener is in force. So does the result, for what follows."""
+        """`is_open` says whether an earlier opener still applies. Returns the same for the next call."""
         cursor, patterns, opener = self._cursor, self._patterns, self._form.opener
         head = (yield from cursor.expect(patterns.openers))[0]
         has_opener = bool(opener) and (is_open or opener in head)
@@ -152,30 +154,27 @@ class CallFinder:
         if (more := (yield from cursor.peek(_MORE_MEMBERS))) and more["key"] != "id":  # closed too soon
             raise UnreadableError
         endings = (yield from cursor.expect(patterns.endings))[0]
-        is_open, is_closed = (
-            is_open or has_opener,
-            bool(patterns.last_ending) and patterns.last_ending in endings,
-        )
-        if not (is_open or is_closed or (yield from self._is_no_mention(head.strip() != name, endings))):
+        is_open = is_open or has_opener
+        is_closed = bool(patterns.last_ending) and patterns.last_ending in endings
+        if not (is_open or is_closed or (yield from self._is_real_call(head.strip() != name, endings))):
             raise UnreadableError
         written = cursor.release()
+        is_trusted = name not in self._enforced or has_opener or self._was_constrained(name, written)
         try:
-            if name not in self._schemas or (
-                name in self._bound and not (has_opener or self._was_held(name, written))
-            ):
+            if name not in self._schemas or not is_trusted:
                 raise UnreadableError
             self._emit(ParsedCall(name, _as_json(conform(given, self._schemas[name]), text), written))
         except UnreadableError:  # the calls beside it still count
             self._emit(written)
         return is_open and not is_closed
 
-    def _was_held(self, name: str, written: str) -> bool:
-        """A format without an opener has its grammar begin only at the start of a message, with this text."""
+    def _was_constrained(self, name: str, written: str) -> bool:
+        """In a format without an opener, the grammar applies only if the message starts with a call."""
         heads = tuple(fill("".join(head), name=name).lstrip() for head in self._form.heads)
         return self._is_at_start and not self._form.opener and written.startswith(heads)
 
-    def _is_no_mention(self, has_markers: bool, endings: str) -> Parsing[bool]:
-        """Whether a call that lacks its outer markers is all the same not one that a sentence speaks of."""
+    def _is_real_call(self, has_markers: bool, endings: str) -> Parsing[bool]:
+        """Whether a call that lacks its outer markers is meant as one, and not just mentioned."""
         if not self._patterns.last_ending:
             return has_markers
         return bool(endings) and not (yield from self._cursor.peek(_MORE_TEXT))
@@ -184,28 +183,25 @@ class CallFinder:
         self.is_in_call = True
         style, keys = self._form.arguments, self._schemas[name].keys if name in self._schemas else ()
         if isinstance(style, Tags):
-            return (
-                yield from TagReader(self._cursor, self._form, keys, is_exact=name in self._bound).arguments()
-            )
+            reader = TagReader(self._cursor, self._form, keys, is_exact=name in self._enforced)
+            return (yield from reader.arguments())
         yield from self._cursor.skip_space()
         return (yield from LiteralReader(self._cursor, style, {*keys, *self._schemas}).arguments())
 
     def _read_object(self, *, has_opener: bool) -> Parsing[tuple[str, dict[str, Value], str]]:
-        """Also gives the text of the arguments."""
+        """Reads a call that is one JSON object. Returns its name, its arguments and their text."""
         cursor, text, self.is_in_call = self._cursor, "", True
         yield from cursor.until(_BRACE)
 
         def check(key: str, value: Value, value_text: str) -> None:
-            """An answer in JSON is let go of at the first sign that it is one."""
+            """Gives up at the first sign that this is an ordinary JSON answer, so that it can stream."""
             nonlocal text
-            is_name = isinstance(value, str) and (has_opener or value in self._schemas)
             if key in _ARGUMENT_KEYS:
                 text = value_text
-            elif not (
-                is_name
-                if key in _NAME_KEYS
-                else key in _OTHER_KEYS and (key != "type" or value == "function")
-            ):
+            elif key in _NAME_KEYS:
+                if not (isinstance(value, str) and (has_opener or value in self._schemas)):
+                    raise UnreadableError
+            elif key not in _OTHER_KEYS or (key == "type" and value != "function"):
                 raise UnreadableError
 
         members = yield from LiteralReader(cursor, JSON).call_object(check)
@@ -216,9 +212,8 @@ class CallFinder:
         given = [members[key] for key in _ARGUMENT_KEYS if key in members]
         if len(names) != 1 or len(given) > 1 or not isinstance(names[0], str):
             raise UnreadableError
-        if not given and (
-            cursor.is_cut or not has_opener or not members.keys() <= {*_NAME_KEYS, *_OTHER_KEYS}
-        ):
+        is_bare_name = has_opener and not cursor.is_cut and members.keys() <= {*_NAME_KEYS, *_OTHER_KEYS}
+        if not (given or is_bare_name):
             raise UnreadableError
         return names[0], _as_members(given[0]) if given else {}, text
 
@@ -241,8 +236,8 @@ def _read_all_arguments(cursor: Cursor) -> Parsing[dict[str, Value]]:
 
 
 def _as_json(arguments: object, written: str) -> str:
-    """As it was written, if that says the same: sent back, it then hits the cache."""
-    text = whole_characters(dump(arguments))
+    """Keeps the model's own text if it has the same value, so that the next turn hits the cache."""
+    text = mend(dump(arguments))
     with contextlib.suppress(ValueError, RecursionError):
         if dump(json.loads(written)) == text:
             return written

@@ -1,4 +1,4 @@
-"""Reads values in JSON's spelling, Python's or Gemma's. Models mix them, so any is taken anywhere."""
+"""Reads values in JSON's, Python's or Gemma's syntax. Models mix them, so each is accepted anywhere."""
 
 import re
 import sys
@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection
 from functools import cache
 from typing import NamedTuple, TypeAlias
 
-from trunkline.text.calls import whole_characters
 from trunkline.text.formats.description import GAP, PYTHON, Literals
 from trunkline.text.parsing.cursor import Cursor, Parsing, Pattern, UnreadableError
+from trunkline.text.surrogates import mend
 
 
 class Unquoted(NamedTuple):
@@ -41,8 +41,8 @@ _NEXT_NAME = Pattern(
     rf"{GAP}(?:,{GAP}(?P<name>[\w.-]{{1,128}}){GAP}=|,?{GAP}\){GAP}[,;]?{GAP}(?P<name>[\w.-]{{1,128}})\()"
 )
 _LAST_BRACKETS = Pattern(rf"{GAP},?{GAP}\){GAP}(?P<list>\])?{GAP}(?P<next>.)?")
-# After a quote, these show a slip of the model's, and not a quote that belongs to the string.
-_SLIP = Pattern(rf"""\s{{1,8}}["']|{GAP}[+,]{GAP}["']|\s{{0,8}}\w{{1,128}}=["']|,{GAP}\w{{1,128}}:""")
+# After a quote, these show that the model made a mistake, and not that the quote is part of the string.
+_MISTAKE = Pattern(rf"""\s{{1,8}}["']|{GAP}[+,]{GAP}["']|\s{{0,8}}\w{{1,128}}=["']|,{GAP}\w{{1,128}}:""")
 _KEY_BEFORE_QUOTE = re.compile(r"(?:^|[,{\s])\w+:[\s\[]*$")
 _ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|U[0-9a-fA-F]{8}|.)", re.DOTALL)
 _CONTROL_ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "b": "\b", "f": "\f", "\\": "\\"}
@@ -50,7 +50,7 @@ _CONTROL_ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "b": "\b", "f": "\f", "\\":
 
 class LiteralReader:
     def __init__(self, cursor: Cursor, style: Literals, names: Collection[str] = ()) -> None:
-        """`names` are those of the tools and of this one's parameters."""
+        """`names` has the names of all tools, and of this tool's parameters."""
         self._names = names
         self._cursor = cursor
         self._style = style
@@ -62,7 +62,7 @@ class LiteralReader:
         return (yield from self._members(closer, 0, are_keywords=self._style == PYTHON))
 
     def call_object(self, check: Callable[[str, Value, str], None]) -> Parsing[dict[str, Value]]:
-        """An object that may lack its last brace. `check` sees each key, value and text, and may raise."""
+        """Reads an object that may lack its last brace. `check` gets each member, and may raise."""
         cursor, members = self._cursor, dict[str, Value]()
         yield from cursor.expect(_SIGN["{"])
         while True:
@@ -142,7 +142,7 @@ class LiteralReader:
             return not has_inner_quotes or following["name"] in self._names
         if brackets := (yield from cursor.peek(_LAST_BRACKETS)):
             return brackets["next"] in (None, "<") or bool(brackets["list"] and not has_inner_quotes)
-        if not has_inner_quotes and (yield from cursor.peek(_SLIP)):
+        if not has_inner_quotes and (yield from cursor.peek(_MISTAKE)):
             raise UnreadableError
         return False
 
@@ -184,4 +184,4 @@ def _unescape(text: str) -> str:
             raise UnreadableError
         return chr(int(code[1:], 16))
 
-    return whole_characters(_ESCAPE.sub(character, text)) if escapes else text
+    return mend(_ESCAPE.sub(character, text)) if escapes else text

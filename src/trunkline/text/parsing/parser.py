@@ -1,4 +1,4 @@
-"""Sorts a reply into reasoning, text and tool calls as it arrives. How it is cut up makes no difference."""
+"""Splits a reply into reasoning, text and tool calls as it arrives, however it is cut into chunks."""
 
 from collections.abc import Callable
 from functools import cache
@@ -10,7 +10,7 @@ from trunkline.text.parsing.finder import CallFinder, ParsedCall, compile_call_p
 from trunkline.text.reply import ReplyPart, ReplySyntax
 
 _NO_REASONING = ReasoningFormat("", "")
-# The white space after a marker is the template's, but for the indentation of the first line.
+# White space after a marker belongs to the template, except for the first line's indentation.
 _LEADING_GAP = Pattern(r"(?:[ \t\r]{0,8}\n){1,8}|(?P<space> )\S")
 
 
@@ -25,7 +25,7 @@ class _ReasoningPatterns:
         self.reasoning_end = Pattern(
             rf"\n{{0,8}}(?P<closer>{any_of([form.closer, form.next_message])})|{ends}"
         )
-        self.framed_end = Pattern(f"(?P<closer>{any_of([form.answer_closer, form.next_message])})|{ends}")
+        self.marked_end = Pattern(f"(?P<closer>{any_of([form.answer_closer, form.next_message])})|{ends}")
         self.end = Pattern(f"(?P<closer>(?!))|{ends}")
 
 
@@ -34,7 +34,7 @@ _patterns_of = cache(_ReasoningPatterns)
 
 @cache
 def compile_patterns(reasoning: ReasoningFormat | None, calls: CallFormat | None) -> None:
-    """For a thread that may take its time. A parser would do it on first use, while other streams wait."""
+    """Call this on a worker thread. Otherwise the first parser compiles them, while other streams wait."""
     _patterns_of(reasoning or _NO_REASONING, calls.ends if calls else ())
     if calls:
         compile_call_patterns(calls)
@@ -45,7 +45,7 @@ class ReplyParser:
         self._syntax = syntax
         self._cursor = Cursor()
         self._steps = self._read() if syntax.reasoning or syntax.calls else None
-        self._sorter = PartAssembler(syntax)
+        self._assembler = PartAssembler(syntax)
         self._finder: CallFinder | None = None
         self._has_ended = False
         self.is_thinking = False
@@ -56,18 +56,18 @@ class ReplyParser:
 
     @property
     def done(self) -> bool:
-        """Also after a marker that ends the reply, or the only call that is allowed."""
-        return self._has_ended or self._sorter.is_full
+        """True after a marker that ends the reply, or after the only call that is allowed."""
+        return self._has_ended or self._assembler.is_full
 
     def add(self, text: str) -> list[ReplyPart]:
         if self._steps is None:
             return [ReplyPart("text", text)] if text else []
         self._cursor.feed(text)
         next(self._steps, None)
-        return self._sorter.take()
+        return self._assembler.take()
 
     def finish(self, *, is_cut: bool) -> list[ReplyPart]:
-        """`is_cut` unless the model has ended the reply itself."""
+        """`is_cut` says that a limit or a stop string ended the reply, and not the model."""
         self._cursor.close(is_cut=is_cut)
         return self.add("")
 
@@ -77,9 +77,9 @@ class ReplyParser:
         patterns = _patterns_of(form, syntax.calls.ends if syntax.calls else ())
         is_first, has_reasoned, goes_on = True, False, True
         while goes_on:
-            is_framed = False
+            is_marked = False
             if is_first and syntax.start == "answer":
-                is_framed = bool(form.answer_closer) and not form.answers_only_after_reasoning
+                is_marked = bool(form.answer_closer) and not form.answers_only_after_reasoning
             else:
                 yield from cursor.skip(patterns.header)
                 is_opened = yield from cursor.skip(patterns.opener)
@@ -90,16 +90,18 @@ class ReplyParser:
                 if (yield from cursor.skip(patterns.stray_closer)):
                     yield from self._skip_gap()
                     continue
-                may_frame = has_reasoned or not form.answers_only_after_reasoning
-                if may_frame and (yield from cursor.skip(patterns.answer_opener)):
-                    is_framed = True
-                    self._sorter.start_paragraph()
+                may_be_marked = has_reasoned or not form.answers_only_after_reasoning
+                if may_be_marked and (yield from cursor.skip(patterns.answer_opener)):
+                    is_marked = True
+                    self._assembler.start_paragraph()
                 cursor.release()
-            end = patterns.framed_end if is_framed or form.next_message else patterns.end
-            is_free = is_framed and not form.answers_only_after_reasoning
-            goes_on = yield from self._pass_stretch(end, self._sorter.answer, is_free=is_free)
+            end = patterns.marked_end if is_marked or form.next_message else patterns.end
+            is_unconstrained = is_marked and not form.answers_only_after_reasoning
+            goes_on = yield from self._read_section(
+                end, self._assembler.answer, is_unconstrained=is_unconstrained
+            )
             is_first = False
-        self._sorter.finish(is_cut=cursor.is_cut)
+        self._assembler.finish(is_cut=cursor.is_cut)
         self._has_ended = True
 
     def _read_reasoning(self, patterns: _ReasoningPatterns, unwritten_opener: str) -> Parsing[bool]:
@@ -108,29 +110,33 @@ class ReplyParser:
         yield from self._skip_gap()
         opening = cursor.release()
         if not syntax.separate_reasoning:
-            gap = "\n" * (unwritten_opener == "<think>" and not opening)  # as templates that open it have it
-            self._sorter.reasoning_marker(unwritten_opener + gap + opening)
-        goes_on = yield from self._pass_stretch(patterns.reasoning_end, self._sorter.reasoning, is_free=True)
+            gap = "\n" * (unwritten_opener == "<think>" and not opening)  # as such templates write it
+            self._assembler.reasoning_marker(unwritten_opener + gap + opening)
+        goes_on = yield from self._read_section(
+            patterns.reasoning_end, self._assembler.reasoning, is_unconstrained=True
+        )
         self.is_thinking = False
         if goes_on:
             yield from self._skip_gap()
             closing = cursor.release()
             if not syntax.separate_reasoning:
-                self._sorter.reasoning_marker(closing)
+                self._assembler.reasoning_marker(closing)
         return goes_on
 
-    def _pass_stretch(
-        self, end: Pattern, emit: Callable[[str | ParsedCall], None], *, is_free: bool
+    def _read_section(
+        self, end: Pattern, emit: Callable[[str | ParsedCall], None], *, is_unconstrained: bool
     ) -> Parsing[bool]:
-        """Up to and with `end`. Says whether the reply goes on. No grammar holds a free stretch."""
+        """Reads up to and including `end`. Returns whether the reply goes on after it."""
         cursor, syntax, schemas = self._cursor, self._syntax, self._syntax.schemas
-        if is_free and syntax.reasoning and syntax.reasoning.next_message:  # a call is a message of its own
+        if (
+            is_unconstrained and syntax.reasoning and syntax.reasoning.next_message
+        ):  # a call is a message of its own
             schemas = {}
-        elif is_free:
-            schemas = {name: schema for name, schema in schemas.items() if name not in syntax.bound}
+        elif is_unconstrained:
+            schemas = {name: schema for name, schema in schemas.items() if name not in syntax.enforced}
         if syntax.calls and schemas:
             inner = Cursor()
-            self._finder = CallFinder(inner, syntax.calls, schemas, syntax.bound, emit)
+            self._finder = CallFinder(inner, syntax.calls, schemas, syntax.enforced, emit)
             finding = self._finder.run()
 
             def feed(text: str) -> None:

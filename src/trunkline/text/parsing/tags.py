@@ -1,7 +1,7 @@
-"""Reads arguments that lie between tags.
+"""Reads a call's arguments in formats that put each between tags.
 
-Nothing is escaped there, and models leave markers out. So a marker is taken for markup only where what
-follows it bears that out, and is otherwise part of the value.
+Nothing is escaped there, and models leave markers out. So a marker counts as markup only if what follows it
+confirms that, and is otherwise part of the value.
 """
 
 import re
@@ -23,7 +23,7 @@ from trunkline.text.parsing.literals import MAX_DEPTH, TagText, Value
 
 _CDATA = re.compile(r"<!\[CDATA\[(.*)\]\]>", re.DOTALL)
 _LINE_START = re.compile(r"\r?\n[ \t]*\Z")
-_TELLING_CHARS = 6  # of a closer, for a value that ends with them to have a damaged one
+_DAMAGED_CLOSER_CHARS = 6  # a value that ends with this much of a closer has a damaged one
 _EMPTY_LINE = Pattern(r"\n\n")
 # What is left of an opener that has lost a piece, such as `path</arg_key>` or `<parameter path>`.
 _DAMAGED_OPENER = Pattern(
@@ -36,10 +36,10 @@ class _TagPatterns:
         first, *rest = tags.opener
         opener = pattern_of(first) + (f"(?:{GAP}{any_of(rest)}){{1,{len(rest)}}}" if rest else "")
         closer, ending = pattern_of(tags.closer), any_of([*form.tail, *form.closing])
-        named = form.head[: form.name_place + 1]
+        named = form.head[: form.name_index + 1]
         named = named[-1:] if is_distinctive(literal_start(named[-1])) else named[-2:]
         call = GAP.join(map(pattern_of, named))
-        before_call = any_of([*form.opening, *form.head[: form.name_place + 1 - len(named)]])
+        before_call = any_of([*form.opening, *form.head[: form.name_index + 1 - len(named)]])
         self.opener, self.next_opener = Pattern(opener), Pattern(GAP + opener)
         self.closer, self.exact_closer = Pattern(closer), Pattern(re.escape(tags.padding[1]) + closer)
         self.rest_of_opener = Pattern(f"(?:{GAP}{any_of(rest)}){{{len(rest) or 1}}}")
@@ -56,7 +56,7 @@ class TagReader:
     """Reads from after a call's head to before its tail."""
 
     def __init__(self, cursor: Cursor, form: CallFormat, keys: Collection[str], *, is_exact: bool) -> None:
-        """`keys` are the tool's parameters. An exact call was held to a grammar."""
+        """`keys` are the tool's parameters. `is_exact` says that a grammar constrained the call."""
         assert isinstance(form.arguments, Tags)
         self._cursor = cursor
         self._tags = form.arguments
@@ -64,7 +64,7 @@ class TagReader:
         self._keys = keys
         self._is_exact = is_exact
         self._seen: set[str] = set()
-        self._padding = ""  # that the model has put after the last opener
+        self._padding = ""  # the white space that the model put after the last opener
 
     def arguments(self) -> Parsing[dict[str, Value]]:
         cursor, patterns, arguments = self._cursor, self._patterns, dict[str, Value]()
@@ -92,8 +92,12 @@ class TagReader:
         text = yield from (self._exact_text(key) if self._is_exact or depth else self._text(key))
         if self._tags.cdata and (wrapped := _CDATA.fullmatch(text)):
             return wrapped[1]
-        said = opener.groupdict()
-        return text if said.get("is_string") == "true" or said.get("type") == "string" else TagText(text)
+        attributes = opener.groupdict()
+        return (
+            text
+            if attributes.get("is_string") == "true" or attributes.get("type") == "string"
+            else TagText(text)
+        )
 
     def _children(self, key: str, depth: int) -> Parsing[Value]:
         children = []
@@ -116,9 +120,9 @@ class TagReader:
                 return cursor.since(start)[: -len(closer[0])]
 
     def _text(self, key: str) -> Parsing[str]:
-        """Takes the value's closer too, if it has one."""
+        """Reads a value's text, and its closer if it has one."""
         cursor, patterns, pieces = self._cursor, self._patterns, list[str]()
-        # What the value itself has opened, as when it describes this format.
+        # Calls and tags that the value itself has opened, as when it describes this format.
         open_calls = 0
         open_tags: list[bool] = []  # for each, whether it stands where an argument's own opener would
         while True:
@@ -143,7 +147,7 @@ class TagReader:
                 return self._unpadded("".join(pieces))
             elif marker["closer"]:
                 del open_tags[-1:]
-            elif self._is_due(_key_of(marker)) and (
+            elif self._is_expected(_key_of(marker)) and (
                 not self._padding or _LINE_START.search(pieces[-1][-65:])
             ):
                 cursor.rewind(start)
@@ -160,11 +164,11 @@ class TagReader:
         return text.removesuffix(self._padding or self._tags.padding[1])
 
     def _without_closer(self, pieces: list[str], key: str) -> str:
-        """Only a value that has no markup of its own, whole or damaged, can do without one."""
+        """Accepts a value that lacks its closer, unless it contains markup, whole or damaged."""
         text, *more = pieces
         closer = fill(self._tags.closer, key=key).strip()
-        remains = [closer[:length] for length in range(_TELLING_CHARS, len(closer))]
-        remains += [closer[-length:] for length in range(_TELLING_CHARS, len(closer))]
+        remains = [closer[:length] for length in range(_DAMAGED_CLOSER_CHARS, len(closer))]
+        remains += [closer[-length:] for length in range(_DAMAGED_CLOSER_CHARS, len(closer))]
         remains += [f"</{key}>", *(marker.strip() for marker in self._tags.opener)]
         if more or text.rstrip().endswith(tuple(remains)):
             raise UnreadableError
@@ -175,37 +179,35 @@ class TagReader:
         # After a value of one line, an empty one is more likely the closer's.
         return text if "\n" in text[:-1] else text.removesuffix("\n")
 
-    def _is_due(self, key: str) -> bool:
+    def _is_expected(self, key: str) -> bool:
         return key not in self._seen and (key in self._keys or not self._keys)
 
     def _looks_like_an_argument(self, before: str) -> Parsing[bool]:
-        """Of an opener just taken: it has several markers, or is laid out in lines as the others are."""
+        """Whether the opener just read has several markers, or a line of its own as arguments have."""
         if len(self._tags.opener) > 1:
             return True
         has_own_line = "\n" in self._tags.closer and _LINE_START.search(before[-65:])
         return bool(has_own_line and (yield from self._cursor.peek(self._patterns.padding)))
 
     def _value_ends(self, *, is_nested: bool) -> Parsing[bool]:
-        """Whether the closer just taken is the value's own."""
+        """Whether the closer just read is the value's own."""
         cursor = self._cursor
         if (yield from cursor.peek(self._patterns.next_call)):
             return True
         if opener := (yield from cursor.peek(self._patterns.next_opener)):
-            return self._is_due(_key_of(opener)) or not is_nested
+            return self._is_expected(_key_of(opener)) or not is_nested
         damaged = yield from cursor.peek(_DAMAGED_OPENER)
         is_damaged = damaged and damaged["key"] in self._keys and damaged["key"] not in self._seen
         if not is_nested and (is_damaged or (yield from cursor.peek(self._patterns.rest_of_opener))):
             raise UnreadableError
         if (yield from self._call_ends(has_closer=True)):
             return True
-        if (
-            self._padding and not is_nested and (yield from cursor.peek(_EMPTY_LINE))
-        ):  # where an opener was due
-            raise UnreadableError
+        if self._padding and not is_nested and (yield from cursor.peek(_EMPTY_LINE)):
+            raise UnreadableError  # an opener is missing there
         return False
 
     def _call_ends(self, *, has_closer: bool) -> Parsing[bool]:
-        """Looks ahead. Text may follow a call, but if a stray closer comes in it, it was still the value."""
+        """Looks ahead. Text may follow a call, but a stray closer in it shows that it was still the value."""
         cursor, patterns, start = self._cursor, self._patterns, self._cursor.mark()
         endings = yield from cursor.skip(patterns.endings)
         yield from cursor.skip_space()

@@ -20,14 +20,14 @@ _EMPTY: dict[str, Any] = {"array": list, "object": dict, "null": lambda: None}
 
 
 def conform(value: "Value | bool | None", schema: Schema, depth: int = 0) -> Any:
-    """Only types are checked: a value that is out of range is still what the model meant."""
+    """Only types are checked, since a value that is out of range is still what the model meant."""
     types = schema.types
     if depth > MAX_DEPTH:
         raise UnreadableError
     if isinstance(value, Unquoted):
-        return _conform_word(value.text, schema)
+        return _conform_unquoted(value.text, schema)
     if value is None or isinstance(value, bool):  # as `json` reads them
-        return _conform_word(dump(value), schema)
+        return _conform_unquoted(dump(value), schema)
     if isinstance(value, TagText):
         return _conform_text(value.text, schema, depth)
     if isinstance(value, str):
@@ -39,12 +39,12 @@ def conform(value: "Value | bool | None", schema: Schema, depth: int = 0) -> Any
     if isinstance(value, list):
         return [conform(item, schema.item(index), depth + 1) for index, item in enumerate(value)]
     strings = {key: _text_of(item) for key, item in value.items() if isinstance(item, str | TagText)}
-    schema = schema.given(strings)
+    schema = schema.narrowed_by(strings)
     return {key: conform(item, schema.member(key), depth + 1) for key, item in value.items()}
 
 
-def _conform_word(text: str, schema: Schema) -> Any:
-    """Null passes anywhere, since models write it for an optional argument. A name is no value."""
+def _conform_unquoted(text: str, schema: Schema) -> Any:
+    """Null is accepted anywhere, since models write it for an optional argument. A bare name is refused."""
     value = _scalar(text, schema)
     if value is None or _fits(value, schema):
         return value
@@ -64,14 +64,13 @@ def _conform_text(text: str, schema: Schema, depth: int) -> Any:
         if not stripped and (kind := next((each for each in _EMPTY if each in types), None)):
             return _EMPTY[kind]()
         return conform(_literal_in(stripped), schema, depth + 1)
-    # A string will do, so only what is plainly no string is taken for something else.
+    # A string is allowed, so only what is clearly not a string is converted.
     with contextlib.suppress(UnreadableError):
         literal = _literal_in(stripped) if stripped.startswith(("[", "{")) else Unquoted(stripped)
         if isinstance(literal, Unquoted):
             value = _scalar(literal.text, schema)
-            if _fits(value, schema) and (
-                stripped in (dump(value), repr(value)) or not schema.takes_any_string
-            ):
+            is_canonical = stripped in (dump(value), repr(value))
+            if _fits(value, schema) and (is_canonical or not schema.takes_any_string):
                 return value
         elif _fits(literal, schema):
             return conform(literal, schema, depth + 1)
@@ -81,9 +80,7 @@ def _conform_text(text: str, schema: Schema, depth: int) -> Any:
 def _scalar(text: str, schema: Schema) -> Any:
     if text.lower() in _CONSTANTS:
         return _CONSTANTS[text.lower()]
-    if not (number := _NUMBER.fullmatch(text)):
-        raise UnreadableError
-    if len(text) > _MAX_DIGITS:
+    if not (number := _NUMBER.fullmatch(text)) or len(text) > _MAX_DIGITS:
         raise UnreadableError
     if not any(number.groups()):
         return int(text)

@@ -1,8 +1,8 @@
 """Finds where each of a chat's messages and tools ends in its rendering.
 
-Templates trim, escape and move what they are given. Rendering the chat once more, with a tag at every place
-of interest, follows all of that. But it doubles the cost of a long chat, and templates take their liberties
-mostly with its opening. So only that is tagged, as long as the later messages can be found as they are.
+Templates trim, escape and move what they are given. Rendering the chat again, with a tag at each position of
+interest, follows all of that, but doubles the cost of a long chat. Templates mostly rearrange only the first
+turn, so only that is tagged, as long as the later messages can be found by searching for their text.
 """
 
 import re
@@ -17,16 +17,18 @@ from typing import Any, TypeAlias
 from trunkline.text.calls import dump
 from trunkline.text.chat import Chat, ChatPosition, Message
 
-_SECRET = secrets.token_hex(6)  # no client's text can pass for a tag
+_SECRET = secrets.token_hex(6)  # so that no client's text can be mistaken for a tag
 _TAG = re.compile(rf"@{_SECRET}(\d+)@")
-_TAIL_CHARS = 32  # enough of a stretch to find it again
+_TAIL_CHARS = 32  # enough of a piece of text to find it again
 _MARKUP_CHARS = 1024  # more than templates put between two messages
 
-_Found: TypeAlias = list[tuple[ChatPosition, int]]  # in the text's order, each end before its closing markup
+_Located: TypeAlias = list[
+    tuple[ChatPosition, int]
+]  # in the text's order, each end before its closing markup
 
 
 def common_characters(first: str, second: str) -> int:
-    """The length of the common prefix, by comparisons that run at memory speed."""
+    """Returns the length of the common prefix, using comparisons that run at memory speed."""
     ends = range(1, min(len(first), len(second)) + 1)
     return bisect_left(ends, True, key=lambda end: first[:end] != second[:end])
 
@@ -39,33 +41,33 @@ class MessageBoundaries:
         render: Callable[[Chat], str],
         closings: Mapping[str, str],
     ) -> None:
-        """`inner` are places inside messages to find as well. `closings` has the markup after each role."""
+        """`inner` are extra positions inside messages. `closings` has the markup that ends each role."""
         self._text = text
         self._render = render
         self._closings = closings
         self._offsets: defaultdict[int, set[int]] = defaultdict(set)
-        for place in inner:
-            if place.offset is not None:
-                self._offsets[place.number].add(place.offset)
+        for position in inner:
+            if position.offset is not None:
+                self._offsets[position.number].add(position.offset)
 
     def find(self, chat: Chat) -> dict[ChatPosition, int]:
-        """The character at each place that the template shows, in the text's order."""
+        """Maps each position that the template shows to its offset in the text, in the text's order."""
         found = self._find_quickly(chat) or self._find_by_tags(chat)[0]
         ends: dict[ChatPosition, int] = {}
-        for (place, end), (_, limit) in pairwise([*found, (ChatPosition(0), len(self._text))]):
-            if place.offset is None and not place.is_tool:
-                end = self._after_closing(chat.messages[place.number], end, limit)
-            ends.setdefault(place, end)
+        for (position, end), (_, limit) in pairwise([*found, (ChatPosition(0), len(self._text))]):
+            if position.offset is None and not position.is_tool:
+                end = self._after_closing(chat.messages[position.number], end, limit)
+            ends.setdefault(position, end)
         return ends
 
     def _after_closing(self, message: Message, start: int, limit: int) -> int:
-        # Some templates close no turn, or one with calls in another way.
+        # Some templates close no turn, and some close a turn with calls differently.
         for closing in (self._closings[message["role"]], self._closings["calls"] * ("tool_calls" in message)):
             if closing and (found := self._text.find(closing, start, limit)) >= 0:
                 return found + len(closing)
         return start
 
-    def _find_quickly(self, chat: Chat) -> _Found | None:
+    def _find_quickly(self, chat: Chat) -> _Located | None:
         roles = [message["role"] for message in chat.messages]
         if "user" not in roles[:-1]:
             return None
@@ -79,18 +81,22 @@ class MessageBoundaries:
         cursor = found[-1][1]
         for number in range(opening, len(roles)):
             earlier = chat.messages[number - 1]
-            # What follows a call's name is still its message's; a message that is joined has no closing.
-            reach = _size(earlier) if "tool_calls" in earlier else len(self._closings[earlier["role"]]) + 2
+            # A call's arguments come after its name. A message that was merged with the next has no closing.
+            reach = (
+                _max_rendered_length(earlier)
+                if "tool_calls" in earlier
+                else len(self._closings[earlier["role"]]) + 2
+            )
             cursor = self._after_closing(earlier, cursor, cursor + reach)
-            places = self._search(number, chat.messages[number], cursor)
-            if places is None:
+            positions = self._search(number, chat.messages[number], cursor)
+            if positions is None:
                 return None
-            found += places
+            found += positions
             cursor = found[-1][1]
         return found
 
-    def _search(self, number: int, message: Message, cursor: int) -> _Found | None:
-        content, limit = message["content"], cursor + _size(message)
+    def _search(self, number: int, message: Message, cursor: int) -> _Located | None:
+        content, limit = message["content"], cursor + _max_rendered_length(message)
         found = []
         for offset in sorted(self._offsets.get(number, ())):
             if (start := self._text.find(content.strip(), cursor, limit)) < 0:
@@ -100,20 +106,20 @@ class MessageBoundaries:
                 (ChatPosition(number, offset), start + common_characters(before, self._text[start:limit]))
             )
         text = message["tool_calls"][-1].name if "tool_calls" in message else content
-        # As it is, without reasoning, or as a JSON string.
+        # The template may show it unchanged, without its reasoning, or as a JSON string.
         for change in (str, lambda text: text.rpartition("</think>")[2], lambda text: dump(text)[1:-1]):
             shown = change(text).strip()
             if (start := self._text.find(shown, cursor, limit)) >= 0:
                 return [*found, (ChatPosition(number), max([start + len(shown), *(end for _, end in found)]))]
         return None
 
-    def _find_by_tags(self, chat: Chat) -> tuple[_Found, str]:
-        """Also gives the tagged rendering as far as its last tag, without the tags."""
-        places: list[ChatPosition] = []
+    def _find_by_tags(self, chat: Chat) -> tuple[_Located, str]:
+        """Also returns the tagged rendering up to its last tag, with the tags removed."""
+        positions: list[ChatPosition] = []
 
-        def tag(place: ChatPosition) -> str:
-            places.append(place)
-            return f"@{_SECRET}{len(places) - 1}@"
+        def tag(position: ChatPosition) -> str:
+            positions.append(position)
+            return f"@{_SECRET}{len(positions) - 1}@"
 
         messages = [self._tag_message(number, message, tag) for number, message in enumerate(chat.messages)]
         tools = [
@@ -123,8 +129,8 @@ class MessageBoundaries:
         pieces = _TAG.split(self._render(replace(chat, messages=messages, tools=tools)))
         found, cursor = [], 0
         for piece, number in zip(pieces[:-1:2], pieces[1::2], strict=True):
-            cursor = self._pass(piece, cursor)
-            found.append((places[int(number)], cursor))
+            cursor = self._skip_piece(piece, cursor)
+            found.append((positions[int(number)], cursor))
         return found, "".join(pieces[:-1:2])
 
     def _tag_message(self, number: int, message: Message, tag: Callable[[ChatPosition], str]) -> Message:
@@ -137,8 +143,8 @@ class MessageBoundaries:
         calls.append(last._replace(name=last.name + tag(ChatPosition(number))))
         return {**message, "content": content, "tool_calls": calls}
 
-    def _pass(self, piece: str, start: int) -> int:
-        """Where `piece` ends. A tag can make a template keep white space, or take another branch."""
+    def _skip_piece(self, piece: str, start: int) -> int:
+        """Returns where `piece` ends. It may not match exactly: a tag can change a template's trimming."""
         if self._text.startswith(piece, start):
             return start + len(piece)
         common = common_characters(piece, self._text[start : start + len(piece)])
@@ -154,14 +160,14 @@ def _same_words(first: str, second: str) -> bool:
     return first[start:].split() == second[start:].split()
 
 
-def _size(message: Message) -> int:
-    """The most that a message is likely to take in a rendering, escapes included."""
+def _max_rendered_length(message: Message) -> int:
+    """A generous estimate of a message's rendered length, escapes included."""
     calls = sum(len(call.arguments) + _MARKUP_CHARS for call in message.get("tool_calls", ()))
     return 2 * (len(message["content"]) + len(message.get("reasoning_content", "")) + calls) + _MARKUP_CHARS
 
 
 def _tag_last_text(value: Any, tag: str) -> Any:
-    """None if `value` does not end in a string or a key."""
+    """Appends `tag` to the last string or key in `value`. Returns None if it does not end in one."""
     if isinstance(value, str):
         return value + tag
     if isinstance(value, list) and value and (last := _tag_last_text(value[-1], tag)):

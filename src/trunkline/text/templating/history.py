@@ -1,6 +1,6 @@
-"""Puts a chat's messages in an order and a form that a template takes.
+"""Rewrites a chat's messages into an order and a form that a template accepts.
 
-What a template has no place for becomes text where it stands.
+Whatever the template cannot express, such as a tool call or a late system message, becomes plain text.
 """
 
 import hashlib
@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from itertools import count, takewhile
 from typing import Any
 
-from trunkline.text.calls import ToolCall, dump, read_arguments
+from trunkline.text.calls import ToolCall, dump, in_openai_format, read_arguments
 from trunkline.text.chat import Chat, Message
 from trunkline.text.formats.description import ReasoningFormat
 from trunkline.text.formats.table import HERMES
@@ -26,13 +26,13 @@ To call one, write the following, and its result will come back{where}. Otherwis
 {example}"""
 _EXAMPLE = ToolCall("123456789", "the tool's name", '{"a parameter": "its value"}')
 _STRAY_RESULT = "A tool's result:\n"
-# Templates write arguments with `tojson`. They get a stand-in, which the client's own text then replaces.
-_STAND_IN = secrets.token_hex(8)
-_WRITTEN_STAND_IN = re.compile(rf'\{{\s*"{_STAND_IN}":\s*(\d+)\s*\}}')
+# Templates write arguments with `tojson`. They get a placeholder, later replaced by the client's own text.
+_PLACEHOLDER = secrets.token_hex(8)
+_RENDERED_PLACEHOLDER = re.compile(rf'\{{\s*"{_PLACEHOLDER}":\s*(\d+)\s*\}}')
 
 
 class HistoryTranslator:
-    """One chat's translation."""
+    """Translates one chat, and is then discarded."""
 
     def __init__(
         self, chat: Chat, can: Capabilities, reasoning: ReasoningFormat | None, markup: Markup
@@ -44,29 +44,24 @@ class HistoryTranslator:
         self._marked_calls = can.calls.with_markers(markup.mark)
         self._arguments: list[str] = []
         self._call_numbers = count()
-        # The calls that have no result yet: the template's ids, by the client's.
+        # The calls that have no result yet: the ids given to the template, by the client's id.
         self._awaited: dict[str, list[str]] = {}
 
     def translate(self) -> list[Message]:
         messages = self._join(self._translate(self._with_guide()))
-        first = next(
-            (place for place, each in enumerate(messages) if each["role"] != "system"), len(messages)
-        )
-        if not self._can.takes_assistant_first and not (
-            messages[first:] and messages[first]["role"] == "user"
-        ):
+        first = len(list(takewhile(lambda message: message["role"] == "system", messages)))
+        starts_with_user = first < len(messages) and messages[first]["role"] == "user"
+        if not (starts_with_user or self._can.takes_assistant_first):
             messages.insert(first, {"role": "user", "content": ""})
         return [self._with_content(message) for message in messages]
 
     def restore_arguments(self, text: str) -> str:
-        return (
-            _WRITTEN_STAND_IN.sub(lambda found: self._arguments[int(found[1])], text)
-            if self._arguments
-            else text
-        )
+        if not self._arguments:
+            return text
+        return _RENDERED_PLACEHOLDER.sub(lambda found: self._arguments[int(found[1])], text)
 
     def _with_guide(self) -> Sequence[Message]:
-        """Tools go before the system prompt, which changes more often."""
+        """Lists the tools if the template cannot, before the system prompt since that changes more often."""
         chat = self._chat
         if self._can.lists_tools or not chat.tools:
             return chat.messages
@@ -81,7 +76,7 @@ class HistoryTranslator:
         return [{"role": "system", "content": guide}, *chat.messages]
 
     def _translate(self, messages: Sequence[Message]) -> Iterator[tuple[Message, bool]]:
-        """Each message for the template, and whether it should join a neighbour of the same role."""
+        """Yields each message for the template, and whether to merge it with a neighbour of its role."""
         can, unwritten = self._can, list[Message]()
         leading = can.takes_system and not (self._chat.tools and can.loses_system_in_loops)
         for index, message in enumerate(messages):
@@ -89,8 +84,8 @@ class HistoryTranslator:
             leading = leading and role == "system"
             if self._ends_results(messages, index):
                 self._awaited, unwritten = {}, []
-            has_place = can.takes_later_system and (can.takes_system_among_results or not self._awaited)
-            if role == "system" and not (has_place if index else leading):
+            is_accepted = can.takes_later_system and (can.takes_system_among_results or not self._awaited)
+            if role == "system" and not (is_accepted if index else leading):
                 yield {"role": "system" if leading else "user", "content": content}, True
             elif role == "tool" and can.takes_results and message["tool_call_id"] in self._awaited:
                 given, *others = self._awaited.pop(message["tool_call_id"])
@@ -112,21 +107,21 @@ class HistoryTranslator:
                 yield message, False
 
     def _ends_results(self, messages: Sequence[Message], index: int) -> bool:
-        """A system message can join a result, but not a call."""
+        """Whether this message ends a run of results. A system message does so only right after a call."""
         role = messages[index]["role"]
         if role == "system":
             return "tool_calls" in messages[index - 1] and not self._can.takes_system_among_results
         return role in ("user", "assistant")
 
     def _results_after(self, messages: Sequence[Message], index: int) -> list[str]:
-        """Their ids."""
-        places = takewhile(
-            lambda place: not self._ends_results(messages, place), range(index + 1, len(messages))
+        """Returns the call ids of the results that follow the message at `index`."""
+        following = takewhile(
+            lambda at: not self._ends_results(messages, at), range(index + 1, len(messages))
         )
-        return [messages[place]["tool_call_id"] for place in places if messages[place]["role"] == "tool"]
+        return [messages[at]["tool_call_id"] for at in following if messages[at]["role"] == "tool"]
 
     def _translate_calls(self, message: Message, results: list[str]) -> list[Message]:
-        """Where a message has room for one call, each further one comes in a message of its own."""
+        """If the template allows one call in a message, each further call gets a message of its own."""
         can, given = self._can, message["tool_calls"]
         rest = {key: value for key, value in message.items() if key != "tool_calls"}
         calls = [call._replace(id=self._new_id(call)) for call in given]
@@ -141,23 +136,22 @@ class HistoryTranslator:
         written = [self._for_template(call) for call in calls]
         if can.calls.between is not None:
             return [{**rest, "tool_calls": written}]
-        # Such a template takes a result for the last call's, so the first to be answered goes first.
-        first_id = next(
-            (self._awaited[result][0] for result in results if result in self._awaited), calls[0].id
-        )
+        # Such a template pairs a result with the last call, so the first call to be answered goes first.
+        answered = (self._awaited[result][0] for result in results if result in self._awaited)
+        first_id = next(answered, calls[0].id)
         written.sort(key=lambda call: call["id"] != first_id)
         others = ({"role": "assistant", "content": "", "tool_calls": [call]} for call in written[1:])
         return [{**rest, "tool_calls": written[:1]}, *others]
 
     def _for_template(self, call: ToolCall) -> dict[str, Any]:
-        arguments: Any = {_STAND_IN: len(self._arguments)}
+        arguments: Any = {_PLACEHOLDER: len(self._arguments)}
         if self._can.takes_arguments_as_text:
             arguments = call.arguments
         elif self._can.calls.arguments.is_json:
             self._arguments.append(call.arguments)
         else:
             arguments = read_arguments(call.arguments)
-        return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
+        return in_openai_format(call, arguments)
 
     def _new_id(self, call: ToolCall) -> str:
         if self._can.calls.ids == "name and index":
@@ -167,24 +161,20 @@ class HistoryTranslator:
         return call.id
 
     def _join(self, messages: Iterator[tuple[Message, bool]]) -> list[Message]:
-        """Many templates insist that roles alternate."""
+        """Merges neighbouring messages, since many templates insist that roles alternate."""
         groups: list[list[Message]] = []
         role, is_open = None, False  # whether the last group takes another message of its role
         for message, joins in messages:
-            # As a user's turn, a system message would have some templates drop the loop's reasoning.
-            stays = (
-                role == "tool"
-                and message["role"] == "user"
-                and (joins or not self._can.takes_user_after_result)
-            )
-            if stays or (message["role"] == role and (joins or is_open)):
+            # After a result, a new user turn would make some templates drop the loop's reasoning.
+            follows_result = role == "tool" and message["role"] == "user"
+            joins_result = follows_result and (joins or not self._can.takes_user_after_result)
+            if joins_result or (message["role"] == role and (joins or is_open)):
                 groups[-1].append(message)
             else:
                 groups.append([message])
                 role = message["role"]
-            is_open = (
-                (joins or not self._can.takes_repeats) and role != "tool" and "tool_calls" not in message
-            )
+            is_plain = role != "tool" and "tool_calls" not in message
+            is_open = is_plain and (joins or not self._can.takes_repeats)
         return [
             {**group[-1], **group[0], "content": "\n\n".join(each["content"] for each in group)}
             for group in groups

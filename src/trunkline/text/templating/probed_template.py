@@ -1,4 +1,4 @@
-"""One template, with what has been learned of it by trying it."""
+"""One template, with what probing has shown of it: what it accepts, and its call and reasoning formats."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
@@ -24,37 +24,33 @@ _NO_PARAMETERS = {"type": "object", "properties": {}}
 
 class ProbedTemplate:
     def __init__(self, renderer: Renderer, markup: Markup, *, is_for_tools: bool = False) -> None:
-        """A template that `is_for_tools` always gets some."""
+        """A template that `is_for_tools` is used only for chats with tools, so its probes get some too."""
         self._renderer = renderer
         self._markup = markup
         self._usual_tools = probes.TOOLS if is_for_tools else []
-        self._can = probes.find_abilities(self._try, renderer.source)
+        self._can = probes.find_capabilities(self._try_render, renderer.source)
         if is_for_tools:
             self._can = replace(self._can, lists_tools=True)
         self.calls = self._can.calls
-        self.efforts = ReasoningControls(
-            lambda variables: self._try([USER], variables=variables), renderer.source
+        self.reasoning_controls = ReasoningControls(
+            lambda variables: self._try_render([USER], variables=variables), renderer.source
         )
         named = self._find_reasoning_formats()
-        # A model may reason all the same if its vocabulary has the markers, but nothing should invite it to.
+        # A model may still reason if its vocabulary has the markers, but we must not prompt it to.
         self.invites_reasoning = bool(named)
         self.reasoning_formats = named or tag_pairs("\0".join(sorted(markup.reasoning)))
-        # Gemma 4's ends the turn after results, if their call came with text, and opens no other.
-        looped = self._try(
-            [USER, *probes.tool_loop(PROBE_CALLS[:1], content=ANSWER["content"])], probes.TOOLS
-        )
-        self._may_not_reopen = (
-            "probe-result" in looped.partition(ANSWER["content"])[0] and ANSWER["content"] in looped
-        )
+        # Gemma 4's template ends the turn after results whose call came with text, and opens no new one.
+        answer = ANSWER["content"]
+        text = self._try_render([USER, *probes.tool_loop(PROBE_CALLS[:1], content=answer)], probes.TOOLS)
+        self._may_not_reopen = answer in text and "probe-result" in text.partition(answer)[0]
 
     def render(self, chat: Chat) -> str:
-        """With its control tokens marked. A chat that the template refuses is put in ever simpler words."""
+        """Marks the control tokens. If the template refuses the chat, ever simpler forms of it are tried."""
         messages = [
             self._with_own_markers(each) if each["role"] == "assistant" else each for each in chat.messages
         ]
-        chat = replace(
-            chat, messages=messages, variables=self.efforts.variables(chat.thinking) | {**chat.variables}
-        )
+        variables = self.reasoning_controls.variables(chat.thinking) | {**chat.variables}
+        chat = replace(chat, messages=messages, variables=variables)
         try:
             return self._render(chat, self._can)
         except TemplateRefusalError:
@@ -66,24 +62,23 @@ class ProbedTemplate:
 
     @cached_property
     def closings(self) -> dict[str, str]:
-        """The markup that follows a message of each role, and the last marker of "calls"."""
+        """The markup that ends a message of each role. Under "calls" is the last marker of a call."""
         asking: Message = {"role": "user", "content": "?"}
         calling: Message = {"role": "assistant", "content": "", "tool_calls": [ToolCall("1", "f", "{}")]}
-        leads = {"system": [], "user": [], "assistant": [asking], "tool": [asking, calling]}
-        closings = dict.fromkeys(leads, "")
-        for role, lead in leads.items():
-            messages = [*lead, {"role": role, "content": "probe-end", "tool_call_id": "1"}]
+        earlier_by_role = {"system": [], "user": [], "assistant": [asking], "tool": [asking, calling]}
+        closings = dict.fromkeys(earlier_by_role, "")
+        for role, before in earlier_by_role.items():
+            messages = [*before, {"role": role, "content": "probe-end", "tool_call_id": "1"}]
             chats = (Chat(messages, {}, more, tools=self._usual_tools) for more in (False, True))
             with contextlib.suppress(RequestError):  # some refuse a lone system message
                 ended, going_on = (self._render(chat, self._can).partition("probe-end")[2] for chat in chats)
                 length = common_characters(ended, going_on)
-                # Harmony's last answer has a token of its own, which begins as the usual one does.
+                # Harmony ends the last answer with another token, whose spelling starts like the usual one.
                 cut = (found.end() for found in self._markup.find_marked(going_on) if found.start() < length)
                 closings[role] = self._markup.unmark(going_on[: max([length, *cut])])
         form = self.calls
-        closings["calls"] = next(
-            iter([*reversed(form.closing), *reversed(form.tail), *form.ends]), ""
-        ).strip()
+        last_markers = [*reversed(form.closing), *reversed(form.tail), *form.ends]
+        closings["calls"] = last_markers[0].strip() if last_markers else ""
         return closings
 
     def _render(self, chat: Chat, can: Capabilities) -> str:
@@ -103,7 +98,7 @@ class ProbedTemplate:
         answer = {**ANSWER, "reasoning_content": PROBE_REASONING}
         loop = probes.tool_loop(PROBE_CALLS[:1], reasoning_content=PROBE_REASONING)
         chats: list[list[Message]] = [[USER], [USER, answer], [USER, *loop]]
-        renderings = "\0".join(self._try(chat, variables={"enable_thinking": True}) for chat in chats)
+        renderings = "\0".join(self._try_render(chat, variables={"enable_thinking": True}) for chat in chats)
         return recognize_reasoning(renderings, "\0".join(self._renderer.literals))
 
     @cached_property
@@ -111,26 +106,25 @@ class ProbedTemplate:
         """The control tokens that the model writes within its turn. None of them opens or ends a turn."""
 
         def ended(messages: Sequence[Message], tools: Sequence[Tool] = ()) -> str:
-            return self._try(messages, tools, add_generation_prompt=False)
+            return self._try_render(messages, tools, add_generation_prompt=False)
 
         loop = [USER, *probes.tool_loop(PROBE_CALLS[:1], reasoning_content=PROBE_REASONING)]
         asked, called, answered = (ended(loop[:length], probes.TOOLS) for length in (1, 2, 3))
         inside = self._markers_in(called.partition(USER["content"])[2])[:-1]  # the last may end the turn
-        inside += self._markers_in(
-            "\0".join(map(literal_start, set(self.calls.markers) - set(self.calls.ends)))
-        )
-        frames = [
+        call_markers = set(self.calls.markers) - set(self.calls.ends)
+        inside += self._markers_in("\0".join(map(literal_start, call_markers)))
+        turn_markup = [
             ended([SYSTEM, USER, ANSWER, LATER]) or ended([USER, ANSWER, LATER]),
             asked.partition(USER["content"])[2],
             answered[common_characters(called, answered) :],
         ]
-        own = set(inside).difference(*map(self._markers_in, frames), RESULT_MARKERS)
+        own = set(inside).difference(*map(self._markers_in, turn_markup), RESULT_MARKERS)
         return self._markup.writable & (own | self._markup.reasoning | self._markup.idle)
 
     def _markers_in(self, text: str) -> list[str]:
         return [found[0] for found in self._markup.find_unmarked(text)]
 
-    def _try(
+    def _try_render(
         self,
         messages: Sequence[Message],
         tools: Sequence[Tool] = (),
@@ -145,7 +139,7 @@ class ProbedTemplate:
             return ""
 
     def _with_own_markers(self, message: Message) -> Message:
-        """A reply that comes back must get the tokens that the model wrote, or it would miss the cache."""
+        """Marks the control tokens that the model wrote in an earlier reply, or it would miss the cache."""
         marked = dict(self._with_reasoning_apart(message))
         for key in marked.keys() & {"content", "reasoning_content"}:
             spelled = self._markup.find_unmarked(marked[key])
@@ -154,18 +148,17 @@ class ProbedTemplate:
         return marked
 
     def _with_reasoning_apart(self, message: Message) -> Message:
-        """For content that has its reasoning between markers which also frame turns, and so would be text."""
+        """Moves reasoning out of the content if its markers also delimit turns, and so cannot be marked."""
         for form in self.reasoning_formats:
             if form.answer_closer and message["content"].lstrip().startswith(form.opener.strip()):
-                thought, _, answer = (
-                    message["content"].partition(form.opener.strip())[2].partition(form.closer)
-                )
+                after_opener = message["content"].partition(form.opener.strip())[2]
+                thought, _, answer = after_opener.partition(form.closer)
                 return {"reasoning_content": thought, **message, "content": answer}
         return message
 
 
 def _with_all_fields(tool: Tool) -> Tool:
-    """Some templates need those that the protocols let a tool leave out."""
+    """Fills in the fields that the protocols let a tool leave out, since some templates need them."""
     function = {**tool["function"]}
     function.setdefault("description", "")
     function["parameters"] = {**_NO_PARAMETERS, **(function.get("parameters") or {})}

@@ -1,4 +1,4 @@
-"""Gives a chat to one template as it is, with the variables that transformers would give it."""
+"""Renders a chat with one template, unchanged, and with the variables that transformers would pass."""
 
 import contextlib
 import secrets
@@ -28,9 +28,9 @@ class Renderer:
         self.source = source or ""
         self._markup = markup
         self._special_tokens = {name: markup.mark(token) for name, token in special_tokens.items()}
-        self._program = None if source is None else SandboxedTemplate(source, markup.mark)
-        self.literals = self._program.literals if self._program else []
-        # Some templates fail without a list of tools, or on an answer without reasoning. Empty ones will do.
+        self._template = None if source is None else SandboxedTemplate(source, markup.mark)
+        self.literals = self._template.literals if self._template else []
+        # Some templates fail without a tools list, or on an answer without reasoning. They get empty ones.
         self._fills_blanks = False
         self._fills_blanks = not self._takes(_PLAIN_CHAT)
 
@@ -40,46 +40,45 @@ class Renderer:
         return False
 
     def render(self, chat: Chat) -> str:
-        """With the control tokens that the template writes marked."""
+        """Returns the text, with the control tokens that the template wrote marked."""
         if reserved := _RESERVED_VARIABLES.intersection(chat.variables):
             raise RequestError(f"chat_template_kwargs cannot set {min(reserved)}", "chat_template_kwargs")
         return self._mark_composed(chat, self._run(chat))
 
     def _mark_composed(self, chat: Chat, text: str) -> str:
-        """A token that the template puts together is still there when the chat's strings cannot begin one."""
+        """Marks tokens that the template concatenated: those that remain if the chat cannot spell any."""
         spelled = list(self._markup.find_composable(text))
         openers = {found[0][0] for found in spelled}
         if not any(opener in string for opener in openers for string in chat.contents.strings):
             return self._markup.mark_at(text, spelled)
 
-        def mute(string: str) -> str:
+        def hide_openers(string: str) -> str:
             for opener in openers:
                 string = string.replace(opener, "_")
             return string
 
-        muted = self._run(chat.with_strings(mute))
-        composed = list(self._markup.find_composable(muted))
+        control = self._run(chat.with_strings(hide_openers))
+        composed = list(self._markup.find_composable(control))
         if [found[0] for found in composed] == [found[0] for found in spelled]:
             return self._markup.mark_at(text, spelled)
-        if composed and len(muted) != len(text):
+        if composed and len(control) != len(text):
             problem = "the chat spells a control token that cannot be told from the chat template's own"
             raise RequestError(problem, "messages")
         spans = {found.span() for found in composed}
         return self._markup.mark_at(text, (found for found in spelled if found.span() in spans))
 
     def _run(self, chat: Chat) -> str:
-        if self._program is None:
+        if self._template is None:
             raise RequestError("this model has no chat template: give one with --chat-template", "messages")
         variables, size = self._variables(chat), chat.contents.size
         try:
-            text = self._program.run(variables, size)
+            text = self._template.run(variables, size)
         except LimitError as error:
             raise RequestError(f"the chat template was stopped: {error}", "messages") from None
         except Exception as error:  # a template is a program, and can raise anything
             cause = self._markup.unmark(str(error)[:300]).partition("\n")[0] or type(error).__name__
-            raise TemplateRefusalError(
-                f"the chat template refused these messages: {cause}", "messages"
-            ) from None
+            problem = f"the chat template refused these messages: {cause}"
+            raise TemplateRefusalError(problem, "messages") from None
         return _cut_after_final(text, chat.messages[-1]) if chat.continue_final_message else text
 
     def _variables(self, chat: Chat) -> dict[str, Any]:
@@ -102,7 +101,7 @@ class Renderer:
 
 
 def _cut_after_final(text: str, final: Message) -> str:
-    """The space after the tag shows whether the template trims."""
+    """Cuts the text where the final message ends. The space after our tag shows if the template trims."""
     before, found, after = text.rpartition(_END_OF_FINAL)
     if not found or final["content"].strip() not in before:
         problem = "the chat template does not write the final message as it is, so it cannot be continued"

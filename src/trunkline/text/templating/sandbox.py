@@ -38,15 +38,15 @@ class _Budget:
     def __init__(self, input_size: int) -> None:
         self._seconds = min(_CPU_SECONDS + _CPU_SECONDS_PER_SIZE * input_size, _MAX_CPU_SECONDS)
         self._cpu_deadline = time.thread_time() + self._seconds
-        self._next_look = time.monotonic() + self._seconds  # this clock is far quicker to read
+        self._next_check = time.monotonic() + self._seconds  # much cheaper to read than the CPU clock
         self.max_length = _LENGTH + _LENGTH_PER_SIZE * input_size
         self._chars_left = _REWRITES * self.max_length
 
     def check_time(self) -> None:
-        if time.monotonic() > self._next_look:
+        if time.monotonic() > self._next_check:
             if (left := self._cpu_deadline - time.thread_time()) < 0:
                 raise LimitError(f"it ran for over {self._seconds:.1f} s")
-            self._next_look = time.monotonic() + left
+            self._next_check = time.monotonic() + left
 
     def check_length(self, length: int) -> None:
         if length > self.max_length:
@@ -85,7 +85,7 @@ def _concat(pieces: Iterable[str]) -> str:
 
 
 def _check_growth(operation: str, text: str, args: tuple[Any, ...]) -> None:
-    """Before one of the few operations on a string whose result can be any number of times its size."""
+    """Call before one of the few string operations whose result can be any multiple of the input."""
     growth = 0
     match operation, args:
         case "replace", (str(old), str(new), *_) if len(new) > len(old):
@@ -142,7 +142,7 @@ def _tojson(
     separators: Any = None,
     sort_keys: bool = False,
 ) -> str:
-    """Unlike Jinja's own, it leaves HTML's characters and the order of keys alone."""
+    """Unlike Jinja's `tojson`, this neither escapes HTML's characters nor sorts keys."""
     encoder = json.JSONEncoder(
         ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys, default=_as_json
     )
@@ -158,13 +158,13 @@ def _as_json(value: Any) -> dict[Any, Any] | list[Any]:
     return dict(value) if isinstance(value, Mapping) else list(value)
 
 
-class _OwnList(list[Any]):
-    """One that the template has made, and so may change. Kimi K2's keeps a queue of calls."""
+class _MutableList(list[Any]):
+    """A list that the template made itself, and so may change. Kimi K2's keeps a queue of calls."""
 
 
 @pass_context  # or Jinja would run it at compile time, and keep a plain list
-def _own_list(context: Context, items: list[Any]) -> _OwnList:
-    return _OwnList(items)
+def _mutable_list(context: Context, items: list[Any]) -> _MutableList:
+    return _MutableList(items)
 
 
 def _raise_exception(message: str) -> NoReturn:
@@ -172,7 +172,7 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 class _GenerationTag(Extension):
-    """`{% generation %}` shows training code the assistant's words, and does nothing to the text."""
+    """`{% generation %}` marks the assistant's text for training code, and does not change the output."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -188,13 +188,13 @@ class _Environment(ImmutableSandboxedEnvironment):
     def __init__(self) -> None:
         extensions = [_GenerationTag, loopcontrols]
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=extensions, finalize=_written)
-        self.filters |= {"checked": _checked, "own_list": _own_list, "tojson": _tojson}
+        self.filters |= {"checked": _checked, "mutable_list": _mutable_list, "tojson": _tojson}
         self.filters |= {"replace": _replace, "center": _center, "indent": _indent, "join": _join}
         self.globals["raise_exception"] = _raise_exception
         self.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        is_own_change = isinstance(obj, _OwnList) and attr in ("append", "pop")
+        is_own_change = isinstance(obj, _MutableList) and attr in ("append", "pop")
         return is_own_change or super().is_safe_attribute(obj, attr, value)
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -206,7 +206,7 @@ class _Environment(ImmutableSandboxedEnvironment):
         return _checked(super().call(context, function, *args, **kwargs))
 
     def call_test(self, *args: Any, **kwargs: Any) -> Any:
-        """Filters such as `select` call it in loops of their own."""
+        """Checks the time, since filters such as `select` call this in loops of their own."""
         _budget.get().check_time()
         return super().call_test(*args, **kwargs)
 
@@ -234,7 +234,7 @@ class SandboxedTemplate:
                 self.literals.append(constant.value)
                 constant.value = rewrite(constant.value)
         _add_checks(tree)
-        _OwnLists().visit(tree)
+        _ListLiteralsMutable().visit(tree)
         self._template = _ENVIRONMENT.from_string(tree.set_environment(_ENVIRONMENT))  # type: ignore[arg-type]
 
     def run(self, variables: Mapping[str, Any], input_size: int) -> str:
@@ -245,13 +245,13 @@ class SandboxedTemplate:
             _budget.reset(reset)
 
 
-class _OwnLists(NodeTransformer):
+class _ListLiteralsMutable(NodeTransformer):
     def visit_List(self, node: nodes.List) -> nodes.Node:
-        return nodes.Filter(self.generic_visit(node), "own_list", [], [], None, None, lineno=node.lineno)
+        return nodes.Filter(self.generic_visit(node), "mutable_list", [], [], None, None, lineno=node.lineno)
 
 
 def _add_checks(tree: nodes.Template) -> None:
-    """At each turn of a loop, and on each value that is kept. The environment checks calls."""
+    """Inserts a check in each loop iteration and assignment. The environment checks calls itself."""
 
     def checked(value: nodes.Node) -> nodes.Filter:
         return nodes.Filter(value, "checked", [], [], None, None, lineno=value.lineno)
@@ -259,7 +259,6 @@ def _add_checks(tree: nodes.Template) -> None:
     for assignment in list(tree.find_all(nodes.Assign)):
         assignment.node = checked(assignment.node)
     for loop in list(tree.find_all(nodes.For)):
-        loop.body.insert(
-            0, nodes.ExprStmt(checked(nodes.Const(None, lineno=loop.lineno)), lineno=loop.lineno)
-        )
+        nothing = nodes.Const(None, lineno=loop.lineno)
+        loop.body.insert(0, nodes.ExprStmt(checked(nothing), lineno=loop.lineno))
         loop.test = loop.test and checked(loop.test)

@@ -1,10 +1,10 @@
-// What every action of the user's goes through: it happens once, asks before it destroys, and shows its failure.
+// Shared by every user action: it runs once, asks before destroying anything, and shows its error.
 
 import { find, sentence, update } from "./page.js";
 
 const dialog = find("dialog");
 
-// Whatever is under the pointer or has the focus by then was not what a second click or a held key was meant for.
+// Ignore double clicks and held keys: by then another control may be under the pointer or have the focus.
 addEventListener("click", (event) => event.detail > 1 && event.target.closest("button") && swallow(event), true);
 addEventListener("keydown", (event) => event.repeat && event.key === "Enter" && !event.target.closest("textarea") && swallow(event), true);
 addEventListener("mousedown", (event) => event.detail > 1 && dialog.open && event.preventDefault(), true);
@@ -15,7 +15,7 @@ function swallow(event) {
 }
 
 /** Whether the user agrees. Unlike the browser's own `confirm`, it leaves the page running. */
-export function agreed(question, subject, consequence, verb) {
+export function confirmAction(question, subject, consequence, verb) {
   if (dialog.open) return Promise.resolve(false);
   update(find("dialog h2"), question);
   update(find("dialog .name"), subject);
@@ -32,13 +32,13 @@ export function agreed(question, subject, consequence, verb) {
   });
 }
 
-export const withdrawQuestion = () => dialog.close();
-export const isAsking = () => dialog.open;
+export const closeDialog = () => dialog.close();
+export const isDialogOpen = () => dialog.open;
 
 for (const button of dialog.querySelectorAll("button")) button.addEventListener("click", () => dialog.close(button.value));
 
 /** Runs `action` unless `control` is still busy with the last one. A failure is shown in `problem`. */
-export async function once(control, problem, action) {
+export async function runOnce(control, problem, action) {
   if (control.ariaDisabled) return;
   control.ariaDisabled = "true"; // `disabled` would take the focus away
   await attempt(problem, action);

@@ -1,25 +1,25 @@
-// Keeps the page true to the server: its state, the key, and whose text may be shown.
+// Polls the server, shows its status, handles the API key, and clears text that may no longer be shown.
 
-import { clearProblems, withdrawQuestion } from "./actions.js";
-import { drawCharts } from "./charts.js";
+import { clearProblems, closeDialog } from "./actions.js";
+import { renderCharts } from "./charts.js";
 import { element, find, update } from "./page.js";
-import { drawPins } from "./pins.js";
-import { drawRequests } from "./requests.js";
-import { abandonCalls, ask } from "./server.js";
+import { renderPins } from "./pins.js";
+import { renderRequests } from "./requests.js";
+import { abortRequests, fetchJson } from "./server.js";
 import { forgetTree, refreshTree, setCapacity } from "./tree.js";
 import { forgetReply } from "./trial.js";
 
 const PAUSE_MS = 1000;
-const PATIENCE_MS = 3000; // an idle engine reports every second, and the front end answers at once
-const GIVE_UP_MS = 10000; // a connection may have died without a word
+const OVERDUE_MS = 3000; // an idle engine reports every second, and the front end answers at once
+const GIVE_UP_MS = 10000; // a connection may have died silently
 
-const troubles = { server: null, replicas: null, engine: null, cache: null }; // the first one explains the others
+const errors = { server: null, replicas: null, engine: null, cache: null }; // the first one explains the others
 let shown = null; // the tenant and the epoch of the text on the page
 let cacheDueAt = 0;
 let timer;
 const polls = { server: new AbortController(), cache: new AbortController() };
 
-/** Drops the source's answer that is on its way, so that an old one never follows a newer one. */
+/** Aborts the source's pending request first, so that an old reply never overwrites a newer one. */
 async function poll(source, refresh, then) {
   polls[source].abort();
   const { signal } = (polls[source] = new AbortController());
@@ -42,7 +42,7 @@ function pollServer() {
 /** A slow answer, as for a huge tree, is asked for less often. */
 function pollCache() {
   const started = performance.now();
-  const refreshPins = async (signal) => drawPins((await ask("GET", "v1/prefixes", undefined, signal)).data);
+  const refreshPins = async (signal) => renderPins((await fetchJson("GET", "v1/prefixes", undefined, signal)).data);
   cacheDueAt = Infinity;
   poll(
     "cache",
@@ -52,11 +52,11 @@ function pollCache() {
 }
 
 async function refreshActivity(signal) {
-  const overdue = setTimeout(report, PATIENCE_MS, "server", "the server does not answer");
+  const overdue = setTimeout(report, OVERDUE_MS, "server", "the server does not answer");
   const limit = AbortSignal.any([signal, AbortSignal.timeout(GIVE_UP_MS)]);
-  const activity = await ask("POST", "dashboard/activity", {}, limit).finally(() => clearTimeout(overdue));
+  const activity = await fetchJson("POST", "dashboard/activity", {}, limit).finally(() => clearTimeout(overdue));
   const { tenant, epoch, engine, replicas } = activity;
-  const stale = troubles.server || epoch !== shown?.epoch;
+  const stale = errors.server || epoch !== shown?.epoch;
   if (tenant !== shown?.tenant) forgetTenant();
   else if (epoch !== shown.epoch) forgetText();
   shown = { tenant, epoch };
@@ -66,40 +66,40 @@ async function refreshActivity(signal) {
   const names = [activity.model, activity.backend, tenant].filter(Boolean).map((name) => element("bdi", {}, name));
   update(find("#model"), ...names.flatMap((name) => [" · ", name]).slice(1));
   setCapacity(activity.capacity);
-  drawCharts(activity);
-  drawRequests(activity.recent);
+  renderCharts(activity);
+  renderRequests(activity.recent);
   report("replicas", replicas?.missing ? `${replicas.missing} of ${replicas.all} replicas missing` : null);
-  const silent = 1000 * engine.silent_seconds > PATIENCE_MS;
+  const silent = 1000 * engine.silent_seconds > OVERDUE_MS;
   report("engine", engine.ended_because ?? (silent ? `no word from the engine for ${Math.floor(engine.silent_seconds)} s` : null));
   if (stale || performance.now() >= cacheDueAt) pollCache();
 }
 
-function report(source, trouble) {
-  const current = () => Object.values(troubles).find(Boolean);
+function report(source, message) {
+  const current = () => Object.values(errors).find(Boolean);
   const before = current();
-  troubles[source] = trouble;
+  errors[source] = message;
   if (before && !current()) clearProblems(502, 503, 504);
-  if (source === "server" && !trouble) clearProblems(0, 401);
-  const words = current() ?? (shown ? "live" : "");
-  update(find("#status"), words);
-  find("#status").title = words;
+  if (source === "server" && !message) clearProblems(0, 401);
+  const status = current() ?? (shown ? "live" : "");
+  update(find("#status"), status);
+  find("#status").title = status;
   document.body.classList.toggle("lost", !!current());
 }
 
 /** After a flush or a restart. */
 function forgetText() {
-  withdrawQuestion();
+  closeDialog();
   forgetTree();
   forgetReply();
-  drawRequests([]);
+  renderRequests([]);
   clearProblems(404);
 }
 
 function forgetTenant() {
   shown = null;
-  abandonCalls();
+  abortRequests();
   forgetText();
-  drawPins([]);
+  renderPins([]);
   clearProblems();
   for (const form of document.forms) form.reset();
   for (const figure of document.querySelectorAll(".figures .card > div, #model, #meters")) figure.replaceChildren();
@@ -115,7 +115,7 @@ function askForKey() {
     form.elements.key.focus();
   }
   update(find("#sign-in .problem"), sessionStorage.getItem("key") && !form.elements.key.value && "That key is not valid.");
-  for (const source of Object.keys(troubles)) report(source, null);
+  for (const source of Object.keys(errors)) report(source, null);
 }
 
 function useKey(key) {

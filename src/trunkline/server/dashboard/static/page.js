@@ -1,4 +1,4 @@
-// What the page's parts share. Text reaches the document only as text nodes.
+// Helpers for the DOM and for formatting. Text reaches the document only as text nodes.
 
 export const find = (selector) => document.querySelector(selector);
 export const sum = (items, value) => items.reduce((total, item) => total + value(item), 0);
@@ -38,7 +38,7 @@ export function bar(shares) {
   return element("div", { className: "bar" }, ...parts);
 }
 
-/** Each piece, and each `separator` between them, reads in its own direction. The longest piece gives the whole's. */
+/** Gives each piece and each `separator` its own text direction. The longest piece sets the overall direction. */
 function isolated(text, separator) {
   const parts = text.split(separator);
   const lengths = parts.map((part, index) => (index % 2 ? 0 : part.length));
@@ -46,7 +46,7 @@ function isolated(text, separator) {
   return parts.map((part, index) => (index === longest ? part : part && element("bdi", {}, part)));
 }
 
-/** An excerpt as a paragraph of its own, which no control character in it can reach out of. */
+/** An excerpt in a paragraph of its own, so that its control characters cannot affect the text around it. */
 export function quotation(text, style) {
   return element("div", { className: "quote", dir: "auto", style }, ...isolated(text, /( · |\n)/));
 }
@@ -56,13 +56,16 @@ const ESCAPE = /(\\(?:x..|u.{4}|U.{8}|.))/;
 const CONTROL_TOKEN = /(<[|｜/a-z][^<>\s\\]*>?|\[\/?[A-Z_]+\]?)/; // the quote's end may have cut it short
 
 /**
- * The server's own words, with what they quote in its own direction. It has escaped the control characters.
+ * A message from the server, with each quotation in its own text direction. The server has escaped control characters.
  * Control tokens, and the turns between them, follow one another from left to right.
  */
 export function sentence(text) {
   const turns = (quoted) => quoted.split(CONTROL_TOKEN).map((part) => part && element("bdi", {}, ...isolated(part, ESCAPE)));
   return text.split(QUOTED).flatMap((part, index) => (index % 2 ? [part[0], ...turns(part.slice(1, -1)), part[0]] : part));
 }
+
+export const reusedTokens = (cache) => sum(SOURCES, (source) => cache[source]);
+export const sourcesBar = (cache, promptTokens) => bar(SOURCES.map((source) => [source, cache[source] / promptTokens]));
 
 export function missLine(miss) {
   if (!miss) return null;

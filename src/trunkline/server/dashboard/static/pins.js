@@ -1,16 +1,16 @@
 // The list of named pins.
 
-import { clear, clearProblems, once } from "./actions.js";
+import { clear, clearProblems, runOnce } from "./actions.js";
 import { duration, element, find, update, whole } from "./page.js";
-import { ask } from "./server.js";
+import { fetchJson } from "./server.js";
 
 const list = find("#pins ul");
 const problem = find("#pins .problem");
 const rows = new Map(); // by name, from the top
-let lines = 0; // of the list's grid, those that removed pins have left empty included
+let lines = 0; // in the list's grid, including those that removed pins have left empty
 
-/** Under the pointer no row moves: one that goes leaves a gap, and a new one comes last. */
-export function drawPins(pins) {
+/** While the pointer is over the list no row moves: a removed pin leaves a gap, and a new one comes last. */
+export function renderPins(pins) {
   const names = new Set(pins.map(({ name }) => name));
   for (const name of rows.keys()) if (!names.has(name)) remove(name);
   for (const { name, tokens, ttl } of pins) {
@@ -28,7 +28,7 @@ function closeGaps() {
 }
 
 function pinRow(name) {
-  const onclick = ({ target }) => once(target, problem, () => unpin(name));
+  const onclick = ({ target }) => runOnce(target, problem, () => unpin(name));
   return element(
     "li",
     { tabIndex: -1, style: { gridRow: ++lines } },
@@ -40,17 +40,17 @@ function pinRow(name) {
 
 async function unpin(name) {
   try {
-    await ask("DELETE", `v1/prefixes?${new URLSearchParams({ name })}`); // a browser would resolve ".." in a path
+    await fetchJson("DELETE", `v1/prefixes?${new URLSearchParams({ name })}`); // a browser would resolve ".." in a path
   } catch (error) {
     problem.subject = rows.get(name);
-    if (error.status !== 404) throw error; // or it has gone already
+    if (error.status !== 404) throw error; // 404 means that it is gone already
   }
   dispatchEvent(new Event("cachechange"));
 }
 
 function remove(name) {
   const row = rows.get(name);
-  // To the next row and not to its button, which a second Enter would press.
+  // Move the focus to the next row, and not to its button, which a second Enter would press.
   if (row.contains(document.activeElement)) (row.nextSibling ?? row.previousSibling ?? list).focus({ preventScroll: true });
   if (problem.subject === row) clear(problem);
   clearProblems(409); // there is room in the pin budget

@@ -1,11 +1,11 @@
 // The list of recent requests.
 
-import { SOURCES, bar, duration, element, find, missLine, quotation, sum, update, whole } from "./page.js";
+import { duration, element, find, missLine, quotation, reusedTokens, sourcesBar, update, whole } from "./page.js";
 
 const list = find("#recent");
 const rows = new Map(); // by the request's number. A row stays, so its text can be copied while others arrive.
 
-export function drawRequests(recent) {
+export function renderRequests(recent) {
   const numbers = new Set(recent.map(({ number }) => number));
   for (const [number, row] of rows) {
     if (numbers.has(number)) continue;
@@ -22,12 +22,11 @@ export function drawRequests(recent) {
 }
 
 function cells({ quote, prompt_tokens, cache, first_token_ms, age }) {
-  const reused = sum(SOURCES, (source) => cache[source]);
   const figure = (text) => element("span", { className: "muted" }, text);
   return [
     Object.assign(quotation(quote), { title: quote }),
-    bar(SOURCES.map((source) => [source, cache[source] / prompt_tokens])),
-    figure(`${whole(reused)} of ${whole(prompt_tokens)}`),
+    sourcesBar(cache, prompt_tokens),
+    figure(`${whole(reusedTokens(cache))} of ${whole(prompt_tokens)}`),
     figure(duration(first_token_ms / 1000)),
     figure(duration(Math.ceil(age))),
     missLine(cache.miss),

@@ -1,29 +1,29 @@
-// Calls to the server, under the key that this tab was given.
+// Requests to the server, with the API key that this tab was given.
 
 let open = new AbortController();
 
-/** Ends every call that is open, so that no answer brings back text that has been cleared. */
-export function abandonCalls() {
+/** Aborts every open request, so that no reply brings back text that has been cleared. */
+export function abortRequests() {
   open.abort();
   open = new AbortController();
 }
 
-/** A failure has the reply's `status`, which is 0 if none came. An abandoned call fails with an AbortError. */
+/** A failure has the reply's `status`, which is 0 if none came. An aborted request fails with an AbortError. */
 export async function call(method, path, body, signal) {
   const headers = { "content-type": "application/json" };
   const key = sessionStorage.getItem("key");
   // A header holds bytes, and the server reads a key's as UTF-8.
   if (key) headers["x-api-key"] = String.fromCharCode(...new TextEncoder().encode(key));
   const either = AbortSignal.any([open.signal, signal].filter(Boolean));
-  const response = await fetch(path, { method, headers, body: JSON.stringify(body), signal: either }).catch(lost);
+  const response = await fetch(path, { method, headers, body: JSON.stringify(body), signal: either }).catch(throwUnreachable);
   if (response.ok) return response;
   const reply = await response.json().catch(() => ({}));
   const message = reply.error?.message ?? `the server answered ${response.status}`;
   throw Object.assign(new Error(message), { status: response.status });
 }
 
-export const ask = async (...request) => (await call(...request)).json().catch(lost);
+export const fetchJson = async (...request) => (await call(...request)).json().catch(throwUnreachable);
 
-export function lost(error) {
+export function throwUnreachable(error) {
   throw error.name === "AbortError" ? error : Object.assign(new Error("cannot reach the server"), { status: 0 });
 }

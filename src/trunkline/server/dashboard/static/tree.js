@@ -1,9 +1,9 @@
 // The tree's card: selecting a block, zooming, pinning and flushing.
 
-import { agreed, clear, clearProblems, isAsking, once } from "./actions.js";
-import { describe, drawIcicle } from "./icicle.js";
+import { confirmAction, clear, clearProblems, isDialogOpen, runOnce } from "./actions.js";
+import { describe, renderIcicle } from "./icicle.js";
 import { bar, element, find, quotation, short, update } from "./page.js";
-import { ask } from "./server.js";
+import { fetchJson } from "./server.js";
 
 const EMPTY = { blocks: [], tokens: 0, device_tokens: 0, host_tokens: 0 };
 const icicle = find("#icicle");
@@ -11,27 +11,27 @@ const form = find("#selection");
 const nameField = form.elements.pin;
 const problem = find("#tree .problem");
 
-let outline = null;
+let snapshot = null;
 let capacity = {};
 // Each choice is a prefix, which stays the same tokens while blocks grow, split and merge.
 // It has the `block` as the user saw it, and the id of the one that now holds its last token.
 const choices = { selected: null, zoomed: null };
 let pressed = null; // the block that was under the pointer when its button went down
 
-const blockOf = (id) => outline?.blocks.find((block) => block.id === id);
+const blockOf = (id) => snapshot?.blocks.find((block) => block.id === id);
 const blockAt = (target) => blockOf(Number(target.closest(".block")?.value));
 
 export async function refreshTree(signal) {
   const asked = { ...choices };
-  const answer = await ask("POST", "dashboard/tree", { selected: asked.selected?.prefix, zoomed: asked.zoomed?.prefix }, signal);
-  outline = answer;
+  const answer = await fetchJson("POST", "dashboard/tree", { selected: asked.selected?.prefix, zoomed: asked.zoomed?.prefix }, signal);
+  snapshot = answer;
   for (const [role, choice] of Object.entries(asked)) {
     if (choice) Object.assign(choice, { holder: answer[role], gone: !(role in answer) });
   }
   const typing = nameField.value || form.contains(document.activeElement);
   if (choices.selected?.gone && !typing) choices.selected = null;
   if (choices.zoomed?.gone) choices.zoomed = null;
-  draw();
+  render();
 }
 
 export function setCapacity(tokensByTier) {
@@ -39,17 +39,17 @@ export function setCapacity(tokensByTier) {
 }
 
 export function forgetTree() {
-  outline = pressed = choices.selected = choices.zoomed = null;
-  draw();
+  snapshot = pressed = choices.selected = choices.zoomed = null;
+  render();
 }
 
-function draw() {
-  const shown = outline ?? EMPTY;
+function render() {
+  const shown = snapshot ?? EMPTY;
   const { selected, zoomed } = choices;
   const focused = document.activeElement;
   const holder = blockOf(selected?.holder);
-  drawIcicle(icicle, shown, blockOf(zoomed?.holder), holder && { ...selected.block, holder });
-  find("#tree-empty").hidden = !outline || outline.blocks.length > 0;
+  renderIcicle(icicle, shown, blockOf(zoomed?.holder), holder && { ...selected.block, holder });
+  find("#tree-empty").hidden = !snapshot || snapshot.blocks.length > 0;
   find("#checkpoint-legend").hidden = !shown.blocks.some((block) => block.checkpoints.length);
   find("#zoom-out").hidden = !zoomed;
   find("#selection-hint").hidden = !!selected;
@@ -72,22 +72,22 @@ function facts({ block, gone }, holder) {
 function select(block) {
   choices.selected = block ? { block, prefix: { digest: block.digest, length: block.end }, holder: block.id } : null;
   clear(problem);
-  draw();
+  render();
 }
 
 function zoom(block) {
   choices.zoomed = block ? { prefix: { digest: block.id, length: block.start + 1 }, holder: block.id } : null;
-  draw();
+  render();
 }
 
 async function pin({ prefix }, name) {
   try {
-    await ask("POST", "dashboard/pin", { prefix, name });
+    await fetchJson("POST", "dashboard/pin", { prefix, name });
   } catch (error) {
     if (error.status !== 412) throw error;
     const consequence = `${error.message}. It will be unpinned, and the selection pinned in its place.`;
-    if (!(await agreed("Replace this pin?", name, consequence, "Replace"))) return;
-    await ask("POST", "dashboard/pin", { prefix, name, replace: true });
+    if (!(await confirmAction("Replace this pin?", name, consequence, "Replace"))) return;
+    await fetchJson("POST", "dashboard/pin", { prefix, name, replace: true });
   }
   if (nameField.value === name) form.reset(); // or the next one is being typed
   dispatchEvent(new Event("cachechange"));
@@ -95,8 +95,8 @@ async function pin({ prefix }, name) {
 
 async function flush() {
   const consequence = "All that is not pinned will be erased from every tier, the disk included, and so will the list of requests.";
-  if (!(await agreed("Flush the cache?", "", consequence, "Flush"))) return;
-  await ask("POST", "flush_cache").finally(() => dispatchEvent(new Event("cachechange")));
+  if (!(await confirmAction("Flush the cache?", "", consequence, "Flush"))) return;
+  await fetchJson("POST", "flush_cache").finally(() => dispatchEvent(new Event("cachechange")));
 }
 
 // Not `click`, whose target is neither block if the tree is redrawn while the button is down.
@@ -115,7 +115,7 @@ icicle.addEventListener("click", ({ target, detail }) => {
   nameField.focus();
 });
 addEventListener("keydown", ({ key, isComposing }) => {
-  if (key !== "Escape" || isComposing || isAsking()) return;
+  if (key !== "Escape" || isComposing || isDialogOpen()) return;
   if (form.contains(document.activeElement)) icicle.querySelector(".selected")?.focus();
   form.reset();
   clearProblems();
@@ -123,10 +123,10 @@ addEventListener("keydown", ({ key, isComposing }) => {
 });
 find("#zoom-in").addEventListener("click", () => zoom(blockOf(Number(icicle.querySelector(".selected")?.value))));
 find("#zoom-out").addEventListener("click", () => zoom(null));
-find("#flush").addEventListener("click", ({ target }) => once(target, problem, flush));
+find("#flush").addEventListener("click", ({ target }) => runOnce(target, problem, flush));
 form.addEventListener("input", () => clear(problem));
 form.addEventListener("submit", (event) => {
   event.preventDefault();
-  once(find("#selection .primary"), problem, () => pin(choices.selected, nameField.value));
+  runOnce(find("#selection .primary"), problem, () => pin(choices.selected, nameField.value));
 });
-addEventListener("resize", draw);
+addEventListener("resize", render);

@@ -1,8 +1,8 @@
 // The box to try a prompt.
 
 import { attempt, clear } from "./actions.js";
-import { SOURCES, bar, element, find, missLine, sum, whole } from "./page.js";
-import { ask, call, lost } from "./server.js";
+import { element, find, missLine, reusedTokens, sourcesBar, whole } from "./page.js";
+import { fetchJson, call, throwUnreachable } from "./server.js";
 
 const form = find("#trial");
 const problem = find("#trial .problem");
@@ -11,7 +11,7 @@ let running = new AbortController();
 export function forgetReply() {
   running.abort();
   find("#reply").replaceChildren();
-  find("#verdict").replaceChildren();
+  find("#reuse").replaceChildren();
 }
 
 form.addEventListener("input", () => clear(problem));
@@ -26,8 +26,8 @@ form.addEventListener("submit", (event) => {
 });
 
 async function explain(body, signal) {
-  const { prompt_tokens, cache } = await ask("POST", "v1/cache/explain", body, signal);
-  showVerdict("would be", prompt_tokens, cache);
+  const { prompt_tokens, cache } = await fetchJson("POST", "v1/cache/explain", body, signal);
+  showReuse("would be", prompt_tokens, cache);
 }
 
 async function send(body, signal) {
@@ -36,14 +36,14 @@ async function send(body, signal) {
   for await (const { error, choices, usage, cache } of events(await call("POST", path, { ...body, ...options }, signal))) {
     if (error) throw new Error(error.message);
     find("#reply").append(choices[0]?.delta?.content ?? choices[0]?.text ?? "");
-    if (usage) showVerdict("were", usage.prompt_tokens, cache);
+    if (usage) showReuse("were", usage.prompt_tokens, cache);
   }
 }
 
 async function* events(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unfinished = "";
-  const read = () => reader.read().catch(lost);
+  const read = () => reader.read().catch(throwUnreachable);
   for (let chunk = await read(); !chunk.done; chunk = await read()) {
     const lines = (unfinished + chunk.value).split("\n");
     unfinished = lines.pop();
@@ -51,11 +51,10 @@ async function* events(response) {
   }
 }
 
-function showVerdict(verb, promptTokens, cache) {
-  const reused = sum(SOURCES, (source) => cache[source]);
-  find("#verdict").replaceChildren(
-    element("p", { className: "muted" }, `${whole(reused)} of ${whole(promptTokens)} prompt tokens ${verb} reused`),
-    bar(SOURCES.map((source) => [source, cache[source] / promptTokens])),
+function showReuse(verb, promptTokens, cache) {
+  find("#reuse").replaceChildren(
+    element("p", { className: "muted" }, `${whole(reusedTokens(cache))} of ${whole(promptTokens)} prompt tokens ${verb} reused`),
+    sourcesBar(cache, promptTokens),
     missLine(cache.miss) ?? "",
   );
 }
