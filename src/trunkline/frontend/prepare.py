@@ -43,7 +43,7 @@ class MessageEnd(NamedTuple):
 
 @dataclass(frozen=True)
 class PreparedRequest:
-    """A request that is ready for the engine."""
+    """A request with the `Submit` message that runs it. Variables of this type are called `job`."""
 
     request: Request
     submit: Submit

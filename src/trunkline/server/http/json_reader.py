@@ -181,5 +181,5 @@ def _may_be_mended(body: Any) -> bool:
 
 
 def _refuse(problem: str, start: int) -> NoReturn:
-    place = f", counted from byte {start}" if start else ""
-    raise RequestError(f"the body is not valid JSON: {problem}{place}") from None
+    where = f", counted from byte {start}" if start else ""
+    raise RequestError(f"the body is not valid JSON: {problem}{where}") from None

@@ -68,7 +68,7 @@ async def create_completion(call: Authorized) -> Response:
     "/v1/chat/completions", openapi_extra=operation(schemas.CHAT_COMPLETION, CHAT_BODY, runs_model=True)
 )
 async def create_chat_completion(call: Authorized) -> Response:
-    """Answers a chat."""
+    """Generates the assistant's next message in a chat."""
 
     def respond(body: Any) -> Response:
         fields, requests = read_chat(body, call.tenant)
@@ -108,6 +108,7 @@ def read_completion(body: Any, tenant: str) -> tuple[dict[str, Any], list[Reques
 
 
 def read_chat(body: Any, tenant: str) -> tuple[dict[str, Any], list[Request]]:
+    """Checks a chat body, and returns its checked fields and the one `Request` that it makes."""
     fields = CHAT_BODY.check(body, "")
     if fields.get("top_logprobs") and not fields.get("logprobs"):
         raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")

@@ -36,6 +36,7 @@ _STREAM_HEADERS = [
 def generation_response(
     call: HttpCall, jobs: Iterable[PreparedRequest], writer: ReplyWriter, fields: Mapping[str, Any]
 ) -> Response:
+    """`jobs` may tokenize as it is iterated, so call this inside `HttpCall.read_body`."""
     if fields.get("stream"):
         return StreamedResponse(call, list(jobs), writer)
     return WholeResponse(call, list(jobs), writer.whole, parses_arguments=writer.parses_arguments)
@@ -106,7 +107,7 @@ class _GenerationResponse(Response, ABC):
             self._start_time_slice()
 
     async def _join_pieces(self, pieces: Iterator[bytes]) -> list[bytes]:
-        """Joins pieces into blocks of a size to send. Returns none if the client has disconnected."""
+        """Joins pieces into blocks of a size to send. Returns [] if the client has disconnected."""
         blocks, block = [], bytearray()
         for piece in pieces:
             block += piece
@@ -171,11 +172,10 @@ class WholeResponse(_GenerationResponse):
             self._wakeup.clear()
         if self._error is not None:
             raise self._error
+        if self._disconnected:
+            return
         self._start_time_slice()
-        blocks = (
-            [] if self._disconnected else await self._join_pieces(json_pieces(self._write(self._generations)))
-        )
-        if blocks:
+        if blocks := await self._join_pieces(json_pieces(self._write(self._generations))):
             length = b"%d" % sum(map(len, blocks))
             headers = [(b"content-type", b"application/json"), (b"content-length", length)]
             await send({"type": "http.response.start", "status": 200, "headers": headers})
