@@ -29,7 +29,11 @@ HEADS = {
     "SpecForge, EAGLE 3.1": ("specforge", {"fc_norm": True, "norm_output": True}, {}),
     "a bias in fc": ("specforge", {"fc_bias": True}, {"bias": True}),
     "ModelOpt": ("modelopt", {"aux_layers": [2, 3, 5]}, {}),
-    "ModelOpt, with the last layer's output": ("modelopt", {"aux_layers": [2, 4, 6], "norm_before_fc": True}, {}),
+    "ModelOpt, with the last layer's output": (
+        "modelopt",
+        {"aux_layers": [2, 4, 6], "norm_before_fc": True},
+        {},
+    ),
     "speculators": ("speculators", SPECULATORS, {}),
     "speculators, layers named": ("speculators", {"aux_layers": [0, 3, 2]}, {}),
     "speculators' defaults": (
