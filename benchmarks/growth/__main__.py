@@ -10,7 +10,7 @@ from typing import Annotated, NamedTuple
 import typer
 from rich.console import Console
 
-from benchmarks.growth import disk, tree
+from benchmarks.growth import disk, pins, tree
 from benchmarks.growth.rig import Rig, seconds
 from trunkline.bench.report import format_number, make_table
 from trunkline.messages import Abort
@@ -22,7 +22,7 @@ _STATES = StateNeeds(MAX_RUNNING, checkpoint_tokens=1644, interval=2048)  # Qwen
 
 
 def long_prompt(tokens: int) -> dict[str, float]:
-    rig, carried = Rig(2 * tokens), Rig(4 * tokens, states=_STATES)
+    rig, stateful = Rig(2 * tokens), Rig(4 * tokens, states=_STATES)
     prompt = rig.text(tokens)
     rig.serve(rig.text(64))  # the first request pays for what Python and numpy leave until first use
     cold, hit = rig.serve(prompt), rig.serve(prompt)
@@ -31,7 +31,7 @@ def long_prompt(tokens: int) -> dict[str, float]:
     figures = {
         "cold": sum(cold),
         "cold, its longest step": max(cold),
-        "cold, with checkpoints": sum(carried.serve(prompt)),
+        "cold, with checkpoints": sum(stateful.serve(prompt)),
         "a hit": sum(hit),
         "a decoding step": rig.mean_step(_STEPS),
     }
@@ -101,6 +101,9 @@ CASES = (
     Case("Waiting requests", waiting, (100, 1000)),
     Case("Decoding requests", decoding, (26, 256)),
     Case("Segments on disk", disk.measure, (2000, 20_000)),
+    Case("Segments on disk, flushed", disk.flush, (2000, 20_000)),
+    Case("Pinned tokens", partial(pins.measure, disk=False), (50_000, 500_000)),
+    Case("Pinned tokens, with a disk", partial(pins.measure, disk=True), (50_000, 500_000)),
 )
 
 

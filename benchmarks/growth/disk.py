@@ -1,4 +1,4 @@
-"""How the disk tier's bookkeeping grows with its files. Rows are tiny, so that moving them hides nothing."""
+"""How the disk tier's bookkeeping grows with its files. The KV is tiny, so that moving it hides nothing."""
 
 import tempfile
 import time
@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from benchmarks.growth.rig import Rig
+from trunkline.messages import Flush
 from trunkline.records import Namespace, Slots, Tokens
 from trunkline.tier_jobs import Erase, Load, Locate, Save, StorageJob
 from trunkline.tiers.disk.catalog import footprint
@@ -24,7 +26,7 @@ _NAMESPACE = Namespace("tenant")
 
 
 class _Zeros:
-    """Implements `Rows`."""
+    """Implements `KvAccess`."""
 
     def empty(self, tokens: int) -> list[Tensor]:
         return [torch.zeros(tokens, 1, 4)]
@@ -44,10 +46,10 @@ def measure(segments: int) -> dict[str, float]:
     sample = stored[:: max(1, count // _TRIES)]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        _open(folder, 2**60).close(map(_save, stored))
+        open_tier(folder, 2**60).close(map(_save, stored))
         used_bytes = sum(footprint(path.stat().st_size) for path in folder.rglob("*.safetensors"))
         began = time.perf_counter()
-        tier = _open(folder, used_bytes + LOG_BYTES)
+        tier = open_tier(folder, used_bytes + LOG_BYTES)
         figures = {"opening the folder, ms": 1000 * (time.perf_counter() - began)}
         jobs: dict[str, Sequence[StorageJob]] = {
             "a look-up, ms": [Locate(_NAMESPACE, tokens) for tokens in sample],
@@ -60,7 +62,21 @@ def measure(segments: int) -> dict[str, float]:
     return figures
 
 
-def _open(folder: Path, max_bytes: int) -> DiskTier:
+def flush(segments: int) -> dict[str, float]:
+    """Through the engine, whose requests ask the disk for their prompts while the files are erased."""
+    with tempfile.TemporaryDirectory() as name:
+        prompts = (array("i", (_SLOTS + number).tobytes()) for number in range(segments // _PROMPT_SEGMENTS))
+        open_tier(Path(name), 2**60).close(map(_save, prompts))
+        rig = Rig(2**12, storage=(tier := open_tier(Path(name), 2**60)))
+        rig.serve(rig.text(64))
+        for _ in range(_TRIES):  # memory holds one at a time
+            rig.engine.handle(rig.request(rig.text(3000), 100))
+        longest = rig.longest_step(Flush(0, _NAMESPACE.tenant))
+        tier.close()
+    return {"a flush's longest step, ms": 1000 * longest}
+
+
+def open_tier(folder: Path, max_bytes: int) -> DiskTier:
     tier = DiskTier(folder, max_bytes, b"model", _Zeros())
     tier.paced = False
     return tier

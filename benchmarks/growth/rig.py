@@ -1,6 +1,7 @@
 """The real engine, scheduler and cache around a model that does nothing, and a stopwatch for them."""
 
 import pickle
+import sys
 import time
 from array import array
 from collections.abc import Callable, Sequence
@@ -11,19 +12,21 @@ import numpy as np
 
 from trunkline.cache.eviction.policies import POLICIES
 from trunkline.cache.prefix_cache import PrefixCache
-from trunkline.engine.engine import Engine
+from trunkline.engine.engine import POLL_SECONDS, Engine
 from trunkline.engine.garbage import StepGarbageCollector
-from trunkline.messages import Submit
+from trunkline.engine.worker import GIL_SWITCH_SECONDS
+from trunkline.messages import Command, Submit
 from trunkline.plan import Span, StateNeeds, StepBudget, StepResult
 from trunkline.records import Sampling, Tokens
 from trunkline.scheduler.scheduler import Scheduler
 from trunkline.tier_jobs import HostCopy
+from trunkline.tiers.interface import Storage
 
 VOCABULARY = 150_000
 
 
 def seconds(work: Callable[..., object], *arguments: object) -> float:
-    """This thread's own, so that other programs count for little."""
+    """This thread's processor time, so that other programs count for little."""
     started = time.thread_time()
     work(*arguments)
     return time.thread_time() - started
@@ -68,18 +71,27 @@ class IdleModel:
 
 class Rig:
     def __init__(
-        self, tokens: int, eviction: str = "adaptive", lookahead: int = 0, states: StateNeeds | None = None
+        self,
+        tokens: int,
+        eviction: str = "adaptive",
+        lookahead: int = 0,
+        states: StateNeeds | None = None,
+        storage: Storage | None = None,
     ) -> None:
         self.cache = PrefixCache(
             POLICIES[eviction](),
             time.monotonic,
             device_tokens=tokens,
             page_size=16,
+            pin_tokens=tokens // 2,
             checkpoint_tokens=states.checkpoint_tokens if states else 0,
         )
         self.model = IdleModel(lookahead)
-        scheduler = Scheduler(self.cache, StepBudget(alone=512, shared=128), states=states)
-        self.engine = Engine(scheduler, self.model, self.model, None)
+        scheduler = Scheduler(
+            self.cache, StepBudget(alone=512, shared=128), has_storage=bool(storage), states=states
+        )
+        self.engine = Engine(scheduler, self.model, self.model, storage)
+        sys.setswitchinterval(GIL_SWITCH_SECONDS)
         self.collector = StepGarbageCollector()
         self.answered = False  # whether the last step had any event
         self._ids = count()
@@ -91,14 +103,15 @@ class Rig:
     def request(self, prompt: Tokens, max_tokens: int = 1) -> Submit:
         return Submit(next(self._ids), prompt, Sampling(max_tokens))
 
-    def step(self) -> None:
-        """All that the engine's process does in one round, but for the socket."""
-        self.engine.step()
+    def step(self) -> bool:
+        """All that the engine's process does in one round, except for the socket."""
+        advanced = self.engine.step()
         self.engine.snapshots.advance()
         report = self.engine.report()
         pickle.dumps(report)
         self.answered = bool(report.packed)
         self.collector.collect()
+        return advanced
 
     def mean_step(self, steps: int) -> float:
         return fmean(seconds(self.step) for _ in range(steps))
@@ -109,6 +122,19 @@ class Rig:
         while self.engine.busy:
             steps.append(seconds(self.step))
         return steps
+
+    def longest_step(self, command: Command) -> float:
+        """Until the engine is idle again. By the wall clock, since a wait for a tier's thread counts too."""
+        started = time.perf_counter()
+        self.engine.handle(command)  # this delays the first step
+        longest = 0.0
+        while not longest or self.engine.busy:
+            advanced = self.step()
+            longest = max(longest, time.perf_counter() - started)
+            if not advanced:
+                time.sleep(POLL_SECONDS)
+            started = time.perf_counter()
+        return longest
 
     def serve(self, prompt: Tokens) -> list[float]:
         """How long a request's arrival took, and each of its steps."""

@@ -8,9 +8,9 @@ import psutil
 from benchmarks.growth.rig import Rig, seconds
 from trunkline.cache.eviction.lifetimes import Role, kind_of
 from trunkline.cache.recent import MAX_NODES
-from trunkline.cache.tree import Node, Stretch
-from trunkline.messages import Explain, Flush, TakeSnapshot
-from trunkline.records import Namespace, Tokens
+from trunkline.cache.tree import Node, TokenGroup
+from trunkline.messages import MAX_PIN_NAMES, Explain, Flush, Submit, TakeSnapshot
+from trunkline.records import Namespace, PinRequest, Sampling, Tokens
 
 _NODE_TOKENS = 16
 _BRANCHES = 1000
@@ -26,7 +26,7 @@ def _plant(rig: Rig, nodes: int, *, deep: bool) -> list[Node]:
         parent = cache.tree.root(Namespace())
         for index in range(size):
             node = cache.tree.add_child(parent, array("i", [index or branch]) * _NODE_TOKENS)
-            node.stretch = Stretch(kind_of(Role.NEW, 1, _NODE_TOKENS), 1)
+            node.group = TokenGroup(kind_of(Role.NEW, 1, _NODE_TOKENS), 1)
             cache.placement.assign(node, slots[index * _NODE_TOKENS : (index + 1) * _NODE_TOKENS])
             parent = node if deep or not index else parent
             rig.collector.collect()
@@ -77,15 +77,17 @@ def remembered(requests: int) -> dict[str, float]:
 def _commands(rig: Rig, prompts: list[Tokens]) -> dict[str, float]:
     explain = fmean(seconds(rig.engine.handle, Explain(rig.request(prompt))) for prompt in prompts)
     rig.step()
-    survey = [seconds(rig.engine.handle, TakeSnapshot(0, "")), seconds(rig.step)]
+    snapshot = [seconds(rig.engine.handle, TakeSnapshot(0, "")), seconds(rig.step)]
     while not rig.answered:
-        survey.append(seconds(rig.step))
+        snapshot.append(seconds(rig.step))
+    for number, prompt in enumerate(prompts[:MAX_PIN_NAMES]):  # so that the flush has to erase around them
+        rig.longest_step(Submit(0, prompt, Sampling(0), pins=(PinRequest(_NODE_TOKENS, None, str(number)),)))
     flush = [seconds(rig.engine.handle, Flush(0, "")), *rig.finish()]
-    assert not rig.cache.placement.device_tokens
+    assert rig.cache.placement.device_tokens == rig.engine.stats().pinned_tokens > 0
     figures = {
         "explain": explain,
-        "the dashboard's survey": sum(survey),
-        "the survey's longest step": max(survey),
+        "the dashboard's snapshot": sum(snapshot),
+        "the snapshot's longest step": max(snapshot),
         "flush": sum(flush),
         "the flush's longest step": max(flush),
     }

@@ -1,12 +1,11 @@
 """What the front end and the engine's process say to each other.
 
 Commands go down. Reports come up: one after each step, and one a second while the engine is idle.
-Silence therefore means that steps are not advancing.
+Silence therefore means that steps are not advancing. Most are tuples, which are the quickest to pickle.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Literal, NamedTuple, TypeAlias
 
 from trunkline.records import (
@@ -22,7 +21,7 @@ from trunkline.records import (
 
 MAX_CHOICES = 128
 MAX_PIN_NAMES = 256  # for each tenant. Overlapping pins cost no budget, but a name is stored with its tokens.
-MAX_READINGS = 256  # that wait, for each tenant
+MAX_READ_AHEADS = 256  # waiting, for each tenant
 EXCERPT_TOKENS = 48  # of a text that is quoted to people
 
 
@@ -43,8 +42,9 @@ class Submit:
     use_cache: bool = True
     priority: int = 0  # lower goes first, among one tenant's requests
     pins: tuple[PinRequest, ...] = ()
-    boundaries: tuple[int, ...] = ()  # ascending positions at which a later prompt is likely to part
+    boundaries: tuple[int, ...] = ()  # ascending positions at which a later prompt is likely to diverge
     batch_size: int = 1  # the prompts that its caller sent together, this one included
+    epoch: int | None = None  # see `FlushEpochs`; if the sender keeps none, the engine stamps it on arrival
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,30 +53,27 @@ class ReadAheadRequest:
 
     prompt: Tokens  # checked as a `Submit`'s is
     namespace: Namespace
-    repeats: int  # the request whose text this is. A flush since that one cancels this.
-    known: int = 0  # leading tokens that that request computed. If they have left memory, this is dropped.
+    follows: int  # the id of the request that produced the reply
+    known: int = 0  # leading tokens which that request computed. If they have left memory, this is dropped.
     boundaries: tuple[int, ...] = ()
+    epoch: int = 0  # that request's
 
 
-@dataclass(frozen=True, slots=True)
-class Abort:
+class Abort(NamedTuple):
     """Stop a request, or one choice that has produced a token. Its events may still be on their way."""
 
     request_id: int
     choice: int | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Flush:
+class Flush(NamedTuple):
     """Erase a tenant's unpinned state from every tier. Answered by `Done` or `Failed`."""
 
     request_id: int
     tenant: str
-    relayed: bool = False  # made on another replica
 
 
-@dataclass(frozen=True, slots=True)
-class Unpin:
+class Unpin(NamedTuple):
     """Remove a named pin, or without a name all pins.
 
     Answered by `Pins`, the named ones removed, or by `Failed` if that cannot be stored.
@@ -88,16 +85,14 @@ class Unpin:
     all_models: bool = False  # also those stored under other fingerprints
 
 
-@dataclass(frozen=True, slots=True)
-class ListPins:
+class ListPins(NamedTuple):
     """Answered by `Pins`."""
 
     request_id: int
     tenant: str
 
 
-@dataclass(frozen=True, slots=True)
-class Explain:
+class Explain(NamedTuple):
     """What would this request find cached now? Answered by `Explained`, and changes nothing."""
 
     submit: Submit
@@ -107,17 +102,15 @@ class Explain:
         return self.submit.request_id
 
 
-@dataclass(frozen=True, slots=True)
-class TakeSnapshot:
+class TakeSnapshot(NamedTuple):
     """Answered by `SnapshotTaken`, some steps later if the tenant's part of the tree is large."""
 
     request_id: int
     tenant: str
 
 
-@dataclass(frozen=True, slots=True)
-class LookUpPrefix:
-    """Answered by `PrefixFound`: the prefix that a survey showed with this digest, if it is still cached."""
+class LookUpPrefix(NamedTuple):
+    """Answered by `PrefixFound`: the prefix with this digest in a snapshot, if it is still cached."""
 
     request_id: int
     tenant: str
@@ -125,8 +118,7 @@ class LookUpPrefix:
     length: int
 
 
-@dataclass(frozen=True, slots=True)
-class CatchUp:
+class CatchUp(NamedTuple):
     """Exchange a tenant's flushes and pins with the other replicas now. Answered by `CaughtUp`."""
 
     request_id: int
@@ -138,23 +130,11 @@ class Stop:
     """Drop open requests, write what the disk tier lacks, and exit."""
 
 
-Command: TypeAlias = (
-    Submit
-    | ReadAheadRequest
-    | Abort
-    | Flush
-    | Unpin
-    | ListPins
-    | Explain
-    | TakeSnapshot
-    | LookUpPrefix
-    | CatchUp
-    | Stop
-)
+Question: TypeAlias = Flush | Unpin | ListPins | Explain | TakeSnapshot | LookUpPrefix | CatchUp
+Command: TypeAlias = Submit | ReadAheadRequest | Abort | Question | Stop
 
 
-@dataclass(frozen=True, slots=True)
-class Progress:
+class Progress(NamedTuple):
     """Sent when a request leaves the queue, and again whenever more of its prompt is computed."""
 
     request_id: int
@@ -169,11 +149,10 @@ class Miss(NamedTuple):
     reason: Literal["new", "diverged", "evicted", "no_checkpoint"]
     at_token: int
     known_tokens: int  # how far the prompt is the same as an earlier sequence
-    instead: Tokens  # how that sequence went on from there, if it did
+    instead: Tokens  # that sequence's next tokens, if it had any
 
 
-@dataclass(frozen=True, slots=True)
-class Prefilled:
+class Prefilled(NamedTuple):
     """Sent once for each request, before any `Generated`."""
 
     request_id: int
@@ -194,12 +173,11 @@ class Generated:
     verified: bool = False  # whether they come from a step that verified a draft
 
 
-@dataclass(frozen=True, slots=True)
-class Failed:
+class Failed(NamedTuple):
     """The whole request has ended without an answer."""
 
     request_id: int
-    cause: Literal["pin_budget", "grammar", "not_finite", "not_erased", "not_stored"]
+    cause: Literal["pin_budget", "grammar", "not_finite", "not_erased", "not_stored", "internal"]
     message: str
 
     @classmethod
@@ -210,10 +188,6 @@ class Failed:
             "or by those of prefix_length and cache_control"
         )
         return cls(request_id, "pin_budget", message)
-
-    @classmethod
-    def of_grammar(cls, request_id: int, error: BaseException) -> "Failed":
-        return cls(request_id, "grammar", f"the reply could not be held to its schema: {str(error)[:250]}")
 
     @classmethod
     def not_finite(cls, request_id: int) -> "Failed":
@@ -230,28 +204,29 @@ class Failed:
         cause = "the disk refused to delete its files or the shared store is not erased yet"
         return cls(request_id, "not_erased", f"memory is flushed, but {cause}; see the server's log")
 
+    @classmethod
+    def internal(cls, request_id: int, error: Exception) -> "Failed":
+        message = f"the engine could not run this request ({type(error).__name__}); see the server's log"
+        return cls(request_id, "internal", message)
 
-@dataclass(frozen=True, slots=True)
-class Done:
+
+class Done(NamedTuple):
     request_id: int
 
 
-@dataclass(frozen=True, slots=True)
-class Flushed:
-    """Another replica took a flush, so the front end too should forget the tenant's text."""
+class Flushed(NamedTuple):
+    """Another replica was flushed. The tenant's epoch has advanced, and the front end must follow."""
 
     request_id: int
     tenant: str
 
 
-@dataclass(frozen=True, slots=True)
-class Pins:
+class Pins(NamedTuple):
     request_id: int
     pins: list[NamedPin]
 
 
-@dataclass(frozen=True, slots=True)
-class Explained:
+class Explained(NamedTuple):
     request_id: int
     cache: CacheUsage
     miss: Miss | None
@@ -267,7 +242,7 @@ class SnapshotBlock(NamedTuple):
     end: int
     weight: int  # its tokens and all of those under it
     tier: str
-    frontier: int  # where its written rows end
+    frontier: int  # where its computed KV ends
     pinned: bool
     requests: int  # that hold it now
     salted: bool
@@ -283,22 +258,19 @@ class TreeSnapshot(NamedTuple):
     host_tokens: int
 
 
-@dataclass(frozen=True, slots=True)
-class SnapshotTaken:
+class SnapshotTaken(NamedTuple):
     request_id: int
     outline: TreeSnapshot
 
 
-@dataclass(frozen=True, slots=True)
-class PrefixFound:
+class PrefixFound(NamedTuple):
     request_id: int
     prefix: tuple[Namespace, Tokens] | None
-    block: int | None = None  # the id of the one that has its last token, if the latest survey has it
+    block: int | None = None  # the id of the block with its last token, if the latest snapshot has it
 
 
-@dataclass(frozen=True, slots=True)
-class CaughtUp:
-    """What the store had to tell has been carried out here, and what was done here has been told to it."""
+class CaughtUp(NamedTuple):
+    """This replica has applied the others' flushes and pins, and has published its own."""
 
     request_id: int
     exchanged: bool  # false if there is no store, or it is away
@@ -308,36 +280,39 @@ Answer: TypeAlias = Done | Pins | Explained | SnapshotTaken | PrefixFound | Caug
 Event: TypeAlias = Progress | Prefilled | Generated | Failed | Flushed | Answer
 
 
-@dataclass(frozen=True, slots=True)
-class Stats:
-    """The engine's state after the events that it is sent with."""
+class Stats(NamedTuple):
+    """The engine's state after the events that it is sent with. A tuple, since every step sends one."""
 
     prefill_tokens: int = 0  # since start-up: prompt tokens that went through the model
     preemptions: int = 0  # since start-up
-    speculation: SpeculationCounts = field(default_factory=SpeculationCounts)  # since start-up
+    verified_steps: int = 0  # since start-up
+    verified_tokens: int = 0  # that those steps produced
     running: int = 0
     waiting: int = 0
-    readings: int = 0  # begun or not. They are no requests, and count as neither of the above.
+    readings: int = 0  # read-aheads, begun or not, which count as neither running nor waiting
     locked_tokens: int = 0  # held by live requests
     device_tokens: int = 0
     host_tokens: int = 0
     pinned_tokens: int = 0
 
+    @property
+    def speculation(self) -> SpeculationCounts:
+        return SpeculationCounts(self.verified_steps, self.verified_tokens)
+
 
 class PlainTokens(NamedTuple):
-    """In columns, a step's `Generated` that each have one token and nothing else: far cheaper to send."""
+    """A step's `Generated` events that have one token and nothing else, in columns: far cheaper to send."""
 
     request_ids: list[int]
     choices: list[int]
     tokens: list[int]
 
 
-@dataclass(frozen=True)
-class Report:
+class Report(NamedTuple):
     packed: Sequence[Event | PlainTokens]
     stats: Stats
 
-    @cached_property
+    @property
     def events(self) -> list[Event]:
         events: list[Event] = []
         for event in self.packed:

@@ -7,13 +7,13 @@ from typing import NamedTuple, Protocol
 
 from trunkline.records import Sampling, Score, Slots, Tokens
 
-MAX_RUNNING = 256  # sequences at once, and so also the most draws that are planned for one step
+MAX_RUNNING = 256  # sequences at once, and so also the most tokens sampled in one step
 MAX_DRAFTED = 512  # in one step, for all sequences together
 MAX_SNAPSHOTS = 8  # checkpoints that one step takes in the middle of its spans
 
 
 def awaited_token(sample_index: int) -> int:
-    """Stands for the token that the previous step draws, in a step planned before that is known.
+    """A placeholder for a token that the previous step samples, in a step planned before it is known.
 
     The mapping is its own inverse.
     """
@@ -37,19 +37,19 @@ class DraftNeeds(NamedTuple):
 
 @dataclass(slots=True)
 class DraftSlots:
-    """Leave to guess what follows a one-token span, and to verify the guess in the same step."""
+    """KV slots for the tokens drafted after a one-token span, which the same step verifies."""
 
-    slots: list[int]  # private, and the runner's to write
-    uniforms: list[float]  # for the draws after 1, 2, ... drafted tokens, as deep as the draft may go
+    slots: list[int]  # outside the tree, so the runner may write anything there
+    uniforms: list[float]  # for sampling after 1, 2, ... draft tokens, as deep as the draft may go
     earlier_outputs: Tokens | None = None  # a negative id follows each
 
 
 class StateNeeds(NamedTuple):
-    """For a model that carries state, which cannot be rewound to an earlier token."""
+    """For a model with sequence state (recurrent or sliding-window), which cannot be rewound."""
 
     slots: int  # working states, one for each running sequence
-    checkpoint_tokens: int  # the row slots that hold one copy of a state
-    interval: int  # tokens between the checkpoints that nobody asked for
+    checkpoint_tokens: int  # the KV slots that hold one copy of a state
+    interval: int  # tokens between regular checkpoints
 
 
 @dataclass(slots=True)
@@ -58,8 +58,8 @@ class StateUse:
 
     slot: int
     source: int | Slots | None = None  # to fill it from first: another working slot, or a checkpoint
-    checkpoints: list[tuple[int, Slots]] = field(default_factory=list)  # to take, by position, start to end
-    tentative: bool = False  # the slot stays as it is, until the runner is told which rows to keep
+    checkpoints: list[tuple[int, Slots]] = field(default_factory=list)  # to take: position and slots
+    tentative: bool = False  # the slot stays as it is, until the draft has been verified
 
 
 @dataclass(slots=True)
@@ -67,7 +67,7 @@ class SampleRequest:
     """Choose one token from the logits at a span's last position."""
 
     sampling: Sampling
-    uniform: float  # in [0, 1): all of the draw's randomness
+    uniform: float  # in [0, 1): all the randomness of this sample
     history: Tokens | None = None  # prompt and output, given when `sampling.penalized`
     prompt_length: int = 0
     owner: tuple[int, int] = (0, 0)  # request and choice
@@ -96,14 +96,14 @@ class Masker(Protocol):
 class Span:
     """Run `tokens` at positions start, start + 1, ..., each attending to all before it.
 
-    Unless the runner is given spare slots, the next step's plan may overwrite a span and its draws. So
-    after the launch, only the number of draws and their `sampling` may be read.
+    Unless it has draft slots, the next step's plan may overwrite a span and its samples. So after the
+    launch, only the number of samples and their `sampling` may be read.
     """
 
     slots: Slots  # for positions 0 to end
     start: int
     tokens: Tokens  # the last may be an `awaited_token`
-    write_from: int  # earlier positions have their rows already, and are replayed read-only
+    write_from: int  # earlier positions have their KV already, and are replayed read-only
     samples: list[SampleRequest] = field(default_factory=list)
     score_targets: Tokens | None = None  # score these tokens as what follows the span's leading positions
     score_top: int = 0
@@ -118,19 +118,19 @@ class Span:
 
 
 class Accepted(NamedTuple):
-    """The draft had the token drawn before this one, so its rows are written and one more is drawn."""
+    """The draft matched the previous token, so that token's KV is written and one more is sampled."""
 
-    slot: int  # that holds those rows
+    slot: int  # that holds the previous token's KV
     token: int
     score: Score | None
 
 
 @dataclass(slots=True)
 class StepResult:
-    """Draws are numbered through the step's spans in order."""
+    """Samples are numbered through the step's spans in order."""
 
-    tokens: list[int]  # for each draw; NOT_FINITE if its logits held NaN or infinity
-    sample_scores: dict[int, Score] = field(default_factory=dict)  # by draw, where asked for
+    tokens: list[int]  # for each sample; NOT_FINITE if its logits held NaN or infinity
+    sample_scores: dict[int, Score] = field(default_factory=dict)  # by sample, where asked for
     span_scores: dict[int, list[Score]] = field(default_factory=dict)  # by span, where asked for
     accepted: dict[int, list[Accepted]] = field(default_factory=dict)  # by span, where a draft was verified
 

@@ -1,9 +1,10 @@
-"""Plain values that every room shares."""
+"""Plain values that every package shares."""
 
 from array import array
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias, overload
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
     Tokens: TypeAlias = array[int]
 else:
     Tokens = array  # not subscriptable before Python 3.12
-# Indices into a pool of rows, one for each token.
+# Indices into a KV pool, one for each token.
 Slots: TypeAlias = NDArray[np.int32]
 
 # In the tree and in storage, a checkpoint is a run of this token, hung where its state was taken.
@@ -38,6 +39,24 @@ class Namespace(NamedTuple):
         return self if self.long_rope else Namespace(self.tenant, self.salt + _LONG_ROPE_MARK)
 
 
+class Stamped(Protocol):
+    @property
+    def namespace(self) -> Namespace: ...
+    @property
+    def epoch(self) -> int | None: ...
+
+
+class FlushEpochs(Counter[str]):
+    """Each tenant's epoch: how often it has been flushed, here or on another replica.
+
+    The front end stamps each request with it, and both processes follow one rule: work from an older
+    epoch runs to its end, but leaves nothing behind except a pin that it names.
+    """
+
+    def is_current(self, work: Stamped) -> bool:
+        return work.epoch is None or work.epoch >= self[work.namespace.tenant]
+
+
 @dataclass(frozen=True, slots=True)
 class Sampling:
     """How to choose a request's tokens, and when to stop. Whoever builds one has checked its values."""
@@ -59,11 +78,11 @@ class Sampling:
     reasoning_budget: "ReasoningBudget | None" = None
 
     penalized: bool = field(init=False)
-    masked: bool = field(init=False)  # whether each draw waits for a mask of the tokens allowed
+    masked: bool = field(init=False)  # whether sampling each token waits for a mask of the tokens allowed
     bias_arrays: tuple[NDArray[np.int32], NDArray[np.float32]] | None = field(init=False, compare=False)
 
     def __post_init__(self) -> None:
-        """These are read for every token, which makes a property too slow."""
+        """These fields are read for every token, so a property would be too slow."""
         penalized = bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
         object.__setattr__(self, "penalized", penalized)
         object.__setattr__(self, "masked", self.grammar is not None or self.reasoning_budget is not None)
@@ -73,12 +92,12 @@ class Sampling:
 
 
 class ReasoningBudget(NamedTuple):
-    """An output that is still reasoning after so many tokens is made to close its reasoning."""
+    """If the output is still reasoning after `tokens` tokens, it is forced to close its reasoning."""
 
     tokens: int
-    opener: str  # with which the output begins if it reasons; empty if the prompt has written it
+    opener: str  # the text that starts reasoning; empty if the prompt already has it
     closer: str
-    closing_tokens: tuple[int, ...]  # that spell the closer
+    closing_tokens: tuple[int, ...]  # the closer, tokenized
 
 
 class Score(NamedTuple):
@@ -142,7 +161,7 @@ class CacheUsage:
 
     @property
     def newly_pinned_tokens(self) -> int:
-        """Those that were computed and pinned, which the protocols count as written to the cache."""
+        """The tokens that were computed and pinned, which the protocols count as written to the cache."""
         return max(0, self.pinned_tokens - self.cached_tokens)
 
     @property
@@ -159,7 +178,7 @@ class SpeculationCounts:
 
     @property
     def acceptance_length(self) -> float | None:
-        """Tokens for each verifying step, the free one included."""
+        """Mean tokens for each verifying step, including the one that plain decoding would have given."""
         return self.tokens / self.steps if self.steps else None
 
     def __add__(self, other: "SpeculationCounts") -> "SpeculationCounts":
@@ -170,8 +189,8 @@ class SpeculationCounts:
 class PinRequest:
     """Keep a prompt's first `length` tokens on the device.
 
-    Without a name it is advisory, and gets as much as the budget allows. With one it is all or
-    nothing, and replaces the tenant's pin of that name once its tokens are computed.
+    An unnamed pin is advisory, and keeps as much as the budget allows. A named pin is all or nothing,
+    and replaces the tenant's pin of that name once its tokens are computed.
     """
 
     length: int

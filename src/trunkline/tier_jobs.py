@@ -1,8 +1,9 @@
-"""What the scheduler asks of the tiers, and what they answer."""
+"""What the engine asks of the tiers, and what they answer. These cross threads, so all are immutable."""
 
 import hashlib
 import json
 from array import array
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
@@ -21,96 +22,93 @@ def hash_of_name(name: str) -> bytes:
 
 
 class Divergence(NamedTuple):
-    """Where a prompt leaves the sequences that storage has."""
+    """Where a prompt diverges from the stored sequences."""
 
     known: int = 0  # leading tokens that are the same as in one of them
-    instead: Tokens = array("i")  # how that one goes on, if it does
+    instead: Tokens = array("i")  # that sequence's next tokens, if it has any
 
 
 @dataclass(frozen=True, slots=True)
 class HostCopy:
-    """Move rows between the device and host tiers. These never fail, and take effect in order."""
+    """Move KV between the device and host tiers. These never fail, and take effect in order."""
 
     to_host: bool
     device_slots: Slots
     host_slots: Slots
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(frozen=True, slots=True, eq=False)
 class Claim:
-    """Goes with a look-up, and asks who is to compute what storage lacks. Storage fills in the answer."""
+    """This replica is to compute a prompt up to `end`, and others wait for it. See `Storage.release`."""
 
-    waiting: bool = False  # another engine is at it: ask again
-    end: int = 0  # or others may wait for us, up to this position
-    wanted_checkpoints: list[int] = field(
-        default_factory=list
-    )  # where they would like checkpoints; replaced at any time
-    closed: bool = False  # set by the scheduler: nothing more will be saved for it
+    end: int
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(frozen=True, slots=True, eq=False)
 class Load:
-    """Fill as many leading `slots` as storage can, with the rows of tokens[start:]."""
+    """Fill as many leading `slots` as storage can, with the KV of tokens[start:]."""
 
     namespace: Namespace
     tokens: Tokens
     start: int
     slots: Slots
-    claim: Claim | None = None
-    shared: int = 0  # set by storage: how many, at the end of those filled, came from other engines
-    divergence: Divergence = field(default_factory=Divergence)  # set by storage
+    may_claim: bool = False  # whether to ask which replica is to compute the rest
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Locate:
+    """Find the deepest position within `tokens` at which a load would let a request start."""
+
+    namespace: Namespace
+    tokens: Tokens
+    start: int = 0  # the request can start here without storage
+    may_claim: bool = False
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Save:
-    """Store the rows of `tokens`: the first lie in `device_slots`, the rest in `host_slots`."""
+    """Store the KV of `tokens`: the first lie in `device_slots`, the rest in `host_slots`."""
 
     namespace: Namespace
     tokens: Tokens
     device_slots: Slots
     host_slots: Slots
-    claim: Claim | None = None  # for work in progress, whose rows no draw has yet shown to be finite
+    claim: Claim | None = None  # for a prefill in progress, which no logits have yet shown to be finite
+
+
+class KeptPrefix(NamedTuple):
+    """Prefixes share their pieces, so listing many pins on one long document copies it only once."""
+
+    namespace: Namespace
+    pieces: Sequence[Tokens]
+
+    @property
+    def tokens(self) -> Tokens:
+        return array("i", b"".join(self.pieces))
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Erase:
-    """Remove what storage holds for a tenant, earlier saves included, but for what is pinned.
+    """Remove what storage holds for a tenant, earlier saves included, except what is pinned.
 
-    That is the `keep` prefixes, and every named pin that storage has, under any fingerprint.
+    Pinned are the `keep` prefixes, and every named pin that storage has, under any fingerprint.
     """
 
     tenant: str
-    keep: list[tuple[Namespace, Tokens]]
-    relayed: bool = False  # from another engine, which sees to what they share
+    keep: Sequence[KeptPrefix]
+    relayed: bool = False  # from another replica, which erases the shared store itself
 
 
-@dataclass(slots=True, eq=False)
-class Locate:
-    """Find the deepest stored checkpoint within `tokens`. Storage fills in the answer."""
-
-    namespace: Namespace
-    tokens: Tokens
-    checkpoint: int = 0  # its position, or 0
-    matched: int = 0  # how many leading tokens storage knows, with or without one
-    start: int = 0  # the asker can begin here without help
-    claim: Claim | None = None
-    divergence: Divergence = field(default_factory=Divergence)
-
-
-@dataclass(slots=True, eq=False)
+@dataclass(frozen=True, slots=True, eq=False)
 class ChangePin:
-    """Store a named pin, or remove some, durably or not at all. Storage fills in the answer."""
+    """Store a named pin, or remove some, durably or not at all."""
 
     tenant: str
     name: str | None  # None stands for all of the tenant's
     pin: NamedPin | None = None  # None removes
     all_models: bool = False  # whether a removal reaches the pins of other fingerprints
-    known_names: list[str] = field(default_factory=list)  # those covered that the asker has
-    stamp: int = 0  # its place among all replicas' changes; set by a shared tier
-    refusal: str | None = None  # the cause, if it was not stored
-    replaced: list[NamedPin] = field(default_factory=list)  # what the disk had for this fingerprint
-    replaced_stamps: dict[PinKey, int] = field(default_factory=dict)
-    removed: list[NamedPin] = field(default_factory=list)  # from any tier, under any fingerprint
+    known_names: Sequence[str] = ()  # the engine's pins that this covers
+    stamp: int = 0  # orders it among all replicas' changes; 0 without a shared tier
 
     def covers(self, key: PinKey) -> bool:
         return key[0] == self.tenant and self.name in (None, key[1])
@@ -118,15 +116,37 @@ class ChangePin:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class RecordPins:
-    """Changes that hold already, as when a pin lapses. The disk writes them as soon as it can."""
+    """Changes that the engine has made already, as when a pin expires. The disk writes them when it can."""
 
-    pins: dict[PinKey, NamedPin | None]
-    stamps: dict[PinKey, int] = field(default_factory=dict)  # the other keys keep theirs
+    pins: Mapping[PinKey, NamedPin | None]
+    stamps: Mapping[PinKey, int] = field(default_factory=dict)  # the other keys keep theirs
 
 
-PinJob: TypeAlias = ChangePin | RecordPins
-StorageJob: TypeAlias = Load | Save | Erase | Locate | PinJob
-ERASE_REFUSED = -1
+class ReadResult(NamedTuple):
+    job: Load | Locate
+    end: int  # a load has filled the slots up to this position, or would do so for a `Locate`
+    shared: int = 0  # how many of the tokens just before `end` come from the shared store
+    divergence: Divergence = Divergence()
+    peer_is_computing: bool = False  # what follows, so ask again
+    claim: Claim | None = None
+
+
+class WriteResult(NamedTuple):
+    job: Save | Erase | ChangePin | RecordPins
+    refusal: str | None = None  # why an `Erase` or a `ChangePin` failed
+    removed: Sequence[NamedPin] = ()  # by a `ChangePin`, from any tier and under any fingerprint
+    undo: RecordPins | None = None  # takes a `ChangePin` back, on the disk
+
+
+class CheckpointsWanted(NamedTuple):
+    """The replicas that wait on a claim would like checkpoints at these positions."""
+
+    claim: Claim
+    positions: Sequence[int]
+
+
+StorageJob: TypeAlias = Load | Locate | Save | Erase | ChangePin | RecordPins
+StorageResult: TypeAlias = ReadResult | WriteResult | CheckpointsWanted
 
 
 class FlushNotice(NamedTuple):
@@ -141,8 +161,8 @@ class PinNotice(NamedTuple):
     stamp: int = 0
 
 
-class PinOffer(NamedTuple):
-    """The last change to one name that a disk has been through."""
+class StoredPin(NamedTuple):
+    """The last change to one name that a disk has recorded."""
 
     tenant: str
     name_hash: bytes

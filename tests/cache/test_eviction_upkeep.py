@@ -76,7 +76,7 @@ def test_forks_and_resumed_sequences_are_not_taken_for_reuse():
     world.run_until_idle()
     assert world.stats.preemptions
     assert policy.lifetimes.now == 3
-    assert {node.stretch.uses for node in nodes_of(policy.history.recent.tree)} == {1}
+    assert {node.group.uses for node in nodes_of(policy.history.recent.tree)} == {1}
 
 
 def test_a_conversation_is_recognised_after_it_was_evicted():
@@ -84,7 +84,7 @@ def test_a_conversation_is_recognised_after_it_was_evicted():
     cache, first = open_cache(policy, 100), writer.text(40)
     play(cache, [first, writer.text(100)])
     assert play(cache, [first + writer.text(40)]) == [(0, 80)]
-    assert [node.stretch.uses for node in cache.tree.match(Namespace(), first).nodes] == [2]
+    assert [node.group.uses for node in cache.tree.match(Namespace(), first).nodes] == [2]
 
 
 def test_the_work_of_a_request_does_not_grow_with_the_tree():

@@ -15,10 +15,6 @@ class Explaining(World):
     def __init__(self, **options):
         super().__init__(**options)
         self.misses = {}
-        if self.storage:
-            self.storage.stored_length = lambda namespace, tokens: sum(
-                (namespace, tuple(tokens[:end])) in self.storage.rows for end in range(1, len(tokens))
-            )
 
     def miss(self, call):
         """Its reason, its token, and the first token that the other side had."""
@@ -28,6 +24,8 @@ class Explaining(World):
     def explain(self, prompt, tenant="", **options):
         submit = Submit(-1, array("i", prompt), Sampling(1), namespace=Namespace(tenant), **options)
         self.engine.handle(Explain(submit))
+        if self.storage:
+            self.engine.step()
         return self.engine.report().events[-1]
 
     def _receive(self, event):
@@ -91,7 +89,7 @@ def test_requests_that_arrive_together_part_from_the_one_that_computes():
     assert world.miss(sharer) == ("diverged", 200, payer.submit.prompt[200])
 
 
-def test_a_prompt_that_was_never_computed_or_never_kept_leaves_no_trail():
+def test_a_prompt_that_was_never_computed_or_never_kept_leaves_no_history():
     world = Explaining()
     world.hang_up(world.submit(run(100, 50)))
     assert world.miss(world.ask(run(100, 50), 5, use_cache=False)) is None

@@ -11,6 +11,7 @@ from tests.speculation.heads import PlainHead
 from tests.tiny import FAMILIES, STATEFUL_FAMILIES, WINDOW, Oracle, save_tiny
 from trunkline.cache.tree import slots_of
 from trunkline.records import Namespace, PinRequest
+from trunkline.tier_jobs import Locate
 
 DOCUMENT = random_tokens(600, 0)  # more than one chunk
 
@@ -120,7 +121,8 @@ def test_a_named_pins_checkpoints_outlast_a_flood_of_the_disk(tmp_path):
     rig.ask(DOCUMENT[:200], 0, pins=(PinRequest(200, None, "manual"),))
     for seed in range(1, 9):
         rig.ask(random_tokens(400, seed), 1)
-    assert rig.engine._storage.stored_length(Namespace(), array("i", random_tokens(400, 1))) == 0
+    rig.engine._storage.submit(look_up := Locate(Namespace(), array("i", random_tokens(400, 1))))
+    assert [result[:2] for result in rig.engine._storage.collect()] == [(look_up, 0)]
     rig.engine.close()
     rig = Rig(folder, **options)
     assert (rig.stats.prefill_tokens, rig.ask(question(0, 200)).cache.device) == (1, 200)

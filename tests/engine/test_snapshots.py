@@ -14,7 +14,7 @@ def run(first, count):
     return list(range(first, first + count))
 
 
-def survey(world, tenant=""):
+def snapshot_of(world, tenant=""):
     world.engine.handle(TakeSnapshot(-1, tenant))
     while world.engine.snapshots.advance():
         pass
@@ -22,14 +22,14 @@ def survey(world, tenant=""):
     return answer.outline
 
 
-def peek(world, block, tenant=""):
+def look_up(world, block, tenant=""):
     world.engine.handle(LookUpPrefix(-1, tenant, block.digest, block.end))
     (answer,) = world.engine.report().events
     return answer
 
 
 def locate(world, tenant, block):
-    return peek(world, block, tenant).prefix
+    return look_up(world, block, tenant).prefix
 
 
 def finish(drawing):
@@ -48,7 +48,7 @@ def test_an_outline_shows_forks_tiers_pins_and_work_in_flight():
     world.ask(run(100, 50))  # another node, but no other block
     call = world.submit(run(100, 10) + run(300, 90))
     world.step(3)
-    outline = survey(world)
+    outline = snapshot_of(world)
     assert {(b.start, b.end, b.tier, b.pinned, b.requests, b.weight, b.quote[0]) for b in outline.blocks} == {
         (0, 10, "device", True, 1, 140, 100),
         (10, 50, "host", False, 0, 40, 110),
@@ -64,8 +64,8 @@ def test_a_tenant_sees_and_locates_only_what_it_keeps():
     world.ask(run(100, 30), tenant="ann", salt="s")
     world.submit(run(200, 30), 50, tenant="ann", use_cache=False)
     world.step(3)
-    (block,) = survey(world, "ann").blocks
-    assert survey(world, "bob") == ([], 0, 0, 0)
+    (block,) = snapshot_of(world, "ann").blocks
+    assert snapshot_of(world, "bob") == ([], 0, 0, 0)
     assert locate(world, "ann", block) == (Namespace("ann", "s"), array("i", run(100, 30)))
     assert locate(world, "bob", block) is None
     world.flush("ann")
@@ -76,20 +76,20 @@ def test_a_tenant_sees_and_locates_only_what_it_keeps():
 def test_a_prefix_is_found_as_it_was_shown_after_its_block_has_grown_and_split():
     world = World()
     world.ask(run(100, 30))
-    (shown,) = survey(world).blocks
+    (shown,) = snapshot_of(world).blocks
     world.ask(run(100, 50))
-    (grown,) = survey(world).blocks
+    (grown,) = snapshot_of(world).blocks
     assert (grown.id, grown.end) == (shown.id, 50)
     world.ask(run(100, 10) + run(300, 5))
-    (tail,) = [block for block in survey(world).blocks if block.end == 50]
-    answer = peek(world, shown)
+    (tail,) = [block for block in snapshot_of(world).blocks if block.end == 50]
+    answer = look_up(world, shown)
     assert (list(answer.prefix[1]), answer.block) == (run(100, 30), tail.id)
 
 
 def test_a_prefix_that_has_lost_its_end_is_not_found():
     world = World(device=100, host=0)
     world.ask(run(100, 60))
-    (shown,) = survey(world).blocks
+    (shown,) = snapshot_of(world).blocks
     assert locate(world, "", shown)
     world.ask(run(200, 60))
     assert locate(world, "", shown) is None
@@ -99,11 +99,11 @@ def test_a_selected_prefix_is_still_found_when_it_is_crowded_out_of_the_picture(
     monkeypatch.setattr("trunkline.cache.snapshot.MAX_BLOCKS", 1)
     world = World()
     world.ask(run(100, 10))
-    (shown,) = survey(world).blocks
-    peek(world, shown)
+    (shown,) = snapshot_of(world).blocks
+    look_up(world, shown)
     world.ask(run(200, 30))
-    assert [block.end for block in survey(world).blocks] == [30]
-    answer = peek(world, shown)
+    assert [block.end for block in snapshot_of(world).blocks] == [30]
+    answer = look_up(world, shown)
     assert (list(answer.prefix[1]), answer.block) == (run(100, 10), None)
 
 
@@ -116,7 +116,7 @@ def test_an_id_or_a_digest_never_passes_to_other_tokens():
         if random.random() < 0.1:
             world.flush("")
             world.step()
-        for block in survey(world).blocks:
+        for block in snapshot_of(world).blocks:
             namespace, tokens = locate(world, "", block)
             assert block.before + block.quote == tokens
             for digest, length in ((block.id, block.start + 1), (block.digest, block.end)):
@@ -125,7 +125,7 @@ def test_an_id_or_a_digest_never_passes_to_other_tokens():
     assert len(meanings) > 200
 
 
-def test_a_request_that_outlives_a_flush_is_not_drawn():
+def test_a_request_that_outlives_a_flush_is_not_shown():
     world = World(pin_tokens=10)
     world.ask(run(100, 10), pins=(PinRequest(10),))
     world.submit(run(100, 30), 50)
@@ -133,7 +133,25 @@ def test_a_request_that_outlives_a_flush_is_not_drawn():
     world.flush("")
     world.step()
     assert world.engine.scheduler.requests
-    assert [(block.start, block.end) for block in survey(world).blocks] == [(0, 10)]
+    assert [(block.start, block.end) for block in snapshot_of(world).blocks] == [(0, 10)]
+
+
+def test_a_flushed_request_that_is_admitted_during_a_snapshot_is_not_shown(monkeypatch):
+    monkeypatch.setattr(snapshots, "_SLICE_SECONDS", (0, 0))
+    monkeypatch.setattr("trunkline.cache.snapshot._SLICE_NODES", 8)
+    world = World(pin_tokens=20)
+    for length in range(1, 21):  # a node for each, so that the first slice does not reach their end
+        world.ask(run(100, length), pins=(PinRequest(length),))
+    world.submit(run(100, 30), 50)
+    world.flush("")
+    world.engine.handle(TakeSnapshot(-1, ""))
+    world.engine.snapshots.advance()
+    world.step(2)
+    assert world.stats.running
+    while world.engine.snapshots.advance():
+        pass
+    (answer,) = world.engine.report().events
+    assert max(block.end for block in answer.outline.blocks) == 20
 
 
 def test_a_checkpoint_is_a_mark_and_never_text():

@@ -8,7 +8,7 @@ from trunkline.errors import EngineError, GenerationError
 from trunkline.frontend.dispatcher import EventDispatcher
 from trunkline.frontend.prepare import PreparedRequest
 from trunkline.frontend.request import Options, Request
-from trunkline.messages import Abort, Failed, Generated, Progress, Report, Stats, Submit
+from trunkline.messages import Abort, Failed, Flushed, Generated, Progress, Report, Stats, Submit
 from trunkline.records import Sampling
 from trunkline.text.reply import ReplyPart
 from trunkline.text.tokenizer import IdTokenizer
@@ -72,6 +72,18 @@ def test_a_reply_that_cannot_be_read_fails_alone():
     assert "ZeroDivisionError" in str(broken.error)
     assert sent[2:] == [Abort(0)]
     assert sound.choices[0].take().parts == [ReplyPart("text", "10 ")]
+
+
+def test_a_request_is_stamped_with_its_tenants_flushes_here_and_on_other_replicas():
+    sent = []
+    router = EventDispatcher(sent.append, IdTokenizer())
+    router.submit(make_job(0), ignore)
+    router.flush("")
+    router.flush("another")
+    router.submit(make_job(1), ignore)
+    router.dispatch(Report([Flushed(-1, "")], Stats()))
+    router.submit(make_job(2), ignore)
+    assert [command.epoch for command in sent if isinstance(command, Submit)] == [0, 1, 2]
 
 
 def test_closing_fails_what_is_open_and_what_comes_later():

@@ -12,7 +12,15 @@ from trunkline.frontend import read_ahead
 from trunkline.frontend.dispatcher import EventDispatcher
 from trunkline.frontend.prepare import Preparer
 from trunkline.frontend.read_ahead import ReadAhead
-from trunkline.messages import MAX_READINGS, EngineInfo, Flushed, Generated, ReadAheadRequest, Report, Stats
+from trunkline.messages import (
+    MAX_READ_AHEADS,
+    EngineInfo,
+    Flushed,
+    Generated,
+    ReadAheadRequest,
+    Report,
+    Stats,
+)
 from trunkline.server.openai.routes import read_chat
 from trunkline.sources.folder import FolderSource
 from trunkline.text.template import ChatTemplate, load_template
@@ -33,7 +41,7 @@ MOVING = (
 
 @pytest.fixture(autouse=True)
 def no_lingering(monkeypatch):
-    monkeypatch.setattr(read_ahead, "_LINGER_SECONDS", 0)
+    monkeypatch.setattr(read_ahead, "_IDLE_SECONDS", 0)
 
 
 class Rig:
@@ -171,11 +179,13 @@ def test_a_reply_that_hits_anyway_costs_one_rendering_on_another_thread(tmp_path
 
 def test_a_flood_of_replies_costs_only_its_own_tenants_oldest(tmp_path):
     rig = Rig(tmp_path)
-    generations = [rig.generate(THOUGHT, tenant=tenant) for tenant in ["bob", *["ann"] * (MAX_READINGS + 3)]]
+    generations = [
+        rig.generate(THOUGHT, tenant=tenant) for tenant in ["bob", *["ann"] * (MAX_READ_AHEADS + 3)]
+    ]
     with rig.read_ahead._changed:  # holds the thread back
         for generation in generations:
             rig.read_ahead.offer(generation)
-    assert [each.repeats for each in rig.readings()] == [
+    assert [each.follows for each in rig.readings()] == [
         each.id for each in generations[:1] + generations[4:]
     ]
 

@@ -1,10 +1,14 @@
 """What a flush or a NaN takes from the cache, and what it must not leave or take."""
 
+from unittest.mock import Mock
+
 import pytest
 
 from tests.scheduler.test_order import prompt
-from tests.simulation.fakes import POISON
+from tests.simulation.fakes import POISON, InjectedError
 from tests.simulation.world import World
+from trunkline.cache.eviction.adaptive import Adaptive
+from trunkline.plan import DraftNeeds
 from trunkline.records import PinRequest
 
 
@@ -16,6 +20,42 @@ def test_a_request_that_is_open_at_a_flush_leaves_nothing(steps):
     world.flush()
     world.run_until_idle()
     assert (world.stats.device_tokens, world.storage.rows) == (0, {})
+
+
+@pytest.mark.parametrize("late", [False, True], ids=["still waiting", "stamped before a relayed flush"])
+def test_a_request_that_is_admitted_after_its_flush_leaves_nothing(late):
+    world = World(storage=True, policy=Adaptive, pin_tokens=500, drafts=DraftNeeds(1, 1, recalled_tokens=99))
+    if late:
+        world.flush()
+    call = world.submit(prompt(100, 0), 9, pins=(PinRequest(80),), late=late)
+    if not late:
+        world.flush()
+    world.run_until_idle()
+    scheduler = world.engine.scheduler
+    assert (len(call.outputs[0]), world.stats.device_tokens, world.storage.rows) == (9, 0, {})
+    assert [history.tokens for history in (scheduler.misses.history, *world.cache.histories)] == [0, 0]
+    assert not scheduler._drafts._outputs
+
+
+def test_a_failed_step_fails_only_its_own_requests():
+    world = World(budget=(32, 32))
+    failing, waiting = (world.submit([*prompt(100, 0), mark]) for mark in (1, 2))
+    world.step()
+    world.runner.fault_rate = 1
+    world.step()
+    world.runner.fault_rate = 0
+    world.run_until_idle()
+    assert (failing.failure, waiting.failure, len(waiting.outputs[0])) == ("internal", None, 1)
+
+
+def test_a_command_that_cannot_be_handled_fails_alone(monkeypatch):
+    world = World()
+    running = world.submit(prompt(20, 0), 9)
+    with monkeypatch.context() as patch:
+        patch.setattr(world.cache, "resumable_length", Mock(side_effect=InjectedError))
+        broken = world.submit(prompt(20, 1))
+    world.run_until_idle()
+    assert (broken.failure, len(running.outputs[0])) == ("internal", 9)
 
 
 def test_a_flush_is_not_undone_by_a_pin_that_has_yet_to_take_hold():

@@ -4,6 +4,8 @@ import gc
 import sys
 from array import array
 
+import pytest
+
 from tests.cache.workloads import open_cache
 from tests.simulation.world import World
 from trunkline.cache import erased
@@ -65,6 +67,33 @@ def test_a_request_that_keeps_nothing_does_not_visit_every_salt():
     assert calls_with(500) < 1.3 * calls_with(50)
 
 
+@pytest.mark.parametrize("salted", [False, True])
+def test_a_flush_does_not_visit_the_siblings_of_a_pin(monkeypatch, salted):
+    def lines_with(siblings):
+        cache = open_cache(Lru(), siblings, pin_tokens=1)
+        for index in range(siblings):
+            path = cache.acquire(Namespace("", str(index) * salted), array("i", [index]), ReuseRecord())
+            path.advance(1)
+            cache.pins.add(path.tip, PinRequest(1))
+            cache.release(path)
+        lines = []
+
+        def trace(*_):
+            lines.append(None)
+            return trace
+
+        sys.settrace(trace)
+        try:
+            cache.forget("")
+        finally:
+            sys.settrace(None)
+        assert len(cache.tree.roots) == 1
+        return len(lines)
+
+    monkeypatch.setattr(erased, "SLICE_NODES", 4)
+    assert lines_with(500) < 1.3 * lines_with(50)
+
+
 def test_a_flush_takes_effect_at_once_and_frees_a_large_tree_in_slices(monkeypatch):
     monkeypatch.setattr(erased, "SLICE_NODES", 4)
     world = World(device=100, host=40)
@@ -80,7 +109,7 @@ def test_a_flush_takes_effect_at_once_and_frees_a_large_tree_in_slices(monkeypat
     assert [type(reply) for reply in world.replies] == [Done]
 
 
-def test_the_books_leave_no_cycles_for_the_collector_which_may_have_frozen_them():
+def test_the_bookkeeping_leaves_no_cycles_for_the_collector_which_may_have_frozen_them():
     world = World(device=80, host=40, pin_tokens=30, policy=Adaptive)
     gc.collect()
     gc.set_debug(gc.DEBUG_SAVEALL)

@@ -1,7 +1,7 @@
 """Who is served when, counted in steps of the fake model."""
 
 from tests.simulation.world import World
-from trunkline.scheduler.fair_queue import PATIENCE
+from trunkline.scheduler.fair_queue import MAX_TIMES_PASSED_OVER
 
 
 def prompt(length, mark):
@@ -50,7 +50,7 @@ def test_a_tenant_with_a_long_queue_does_not_hold_up_another():
 def test_a_stream_of_short_prompts_cannot_starve_a_long_one():
     world = World(budget=(10, 10))
     long = world.submit(prompt(50, 0))
-    for mark in range(1, 5 * (PATIENCE + 1) + 1):
+    for mark in range(1, 5 * (MAX_TIMES_PASSED_OVER + 1) + 1):
         world.submit(prompt(10, mark))
         world.step()
     assert long.done

@@ -18,7 +18,7 @@ def steps_until_done(world, call):
 @pytest.mark.parametrize(
     "options",
     [{}, {"lookahead": 1}, {"storage": True}, {"drafts": DraftNeeds(2, 2)}, {"states": StateNeeds(4, 2, 16)}],
-    ids=["plain", "planned ahead", "storage", "drafts", "carried state"],
+    ids=["plain", "planned ahead", "storage", "drafts", "sequence state"],
 )
 def test_preempted_choices_do_not_keep_a_short_request_out_of_memory(options):
     world = World(device=200, page_size=4, **options)

@@ -1,5 +1,6 @@
 """python -m tests.simulation --steps 1000000"""
 
+import logging
 import multiprocessing
 from collections import Counter
 from itertools import count
@@ -13,6 +14,7 @@ _BATCH = 32  # seeds
 
 def main(steps: int = 1_000_000, first_seed: int = 0, processes: int = 1) -> None:
     """Simulate one seed after another, checking every answer and recounting all ownership at every step."""
+    logging.disable()  # steps fail on purpose
     seen = Counter()
     with multiprocessing.Pool(processes) as pool:
         for seed in count(first_seed, _BATCH):

@@ -54,7 +54,9 @@ def _audit_budget(book, tenant):
 
 
 def _nodes_of(erased):
-    return [node for tops in erased.tops.values() for top in tops for node in top.subtree()]
+    return [
+        node for tops in erased.values() for each in tops for top in each.values() for node in top.subtree()
+    ]
 
 
 def _audit_history(history, lifetimes):
@@ -63,10 +65,12 @@ def _audit_history(history, lifetimes):
     assert history.tokens == _size(nodes) <= history.max_tokens
     sizes = Counter()
     for node in nodes:
-        sizes[node.stretch] += node.size
-    assert all(stretch.size == size for stretch, size in sizes.items())
-    rows = [stretch.row for stretch in sizes if stretch.row is not None]
-    assert sorted(rows + lifetimes._free_rows) == list(range(len(lifetimes._watches))), "a row has one owner"
+        sizes[node.group] += node.size
+    assert all(group.size == size for group, size in sizes.items())
+    rows = [group.watch for group in sizes if group.watch is not None]
+    assert sorted(rows + lifetimes._free_watches) == list(range(len(lifetimes._watches))), (
+        "a row has one owner"
+    )
 
 
 def _audit_node(node, holders, pins):

@@ -1,6 +1,6 @@
 """A model and tiers made of integers, which do their work at random moments before they report it.
 
-A row is a hash of every token up to its own, and a drawn token depends on every row that was read. So
+A row is a hash of every token up to its own, and a sampled token depends on every row that was read. So
 one wrong, stale or early row anywhere changes the answer.
 """
 
@@ -16,19 +16,28 @@ from trunkline.errors import GrammarError
 from trunkline.plan import NOT_FINITE, StepResult, awaited_token
 from trunkline.records import CHECKPOINT, Score
 from trunkline.tier_jobs import (
-    ERASE_REFUSED,
     ChangePin,
+    CheckpointsWanted,
+    Claim,
     Divergence,
     Erase,
     Load,
     Locate,
+    ReadResult,
     RecordPins,
     Save,
+    StoredPin,
+    WriteResult,
+    hash_of_name,
     key_of_pin,
 )
 
 VOCABULARY = 3  # small, so that outputs often run into each other and into prompts
 POISON = 99  # a prompt token that makes the logits NaN
+
+
+class InjectedError(Exception):
+    """A fault that a test has caused."""
 
 
 def next_row(previous, token):
@@ -106,6 +115,7 @@ class FakeRunner:
         self.slow = slow or lookahead  # whether steps end some time after they are launched
         self.on_host = not lookahead
         self.pool = np.full(slots, 7, np.int64)
+        self.fault_rate = 0  # of steps that raise, having written nonsense
         self.tokens_run = 0
         self.steps = []
         self.random = random
@@ -116,13 +126,13 @@ class FakeRunner:
         self._last_spans = []
         self.slots_in_copies = set  # the world replaces it with its copier's
 
-    def keep(self, carries):
+    def accept(self, updates):
         """A span's first row is given out as its index."""
-        for carry in carries:
-            span = self._last_spans[carry.first_row]
+        for update in updates:
+            span = self._last_spans[update.first_row]
             assert span.state.tentative
-            assert (carry.position, carry.source) == (span.start, span.state.slot)
-            self.states[carry.target] = int(self.pool[span.slots[span.start + carry.rows - 1]])
+            assert (update.position, update.source) == (span.start, span.state.slot)
+            self.states[update.target] = int(self.pool[span.slots[span.start + update.rows - 1]])
 
     def launch(self, spans):
         self.steps.append([(span.start, span.end) for span in spans])
@@ -130,6 +140,8 @@ class FakeRunner:
             used = [span.slots for span in spans]
             used += [slots for span in spans if span.state for _, slots in span.state.checkpoints]
             assert all(map(copying.isdisjoint, used)), "a step uses a slot whose copy has not finished"
+        if self.fault_rate and self.random.random() < self.fault_rate:
+            self._fail(spans)
         outputs = FakeOutputs(self, [_copy(span) for span in spans])
         self._queue.append(outputs)
         if not self.slow or self.random.random() < 0.3:
@@ -143,6 +155,15 @@ class FakeRunner:
         if self._queue:
             outputs = self._queue.popleft()
             outputs.value = self._run(outputs.spans)
+
+    def _fail(self, spans):
+        for span in spans:
+            self.pool[span.slots[span.write_from :]] = 5
+            if span.state:
+                self.states[span.state.slot] = 5
+                for _, slots in span.state.checkpoints:
+                    self.pool[slots] = 5
+        raise InjectedError
 
     def _resolve(self, tokens):
         return [token if token >= 0 else self._previous[awaited_token(token)] for token in tokens]
@@ -197,7 +218,7 @@ class FakeRunner:
 
 
 class FakeDrafter:
-    """Random trees. The vocabulary is small enough for many guesses to be right."""
+    """Random trees. The vocabulary is small enough for many draft tokens to be right."""
 
     def __init__(self, random, pool):
         self._random, self._pool = random, pool
@@ -213,7 +234,7 @@ class FakeDrafter:
 
     def grow(self, drafts):
         for draft in drafts:
-            self._pool[draft.draft_slots.slots] = 6
+            self._pool[draft.slots] = 6
             parents, draft.frontier = draft.frontier[:2], []
             for parent in parents:
                 for token in self._random.sample(range(VOCABULARY), self._random.randint(0, VOCABULARY)):
@@ -281,7 +302,7 @@ class FakeStorage:
         self.checkpoint_tokens = 0
         self._closing = False
         self.has_peers = False
-        self.claims = []  # granted
+        self.claims = []  # granted, and not yet released
         self.seen = Counter()
         self._random, self._copier, self._speed, self.failure_rate = random, copier, speed, failure_rate
         self._queue = deque()
@@ -302,57 +323,52 @@ class FakeStorage:
         ended = []
         self._catch_up()
         while self._pin_jobs and not self.holds_pin_jobs and self._random.random() < self._speed:
-            ended.append((job := self._pin_jobs.popleft(), self._do_pins(job)))
+            ended.append(self._do_pins(self._pin_jobs.popleft()))
         if self._pin_jobs and any(isinstance(job, Erase) for job in self._queue):  # it never overtakes them
             return ended
         while self._queue and self._random.random() < self._speed:
-            job = self._queue.popleft()
-            ended.append((job, self._do(job)))
-            if self.has_peers and isinstance(job, Load | Locate):
-                self._answer_for_peers(*ended[-1])
+            result = self._do(self._queue.popleft())
+            is_for_peers = self.has_peers and isinstance(result, ReadResult)
+            ended.append(self._answer_for_peers(result) if is_for_peers else result)
         for claim in self.claims[-3:]:
-            claim.wanted_checkpoints = [self._random.randint(0, claim.end)] * (self._random.random() < 0.1)
+            if self._random.random() < 0.1:
+                ended.append(CheckpointsWanted(claim, [self._random.randint(0, claim.end)]))
         return ended
 
-    def stored_length(self, namespace, tokens):
-        ending = (CHECKPOINT,) * self.checkpoint_tokens
-        return max(
-            (n for n in range(len(tokens)) if (namespace, (*tokens[:n], *ending)) in self.rows), default=0
-        )
+    def release(self, claim):
+        self.claims.remove(claim)
 
-    def hurry(self):
+    def expedite_saves(self):
         pass
-
-    def divergence(self, namespace, tokens):
-        return Divergence()
 
     def found_pins(self):
         if self.fault == "unreadable" or self._pin_jobs or self._owed or not self._has_found_pins:
             return []
         self._has_found_pins = False
-        return self.pins
+        return [StoredPin(pin.namespace.tenant, hash_of_name(pin.name), 0, pin) for pin in self.pins]
 
     def close(self, last):
         self._catch_up()
-        self._closing = True  # it is then given all that is cached, also what no draw has checked
+        self._closing = True  # it is then given all that is cached, also what no logits have checked
         self._queue += last
         while self._queue:
             self._do(self._queue.popleft())
 
-    def _answer_for_peers(self, job, filled):
+    def _answer_for_peers(self, result):
         """A peer may be at work, and may get somewhere before the next look."""
-        if isinstance(job, Load):
-            job.shared = self._random.randint(0, filled)
-        if job.claim and self._random.random() < 0.4:
-            job.claim.waiting = True
+        job = result.job
+        result = result._replace(shared=self._random.randint(0, result.end - job.start))
+        if job.may_claim and self._random.random() < 0.4:
+            result = result._replace(peer_is_computing=True)
             self.seen["waits"] += 1
             tokens = job.tokens[: self._random.randint(0, len(job.tokens))].tolist()
             tokens += [CHECKPOINT] * self.checkpoint_tokens * bool(tokens)
             for end, row in enumerate(rows_of(tokens) if POISON not in tokens else (), 1):
                 self.rows[job.namespace, tuple(tokens[:end])] = row
-        elif job.claim and self._random.random() < 0.7:
-            job.claim.end = self._random.randint(1, len(job.tokens))
-            self.claims.append(job.claim)
+        elif job.may_claim and self._random.random() < 0.7:
+            self.claims.append(Claim(self._random.randint(1, len(job.tokens))))
+            result = result._replace(claim=self.claims[-1])
+        return result
 
     def _catch_up(self):
         while self._owed and not self.fault:
@@ -366,41 +382,44 @@ class FakeStorage:
             else:
                 self._pins = {key: pin for key, pin in (self._pins | job.pins).items() if pin}
         elif self.fault:
-            job.refusal = self.fault
             self.seen[f"pin changes refused, {self.fault}"] += 1
+            return WriteResult(job, self.fault)
         elif job.pin:
             self._pins[key_of_pin(job.pin)] = job.pin
             self.pins_ever_stored.append(job.pin)
         else:
-            job.removed += [self._pins.pop(key) for key in list(self._pins) if job.covers(key)]
-        return 0
+            return WriteResult(
+                job, removed=[self._pins.pop(key) for key in list(self._pins) if job.covers(key)]
+            )
+        return WriteResult(job)
 
     def _do(self, job):
         if isinstance(job, Erase):
             if self.fault:
                 self._owed.append(job)
-                return ERASE_REFUSED
-            keep = [*job.keep, *((pin.namespace, pin.tokens) for pin in self.pins)]
+                return WriteResult(job, self.fault)
+            keep = [(each.namespace, each.tokens) for each in (*job.keep, *self.pins)]
             kept = {(space, tuple(tokens[: n + 1])) for space, tokens in keep for n in range(len(tokens))}
             for key in [key for key in self.rows if key[0].tenant == job.tenant and key not in kept]:
                 del self.rows[key]
-            return 0
+            return WriteResult(job)
         if self.fault == "unreadable" and not isinstance(job, Save):
-            return 0
+            return ReadResult(job, job.start)
         keys = [(job.namespace, tuple(job.tokens[: n + 1])) for n in range(len(job.tokens))]
         if isinstance(job, Locate):
-            job.matched = sum(key in self.rows for key in keys)
-            job.checkpoint = self.stored_length(job.namespace, [*job.tokens, 0])
-            return 0
+            ending = (CHECKPOINT,) * self.checkpoint_tokens
+            starts = [len(tokens) for space, tokens in keys if (space, tokens + ending) in self.rows]
+            matched = sum(key in self.rows for key in keys)
+            return ReadResult(job, max([job.start, *starts]), divergence=Divergence(matched))
         fails = self._random.random() < self.failure_rate
         if isinstance(job, Save):
             rows = [*self._copier.device_pool[job.device_slots], *self._copier.pool[job.host_slots]]
             assert rows == rows_of(job.tokens), "wrong or unfinished rows were saved"
-            assert not job.claim.closed if job.claim else self._closing or -1 not in rows
+            assert job.claim in self.claims if job.claim else self._closing or -1 not in rows
             self.seen["early saves"] += bool(job.claim)
             fails |= -1 in rows or bool(self.fault)
             self.rows.update(() if fails else zip(keys, rows, strict=True))
-            return 0
+            return WriteResult(job)
         assert isinstance(job, Load)
         self._copier.device_pool[job.slots] = 9  # a load may leave anything past what it reports
         filled = 0
@@ -409,4 +428,4 @@ class FakeStorage:
                 break
             self._copier.device_pool[job.slots[filled]] = self.rows[key]
             filled += 1
-        return filled
+        return ReadResult(job, job.start + filled)

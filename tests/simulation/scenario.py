@@ -70,6 +70,7 @@ def submit_at_random(random, world):
         sampling=sampling,
         tenant=random.choice(TENANTS),
         choices=random.choice([1, 1, 1, 3]),
+        late=random.random() < 0.05,
         use_cache=random.random() > 0.1,
         priority=random.choice([0, 0, -1, 1]),
         pins=(pin,) if random.random() < pin_share else (),
@@ -93,7 +94,7 @@ def read_ahead_at_random(random, world):
 
 def send_next_turn(random, world):
     """Of the reading that is in flight, if one is, or else of a recent one."""
-    current = world.engine.scheduler.reader._current
+    current = world.engine.scheduler.read_ahead._current
     reading = current[0] if current else random.choice(world.readings[-3:])
     prompt = [token for token in reading.prompt if token != POISON] + [0] * random.choice([0, 1, 5])
     prompt = prompt[: world.cache.placement.device.capacity - 2] or [0]
@@ -102,13 +103,13 @@ def send_next_turn(random, world):
 
 def count_readings(world, seen):
     """What the scheduler's reader does is counted where it does it."""
-    reader = world.engine.scheduler.reader
+    reader = world.engine.scheduler.read_ahead
     fill, give_way = reader.fill, reader.give_way
 
     def counted_fill(step):
         seen["readings shared with a request"] += bool(reader._current and reader._current[2].tip.holders > 1)
         fill(step)
-        seen["steps that read " + ("beside requests" if len(step.spans) > 1 else "alone")] += step.reads
+        seen["steps that read " + ("beside requests" if len(step.spans) > 1 else "alone")] += step.reads_ahead
 
     def counted_give_way():
         held, done = reader._current, give_way()
@@ -136,12 +137,15 @@ def assert_flushes_hold(world):
             texts = [[*submit.prompt, *answer_without_cache(submit, n)] for n in range(submit.choices)]
         allowed |= {(submit.namespace.tenant, *text[:n]) for text in texts for n in range(len(text) + 1)}
     for reading in world.readings:
-        if not world.calls[reading.repeats].flushed:
+        if not world.calls[reading.follows].flushed:
             allowed |= {
                 (reading.namespace.tenant, *reading.prompt[:n]) for n in range(len(reading.prompt) + 1)
             }
     nodes = [node for root in world.cache.tree.roots.values() for node in root.subtree()]
     cached = [(node.namespace, node.prefix()) for node in nodes if not node.children]
+    for history in (world.engine.scheduler.misses.history, *world.cache.histories):
+        nodes = [node for root in history.tree.roots.values() for node in root.subtree()]
+        cached += [(node.namespace, node.prefix()) for node in nodes if not node.children]
     if world.storage and not world.storage.has_peers:
         cached += world.storage.rows
     for namespace, tokens in cached:
@@ -163,6 +167,8 @@ def _simulate(seed):
     world = random_world(random, POLICIES[seed % 2])
     if world.storage:
         world.storage.has_peers = seed % 3 > 0
+    if world.runner.on_host and seed % 4 < 2:
+        world.runner.fault_rate = 0.01
     count_readings(world, seen)
     load = random.choice([0.04, 0.15, 0.4])
     for _ in range(200):
@@ -171,7 +177,7 @@ def _simulate(seed):
             submit_at_random(random, world)
         if random.random() < 0.08:
             read_ahead_at_random(random, world)
-        if world.readings and random.random() < (0.2 if world.engine.scheduler.reader._current else 0.01):
+        if world.readings and random.random() < (0.2 if world.engine.scheduler.read_ahead._current else 0.01):
             send_next_turn(random, world)
         open_calls = [call for call in world.calls.values() if not call.done]
         if open_calls and random.random() < load / 4:
@@ -195,7 +201,7 @@ def _simulate(seed):
     if any(call.flushed for call in world.calls.values()):
         assert_flushes_hold(world)
     if world.storage:
-        assert all(claim.closed for claim in world.storage.claims)
+        assert not world.storage.claims, "every claim is released"
         seen += world.storage.seen
     seen["steps"], seen["requests"] = world.steps, len(world.calls)
     seen["steps that ran the model"] = len(world.runner.steps)

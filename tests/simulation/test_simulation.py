@@ -9,7 +9,7 @@ def test_every_request_ends_with_the_answer_of_no_cache():
     seen = sum(map(simulate, range(96)), Counter())
     happenings = ["preemptions", "pin_budget", "not_finite", "accepted", "waits", "early saves", *SOURCES]
     happenings += ["not_stored", "pin changes refused, full", "pin changes refused, unreadable"]
-    happenings += ["grammar", "flushes during a reply", "NaN after a cached prefix"]
+    happenings += ["grammar", "internal", "flushes during a reply", "NaN after a cached prefix"]
     happenings += ["steps that read alone", "steps that read beside requests"]
     happenings += ["readings that gave way", "readings shared with a request"]
     assert all(seen[name] >= 10 for name in happenings + [f"{source} state" for source in SOURCES]), seen

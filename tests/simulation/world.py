@@ -1,7 +1,7 @@
 """The real engine, scheduler and cache around the fakes, with every answer checked."""
 
 from array import array
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 from random import Random
 
@@ -12,6 +12,7 @@ from tests.simulation.fakes import (
     FakeDrafter,
     FakeRunner,
     FakeStorage,
+    InjectedError,
     choose,
     fake_mask,
     fake_score,
@@ -50,6 +51,7 @@ class Call:
     cache: object = None
     miss: object = None
     failure: str | None = None
+    epoch: int = 0
     flushed: bool = False
     first_token_step: int | None = None
 
@@ -150,17 +152,20 @@ class World:
     def read_ahead(self, call, prompt, **options):
         """Has `prompt` read as the next turn of `call`."""
         reading = ReadAheadRequest(
-            array("i", prompt), call.submit.namespace, call.submit.request_id, **options
+            array("i", prompt), call.submit.namespace, call.submit.request_id, epoch=call.epoch, **options
         )
         self.readings.append(reading)
         self.engine.handle(reading)
 
-    def submit(self, prompt, max_tokens=1, *, sampling=None, tenant="", salt="", **options):
+    def submit(self, prompt, max_tokens=1, *, sampling=None, tenant="", salt="", late=False, **options):
+        """A `late` request was stamped before its tenant's last flush, as when that was relayed."""
         sampling = sampling or Sampling(max_tokens, temperature=0)
         namespace = Namespace(tenant, salt)
         submit = Submit(next(self._ids), array("i", prompt), sampling, namespace=namespace, **options)
         call = self.calls[submit.request_id] = Call(submit, [[] for _ in range(submit.choices)])
-        self.engine.handle(submit)
+        call.epoch = self.cache.epochs[tenant] - late
+        call.flushed = late
+        self.engine.handle(replace(submit, epoch=call.epoch))
         return call
 
     def ask(self, prompt, max_tokens=1, **options):
@@ -210,14 +215,14 @@ class World:
     def _check_reading_is_in_nobodys_way(self):
         """No request is refused or preempted while a reading holds anything."""
         scheduler = self.engine.scheduler
-        if scheduler.reader._current is None:
+        if scheduler.read_ahead._current is None:
             self._held_at_preemptions = None
             return
-        admission = scheduler._admission
-        assert admission._refused is None or not admission._refused[0].queued
-        if self._held_at_preemptions and self._held_at_preemptions[0] is scheduler.reader._current:
-            assert self._long_rope_after or self._held_at_preemptions[1] == scheduler.preemptions
-        self._held_at_preemptions = scheduler.reader._current, scheduler.preemptions
+        admission = scheduler.admission
+        assert admission._refused is None or admission._refused[0] not in admission.queued
+        if self._held_at_preemptions and self._held_at_preemptions[0] is scheduler.read_ahead._current:
+            assert self._long_rope_after or self._held_at_preemptions[1] == scheduler.admission.preemptions
+        self._held_at_preemptions = scheduler.read_ahead._current, scheduler.admission.preemptions
 
     def _receive(self, event):
         if event.request_id < 0:  # the engine's own
@@ -238,6 +243,9 @@ class World:
                     self._check_pin_is_stored(in_its_namespace(call.submit, self._long_rope_after))
             case Failed(cause="grammar"):
                 assert max(map(len, call.outputs)) == int(call.submit.sampling.grammar)
+                call.failure = event.cause
+            case Failed(cause="internal"):
+                assert InjectedError.__name__ in event.message, "a step raised something of its own"
                 call.failure = event.cause
             case Failed() if call:
                 assert event.cause in ("pin_budget", "not_stored") or POISON in call.submit.prompt

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from trunkline.records import NamedPin, Namespace
-from trunkline.tier_jobs import ChangePin, Erase, Load, Save
+from trunkline.tier_jobs import ChangePin, Erase, KeptPrefix, Load, Save
 from trunkline.tiers.disk.tier import DiskTier
 from trunkline.tiers.segments import SEGMENT_TOKENS
 
@@ -40,6 +40,10 @@ def true_state(namespace, tokens):
 
 def pinning(pin):
     return ChangePin(pin.namespace.tenant, pin.name, pin)
+
+
+def named_pins(tier):
+    return [stored.pin for stored in tier._store.stored_pins() if stored.pin]
 
 
 def until(condition):
@@ -74,19 +78,19 @@ class Rig:
         self.folder = folder
         self.rows = PlainRows()
         self.options = {"max_bytes": max_bytes, "fingerprint": fingerprint}
-        self.tier = DiskTier(folder, rows=self.rows, **self.options)
+        self.tier = DiskTier(folder, kv=self.rows, **self.options)
         self.ended = {}
 
     def restart(self, between=lambda: None, **options):
         self.tier.close()
         between()
         self.options |= options
-        self.tier = DiskTier(self.folder, rows=self.rows, **self.options)
+        self.tier = DiskTier(self.folder, kv=self.rows, **self.options)
 
     def has_ended(self, job):
-        for ended, filled in self.tier.collect():
-            assert ended not in self.ended
-            self.ended[ended] = filled
+        for result in self.tier.collect():
+            assert result.job not in self.ended
+            self.ended[result.job] = result
         return job in self.ended
 
     def wait(self, job):
@@ -118,7 +122,7 @@ class Rig:
 
     def finish_load(self, job):
         """The tokens filled, having checked that their rows are right and that no others were written."""
-        filled = self.wait(job)
+        filled = self.wait(job).end - job.start
         state = true_state(job.namespace, job.tokens[: job.start + filled])
         for pool, rows in zip(self.rows.device, state, strict=True):
             assert torch.equal(pool[job.slots[:filled]], rows[job.start :])
@@ -129,7 +133,7 @@ class Rig:
         return self.finish_load(self.start_load(tokens, namespace, start, room))
 
     def start_erase(self, tenant="", keep=()):
-        job = Erase(tenant, [(namespace, array("i", tokens)) for namespace, tokens in keep])
+        job = Erase(tenant, [KeptPrefix(namespace, [array("i", tokens)]) for namespace, tokens in keep])
         self.tier.submit(job)
         return job
 
@@ -145,8 +149,10 @@ class Rig:
     def change(self, job):
         """Why it was refused, or None."""
         self.tier.submit(job)
-        self.wait(job)
-        return job.refusal
+        return self.wait(job).refusal
+
+    def named_pins(self):
+        return named_pins(self.tier)
 
     def files(self):
         return [path for path in self.folder.rglob("*") if path.is_file()]

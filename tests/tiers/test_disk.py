@@ -4,6 +4,7 @@ import random
 import stat
 import time
 from array import array
+from concurrent.futures import ThreadPoolExecutor
 from itertools import takewhile
 
 import pytest
@@ -103,11 +104,11 @@ def test_another_fingerprint_misses_and_leaves_the_first_its_state_and_pins(rig)
     pins = rig.pin(DOCUMENT[:180])
     rig.restart(fingerprint=b"other weights")
     assert rig.load(DOCUMENT) == 0
-    assert rig.tier.named_pins() == []
+    assert rig.named_pins() == []
     rig.pin()
     rig.restart(fingerprint=b"model")
     assert rig.load(DOCUMENT) == len(DOCUMENT)
-    assert rig.tier.named_pins() == pins
+    assert rig.named_pins() == pins
 
 
 def test_the_fingerprint_follows_contents_and_settings_but_not_the_folders_name(tmp_path):
@@ -140,7 +141,8 @@ def test_it_says_where_a_prompt_leaves_what_it_has_and_how_that_went_on(rig, at)
     rig.restart()
     load = rig.start_load(DOCUMENT[:at] + text(1, 50))
     assert rig.finish_load(load) == at
-    assert (load.divergence.known, list(load.divergence.instead)) == (at, DOCUMENT[at : at + 48])
+    known, instead = rig.wait(load).divergence
+    assert (known, list(instead)) == (at, DOCUMENT[at : at + 48])
 
 
 def test_the_safetensors_library_reads_a_payload(rig):
@@ -161,7 +163,7 @@ def test_named_pins_survive_a_restart_and_are_removed_one_by_one(rig):
     for change, remembered in zip(changes, [pins[:1], pins, pins[1:], []], strict=True):
         assert rig.change(change) is None
         rig.restart()
-        assert rig.tier.named_pins() == remembered
+        assert rig.named_pins() == remembered
 
 
 def room_for(segments):
@@ -246,7 +248,7 @@ class TestErase:
         pieces = [secret[start : start + 4] for secret in secrets for start in (0, 130, 296)]
         assert all(map(rig.shows, pieces))
         assert rig.change(unpin := ChangePin("alice", None, all_models=True)) is None
-        assert sorted(list(pin.tokens) for pin in unpin.removed) == secrets[:2]
+        assert sorted(list(pin.tokens) for pin in rig.wait(unpin).removed) == secrets[:2]
         rig.erase("alice")
         assert not any(map(rig.shows, pieces))
         assert rig.load(secrets[1], ALICE) == 0
@@ -263,7 +265,7 @@ class TestErase:
         rig.erase("alice")  # with nothing to keep, as from an engine that has no room for the pin
         assert not rig.shows(DOCUMENT[180:184])
         rig.restart(fingerprint=b"model")
-        assert rig.tier.named_pins() == pins
+        assert rig.named_pins() == pins
         assert [rig.load(tokens, ALICE) for tokens in [DOCUMENT, *paths]] == [180, *map(len, paths)]
 
     def test_a_kept_prefix_keeps_only_its_own_tokens(self, rig):
@@ -294,13 +296,23 @@ class TestErase:
         assert not rig.has_ended(erase)
 
 
+def test_a_look_up_does_not_wait_for_a_thread_that_holds_the_catalog(rig):
+    rig.save(DOCUMENT)
+    with ThreadPoolExecutor(1) as other:
+        other.submit(rig.tier._store.catalog.lock.acquire).result()
+        load = rig.start_load(DOCUMENT)
+        assert not rig.has_ended(load)
+        other.submit(rig.tier._store.catalog.lock.release)
+    assert rig.finish_load(load) == len(DOCUMENT)
+
+
 class TestPace:
     @pytest.fixture
     def rig(self, rig, monkeypatch):
         """Its writer rests for ever before any further segment."""
         rig.save(DOCUMENT)
         monkeypatch.setattr(disk, "DUTY_CYCLE", 1e-12)
-        monkeypatch.setattr(disk, "_LONGEST_REST_SECONDS", 1e6)
+        monkeypatch.setattr(disk, "_LONGEST_PAUSE_SECONDS", 1e6)
         return rig
 
     def test_loads_overtake_a_resting_save_and_a_miss_is_answered_at_once(self, rig):
@@ -315,23 +327,23 @@ class TestPace:
         until(lambda: rig.shows(text(2, 10)))
         assert not rig.has_ended(save)
 
-    @pytest.mark.parametrize("urge", ["hurry", "erase", "close"])
+    @pytest.mark.parametrize("urge", ["expedite", "erase", "close"])
     def test_it_is_dropped_when_someone_waits(self, rig, monkeypatch, urge):
-        monkeypatch.setattr(disk, "HURRY_SECONDS", 1e6)
+        monkeypatch.setattr(disk, "SAVE_DEADLINE_SECONDS", 1e6)
         save = rig.start_save(text(1, 300))
-        {"hurry": rig.tier.hurry, "erase": lambda: rig.erase("bob"), "close": rig.restart}[urge]()
+        {"expedite": rig.tier.expedite_saves, "erase": lambda: rig.erase("bob"), "close": rig.restart}[urge]()
         if urge != "close":
             rig.wait(save)
         assert rig.load(text(1, 300)) == 300
 
     def test_a_hurry_gives_up_on_what_is_unwritten_but_not_on_later_saves(self, rig, monkeypatch):
         monkeypatch.setattr(disk, "DUTY_CYCLE", 1.0)
-        monkeypatch.setattr(disk, "HURRY_SECONDS", 0.0)
+        monkeypatch.setattr(disk, "SAVE_DEADLINE_SECONDS", 0.0)
         rig.rows.may_read.clear()
         rig.start_save(text(1, 300))
         rig.start_save(text(2, 300), first_slot=300)
         until(lambda: rig.rows.tokens_read > len(DOCUMENT))
-        rig.tier.hurry()
+        rig.tier.expedite_saves()
         later = rig.start_save(text(3, 300), first_slot=600)
         rig.rows.may_read.set()
         rig.wait(later)

@@ -13,7 +13,7 @@ import pytest
 
 from tests.tiers.disk_rig import HOME, SEGMENT, pinning, text, until
 from trunkline.records import NamedPin
-from trunkline.tier_jobs import ERASE_REFUSED, ChangePin, RecordPins
+from trunkline.tier_jobs import ChangePin, RecordPins
 from trunkline.tiers.disk import index as disk_index
 from trunkline.tiers.disk import tier as disk
 
@@ -78,13 +78,13 @@ def test_another_programs_lock_on_the_index_stops_nothing(rig, pins, make_rig, t
         browser.execute(script)
         assert browser.execute("SELECT count(*) FROM pins").fetchall() == [(1,)]
         rig = make_rig(folder)
-        assert (rig.tier.found_pins(), rig.load(DOCUMENT)) == (pins, len(DOCUMENT))
-        assert rig.wait(rig.start_erase()) == 0
+        assert ([found.pin for found in rig.tier.found_pins()], rig.load(DOCUMENT)) == (pins, len(DOCUMENT))
+        assert rig.wait(rig.start_erase()).refusal is None
         assert not rig.shows(DOCUMENT[180:184])
         rig.save(OTHER)
         assert rig.change(pinning(NEW_PIN)) is None
     rig = after_a_kill(rig, make_rig)
-    assert (rig.tier.named_pins(), rig.load(DOCUMENT), rig.load(OTHER)) == ([*pins, NEW_PIN], 180, 300)
+    assert (rig.named_pins(), rig.load(DOCUMENT), rig.load(OTHER)) == ([*pins, NEW_PIN], 180, 300)
 
 
 @pytest.mark.parametrize("code", ["BUSY", "CANTOPEN", "IOERR_READ", "NOMEM", "PERM"])
@@ -101,7 +101,7 @@ def test_an_index_that_cannot_be_read_is_left_alone_and_read_later(rig, pins, mo
         rig.restart()
         assert snapshot(rig) == before
     until(rig.tier.found_pins)
-    assert (rig.tier.named_pins(), rig.load(DOCUMENT)) == (pins, len(DOCUMENT))
+    assert (rig.named_pins(), rig.load(DOCUMENT)) == (pins, len(DOCUMENT))
 
 
 def test_an_io_error_that_sqlite_calls_corruption_is_not_damage(rig, pins, monkeypatch):
@@ -112,7 +112,7 @@ def test_an_io_error_that_sqlite_calls_corruption_is_not_damage(rig, pins, monke
         rig.restart()
         assert rig.change(ChangePin("", "absent")) is not None
     rig.restart()
-    assert (rig.tier.named_pins(), rig.load(DOCUMENT)) == (pins, len(DOCUMENT))
+    assert (rig.named_pins(), rig.load(DOCUMENT)) == (pins, len(DOCUMENT))
 
 
 @pytest.mark.parametrize("number", [errno.EACCES, errno.EIO, errno.EMFILE, errno.ENOMEM])
@@ -125,7 +125,7 @@ def test_a_payload_that_cannot_be_read_now_stays_even_through_a_flush(rig, pins,
     assert rig.load(DOCUMENT) == len(DOCUMENT)
     with monkeypatch.context() as patch:
         fail_to_open_payloads(patch, number)
-        assert rig.wait(rig.start_erase()) == ERASE_REFUSED  # the pin ends in a file that holds more
+        assert rig.wait(rig.start_erase()).refusal  # the pin ends in a file that holds more
         assert len(rig.payloads()) == 2
         rig.tier.close()
     rig.restart()
@@ -137,10 +137,10 @@ def test_a_refused_erase_is_finished_by_the_next_run(rig, pins, monkeypatch):
     with monkeypatch.context() as patch:
         fail_to_open_the_index(patch, sqlite3.SQLITE_IOERR)
         rig.restart()
-        assert rig.wait(rig.start_erase()) == ERASE_REFUSED
+        assert rig.wait(rig.start_erase()).refusal
         rig.tier.close()
     rig.restart()
-    assert (rig.tier.named_pins(), rig.load(DOCUMENT)) == (pins, 180)
+    assert (rig.named_pins(), rig.load(DOCUMENT)) == (pins, 180)
     rig.save(OTHER)
     rig.restart()
     assert rig.load(OTHER) == 300
@@ -148,7 +148,7 @@ def test_a_refused_erase_is_finished_by_the_next_run(rig, pins, monkeypatch):
 
 def test_a_flush_on_a_full_disk_keeps_the_segment_that_a_pin_ends_in(rig, pins):
     with limited(resource.RLIMIT_FSIZE, 0):
-        assert rig.wait(rig.start_erase()) == ERASE_REFUSED
+        assert rig.wait(rig.start_erase()).refusal
     rig.restart()
     assert rig.load(DOCUMENT) == 180
 
@@ -160,11 +160,11 @@ def test_pin_changes_that_a_full_disk_refuses_are_not_made(rig, pins, make_rig, 
         for job in [pinning(NEW_PIN), pinning(replacement), ChangePin("", pins[0].name), ChangePin("", None)]:
             assert "the disk cache cannot be written" in rig.change(job)
         assert rig.change(ChangePin("", "absent")) is None
-    assert rig.tier.named_pins() == pins
+    assert rig.named_pins() == pins
     if stop == "clean":
         rig.tier.close()
     rig = after_a_kill(rig, make_rig)
-    assert (rig.tier.named_pins(), rig.load(DOCUMENT)) == (pins, len(DOCUMENT))
+    assert (rig.named_pins(), rig.load(DOCUMENT)) == (pins, len(DOCUMENT))
 
 
 def test_a_lapse_that_a_full_disk_refuses_is_written_later(rig, pins, make_rig):
@@ -172,7 +172,7 @@ def test_a_lapse_that_a_full_disk_refuses_is_written_later(rig, pins, make_rig):
         rig.tier.submit(lapse := RecordPins({("", pins[0].name): None}))
         rig.wait(lapse)
     rig.save(OTHER)
-    assert after_a_kill(rig, make_rig).tier.named_pins() == []
+    assert after_a_kill(rig, make_rig).named_pins() == []
 
 
 @pytest.mark.parametrize("name", ["index.sqlite", "index.sqlite-wal"])
@@ -180,7 +180,7 @@ def test_a_lapse_that_a_full_disk_refuses_is_written_later(rig, pins, make_rig):
 def test_a_pin_is_stored_though_the_open_index_was_harmed(rig, pins, make_rig, name, harm):
     harm(rig.index().with_name(name))
     assert rig.change(pinning(NEW_PIN)) is None
-    assert after_a_kill(rig, make_rig).tier.named_pins() == [*pins, NEW_PIN]
+    assert after_a_kill(rig, make_rig).named_pins() == [*pins, NEW_PIN]
 
 
 def test_a_stop_half_way_through_swapping_the_index_loses_no_pin(rig, pins, make_rig, monkeypatch):
@@ -189,7 +189,7 @@ def test_a_stop_half_way_through_swapping_the_index_loses_no_pin(rig, pins, make
         rig.restart()
         assert rig.change(pinning(NEW_PIN)) is None
         rig.tier.close()
-    assert after_a_kill(rig, make_rig).tier.named_pins() == [*pins, NEW_PIN]
+    assert after_a_kill(rig, make_rig).named_pins() == [*pins, NEW_PIN]
 
 
 def test_a_folder_that_goes_away_and_comes_back_keeps_what_it_had(rig, pins, tmp_path):
@@ -199,4 +199,4 @@ def test_a_folder_that_goes_away_and_comes_back_keeps_what_it_had(rig, pins, tmp
     shutil.rmtree(rig.folder)
     (tmp_path / "away").rename(rig.folder)
     rig.save(text(2, 50))
-    assert (rig.tier.named_pins(), rig.load(DOCUMENT)) == (pins, len(DOCUMENT))
+    assert (rig.named_pins(), rig.load(DOCUMENT)) == (pins, len(DOCUMENT))

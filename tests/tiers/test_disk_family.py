@@ -7,9 +7,9 @@ from contextlib import closing
 
 import pytest
 
-from tests.tiers.disk_rig import HOME, pinning, text
+from tests.tiers.disk_rig import HOME, text
 from trunkline.records import NamedPin, Namespace
-from trunkline.tier_jobs import ERASE_REFUSED, ChangePin
+from trunkline.tier_jobs import ChangePin
 from trunkline.tiers.disk.folder import DiskFolder
 from trunkline.tiers.disk.replica_folders import divide
 from trunkline.tiers.shared.connection import key_of
@@ -21,13 +21,13 @@ OTHERS = Namespace("another tenant")
 
 def pin(rig, name, tokens, stamp=0):
     rig.save(tokens)
-    job = pinning(NamedPin(HOME, name, array("i", tokens), None))
-    job.stamp = stamp
-    assert rig.change(job) is None
+    assert (
+        rig.change(ChangePin("", name, NamedPin(HOME, name, array("i", tokens), None), stamp=stamp)) is None
+    )
 
 
 def pins(rig):
-    return {pin.name: list(pin.tokens) for pin in rig.tier.named_pins()}
+    return {pin.name: list(pin.tokens) for pin in rig.named_pins()}
 
 
 def stop(*rigs):
@@ -57,7 +57,7 @@ def test_what_a_run_of_another_size_erases_is_gone_from_every_folder(start, tmp_
         assert pins(rig) == {"secret": SECRET, "manual": MANUAL}
         rig.change(ChangePin("", "secret"))
     for rig in running:
-        assert rig.wait(rig.start_erase()) == 0
+        assert rig.wait(rig.start_erase()).refusal is None
     stop(*running)
     for erased in (b"secret", *(array("i", tokens[:8]).tobytes() for tokens in (SECRET, CHAT))):
         assert not is_anywhere(tmp_path, erased)
@@ -77,7 +77,7 @@ def test_a_replica_that_starts_alone_has_the_changes_that_it_missed(start, tmp_p
     second.erase()  # while the first has its folder, and is frozen
     record = FlushRecord(DiskFolder(second.folder).flush_record)
     record.read()
-    record.note(key_of("flushes", ""), 300)
+    record.stamps[key_of("flushes", "")] = 300
     record.write()
     stop(first, second)
 
@@ -108,8 +108,8 @@ def test_a_flush_is_refused_if_an_idle_folder_cannot_be_erased(start, monkeypatc
 
     with monkeypatch.context() as patch:
         patch.setattr(DiskFolder, "remove", refuse)
-        assert running.wait(running.start_erase()) == ERASE_REFUSED
-    assert (running.wait(running.start_erase()), idle.payloads()) == (0, [])
+        assert running.wait(running.start_erase()).refusal
+    assert (running.wait(running.start_erase()).refusal, idle.payloads()) == (None, [])
 
 
 def test_folders_that_no_fleet_made_are_left_alone(make_rig, tmp_path):

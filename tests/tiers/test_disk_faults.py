@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from tests.tiers.disk_rig import SEGMENT, SEGMENT_BYTES, Rig, text
-from trunkline.tier_jobs import ERASE_REFUSED, ChangePin
+from trunkline.tier_jobs import ChangePin
 
 DOCUMENT = text(0, 3 * SEGMENT + 40)
 REPOSITORY = Path(__file__).parents[2]
@@ -110,7 +110,7 @@ def test_pins_outlive_an_index_that_is_cut_short_and_the_damaged_file_is_kept(ri
     for seed in range(20):
         rig.save(text(seed, 3 * SEGMENT))
     rig.restart(lambda: os.truncate(rig.index(), 6 * 4096))
-    assert rig.tier.named_pins() == pins
+    assert rig.named_pins() == pins
     assert rig.index().with_suffix(".damaged").stat().st_size == 6 * 4096
     rig.erase()
     assert not rig.shows(text(1, 4))
@@ -126,7 +126,7 @@ def test_an_index_damaged_while_running_loses_nothing(rig, damage):
     rig.save(text(1, 300))
     rig.restart()
     assert [rig.load(DOCUMENT), rig.load(text(1, 300))] == [len(DOCUMENT), 300]
-    assert rig.tier.named_pins() == pins
+    assert rig.named_pins() == pins
 
 
 def test_no_flipped_bit_in_the_index_gives_wrong_rows_or_a_wrong_pin(rig, tmp_path):
@@ -142,8 +142,8 @@ def test_no_flipped_bit_in_the_index_gives_wrong_rows_or_a_wrong_pin(rig, tmp_pa
             flip(rig.index(), offset)
 
         rig.restart(damage)
-        assert rig.tier.named_pins() in ([], pins)
-        pins_found.add(len(rig.tier.named_pins()))
+        assert rig.named_pins() in ([], pins)
+        pins_found.add(len(rig.named_pins()))
         assert rig.load(DOCUMENT) == len(DOCUMENT)
         rig.save(text(1, 5))
         assert rig.load(text(1, 5)) == 5
@@ -235,7 +235,7 @@ def test_a_kill_in_a_write_loses_only_that_write(make_rig, tmp_path):
     assert list(tmp_path.rglob("*.partial"))
     rig = make_rig()
     assert rig.load(DOCUMENT) == 2 * SEGMENT
-    assert [list(pin.tokens) for pin in rig.tier.named_pins()] == [DOCUMENT[:180]]
+    assert [list(pin.tokens) for pin in rig.named_pins()] == [DOCUMENT[:180]]
     assert not list(tmp_path.rglob("*.partial"))
     assert_heals(rig)
 
@@ -267,14 +267,14 @@ def live_on_a_small_disk(disk):
     rig.restart(lambda: mount("-o", "remount,ro,bind"))
     rig.save(text(2, 50))
     assert rig.load(text(2, 50)) == 0
-    assert rig.wait(rig.start_erase(keep=[(pins[0].namespace, text(1, 50))])) == ERASE_REFUSED
+    assert rig.wait(rig.start_erase(keep=[(pins[0].namespace, text(1, 50))])).refusal
     assert rig.load(DOCUMENT) == 0
     mount("-o", "remount,rw,bind")
     rig.save(text(2, 50))
     assert not rig.shows(DOCUMENT[:4])  # the erase that the disk had refused
     assert rig.load(text(1, 50)) == 50
     assert_heals(rig)
-    assert rig.tier.named_pins() == pins
+    assert rig.named_pins() == pins
     rig.tier.close()
 
 

@@ -99,7 +99,7 @@ def test_a_waiter_takes_over_from_the_last_chunk(replica, request, store, model,
         holder.step()
     reply = waiter.submit([*LONG[:2000], 1])
     waiter.step(50)
-    wait_until(lambda: not any(t.ends_at == math.inf for t in holder.tier._tickets))
+    wait_until(lambda: not any(t.ends_at == math.inf for t in holder.tier._pending))
     waiter.step(50)
     assert waiter.stats.prefill_tokens == 0
     if ending == "dies":
@@ -146,7 +146,7 @@ def test_a_short_prompt_does_not_wait_for_long_loads(replica, monkeypatch):
     one = replica()
     one.ask(LONG)
     one.ask(OTHER)
-    monkeypatch.setattr(shared, "_READERS", 1)
+    monkeypatch.setattr(shared, "_LOAD_THREADS", 1)
     other, both_asked, starts, read = replica(), threading.Event(), [], SharedStore.read
 
     def spy(store, tenant, segment):
@@ -168,7 +168,7 @@ def test_nobody_waits_for_a_holder_that_cannot_publish(replica, oracle, monkeypa
     monkeypatch.setattr(holder.tier._jobs.store, "put", lambda *_: stuck.wait())
     holder.submit(LONG[:2000])
     holder.step()
-    wait_until(lambda: holder.tier._leases._held)
+    wait_until(lambda: holder.tier.leases._held)
     reply = waiter.submit(LONG[:2000])
     waiter.step(20)
     assert waiter.stats.prefill_tokens == 0
@@ -189,4 +189,4 @@ def test_only_infinities_and_nans_are_not_finite(replica, dtype):
     for value in (0.0, limits.max, limits.min, -limits.tiny, math.inf, -math.inf, math.nan):
         rows = torch.ones(3, 2, 8, dtype=dtype)
         rows[2, 1, 7] = value
-        assert (check.rows([rows]), check.rows([rows[:0]])) == (math.isfinite(value), True)
+        assert (check.kv([rows]), check.kv([rows[:0]])) == (math.isfinite(value), True)

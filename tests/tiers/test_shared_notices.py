@@ -8,6 +8,8 @@ import pytest
 
 from tests.engine.rig import random_tokens
 from tests.server.support import wait_until
+from tests.tiers.disk_rig import named_pins
+from trunkline import LLM
 from trunkline.messages import Done, Failed, Flush
 from trunkline.records import CacheUsage
 from trunkline.tier_jobs import ChangePin
@@ -96,6 +98,13 @@ def test_a_pin_is_replaced_and_removed_everywhere(replica):
     assert (other.stats.pinned_tokens, replica().pins()) == (0, {})
 
 
+def test_a_server_that_starts_after_a_flush_still_caches(replica, store, llama):
+    """It applies that flush before its front end is listening, and the two must agree on the epoch."""
+    replica().flush()
+    with LLM(llama, shared_cache=store.url, load_format="dummy", cache_tokens=2048, threads=1) as llm:
+        assert [llm.generate(OTHER, max_tokens=1).cached_tokens for _ in range(2)] == [0, len(OTHER) - 1]
+
+
 def test_a_save_asked_for_as_a_flush_is_heard_cannot_undo_it(replica, store, monkeypatch):
     one, other = replica(), replica()
     jobs, resume = other.tier._jobs, threading.Event()
@@ -107,13 +116,13 @@ def test_a_save_asked_for_as_a_flush_is_heard_cannot_undo_it(replica, store, mon
 
     def flush_meanwhile(spans):
         one.flush()
-        wait_until(lambda: other.tier.sync._heard)
+        wait_until(lambda: other.tier.sync._flush_notices)
         return launch(spans)
 
     monkeypatch.setattr(other.runner, "launch", flush_meanwhile)
     second = other.submit(DOCUMENT[:100], 1)
     wait_until(lambda: other.step() or second.finish_reasons)
-    wait_until(lambda: other.step() or other.tier.sync.epoch(""))
+    wait_until(lambda: other.step() or other.tier.sync.flush_stamp(""))
     resume.set()
     other.finish()
     assert not store.payloads()
@@ -137,7 +146,7 @@ def test_a_flush_that_the_store_refuses_is_reported_and_done_later(replica, stor
     store.client.execute_command("ACL", "SETUSER", "default", f"-{command}")
     assert one.flush() == Failed(ANY, "not_erased", ANY)
     store.client.execute_command("ACL", "SETUSER", "default", f"+{command}")
-    wait_until(lambda: one.tier.sync.epoch("") and not store.payloads())
+    wait_until(lambda: one.tier.sync.flush_stamp("") and not store.payloads())
 
 
 def test_a_flush_spares_another_models_pin_until_it_is_removed_for_all_models(replica, store):
@@ -191,7 +200,7 @@ def test_a_change_that_the_store_does_not_take_is_made_nowhere(replica, store, t
     assert [one.pin(name, OTHER).failure for name in ("manual", "new")] == ["not_stored"] * 2
     assert one.unpin("manual") == Failed(ANY, "not_stored", ANY)
     assert one.pins() == {"manual": 600}
-    assert [len(pin.tokens) for pin in one.engine._storage._disk.named_pins()] == [600]
+    assert [len(pin.tokens) for pin in named_pins(one.engine._storage._disk)] == [600]
     if fault == "refusing":
         assert replica().pins() == {"manual": 600}
 

@@ -16,10 +16,10 @@ class SlotAllocator:
         # A stack, lowest on top: memory that is never needed is never touched.
         self._whole_pages = np.arange(pages - 1, -1, -1, dtype=np.int32)
         self._whole_count = pages
-        # Scraps are the free slots of pages that are partly in use.
-        self._scraps: dict[int, list[int]] = {}
+        # By page: the free slots of pages that are partly in use.
+        self._partial_pages: dict[int, list[int]] = {}
         if capacity % page_size:
-            self._scraps[pages] = list(range(pages * page_size, capacity))
+            self._partial_pages[pages] = list(range(pages * page_size, capacity))
 
     def allocate(self, count: int) -> Slots:
         assert 0 <= count <= self.free
@@ -27,14 +27,14 @@ class SlotAllocator:
         slots = self._take_pages(min(count // self._page_size, self._whole_count))
         rest: list[int] = []
         while missing := count - len(slots) - len(rest):
-            if self._scraps:
-                page, scraps = self._scraps.popitem()
+            if self._partial_pages:
+                page, loose = self._partial_pages.popitem()
             else:
-                scraps = self._take_pages(1).tolist()
-                page = scraps[0] // self._page_size
-            rest += scraps[:missing]
-            if len(scraps) > missing:
-                self._scraps[page] = scraps[missing:]
+                loose = self._take_pages(1).tolist()
+                page = loose[0] // self._page_size
+            rest += loose[:missing]
+            if len(loose) > missing:
+                self._partial_pages[page] = loose[missing:]
         return np.concatenate([slots, np.array(rest, np.int32)]) if rest else slots
 
     def release(self, slots: Slots) -> None:
@@ -51,16 +51,16 @@ class SlotAllocator:
         whole = ends - starts == self._page_size
         for index in np.flatnonzero(~whole).tolist():
             page = page_of_slot.item(starts[index])
-            scraps = self._scraps.pop(page, []) + slots[starts[index] : ends[index]].tolist()
-            if len(scraps) == self._page_size:
+            loose = self._partial_pages.pop(page, []) + slots[starts[index] : ends[index]].tolist()
+            if len(loose) == self._page_size:
                 whole[index] = True
             else:
-                self._scraps[page] = sorted(scraps)
+                self._partial_pages[page] = sorted(loose)
         self._return_pages(page_of_slot[starts[whole]])
 
     def free_slots(self) -> Slots:
-        scraps = np.array([slot for slots in self._scraps.values() for slot in slots], np.int32)
-        return np.concatenate([self._slots_of(self._whole_pages[: self._whole_count]), scraps])
+        loose = np.array([slot for slots in self._partial_pages.values() for slot in slots], np.int32)
+        return np.concatenate([self._slots_of(self._whole_pages[: self._whole_count]), loose])
 
     def _take_pages(self, count: int) -> Slots:
         self._whole_count -= count

@@ -1,43 +1,35 @@
 """Subtrees that are out of their tree, and are freed a slice at a time so that no step is held up."""
 
-from collections.abc import Iterable
+from collections import OrderedDict
+from typing import Any
 
 from trunkline.cache.tree import Node
 
 SLICE_NODES = 512
 
 
-class ErasedNodes:
-    """Tenants take turns, so one's small flush never waits for another's large one."""
+class ErasedNodes(OrderedDict[str, list[dict[Any, Node]]]):
+    """By tenant. Tenants take turns, so a small flush never waits for another tenant's large one."""
 
-    def __init__(self) -> None:
-        self.tops: dict[str, list[Node]] = {}  # by tenant; the first has the next turn
-
-    def __bool__(self) -> bool:
-        return bool(self.tops)
-
-    def __contains__(self, tenant: str) -> bool:
-        return tenant in self.tops
-
-    def add(self, tenant: str, tops: Iterable[Node]) -> None:
-        """They may be roots. The tenant has the next turn."""
-        waiting = self.tops.pop(tenant, [])
-        waiting += tops
-        if waiting:
-            self.tops = {tenant: waiting, **self.tops}
+    def add(self, tenant: str, tops: list[dict[Any, Node]]) -> None:
+        """Takes over whole dicts of children or roots, which costs nothing for each node."""
+        if tops := [siblings for siblings in tops if siblings]:
+            self.setdefault(tenant, []).extend(tops)
+            self.move_to_end(tenant, last=False)
 
     def take_slice(self) -> list[Node]:
-        """Each comes without its links, so that dropping it frees it. Roots are left out."""
-        if not self.tops:
-            return []
-        waiting = self.tops.pop(tenant := next(iter(self.tops)))
+        """The nodes come unlinked, so dropping one frees it. Roots are left out."""
+        tenant, waiting = self.popitem(last=False)
         taken: list[Node] = []
         while waiting and len(taken) < SLICE_NODES:
-            if (node := waiting.pop()).parent:
+            _, node = waiting[-1].popitem()
+            if not waiting[-1]:
+                waiting.pop()
+            if node.parent:
                 taken.append(node)
-            waiting += node.children.values()
-            node.children.clear()
-            node.parent = None
+            if node.children:
+                waiting.append(node.children)
+            node.parent, node.children = None, {}
         if waiting:
-            self.tops[tenant] = waiting
+            self[tenant] = waiting
         return taken

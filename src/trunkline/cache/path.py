@@ -1,13 +1,14 @@
-"""A hold on the tree from a root to a tip, and how far along it the rows are written."""
+"""A hold on the tree from a root to a tip, and how far along it the KV is written."""
 
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from trunkline.cache.tree import Fetch, Node, ReuseRecord
-from trunkline.records import Slots
+from trunkline.cache.tree import LoadState, Node, ReuseRecord
+from trunkline.records import Namespace, Slots
 
-_NO_FETCH = Fetch.NOT_NEEDED  # an enum's member is slow to look up, and this one is wanted for every token
+_NO_LOAD = LoadState.NOT_NEEDED  # an enum's member is slow to look up, and this one is read for every token
+DISCARD = -1  # older than any tenant's epoch, for a path whose nodes must not stay cached
 
 
 @dataclass(slots=True, eq=False)
@@ -19,15 +20,17 @@ class Path:
     reuse: ReuseRecord
     table: Slots  # a slot for each position, and room to grow
     fence: int  # host copies that must be finished before the slots are used
-    reserved_slots: list[int] = field(default_factory=list)  # private slots for output; the last is next
-    keep: bool = True  # whether its nodes stay cached when it is released
-    checkpoints: list[Node] = field(default_factory=list)  # that it holds, besides the way to its tip
-    checkpoint_slots: list[Slots] = field(
-        default_factory=list
-    )  # private slots for checkpoints still to be taken
+    epoch: int | None  # its request's. The nodes stay cached after release only if it is current.
+    reserved_slots: list[int] = field(default_factory=list)  # for output tokens; the last is used next
+    checkpoints: list[Node] = field(default_factory=list)  # held besides the nodes down to its tip
+    checkpoint_slots: list[Slots] = field(default_factory=list)  # reserved for checkpoints yet to be taken
+
+    @property
+    def namespace(self) -> Namespace:
+        return self.tip.namespace
 
     def unwritten(self) -> list[Node]:
-        """The nodes that still lack rows, from the frontier down."""
+        """The nodes that still lack KV, from the frontier down."""
         nodes = []
         node = self.tip
         while node.written < len(node.tokens) and node.parent:
@@ -35,20 +38,20 @@ class Path:
             node = node.parent
         return nodes[::-1]
 
-    def frontier(self) -> tuple[int, Fetch]:
+    def frontier(self) -> tuple[int, LoadState]:
         """How many leading tokens are written, and whether storage has been asked for what follows."""
         if nodes := self.unwritten():
-            return nodes[0].start + nodes[0].written, nodes[0].fetch
-        return self.length, _NO_FETCH
+            return nodes[0].start + nodes[0].written, nodes[0].load_state
+        return self.length, _NO_LOAD
 
     def advance(self, end: int, *, loaded: bool = False, shared: bool = False) -> None:
-        """Moves the frontier to `end`, and charges each token to the request that brought it."""
+        """Moves the frontier to `end`, and charges each token to the request that added it to the tree."""
         for node in self.unwritten():
             if node.start >= end:
                 break
             count = min(node.size, end - node.start) - node.written
             node.written += count
-            node.fetch = _NO_FETCH
+            node.load_state = _NO_LOAD
             reuse = node.reuse if node.reuse and node.reuse.open else self.reuse
             if node.is_checkpoint:
                 break
@@ -59,17 +62,22 @@ class Path:
             else:
                 reuse.computed += count
 
+    def rewind(self, position: int) -> None:
+        """Moves the frontier back, after a step that failed."""
+        for node in self.tip.upwards():
+            node.written = min(node.written, max(0, position - node.start))
+
     def advance_by_last_token(self) -> bool:
-        """Moves the frontier to the end, if only the last token lacks rows and nobody else holds it."""
+        """Moves the frontier to the end, if only the last token lacks KV and nobody else holds it."""
         tip = self.tip
-        if 0 < tip.written == len(tip.tokens) - 1 and tip.holders == 1 and tip.fetch is _NO_FETCH:
+        if 0 < tip.written == len(tip.tokens) - 1 and tip.holders == 1 and tip.load_state is _NO_LOAD:
             tip.written += 1
             return True
         return False
 
-    def set_fetch(self, fetch: Fetch) -> None:
+    def set_load_state(self, state: LoadState) -> None:
         for node in self.unwritten():
-            node.fetch = fetch
+            node.load_state = state
 
     def set_slot(self, position: int, slot: int) -> None:
         if position == len(self.table):
@@ -77,7 +85,7 @@ class Path:
         self.table[position] = slot
 
     def put_next(self, slot: int) -> None:
-        """Makes one of the spare slots the next."""
+        """Makes one of the reserved slots the next to be used."""
         self.reserved_slots.remove(slot)
         self.reserved_slots.append(slot)
 

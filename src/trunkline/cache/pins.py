@@ -4,33 +4,29 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import chain, takewhile
+from itertools import takewhile
 
 from trunkline.cache.eviction.ordering import LowestFirst
 from trunkline.cache.placement import Placement
-from trunkline.cache.tree import Node, Tier, Tree
+from trunkline.cache.tree import Node, Tier
 from trunkline.messages import MAX_PIN_NAMES
 from trunkline.records import NamedPin, Namespace, PinRequest, Tokens, with_checkpoint
-from trunkline.tier_jobs import PinKey
+from trunkline.tier_jobs import KeptPrefix, PinKey, key_of_pin
 
 
 @dataclass(slots=True, eq=False)
 class _Pin:
     end: Node
-    name: str | None
+    named: NamedPin | None
     ttl: float
     last_used: float
 
-    def named(self) -> NamedPin:
-        ttl = None if self.ttl == math.inf else self.ttl
-        length = self.end.start if self.end.is_checkpoint else self.end.end
-        return NamedPin(self.end.namespace, self.name or "", self.end.prefix()[:length], ttl)
-
 
 class PinAccounting:
-    """A pin keeps its nodes in the tree, and its charge, even while its rows have had to yield.
+    """Holds pinned nodes, and charges them to their tenant. `engine.named_pins` decides about names.
 
-    Where the model needs checkpoints, a pin runs on through the one at its end, and is of use only whole.
+    A pin keeps its nodes in the tree, and its charge, even if their KV has had to be evicted. Where the
+    model needs checkpoints, a pin includes the one at its end, and is useless without it.
 
     A named pin is first *staged*: it holds its nodes, beside any pin that it is to replace, until it is
     confirmed or withdrawn. Either outcome fits the budget.
@@ -38,23 +34,22 @@ class PinAccounting:
 
     def __init__(
         self,
-        tree: Tree,
         placement: Placement,
         budget: int,
         clock: Callable[[], float],
-        checkpoint_tokens: int = 0,
+        checkpoint_tokens: int,
     ) -> None:
         self._checkpoint_tokens = checkpoint_tokens
         self.budget = budget  # tokens, for each tenant
         self.charged: Counter[str] = Counter()
         self.staged: dict[PinKey, _Pin] = {}
         self.lapsed: list[NamedPin] = []  # those that have expired, for the engine to take
-        self._tree = tree
+        self._tree = placement.tree
         self._placement = placement
         self._clock = clock
         self._by_end: dict[Node, list[_Pin]] = {}
         self._by_name: dict[PinKey, _Pin] = {}
-        # A use does not move a pin here, so the first may turn out to have longer to live.
+        # A use does not reorder these, so `expire` checks the first one again.
         self._expiries = LowestFirst[_Pin](lambda pin: pin.last_used + pin.ttl)
 
     def room(self, namespace: Namespace, tokens: Tokens, name: str | None) -> int:
@@ -67,7 +62,8 @@ class PinAccounting:
             if key[0] == tenant and (old := self._by_name.get(key)):  # one of the two is about to go
                 own_nodes = [_own_nodes(old), _own_nodes(new)]
                 left += min(sum(node.size for node in nodes) for nodes in own_nodes)
-                shared = {node: size for node, size in shared.items() if node not in chain(*own_nodes)}
+                for node in own_nodes[0] + own_nodes[1]:
+                    shared.pop(node, None)
         if name is not None and (old := self._by_name.get((tenant, name))):
             left += sum(node.size - shared.get(node, 0) for node in _own_nodes(old))
         elif name is not None and self.names(tenant) >= MAX_PIN_NAMES:
@@ -78,7 +74,7 @@ class PinAccounting:
         return min(len(tokens), room)
 
     def add(self, tip: Node, request: PinRequest) -> bool:
-        """Pins the way to `tip`, which is written. A named pin is staged; False if it does not fit."""
+        """Pins a prefix of the written path to `tip`. A named pin is staged; False if it does not fit."""
         tokens = tip.prefix()[: request.length]
         length = self.room(tip.namespace, tokens, request.name)
         if request.name is not None and length < len(tokens):
@@ -89,12 +85,13 @@ class PinAccounting:
         if (end := last.checkpoint if self._checkpoint_tokens else last) is None:
             return request.name is None
         ttl = math.inf if request.ttl is None else request.ttl
-        pin = _Pin(end, request.name, ttl, self._clock())
+        pin = _Pin(end, None, ttl, self._clock())
         if request.name is not None:
             assert (tip.namespace.tenant, request.name) not in self.staged
+            pin.named = NamedPin(tip.namespace, request.name, tokens, request.ttl)
             self.staged[tip.namespace.tenant, request.name] = pin
         else:
-            if old := next((other for other in self._by_end.get(end, ()) if other.name is None), None):
+            if old := next((other for other in self._by_end.get(end, ()) if not other.named), None):
                 pin.ttl = max(ttl, old.ttl)
                 self._remove(old)
             self._expiries.add(pin)
@@ -110,20 +107,17 @@ class PinAccounting:
         self._expiries.add(pin)
 
     def withdraw(self, key: PinKey) -> None:
-        self._let_go(self.staged.pop(key))
+        self._release(self.staged.pop(key))
 
     def remove(self, tenant: str, name: str | None) -> list[NamedPin]:
-        """Removes one pin, or without a name all of the tenant's but the staged. Returns those with names."""
+        """Removes one pin, or without a name all of the tenant's that are not staged. Returns the named."""
         if name is None:
-            pins = [
-                pin for pin in self._all() if pin.end.namespace.tenant == tenant and pin in self._expiries
-            ]
+            pins = [pin for end in self.ends_of(tenant) for pin in self._by_end[end] if pin in self._expiries]
         else:
             pins = [self._by_name[tenant, name]] if self.has(tenant, name) else []
-        removed = [pin.named() for pin in pins if pin.name is not None]
         for pin in pins:
             self._remove(pin)
-        return removed
+        return [pin.named for pin in pins if pin.named]
 
     def names(self, tenant: str) -> int:
         return sum(owner == tenant for owner, _ in self._by_name.keys() | self.staged.keys())
@@ -134,15 +128,15 @@ class PinAccounting:
         for pins in passed:
             for pin in pins:
                 # An agent moves its pin on at each turn, and each one left behind costs a checkpoint.
-                if pins is passed[-1] or pin.name is not None or not self._checkpoint_tokens:
+                if pins is passed[-1] or pin.named or not self._checkpoint_tokens:
                     pin.last_used = self._clock()
 
     def expire(self) -> None:
         while (first := self._expiries.lowest()) and first[0] <= (now := self._clock()):
             pin = first[1]
             if pin.last_used + pin.ttl <= now:
-                if pin.name is not None:
-                    self.lapsed.append(pin.named())
+                if pin.named:
+                    self.lapsed.append(pin.named)
                 self._remove(pin)
             else:
                 self._expiries.remove(pin)
@@ -152,13 +146,17 @@ class PinAccounting:
         return (tenant, name) in self._by_name
 
     def named(self, tenant: str) -> list[NamedPin]:
-        return [pin.named() for (owner, _), pin in self._by_name.items() if owner == tenant]
+        return [pin.named for (owner, _), pin in self._by_name.items() if owner == tenant and pin.named]
 
-    def namespaces(self, tenant: str) -> set[Namespace]:
-        return {end.namespace for end in self._by_end if end.namespace.tenant == tenant}
+    def ends_of(self, tenant: str) -> list[Node]:
+        return [end for end in self._by_end if end.namespace.tenant == tenant]
 
-    def prefixes(self, tenant: str) -> list[tuple[Namespace, Tokens]]:
-        return [(end.namespace, end.prefix()) for end in self._by_end if end.namespace.tenant == tenant]
+    def prefixes(self, tenant: str) -> list[KeptPrefix]:
+        """A copy of the pinned tokens, for other threads. Pins inside longer ones are left out."""
+        ends = [end for end in self.ends_of(tenant) if end.pins == len(self._by_end[end])]
+        lineages = {end: end.lineage() for end in ends}
+        copies = {node: node.tokens[:] for node in set().union(*lineages.values())}
+        return [KeptPrefix(end.namespace, [copies[node] for node in lineages[end]]) for end in ends]
 
     def ends(self) -> Iterator[Node]:
         """Where each pin ends, least recently used first. Sorted only if iterated."""
@@ -177,11 +175,11 @@ class PinAccounting:
 
     def _remove(self, pin: _Pin) -> None:
         self._expiries.remove(pin)
-        if pin.name is not None:
-            del self._by_name[pin.end.namespace.tenant, pin.name]
-        self._let_go(pin)
+        if pin.named:
+            del self._by_name[key_of_pin(pin.named)]
+        self._release(pin)
 
-    def _let_go(self, pin: _Pin) -> None:
+    def _release(self, pin: _Pin) -> None:
         tenant = pin.end.namespace.tenant
         self._by_end[pin.end].remove(pin)
         if not self._by_end[pin.end]:
@@ -195,5 +193,5 @@ class PinAccounting:
 
 
 def _own_nodes(pin: _Pin) -> list[Node]:
-    """Those that no other pin passes through."""
+    """The nodes that no other pin passes through."""
     return [node for node in pin.end.upwards() if node.pins == 1]

@@ -3,12 +3,13 @@
     free <----- drop ------ DEVICE --- evict ---> HOST --- drop ---> free
          --- bring_in ---->        <-- bring_in --
 
-A move takes effect in the books at once, and its bytes follow as a `HostCopy`. Until that copy is
-done its device slots are fenced: whoever owns them next waits for it, and nobody else does.
+The bookkeeping changes at once, and the bytes follow as a `HostCopy`. Until that copy is done, its
+device slots are fenced: their next owner waits for the copy, and nobody else does.
 """
 
 from array import array
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 
@@ -21,14 +22,13 @@ from trunkline.tier_jobs import HostCopy
 
 
 def host_pool_slots(host_tokens: int) -> int:
-    """A host tier has a few slots more than it keeps, so that two full tiers can trade places."""
+    """A host tier has a few slots more than it keeps, so that two full tiers can swap nodes."""
     return host_tokens + min(-(-host_tokens // 32), 4096)
 
 
 class Placement:
     def __init__(
         self,
-        tree: Tree,
         ranking: Callable[[int], Ranking],
         device_tokens: int,
         host_tokens: int,
@@ -42,14 +42,14 @@ class Placement:
         self.held_tokens = 0  # on the device
         self.idle_pinned_tokens = 0  # on the device, pinned and not held
         self.copies: list[HostCopy] = []  # for the engine to take
-        self.erased = ErasedNodes()  # they have yet to give up their slots
+        self.erased = ErasedNodes()  # out of the tree, but still owning their slots
         self._copies_made = 0
         self._fences = np.zeros(device_tokens if host_tokens else 0, np.int64)
         # Moving a little more than was asked for saves a copy, and a wait, for each page of output.
         self._least_move = min(512, device_tokens // 64) if host_tokens else 0
-        self._tree = tree
+        self.tree = Tree()
         self._rankings = {Tier.DEVICE: ranking(device_tokens), Tier.HOST: ranking(host_tokens)}
-        self._leaving: dict[Node, None] = {}  # booked to the host, with their slots still the device's
+        self._leaving: dict[Node, None] = {}  # counted on the host, but still in their device slots
 
     def available(self, *, with_pins: bool) -> int:
         """Device slots that are free or could be freed."""
@@ -61,7 +61,7 @@ class Placement:
         return int(self._fences[slots].max(initial=0)) if self.host_capacity else 0
 
     def change(self, node: Node, *, holders: int = 0, pins: int = 0) -> None:
-        if node.holders and node.holders + holders:  # held before and after, so counted and ranked alike
+        if node.holders and node.holders + holders:  # held before and after, so no count or rank changes
             node.holders += holders
             node.pins += pins
             return
@@ -78,7 +78,7 @@ class Placement:
         self._make_room(sum(node.size for node in restored + new), pinned_ends, restored)
         for node in new:
             self._move(node, Tier.DEVICE)
-        _deal(self.device.allocate(sum(node.size for node in new)), new)
+        _distribute(self.device.allocate(sum(node.size for node in new)), new)
 
     def allocate(self, count: int, pinned_ends: Iterable[Node]) -> Slots:
         """Device slots that belong to no node yet."""
@@ -93,33 +93,40 @@ class Placement:
         self.held_tokens += 1
 
     def assign(self, node: Node, slots: "array[int]") -> None:
-        """Gives a node that is off the device these slots, which have its rows."""
+        """Gives a node that is off the device these slots, which have its KV."""
         self._vacate(node)
         node.slots, node.written = slots, node.size
         self._move(node, Tier.DEVICE)
 
     def drop(self, top: Node) -> None:
-        """Frees the rows of a subtree that nobody holds. Only its pinned nodes stay in the tree."""
+        """Frees the slots of a subtree that nobody holds. Only its pinned nodes stay in the tree."""
         for node in reversed(top.subtree()):
             assert not node.holders
             self._vacate(node)
             if not node.pins:
-                self._tree.remove(node)
+                self.tree.remove(node)
         assert top.parent is not None
         self._rerank(top.parent)
 
-    def erase(self, tenant: str, roots: list[Node], in_use: list[Node]) -> None:
-        """`roots` are out of the tree. Under those `in_use`, all that nobody holds or pins leaves it at once.
+    def erase(self, tenant: str, salt: str | None, in_use: Iterable[Node]) -> None:
+        """Takes a tenant's nodes out of the tree, except `in_use` and their ancestors.
 
-        `sweep` frees the slots.
+        The cost follows what is kept, not what is erased. `sweep` frees the slots later.
         """
-        kept, doomed = in_use.copy(), roots.copy()
-        for node in kept:
-            children = node.children
-            node.children = {token: child for token, child in children.items() if child.holders or child.pins}
-            doomed += [child for child in children.values() if not (child.holders or child.pins)]
-            node.device_children = sum(child.tier is Tier.DEVICE for child in node.children.values())
-            kept += node.children.values()
+        roots = self.tree.take_roots(tenant, salt)
+        doomed: list[dict[Any, Node]] = [roots]
+        kept: dict[Node, list[Node]] = {}  # each with its children that are kept
+        for node in in_use:
+            below: list[Node] = []
+            while node not in kept and node.parent:
+                kept[node], below, node = below, [node], node.parent
+            kept.setdefault(node, []).extend(below)
+        for node, children in kept.items():
+            if node.parent is None:
+                self.tree.roots_of(tenant)[node.namespace.salt] = roots.pop(node.namespace.salt)
+            doomed.append(others := node.children)
+            node.children = {child.tokens[0]: others.pop(child.tokens[0]) for child in children}
+            node.device_children = sum(child.tier is Tier.DEVICE for child in children)
         self.erased.add(tenant, doomed)
         self.sweep()
 
@@ -137,7 +144,7 @@ class Placement:
         return True
 
     def _make_room(self, count: int, pinned_ends: Iterable[Node], restored: list[Node]) -> None:
-        """Frees `count` device slots and fills some with `restored`. Pins go last, in the order given."""
+        """Frees `count` device slots and fills some with `restored`. Pins are evicted last, in order."""
         while count > self.device.free and self.sweep():
             pass
         missing = count - self.device.free
@@ -152,7 +159,7 @@ class Placement:
         assert missing <= 0
         if self._leaving or restored:
             self._trim_host(self.host_capacity + sum(node.size for node in restored))
-            self._trade(list(self._leaving), restored)
+            self._swap(list(self._leaving), restored)
 
     def _evict(self, node: Node, most: int) -> int:
         """Takes up to `most` tokens from a node's end off the device."""
@@ -168,20 +175,20 @@ class Placement:
         while (excess := self.host_tokens - most) > 0:
             if self.sweep():
                 continue
-            # With only pins left on the host, the newcomers are the ones that go.
+            # With only pins left on the host, the nodes on their way there are dropped.
             victim = self._rankings[Tier.HOST].victim() or next(iter(self._leaving))
             self._cut(victim, excess)
             self.drop(victim)
 
     def _cut(self, node: Node, most: int) -> None:
-        """Leaves `node` as no more than its last `most` tokens, unless it is of use only whole."""
+        """Splits `node` so that it keeps at most its last `most` tokens. A checkpoint is never split."""
         if node.size > most and not node.is_checkpoint:
-            head = self._tree.boundary(node, node.end - most)
+            head = self.tree.boundary(node, node.end - most)
             if node in self._leaving:
                 self._leaving[head] = None
 
-    def _trade(self, leaving: list[Node], restored: list[Node]) -> None:
-        """Copies each way in turn, as far as the slots that the other way has emptied allow."""
+    def _swap(self, leaving: list[Node], restored: list[Node]) -> None:
+        """Copies in each direction in turn, into the slots that the other direction has emptied."""
         outgoing, incoming = slots_of(leaving), slots_of(restored)
         host_slots, device_slots = [outgoing[:0]], [incoming[:0]]
         while len(outgoing) or len(incoming):
@@ -198,8 +205,8 @@ class Placement:
                 self.device.release(outgoing[:count])
                 outgoing = outgoing[count:]
         self._leaving.clear()
-        _deal(np.concatenate(host_slots), leaving)
-        _deal(np.concatenate(device_slots), restored)
+        _distribute(np.concatenate(host_slots), leaving)
+        _distribute(np.concatenate(device_slots), restored)
         for node in restored:
             self._move(node, Tier.DEVICE)
 
@@ -247,7 +254,7 @@ class Placement:
             self._rankings[node.tier].add(node)
 
 
-def _deal(slots: Slots, nodes: list[Node]) -> None:
+def _distribute(slots: Slots, nodes: list[Node]) -> None:
     start = 0
     for node in nodes:
         node.slots = array("i", slots[start : start + node.size].tobytes())

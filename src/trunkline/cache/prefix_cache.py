@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from trunkline.cache.checkpoints import Checkpoints, on_the_way
+from trunkline.cache.checkpoints import Checkpoints, checkpoints_above
 from trunkline.cache.eviction.interface import Policy, Ranking
-from trunkline.cache.eviction.overtaken import OvertakenFirst
-from trunkline.cache.path import Path
+from trunkline.cache.eviction.superseded import SupersededFirst
+from trunkline.cache.path import DISCARD, Path
 from trunkline.cache.pins import PinAccounting
 from trunkline.cache.placement import Placement
-from trunkline.cache.tree import Node, PrefixMatch, ReuseRecord, Tier, Tree, slots_of
-from trunkline.records import Namespace, Tokens
+from trunkline.cache.tree import Node, PrefixMatch, ReuseRecord, Tier, slots_of
+from trunkline.records import FlushEpochs, Namespace, Tokens
 from trunkline.tier_jobs import Save
 
 
@@ -36,11 +36,12 @@ class PrefixCache:
         self._policy = policy
         self.histories = policy.histories
         self.page_size = page_size
-        self.tree = Tree()
-        self.placement = Placement(self.tree, self._ranking, device_tokens, host_tokens, page_size)
-        self.pins = PinAccounting(self.tree, self.placement, pin_tokens, clock, checkpoint_tokens)
-        self.checkpoints = Checkpoints(self.tree, self.placement, self.pins, checkpoint_tokens)
+        self.placement = Placement(self._ranking, device_tokens, host_tokens, page_size)
+        self.tree = self.placement.tree
+        self.pins = PinAccounting(self.placement, pin_tokens, clock, checkpoint_tokens)
+        self.checkpoints = Checkpoints(self.placement, self.pins, checkpoint_tokens)
         self.paths: set[Path] = set()
+        self.epochs = FlushEpochs()
 
     def resumable_length(self, namespace: Namespace, tokens: Tokens) -> int:
         """The deepest position before the last token at which a request could start, from memory."""
@@ -57,77 +58,78 @@ class PrefixCache:
         reuse: ReuseRecord,
         headroom: int = 0,
         *,
+        epoch: int | None = None,
         resumed: bool = False,
-        ahead: bool = False,
+        read_ahead: bool = False,
         prefix_length: int | None = None,
         resume_by: int = 0,
         marks: Iterable[int] = (),
     ) -> Path | None:
         """Enters `tokens` in the tree with a device slot for each, or changes nothing if they do not fit.
 
-        Eviction learns from the look-up, unless it is `resumed`: a request finding its own work again.
-        The path holds the deepest checkpoint up to `resume_by`. Beyond that one, more are asked for at
-        `marks`, and where the tokens part from those that the tree had.
+        For a model with checkpoints, the path holds the deepest one up to `resume_by`. More are asked for
+        beyond it: at `marks`, and where the tokens diverge from the tree.
 
-        Tokens that are read `ahead` are no reuse and no sign of a branch, and no pin yields to them.
+        A `resumed` request finds its own work, which is no hit and teaches eviction nothing. Nor does a
+        `read_ahead`, which also marks no branch and never evicts a pin.
         """
         match = self.tree.match(namespace, tokens)
         checkpoint = _deepest_checkpoint(match, resume_by) if resume_by else None
-        alone = not (self.paths or ahead)  # pins yield only to a request that has the cache to itself
+        alone = not (self.paths or read_ahead)  # only then may pins be evicted for it
         if not self._fits(match, len(tokens) + headroom, checkpoint, with_pins=alone):
             if not (alone and self._fits(match, len(tokens) + headroom, None, with_pins=True)):
                 return None
             checkpoint = None  # a request that fits alone has to run
-        if not (resumed or ahead):
-            self._policy.requested(namespace, tokens, prefix_length)
         tip = self.tree.end_of(namespace, match)
         if match.length < len(tokens):
             tip = self.tree.add_child(tip, tokens[match.length :])
         nodes = tip.lineage()
         for node in nodes:
             self.placement.change(node, holders=1)
-            if node.tier is Tier.DEVICE:
-                reuse.device += node.written
-            elif node.tier is Tier.HOST:
-                reuse.host += node.size
-            else:
+            if node.tier is Tier.NOWHERE:
                 node.reuse = reuse
+            elif not resumed:
+                reuse.device += node.written if node.tier is Tier.DEVICE else 0
+                reuse.host += node.size if node.tier is Tier.HOST else 0
         self.pins.touch(nodes)
         held = [checkpoint] if checkpoint else []
         for node in held:
             self.placement.change(node, holders=1)
+        path = Path(tip, tip.end, reuse, slots_of([]), 0, epoch, checkpoints=held)
+        if not (resumed or read_ahead) and self.epochs.is_current(path):
+            self._policy.requested(namespace, tokens, prefix_length)
         self.placement.bring_in(nodes + held, self.pins.ends())
         slots = slots_of(nodes + held)
-        path = Path(tip, tip.end, reuse, slots[: tip.end], self.placement.fence(slots), checkpoints=held)
+        path.table, path.fence = slots[: tip.end], self.placement.fence(slots)
         self.paths.add(path)
         if self.checkpoint_tokens:
             start = checkpoint.start if checkpoint else 0
-            branch = 0 if ahead else min(match.length, len(tokens) - 1)
+            branch = 0 if read_ahead else min(match.length, len(tokens) - 1)
             self.checkpoints.mark(tip, {mark for mark in (*marks, branch) if mark > start})
         return path
 
     def share(self, path: Path, checkpoint: Node | None = None) -> Path:
-        """A second hold, for a copy that may outlive the first. It may end at a checkpoint on the device."""
+        """A second path, for a job that may outlive the first. It may end at a checkpoint on the device."""
         nodes = (checkpoint or path.tip).lineage()
         for node in nodes:
             self.placement.change(node, holders=1)
         fence = max(path.fence, self.placement.fence(slots_of(nodes[-1:])))
-        twin = Path(nodes[-1], nodes[-1].end, path.reuse, slots_of(nodes), fence, keep=path.keep)
+        twin = Path(nodes[-1], nodes[-1].end, path.reuse, slots_of(nodes), fence, path.epoch)
         self.paths.add(twin)
         return twin
 
     def reserve(self, path: Path, most: int) -> bool:
-        """Sees that the path has a spare slot, taking a page of them if it may need that many."""
+        """Makes sure that the path has a reserved slot. It takes up to `most`, and at most a page."""
         if path.reserved_slots:
             return True
         available = self.placement.available(with_pins=False)
         if not available and not (len(self.paths) == 1 and self.placement.available(with_pins=True)):
             return False
-        self._add_spare(path, max(1, min(most, self.page_size, available // len(self.paths))))
+        self._add_reserved(path, max(1, min(most, self.page_size, available // len(self.paths))))
         return True
 
     def top_up(self, paths: list[Path]) -> None:
-        """If there is plenty of room, gives a page to each path that is low, by one eviction for all."""
+        """If there is plenty of room, gives a page to each path that is low, evicting once for them all."""
         size = self.page_size
         enough = 1 if self.placement.host_capacity else size  # or it waits early for a page to be copied
         low = [path for path in paths if len(path.reserved_slots) < enough]
@@ -139,20 +141,20 @@ class PrefixCache:
                 path.fence = max(path.fence, fence)
 
     def reserve_ahead(self, path: Path, wanted: int) -> None:
-        """Brings the path's spare slots up to `wanted`, as far as leaves the other paths as much."""
+        """Brings the path's reserved slots up to `wanted`, within its even share of what is available."""
         if (missing := wanted - len(path.reserved_slots)) > 0:
             share = self.placement.available(with_pins=False) // len(self.paths)
-            self._add_spare(path, min(max(missing, self.page_size), share))
+            self._add_reserved(path, min(max(missing, self.page_size), share))
 
     def extend(self, path: Path, token: int, *, written: bool) -> None:
-        """Adds an output token. Its rows are in the path's next spare slot, if `written`, or will go there.
+        """Adds an output token. Its KV is in the next reserved slot, if `written`, or will go there.
 
         If the device has that token there already, the path adopts its slot instead.
         """
         tip, position = path.tip, path.length
         path.length += 1
-        written = written and tip.written == len(tip.tokens)  # rows count only once all before them do
-        if tip.holders == 1 and not (tip.children or tip.pins or tip.marked):
+        written = written and tip.written == len(tip.tokens)  # the written tokens must form a prefix
+        if tip.holders == 1 and not (tip.children or tip.pins or tip.wants_checkpoint):
             slot = path.reserved_slots.pop()
             self.placement.append(tip, token, slot)
             tip.written += written
@@ -168,7 +170,7 @@ class PrefixCache:
         path.set_slot(position, child.slots[0])
         path.fence = max(path.fence, self.placement.fence(path.table[position : position + 1]))
         # Without this, following an earlier output would leave a node for each token.
-        alike = (tip.holders, tip.pins, tip.marked) == (child.holders, child.pins, False)
+        alike = (tip.holders, tip.pins, tip.wants_checkpoint) == (child.holders, child.pins, False)
         if alike and len(tip.children) == 1 and tip.written == tip.size:
             self.tree.merge_with_parent(child)
 
@@ -178,8 +180,9 @@ class PrefixCache:
             return
         self.paths.remove(path)
         self.placement.device.release(np.array(path.reserved_slots, np.int32))
-        self.checkpoints.let_go(path)
-        if path.keep and not path.tip.is_checkpoint:
+        self.checkpoints.release(path)
+        keep = self.epochs.is_current(path)
+        if keep and not path.tip.is_checkpoint:
             self._policy.used(self.tree, path.tip)
             if self.checkpoint_tokens:
                 self.checkpoints.used(path.tip)
@@ -190,7 +193,7 @@ class PrefixCache:
         for node in nodes:
             if node.holders:
                 continue
-            if not path.keep and not node.pins:
+            if not keep and not node.pins:
                 return self.placement.drop(node)
             if node.written < node.size:
                 if node.written and not node.is_checkpoint:
@@ -198,22 +201,22 @@ class PrefixCache:
                 return self.placement.drop(node)
 
     def forget(self, tenant: str, salt: str | None = None) -> None:
-        """Erases a tenant's unpinned state, or only that with one salt. What is in use goes on release."""
+        """Erases a tenant's unpinned state, or with `salt` a private namespace, which has no pins.
+
+        Nodes that paths hold stay until they are released.
+        """
         for history in self.histories:
             history.forget(tenant, salt)
-        paths = [path for path in self.paths if path.tip.namespace.tenant == tenant]
-        for path in paths:
-            path.keep &= salt not in (None, path.tip.namespace.salt)
-        if salt is None:
-            in_use = {path.tip.namespace for path in paths} | self.pins.namespaces(tenant)
-        else:  # after each request that keeps nothing, so without a look at every pin
-            roots = self.tree.roots_of(tenant, salt)
-            in_use = {r.namespace for r in roots if any(c.holders or c.pins for c in r.children.values())}
-        unused_roots = self.tree.take_roots(tenant, salt, but=in_use)
-        self.placement.erase(tenant, unused_roots, self.tree.roots_of(tenant, salt))
+        in_use = self.pins.ends_of(tenant) if salt is None else []
+        for path in self.paths:
+            if path.namespace.tenant == tenant and salt in (None, path.namespace.salt):
+                in_use += [path.tip, *path.checkpoints]
+                if salt is not None:
+                    path.epoch = DISCARD
+        self.placement.erase(tenant, salt, in_use)
 
     def stored(self) -> Iterator[Save]:
-        """Every longest prefix that has rows, least recently used first. No path may be open."""
+        """Every longest prefix that has KV, least recently used first. No path may be open."""
         ends = [
             node
             for root in self.tree.roots.values()
@@ -221,20 +224,21 @@ class PrefixCache:
             if node.written and not any(child.written for child in node.children.values())
         ]
         for end in sorted(ends, key=lambda node: (node.pins > 0, node.last_used)):
-            device, host = (_in_tier(end.lineage(), tier) for tier in (Tier.DEVICE, Tier.HOST))
-            yield Save(end.namespace, end.prefix(), slots_of(device), slots_of(host))
+            device = slots_of([node for node in end.lineage() if node.tier is Tier.DEVICE])
+            host = slots_of([node for node in end.lineage() if node.tier is Tier.HOST])
+            yield Save(end.namespace, end.prefix(), device, host)
 
-    def _add_spare(self, path: Path, count: int) -> None:
+    def _add_reserved(self, path: Path, count: int) -> None:
         slots = self.placement.allocate(count, self.pins.ends())
         path.reserved_slots[:0] = slots[::-1].tolist()
         path.fence = max(path.fence, self.placement.fence(slots))
 
     def _ranking(self, capacity: int) -> Ranking:
         ranking = self._policy.ranking(capacity)
-        return OvertakenFirst(ranking, capacity) if self.checkpoint_tokens else ranking
+        return SupersededFirst(ranking, capacity) if self.checkpoint_tokens else ranking
 
     def _fits(self, match: PrefixMatch, tokens: int, checkpoint: Node | None, *, with_pins: bool) -> bool:
-        # Its own nodes are neither needed again nor there to be evicted, so only those kept anyway help.
+        # Its own nodes cannot be evicted for it, so only those that are held or pinned anyway save room.
         found = {node: match.overlap(node) for node in match.nodes}
         if checkpoint:
             found[checkpoint] = checkpoint.size
@@ -248,10 +252,6 @@ class PrefixCache:
 
 
 def _deepest_checkpoint(match: PrefixMatch, by: int) -> Node | None:
-    """Of those that are complete."""
-    found = on_the_way(match.nodes[-1], min(by, match.length)) if match.nodes else iter(())
+    """Ignores checkpoints that are still loading."""
+    found = checkpoints_above(match.nodes[-1], min(by, match.length)) if match.nodes else iter(())
     return next((checkpoint for checkpoint in found if checkpoint.written), None)
-
-
-def _in_tier(nodes: list[Node], tier: Tier) -> list[Node]:
-    return [node for node in nodes if node.tier is tier]

@@ -1,4 +1,4 @@
-"""A tree of token ids alone, which remembers what was asked for after the cache has let it go."""
+"""A tree of token ids alone, which remembers what was asked for after the cache has evicted it."""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -11,7 +11,7 @@ MAX_NODES = 2**16
 
 
 class RecentTree:
-    """Past `max_tokens` or `MAX_NODES`, the branches that were touched longest ago go."""
+    """Past `max_tokens` or `MAX_NODES`, the least recently touched branches are forgotten."""
 
     def __init__(self, max_tokens: int, on_remove: Callable[[Node], None] = lambda leaf: None) -> None:
         self.max_tokens = max_tokens
@@ -29,10 +29,6 @@ class RecentTree:
         self.tokens += len(tokens)
         return self.tree.add_child(parent, tokens)
 
-    def lengthen(self, leaf: Node, tokens: Tokens) -> None:
-        self.tokens += len(tokens)
-        leaf.tokens += tokens
-
     def touch(self, tip: Node) -> None:
         for node in tip.upwards():
             self._oldest_first[node] = None
@@ -44,7 +40,7 @@ class RecentTree:
 
     def forget(self, tenant: str, salt: str | None = None) -> None:
         """Takes effect at once. What one `sweep` does not free is left for later ones."""
-        self.erased.add(tenant, self.tree.take_roots(tenant, salt))
+        self.erased.add(tenant, [self.tree.take_roots(tenant, salt)])
         self.sweep()
 
     def sweep(self) -> bool:

@@ -1,6 +1,6 @@
-"""A picture of some namespaces' trees, small enough to draw, made in slices between steps.
+"""A snapshot of some namespaces' trees, small enough for the dashboard, taken in slices between steps.
 
-A block is known by digests of its tokens and of all before them, so its name can never pass to other tokens.
+A block is identified by digests of its whole prefix, so an id never comes to stand for other tokens.
 """
 
 import secrets
@@ -19,7 +19,7 @@ MAX_BLOCKS = 600
 _MAX_MARKS = 32  # checkpoints shown on one block
 _SLICE_NODES = 128
 _LONG_BLOCK_TOKENS = 8192  # copying and hashing one such is a slice's work
-_SEED = secrets.token_bytes(16)  # or a digest would confirm a guess at a salt or at the rest of a prompt
+_SEED = secrets.token_bytes(16)  # or a digest could be used to test for a salt or a prompt
 _DIGESTS = 2**53  # what a JSON number holds exactly
 
 
@@ -34,13 +34,13 @@ class _BlockTokens(NamedTuple):
 
 
 class SnapshotIndex:
-    """The tokens behind an outline, as they were when it was drawn."""
+    """The tokens behind a snapshot, as they were when it was taken."""
 
     def __init__(self, runs: list[_BlockTokens]) -> None:
         self._runs = {run.block.id: run for run in runs}
 
     def find(self, digest: int, length: int) -> SnapshotBlock | None:
-        """The block in which a prefix ends. The digest may come from an older picture."""
+        """The block in which a prefix ends. The digest may come from an older snapshot."""
         for block, _, tokens, hash_before, _ in self._runs.values():
             if block.start < length <= block.end and digest == (
                 block.digest if length == block.end else _digest(hash_before, tokens[: length - block.start])
@@ -60,13 +60,13 @@ SnapshotInProgress: TypeAlias = Generator[None, None, tuple[TreeSnapshot, Snapsh
 
 
 class _Chains:
-    """Runs of alike nodes without a fork, parents first.
+    """Runs of nodes that look the same and have no fork, parents first. Each may become a block.
 
     Columns rather than records: 100,000 new objects would set off a full garbage collection.
     """
 
     def __init__(self, hidden: Container[Node]) -> None:
-        self._hidden = hidden
+        self.hidden = hidden
         self.firsts: list[Node] = []
         self.lasts: list[Node] = []
         self.parents = array("i")  # -1 under a root
@@ -77,7 +77,7 @@ class _Chains:
 
     def branches(self, node: Node) -> list[Node]:
         children = node.children.items()
-        return [child for token, child in children if token != CHECKPOINT and child not in self._hidden]
+        return [child for token, child in children if token != CHECKPOINT and child not in self.hidden]
 
     def open(self, nodes: list[Node], parent: int) -> None:
         self.firsts += nodes
@@ -116,7 +116,7 @@ class _Chains:
 def take_snapshot(roots: list[Node], hidden: Container[Node] = ()) -> SnapshotInProgress:
     """Keeps the blocks that are pinned or in use, and then those with the most tokens under them.
 
-    The tree may change at each pause, which blurs the picture a little.
+    The tree may change at each pause, so the snapshot is only approximately consistent.
     """
     chains = _Chains(hidden)
     for count, root in enumerate(roots):
@@ -127,7 +127,7 @@ def take_snapshot(roots: list[Node], hidden: Container[Node] = ()) -> SnapshotIn
     yield from chains.sum_weights()
     weights = np.frombuffer(chains.weights, np.int64)
     total = int(weights[np.frombuffer(chains.parents, np.int32) < 0].sum())
-    ranks = weights.copy()  # a parent outranks its children, so the best blocks hang together
+    ranks = weights.copy()  # a parent outranks its children, so the chosen blocks are connected
     ranks[chains.favoured] += total
     yield
     best = np.argpartition(-ranks, min(MAX_BLOCKS, len(ranks)) - 1)[:MAX_BLOCKS]
@@ -140,17 +140,16 @@ def take_snapshot(roots: list[Node], hidden: Container[Node] = ()) -> SnapshotIn
             if len(runs) % (_SLICE_NODES // 8) == 0 or len(run.tokens) > _LONG_BLOCK_TOKENS:
                 yield
     device, host = chains.tokens[Tier.DEVICE], chains.tokens[Tier.HOST]
-    return TreeSnapshot([run.block for run in runs.values()], total, device, host), SnapshotIndex(
-        list(runs.values())
-    )
+    snapshot = TreeSnapshot([run.block for run in runs.values()], total, device, host)
+    return snapshot, SnapshotIndex(list(runs.values()))
 
 
 def _run(chains: _Chains, index: int, parent: _BlockTokens | None) -> _BlockTokens | None:
-    """None if the chain has left the tree during a pause."""
+    """None if the chain has left the tree, or been hidden, during a pause."""
     first, last = chains.firsts[index], chains.lasts[index]
     start = parent.block.end if parent else 0
     tokens = _tokens_from(start, last)
-    if not 0 < len(tokens) == last.end - start:
+    if last in chains.hidden or not 0 < len(tokens) == last.end - start:
         return None
     hash_before = parent.hash_after if parent else xxh3_64(_SEED + ascii(last.namespace).encode())
     hash_after = hash_before.copy()

@@ -1,28 +1,28 @@
-"""A radix tree over token ids, with a root for each namespace. It knows shape, not memory."""
+"""A radix tree over token ids, with a root for each namespace. Placement manages its memory."""
 
 from array import array
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from trunkline.cache.eviction.lifetimes import StretchKind
-from trunkline.records import CHECKPOINT, Namespace, Slots, Tokens, common_length
+from trunkline.cache.eviction.lifetimes import GroupKind
+from trunkline.records import CHECKPOINT, CacheUsage, Namespace, Slots, Tokens, common_length
 from trunkline.tier_jobs import Divergence
 
 
 class Tier(IntEnum):
-    """Where a node's rows are. Going down a path, this never moves back up the list."""
+    """Where a node's KV is. A child is never in a faster tier than its parent."""
 
     DEVICE = auto()
     HOST = auto()
-    NOWHERE = auto()  # a new node, or a pin that had to yield
+    NOWHERE = auto()  # a new node, or a pinned one that had to be evicted
 
 
-class Fetch(Enum):
-    """Whether storage has been asked for a node's unwritten rows."""
+class LoadState(Enum):
+    """Whether storage has been asked for the KV that a node lacks."""
 
     NOT_NEEDED = auto()
     WANTED = auto()
@@ -39,23 +39,36 @@ class ReuseRecord:
     shared: int = 0
     computed: int = 0
     divergence: Divergence = field(default_factory=Divergence)  # the deepest that storage has reported
-    open: bool = True  # work on a closed bill is charged to whoever does it
+    open: bool = True  # once it is closed, work on its nodes is charged to whoever does it
+
+    @property
+    def found(self) -> int:
+        return self.device + self.host + self.disk + self.shared
+
+    def usage(self, prompt_length: int, pinned_tokens: int) -> CacheUsage:
+        """Tokens that were found but had to run again come off the slowest sources first."""
+        cached = max(0, prompt_length - max(1, self.computed))  # the last token always runs
+        device = min(self.device, cached)
+        host = min(self.host, cached - device)
+        disk = min(self.disk, cached - device - host)
+        shared = min(self.shared, cached - device - host - disk)
+        return CacheUsage(device, cached - device - host - disk - shared, host, disk, pinned_tokens, shared)
 
 
 @dataclass(slots=True, eq=False)
-class Stretch:
+class TokenGroup:
     """Consecutive nodes that adaptive eviction expects to be reused together."""
 
-    kind: StretchKind
+    kind: GroupKind
     uses: int  # requests that used it, or the turns that led up to it
     size: int = 0  # tokens, in the history
-    row: int | None = None  # in `Lifetimes`, once a request has let go of it
+    watch: int | None = None  # its index in `Lifetimes`, once a request has released it
     leaves: list["Node"] = field(default_factory=list)  # those of its nodes that could be evicted now
 
 
 @dataclass(slots=True, eq=False, repr=False)
 class Node:
-    """A run of tokens. Splits and merges keep the node that has the end, so an end can be referred to."""
+    """A run of tokens. In a split or merge, the object keeps its end, so references to an end stay valid."""
 
     parent: "Node | None"
     namespace: Namespace
@@ -65,16 +78,16 @@ class Node:
     device_children: int = 0
     tier: Tier = Tier.NOWHERE
     slots: "array[int]" = field(default_factory=lambda: array("i"))  # in its tier's pool
-    written: int = 0  # leading tokens whose rows exist or are launched; all of them, unless it is held
-    fetch: Fetch = Fetch.NOT_NEEDED
-    reuse: ReuseRecord | None = None  # who pays for the unwritten tokens
+    written: int = 0  # leading tokens whose KV is computed or launched; all of them, unless it is held
+    load_state: LoadState = LoadState.NOT_NEEDED
+    reuse: ReuseRecord | None = None  # of the request that the unwritten tokens are charged to
     holders: int = 0  # paths through this node
     pins: int = 0  # pins through this node
     last_used: int = 0
-    rank: Any = None  # its entry in a ranking. A table of them would stall a step whenever it was resized.
-    stretch: Stretch | None = None
-    marked: bool = False  # whoever computes its last token is to take a checkpoint there
-    saves: int = 0  # for a checkpoint that later ones have overtaken: the tokens back to the one before
+    rank: Any = None  # its entry in a ranking. A dict of these would stall a step whenever it was resized.
+    group: TokenGroup | None = None
+    wants_checkpoint: bool = False  # whoever computes its last token is to take a checkpoint there
+    tokens_saved: int = 0  # for a superseded checkpoint: its distance from the previous one
 
     @property
     def checkpoint(self) -> "Node | None":
@@ -95,12 +108,12 @@ class Node:
 
     @property
     def promised(self) -> int:
-        """Its tokens that have rows, or will get them on some request's account. A reading promises none."""
+        """Its tokens that have KV, or that a request is about to compute. Reading ahead promises nothing."""
         is_owed = self.tier is not Tier.NOWHERE and (self.reuse is None or self.reuse.open)
         return len(self.tokens) if is_owed else self.written
 
     def upwards(self) -> Iterator["Node"]:
-        """This node and those above it, but for the root."""
+        """This node and its ancestors, except the root."""
         node = self
         while node.parent is not None:
             yield node
@@ -134,12 +147,20 @@ class PrefixMatch(NamedTuple):
 
 class Tree:
     def __init__(self) -> None:
-        self.roots: dict[Namespace, Node] = {}
+        # By tenant and then by salt, so that a flush costs the same however many salts there are.
+        self._roots: dict[str, dict[str, Node]] = {}
+
+    @property
+    def roots(self) -> dict[Namespace, Node]:
+        return {root.namespace: root for roots in self._roots.values() for root in roots.values()}
+
+    def roots_of(self, tenant: str) -> dict[str, Node]:
+        return self._roots.setdefault(tenant, {})
 
     def match(self, namespace: Namespace, tokens: Tokens) -> PrefixMatch:
         """The longest prefix of `tokens` in the tree. Changes nothing."""
         nodes: list[Node] = []
-        node, length = self.roots.get(namespace), 0
+        node, length = self.roots_of(namespace.tenant).get(namespace.salt), 0
         while node is not None and length == node.end < len(tokens):
             if node := node.children.get(tokens[length]):
                 nodes.append(node)
@@ -148,28 +169,16 @@ class Tree:
         return PrefixMatch(nodes, length)
 
     def root(self, namespace: Namespace) -> Node:
-        if namespace not in self.roots:
-            self.roots[namespace] = Node(None, namespace, 0, array("i"))
-        return self.roots[namespace]
+        roots = self.roots_of(namespace.tenant)
+        if namespace.salt not in roots:
+            roots[namespace.salt] = Node(None, namespace, 0, array("i"))
+        return roots[namespace.salt]
 
-    def roots_of(self, tenant: str, salt: str | None = None) -> list[Node]:
-        """All of a tenant's, or only the one with that salt."""
+    def take_roots(self, tenant: str, salt: str | None) -> dict[str, Node]:
+        """Takes all of a tenant's roots out of the tree, or only the one with that salt."""
         if salt is None:
-            return [root for namespace, root in self.roots.items() if namespace.tenant == tenant]
-        return [root] if (root := self.roots.get(Namespace(tenant, salt))) else []
-
-    def take_roots(self, tenant: str, salt: str | None, but: Collection[Namespace] = ()) -> list[Node]:
-        """Takes `roots_of` out, each with its whole tree. A tenant may have very many."""
-        spared = {namespace: self.roots.pop(namespace) for namespace in but}
-        if salt is None:
-            taken = [root for namespace, root in self.roots.items() if namespace.tenant == tenant]
-            self.roots = {
-                namespace: root for namespace, root in self.roots.items() if namespace.tenant != tenant
-            }
-        else:
-            taken = [root] if (root := self.roots.pop(Namespace(tenant, salt), None)) else []
-        self.roots |= spared
-        return taken
+            return self._roots.pop(tenant, {})
+        return {salt: root} if (root := self.roots_of(tenant).pop(salt, None)) else {}
 
     def end_of(self, namespace: Namespace, match: PrefixMatch) -> Node:
         """The node at which a match ends, split off or made a root if need be."""
@@ -180,7 +189,7 @@ class Tree:
         return child
 
     def boundary(self, tip: Node, position: int) -> Node:
-        """The node that ends at `position` on the way to `tip`, split off if need be."""
+        """The node that ends at `position` on the path to `tip`, split off if need be."""
         node = tip
         while node.parent and node.start >= position:
             node = node.parent
@@ -204,7 +213,7 @@ class Tree:
         assert parent is not None
         del parent.children[top.tokens[0]]
         if parent.parent is None and not parent.children:
-            del self.roots[top.namespace]
+            del self._roots[top.namespace.tenant][top.namespace.salt]
 
     def _split(self, node: Node, size: int) -> Node:
         assert node.parent is not None
@@ -219,12 +228,12 @@ class Tree:
             tier=node.tier,
             slots=node.slots,
             written=min(node.written, size),
-            fetch=node.fetch,
+            load_state=node.load_state,
             reuse=node.reuse,
             holders=node.holders,
             pins=node.pins,
             last_used=node.last_used,
-            stretch=node.stretch,
+            group=node.group,
         )
         node.parent.children[head.tokens[0]] = head
         node.parent, node.start, node.written = head, head.start + size, node.written - head.written

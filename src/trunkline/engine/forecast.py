@@ -1,31 +1,26 @@
 """What a request would find cached if it were admitted now. Changes nothing."""
 
 from trunkline.cache.prefix_cache import PrefixCache
-from trunkline.cache.tree import Tier
+from trunkline.cache.tree import ReuseRecord, Tier
 from trunkline.messages import Explained, Submit
 from trunkline.records import CacheUsage
 from trunkline.scheduler.scheduler import Scheduler
-from trunkline.tier_jobs import Divergence, Locate
-from trunkline.tiers.interface import Storage
+from trunkline.tier_jobs import Divergence, ReadResult
 
 
-def forecast(
-    scheduler: Scheduler, storage: Storage | None, submit: Submit, shared: Locate | None = None
-) -> Explained:
-    """`shared` is a look-up that has been to the shared store."""
+def forecast(scheduler: Scheduler, submit: Submit, stored: ReadResult | None) -> Explained:
+    """`stored` is what storage has of the prompt."""
     if not submit.use_cache:
         return Explained(submit.request_id, CacheUsage(), None)
-    usage = _usage(scheduler.cache, storage, submit, shared.checkpoint if shared else 0)
-    stored = storage.divergence(submit.namespace, submit.prompt) if storage else Divergence()
-    if shared and shared.divergence.known > stored.known:
-        stored = shared.divergence
-    miss = scheduler.misses.diagnose_miss(
-        submit, scheduler.misses.match_on_arrival(submit), stored, usage.cached_tokens
-    )
+    if not scheduler.cache.epochs.is_current(submit):  # a flush has erased what storage found
+        stored = None
+    misses, usage = scheduler.misses, _usage(scheduler.cache, submit, stored)
+    divergence = stored.divergence if stored else Divergence()
+    miss = misses.diagnose(submit, misses.match_on_arrival(submit), divergence, usage.cached_tokens)
     return Explained(submit.request_id, usage, miss)
 
 
-def _usage(cache: PrefixCache, storage: Storage | None, submit: Submit, shared_length: int) -> CacheUsage:
+def _usage(cache: PrefixCache, submit: Submit, stored: ReadResult | None) -> CacheUsage:
     namespace, prompt = submit.namespace, submit.prompt
     match = cache.tree.match(namespace, prompt)
     pinned = sum(match.overlap(node) for node in match.nodes if node.pins)
@@ -37,7 +32,8 @@ def _usage(cache: PrefixCache, storage: Storage | None, submit: Submit, shared_l
     usable = dict.fromkeys(Tier, 0)
     for node in match.nodes:
         usable[node.tier] += max(0, min(node.written, in_memory - node.start))
-    device, host = usable[Tier.DEVICE], usable[Tier.HOST]
-    stored = storage.stored_length(namespace, prompt) if storage else 0
-    disk, shared = max(0, stored - in_memory), max(0, shared_length - max(stored, in_memory))
-    return CacheUsage(device, in_memory - device - host, host, disk, pinned, shared)
+    on_disk = max(in_memory, stored.end - stored.shared if stored else 0)
+    start = max(on_disk, stored.end if stored else 0)
+    reuse = ReuseRecord(usable[Tier.DEVICE], usable[Tier.HOST], computed=len(prompt) - start)
+    reuse.disk, reuse.shared = on_disk - in_memory, start - on_disk
+    return reuse.usage(len(prompt), pinned)

@@ -9,7 +9,7 @@ _ROUNDS = 16  # of the engine's loop, between collections
 class StepGarbageCollector:
     """Collects between steps, and freezes what has lived long: no collection looks at that again.
 
-    A frozen object is still freed when its last reference goes. So the cache and the scheduler undo their
+    A frozen object is still freed when its last reference goes. So the cache and the scheduler break their
     own cycles, and a step makes none.
     """
 

@@ -1,33 +1,31 @@
-"""The one owner of the named pins. A change is made, and answered, only once storage has taken it."""
+"""The one owner of the named pins. The cache holds their nodes, and the tiers persist what they are told.
+
+A change is made, and answered, only once storage has accepted it.
+"""
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from itertools import count
 
 from trunkline.messages import Abort, Event, Failed, Generated, Pins, Submit, Unpin
 from trunkline.records import NamedPin, PinRequest, Sampling
 from trunkline.scheduler.scheduler import Scheduler
-from trunkline.tier_jobs import ChangePin, PinJob, PinKey, PinNotice, RecordPins, key_of_pin
-from trunkline.tiers.interface import Peers, Storage
+from trunkline.tier_jobs import ChangePin, PinKey, PinNotice, RecordPins, WriteResult, key_of_pin
+from trunkline.tiers.interface import Storage
+from trunkline.tiers.shared.sync import ReplicaSync
 
 
 @dataclass(slots=True, eq=False)
-class _PinRequest:
+class _NamedPinRequest:
     """A request that computes a named pin's tokens."""
 
     submit: Submit
     is_for_storage: bool  # False for a pin of `--pin`, and for one that is stored already
     restores: NamedPin | None = None
     is_storing: bool = False
-    met_flush: bool = False  # then the scheduler saves none of its state
-    last_events: list[Event] = field(default_factory=list)  # they would tell the client of success
-
-
-@dataclass(slots=True, eq=False)
-class _Change:
-    request_id: int
-    job: ChangePin
+    last_events: list[Event] = field(default_factory=list)  # held back, since they tell the client of success
 
 
 class NamedPins:
@@ -37,56 +35,54 @@ class NamedPins:
         self,
         scheduler: Scheduler,
         storage: Storage | None,
-        peers: Peers | None,
+        peers: ReplicaSync | None,
         can_restore: Callable[[NamedPin], bool],
-        own_ids: Iterator[int],
     ) -> None:
         self._scheduler = scheduler
-        self._book = scheduler.cache.pins
+        self._held = scheduler.cache.pins
         self._storage = storage
         self._peers = peers
         self._can_restore = can_restore
-        self._own_ids = own_ids
+        self._own_ids = count(-1, -1)  # the front end's are not negative, so it ignores these requests
         self._stored: dict[PinKey, NamedPin] = {}  # what a restart would give
-        self._unrecorded: set[PinKey] = set()  # changed in `_stored` unasked, so the disk has yet to hear
-        self._heard_stamps: dict[PinKey, int] = {}  # for those of them that a peer changed
+        self._unrecorded: set[PinKey] = set()  # expired or changed by a peer, and not yet sent to the disk
+        self._peer_stamps: dict[PinKey, int] = {}  # for those of them that a peer changed
         self._lapses_at: dict[PinKey, float] = {}  # for dormant pins that came from a peer with a ttl
-        self._requests: dict[PinKey, deque[_PinRequest]] = {}  # the first of each is with the scheduler
-        self._changes: deque[_Change] = deque()
-        self._jobs: set[PinJob] = set()  # with storage
+        self._requests: dict[PinKey, deque[_NamedPinRequest]] = {}  # the first of each is with the scheduler
+        self._to_restore: deque[NamedPin] = deque()
+        self._changes: deque[tuple[int, ChangePin]] = deque()  # each with its request's id
+        self._open_change: ChangePin | None = None  # the first of those, while storage has it
+        self._open_records = 0
         self._take_found_pins()
 
     @property
     def busy(self) -> bool:
-        return bool(self._requests or self._changes or self._jobs or self._unrecorded)
+        return any((self._requests, self._to_restore, self._changes, self._open_records, self._unrecorded))
 
     @property
     def dormant(self) -> list[NamedPin]:
         """Stored pins that this run does not hold (its cache is smaller, say). They stay for a later one."""
-        return [pin for key, pin in self._stored.items() if not self._book.has(*key)]
+        return [pin for key, pin in self._stored.items() if not self._held.has(*key)]
 
     def of(self, tenant: str) -> list[NamedPin]:
         self._take_lapsed()
-        return self._book.named(tenant) + [pin for pin in self.dormant if pin.namespace.tenant == tenant]
+        return self._held.named(tenant) + [pin for pin in self.dormant if pin.namespace.tenant == tenant]
 
     def is_restoring(self, tenant: str) -> bool:
-        queues = (queue for (owner, _), queue in self._requests.items() if owner == tenant)
-        return any(request.restores for queue in queues for request in queue)
+        started = [request.restores for queue in self._requests.values() for request in queue]
+        return any(pin and pin.namespace.tenant == tenant for pin in (*self._to_restore, *started))
 
     def is_unpinning(self, tenant: str) -> bool:
-        return any(change.job.tenant == tenant and not change.job.pin for change in self._changes)
+        return any(job.tenant == tenant and not job.pin for _, job in self._changes)
 
     def submit(self, submit: Submit, pin: PinRequest) -> None:
         assert pin.name is not None
-        request = _PinRequest(submit, pin.stored and self._storage is not None)
+        request = _NamedPinRequest(submit, pin.stored and self._storage is not None)
         self._enqueue((submit.namespace.tenant, pin.name), request)
 
     def restore(self, pin: NamedPin) -> None:
-        """By an ordinary request: its rows are loaded, or computed if they are gone."""
-        if self._can_restore(pin):
-            pins = (PinRequest(len(pin.tokens), pin.ttl, pin.name),)
-            submit = Submit(next(self._own_ids), pin.tokens, Sampling(0), 1, pin.namespace, pins=pins)
-            self._enqueue(key_of_pin(pin), _PinRequest(submit, is_for_storage=False, restores=pin))
+        """Brings a stored pin into the cache by an ordinary request, which loads its KV or computes it."""
+        self._to_restore.append(pin)
 
     def abort(self, abort: Abort) -> None:
         """Drops a request that waits for its turn. A pin that has been computed is stored all the same."""
@@ -98,78 +94,79 @@ class NamedPins:
     def unpin(self, command: Unpin) -> None:
         job = ChangePin(command.tenant, command.name, all_models=command.all_models)
         if self._storage:
-            self._changes.append(_Change(command.request_id, job))
+            self._changes.append((command.request_id, job))
         else:
-            self._unpinned(command.request_id, job)
+            self._unpinned(command.request_id, job, ())
 
-    def hear(self, notice: PinNotice) -> None:
-        """Another replica's change. A new pin is dormant until a request has brought its state."""
+    def apply_notice(self, notice: PinNotice) -> None:
+        """Another replica's change. A new pin is dormant until a request has restored it."""
         self._take_lapsed()
         key, pin = (notice.tenant, notice.name), notice.pin
         ours = self._stored.get(key)
         if ours and notice.lapsed_ttl is not None and ours.ttl == notice.lapsed_ttl:
             return  # its ttl runs from its last use here
         if pin is None or pin != ours:
-            self._book.remove(*key)
+            self._held.remove(*key)
         self._set_stored(key, pin)
         self._unrecorded.add(key)
-        self._heard_stamps[key] = notice.stamp
+        self._peer_stamps[key] = notice.stamp
         if pin:
             self.restore(pin)
             if pin.ttl is not None:
                 self._lapses_at[key] = time.monotonic() + pin.ttl
 
-    def before_flush(self, tenant: str) -> set[int]:
-        """Returns the requests to spare: a restore that has yet to start holds nothing to erase."""
-        self._record()  # since storage spares the pins that it knows of
-        spared = set()
-        for (owner, _), (request, *_) in self._requests.items():
-            scheduled = self._scheduler.requests.get(request.submit.request_id)
-            if owner != tenant or not scheduled:
-                continue
-            if request.restores and not scheduled.started:
-                spared.add(scheduled.id)
-            else:
-                request.met_flush = request.is_for_storage or request.restores is not None
-        return spared
-
-    def advance(self) -> None:
-        """After a step, and before its events are reported."""
+    def advance(self) -> bool:
+        """Call after a step, and before its events are reported. True if it started a restore."""
         for key in list(self._requests):
             self._advance_request(key)
         if not self._storage:
-            return self._book.lapsed.clear()
+            self._held.lapsed.clear()
+            return False
         if not self._changes:  # or the disk may have a pin that the shared store is about to refuse
-            for pin in self._take_found_pins():
-                if not self._book.has(*key_of_pin(pin)):
-                    self.restore(pin)
-        self._record()
-        if self._changes and (job := self._changes[0].job) not in self._jobs:
-            job.known_names = [name for tenant, name in self._stored if job.covers((tenant, name))]
-            self._submit(job)
+            found = self._take_found_pins()
+            self._to_restore += [pin for pin in found if not self._held.has(*key_of_pin(pin))]
+        self.record_changes()
+        if self._changes and not self._open_change:
+            _, job = self._changes[0]
+            names = [name for tenant, name in self._stored if job.covers((tenant, name))]
+            self._open_change = replace(job, known_names=names)
+            self._storage.submit(self._open_change)
+        # One a step, since a peer may bring hundreds. An unpin goes first, as it may remove this pin.
+        if self._to_restore and not self.is_unpinning(self._to_restore[0].namespace.tenant):
+            self._start_restore(self._to_restore.popleft())
+            return True
+        return False
 
-    def ended(self, job: PinJob) -> None:
-        self._jobs.remove(job)
-        if isinstance(job, RecordPins):
+    def job_ended(self, result: WriteResult) -> None:
+        if isinstance(result.job, RecordPins):
+            self._open_records -= 1
             return
         self._take_lapsed()
-        if not job.refusal:  # it is later than what was heard, and the disk has its stamp
-            self._heard_stamps = {key: at for key, at in self._heard_stamps.items() if not job.covers(key)}
-        request_id = self._changes.popleft().request_id
+        (request_id, job), self._open_change = self._changes.popleft(), None
+        if not result.refusal:  # it is later than the peers' changes, and the disk has its stamp
+            self._peer_stamps = {key: at for key, at in self._peer_stamps.items() if not job.covers(key)}
         if job.pin:
-            self._pinned(job.pin, job.refusal)
-        elif job.refusal:
-            self._scheduler.events.append(Failed.not_stored(request_id, job.refusal))
+            self._pinned(job.pin, result.refusal)
+        elif result.refusal:
+            self._scheduler.events.append(Failed.not_stored(request_id, result.refusal))
         else:
-            self._unpinned(request_id, job)
-        self._record()
+            self._unpinned(request_id, job, result.removed)
+        self.record_changes()
 
     def close(self) -> None:
         """Starts no more requests."""
         self._can_restore = lambda pin: False
         self._requests = {key: deque([queue[0]]) for key, queue in self._requests.items()}
 
-    def _enqueue(self, key: PinKey, request: _PinRequest) -> None:
+    def _start_restore(self, pin: NamedPin) -> None:
+        if self._stored.get(key := key_of_pin(pin)) is pin and self._can_restore(pin):
+            pins = (PinRequest(len(pin.tokens), pin.ttl, pin.name),)
+            epoch = self._scheduler.cache.epochs[pin.namespace.tenant]
+            request_id = next(self._own_ids)
+            submit = Submit(request_id, pin.tokens, Sampling(0), 1, pin.namespace, pins=pins, epoch=epoch)
+            self._enqueue(key, _NamedPinRequest(submit, is_for_storage=False, restores=pin))
+
+    def _enqueue(self, key: PinKey, request: _NamedPinRequest) -> None:
         queue = self._requests.setdefault(key, deque())
         queue.append(request)
         if len(queue) == 1:
@@ -178,20 +175,20 @@ class NamedPins:
     def _advance_request(self, key: PinKey) -> None:
         request = self._requests[key][0]
         request_id = request.submit.request_id
-        if request.restores and request.restores is not self._stored.get(key):  # overruled on its way
+        if request.restores and request.restores is not self._stored.get(key):  # changed meanwhile
             self._scheduler.abort(Abort(request_id))
-            if key in self._book.staged:
-                self._book.withdraw(key)
-        if key not in self._book.staged:
+            if key in self._held.staged:
+                self._held.withdraw(key)
+        if key not in self._held.staged:
             if request_id not in self._scheduler.requests:
                 self._next_request(key)
         elif request.is_for_storage:
             self._hold_last_events(request)
             if not request.is_storing:
                 request.is_storing = True
-                self._changes.append(_Change(request_id, ChangePin(*key, self._book.staged[key].named())))
+                self._changes.append((request_id, ChangePin(*key, self._held.staged[key].named)))
         else:
-            self._book.confirm(key)
+            self._held.confirm(key)
             self._lapses_at.pop(key, None)
             self._next_request(key)
 
@@ -202,10 +199,12 @@ class NamedPins:
             self._scheduler.submit(queue[0].submit)
         else:
             del self._requests[key]
-        if ended.met_flush and key in self._stored and self._book.has(*key):
-            self.restore(self._stored[key])  # it finds the state in memory, and has it saved
+        is_stored = (ended.is_for_storage or ended.restores) and key in self._stored and self._held.has(*key)
+        if is_stored and not self._scheduler.cache.epochs.is_current(ended.submit):
+            # A request from before a flush saves nothing. A new one finds the KV in memory, and saves it.
+            self.restore(self._stored[key])
 
-    def _hold_last_events(self, request: _PinRequest) -> None:
+    def _hold_last_events(self, request: _NamedPinRequest) -> None:
         events, request_id = self._scheduler.events, request.submit.request_id
         for event in list(events):
             if isinstance(event, Generated) and event.finish_reason and event.request_id == request_id:
@@ -215,35 +214,36 @@ class NamedPins:
     def _pinned(self, pin: NamedPin, refusal: str | None) -> None:
         request = self._requests[key := key_of_pin(pin)][0]
         if refusal:
-            self._book.withdraw(key)
+            self._held.withdraw(key)
             self._scheduler.events.append(Failed.not_stored(request.submit.request_id, refusal))
             self._scheduler.abort(Abort(request.submit.request_id))
         else:
-            self._book.confirm(key)
+            self._held.confirm(key)
             self._set_stored(key, pin)
             self._scheduler.events += request.last_events
         self._next_request(key)
 
-    def _unpinned(self, request_id: int, job: ChangePin) -> None:
-        removed = self._book.remove(job.tenant, job.name)
+    def _unpinned(self, request_id: int, job: ChangePin, from_storage: Iterable[NamedPin]) -> None:
+        removed = self._held.remove(job.tenant, job.name)
         for key in [key for key in self._stored if job.covers(key)]:
             removed.append(self._stored[key])
             self._set_stored(key, None)
         by_name: dict[str, NamedPin] = {}
-        for pin in removed + job.removed:
+        for pin in (*removed, *from_storage):
             by_name.setdefault(pin.name, pin)
         self._scheduler.events.append(Pins(request_id, list(by_name.values())))
 
-    def _record(self) -> None:
+    def record_changes(self) -> None:
         """Tells the disk of the changes that nobody waits for, unless an open job may overrule them."""
         self._take_lapsed()
         if not (self._storage and self._unrecorded):
             return
-        changing = [job for job in self._jobs if isinstance(job, ChangePin)]
-        if keys := {key for key in self._unrecorded if not any(job.covers(key) for job in changing)}:
+        change = self._open_change
+        if keys := {key for key in self._unrecorded if not (change and change.covers(key))}:
             self._unrecorded -= keys
-            stamps = {key: self._heard_stamps.pop(key) for key in keys & self._heard_stamps.keys()}
-            self._submit(RecordPins({key: self._stored.get(key) for key in keys}, stamps))
+            stamps = {key: self._peer_stamps.pop(key) for key in keys & self._peer_stamps.keys()}
+            self._open_records += 1
+            self._storage.submit(RecordPins({key: self._stored.get(key) for key in keys}, stamps))
 
     def _set_stored(self, key: PinKey, pin: NamedPin | None) -> None:
         self._lapses_at.pop(key, None)
@@ -252,30 +252,25 @@ class NamedPins:
             self._stored[key] = pin
 
     def _take_found_pins(self) -> list[NamedPin]:
-        """Those that are new to this run: at its start, or when a disk that could not be read can be."""
-        found = self._storage.found_pins() if self._storage else []
-        known = self._stored.keys() | self._unrecorded if found else ()
-        new = [pin for pin in found if key_of_pin(pin) not in known]
-        for pin in new:
-            self._stored[key_of_pin(pin)] = pin
-        if self._storage and self._peers:
-            for offer in self._storage.found_offers():
-                self._peers.offer(offer)
+        """The stored pins that are new to this run: at its start, or when the disk becomes readable."""
+        if not (self._storage and (found := self._storage.found_pins())):
+            return []
+        if self._peers:
+            for stored in found:
+                self._peers.offer(stored)
+        known = self._stored.keys() | self._unrecorded
+        new = [stored.pin for stored in found if stored.pin and key_of_pin(stored.pin) not in known]
+        self._stored |= {key_of_pin(pin): pin for pin in new}
         return new
 
     def _take_lapsed(self) -> None:
-        """One that has expired here may be in use elsewhere, so the other replicas are not told."""
-        if not (self._book.lapsed or self._lapses_at):
+        """A pin that has expired here may be in use elsewhere, so the other replicas are not told."""
+        if not (self._held.lapsed or self._lapses_at):
             return
         now = time.monotonic()
-        lapsed = [key for key, at in self._lapses_at.items() if at < now and not self._book.has(*key)]
-        lapsed += [key_of_pin(pin) for pin in self._book.lapsed if self._stored.get(key_of_pin(pin)) == pin]
-        self._book.lapsed.clear()
+        lapsed = [key for key, at in self._lapses_at.items() if at < now and not self._held.has(*key)]
+        lapsed += [key_of_pin(pin) for pin in self._held.lapsed if self._stored.get(key_of_pin(pin)) == pin]
+        self._held.lapsed.clear()
         for key in lapsed:
             self._set_stored(key, None)
             self._unrecorded.add(key)
-
-    def _submit(self, job: PinJob) -> None:
-        assert self._storage is not None
-        self._jobs.add(job)
-        self._storage.submit(job)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import pickle
 import select
 import sys
 import threading
@@ -16,17 +17,19 @@ from trunkline.messages import Stats, Stop
 
 _HEARTBEAT_SECONDS = 1.0
 _BACKGROUND_POLL_SECONDS = 0.005
-_READING_SECONDS = 0.02  # of commands between two steps, so that a long list of prompts holds up no stream
+# A tier's thread can be busy in Python for seconds, and then delays each kernel call by this much.
+GIL_SWITCH_SECONDS = 0.0002
+_COMMAND_SECONDS = 0.02  # between two steps, so that a long list of prompts holds up no stream
 _PARENT_POLL_SECONDS = 0.5
 
 
 def serve(engine: Engine, connection: Connection, collector: StepGarbageCollector) -> None:
     """Returns when told to stop."""
-    reported, reported_at, wait = Stats(), 0.0, 0.0
+    reported, reported_at, wait, sockets = Stats(), 0.0, 0.0, [connection.fileno()]
     while True:
         read_until = None
-        while select.select([connection], [], [], wait)[0]:
-            read_until = read_until or time.monotonic() + _READING_SECONDS
+        while select.select(sockets, [], [], wait)[0]:
+            read_until = read_until or time.monotonic() + _COMMAND_SECONDS
             if isinstance(command := connection.recv(), Stop):
                 return
             engine.handle(command)
@@ -36,10 +39,10 @@ def serve(engine: Engine, connection: Connection, collector: StepGarbageCollecto
         advanced = engine.step()
         wait = 0.0 if engine.snapshots.advance() or advanced else _pause(engine)
         report, now = engine.report(), time.monotonic()
-        # An engine that has requests and makes no headway falls silent, which is how health is judged.
+        # An engine that has requests and makes no progress sends nothing, so the health check fails.
         heartbeat = (advanced or not engine.serving) and now - reported_at >= _HEARTBEAT_SECONDS / 2
         if report.packed or report.stats != reported or heartbeat:
-            connection.send(report)
+            connection.send_bytes(pickle.dumps(report))  # `send` would build a pickler for each step
             reported, reported_at = report.stats, now
         if engine.between_steps:
             collector.collect()
@@ -56,6 +59,9 @@ def main(connection: Connection) -> None:
         engine, info = assemble(*connection.recv())
     except StartupError as error:
         return connection.send(error)
+    engine.run_until_idle()
+    engine.scheduler.cache.epochs.clear()  # the front end gets no report of flushes relayed during start-up
+    sys.setswitchinterval(GIL_SWITCH_SECONDS)
     collector = StepGarbageCollector()
     connection.send(info)
     serve(engine, connection, collector)
@@ -64,7 +70,7 @@ def main(connection: Connection) -> None:
 
 
 def _renumber(descriptor: int) -> int:
-    """To the lowest free number: it had the parent's, and `select` takes none above 1,023.
+    """Moves the descriptor to the lowest free number, since `select` takes none above 1,023.
 
     `poll` takes any, but cannot wait for less than a millisecond.
     """

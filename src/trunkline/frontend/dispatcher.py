@@ -6,6 +6,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from trunkline.errors import EngineError, GenerationError, GrammarError, PinBudgetError, TrunklineError
@@ -15,25 +16,20 @@ from trunkline.frontend.misses import describe_miss
 from trunkline.frontend.prepare import PreparedRequest, new_request_id
 from trunkline.messages import (
     Abort,
-    CatchUp,
     Command,
     Done,
     Event,
-    Explain,
     Failed,
     Flush,
     Flushed,
     Generated,
-    ListPins,
-    LookUpPrefix,
     Prefilled,
+    Question,
     ReadAheadRequest,
     Report,
     Stats,
-    TakeSnapshot,
-    Unpin,
 )
-from trunkline.records import SpeculationCounts
+from trunkline.records import FlushEpochs, SpeculationCounts
 from trunkline.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -43,8 +39,7 @@ _ERROR_BY_CAUSE: dict[str, type[TrunklineError]] = {
     "pin_budget": PinBudgetError,
     "grammar": GrammarError,
     "not_finite": GenerationError,
-    "not_erased": EngineError,
-    "not_stored": EngineError,
+    "internal": GenerationError,
 }
 
 
@@ -59,7 +54,7 @@ class EventDispatcher:
         self._questions: dict[int, Future[Any]] = {}
         self.journals: defaultdict[str, Journal] = defaultdict(Journal)
         self.waiting_by_tenant: Counter[str] = Counter()
-        self._flushes: Counter[str] = Counter()  # by tenant
+        self.epochs = FlushEpochs()
         self.stats = Stats()
         self.on_flush: list[Callable[[str], None]] = []  # each erases what it holds of a tenant's text
         self.last_report_time = time.monotonic()
@@ -69,20 +64,17 @@ class EventDispatcher:
         generation = Generation(job, self._tokenizer, listener)
         with self._lock:
             self._check_open()
-            generation.flush_epoch = self._flushes[job.request.tenant]
+            generation.epoch = self.epochs[generation.namespace.tenant]
             self._generations[generation.id] = generation
             self.waiting_by_tenant[job.request.tenant] += 1
-            self._send(job.submit)
+            self._send(replace(job.submit, epoch=generation.epoch))
         return generation
 
-    def read_ahead(self, reading: ReadAheadRequest) -> None:
+    def read_ahead(self, generation: Generation, turn: ReadAheadRequest) -> None:
         with self._lock:
             self._check_open()
-            self._send(reading)
-
-    def was_flushed(self, generation: Generation) -> bool:
-        """Whether its tenant has flushed since it was submitted, so that nothing of it may be kept."""
-        return generation.flush_epoch < self._flushes[generation.request.tenant]
+            if self.epochs.is_current(generation):
+                self._send(replace(turn, epoch=generation.epoch))
 
     def abort(self, job: PreparedRequest) -> None:
         """Harmless if the job has ended, or was never submitted."""
@@ -91,38 +83,41 @@ class EventDispatcher:
                 self._forget(generation)
                 self._send(Abort(generation.id))
 
-    def ask(
-        self,
-        command: Flush | Unpin | ListPins | Explain | TakeSnapshot | LookUpPrefix | CatchUp,
-        kind: type[_Answer],
-    ) -> Future[_Answer]:
+    def ask(self, command: Question, kind: type[_Answer]) -> Future[_Answer]:
         """The engine's answer, which is an event of that `kind`, or else an `EngineError`."""
         answer: Future[_Answer] = Future()
         answer.set_running_or_notify_cancel()  # a command that has been sent cannot be cancelled
         with self._lock:
             self._check_open()
             self._questions[command.request_id] = answer
+            if isinstance(command, Flush):  # under the lock, so that no request gets between the two
+                self._next_epoch(command.tenant)
             self._send(command)
         return answer
 
     def flush(self, tenant: str) -> Future[Done]:
-        self._forget_text(tenant)
-        return self.ask(Flush(new_request_id(), tenant), Done)
+        answer = self.ask(Flush(new_request_id(), tenant), Done)
+        self._call_on_flush(tenant)
+        return answer
 
     def dispatch(self, report: Report) -> None:
-        for event in report.events:
+        events = report.events
+        for event in events:
             if isinstance(event, Flushed):  # on another replica
-                self._forget_text(event.tenant)
+                with self._lock:
+                    self._next_epoch(event.tenant)
+                self._call_on_flush(event.tenant)
         with self._lock:
             self.stats = report.stats
             self.last_report_time = time.monotonic()
-            for event in report.events:
-                if isinstance(event, Flushed):
-                    continue
+            for event in events:
                 if generation := self._generations.get(event.request_id):
                     self._apply_or_fail(generation, event)
                 elif answer := self._questions.pop(event.request_id, None):
-                    _resolve_answer(answer, event)
+                    if isinstance(event, Failed):
+                        answer.set_exception(_as_error(event))
+                    else:
+                        answer.set_result(event)
 
     def close(self, reason: str) -> None:
         """Fails everything that is open, and everything that comes later."""
@@ -133,16 +128,16 @@ class EventDispatcher:
             while self._questions:
                 self._questions.popitem()[1].set_exception(EngineError(reason))
 
-    def _forget_text(self, tenant: str) -> None:
-        """The journal's sums stay, and open requests will bring it no text."""
-        with self._lock:
-            self._flushes[tenant] += 1
-            self.journals[tenant].erase_text()
-        for forget in self.on_flush:  # unlocked, since they may call back
+    def _next_epoch(self, tenant: str) -> None:
+        self.epochs[tenant] += 1
+        self.journals[tenant].erase_text()
+
+    def _call_on_flush(self, tenant: str) -> None:
+        for forget in self.on_flush:  # without the lock, since they may call back
             forget(tenant)
 
     def _apply_or_fail(self, generation: Generation, event: Event) -> None:
-        """Whatever goes wrong in reading one reply, the report's other events still reach theirs."""
+        """An error in one reply fails only that reply."""
         try:
             self._apply(generation, event)
         except Exception as error:
@@ -175,9 +170,9 @@ class EventDispatcher:
         job = generation.job
         generation.cache, generation.prompt_scores = event.cache, event.prompt_scores
         generation.miss = describe_miss(event.miss, job, self._tokenizer)
-        # A pin asks for no token, and is nobody's wait.
-        if job.submit.sampling.max_tokens and not self.was_flushed(generation):
-            self.journals[job.request.tenant].add(generation, generation.submitted_at)
+        # A request for no tokens only sets a pin, and has no time to first token.
+        if job.submit.sampling.max_tokens and self.epochs.is_current(generation):
+            self.journals[job.request.tenant].add(generation)
 
     def _end_choice(self, generation: Generation, event: Generated) -> None:
         if event.finish_reason is None:
@@ -206,11 +201,4 @@ class EventDispatcher:
 
 
 def _as_error(failure: Failed) -> TrunklineError:
-    return _ERROR_BY_CAUSE[failure.cause](failure.message)
-
-
-def _resolve_answer(answer: Future[Any], event: Event) -> None:
-    if isinstance(event, Failed):
-        answer.set_exception(_as_error(event))
-    else:
-        answer.set_result(event)
+    return _ERROR_BY_CAUSE.get(failure.cause, EngineError)(failure.message)

@@ -21,11 +21,11 @@ from trunkline.text.tokenizer import Tokenizer
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
 # Called once an event has been applied, or with None once the generation has failed.
 Listener: TypeAlias = Callable[["Generation", Event | None], None]
-_NO_SCORES = PackedScores()  # never added to: it spares each chunk of a stream four arrays
+_NO_SCORES = PackedScores()  # never added to: it saves making four arrays for each chunk of a stream
 
 
 class Output(NamedTuple):
-    """A stretch of one choice. `parts` can lag behind `tokens`, until the choice ends."""
+    """A part of one choice. `parts` can lag behind `tokens`, until the choice ends."""
 
     parts: list[ReplyPart]
     tokens: list[int]
@@ -145,7 +145,8 @@ class Generation:
         self.choices = [Choice(tokenizer, job) for _ in range(job.submit.choices)]
         self.open_choices = len(self.choices)
         self.submitted_at = time.monotonic()
-        self.flush_epoch = 0  # how often its tenant had flushed by then
+        self.namespace = job.submit.namespace
+        self.epoch = 0  # see `FlushEpochs`
         self.waiting = True  # in the engine's queue
         self.cache = CacheUsage()
         self.miss: dict[str, Any] | None = None

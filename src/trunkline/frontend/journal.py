@@ -31,16 +31,16 @@ class Journal:
         self.recent: deque[JournalEntry] = deque(maxlen=_RECENT_REQUESTS)
         # Each period in which there were requests: its start, and their sums.
         self.periods: deque[tuple[float, Counter[str]]] = deque(maxlen=KEPT_SECONDS // PERIOD_SECONDS)
-        self.epoch = secrets.token_hex(8)  # text that was read under another one has been erased
+        self.epoch = secrets.token_hex(8)  # changes at each flush, so that the dashboard drops its text
         self._requests = 0
 
     def erase_text(self) -> None:
         self.recent.clear()
         self.epoch = secrets.token_hex(8)
 
-    def add(self, generation: Generation, submitted_at: float) -> None:
+    def add(self, generation: Generation) -> None:
         now, prompt, cache = time.monotonic(), generation.prompt, generation.cache
-        first_token_ms = round(1000 * (now - submitted_at))
+        first_token_ms = round(1000 * (now - generation.submitted_at))
         start = 0 if cache.cached_tokens == len(prompt) - 1 else cache.cached_tokens
         end = start + EXCERPT_TOKENS
         kept = prompt if generation.request.options.cache_prompt else prompt[:0]

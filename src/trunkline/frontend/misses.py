@@ -62,7 +62,7 @@ def _lead(tokenizer: Tokenizer, prompt: Tokens, position: int) -> bytes:
 
 
 def _difference(tokenizer: Tokenizer, prompt: Tokens, position: int, instead: Tokens) -> tuple[str, str]:
-    """Each side's whole words, from where they part to where they agree again."""
+    """Each side's whole words, from where they diverge to where they agree again."""
     lead, sequel = _lead(tokenizer, prompt, position), prompt[position : position + EXCERPT_TOKENS]
 
     def words(side: Tokens) -> list[str]:

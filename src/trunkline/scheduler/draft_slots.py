@@ -1,7 +1,8 @@
-"""Spare slots, in which a runner may try tokens beyond the one that it was asked for."""
+"""Speculative decoding: gives each decoding sequence KV slots for its draft tokens."""
 
 from array import array
-from collections import OrderedDict
+
+from cachetools import LRUCache
 
 from trunkline.cache.path import Path
 from trunkline.cache.prefix_cache import PrefixCache
@@ -16,7 +17,7 @@ class DraftSlotPolicy:
     def __init__(self, cache: PrefixCache, needs: DraftNeeds) -> None:
         self._cache = cache
         self._needs = needs
-        self._outputs: OrderedDict[Namespace, Tokens] = OrderedDict()  # least recently added to first
+        self._outputs = LRUCache[Namespace, Tokens](_RECALLED_NAMESPACES)  # for drafts by look-up
 
     def reserve(self, sequence: Sequence, path: Path) -> None:
         """Takes what can be had without preempting anyone. The runner makes do with that."""
@@ -24,7 +25,7 @@ class DraftSlotPolicy:
             self._cache.reserve_ahead(path, self._needs.slots)
 
     def slots_for(self, sequence: Sequence, path: Path, interval: int | None) -> DraftSlots | None:
-        """It never reaches past the request's `max_tokens`, the next regular checkpoint, or its namespace."""
+        """A draft never passes `max_tokens`, the next regular checkpoint, or the LongRoPE threshold."""
         request, first = sequence.request, sequence.produced + 1
         slots = path.reserved_slots[: -self._needs.slots - 1 : -1]
         depth = min(self._needs.depth, len(slots), request.sampling.max_tokens - first)
@@ -41,15 +42,15 @@ class DraftSlotPolicy:
 
     def remember(self, sequence: Sequence) -> None:
         request, most = sequence.request, self._needs.recalled_tokens
-        if not (most and sequence.produced and request.submit.use_cache) or request.flushed:
+        if not (most and sequence.produced and request.submit.use_cache):
+            return
+        if not self._cache.epochs.is_current(request):
             return
         outputs = self._outputs.pop(request.namespace, array("i"))
         outputs += sequence.tokens[request.prompt_length :]
         outputs.append(-1)
         del outputs[:-most]
         self._outputs[request.namespace] = outputs
-        if len(self._outputs) > _RECALLED_NAMESPACES:
-            self._outputs.popitem(last=False)
 
     def forget(self, tenant: str) -> None:
         for namespace in [namespace for namespace in self._outputs if namespace.tenant == tenant]:

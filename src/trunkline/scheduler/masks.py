@@ -6,7 +6,7 @@ from trunkline.scheduler.sequence import Sequence
 
 
 def await_masks(masker: Masker, running: list[Sequence]) -> tuple[set[Sequence], list[Failed]]:
-    """The sequences that cannot draw yet, and the requests whose grammar has failed."""
+    """The sequences that cannot sample yet, and the requests whose grammar has failed."""
     guided = [s for s in running if s.request.sampling.masked and not s.samples_in_flight]
     if unasked := [sequence for sequence in guided if sequence.mask is None]:
         for sequence, mask in zip(unasked, masker.masks([_query(s) for s in unasked]), strict=True):
@@ -17,7 +17,8 @@ def await_masks(masker: Masker, running: list[Sequence]) -> tuple[set[Sequence],
         if not sequence.mask.done():
             waiting.add(sequence)
         elif error := sequence.mask.exception():
-            failures[sequence.request.id] = Failed.of_grammar(sequence.request.id, error)
+            message = f"the reply could not be held to its schema: {str(error)[:250]}"
+            failures[sequence.request.id] = Failed(sequence.request.id, "grammar", message)
     return waiting, list(failures.values())
 
 

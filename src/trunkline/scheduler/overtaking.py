@@ -13,29 +13,29 @@ from trunkline.scheduler.sequence import Sequence
 # A preemption can cost a recomputation, so it has to save a wait that is both far longer and long.
 _TIMES_LONGER = 4
 _STEPS_LONGER = 32
-_FIRST_GUESS_TOKENS = 128
+_MIN_LIKELY_TOKENS = 128
 
 
 class Overtaking:
-    def __init__(self, cache: PrefixCache, prompt_tokens_a_step: int) -> None:
+    def __init__(self, cache: PrefixCache, prompt_tokens_per_step: int) -> None:
         self._cache = cache
-        self._prompt_tokens_a_step = prompt_tokens_a_step
+        self._prompt_tokens_per_step = prompt_tokens_per_step
 
     def likely_steps(self, sequence: Sequence) -> int:
-        """A reply that may stop by itself is taken to go on for as long again, whatever its limit."""
+        """A reply that may stop by itself is expected to double its length so far, whatever its limit."""
         if not sequence.request.sampling.stop_tokens:
             return self._most_steps(sequence)
-        return self._steps(sequence, min(sequence.samples_left, max(_FIRST_GUESS_TOKENS, sequence.produced)))
+        return self._steps(sequence, min(sequence.samples_left, max(_MIN_LIKELY_TOKENS, sequence.produced)))
 
     def far_longer(self, sequence: Sequence, running: list[Sequence]) -> list[Sequence]:
-        """Those that `sequence` should not wait for: never its own choices, or its tenant's more urgent."""
+        """Those that `sequence` may overtake: never its own choices, or its tenant's of higher priority."""
         request = sequence.request
         by_limit = _TIMES_LONGER * self._most_steps(sequence) + _STEPS_LONGER
-        by_draft_token = _TIMES_LONGER * self.likely_steps(sequence) + _STEPS_LONGER
+        by_likely_length = _TIMES_LONGER * self.likely_steps(sequence) + _STEPS_LONGER
         return [
             other
             for other in running
-            if (self._most_steps(other) >= by_limit or self.likely_steps(other) >= by_draft_token)
+            if (self._most_steps(other) >= by_limit or self.likely_steps(other) >= by_likely_length)
             and other.request is not request
             and not other.request.outranks(request)
         ]
@@ -59,6 +59,7 @@ class Overtaking:
         return self._steps(sequence, sequence.samples_left)
 
     def _steps(self, sequence: Sequence, tokens: int) -> int:
-        """Counted for every choice and prompt that its caller sent with it."""
+        """Multiplied by the choices and prompts that its caller sent together."""
         submit = sequence.request.submit
-        return (sequence.backlog // self._prompt_tokens_a_step + tokens) * submit.choices * submit.batch_size
+        steps = sequence.uncomputed // self._prompt_tokens_per_step + tokens
+        return steps * submit.choices * submit.batch_size

@@ -1,10 +1,10 @@
-"""Fills a step with spans. A cold prompt, a hit and decoding differ only in how far the frontier lags."""
+"""Fills a step with spans. A cold prompt, a hit and decoding differ only in how many tokens lack KV."""
 
 from array import array
 from dataclasses import dataclass, field
 
 from trunkline.cache.path import Path
-from trunkline.cache.tree import Fetch
+from trunkline.cache.tree import LoadState
 from trunkline.messages import Progress
 from trunkline.plan import MAX_RUNNING, SampleRequest, Span, StepBudget, awaited_token
 from trunkline.records import Slots
@@ -23,12 +23,12 @@ class PlannedStep:
     first_samples: list[int] = field(default_factory=list)  # of each span; -1 if it has none
     samples: int = 0
     prompt_tokens: int = 0
-    reads: bool = False  # whether its last span reads ahead
-    progress: list[Progress] = field(default_factory=list)  # true once the step is done
-    frontiers: list[tuple[Claim, int]] = field(default_factory=list)  # likewise
-    closed: list[tuple[Sequence, Path]] = field(default_factory=list)  # had ended, but for a span here
+    reads_ahead: bool = False  # in its last span
+    progress: list[Progress] = field(default_factory=list)  # to report once the step has ended
+    frontiers: list[tuple[Claim, int]] = field(default_factory=list)  # to publish then
+    closed: list[tuple[Sequence, Path]] = field(default_factory=list)  # they only take a last checkpoint
     # Paths of sequences that ended while this step ran, each with how many tokens are worth saving.
-    retired: list[tuple[Path, int]] = field(default_factory=list)
+    deferred_releases: list[tuple[Path, int]] = field(default_factory=list)
 
     def add(self, sequence: Sequence, span: Span, samples: int) -> None:
         self.spans.append(span)
@@ -50,17 +50,18 @@ class Planner:
         states: NoSequenceStates,
     ) -> None:
         self._transfers = transfers
-        self._budget = budget
+        self.budget = budget
         self._drafts = drafts
         self._states = states
-        self._lagging = FairQueue()  # filled anew for each step
-        self._samples_owed = 0  # to a prompt whose choices' first tokens did not fit in the last step
+        self._prefilling = FairQueue()  # filled anew for each step
+        self._reserved_samples = 0  # for a prompt whose choices' first tokens did not fit in the last step
 
     def plan(self, sequences: list[Sequence]) -> PlannedStep:
         step = PlannedStep()
-        if self._samples_owed:  # the youngest that are decoding sit this step out
-            resting = set([s for s in sequences if s.request.prefilled][MAX_RUNNING - self._samples_owed :])
-            sequences, self._samples_owed = [s for s in sequences if s not in resting], 0
+        if self._reserved_samples:  # the youngest decoding sequences skip this step
+            decoding = [sequence for sequence in sequences if sequence.request.prefilled]
+            skipped = set(decoding[MAX_RUNNING - self._reserved_samples :])
+            sequences, self._reserved_samples = [s for s in sequences if s not in skipped], 0
         for sequence, held, last_span in self._states.begin_step():
             step.add(sequence, last_span, 0)
             step.closed.append((sequence, held))
@@ -73,55 +74,55 @@ class Planner:
             if not sequence.samples_left or path.fence > copies_finished:
                 continue
             if sequence.samples_in_flight:
-                _run_ahead(step, sequence, path)
+                _add_placeholder_span(step, sequence, path)
             elif (span := sequence.span) and states.advance_by_last_token(sequence, path, span):
-                _add_again(step, sequence, span, path.table, path.length - 1, sequence.tokens[-1])
+                _reuse_span(step, sequence, span, path.table, path.length - 1, sequence.tokens[-1])
             else:
-                self._line_up(step, sequence, path)
-        if self._lagging:
+                self._decode_or_queue(step, sequence, path)
+        if self._prefilling:
             self._share_budget(step)
         return step
 
-    def add_reading(self, step: PlannedStep, sequence: Sequence, most: int) -> bool:
-        """Adds a span of up to `most` tokens to a step that is planned, unless it has to wait."""
+    def add_last(self, step: PlannedStep, sequence: Sequence, most: int) -> bool:
+        """Adds a span of up to `most` tokens to a finished plan, unless the sequence has to wait."""
         path = sequence.path
         assert path is not None
-        if not sequence.samples_left or step.samples >= MAX_RUNNING or self._samples_owed:
+        if not sequence.samples_left or step.samples >= MAX_RUNNING or self._reserved_samples:
             return False
-        if path.fence > self._transfers.copies_finished or path.frontier()[1] is not Fetch.NOT_NEEDED:
+        if path.fence > self._transfers.copies_finished or path.frontier()[1] is not LoadState.NOT_NEEDED:
             return False
-        return self._catch_up(step, sequence, path, most) > 0
+        return self._add_chunk(step, sequence, path, most) > 0
 
-    def _line_up(self, step: PlannedStep, sequence: Sequence, path: Path) -> None:
-        """One token behind, a sequence runs now. Further behind, it waits for a share of the budget."""
+    def _decode_or_queue(self, step: PlannedStep, sequence: Sequence, path: Path) -> None:
+        """A sequence that lacks one token decodes now. Any other waits for a share of the prefill budget."""
         if (written := self._transfers.runnable_from(path)) is None:
             return
         start = self._states.reached(sequence, _resume_point(sequence, path, written))
-        sequence.backlog = path.length - start
-        if sequence.request.prefilled and sequence.backlog == 1:
-            self._catch_up(step, sequence, path, 1)
+        sequence.uncomputed = path.length - start
+        if sequence.request.prefilled and sequence.uncomputed == 1:
+            self._add_chunk(step, sequence, path, 1)
         else:
-            self._lagging.add(sequence)
+            self._prefilling.add(sequence)
 
     def _share_budget(self, step: PlannedStep) -> None:
         served: dict[Sequence, int] = {}
         used = 0
-        for sequence in self._lagging.order():
+        for sequence in self._prefilling.order():
             # A step that someone's token is waiting on stays short.
-            left = (self._budget.shared if step.samples else self._budget.alone) - used
+            left = (self.budget.shared if step.samples else self.budget.alone) - used
             if left <= 0:
                 break
             if step.samples + _sample_count(sequence) > MAX_RUNNING:
-                self._samples_owed = _sample_count(sequence)
+                self._reserved_samples = _sample_count(sequence)
                 break
             assert sequence.path is not None
-            if tokens := self._catch_up(step, sequence, sequence.path, left):
+            if tokens := self._add_chunk(step, sequence, sequence.path, left):
                 served[sequence] = tokens
                 used += tokens
-        self._lagging.record(served)
-        self._lagging.clear()
+        self._prefilling.record(served)
+        self._prefilling.clear()
 
-    def _catch_up(self, step: PlannedStep, sequence: Sequence, path: Path, most: int) -> int:
+    def _add_chunk(self, step: PlannedStep, sequence: Sequence, path: Path, most: int) -> int:
         """Adds a span of up to `most` known tokens, and returns its length."""
         request = sequence.request
         written, _ = path.frontier()  # an earlier span of this step may have moved it
@@ -130,7 +131,7 @@ class Planner:
         start, end, state = found
         span = Span(path.table[:end], start, sequence.tokens[start:end], min(written, end))
         span.context, span.state = sequence.tokens, state
-        span.long_rope = path.tip.namespace.long_rope
+        span.long_rope = path.namespace.long_rope
         if (top := request.sampling.prompt_logprobs) is not None and start == request.scored_until:
             span.score_targets, span.score_top = request.submit.prompt[start + 1 : end + 1], top
             request.scored_until = min(end, request.prompt_length - 1)
@@ -152,14 +153,14 @@ def _sample_count(sequence: Sequence) -> int:
 
 
 def _resume_point(sequence: Sequence, path: Path, written: int) -> int:
-    """Logits are not stored, so the positions whose logits are wanted run even if their rows exist."""
+    """Logits are not stored, so the positions whose logits are wanted run even if their KV exists."""
     request = sequence.request
     scoring = request.prompt_scores is not None and not request.prefilled
     return min(written, request.scored_until if scoring else path.length - 1)
 
 
-def _run_ahead(step: PlannedStep, sequence: Sequence, path: Path) -> None:
-    """Adds a span for the token that the running step will draw. It goes in a private slot until then."""
+def _add_placeholder_span(step: PlannedStep, sequence: Sequence, path: Path) -> None:
+    """For the token that the running step will sample. Its KV goes in a reserved slot until it is known."""
     start, tip = path.length, path.tip
     request = sequence.request
     if tip.written < len(tip.tokens) or request.sampling.masked:  # its mask needs the token
@@ -169,7 +170,7 @@ def _run_ahead(step: PlannedStep, sequence: Sequence, path: Path) -> None:
     path.set_slot(start, path.reserved_slots[-1])
     token = awaited_token(sequence.sample_index)
     if sequence.span:
-        return _add_again(step, sequence, sequence.span, path.table, start, token)
+        return _reuse_span(step, sequence, sequence.span, path.table, start, token)
     span = Span(path.table[: start + 1], start, array("i", [token]), start, long_rope=tip.namespace.long_rope)
     _add(step, sequence, span, 1)
     _keep_for_reuse(sequence, span)
@@ -195,10 +196,10 @@ def _add(step: PlannedStep, sequence: Sequence, span: Span, samples: int) -> Non
     step.add(sequence, span, samples)
 
 
-def _add_again(
+def _reuse_span(
     step: PlannedStep, sequence: Sequence, span: Span, table: Slots, position: int, token: int
 ) -> None:
-    """Moves a one-token span on. Nearly every output token goes this way, as a new span costs much more."""
+    """Updates the last decode span in place, which is much cheaper than making one for each token."""
     request, end = sequence.request, position + 1
     span.slots = table[:end]
     span.start = span.write_from = position

@@ -1,30 +1,29 @@
-"""For a model whose state cannot be rewound: where each sequence gets its state, and leaves copies of it.
+"""For recurrent and sliding-window models: where a sequence gets its state, and where it takes checkpoints.
 
-A sequence goes on from the deepest state on its way, whoever made it: its own, another's or a checkpoint. So
-requests on one document take turns at one piece of work, as they do where there are only rows.
+A sequence continues from the deepest state along its prompt: its own, another sequence's or a checkpoint. So
+requests on one document share one prefill, as they do in a model that has only KV.
 """
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from trunkline.cache.checkpoints import has_checkpoint, on_the_way
+from trunkline.cache.checkpoints import checkpoints_above, has_checkpoint
 from trunkline.cache.path import Path
 from trunkline.cache.prefix_cache import PrefixCache
-from trunkline.cache.tree import Fetch, Node, slots_of
+from trunkline.cache.tree import LoadState, Node, slots_of
 from trunkline.plan import MAX_SNAPSHOTS, Accepted, Span, StateNeeds, StateUse
 from trunkline.scheduler.sequence import Sequence
 from trunkline.scheduler.states import NoSequenceStates
 from trunkline.scheduler.transfers import Transfers
-from trunkline.tier_jobs import Locate
 
 
 @dataclass(slots=True, eq=False)
-class _Working:
+class _WorkingState:
     slot: int
     path: Path
-    pin_ends: list[int]
-    query: Locate | None  # storage's answer, until it has been acted on
-    plain_use: StateUse  # with nothing to fetch or to store
+    pin_ends: list[int]  # where its pins need checkpoints
+    awaits_storage: bool  # until `Sequence.located` has been acted on
+    plain_use: StateUse  # for a decode step, with no checkpoint to restore or take
     position: int = 0  # of the state in the slot, counting what is launched
 
 
@@ -33,16 +32,16 @@ class SequenceStates(NoSequenceStates):
 
     def __init__(self, cache: PrefixCache, transfers: Transfers, needs: StateNeeds) -> None:
         super().__init__(transfers)
-        self.places = needs.slots
+        self.max_running = needs.slots
         self.interval = self._interval = needs.interval
         self._cache = cache
         self._checkpoints = cache.checkpoints
         self._free_slots = list(reversed(range(needs.slots)))
-        self._working: dict[Sequence, _Working] = {}
-        self._unready: set[_Working | Node] = set()  # what the step being planned has yet to write
+        self._working: dict[Sequence, _WorkingState] = {}
+        self._not_yet_written: set[_WorkingState | Node] = set()  # by the step being planned
         self._snapshots = 0
 
-    def free_places(self, running: int) -> int:
+    def vacancies(self, running: int) -> int:
         return len(self._free_slots)
 
     def reached(self, sequence: Sequence, tokens: int, computed: int = 0) -> int:
@@ -56,7 +55,7 @@ class SequenceStates(NoSequenceStates):
         if request.prefilled:
             return last, []
         pin_ends = self._pin_ends(sequence)
-        # Without boundaries to go by, the likeliest sequel is the same prompt again.
+        # Without boundaries to go by, the likeliest next request is the same prompt again.
         marks = [*(request.submit.boundaries or [last]), *pin_ends] if request.submit.use_cache else []
         if request.submit.choices > 1:
             marks.append(request.prompt_length)
@@ -66,29 +65,30 @@ class SequenceStates(NoSequenceStates):
         return min([scored, *lacking, last]), [mark for mark in marks if mark <= request.prompt_length]
 
     def open(self, sequence: Sequence, path: Path, resume_by: int) -> None:
-        """Rows are worth loading only as far as a checkpoint, so storage is first asked where one is."""
+        """KV is worth loading only as far as a checkpoint, so storage is first asked where one is."""
         found = path.checkpoints[0].start if path.checkpoints else 0
-        query = self._transfers.locate(sequence, resume_by) if found < resume_by else None
+        sequence.located = None
+        awaits_storage = found < resume_by and self._transfers.locate(sequence, path, resume_by)
         pin_ends = [] if sequence.request.prefilled else self._pin_ends(sequence)
         slot = self._free_slots.pop()
-        self._working[sequence] = _Working(slot, path, pin_ends, query, StateUse(slot))
+        self._working[sequence] = _WorkingState(slot, path, pin_ends, awaits_storage, StateUse(slot))
 
     def close(self, sequence: Sequence) -> None:
         if working := self._working.pop(sequence, None):
             self._free_slots.append(working.slot)
 
-    def linger(self, sequence: Sequence) -> bool:
+    def defer_close(self, sequence: Sequence) -> bool:
         working = self._working[sequence]
         path, position = working.path, working.position
-        sound = 0 < position <= path.frontier()[0]
-        wanted = sound and path.keep and sequence.request.submit.use_cache
+        is_kept = self._cache.epochs.is_current(path) and sequence.request.submit.use_cache
+        wanted = is_kept and 0 < position <= path.frontier()[0]
         if not wanted or has_checkpoint(path.tip, position) or not self._reserve(path, 1):
             return False
         self.closing.append(sequence)
         return True
 
     def begin_step(self) -> list[tuple[Sequence, Path, Span]]:
-        self._unready.clear()
+        self._not_yet_written.clear()
         self._snapshots = 0
         spans = []
         for sequence in self.closing[:]:
@@ -107,7 +107,7 @@ class SequenceStates(NoSequenceStates):
     def advance(self, sequence: Sequence, start_by: int, most: int) -> tuple[int, int, StateUse] | None:
         working = self._working[sequence]
         path = working.path
-        if path.frontier()[1] is not Fetch.NOT_NEEDED:  # an earlier span of this step may have moved it
+        if path.frontier()[1] is not LoadState.NOT_NEEDED:  # an earlier span of this step may have moved it
             return None
         if (found := self._source(working, start_by)) is None or self._awaits_storage(sequence, found[0]):
             return None
@@ -120,21 +120,21 @@ class SequenceStates(NoSequenceStates):
             self._take(path, position, use)
         self._snapshots += sum(start < position < end for position in due)
         working.position = end
-        self._unready.add(working)
+        self._not_yet_written.add(working)
         return start, end, use
 
     def advance_by_last_token(self, sequence: Sequence, path: Path, span: Span) -> bool:
         working = self._working[sequence]
-        in_place = working.position == path.length - 1 and working.query is None
+        in_place = working.position == path.length - 1 and not working.awaits_storage
         # The token lies inside a node, where only a regular checkpoint can be due.
         if not (in_place and working.position % self._interval and path.advance_by_last_token()):
             return False
         span.state = working.plain_use
         working.position += 1
-        self._unready.add(working)
+        self._not_yet_written.add(working)
         return True
 
-    def ran(self, sequences: Iterable[Sequence], accepted: dict[int, list[Accepted]]) -> None:
+    def step_ended(self, sequences: Iterable[Sequence], accepted: dict[int, list[Accepted]]) -> None:
         for index, sequence in enumerate(sequences):
             if working := self._working.get(sequence):
                 if index in accepted:
@@ -142,12 +142,12 @@ class SequenceStates(NoSequenceStates):
                 if working.pin_ends and sequence.request.prefilled:
                     working.pin_ends = []
                 if working.path.checkpoints or working.path.checkpoint_slots:
-                    self._checkpoints.let_go(working.path, but_at=working.pin_ends)
+                    self._checkpoints.release(working.path, except_at=working.pin_ends)
 
     def _checkpoints_in(self, sequence: Sequence, start: int, end: int) -> tuple[int, list[int]]:
         """Where the span has to end, and the positions of the checkpoints that there is room for."""
         request, working = sequence.request, self._working[sequence]
-        # A span may run on past an output token, so the state after it is not known to be kept.
+        # A decode span may run on into draft tokens, so the state at its end may never be stored.
         positions = range(start, end + (not request.prefilled))
         interval = self.interval if request.submit.use_cache else None
         due = self._checkpoints.due(working.path, positions, interval)
@@ -158,47 +158,46 @@ class SequenceStates(NoSequenceStates):
         best_first.sort(key=lambda at: (at not in working.pin_ends, not due[at], -at))
         return end, sorted(best_first[: self._reserve(working.path, len(best_first))])
 
-    def _source(self, working: _Working, start_by: int) -> tuple[int, Node | int | None] | None:
+    def _source(self, working: _WorkingState, start_by: int) -> tuple[int, Node | int | None] | None:
         """The deepest state up to `start_by`: a checkpoint, another working slot, or None for its own."""
         path, own = working.path, working.position if working.position <= start_by else 0
         if own == start_by:
             return own, None
-        for end in working.pin_ends:  # the only way to a pin's checkpoint is through its position
+        for end in working.pin_ends:  # a pin's checkpoint can be taken only by running through its position
             if own <= end < start_by and not has_checkpoint(path.tip, end):
                 start_by = end
         start, ahead = own, None
         for other in self._working.values():
             if start < (at := other.position) <= start_by and other.path.table[at - 1] == path.table[at - 1]:
                 start, ahead = at, other
-        for checkpoint in on_the_way(path.tip, start_by):
+        for checkpoint in checkpoints_above(path.tip, start_by):
             if checkpoint.start <= own or checkpoint.start < start:
                 break
-            if checkpoint in self._unready or not checkpoint.written:
+            if checkpoint in self._not_yet_written or not checkpoint.written:
                 return None
             if self._checkpoints.fetch(path, checkpoint, len(self._working)):
                 return checkpoint.start, checkpoint
-        return None if ahead in self._unready else (start, ahead.slot if ahead else None)
+        return None if ahead in self._not_yet_written else (start, ahead.slot if ahead else None)
 
     def _awaits_storage(self, sequence: Sequence, start: int) -> bool:
         working = self._working[sequence]
-        path, query = working.path, working.query
-        if query is None or self._transfers.is_locating(query):
-            return query is not None
-        position = query.checkpoint
+        if not (working.awaits_storage and sequence.located):
+            return working.awaits_storage
+        path, position, matched = working.path, sequence.located.end, sequence.located.divergence.known
         if position > start and not has_checkpoint(path.tip, position) and self._reserve(path, 1):
             if self._is_ready(path):
-                working.query = None
-                self._checkpoints.mark(path.tip, [query.matched])
+                working.awaits_storage = False
+                self._checkpoints.mark(path.tip, [matched])
                 self._transfers.load_checkpoint(path, position)
             return True
-        working.query = None
-        self._checkpoints.mark(path.tip, [query.matched] if query.matched > start else [])
+        working.awaits_storage = False
+        self._checkpoints.mark(path.tip, [matched] if matched > start else [])
         return False
 
     def _take(self, path: Path, position: int, use: StateUse) -> None:
         checkpoint = self._checkpoints.add(path, position)
         use.checkpoints.append((position, slots_of([checkpoint])))
-        self._unready.add(checkpoint)
+        self._not_yet_written.add(checkpoint)
 
     def _reserve(self, path: Path, count: int) -> int:
         """Leaves a slot for everyone's next token."""

@@ -1,4 +1,4 @@
-"""What a sequence needs, besides its rows, in order to run from some position."""
+"""The scheduler's interface to sequence state: what a sequence needs to run, besides its KV."""
 
 from collections.abc import Iterable
 
@@ -9,17 +9,18 @@ from trunkline.scheduler.transfers import Transfers
 
 
 class NoSequenceStates:
-    """Nothing, where rows are all of a model's state. `SequenceStates` is for the other models."""
+    """For models whose only state is their KV. `SequenceStates` overrides this for the others."""
 
-    places = MAX_RUNNING  # for running sequences
+    max_running = MAX_RUNNING
     interval: int | None = None  # tokens between regular checkpoints
 
     def __init__(self, transfers: Transfers) -> None:
         self.closing: list[Sequence] = []  # ended, with their last checkpoint still to be taken
         self._transfers = transfers
 
-    def free_places(self, running: int) -> int:
-        return self.places - running
+    def vacancies(self, running: int) -> int:
+        """How many more sequences may run."""
+        return self.max_running - running
 
     def wanted_checkpoints(self, sequence: Sequence) -> tuple[int, list[int]]:
         """How deep a checkpoint it could start from, and where others are likely to want one."""
@@ -27,21 +28,21 @@ class NoSequenceStates:
 
     def open(self, sequence: Sequence, path: Path, resume_by: int) -> None:
         """A sequence is admitted. Asks storage for what memory lacks."""
-        self._transfers.want(sequence, path)
+        self._transfers.plan_loads(sequence, path)
 
     def close(self, sequence: Sequence) -> None:
-        """A sequence gives up its place, if it had one."""
+        """A sequence stops running, if it was."""
 
     def reached(self, sequence: Sequence, tokens: int, computed: int = 0) -> int:
-        """How many of the leading `tokens` that have rows need not run again, besides those `computed`."""
+        """How many of the leading `tokens`, which have KV, need not run again, not counting `computed`."""
         return tokens
 
-    def linger(self, sequence: Sequence) -> bool:
+    def defer_close(self, sequence: Sequence) -> bool:
         """Whether an ended sequence stays for one more step, to leave a checkpoint where it got to."""
         return False
 
     def begin_step(self) -> list[tuple[Sequence, Path, Span]]:
-        """The spans that take lingering sequences' checkpoints. Each is its sequence's last."""
+        """The spans that take the `closing` sequences' checkpoints. Each is its sequence's last."""
         return []
 
     def advance(
@@ -54,5 +55,5 @@ class NoSequenceStates:
         """Moves the frontier, and readies the span's state, if that token is all that there is to do."""
         return path.advance_by_last_token()
 
-    def ran(self, sequences: Iterable[Sequence], accepted: dict[int, list[Accepted]]) -> None:
-        """These sequences' spans are done. Some, by index, ran on through spare slots."""
+    def step_ended(self, sequences: Iterable[Sequence], accepted: dict[int, list[Accepted]]) -> None:
+        """`accepted` has the draft tokens that were verified, by index into `sequences`."""

@@ -1,1 +1,1 @@
-"""Moves rows between the device, host memory and disk."""
+"""Moves KV between the device, host memory, the disk and a shared store."""

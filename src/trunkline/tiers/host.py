@@ -13,7 +13,7 @@ from trunkline.tier_jobs import HostCopy
 
 
 class HostTier:
-    """A `HostCopier` on a thread, and the `Rows` that storage reads and writes through."""
+    """A `HostCopier` on a thread, and the `KvAccess` that storage reads and writes through."""
 
     def __init__(self, runner: Runner, slots: int) -> None:
         self._pools = runner.pools
@@ -38,14 +38,14 @@ class HostTier:
     def read(self, device_slots: Slots, host_slots: Slots) -> list[Tensor]:
         split = len(device_slots)
         state = self.empty(split + len(host_slots))
-        for pool, host_pool, rows in zip(self._pools, self._host_pools, state, strict=True):
-            self._kernels.gather_slots(pool, torch.from_numpy(device_slots), rows[:split])
-            torch.index_select(host_pool, 0, torch.from_numpy(host_slots), out=rows[split:])
+        for pool, host_pool, kv in zip(self._pools, self._host_pools, state, strict=True):
+            self._kernels.gather_slots(pool, torch.from_numpy(device_slots), kv[:split])
+            torch.index_select(host_pool, 0, torch.from_numpy(host_slots), out=kv[split:])
         return state
 
     def write(self, device_slots: Slots, state: list[Tensor]) -> None:
-        for pool, rows in zip(self._pools, state, strict=True):
-            self._kernels.scatter_slots(pool, torch.from_numpy(device_slots), rows)
+        for pool, kv in zip(self._pools, state, strict=True):
+            self._kernels.scatter_slots(pool, torch.from_numpy(device_slots), kv)
 
     def _copy(self, copy: HostCopy) -> None:
         move = self._kernels.gather_slots if copy.to_host else self._kernels.scatter_slots

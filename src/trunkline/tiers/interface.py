@@ -5,10 +5,10 @@ from typing import Protocol
 
 from torch import Tensor
 
-from trunkline.records import NamedPin, Namespace, Slots, Tokens
-from trunkline.tier_jobs import Divergence, HostCopy, Notice, PinOffer, Save, StorageJob
+from trunkline.records import Slots
+from trunkline.tier_jobs import Claim, HostCopy, Save, StorageJob, StorageResult, StoredPin
 
-HURRY_SECONDS = 0.25
+SAVE_DEADLINE_SECONDS = 0.25
 
 
 class KvAccess(Protocol):
@@ -37,7 +37,7 @@ class HostCopier(Protocol):
 
 
 class Storage(Protocol):
-    """A tier that outlives the process. It works in the background, and any failure is a logged miss."""
+    """A tier that outlives the process. Only `close` waits for I/O, and any failure is a logged miss."""
 
     compute_rate: float  # the engine's measured prefill tokens a second; 0 until it knows
     paced: bool  # whether the model is using the cores that saves would use
@@ -48,39 +48,17 @@ class Storage(Protocol):
         Only one `ChangePin` may be open at a time.
         """
 
-    def collect(self) -> list[tuple[StorageJob, int]]:
-        """The jobs that have ended since the last call, with the tokens filled, 0 or ERASE_REFUSED."""
+    def collect(self) -> list[StorageResult]:
+        """One result for each job that has ended since the last call, and what peers want of our claims."""
 
-    def stored_length(self, namespace: Namespace, tokens: Tokens) -> int:
-        """The deepest position before the last token at which a load could let a request start."""
+    def release(self, claim: Claim) -> None:
+        """Nothing more will be saved for it, so the other replicas should stop waiting."""
 
-    def divergence(self, namespace: Namespace, tokens: Tokens) -> Divergence:
-        """As far as is known without I/O."""
+    def expedite_saves(self) -> None:
+        """A request needs slots that saves hold: end them in `SAVE_DEADLINE_SECONDS`, written or not."""
 
-    def hurry(self) -> None:
-        """A request is waiting for slots that saves hold: end them in `HURRY_SECONDS`, written or not."""
-
-    def found_pins(self) -> list[NamedPin]:
-        """All of this model's, once after each time that they are read: at start-up, or after a fault."""
-
-    def found_offers(self) -> list[PinOffer]:
-        """Likewise, with their stamps and with the removals, for the other replicas."""
+    def found_pins(self) -> list[StoredPin]:
+        """This model's pins and removals, once after they are read: at start-up, or after a fault."""
 
     def close(self, last: Iterable[Save] = ()) -> None:
         """Finishes every job and then `last`, one at a time and at full speed, and lets go of the store."""
-
-
-class Peers(Protocol):
-    """The other replicas. No call waits for them."""
-
-    def news(self) -> list[Notice]:
-        """What they have done since the last call. Each flush must be followed by a relayed `Erase`."""
-
-    def offer(self, offer: PinOffer) -> None:
-        """Tells them of a change from an earlier run. Of it and their word on its name, the later holds."""
-
-    def hurry(self) -> None:
-        """Starts the next exchange of notices at once."""
-
-    def has_exchanged(self, tenant: str, since: float) -> bool | None:
-        """Whether all notices up to that monotonic time have passed, both ways. None while they yet may."""

@@ -3,20 +3,19 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from trunkline.records import NamedPin, Namespace, Tokens
 from trunkline.tier_jobs import (
-    ERASE_REFUSED,
     ChangePin,
-    Divergence,
+    Claim,
     Erase,
     Load,
     Locate,
-    PinJob,
-    PinOffer,
+    ReadResult,
     RecordPins,
     Save,
     StorageJob,
-    key_of_pin,
+    StorageResult,
+    StoredPin,
+    WriteResult,
 )
 from trunkline.tiers.interface import Storage
 from trunkline.tiers.shared.sync import STORE_IS_AWAY
@@ -34,109 +33,92 @@ class LayeredStorage:
         self.paced = True
         self._disk = disk
         self._shared = shared
-        self._loads: dict[StorageJob, Load] = {}  # by the part that the store was asked for
-        self._writes: dict[StorageJob, int | None] = {}  # the outcome at the tier that ended first
-        self._stamps: dict[StorageJob, int] = {}
-        self._undoing: dict[StorageJob, ChangePin] = {}  # by the job that takes each back
-        self._ended: list[tuple[StorageJob, int]] = []
+        self._first_results: dict[StorageJob, WriteResult | None] = {}  # of the writes that both tiers have
+        self._flush_stamps: dict[StorageJob, int] = {}
+        self._pin_on_disk: WriteResult | None = None  # of the change that the store has
+        self._undoing: dict[StorageJob, WriteResult] = {}  # the store's refusal, by the job that undoes it
+        self._ended: list[StorageResult] = []
 
     def submit(self, job: StorageJob) -> None:
-        if isinstance(job, ChangePin | RecordPins):
-            return self._submit_pins(job)
-        if isinstance(job, Erase):
-            self._stamps[job] = self._shared.sync.flush(job)
-        disk = self._readable_disk if isinstance(job, Load | Locate) else self._disk
-        # The disk takes a request's state once a draw has vouched for it.
-        if disk is None or (isinstance(job, Save) and job.claim):
-            return self._pass_on(job, 0)
-        disk.submit(job)
-        if isinstance(job, Save | Erase):
-            self._writes[job] = None
-            self._shared.submit(job)
+        match job:
+            case ChangePin() if not self._shared.sync.store.connection.up:
+                self._ended.append(WriteResult(job, STORE_IS_AWAY))
+            case ChangePin():
+                stamped = replace(job, stamp=self._shared.sync.next_pin_stamp(job.tenant))
+                (self._disk or self._shared).submit(stamped)
+            case RecordPins() if self._disk:
+                self._disk.submit(job)
+            case RecordPins():
+                self._ended.append(WriteResult(job))
+            # Until the record of flushes has been read, the disk may have missed one.
+            case Load() | Locate() if self._disk and self._shared.sync.record.is_read:
+                self._disk.submit(job)
+            case Load() | Locate():
+                self._shared.look_up(ReadResult(job, job.start))
+            case Save() | Erase():
+                if isinstance(job, Erase):
+                    self._flush_stamps[job] = self._shared.sync.flush(job)
+                # The disk gets a claim's KV later, once the request's logits have shown that it is finite.
+                if self._disk and not (isinstance(job, Save) and job.claim):
+                    self._first_results[job] = None
+                    self._disk.submit(job)
+                self._shared.submit(job)
 
-    def collect(self) -> list[tuple[StorageJob, int]]:
+    def collect(self) -> list[StorageResult]:
         self._shared.compute_rate = self.compute_rate
-        ended, self._ended = self._ended, []
         if self._disk:
             self._disk.compute_rate, self._disk.paced = self.compute_rate, self.paced
-        for job, outcome in self._disk.collect() if self._disk else ():
-            if isinstance(job, Erase) and outcome != ERASE_REFUSED:
-                self._shared.sync.erased_on_disk(job.tenant, self._stamps[job])
-            if isinstance(job, Locate) or (isinstance(job, Load) and outcome < len(job.slots)):
-                self._pass_on(job, outcome)
-            elif isinstance(job, ChangePin) and not job.refusal:
-                self._shared.submit(job)
-            else:
-                ended.append((self._undoing.pop(job, job), outcome))
-        for job, outcome in self._shared.collect():
-            if load := self._loads.pop(job, None):
-                assert isinstance(job, Load)
-                load.shared, load.divergence = outcome, job.divergence
-                ended.append((load, job.start - load.start + outcome))
-            elif isinstance(job, ChangePin) and job.refusal and self._disk:
-                self._undo(job, self._disk)
-            else:
-                ended.append((job, outcome))
-        return [whole for job, outcome in ended if (whole := self._join(job, outcome))]
+            for result in self._disk.collect():
+                self._disk_ended(result)
+        for result in self._shared.collect():
+            self._shared_ended(result)
+        ended, self._ended = self._ended, []
+        return ended
 
-    def stored_length(self, namespace: Namespace, tokens: Tokens) -> int:
-        return self._readable_disk.stored_length(namespace, tokens) if self._readable_disk else 0
+    def release(self, claim: Claim) -> None:
+        self._shared.leases.release(claim)
 
-    def divergence(self, namespace: Namespace, tokens: Tokens) -> Divergence:
-        return self._readable_disk.divergence(namespace, tokens) if self._readable_disk else Divergence()
-
-    def hurry(self) -> None:
-        self._shared.hurry()
+    def expedite_saves(self) -> None:
+        self._shared.expedite_saves()
         if self._disk:
-            self._disk.hurry()
+            self._disk.expedite_saves()
 
-    def found_pins(self) -> list[NamedPin]:
+    def found_pins(self) -> list[StoredPin]:
         return self._disk.found_pins() if self._disk else []
-
-    def found_offers(self) -> list[PinOffer]:
-        return self._disk.found_offers() if self._disk else []
 
     def close(self, last: Iterable[Save] = ()) -> None:
         self._shared.close()
         if self._disk:
             self._disk.close(last)
 
-    @property
-    def _readable_disk(self) -> Storage | None:
-        """None while it is unknown whether the disk has missed a flush."""
-        return self._disk if self._shared.sync.record.is_read else None
+    def _disk_ended(self, result: StorageResult) -> None:
+        match result:
+            case ReadResult(Load() as job, end) if end == job.start + len(job.slots):
+                self._ended.append(result)
+            case ReadResult():
+                self._shared.look_up(result)
+            case WriteResult(ChangePin() as change, refusal=None):
+                self._pin_on_disk = result
+                self._shared.submit(change)
+            case WriteResult(write, refusal):
+                if isinstance(write, Erase) and not refusal:
+                    self._shared.sync.erased_on_disk(write.tenant, self._flush_stamps[write])
+                self._write_ended(self._undoing.pop(write, result))
 
-    def _submit_pins(self, job: PinJob) -> None:
-        if isinstance(job, ChangePin):
-            job.stamp = self._shared.sync.next_pin_stamp(job.tenant)
-        if isinstance(job, ChangePin) and not self._shared.is_reachable:
-            job.refusal = STORE_IS_AWAY
-            self._ended.append((job, 0))
-        elif self._disk:
-            self._disk.submit(job)
-        elif isinstance(job, ChangePin):
-            self._shared.submit(job)
+    def _shared_ended(self, result: StorageResult) -> None:
+        if not isinstance(result, WriteResult):
+            return self._ended.append(result)
+        if isinstance(result.job, ChangePin) and self._disk and (on_disk := self._pin_on_disk):
+            self._pin_on_disk = None
+            if result.refusal and on_disk.undo:
+                self._undoing[on_disk.undo] = result
+                return self._disk.submit(on_disk.undo)
+            result = result._replace(removed=[*on_disk.removed, *result.removed])
+        self._write_ended(result)
+
+    def _write_ended(self, result: WriteResult) -> None:
+        if (first := self._first_results.pop(result.job, result)) is None:  # the other tier still has it
+            self._first_results[result.job] = result
         else:
-            self._ended.append((job, 0))
-
-    def _undo(self, job: ChangePin, disk: Storage) -> None:
-        undo = RecordPins({key_of_pin(job.pin): None} if job.pin else {}, job.replaced_stamps)
-        undo.pins.update({key_of_pin(pin): pin for pin in job.replaced})
-        self._undoing[undo] = job
-        disk.submit(undo)
-
-    def _pass_on(self, job: Load | Locate | Save | Erase, filled: int) -> None:
-        if isinstance(job, Load):
-            rest = replace(job, start=job.start + filled, slots=job.slots[filled:])
-            self._loads[rest], job = job, rest
-        elif isinstance(job, Locate):
-            job.start = max(job.start, job.checkpoint)
-        self._shared.submit(job)
-
-    def _join(self, job: StorageJob, outcome: int) -> tuple[StorageJob, int] | None:
-        """None while the other tier still has the job."""
-        if (other := self._writes.pop(job, outcome)) is None:
-            self._writes[job] = outcome
-            return None
-        self._stamps.pop(job, None)
-        return job, min(outcome, other)
+            self._flush_stamps.pop(result.job, None)
+            self._ended.append(first if first.refusal else result)

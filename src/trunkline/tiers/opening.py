@@ -5,7 +5,7 @@ from trunkline.runner.runner import Runner
 from trunkline.settings import Settings
 from trunkline.tiers.disk.folder import DiskFolder
 from trunkline.tiers.disk.tier import DiskTier
-from trunkline.tiers.interface import KvAccess, Peers, Storage
+from trunkline.tiers.interface import KvAccess, Storage
 from trunkline.tiers.layered import LayeredStorage
 from trunkline.tiers.shared.connection import StoreConnection
 from trunkline.tiers.shared.finite import FiniteCheck
@@ -17,7 +17,7 @@ from trunkline.tiers.shared.tier import SharedTier
 
 def open_storage(
     settings: Settings, fingerprint: bytes, info: EngineInfo, kv: KvAccess, runner: Runner
-) -> tuple[Storage | None, Peers | None]:
+) -> tuple[Storage | None, ReplicaSync | None]:
     disk, record = None, None
     if settings.disk_cache is not None:
         size = settings.disk_cache_size
@@ -25,9 +25,6 @@ def open_storage(
         record = DiskFolder(settings.disk_cache).flush_record
     if settings.shared_cache is None:
         return disk, None
-    connection = StoreConnection(settings.shared_cache)
-    store = SharedStore(connection, fingerprint, kv)
-    tenants = settings.tenants()
-    sync = ReplicaSync(connection, store, fingerprint, tenants, info.max_model_len, FlushRecord(record))
-    shared = SharedTier(connection, store, sync, kv, FiniteCheck(runner), info.checkpoint_tokens)
-    return LayeredStorage(disk, shared), sync
+    store = SharedStore(StoreConnection(settings.shared_cache), fingerprint, kv, info.checkpoint_tokens)
+    sync = ReplicaSync(store, settings.tenants(), info.max_model_len, FlushRecord(record))
+    return LayeredStorage(disk, SharedTier(sync, FiniteCheck(runner))), sync

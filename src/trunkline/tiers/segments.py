@@ -2,7 +2,7 @@
 
 A sequence is cut every `SEGMENT_TOKENS`. Each segment's key hashes its tokens and its parent's key, and
 the first one's parent is a root that hashes the fingerprint and the namespace. A key therefore stands
-for everything that the rows depend on. Keys are SHA-256 because tenants choose what goes into them.
+for everything that the KV depends on. Keys are SHA-256 because tenants choose what goes into them.
 """
 
 import hashlib
@@ -81,7 +81,7 @@ def encode(segment: Segment, state: list[Tensor]) -> list[memoryview]:
 
 
 def decode(source: io.RawIOBase | io.BufferedIOBase, segment: Segment, state: list[Tensor]) -> None:
-    """Fills `state`, which is contiguous and has `segment.length` rows, or raises.
+    """Fills `state`, which is contiguous and has `segment.length` tokens, or raises.
 
     Nothing that was read is parsed: the header must equal the one that `encode` would give these bytes.
     """

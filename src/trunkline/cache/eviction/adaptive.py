@@ -1,4 +1,4 @@
-"""Evicts what promises the least reuse for each token and unit of time held, as learned while serving."""
+"""Evicts the tokens with the fewest expected reuses for each unit of time held, as learned while serving."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -6,17 +6,17 @@ from itertools import count
 
 from trunkline.cache.eviction.history import ReuseHistory
 from trunkline.cache.eviction.interface import Ranking
-from trunkline.cache.eviction.lifetimes import Lifetimes, Role, StretchKind, kind_of
+from trunkline.cache.eviction.lifetimes import GroupKind, Lifetimes, Role, kind_of
 from trunkline.cache.eviction.novelty import Novelty
 from trunkline.cache.eviction.ordering import SortedList
-from trunkline.cache.tree import Node, Stretch, Tree
+from trunkline.cache.tree import Node, TokenGroup, Tree
 from trunkline.records import Namespace, Tokens
 
 _HISTORY_RATIO = 16  # tokens remembered for each token of capacity
 _MAX_HISTORY_TOKENS = 2**26
-_UNSORTED = kind_of(Role.NEW, 1, 0)  # for what a flushed request leaves to a pin
+_UNSORTED = kind_of(Role.NEW, 1, 0)  # for nodes that a flushed request has pinned
 
-_Entry = tuple[int, int, Node, StretchKind]  # last use, a serial number, the node, and where it is filed
+_Entry = tuple[int, int, Node, GroupKind]  # last use, a serial number, the node, and the queue it is in
 
 
 class Adaptive:
@@ -49,38 +49,38 @@ class Adaptive:
     def used(self, tree: Tree, tip: Node) -> None:
         starts = self.history.release(tip.namespace, tip.prefix())
         node = tip
-        for start, stretch in reversed(starts):
+        for start, group in reversed(starts):
             while node.parent and node.end > start:
                 if node.start < start:
                     tree.boundary(node, start)
-                node.stretch, node.last_used = stretch, self.lifetimes.now
+                node.group, node.last_used = group, self.lifetimes.now
                 node = node.parent
 
 
 class _LeastWorthFirst:
-    """A kind's worth mostly rises with age, falls, or does one and then the other.
+    """A kind's worth has at most one peak over age, so its least valuable node is the oldest or the newest.
 
-    So only its oldest and its newest node are compared, and a choice costs no more as the tree grows.
+    Only those two are compared, and a choice costs no more as the tree grows.
     """
 
     def __init__(self, lifetimes: Lifetimes, novelty: Novelty, serials: Iterator[int]) -> None:
         self._novelty = novelty
         self._lifetimes = lifetimes
         self._serials = serials
-        self._queues: dict[StretchKind, SortedList] = defaultdict(SortedList)  # of entries, oldest first
-        self._candidates: dict[StretchKind, tuple[float, _Entry]] = {}
-        self._changed: set[StretchKind] = set()  # kinds whose candidates are out of date
-        self._compared = 0  # when the others were chosen
+        self._queues: dict[GroupKind, SortedList] = defaultdict(SortedList)  # of entries, oldest first
+        self._candidates: dict[GroupKind, tuple[float, _Entry]] = {}
+        self._changed: set[GroupKind] = set()  # kinds whose candidates are out of date
+        self._compared = 0  # when all candidates were last chosen
 
     def add(self, node: Node) -> None:
         if node.rank is not None:
             return
-        kind = node.stretch.kind if node.stretch else _UNSORTED
+        kind = node.group.kind if node.group else _UNSORTED
         node.rank = (node.last_used, next(self._serials), node, kind)
         self._queues[kind].add(node.rank)
         self._changed.add(kind)
-        if node.stretch:
-            node.stretch.leaves.append(node)
+        if node.group:
+            node.group.leaves.append(node)
 
     def discard(self, node: Node) -> None:
         if node.rank is None:
@@ -92,17 +92,17 @@ class _LeastWorthFirst:
             del self._queues[kind]
         self._candidates.pop(kind, None)
         self._changed.add(kind)
-        if node.stretch:
-            node.stretch.leaves.remove(node)
+        if node.group:
+            node.group.leaves.remove(node)
 
-    def refile(self, stretch: Stretch) -> None:
-        """The stretch's kind has changed."""
-        for node in [node for node in stretch.leaves if node.rank in self._queues.get(node.rank[3], ())]:
+    def refile(self, group: TokenGroup) -> None:
+        """The group's kind has changed."""
+        for node in [node for node in group.leaves if node.rank in self._queues.get(node.rank[3], ())]:
             self.discard(node)
             self.add(node)
 
     def victim(self) -> Node | None:
-        if self._novelty.unsettled and self._queues:
+        if self._novelty.traffic_has_changed and self._queues:
             oldest: _Entry = min(queue[0] for queue in self._queues.values())
             return oldest[2]
         now, worth = self._lifetimes.now, self._lifetimes.worth

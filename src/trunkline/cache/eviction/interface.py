@@ -33,7 +33,7 @@ class Policy(Protocol):
         """A new request has been admitted with this prompt."""
 
     def used(self, tree: Tree, tip: Node) -> None:
-        """A request is letting go of the way to `tip`, whose nodes the policy may split."""
+        """A request is releasing the path to `tip`, whose nodes the policy may split."""
 
 
 class Lru:

@@ -1,4 +1,4 @@
-"""Notices, within a few requests, that traffic has moved on from everything that was learned about."""
+"""Detects, within a few requests, that traffic has changed and what was learned no longer applies."""
 
 import math
 
@@ -10,7 +10,7 @@ _PATIENCE = 3  # times the run's length, for which the change is then taken to l
 class Novelty:
     """A run of new prompts is either a scan or new work whose reuse has yet to begin.
 
-    Statistics of reuse cannot tell which until it is too late for the new work, so the run is watched for.
+    Statistics of reuse cannot tell which until it is too late for the new work, so LRU is used for a while.
     """
 
     def __init__(self) -> None:
@@ -20,7 +20,7 @@ class Novelty:
         self._requests_left = 0
 
     @property
-    def unsettled(self) -> bool:
+    def traffic_has_changed(self) -> bool:
         return self._requests_left > 0
 
     def observe(self, seen_tokens: int, prompt_tokens: int) -> None:

@@ -1,4 +1,4 @@
-"""Keeps things in order, at a cost for each change that hardly grows with their number."""
+"""A priority queue with O(log n) updates."""
 
 from collections.abc import Callable
 from itertools import count
@@ -31,7 +31,7 @@ class LowestFirst(Generic[_Item]):
         self._sorted.remove(self._entries.pop(item))
 
     def lowest(self) -> tuple[float, _Item] | None:
-        """With its key."""
+        """The lowest key, and its item."""
         if not self._entries:
             return None
         key, _, item = self._sorted[0]

@@ -21,7 +21,7 @@ _BANDS = len(_STARTS)
 _AHEAD = np.tri(_BANDS).T
 
 # The same for every kind, and falling with age, so without evidence the order is LRU's. It is low, so
-# that a wait longer than any yet seen to end in reuse is not worth making.
+# that tokens are not held for longer than any reuse has yet been seen to take.
 _PRIOR_HAZARD = 0.05 / (_MIDDLES + 8)
 _PRIOR_REUSES = 4.0  # the weight of an estimate against the evidence that would refine it
 _DOUBT = 1.5  # standard deviations within which a kind is taken to be like the others
@@ -87,7 +87,7 @@ class Evidence:
     def _maturity(self, axes: Shape) -> Floats:
         """Near 1 for a kind that has been watched at the ages when reuse comes, and else near 0.
 
-        When clients move in step, a whole kind is young at once, and its silence so far means nothing.
+        When clients move in step, a whole kind is young at once, and its lack of reuse so far means nothing.
         """
         reuses, exposure = self._long
         reached = _survivors(exposure.sum(axes, keepdims=True))
@@ -106,13 +106,13 @@ def _surprise(long: Floats, short: Floats, neighbours: Floats) -> float:
 
 
 def _survivors(exposure: Floats) -> Floats:
-    """The share of stretches that has been seen to reach each age."""
+    """The share of groups that has been seen to reach each age."""
     counts = exposure / _WIDTHS
     return np.asarray(counts / (counts.max(-1, keepdims=True) + _TINY))
 
 
 def band_of(age: int) -> int:
-    """The band in which a stretch of this age spends its next unit of time."""
+    """The band in which a group of this age spends its next unit of time."""
     return bisect_left(_EDGES, age + 1)
 
 
@@ -123,7 +123,7 @@ def count_ages(shape: Shape, kinds: Floats, ages: Floats, weights: Floats) -> Fl
 
 
 def time_in_bands(shape: Shape, kinds: Floats, ages: Floats, weights: Floats) -> Floats:
-    """The exposure that stretches have gathered in reaching these ages."""
+    """The exposure that groups have gathered in reaching these ages."""
     inside = count_ages(shape, kinds, ages, weights)
     reached = inside.cumsum(-1)
     beyond = reached[..., -1:] - reached

@@ -4,12 +4,13 @@ import bisect
 import threading
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from trunkline.records import CHECKPOINT
-from trunkline.tiers.segments import ID_BYTES, Segment
+from trunkline.tiers.segments import ID_BYTES, Segment, owner_of
+from trunkline.tiers.stored_paths import SegmentMatch
 
 _BLOCK_BYTES = 4096
 _CHECKPOINT_ID = array("i", [CHECKPOINT]).tobytes()
@@ -31,19 +32,10 @@ class CatalogEntry:
 
 
 class Stray(NamedTuple):
-    """A payload that the index does not list. Its place shows only when a prompt arrives at its key."""
+    """A payload that the index does not list. Its parent is known only once a prompt arrives at its key."""
 
     ids: bytes  # empty if the file could not be read
     file_bytes: int
-
-
-class SegmentMatch(NamedTuple):
-    entry: CatalogEntry
-    length: int  # how many of its leading tokens were asked for
-
-    @property
-    def end(self) -> int:
-        return self.entry.segment.start + self.length
 
 
 def _ids(entry: CatalogEntry) -> bytes:
@@ -51,18 +43,16 @@ def _ids(entry: CatalogEntry) -> bytes:
 
 
 class Catalog:
-    """A forest of segments, for any thread.
+    """A forest of segments, for any thread. Implements `SegmentStore`.
 
     Every entry's parent is listed too, and no entry is a prefix of its sibling.
     """
 
     def __init__(self) -> None:
         self.used_bytes = 0
-        self._lock = threading.Lock()
+        self.lock = threading.RLock()
         self._entries: OrderedDict[bytes, CatalogEntry] = OrderedDict()  # least recently used first
-        self._children: dict[
-            bytes, list[CatalogEntry]
-        ] = {}  # sorted by ids, so the best match is a neighbour
+        self._children: dict[bytes, list[CatalogEntry]] = {}  # sorted by ids: the best match is a neighbour
         self._pinned: dict[bytes, list[Segment]] = {}  # the pins' segments, stored or not, by parent
         self._strays: dict[bytes, dict[bytes, Stray]] = {}  # by first id, and then by key
         self._changed: set[bytes] = set()
@@ -77,80 +67,81 @@ class Catalog:
         for entry in reversed(reachable.values()):  # the index records a use only at the path's end
             if parent := reachable.get(entry.segment.parent):
                 parent.used = max(parent.used, entry.used)
-        with self._lock:
+        with self.lock:
             self._entries.clear()
             self._children.clear()
             self._strays.clear()
             self.used_bytes = 0
             for entry in sorted(reachable.values(), key=lambda entry: (entry.used, -entry.segment.start)):
-                self._connection(entry)
+                self._link(entry)
                 self._clock = entry.used
 
+    def get(self, segment: Segment) -> CatalogEntry | None:
+        return self._entries.get(segment.key)
+
     def entries(self) -> list[CatalogEntry]:
-        with self._lock:
+        with self.lock:
             return list(self._entries.values())
 
     def keys(self) -> set[bytes]:
-        """Of every file that is to stay: the entries' and the strays'."""
-        with self._lock:
+        """The keys of all files that are to stay, listed or stray."""
+        with self.lock:
             return set(self._entries).union(*self._strays.values())
 
     def add_stray(self, key: bytes, stray: Stray) -> None:
-        with self._lock:
+        with self.lock:
             self._strays.setdefault(stray.ids[:ID_BYTES], {})[key] = stray
             self.used_bytes += footprint(stray.file_bytes)
 
     def drop_strays(self) -> None:
-        with self._lock:
+        with self.lock:
             while self._strays:
                 self._evict_stray()
 
     def take_changes(self) -> dict[bytes, CatalogEntry | None]:
         """The keys added, used or removed since the last call."""
-        with self._lock:
+        with self.lock:
             changed, self._changed = self._changed, set()
             return {key: self._entries.get(key) for key in changed}
 
-    def match(self, wanted: Iterable[Segment], owner: bytes) -> list[SegmentMatch]:
-        """The stored path that shares the most leading tokens with `wanted`. Strays on it are adopted."""
+    def match(self, tenant: str, wanted: Iterable[Segment]) -> list[SegmentMatch]:
+        """Strays on the path are adopted."""
         path = []
-        with self._lock:
+        with self.lock:
             for segment in wanted:
                 if self._strays:
-                    self._adopt_siblings(segment, owner)
+                    self._adopt_siblings(segment, owner_of(tenant))
                 if (match := self._closest(segment)) is None:
                     break
                 path.append(match)
-                if match.entry.segment.key != segment.key:
+                if match.segment.key != segment.key:
                     break
         return path
 
-    def children_of(self, parent: bytes, opening: bytes) -> list[bytes]:
-        """The ids of some segments under `parent` that begin with `opening`, most recently used first."""
-        with self._lock:
+    def children_of(self, tenant: str, parent: bytes, opening: bytes) -> list[bytes]:
+        """Most recently used first."""
+        with self.lock:
             siblings = self._children.get(parent, [])
-            place = bisect.bisect_left(siblings, opening, key=_ids)
-            near = siblings[place : place + _COMPARED_SIBLINGS]
+            index = bisect.bisect_left(siblings, opening, key=_ids)
+            near = siblings[index : index + _COMPARED_SIBLINGS]
         near.sort(key=lambda entry: -entry.used)
         return [_ids(entry) for entry in near if _ids(entry).startswith(opening)]
 
-    def checkpoints_in(self, segment: Segment) -> list[int]:
-        """The positions, deepest first, at which a sibling parts from `segment` to begin a checkpoint."""
-        found = []
-        with self._lock:
-            siblings = self._children.get(segment.parent, [])
+    def checkpoint_hints(self, tenant: str, segments: list[Segment], size: int) -> Iterator[int]:
+        for segment in reversed(segments):
+            with self.lock:
+                siblings = self._children.get(segment.parent, [])[:]
             if len(siblings) == 1 and _CHECKPOINT_ID not in _ids(siblings[0]):
-                return []
+                continue
             for length in reversed(range(segment.length)):
                 opening = segment.ids[: length * ID_BYTES] + _CHECKPOINT_ID
-                place = bisect.bisect_left(siblings, opening, key=_ids)
-                if place < len(siblings) and _ids(siblings[place]).startswith(opening):
-                    found.append(segment.start + length)
-        return found
+                index = bisect.bisect_left(siblings, opening, key=_ids)
+                if index < len(siblings) and _ids(siblings[index]).startswith(opening):
+                    yield segment.start + length
 
     def touch(self, key: bytes) -> None:
         """Counts a use of a segment and its ancestors, which are left the more recent."""
-        with self._lock:
+        with self.lock:
             self._clock += 1
             self._changed.add(key)
             while entry := self._entries.get(key):
@@ -160,12 +151,12 @@ class Catalog:
 
     def add(self, entry: CatalogEntry) -> bool:
         """Replaces the sibling that `entry` extends, if any. False if its parent has gone meanwhile."""
-        with self._lock:
+        with self.lock:
             return self._add(entry)
 
     def discard(self, entry: CatalogEntry) -> bool:
         """Removes an entry and all below it. False if it had gone already."""
-        with self._lock:
+        with self.lock:
             if self._entries.get(entry.segment.key) is not entry:
                 return False
             doomed = [entry]
@@ -181,15 +172,15 @@ class Catalog:
             pinned.setdefault(segment.parent, []).append(segment)
         self._pinned = pinned
 
-    def shrink(self, limit_bytes: int, *, spare: bytes = b"", spare_pins: bool = True) -> bool:
-        """Evicts strays, then the least recently used leaves but for `spare`. True if that was enough."""
-        with self._lock:
+    def shrink(self, limit_bytes: int, *, keep: bytes = b"", keep_pins: bool = True) -> bool:
+        """Evicts strays, then the least recently used leaves except `keep`. True if that was enough."""
+        with self.lock:
             while self.used_bytes > limit_bytes and self._strays:
                 self._evict_stray()
             passed_over = 0
             while self.used_bytes > limit_bytes and passed_over < len(self._entries):
                 key, entry = next(iter(self._entries.items()))
-                if key == spare or key in self._children or (spare_pins and self._serves_pin(entry)):
+                if key == keep or key in self._children or (keep_pins and self._serves_pin(entry)):
                     self._entries.move_to_end(key)  # or every later eviction would pass over it again
                     passed_over += 1
                 else:
@@ -207,11 +198,11 @@ class Catalog:
         match = self._closest(segment)
         if match and match.length == segment.length:  # a sibling has all of its tokens
             return True
-        if match and match.length == match.entry.segment.length:
-            self._unlink(match.entry)
+        if match and match.length == match.segment.length:
+            self._unlink(self._entries[match.segment.key])
         self._clock += 1
         entry.used = self._clock
-        self._connection(entry)
+        self._link(entry)
         return True
 
     def _adopt_siblings(self, wanted: Segment, owner: bytes) -> None:
@@ -237,18 +228,18 @@ class Catalog:
     def _serves_pin(self, entry: CatalogEntry) -> bool:
         # Many siblings may begin with a pin's last tokens. One of them is enough.
         matches = map(self._closest, self._pinned.get(entry.segment.parent, ()))
-        return any(match and match.entry is entry for match in matches)
+        return any(match and match.segment is entry.segment for match in matches)
 
     def _closest(self, segment: Segment) -> SegmentMatch | None:
         if entry := self._entries.get(segment.key):
-            return SegmentMatch(entry, segment.length)
+            return SegmentMatch(entry.segment, segment.length)
         siblings = self._children.get(segment.parent, [])
-        place = bisect.bisect(siblings, segment.ids, key=_ids)
-        neighbours = siblings[max(place - 1, 0) : place + 1]
-        matches = [SegmentMatch(entry, segment.common_length(entry.segment)) for entry in neighbours]
+        index = bisect.bisect(siblings, segment.ids, key=_ids)
+        neighbours = siblings[max(index - 1, 0) : index + 1]
+        matches = [SegmentMatch(entry.segment, segment.common_length(entry.segment)) for entry in neighbours]
         return max((match for match in matches if match.length), key=lambda match: match.length, default=None)
 
-    def _connection(self, entry: CatalogEntry) -> None:
+    def _link(self, entry: CatalogEntry) -> None:
         self._entries[entry.segment.key] = entry
         bisect.insort(self._children.setdefault(entry.segment.parent, []), entry, key=_ids)
         self.used_bytes += footprint(entry.file_bytes)

@@ -76,7 +76,7 @@ class DiskFolder:
         siblings = self.path.parent.iterdir()
         return [path for path in siblings if _VERSIONED_NAME.fullmatch(path.name) and path != self.path]
 
-    def spare_bytes(self) -> int:
+    def usable_bytes(self) -> int:
         """Free space, less some headroom for the index and for the disk's other users."""
         status = os.statvfs(self.path)
         headroom = min(_MOST_HEADROOM_BYTES, status.f_blocks * status.f_frsize // 20)

@@ -16,7 +16,7 @@ from trunkline.records import NamedPin, Namespace
 from trunkline.tier_jobs import key_of_pin
 from trunkline.tiers.disk.catalog import CatalogEntry
 from trunkline.tiers.disk.folder import private_opener, sync
-from trunkline.tiers.disk.pins import PinTable, StampKey, stamp_key
+from trunkline.tiers.disk.pins import PinTable, StampKey
 from trunkline.tiers.segments import Segment
 
 LOG_BYTES = 2**18  # about the most that the write-ahead log takes
@@ -38,8 +38,7 @@ _DAMAGE_CODES = {sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_E
 @dataclass(slots=True)
 class IndexContents:
     entries: list[CatalogEntry] = field(default_factory=list)
-    pins: dict[bytes, list[NamedPin]] = field(default_factory=dict)  # for each fingerprint that has been used
-    stamps: dict[StampKey, int] = field(default_factory=dict)
+    pins: PinTable = field(default_factory=PinTable)  # with an entry for each fingerprint that has been used
     damage: str | None = None  # why some or all of the rows are missing
 
 
@@ -60,7 +59,7 @@ class Index:
         self._written_stamps: dict[StampKey, tuple[int, bool]] = {}
 
     def read(self) -> IndexContents:
-        """Whatever rows are sound. Raises if the file cannot be read now, which is not damage."""
+        """The rows that are intact. Raises if the file cannot be read now, which is not damage."""
         self.close()
         path = self._successor if self._successor.exists() else self._path
         contents = _read(path) if path.exists() else IndexContents()
@@ -74,16 +73,16 @@ class Index:
 
     def rewrite(self, entries: list[CatalogEntry], table: PinTable) -> None:
         """Swaps in a new file, so that neither damage nor a trace of a removed row survives."""
-        pins, stamps = table.lists(), _stamps_of(table)
+        stamps = _stamps_of(table)
         self.close()
         self._draft.unlink(missing_ok=True)
         os.close(private_opener(self._draft, os.O_CREAT | os.O_WRONLY))  # SQLite's log copies this mode
         try:
             with closing(_connect(self._draft)) as connection, connection:
                 connection.executescript("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;" + _SCHEMA)
-                fingerprints = [(fingerprint, _checksum((fingerprint,))) for fingerprint in pins]
+                fingerprints = [(fingerprint, _checksum((fingerprint,))) for fingerprint in table.by_model]
                 connection.executemany("INSERT INTO fingerprints VALUES (?, ?)", fingerprints)
-                connection.executemany(_PUT_PIN, _pin_rows(pins))
+                connection.executemany(_PUT_PIN, _pin_rows(table))
                 connection.executemany(_PUT_STAMP, map(_stamp_row, stamps.items()))
                 connection.executemany(_PUT_SEGMENT, map(_segment_row, entries))
             sync(self._draft)
@@ -97,7 +96,7 @@ class Index:
             self._open()
 
     def remove_copies(self) -> None:
-        """Of an erased tenant's ids: the files that a `rewrite` may leave beside the new one."""
+        """Removes the old files that a `rewrite` may leave, since they hold an erased tenant's ids."""
         if self._successor.exists():
             self._install_successor()
         for path in (self._damaged, _log_of(self._damaged)):
@@ -116,7 +115,7 @@ class Index:
         stamps, written = _stamps_of(table), self._written_stamps
         with self._transaction("FULL") as connection:
             connection.execute("DELETE FROM pins")
-            connection.executemany(_PUT_PIN, _pin_rows(table.lists()))
+            connection.executemany(_PUT_PIN, _pin_rows(table))
             for key in written.keys() - stamps.keys():
                 connection.execute("DELETE FROM stamps WHERE name = ?", [_stamp_name(key)])
             connection.executemany(_PUT_STAMP, map(_stamp_row, stamps.items() - written.items()))
@@ -182,20 +181,21 @@ def _read(path: Path) -> IndexContents:
     with _noting_damage(contents), closing(_connect(f"{path.as_uri()}?{options}")) as connection:
         connection.text_factory = lambda text: text.decode(errors="replace")
         connection.execute("PRAGMA writable_schema = ON")  # or SQLite refuses all of a truncated file
-        contents.pins = {row[0]: [] for row in _sound_rows(connection, "fingerprints", contents)}
-        for fingerprint, description, ids in _sound_rows(connection, "pins", contents):
+        pins = contents.pins.by_model
+        pins |= {row[0]: {} for row in _valid_rows(connection, "fingerprints", contents)}
+        for fingerprint, description, ids in _valid_rows(connection, "pins", contents):
             namespace, name, ttl = json.loads(description)
             pin = NamedPin(Namespace(*namespace), name, array("i", ids), ttl)
-            contents.pins.setdefault(fingerprint, []).append(pin)
-        for *segment, owner, file_bytes, used in _sound_rows(connection, "segments", contents):
+            pins.setdefault(fingerprint, {})[key_of_pin(pin)] = pin
+        for *segment, owner, file_bytes, used in _valid_rows(connection, "segments", contents):
             contents.entries.append(CatalogEntry(Segment(*segment), owner, file_bytes, used))
         if connection.execute("PRAGMA table_info(stamps)").fetchall():  # the first release has no such table
-            pinned = _pinned(contents.pins)
-            for name, stamp, is_pinned in _sound_rows(connection, "stamps", contents):
+            pinned = contents.pins.by_stamp_key()
+            for name, stamp, is_pinned in _valid_rows(connection, "stamps", contents):
                 model, tenant, name_hash = json.loads(name)
                 key = StampKey(bytes.fromhex(model), tenant, name_hash.encode())
-                if is_pinned == (key in pinned):  # a pin's lost row must not pass for its removal
-                    contents.stamps[key] = stamp
+                if is_pinned == (key in pinned):  # a pin's lost row must not be taken for its removal
+                    contents.pins.stamps[key] = stamp
     return contents
 
 
@@ -220,19 +220,14 @@ def _segment_row(entry: CatalogEntry) -> tuple[object, ...]:
     return (*values, _checksum(values))
 
 
-def _pin_rows(pins: dict[bytes, list[NamedPin]]) -> Iterator[tuple[object, ...]]:
-    for fingerprint, models_pins in pins.items():
-        for pin in models_pins:
-            values = (fingerprint, json.dumps([pin.namespace, pin.name, pin.ttl]), pin.tokens.tobytes())
-            yield (*values, _checksum(values))
-
-
-def _pinned(pins: dict[bytes, list[NamedPin]]) -> set[StampKey]:
-    return {stamp_key(model, key_of_pin(pin)) for model, models_pins in pins.items() for pin in models_pins}
+def _pin_rows(table: PinTable) -> Iterator[tuple[object, ...]]:
+    for fingerprint, pin in table:
+        values = (fingerprint, json.dumps([pin.namespace, pin.name, pin.ttl]), pin.tokens.tobytes())
+        yield (*values, _checksum(values))
 
 
 def _stamps_of(table: PinTable) -> dict[StampKey, tuple[int, bool]]:
-    pinned = _pinned(table.lists())
+    pinned = table.by_stamp_key()
     return {key: (stamp, key in pinned) for key, stamp in table.stamps.items()}
 
 
@@ -246,7 +241,7 @@ def _stamp_row(item: tuple[StampKey, tuple[int, bool]]) -> tuple[object, ...]:
     return (*values, _checksum(values))
 
 
-def _sound_rows(connection: sqlite3.Connection, table: str, contents: IndexContents) -> list[tuple[Any, ...]]:
+def _valid_rows(connection: sqlite3.Connection, table: str, contents: IndexContents) -> list[tuple[Any, ...]]:
     """A broken page ends a scan, so the rows behind it are then read from the other end."""
     rows: dict[tuple[Any, ...], None] = {}
     for order in ("ASC", "DESC"):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from trunkline.records import NamedPin
-from trunkline.tier_jobs import ChangePin, PinKey, PinOffer, hash_of_name, key_of_pin
+from trunkline.tier_jobs import ChangePin, PinKey, StoredPin, hash_of_name, key_of_pin
 
 
 class StampKey(NamedTuple):
@@ -21,38 +21,28 @@ def stamp_key(model: bytes, key: PinKey) -> StampKey:
 
 @dataclass(frozen=True, slots=True)
 class PinTable:
-    """Never changed in place, so any thread may read one, and a change that the disk refuses is dropped.
+    """Never changed once read, so any thread may read one, and a change that the disk refuses is dropped.
 
     A name that other folders may have too has the stamp of its last change, and keeps it once it is removed.
     """
 
-    _by_model: dict[bytes, dict[PinKey, NamedPin]] = field(default_factory=dict)
+    by_model: dict[bytes, dict[PinKey, NamedPin]] = field(default_factory=dict)
     stamps: dict[StampKey, int] = field(default_factory=dict)
 
-    @classmethod
-    def read(cls, pins: Mapping[bytes, list[NamedPin]], stamps: dict[StampKey, int]) -> "PinTable":
-        return cls({model: {key_of_pin(pin): pin for pin in its} for model, its in pins.items()}, stamps)
-
     def __iter__(self) -> Iterator[tuple[bytes, NamedPin]]:
-        return ((model, pin) for model, pins in self._by_model.items() for pin in pins.values())
-
-    def of(self, fingerprint: bytes) -> list[NamedPin]:
-        return list(self._by_model.get(fingerprint, {}).values())
-
-    def lists(self) -> dict[bytes, list[NamedPin]]:
-        return {model: self.of(model) for model in self._by_model}
+        return ((model, pin) for model, pins in self.by_model.items() for pin in pins.values())
 
     def stamp(self, fingerprint: bytes, key: PinKey) -> int:
         return self.stamps.get(stamp_key(fingerprint, key), 0)
 
-    def offers(self, fingerprint: bytes) -> list[PinOffer]:
-        pins = self._by_stamp_key()
+    def stored_pins(self, fingerprint: bytes) -> list[StoredPin]:
+        pins = self.by_stamp_key()
         keys = [key for key in pins | self.stamps if key.model == fingerprint]
-        return [PinOffer(key.tenant, key.name_hash, self.stamps.get(key, 0), pins.get(key)) for key in keys]
+        return [StoredPin(key.tenant, key.name_hash, self.stamps.get(key, 0), pins.get(key)) for key in keys]
 
     def merged(self, other: "PinTable") -> "PinTable":
         """For each name, the later of the two tables' changes. Ours wins a tie."""
-        pins, stamps, theirs = self._by_stamp_key(), dict(self.stamps), other._by_stamp_key()
+        pins, stamps, theirs = self.by_stamp_key(), dict(self.stamps), other.by_stamp_key()
         for key in theirs | other.stamps:
             stamp = other.stamps.get(key, 0)
             if stamp > stamps.get(key, 0 if key in pins else -1):
@@ -61,42 +51,44 @@ class PinTable:
                     pins[key] = theirs[key]
                 else:
                     pins.pop(key, None)
-        lists: dict[bytes, list[NamedPin]] = {model: [] for model in self._by_model | other._by_model}
+        by_model: dict[bytes, dict[PinKey, NamedPin]] = {
+            model: {} for model in self.by_model | other.by_model
+        }
         for key, pin in pins.items():
-            lists[key.model].append(pin)
-        return PinTable.read(lists, {key: stamp for key, stamp in stamps.items() if stamp})
+            by_model[key.model][key_of_pin(pin)] = pin
+        return PinTable(by_model, {key: stamp for key, stamp in stamps.items() if stamp})
 
     def without_unstamped(self) -> "PinTable":
-        """What other folders may have. Removing an unstamped pin leaves no word for a copy to hear."""
-        pins = {model: its.items() for model, its in self._by_model.items()}
+        """The pins that other folders may copy. Removing an unstamped one leaves no record to tell them."""
         kept = {
-            model: {key: pin for key, pin in its if self.stamp(model, key)} for model, its in pins.items()
+            model: {key: pin for key, pin in pins.items() if self.stamp(model, key)}
+            for model, pins in self.by_model.items()
         }
         return PinTable(kept, self.stamps)
 
     def stamped(self, stamp: int) -> "PinTable":
-        """Gives it to the pins that have none."""
-        return PinTable(self._by_model, dict.fromkeys(self._by_stamp_key(), stamp) | self.stamps)
+        """Gives `stamp` to the pins that have none."""
+        return PinTable(self.by_model, dict.fromkeys(self.by_stamp_key(), stamp) | self.stamps)
 
     def with_changes(
         self, fingerprint: bytes, changes: Mapping[PinKey, NamedPin | None], stamps: Mapping[PinKey, int]
     ) -> "PinTable":
-        pins = {**self._by_model.get(fingerprint, {}), **changes}
+        pins = {**self.by_model.get(fingerprint, {}), **changes}
         all_stamps = self.stamps | {stamp_key(fingerprint, key): stamp for key, stamp in stamps.items()}
         return PinTable(
-            self._by_model | {fingerprint: {key: pin for key, pin in pins.items() if pin}},
+            self.by_model | {fingerprint: {key: pin for key, pin in pins.items() if pin}},
             {key: stamp for key, stamp in all_stamps.items() if stamp},
         )
 
     def after(self, job: ChangePin, fingerprint: bytes) -> "PinTable":
         table = self
-        for model in self._by_model if job.all_models and not job.pin else [fingerprint]:
-            keys = [key_of_pin(job.pin)] if job.pin else filter(job.covers, self._by_model.get(model, ()))
+        for model in self.by_model if job.all_models and not job.pin else [fingerprint]:
+            keys = [key_of_pin(job.pin)] if job.pin else filter(job.covers, self.by_model.get(model, ()))
             known = {key: self.stamp(model, key) for key in keys}
             now = job.stamp or time.time_ns()
             stamps = {key: max(now, stamp + 1) for key, stamp in known.items() if stamp or job.stamp}
             table = table.with_changes(model, dict.fromkeys(known, job.pin), stamps)
         return table
 
-    def _by_stamp_key(self) -> dict[StampKey, NamedPin]:
+    def by_stamp_key(self) -> dict[StampKey, NamedPin]:
         return {stamp_key(model, key_of_pin(pin)): pin for model, pin in self}

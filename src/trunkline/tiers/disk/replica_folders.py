@@ -1,7 +1,7 @@
 """The folders under one `--disk-cache`: a lone server's own, and one for each replica of a fleet.
 
-A run uses only some of them. So before it starts, all take the latest pins and flushes that any has been
-through, and a flush also erases those that no server has.
+A run uses only some of them. So before it starts, every folder is brought up to the latest pins and
+flushes that any of them has, and a flush also erases the folders that no server is using.
 """
 
 import fcntl
@@ -33,10 +33,6 @@ class _Member(NamedTuple):
     flushes: FlushRecord
     used_at: int
 
-    @property
-    def pins(self) -> PinTable:
-        return PinTable.read(self.contents.pins, self.contents.stamps)
-
 
 def divide(root: Path, count: int) -> list[Path]:
     """The folders for a fleet's replicas, ready for them to start."""
@@ -50,7 +46,7 @@ def divide(root: Path, count: int) -> list[Path]:
 
 
 def reconcile(root: Path, starting: Sequence[Path], log: FaultLog) -> None:
-    """`starting` are about to be used, and may be new. A folder that cannot be had now is left as it is."""
+    """`starting` are about to be used, and may be new. A folder that cannot be locked is left as it is."""
     paths = [path.expanduser() for path in starting]
     with log.surviving("cannot list the folder"):
         paths += [path for path in _used_folders(root.expanduser()) if path not in paths]
@@ -67,9 +63,9 @@ def reconcile(root: Path, starting: Sequence[Path], log: FaultLog) -> None:
                     members.append(_Member(folder, Index(folder.path).read(), flushes, used_at))
         # Of pins without a stamp, the folder that was used last has the later. Any stamp overrules them.
         members.sort(key=lambda member: member.used_at)
-        tables = [member.pins.stamped(rank) for rank, member in enumerate(members, 2)]
+        tables = [member.contents.pins.stamped(rank) for rank, member in enumerate(members, 2)]
         latest = reduce(PinTable.merged, tables, PinTable())
-        stamps = (item for member in members for item in member.flushes.stamps().items())
+        stamps = (item for member in members for item in member.flushes.stamps.items())
         last_flushes = dict(sorted(stamps))
         for member in members:
             with log.surviving("cannot bring a folder's pins and flushes up to date"):
@@ -78,7 +74,7 @@ def reconcile(root: Path, starting: Sequence[Path], log: FaultLog) -> None:
 
 @contextmanager
 def others(folder: Path) -> Iterator[list[Path]]:
-    """Replicas take turns at them, so that one that is locked is a running server's."""
+    """The sibling folders. Replicas take turns at them, so a locked one belongs to a running server."""
     folder = folder.expanduser()
     is_replica = _REPLICA_NAME.fullmatch(folder.name) and (folder.parent / _FLEET_MARK).exists()
     root = folder.parent if is_replica else folder
@@ -96,14 +92,14 @@ def _used_folders(root: Path) -> list[Path]:
 
 def _update(member: _Member, latest: PinTable, last_flushes: dict[str, int]) -> None:
     """The server that next opens the folder carries out the flushes that it has missed."""
-    missed = {key: stamp for key, stamp in last_flushes.items() if stamp > member.flushes.stamp(key)}
+    stamps = member.flushes.stamps
+    missed = {key: stamp for key, stamp in last_flushes.items() if stamp > stamps.get(key, 0)}
     for owner in {entry.owner for entry in member.contents.entries}:
         if any(owner.hex()[:32] in key for key in missed):
             member.folder.mark_erase(owner)
-    for key, stamp in missed.items():
-        member.flushes.note(key, stamp)
+    stamps |= missed
     member.flushes.write()
-    if (pins := member.pins.merged(latest)) != member.pins:
+    if (pins := member.contents.pins.merged(latest)) != member.contents.pins:
         with closing(Index(member.folder.path)) as index:
             index.read()  # so that a damaged file is set aside
             index.rewrite(member.contents.entries, pins)

@@ -1,4 +1,4 @@
-"""Keeps the catalog, the payload files and the index in step, within the size bound.
+"""Keeps the catalog, the payload files and the index consistent, within the size bound.
 
 Once the index has been read, the catalog is the truth. Whatever goes wrong with the other two, `repair` makes
 them agree with it again, and starting, erasing and closing are the same operation. Until it has been read,
@@ -8,7 +8,7 @@ nothing in the folder is deleted or overwritten.
 import os
 import sqlite3
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,8 +16,18 @@ from torch import Tensor
 
 from trunkline.errors import StartupError
 from trunkline.records import NamedPin, Namespace, Tokens, with_checkpoint
-from trunkline.tier_jobs import ChangePin, Divergence, Erase, PinKey, PinOffer, RecordPins, Save, key_of_pin
-from trunkline.tiers.disk.catalog import Catalog, CatalogEntry, SegmentMatch, Stray, footprint
+from trunkline.tier_jobs import (
+    ChangePin,
+    Erase,
+    KeptPrefix,
+    PinKey,
+    RecordPins,
+    Save,
+    StoredPin,
+    WriteResult,
+    key_of_pin,
+)
+from trunkline.tiers.disk.catalog import Catalog, CatalogEntry, Stray, footprint
 from trunkline.tiers.disk.folder import DiskFolder
 from trunkline.tiers.disk.index import LOG_BYTES, Index
 from trunkline.tiers.disk.pins import PinTable
@@ -34,7 +44,7 @@ from trunkline.tiers.segments import (
     read_ids,
     trim,
 )
-from trunkline.tiers.stored_paths import diverge, paths_of_pin
+from trunkline.tiers.stored_paths import SegmentMatch, StoredPaths
 
 _LOCK_PATIENCE_SECONDS = 2.0  # a killed server takes a moment to let go
 _STAMP_BYTES = 320  # of the index: a row, and its name again in the primary key
@@ -49,30 +59,29 @@ class DiskStore:
         folder: Path,
         max_bytes: int,
         fingerprint: bytes,
-        rows: KvAccess,
+        kv: KvAccess,
         log: FaultLog,
         checkpoint_tokens: int,
     ) -> None:
-        self._checkpoint_tokens = checkpoint_tokens
         self.catalog = Catalog()
+        self.paths = StoredPaths(self.catalog, fingerprint, checkpoint_tokens)
         self.has_found_pins = False  # set whenever the index has been read
-        self.has_found_offers = False  # likewise
         self._folder = DiskFolder(folder)
         self._index = Index(self._folder.path)
         self._max_bytes = self._limit_bytes = max_bytes - min(LOG_BYTES, max_bytes // 4)
         self._fingerprint = fingerprint
-        self._rows = rows
+        self._kv = kv
         self._log = log
         self._pins = PinTable({fingerprint: {}})
         self._unwritten_pins: dict[PinKey, NamedPin | None] = {}  # these overrule the index's older ones
-        self._owed_erases: dict[bytes, list[tuple[Namespace, Tokens]]] = {}  # what each owner keeps
+        self._owed_erases: dict[bytes, Sequence[KeptPrefix]] = {}  # what each owner keeps
         self._index_is_read = False
-        self._in_step = False
+        self._in_sync = False
 
     @property
-    def is_sound(self) -> bool:
+    def is_healthy(self) -> bool:
         """False while there is something for `repair` to try again."""
-        return self._in_step and not self._owed_erases
+        return self._in_sync and not self._owed_erases
 
     def open(self) -> None:
         """Only another server on the folder is an error. Any other fault is left for a later `repair`."""
@@ -94,35 +103,18 @@ class DiskStore:
     def match(self, namespace: Namespace, tokens: Tokens) -> list[SegmentMatch]:
         if self._owed_erases and owner_of(namespace.tenant) in self._owed_erases:
             return []
-        return self._match(self._fingerprint, namespace, tokens)
+        return self.paths.match(namespace, tokens)
 
-    def locate(self, namespace: Namespace, tokens: Tokens) -> tuple[int, int]:
-        """Where a request could start, and how far the stored rows match."""
-        matched, size = _end(self.match(namespace, tokens)), self._checkpoint_tokens
-        if not (matched and size):
-            return matched, matched
-        segments = list(cut(self._fingerprint, namespace, with_checkpoint(tokens[:matched], 1)))
-        for segment in reversed(segments):
-            for at in self.catalog.checkpoints_in(segment):
-                # Eviction may have left only the first part of a checkpoint.
-                if _end(self.match(namespace, with_checkpoint(tokens[:at], size))) == at + size:
-                    return at, matched
-        return 0, matched
-
-    def divergence(self, namespace: Namespace, tokens: Tokens) -> Divergence:
-        path = self.match(namespace, tokens)
-        if _end(path) in (0, len(tokens)):
-            return Divergence(_end(path))
-        return diverge(path[-1].entry.segment, _end(path), self.catalog.children_of)
-
-    def read(self, entry: CatalogEntry, state: list[Tensor]) -> bool:
-        """Fills `state` with all of a segment's rows. After False, the catalog no longer lists it.
+    def read(self, segment: Segment, state: list[Tensor]) -> bool:
+        """Fills `state` with all of a segment's KV. After False, the catalog no longer lists it.
 
         Raises if the file cannot be read now, which says nothing against it.
         """
+        if (entry := self.catalog.get(segment)) is None:
+            return False
         try:
-            with open(self._folder.payload_path(entry.segment.key), "rb") as file:
-                decode(file, entry.segment, state)
+            with open(self._folder.payload_path(segment.key), "rb") as file:
+                decode(file, segment, state)
         except (FileNotFoundError, DamagedPayloadError) as error:
             if not self._folder.is_held():  # it may come back, with the file
                 raise
@@ -142,7 +134,7 @@ class DiskStore:
             if not may_go_on():
                 break
             host_slots = job.host_slots[max(segment.start - on_device, 0) : max(segment.end - on_device, 0)]
-            state = self._rows.read(job.device_slots[segment.start : segment.end], host_slots)
+            state = self._kv.read(job.device_slots[segment.start : segment.end], host_slots)
             if not self._put(job.namespace.tenant, segment, state):
                 break
             last_written = segment
@@ -150,24 +142,22 @@ class DiskStore:
             self.catalog.touch(last_written.key)
             self._commit()
 
-    def named_pins(self) -> list[NamedPin]:
-        return self._pins.of(self._fingerprint)
+    def stored_pins(self) -> list[StoredPin]:
+        return self._pins.stored_pins(self._fingerprint)
 
-    def offers(self) -> list[PinOffer]:
-        return self._pins.offers(self._fingerprint)
-
-    def change_pin(self, job: ChangePin) -> None:
+    def change_pin(self, job: ChangePin) -> WriteResult:
         """If this raises, the pins are as they were."""
         self._read_folder()
         pins = self._pins.after(job, self._fingerprint)
         covered = [(model, pin) for model, pin in self._pins if job.covers(key_of_pin(pin))]
-        keys = [key_of_pin(job.pin)] if job.pin else [key_of_pin(pin) for _, pin in covered]
-        job.replaced_stamps = {key: self._pins.stamp(self._fingerprint, key) for key in keys}
+        ours = {key_of_pin(pin): pin for model, pin in covered if model == self._fingerprint}
+        keys = [key_of_pin(job.pin)] if job.pin else list(ours)
+        stamps = {key: self._pins.stamp(self._fingerprint, key) for key in keys}
+        undo = RecordPins({key: ours.get(key) for key in keys}, stamps)
         if job.pin or pins != self._pins or self._unwritten_pins:
             self._write_pins(pins)
-        job.replaced = [pin for model, pin in covered if model == self._fingerprint]
-        if not job.pin:
-            job.removed += [pin for _, pin in covered] if job.all_models else job.replaced
+        removed = [pin for model, pin in covered if job.all_models or model == self._fingerprint]
+        return WriteResult(job, removed=[] if job.pin else removed, undo=undo)
 
     def record_pins(self, job: RecordPins) -> None:
         """If this raises, a later `repair` writes them."""
@@ -186,10 +176,10 @@ class DiskStore:
             raise OSError("a file that a pin ends in cannot be cut down to the pin's tokens")
 
     def erase_idle(self, folder: Path, tenant: str) -> None:
-        """In another folder, unless a server has it. That folder first takes our changes to the pins."""
+        """Erases in another folder, unless a server has it. That folder first gets our pin changes."""
         self._read_folder()
         idle = DiskStore(
-            folder, sys.maxsize, self._fingerprint, self._rows, self._log, self._checkpoint_tokens
+            folder, sys.maxsize, self._fingerprint, self._kv, self._log, self.paths.checkpoint_tokens
         )
         idle._pins = self._pins.without_unstamped()
         try:
@@ -200,7 +190,7 @@ class DiskStore:
             idle._folder.release()
 
     def repair(self) -> None:
-        self._in_step = False
+        self._in_sync = False
         self._read_folder()
         erased = [owner for owner in self._owed_erases if self._forget(owner)]
         self._sweep()
@@ -211,29 +201,26 @@ class DiskStore:
             self._index.remove_copies()
             self._folder.unmark_erase(owner)
             del self._owed_erases[owner]
-        self._in_step = True
-
-    def _match(self, fingerprint: bytes, namespace: Namespace, tokens: Tokens) -> list[SegmentMatch]:
-        return self.catalog.match(cut(fingerprint, namespace, tokens), owner_of(namespace.tenant))
+        self._in_sync = True
 
     def _lacks(self, namespace: Namespace, tokens: Tokens) -> list[Segment]:
         """The segments to `_put`, in order, to hold `tokens`. Counts as a use of those already held."""
-        wanted = list(cut(self._fingerprint, namespace, tokens))
-        path = self.catalog.match(wanted, owner_of(namespace.tenant))
+        wanted = list(self.paths.cut(namespace, tokens))
+        path = self.catalog.match(namespace.tenant, wanted)
         held = [match for match, segment in zip(path, wanted, strict=False) if match.length == segment.length]
         if held:
-            self.catalog.touch(held[-1].entry.segment.key)
+            self.catalog.touch(held[-1].segment.key)
         return wanted[len(held) :]
 
     def _needs_repair(self, namespace: Namespace, tokens: Tokens) -> bool:
         """Looks at one file only, which is enough to notice that someone has emptied the folder."""
         path = self.match(namespace, tokens)
-        if path and not os.path.exists(self._folder.payload_path(path[-1].entry.segment.key)):
+        if path and not os.path.exists(self._folder.payload_path(path[-1].segment.key)):
             return True
-        return not (self._in_step and self._folder.is_held())
+        return not (self._in_sync and self._folder.is_held())
 
     def _put(self, tenant: str, segment: Segment, state: list[Tensor]) -> bool:
-        """False if there is no room but what its own ancestors and the pins take."""
+        """False if there is no room without evicting its own ancestors or a pin."""
         pieces = encode(segment, state)
         entry = CatalogEntry(segment, owner_of(tenant), sum(map(len, pieces)))
         if not self._make_room(footprint(entry.file_bytes), segment.parent):
@@ -243,7 +230,7 @@ class DiskStore:
         return self.catalog.add(entry)
 
     def _commit(self) -> None:
-        """Carries the catalog's changes to the disk."""
+        """Writes the catalog's changes to the disk."""
         changes = self.catalog.take_changes()
         try:
             for key, entry in changes.items():
@@ -255,18 +242,18 @@ class DiskStore:
             self.repair()
 
     def _write_pins(self, pins: PinTable) -> None:
-        was_in_step, self._in_step = self._in_step, False
+        was_in_sync, self._in_sync = self._in_sync, False
         try:
             self._index.replace_pins(pins)
         except _FAULTS:
             self._index.rewrite(self.catalog.entries(), pins)
-        self._pins, self._unwritten_pins, self._in_step = pins, {}, was_in_step
+        self._pins, self._unwritten_pins, self._in_sync = pins, {}, was_in_sync
         self._protect_pins()
 
     def _read_folder(self) -> None:
         """Once, and again whenever another folder has taken its place: what is in that one is unknown."""
         if not self._folder.is_held():
-            self._index_is_read = self._in_step = False
+            self._index_is_read = self._in_sync = False
             self._folder.acquire(patience_seconds=0)
         for owner in self._owed_erases:
             with suppress(OSError):  # so that the next run finishes the erase, if this one cannot
@@ -276,14 +263,14 @@ class DiskStore:
         contents = self._index.read()
         if contents.damage is not None:
             self._log.report("going on without what cannot be read from the index", contents.damage)
-        if contents.entries and self._fingerprint not in contents.pins:
-            pins = sum(map(len, contents.pins.values()))
+        if contents.entries and self._fingerprint not in contents.pins.by_model:
+            pins = len(list(contents.pins))
             cause = f"{len(contents.entries)} segments and {pins} named pins stay for them, unused"
             self._log.report("what is stored was computed with other weights or another dtype", cause)
         self._owed_erases = {owner: [] for owner in self._folder.erase_marks()} | self._owed_erases
         self.catalog.restore(contents.entries)
         self._take_in_strays()
-        found = PinTable.read(contents.pins, contents.stamps)
+        found = contents.pins
         unwritten = {
             key: pin
             for key, pin in self._unwritten_pins.items()
@@ -295,8 +282,8 @@ class DiskStore:
             self._log.report(
                 "--disk-cache-size is below the named pins' state", "some will be computed again"
             )
-            self.catalog.shrink(self._limit_bytes, spare_pins=False)
-        self._index_is_read = self.has_found_pins = self.has_found_offers = True
+            self.catalog.shrink(self._limit_bytes, keep_pins=False)
+        self._index_is_read = self.has_found_pins = True
 
     def _take_in_strays(self) -> None:
         sizes = self._folder.payload_sizes()
@@ -310,20 +297,19 @@ class DiskStore:
             self.catalog.add_stray(key, Stray(ids, sizes[key]))
 
     def _protect_pins(self) -> None:
-        """From eviction. The running model's state may be yet to come, checkpoints included."""
+        """Protects them from eviction. The running model's state may be yet to come, checkpoints included."""
         pinned: list[Segment] = []
         for model, pin in self._pins:
-            paths = list(self._paths_of(model, pin))
-            if model == self._fingerprint and (size := self._checkpoint_tokens):
+            paths: Iterable[Tokens] = [pin.tokens]
+            if model != self._fingerprint:
+                paths = self.paths.of_pin(model, pin)
+            elif size := self.paths.checkpoint_tokens:
                 paths = [with_checkpoint(tokens, size) for tokens in (pin.tokens, pin.tokens[:-1])]
             pinned += [segment for tokens in paths for segment in cut(model, pin.namespace, tokens)]
         self.catalog.set_pinned(pinned)
         pinned_ids = sum(len(pin.tokens) for _, pin in self._pins)
         self._limit_bytes = self._max_bytes - 2 * ID_BYTES * pinned_ids  # in the index, and again in its log
         self._limit_bytes -= _STAMP_BYTES * len(self._pins.stamps)
-
-    def _paths_of(self, model: bytes, pin: NamedPin) -> Iterator[Tokens]:
-        return paths_of_pin(pin.tokens, lambda tokens: _end(self._match(model, pin.namespace, tokens)))
 
     def _sweep(self) -> None:
         """Drops entries without a file, then entries past the bound, then files without an entry."""
@@ -342,10 +328,10 @@ class DiskStore:
         if needed_bytes > limit_bytes:
             self._log.report("--disk-cache-size is too small", f"one segment takes {needed_bytes} bytes")
             return False
-        if self._folder.spare_bytes() < needed_bytes:
+        if self._folder.usable_bytes() < needed_bytes:
             self._log.report("the disk is full, so the cache has stopped growing", self._folder.path)
             limit_bytes = self.catalog.used_bytes
-        return self.catalog.shrink(limit_bytes - needed_bytes, spare=parent)
+        return self.catalog.shrink(limit_bytes - needed_bytes, keep=parent)
 
     def _drop_damaged(self, entry: CatalogEntry, error: Exception) -> None:
         if self.catalog.discard(entry):  # otherwise it was only evicted or extended meanwhile
@@ -354,12 +340,15 @@ class DiskStore:
 
     def _forget(self, owner: bytes) -> bool:
         """Leaves the owner only pinned tokens. False if a segment that also has others cannot be cut now."""
-        kept = self._kept_lengths(owner)
+        pins = [(model, pin) for model, pin in self._pins if owner_of(pin.namespace.tenant) == owner]
+        kept = self.paths.kept_lengths(self._owed_erases[owner], pins)
         self.catalog.drop_strays()  # any of them may be this owner's
+        too_long = {}
         for entry in self.catalog.entries():
-            if entry.owner == owner and entry not in kept:
+            if entry.owner == owner and entry.segment not in kept:
                 self.catalog.discard(entry)
-        too_long = {entry: length for entry, length in kept.items() if length < entry.segment.length}
+            elif entry.owner == owner and kept[entry.segment] < entry.segment.length:
+                too_long[entry] = kept[entry.segment]
         if too_long:
             self._sweep()  # which makes room on a full disk
         heads, is_whole = {}, True
@@ -379,18 +368,3 @@ class DiskStore:
         for new_entry in heads.values():
             self.catalog.add(new_entry)
         return is_whole
-
-    def _kept_lengths(self, owner: bytes) -> dict[CatalogEntry, int]:
-        paths = [(self._fingerprint, *prefix) for prefix in self._owed_erases[owner]]
-        for model, pin in self._pins:
-            if owner_of(pin.namespace.tenant) == owner:
-                paths += [(model, pin.namespace, tokens) for tokens in self._paths_of(model, pin)]
-        kept: dict[CatalogEntry, int] = {}
-        for path in paths:
-            for entry, length in self._match(*path):
-                kept[entry] = max(length, kept.get(entry, 0))
-        return kept
-
-
-def _end(path: list[SegmentMatch]) -> int:
-    return path[-1].end if path else 0

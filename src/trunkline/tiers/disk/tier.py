@@ -1,4 +1,4 @@
-"""The disk tier: one thread loads, another saves and erases, and a miss is answered on the spot."""
+"""The disk tier's threads: one looks up, one loads, and one saves and erases."""
 
 import logging
 import math
@@ -11,74 +11,75 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trunkline.errors import StartupError
-from trunkline.records import NamedPin, Namespace, Tokens
 from trunkline.tier_jobs import (
-    ERASE_REFUSED,
     ChangePin,
-    Divergence,
+    Claim,
     Erase,
     Load,
     Locate,
-    PinJob,
-    PinOffer,
+    ReadResult,
     RecordPins,
     Save,
     StorageJob,
+    StorageResult,
+    StoredPin,
+    WriteResult,
 )
 from trunkline.tiers.disk import replica_folders
 from trunkline.tiers.disk.loader import DiskLoader
 from trunkline.tiers.disk.store import DiskStore
 from trunkline.tiers.fault_log import FaultLog
-from trunkline.tiers.interface import HURRY_SECONDS, KvAccess
+from trunkline.tiers.interface import SAVE_DEADLINE_SECONDS, KvAccess
+from trunkline.tiers.stored_paths import end_of
 
 # The share of one core that paced saves take. Stalling one compute thread soon stalls them all.
 DUTY_CYCLE = 0.05
 _RETRY_SECONDS = 5.0  # between an idle writer's tries at what the disk has refused
-_LONGEST_REST_SECONDS = 1.0  # or the save after a large erase would pay for it
+_LONGEST_PAUSE_SECONDS = 1.0  # or the save after a large erase would pay for it
+# A look-up runs on the engine's thread, which saves a miss a step's wait, if it is within these.
+_QUICK_TOKENS = 2**15
+_QUICK_LOCK_SECONDS = 0.005
 
 
 @dataclass(slots=True)
 class _Write:
     job: Save | Erase
-    deadline: float = math.inf  # set by `hurry`: a save is given up after it
+    deadline: float = math.inf  # set by `expedite_saves`: a save is given up after it
 
 
 class DiskTier:
     """Implements `Storage`."""
 
     def __init__(
-        self, folder: Path, max_bytes: int, fingerprint: bytes, rows: KvAccess, checkpoint_tokens: int = 0
+        self, folder: Path, max_bytes: int, fingerprint: bytes, kv: KvAccess, checkpoint_tokens: int = 0
     ) -> None:
         self.compute_rate = 0.0
         self.paced = True
         self._log = FaultLog(logging.getLogger(__name__), "disk cache")
         self._folder = folder
         replica_folders.reconcile(folder, [folder], self._log)
-        self._store = DiskStore(folder, max_bytes, fingerprint, rows, self._log, checkpoint_tokens)
+        self._store = DiskStore(folder, max_bytes, fingerprint, kv, self._log, checkpoint_tokens)
         self._store.open()
-        self._loader = DiskLoader(self._store, rows, self._log)
-        self._ended: deque[tuple[StorageJob, int]] = deque()
+        self._loader = DiskLoader(self._store, kv, self._log)
+        self._ended: deque[StorageResult] = deque()
         self._charged_cpu_seconds = 0.0
 
         self._changed = threading.Condition()  # guards the five fields below
         self._writes: deque[_Write] = deque()  # the first is in progress
         self._erasing: Counter[str] = Counter()  # by tenant
         self._loads_behind_erases: list[Load] = []
-        self._pin_jobs: deque[PinJob] = deque()  # the first is in progress
+        self._pin_jobs: deque[ChangePin | RecordPins] = deque()  # the first is in progress
         self._closing = False
 
+        self._looking_up = ThreadPoolExecutor(1, "disk-look-up")
         self._loading = ThreadPoolExecutor(1, "disk-load")
         self._writer = threading.Thread(target=self._write_all, name="disk-write", daemon=True)
         self._writer.start()
 
     def submit(self, job: StorageJob) -> None:
+        if isinstance(job, Load | Locate):
+            return self._start_look_up(job)
         with self._changed:
-            if isinstance(job, Load):
-                return self._start_load(job)
-            if isinstance(job, Locate):
-                job.checkpoint, job.matched = self._locate(job.namespace, job.tokens)
-                job.divergence = self.divergence(job.namespace, job.tokens)
-                return self._ended.append((job, 0))
             if isinstance(job, ChangePin | RecordPins):
                 self._pin_jobs.append(job)
             else:
@@ -87,17 +88,14 @@ class DiskTier:
                 self._erasing[job.tenant] += 1
             self._changed.notify()
 
-    def collect(self) -> list[tuple[StorageJob, int]]:
+    def collect(self) -> list[StorageResult]:
         return [self._ended.popleft() for _ in range(len(self._ended))]
 
-    def stored_length(self, namespace: Namespace, tokens: Tokens) -> int:
-        return self._locate(namespace, tokens[:-1])[0]
+    def release(self, claim: Claim) -> None:
+        """The disk grants none."""
 
-    def divergence(self, namespace: Namespace, tokens: Tokens) -> Divergence:
-        return Divergence() if self._erasing[namespace.tenant] else self._store.divergence(namespace, tokens)
-
-    def hurry(self) -> None:
-        deadline = time.monotonic() + HURRY_SECONDS
+    def expedite_saves(self) -> None:
+        deadline = time.monotonic() + SAVE_DEADLINE_SECONDS
         with self._changed:
             for write in reversed(self._writes):
                 if write.deadline < math.inf:
@@ -105,20 +103,11 @@ class DiskTier:
                 write.deadline = deadline
             self._changed.notify()
 
-    def found_pins(self) -> list[NamedPin]:
+    def found_pins(self) -> list[StoredPin]:
         if self._pin_jobs or not self._store.has_found_pins:  # an open job may be about to remove one
             return []
         self._store.has_found_pins = False
-        return self.named_pins()
-
-    def found_offers(self) -> list[PinOffer]:
-        if self._pin_jobs or not self._store.has_found_offers:
-            return []
-        self._store.has_found_offers = False
-        return self._store.offers()
-
-    def named_pins(self) -> list[NamedPin]:
-        return self._store.named_pins()
+        return self._store.stored_pins()
 
     def close(self, last: Iterable[Save] = ()) -> None:
         with self._changed:
@@ -127,6 +116,7 @@ class DiskTier:
             self._closing = True
             self._changed.notify()
         self._writer.join()
+        self._looking_up.shutdown()
         self._loading.shutdown()
         for job in last:
             with self._log.surviving("cannot save"):
@@ -134,25 +124,37 @@ class DiskTier:
         with self._log.surviving("cannot write the index"):
             self._store.close()
 
-    def _locate(self, namespace: Namespace, tokens: Tokens) -> tuple[int, int]:
-        return (0, 0) if self._erasing[namespace.tenant] else self._store.locate(namespace, tokens)
-
-    def _start_load(self, job: Load) -> None:
-        if self._erasing[job.namespace.tenant]:
-            self._loads_behind_erases.append(job)
-            return
-        job.divergence = self._store.divergence(job.namespace, job.tokens)
-        if self._loader.is_worthwhile(job, self.compute_rate):
-            self._loading.submit(lambda: self._ended.append((job, self._loader.load(job))))
+    def _start_look_up(self, job: Load | Locate) -> None:
+        with self._changed:
+            if self._erasing[job.namespace.tenant]:
+                if isinstance(job, Load):  # what the erase keeps for a pin is worth the wait
+                    return self._loads_behind_erases.append(job)
+                return self._ended.append(ReadResult(job, job.start))
+        lock = self._store.catalog.lock  # which the writer holds for long when it evicts or erases much
+        if len(job.tokens) <= _QUICK_TOKENS and lock.acquire(timeout=_QUICK_LOCK_SECONDS):
+            self._look_up(job)  # raises nothing
+            lock.release()
         else:
-            self._ended.append((job, 0))
+            self._looking_up.submit(self._look_up, job)
+
+    def _look_up(self, job: Load | Locate) -> None:
+        result, paths = ReadResult(job, job.start), self._store.paths
+        with self._log.surviving("cannot look up"):
+            path = self._store.match(job.namespace, job.tokens)
+            result = result._replace(divergence=paths.divergence(job, path))
+            if isinstance(job, Locate):
+                result = result._replace(end=paths.deepest_start(job, end_of(path), job.start))
+            elif self._loader.is_worthwhile(job, self.compute_rate):
+                self._loading.submit(lambda: self._ended.append(result._replace(end=self._loader.load(job))))
+                return
+        self._ended.append(result)
 
     def _write_all(self) -> None:
         while True:
             with self._changed:
                 self._changed.wait_for(
                     lambda: self._writes or self._pin_jobs or self._closing,
-                    None if self._store.is_sound else _RETRY_SECONDS,
+                    None if self._store.is_healthy else _RETRY_SECONDS,
                 )
                 is_idle = not (self._writes or self._pin_jobs)
                 if is_idle and self._closing:
@@ -165,61 +167,62 @@ class DiskTier:
                 self._run(self._writes[0])
 
     def _run(self, write: _Write) -> None:
-        job, outcome = write.job, 0
+        job, refusal = write.job, None
         if isinstance(job, Save):
             with self._log.surviving("cannot save"):
-                self._store.save(job, lambda: self._rest(write))
+                self._store.save(job, lambda: self._pause(write))
         else:
-            outcome = ERASE_REFUSED
+            refusal = "the disk refused it"
             with self._log.surviving("cannot erase yet, so the tenant's files remain but are not used"):
                 self._store.erase(job)
                 if not job.relayed:
                     with replica_folders.others(self._folder) as folders:
                         for folder in folders:
                             self._store.erase_idle(folder, job.tenant)
-                outcome = 0
+                refusal = None
         with self._changed:
             self._writes.popleft()
-            self._ended.append((job, outcome))
+            self._ended.append(WriteResult(job, refusal))
             if isinstance(job, Erase):
                 self._erasing -= Counter([job.tenant])
-                loads, self._loads_behind_erases = self._loads_behind_erases, []
-                for load in loads:
-                    self._start_load(load)
+                for load in self._loads_behind_erases[:]:
+                    if not self._erasing[load.namespace.tenant]:
+                        self._loads_behind_erases.remove(load)
+                        self._looking_up.submit(self._look_up, load)
 
     def _write_pins(self) -> None:
         while self._pin_jobs:
-            job = self._pin_jobs[0]
+            result = WriteResult(job := self._pin_jobs[0])
             try:
                 if isinstance(job, ChangePin):
-                    self._store.change_pin(job)
+                    result = self._store.change_pin(job)
                 else:
                     self._store.record_pins(job)
             except Exception as error:  # someone waits for the answer, whatever went wrong
                 self._log.report("cannot record the named pins", error)
-                if isinstance(job, ChangePin):
-                    job.refusal = f"the disk cache cannot be written ({_cause(error)})"
-            self._ended.append((self._pin_jobs.popleft(), 0))
+                result = WriteResult(job, f"the disk cache cannot be written ({_cause(error)})")
+            self._pin_jobs.popleft()
+            self._ended.append(result)
 
-    def _rest(self, write: _Write) -> bool:
+    def _pause(self, write: _Write) -> bool:
         """Waits until the writer is within its duty cycle. False if the save is to be given up.
 
         Only processor time is charged: waiting for a slow disk takes nothing from the model.
         """
         cpu_seconds = time.thread_time()
-        rest_seconds = (cpu_seconds - self._charged_cpu_seconds) * (1 / DUTY_CYCLE - 1)
+        pause_seconds = (cpu_seconds - self._charged_cpu_seconds) * (1 / DUTY_CYCLE - 1)
         self._charged_cpu_seconds = cpu_seconds
-        rested_at = time.monotonic() + min(rest_seconds, _LONGEST_REST_SECONDS)
+        resume_at = time.monotonic() + min(pause_seconds, _LONGEST_PAUSE_SECONDS)
         while True:
             self._write_pins()
             with self._changed:
                 if self._closing:
                     return True
                 now = time.monotonic()
-                if now >= rested_at or not self.paced or self._erasing or write.deadline < math.inf:
+                if now >= resume_at or not self.paced or self._erasing or write.deadline < math.inf:
                     return now < write.deadline
                 if not self._pin_jobs:
-                    self._changed.wait(rested_at - now)
+                    self._changed.wait(resume_at - now)
 
 
 def _cause(error: Exception) -> str:

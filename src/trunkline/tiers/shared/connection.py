@@ -1,6 +1,8 @@
 """The connection to Valkey or Redis, and the names of our keys in it."""
 
 import logging
+import threading
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeAlias
@@ -32,7 +34,8 @@ class StoreConnection:
     """For any thread."""
 
     def __init__(self, url: str) -> None:
-        self.up = False  # while False, no job touches the network; the board's next exchange restores it
+        self.up = False  # while False, no job touches the network; the next exchange of notices resets it
+        self.answered_at: dict[int, float] = {}  # by thread: when the store last answered it
         self.log = FaultLog(logging.getLogger(__name__), "shared cache")
         try:
             self._client = redis.Redis.from_url(
@@ -75,4 +78,6 @@ class StoreConnection:
         pipeline: Any = self._client.pipeline(transaction=False)
         for command in commands:
             pipeline.execute_command(*command)
-        return list(pipeline.execute(raise_on_error=False))
+        answers = list(pipeline.execute(raise_on_error=False))
+        self.answered_at[threading.get_ident()] = time.monotonic()
+        return answers

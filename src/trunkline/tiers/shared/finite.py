@@ -1,4 +1,4 @@
-"""Tells whether state is all numbers, where no token has yet been drawn from it to show that.
+"""Checks that state has no NaN or infinity, before any logits computed from it can show that.
 
 It computes with numpy. Torch would start a second pool of threads for the caller's, which slows the model's.
 """
@@ -21,11 +21,11 @@ class FiniteCheck:
         self._pool_shapes = len(runner.model.pool_shapes)  # later pools have no say in an answer
         self._parts = [(view.dtype, view.nbytes) for view in packing_order(state, 0)] if state else []
 
-    def rows(self, state: list[Tensor]) -> bool:
+    def kv(self, state: list[Tensor]) -> bool:
         return all(_is_finite(_bytes(pool), pool.dtype) for pool in state[: self._pool_shapes])
 
     def checkpoint(self, state: list[Tensor]) -> bool:
-        """Its rows are only bytes, which may look like anything in a pool's own dtype."""
+        """A checkpoint is stored as raw bytes, which may look like anything in a pool's own dtype."""
         rest = np.concatenate([_bytes(pool) for pool in state])
         for dtype, size in self._parts:
             part, rest = rest[:size], rest[size:]

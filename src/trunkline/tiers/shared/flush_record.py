@@ -1,4 +1,4 @@
-"""Each tenant's last shared flush that the disk tier has been through, in a file beside its index."""
+"""Each tenant's last shared flush that the disk tier has applied, in a file beside its index."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -7,22 +7,13 @@ from trunkline.tiers.disk.folder import private_opener
 
 
 class FlushRecord:
-    """Stamps by key. Any thread may `note` one. Without a `path` it is empty, and stays so."""
+    """Any thread may set one of the `stamps`. Without a `path`, nothing is read or written."""
 
     def __init__(self, path: Path | None) -> None:
         self.is_read = path is None  # until then, the disk may or may not hold what has been flushed
         self._path = path
-        self._stamps: dict[str, int] = {}
+        self.stamps: dict[str, int] = {}  # by the key of the tenant's flush notices
         self._written: dict[str, int] = {}
-
-    def stamp(self, key: str) -> int:
-        return self._stamps.get(key, 0)
-
-    def stamps(self) -> dict[str, int]:
-        return dict(self._stamps)
-
-    def note(self, key: str, stamp: int) -> None:
-        self._stamps[key] = stamp
 
     def read(self) -> bool:
         """False if it cannot be read now. One that is missing or damaged has the disk flushed once more."""
@@ -34,13 +25,13 @@ class FlushRecord:
         except OSError:
             return False
         for key, stamp in self._written.items():
-            self._stamps.setdefault(key, stamp)
+            self.stamps.setdefault(key, stamp)
         self.is_read = True
         return True
 
     def write(self) -> None:
         """Whole or not at all. What the disk refuses is tried again at the next call."""
-        if not (self._path and self.is_read) or (stamps := dict(self._stamps)) == self._written:
+        if not (self._path and self.is_read) or (stamps := dict(self.stamps)) == self._written:
             return
         with suppress(OSError):
             with open(draft := self._path.with_suffix(".partial"), "w", opener=private_opener) as file:

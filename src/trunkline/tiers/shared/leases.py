@@ -1,16 +1,17 @@
 """Leases: which replica is computing the segments that the store lacks.
 
-Each such segment names a claim, and counts as taken while that claim's one short-lived key is renewed. A
-replica looks only at the first segment that it lacks, and takes all from there on in one atomic step or none.
-So a holder never waits, and prompts that part after a document need not know where. Losing a lease costs
-repeated work and nothing else.
+Each such segment has a key that names a claim, and counts as taken while that claim's short-lived key is
+renewed. A replica checks only the first segment that it lacks, and atomically takes all from there on, or
+none. So a holder never waits, and prompts that diverge after a document need not know where. Losing a
+lease costs only repeated work.
 """
 
 import secrets
 import time
+from collections import deque
 from dataclasses import dataclass
 
-from trunkline.tier_jobs import Claim
+from trunkline.tier_jobs import CheckpointsWanted, Claim
 from trunkline.tiers.segments import SEGMENT_TOKENS, Segment
 from trunkline.tiers.shared.connection import StoreConnection, key_of, set_bits
 from trunkline.tiers.shared.store import payload_key
@@ -22,7 +23,7 @@ _REFUSAL_SECONDS = 10.0  # without leases, after the store has refused a write
 _LEAST_SEGMENTS = 2
 _MOST_WANTED_CHECKPOINTS = 16
 _WAIT, _GRANTED = 1, 2
-_CONTEST = f"""
+_TRY_CLAIM = f"""
 local ours, prefix, start, wants_checkpoint = ARGV[1], ARGV[2], ARGV[3], ARGV[4] == '1'
 local function peer_at(key)
   local id = redis.pcall('GETRANGE', key, 0, #ours - 1)
@@ -55,7 +56,7 @@ class _Lease:
     key: str  # the one that is renewed
     segments: list[Segment]  # still to be published
     advanced_at: float
-    is_abandoned: bool = False
+    is_released: bool = False
 
 
 def _name_key(tenant: str, segment: Segment) -> str:
@@ -66,46 +67,47 @@ class Leases:
     """Blocking, for any thread."""
 
     def __init__(self, connection: StoreConnection, *, wants_checkpoints: bool) -> None:
+        self.wanted: deque[CheckpointsWanted] = deque()  # for the engine to take
         self._connection = connection
         self._wants_checkpoints = wants_checkpoints
         self._replica = secrets.token_hex(8)
         self._held: dict[Claim, _Lease] = {}
         self._refused_until = 0.0
 
-    def contest(self, claim: Claim, tenant: str, missing: list[Segment]) -> tuple[bool, int]:
-        """Whether to wait for a peer, and otherwise the position up to which the work is ours, or 0."""
+    def try_claim(self, tenant: str, missing: list[Segment]) -> tuple[bool, Claim | None]:
+        """Whether a peer is computing the `missing` segments, and otherwise our claim, if there is one."""
         whole = [segment for segment in missing if segment.length == SEGMENT_TOKENS]
         if not whole or time.monotonic() < self._refused_until:
-            return False, 0
+            return False, None
         ours, prefix = self._replica + secrets.token_hex(8), key_of("lease", tenant)
         keys = [payload_key(tenant, whole[0]), *(_name_key(tenant, segment) for segment in whole)]
         arguments = ours, prefix, whole[0].start // SEGMENT_TOKENS, int(self._wants_checkpoints)
-        outcome = self._connection.call("EVAL", _CONTEST, len(keys), *keys, *arguments)
+        outcome = self._connection.call("EVAL", _TRY_CLAIM, len(keys), *keys, *arguments)
         if outcome != _GRANTED:
-            return outcome == _WAIT, 0
-        self._held[claim] = _Lease(tenant, prefix + ours, whole, time.monotonic())
-        return False, whole[-1].end
+            return outcome == _WAIT, None
+        self._held[claim := Claim(whole[-1].end)] = _Lease(tenant, prefix + ours, whole, time.monotonic())
+        return False, claim
 
     def published(self, claim: Claim, end: int) -> None:
-        if (lease := self._held.get(claim)) and not lease.is_abandoned:
+        if (lease := self._held.get(claim)) and not lease.is_released:
             done = [segment for segment in lease.segments if segment.end <= end]
             lease.segments, lease.advanced_at = lease.segments[len(done) :], time.monotonic()
             self._connection.run(("UNLINK", _name_key(lease.tenant, segment)) for segment in done)
             self._renew(claim, lease)
 
     def refused(self) -> None:
-        """What cannot be published is not worth anyone's wait."""
+        """The store has refused a write. Nobody should wait for KV that cannot be published."""
         self._refused_until = time.monotonic() + _REFUSAL_SECONDS
 
-    def abandon(self, claim: Claim) -> None:
+    def release(self, claim: Claim | None) -> None:
         """Uses no network: the next renewal gives the lease up."""
-        if lease := self._held.get(claim):
-            lease.is_abandoned = True
+        if claim and (lease := self._held.get(claim)):
+            lease.is_released = True
 
     def renew_all(self) -> None:
         for claim, lease in list(self._held.items()):
             has_stalled = time.monotonic() - lease.advanced_at > _STALL_SECONDS
-            if self._connection.up and not (claim.closed or lease.is_abandoned or has_stalled):
+            if self._connection.up and not (lease.is_released or has_stalled):
                 self._renew(claim, lease)
                 continue
             del self._held[claim]
@@ -121,6 +123,5 @@ class Leases:
                 ("GETRANGE", f"{lease.key}:wishes", 0, segments // 8),
             ]
         )
-        claim.wanted_checkpoints = [
-            number * SEGMENT_TOKENS for number in set_bits(bitmap)[-_MOST_WANTED_CHECKPOINTS:]
-        ]
+        if numbers := set_bits(bitmap)[-_MOST_WANTED_CHECKPOINTS:]:
+            self.wanted.append(CheckpointsWanted(claim, [number * SEGMENT_TOKENS for number in numbers]))

@@ -97,8 +97,8 @@ class Notices:
         return xxhash.xxh3_64_digest(self.key.encode() + name + content) + content
 
     def _unseal(self, name: bytes, value: bytes) -> int:
-        is_sound = value[:8] == xxhash.xxh3_64_digest(self.key.encode() + name + value[8:])
-        return int.from_bytes(value[8:_SEAL_BYTES], "little", signed=True) if is_sound else 0
+        is_intact = value[:8] == xxhash.xxh3_64_digest(self.key.encode() + name + value[8:])
+        return int.from_bytes(value[8:_SEAL_BYTES], "little", signed=True) if is_intact else 0
 
 
 def read_stamps(connection: StoreConnection, hashes: Iterable[Notices]) -> dict[Notices, dict[bytes, int]]:

@@ -13,7 +13,7 @@ from array import array
 import redis
 
 from trunkline.records import NamedPin, Namespace
-from trunkline.tier_jobs import ChangePin, PinNotice, PinOffer, hash_of_name
+from trunkline.tier_jobs import ChangePin, PinNotice, StoredPin, hash_of_name
 from trunkline.tiers.shared.notices import Notices, age_seconds
 
 _MOST_DESCRIPTION_BYTES = 2**16
@@ -22,12 +22,12 @@ _NO_NAME = ""  # in a removal from a disk, which keeps only the name's hash
 
 
 class PinNotices:
-    """`news` and `offer` are for the engine's thread, and use no network. One other thread calls the rest."""
+    """The engine's thread calls `take_notices` and `offer`, which use no network. Another calls the rest."""
 
     def __init__(self, notices: Notices, tenant: str, most_tokens: int) -> None:
         self.notices = notices
         self.superseded = 0  # how many pins that it knew of, others have removed or replaced
-        self.superseded_in_news = 0  # the same, as of the last `news`
+        self.superseded_in_news = 0  # the same, as of the last `take_notices`
         self.last_stamp = 0
         self._tenant = tenant
         self._most_body_bytes = _MOST_DESCRIPTION_BYTES + 4 * most_tokens
@@ -37,13 +37,13 @@ class PinNotices:
         self._compared: dict[bytes, int] | None = None  # the store's stamps, if they lacked nothing of ours
         self._next_lapse_at = 0.0
 
-    def news(self) -> list[PinNotice]:
+    def take_notices(self) -> list[PinNotice]:
         with self._lock:
             news, self._news = self._news, {}
             self.superseded_in_news = self.superseded
         return list(news.values())
 
-    def offer(self, offer: PinOffer) -> None:
+    def offer(self, offer: StoredPin) -> None:
         pin, field, stamp = offer.pin, offer.name_hash, offer.stamp or _OLDEST
         if pin and pin.ttl is not None and not offer.stamp:  # its age is unknown
             return
@@ -69,8 +69,8 @@ class PinNotices:
             self._compared = None
             raise
 
-    def change(self, job: ChangePin) -> None:
-        """Follows an `exchange`. If this raises, the pins are as they were, or will be after the next."""
+    def change(self, job: ChangePin) -> list[NamedPin]:
+        """Returns the pins removed. Call it after an `exchange`. If it raises, the next one undoes it."""
         names = {*job.known_names, *([job.pin.name] if job.pin else [])}
         for _, notice in list(self._latest.values()):
             if job.covers((self._tenant, notice.name)) and (notice.pin or notice.lapsed_ttl is not None):
@@ -92,14 +92,14 @@ class PinNotices:
             self._latest |= changes
             for field in changes:
                 self._news.pop(field, None)
-        job.removed += removed
+        return removed
 
     def _compare(self, theirs: dict[bytes, int]) -> None:
         for name, stamp in theirs.items():
             if stamp > self._stamp(name):
-                self._hear(name)
+                self._read_notice(name)
         for name, (stamp, notice) in list(self._latest.items()):
-            if _has_lapsed(stamp, notice):  # nobody will take it up now, so its tokens leave the store
+            if _has_lapsed(stamp, notice):  # no replica will restore it now, so its tokens leave the store
                 if self._write(name, stamp, lapsed := _lapsed(notice)):
                     with self._lock:
                         if self._stamp(name) == stamp:
@@ -117,7 +117,7 @@ class PinNotices:
     def _stamp(self, name: bytes) -> int:
         return self._latest[name][0] if name in self._latest else 0
 
-    def _hear(self, name: bytes) -> None:
+    def _read_notice(self, name: bytes) -> None:
         stamp, body = self.notices.body(name, self._most_body_bytes)
         if (notice := _decode(self._tenant, body) if stamp else None) is None:
             if len(body) < self._most_body_bytes:  # or it may only be too long for this replica

@@ -9,14 +9,13 @@ import random
 import re
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections.abc import Iterable, Iterator
 from itertools import compress
 
 from torch import Tensor
 
-from trunkline.records import CHECKPOINT, NamedPin, Namespace, Tokens, with_checkpoint
-from trunkline.tier_jobs import Divergence
+from trunkline.records import CHECKPOINT, NamedPin, with_checkpoint
+from trunkline.tier_jobs import KeptPrefix
 from trunkline.tiers.interface import KvAccess
 from trunkline.tiers.segments import (
     ID_BYTES,
@@ -24,25 +23,20 @@ from trunkline.tiers.segments import (
     SEGMENT_TOKENS,
     DamagedPayloadError,
     Segment,
-    cut,
     decode,
     encode,
     trim,
 )
 from trunkline.tiers.shared.connection import Command, StoreConnection, key_of, set_bits
-from trunkline.tiers.stored_paths import diverge, paths_of_pin
+from trunkline.tiers.stored_paths import SegmentMatch, StoredPaths
 
 _TTL_SECONDS = 24 * 3600  # after a segment's last use
 _MOST_CHILDREN = 4096  # listed; the others are still found whole
 _STALE_HINTS = 4  # dropped by one look-up, before it gives up
+# The first ARGV[2] children from the ids ARGV[1] on, and the one before them. Damaged ones are cut short.
 _NEIGHBOURS = f"""
-local found = redis.call('ZRANGEBYLEX', KEYS[1], '[' .. ARGV[1], '+', 'LIMIT', 0, 1)
+local found = redis.call('ZRANGEBYLEX', KEYS[1], '[' .. ARGV[1], '+', 'LIMIT', 0, ARGV[2])
 found[#found + 1] = redis.call('ZREVRANGEBYLEX', KEYS[1], '(' .. ARGV[1], '-', 'LIMIT', 0, 1)[1]
-for i, ids in ipairs(found) do found[i] = ids:sub(1, {SEGMENT_TOKENS * ID_BYTES}) end
-return found
-"""
-_CHILDREN = f"""
-local found = redis.call('ZRANGEBYLEX', KEYS[1], '[' .. ARGV[1], '+', 'LIMIT', 0, 4)
 for i, ids in ipairs(found) do found[i] = ids:sub(1, {SEGMENT_TOKENS * ID_BYTES}) end
 return found
 """
@@ -69,8 +63,8 @@ def pins_key(tenant: str, fingerprint: bytes) -> str:
     return key_of("state", tenant, f"{fingerprint.hex()}:pins")
 
 
-def _children_key(tenant: str, segment: Segment) -> str:
-    return key_of("state", tenant, f"{segment.parent.hex()}:children")
+def _children_key(tenant: str, parent: bytes) -> str:
+    return key_of("state", tenant, f"{parent.hex()}:children")
 
 
 def _offsets_key(tenant: str, segment: Segment) -> str:
@@ -78,73 +72,58 @@ def _offsets_key(tenant: str, segment: Segment) -> str:
 
 
 def _keys(tenant: str, segment: Segment) -> list[str]:
-    return [key(tenant, segment) for key in (payload_key, _children_key, _offsets_key)]
+    children = _children_key(tenant, segment.parent)
+    return [payload_key(tenant, segment), children, _offsets_key(tenant, segment)]
 
 
 class SharedStore:
-    """Blocking, for any thread."""
+    """Blocking, for any thread. Implements `SegmentStore`."""
 
-    def __init__(self, connection: StoreConnection, fingerprint: bytes, rows: KvAccess) -> None:
-        self._connection = connection
-        self._fingerprint = fingerprint
-        self._rows = rows
+    def __init__(
+        self, connection: StoreConnection, fingerprint: bytes, kv: KvAccess, checkpoint_tokens: int
+    ) -> None:
+        self.paths = StoredPaths(self, fingerprint, checkpoint_tokens)
+        self.connection = connection
+        self.kv = kv
 
-    def cut(self, namespace: Namespace, tokens: Tokens, start: int = 0) -> list[Segment]:
-        """From the segment that holds position `start`."""
-        return list(cut(self._fingerprint, namespace, tokens))[start // SEGMENT_TOKENS :]
-
-    def match(self, tenant: str, wanted: list[Segment]) -> list[tuple[Segment, int]]:
-        """The stored segments that cover the most of `wanted`, each with the position where it parts."""
+    def match(self, tenant: str, wanted: Iterable[Segment]) -> list[SegmentMatch]:
+        wanted = list(wanted)
         whole = [*self._present(tenant, wanted), False].index(False)
-        path = [(segment, segment.end) for segment in wanted[:whole]]
+        path = [SegmentMatch(segment, segment.length) for segment in wanted[:whole]]
         if whole < len(wanted) and (closest := self._closest(tenant, wanted[whole])):
-            path.append((closest, closest.start + closest.common_length(wanted[whole])))
+            path.append(SegmentMatch(closest, closest.common_length(wanted[whole])))
         return path
 
-    def divergence(self, tenant: str, last: Segment, known: int) -> Divergence:
-        """After a match that ended in `last`, at position `known`."""
+    def children_of(self, tenant: str, parent: bytes, opening: bytes) -> list[bytes]:
+        listed = self._listed_near(tenant, Segment.under(parent, 0, opening), 4)
+        children = [child for child in listed if child.ids.startswith(opening)]
+        return [child.ids for child in compress(children, self._present(tenant, children))]
 
-        def children_of(parent: bytes, opening: bytes) -> list[bytes]:
-            key = _children_key(tenant, last._replace(parent=parent))
-            listed = self._connection.call("EVAL", _CHILDREN, 1, key, opening)
-            sound = [ids for ids in listed if ids.startswith(opening) and not len(ids) % ID_BYTES]
-            children = [Segment.under(parent, 0, ids) for ids in sound]  # only a payload vouches for a hint
-            return [child.ids for child in compress(children, self._present(tenant, children))]
-
-        return diverge(last, known, children_of)
-
-    def deepest_checkpoint(self, namespace: Namespace, tokens: Tokens, start: int, size: int) -> int:
-        """Its position, past `start` and within `tokens`, or 0."""
-        tenant, segments = namespace.tenant, self.cut(namespace, with_checkpoint(tokens, 1), start)
+    def checkpoint_hints(self, tenant: str, segments: list[Segment], size: int) -> list[int]:
         last_byte = SEGMENT_TOKENS // 8 - 1
-        bitmaps = self._connection.run(("GETRANGE", _offsets_key(tenant, s), 0, last_byte) for s in segments)
-        openings = []
+        bitmaps = self.connection.run(("GETRANGE", _offsets_key(tenant, s), 0, last_byte) for s in segments)
+        openings = {}  # each checkpoint's first segment, by position
         for segment, bitmap in zip(segments, bitmaps, strict=True):
-            for offset in set_bits(bitmap):
-                if start < (at := segment.start + offset) < segment.end:
-                    ids = with_checkpoint(tokens[segment.start : at], min(size, SEGMENT_TOKENS - offset))
-                    openings.append((at, Segment.under(segment.parent, segment.start, ids.tobytes())))
-        present = self._present(tenant, [opening for _, opening in openings])
-        for at in reversed([at for (at, _), found in zip(openings, present, strict=True) if found]):
-            if all(self._present(tenant, self.cut(namespace, with_checkpoint(tokens[:at], size), at))):
-                return at
-        return 0
+            for offset in [offset for offset in set_bits(bitmap) if offset < segment.length]:
+                ids = with_checkpoint(array("i", segment.ids)[:offset], min(size, SEGMENT_TOKENS - offset))
+                openings[segment.start + offset] = Segment.under(segment.parent, segment.start, ids.tobytes())
+        return sorted(compress(openings, self._present(tenant, list(openings.values()))), reverse=True)
 
     def read(self, tenant: str, segment: Segment) -> list[Tensor] | None:
-        state = self._rows.empty(segment.length)
+        state = self.kv.empty(segment.length)
         most_bytes = MOST_HEADER_BYTES + sum(pool.nbytes for pool in state)
-        payload = self._connection.call("GETRANGE", payload_key(tenant, segment), 0, most_bytes)
+        payload = self.connection.call("GETRANGE", payload_key(tenant, segment), 0, most_bytes)
         try:
             decode(io.BytesIO(payload), segment, state)
         except DamagedPayloadError as error:
             if payload:
-                self._connection.log.report("dropping a damaged segment", error)
+                self.connection.log.report("dropping a damaged segment", error)
             return None
         return state
 
     def lacks(self, tenant: str, segments: list[Segment]) -> list[Segment]:
         """Counts as a use of the others."""
-        found = self._connection.run(
+        found = self.connection.run(
             ("EXPIRE", key, _TTL_SECONDS) for s in segments for key in _keys(tenant, s)
         )
         return [segment for segment, present in zip(segments, found[::3], strict=True) if not present]
@@ -159,89 +138,69 @@ class SharedStore:
         ]
         if CHECKPOINT in (ids := array("i", segment.ids)):
             commands += [("SETBIT", offsets, ids.index(CHECKPOINT), 1), ("EXPIRE", offsets, _TTL_SECONDS)]
-        if self._connection.run(commands)[0] >= _MOST_CHILDREN:
+        if self.connection.run(commands)[0] >= _MOST_CHILDREN:
             rank = random.randrange(_MOST_CHILDREN)
-            self._connection.call("ZREMRANGEBYRANK", children, rank, rank)
+            self.connection.call("ZREMRANGEBYRANK", children, rank, rank)
 
     def remove(self, tenant: str, segments: Iterable[Segment]) -> None:
         for segment in segments:
             payload, children, _ = _keys(tenant, segment)
-            self._connection.run([("UNLINK", payload), ("ZREM", children, segment.ids)])
+            self.connection.run([("UNLINK", payload), ("ZREM", children, segment.ids)])
 
-    def models_with_pins(self, tenant: str, progress: Callable[[], None]) -> set[bytes]:
+    def models_with_pins(self, tenant: str) -> set[bytes]:
         """Their fingerprints."""
-        names = (_PINS_KEY.fullmatch(key) for keys in self._scan(tenant, "*:pins", progress) for key in keys)
+        names = (_PINS_KEY.fullmatch(key) for keys in self._scan(tenant, "*:pins") for key in keys)
         return {bytes.fromhex(name[1].decode()) for name in names if name}
 
-    def erase(
-        self,
-        tenant: str,
-        keep: list[tuple[Namespace, Tokens]],
-        pins: list[tuple[bytes, NamedPin]],
-        progress: Callable[[], None],
-    ) -> None:
-        """Leaves no token, in a payload or in a list, but those of `keep` and of each fingerprint's `pins`.
+    def erase(self, tenant: str, keep: Iterable[KeptPrefix], pins: list[tuple[bytes, NamedPin]]) -> None:
+        """Leaves no token in any payload or list, except those of `keep` and of each fingerprint's `pins`.
 
         What stays is never out of the store, so a connection that breaks half-way loses none of it.
         """
-        paths = [(self._fingerprint, *prefix) for prefix in keep]
-        for model, pin in pins:
-            matched_length = partial(self._matched_length, model, pin.namespace)
-            paths += [(model, pin.namespace, tokens) for tokens in paths_of_pin(pin.tokens, matched_length)]
-            progress()
-        lengths: dict[Segment, int] = {}
-        for path in paths:
-            for segment, end in self.match(tenant, list(cut(*path))):
-                lengths[segment] = max(end - segment.start, lengths.get(segment, 0))
-            progress()
-        spared: set[bytes] = set()
+        lengths = self.paths.kept_lengths(keep, pins)
+        kept: set[bytes] = set()
         children = defaultdict(list)
         for segment, length in lengths.items():
             if length == segment.length or self._trim(tenant, segment, length):
                 head = segment.head(length)
-                spared |= {key.encode() for key in _keys(tenant, head)}
-                children[_children_key(tenant, head)].append(head.ids)
-            progress()
-        for keys in self._scan(tenant, "*", progress):
-            if doomed := [key for key in keys if key not in spared and not _PINS_KEY.fullmatch(key)]:
-                self._connection.call("UNLINK", *doomed)
+                kept |= {key.encode() for key in _keys(tenant, head)}
+                children[_children_key(tenant, head.parent)].append(head.ids)
+        for keys in self._scan(tenant, "*"):
+            if doomed := [key for key in keys if key not in kept and not _PINS_KEY.fullmatch(key)]:
+                self.connection.call("UNLINK", *doomed)
         for key, listed in children.items():
-            self._connection.call("EVAL", _REPLACE_CHILDREN, 1, key, *listed)
-            progress()
-
-    def _matched_length(self, model: bytes, namespace: Namespace, tokens: Tokens) -> int:
-        path = self.match(namespace.tenant, list(cut(model, namespace, tokens)))
-        return path[-1][1] if path else 0
+            self.connection.call("EVAL", _REPLACE_CHILDREN, 1, key, *listed)
 
     def _trim(self, tenant: str, segment: Segment, length: int) -> bool:
         """Replaces a segment with its head. False if it has gone, or is damaged."""
         payload, children, _ = _keys(tenant, segment)
         try:
-            trimmed = b"".join(trim(self._connection.call("GET", payload) or b"", segment, length))
+            trimmed = b"".join(trim(self.connection.call("GET", payload) or b"", segment, length))
         except DamagedPayloadError:
             return False
         head = segment.head(length)
         keys = children, payload, payload_key(tenant, head)
-        self._connection.call("EVAL", _REPLACE_PAYLOAD, len(keys), *keys, segment.ids, head.ids, trimmed)
+        self.connection.call("EVAL", _REPLACE_PAYLOAD, len(keys), *keys, segment.ids, head.ids, trimmed)
         return True
 
-    def _scan(self, tenant: str, pattern: str, progress: Callable[[], None]) -> Iterator[list[bytes]]:
+    def _scan(self, tenant: str, pattern: str) -> Iterator[list[bytes]]:
         cursor, pattern = None, key_of("state", tenant, pattern)
         while cursor != 0:
-            cursor, keys = self._connection.call("SCAN", cursor or 0, "MATCH", pattern, "COUNT", 1000)
+            cursor, keys = self.connection.call("SCAN", cursor or 0, "MATCH", pattern, "COUNT", 1000)
             yield keys
-            progress()
 
     def _present(self, tenant: str, segments: list[Segment]) -> list[bool]:
-        return [bool(n) for n in self._connection.run(("EXISTS", payload_key(tenant, s)) for s in segments)]
+        return [bool(n) for n in self.connection.run(("EXISTS", payload_key(tenant, s)) for s in segments)]
+
+    def _listed_near(self, tenant: str, wanted: Segment, count: int) -> list[Segment]:
+        """Siblings whose ids sort next to its own. They are hints, which count only with their payloads."""
+        key = _children_key(tenant, wanted.parent)
+        listed = self.connection.call("EVAL", _NEIGHBOURS, 1, key, wanted.ids, count)
+        return [Segment.under(wanted.parent, wanted.start, ids) for ids in listed if not len(ids) % ID_BYTES]
 
     def _closest(self, tenant: str, wanted: Segment) -> Segment | None:
         for _ in range(_STALE_HINTS):
-            listed = self._connection.call("EVAL", _NEIGHBOURS, 1, _children_key(tenant, wanted), wanted.ids)
-            siblings = [
-                Segment.under(wanted.parent, wanted.start, ids) for ids in listed if not len(ids) % ID_BYTES
-            ]
-            closest = max(siblings, key=wanted.common_length, default=None)
+            closest = max(self._listed_near(tenant, wanted, 1), key=wanted.common_length, default=None)
             if closest is None or not closest.common_length(wanted):
                 break
             if all(self._present(tenant, [closest])):

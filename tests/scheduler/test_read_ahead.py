@@ -10,20 +10,20 @@ from tests.scheduler.test_order import prompt
 from tests.simulation.fakes import POISON
 from tests.simulation.world import World
 from trunkline.cache.eviction.adaptive import Adaptive
-from trunkline.messages import MAX_READINGS, Explain
+from trunkline.messages import MAX_READ_AHEADS, Explain
 from trunkline.plan import MAX_RUNNING, DraftNeeds, StateNeeds
 from trunkline.records import CacheUsage, PinRequest
 
 CHAT = prompt(10, 0)
 TURN = CHAT + prompt(200, 1)
 NEXT = TURN + prompt(5, 2)
-CARRIED = {"states": StateNeeds(4, 2, 1024)}
+STATEFUL = {"states": StateNeeds(4, 2, 1024)}
 KINDS = {
     "plain": {},
     "planned ahead": {"lookahead": 1},
     "storage": {"storage": True},
     "drafts": {"drafts": DraftNeeds(2, 2)},
-    "carried state": CARRIED,
+    "sequence state": STATEFUL,
 }
 every_kind = pytest.mark.parametrize("options", KINDS.values(), ids=KINDS)
 
@@ -85,7 +85,7 @@ def test_one_stall_does_not_stop_reading_for_long():
     world.submit(prompt(1, 9), 900)
     world.read_ahead(chat, TURN)
     world.step()
-    world.engine.scheduler.reader._pace.read(10**6)
+    world.engine.scheduler.read_ahead._throttle.record_mixed_step(10**6)
     before = world.stats.prefill_tokens
     world.step(130)
     assert world.stats.prefill_tokens > before
@@ -128,8 +128,8 @@ def first_token_delays(options, sizes, *, reads):
     [
         ({"device": 250}, [200]),
         ({"device": 250}, [20]),
-        ({"device": 250, **CARRIED}, [200]),
-        (CARRIED, [4] * 4),
+        ({"device": 250, **STATEFUL}, [200]),
+        (STATEFUL, [4] * 4),
         ({"device": 9000, "budget": (256, 32)}, [1] * MAX_RUNNING),
     ],
     ids=["memory", "memory to grow in", "memory, carried state", "working states", "places"],
@@ -149,7 +149,7 @@ def test_it_gives_way_in_the_next_step_even_if_that_is_planned_ahead(seed):
     assert call.done
 
 
-@pytest.mark.parametrize("options", [{}, CARRIED], ids=["plain", "carried state"])
+@pytest.mark.parametrize("options", [{}, STATEFUL], ids=["plain", "sequence state"])
 def test_a_turn_that_comes_meanwhile_takes_the_work_over_and_counts_only_what_was_done(options):
     world, chat = after_a_chat(**options)
     world.read_ahead(chat, TURN)
@@ -160,7 +160,7 @@ def test_a_turn_that_comes_meanwhile_takes_the_work_over_and_counts_only_what_wa
     assert world.stats.prefill_tokens == len(NEXT)
 
 
-@pytest.mark.parametrize("options", [{}, CARRIED], ids=["plain", "carried state"])
+@pytest.mark.parametrize("options", [{}, STATEFUL], ids=["plain", "sequence state"])
 def test_nothing_is_read_once_the_next_turn_has_come(options):
     world, chat = after_a_chat(**options)
     world.submit(NEXT, boundaries=(len(TURN),))
@@ -191,7 +191,7 @@ def test_it_goes_on_if_the_turn_that_took_it_over_hangs_up():
 
 
 def test_it_leaves_one_checkpoint_at_its_end_and_none_where_it_parts():
-    world, chat = after_a_chat(**CARRIED)
+    world, chat = after_a_chat(**STATEFUL)
     before = checkpoints(world)
     world.read_ahead(chat, [*CHAT, chat.outputs[0][0], *prompt(50, 1)])
     world.run_until_idle()
@@ -217,10 +217,10 @@ def test_no_pin_yields_to_it():
 def test_the_backlog_is_bounded_and_a_flood_costs_other_tenants_nothing():
     world, chat = after_a_chat(device=4000)
     other = world.ask(CHAT, tenant="b")
-    for mark in range(MAX_READINGS + 50):
+    for mark in range(MAX_READ_AHEADS + 50):
         world.read_ahead(chat, CHAT + prompt(2, mark + 1))
     world.read_ahead(other, CHAT + prompt(2, 1))
-    assert world.stats.readings == MAX_READINGS + 1
+    assert world.stats.readings == MAX_READ_AHEADS + 1
     world.step(2)
     assert world.ask(TURN, tenant="b").cache.device == 12
     assert [world.ask(CHAT + prompt(3, mark)).cache.device for mark in (50, 51)] == [10, 12]

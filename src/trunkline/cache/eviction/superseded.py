@@ -1,4 +1,4 @@
-"""Keeps checkpoints that later ones have overtaken from crowding out everything else."""
+"""Keeps checkpoints that later ones have superseded from crowding out everything else."""
 
 from trunkline.cache.eviction.interface import Ranking
 from trunkline.cache.eviction.ordering import LowestFirst
@@ -7,10 +7,10 @@ from trunkline.cache.tree import Node
 _SHARE = 4  # they may fill one part in this many of a tier
 
 
-class OvertakenFirst:
-    """A `Ranking` around another. They cost alike, so past their share the one that saves least goes first.
+class SupersededFirst:
+    """Wraps a `Ranking`. Once superseded checkpoints exceed their share, the one that saves least goes first.
 
-    Each eviction raises the floor on which newcomers stand, so that none stays for ever (GreedyDual).
+    Each eviction raises the base score of later arrivals, so that none stays for ever (GreedyDual).
     """
 
     def __init__(self, others: Ranking, capacity: int) -> None:
@@ -18,22 +18,22 @@ class OvertakenFirst:
         self._most_tokens = capacity // _SHARE
         self._tokens = 0
         self._floor = 0.0
-        self._overtaken = LowestFirst[Node](lambda node: self._floor + node.saves)
+        self._superseded = LowestFirst[Node](lambda node: self._floor + node.tokens_saved)
 
     def add(self, node: Node) -> None:
         self._others.add(node)
-        if node.saves and node not in self._overtaken:
-            self._overtaken.add(node)
+        if node.tokens_saved and node not in self._superseded:
+            self._superseded.add(node)
             self._tokens += node.size
 
     def discard(self, node: Node) -> None:
         self._others.discard(node)
-        if node in self._overtaken:
-            self._overtaken.remove(node)
+        if node in self._superseded:
+            self._superseded.remove(node)
             self._tokens -= node.size
 
     def victim(self) -> Node | None:
-        if self._tokens <= self._most_tokens or not (lowest := self._overtaken.lowest()):
+        if self._tokens <= self._most_tokens or not (lowest := self._superseded.lowest()):
             return self._others.victim()
         worth, victim = lowest
         self._floor = max(self._floor, worth)
