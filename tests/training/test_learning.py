@@ -3,7 +3,7 @@ import torch
 
 from trunkline.kernels.cpu.backend import CpuKernels
 from trunkline.training.muon import orthogonalized
-from trunkline.training.products import DifferentiableLinear, Products
+from trunkline.training.products import DifferentiableLinear
 from trunkline.training.report import summarize
 
 
@@ -11,7 +11,7 @@ def test_our_kernels_give_torchs_gradients():
     torch.manual_seed(0)
     x, weight, slope = torch.randn(37, 50), torch.randn(21, 50), torch.randn(37, 21)
     inputs = x.requires_grad_(), weight.requires_grad_()
-    ours = DifferentiableLinear(Products(CpuKernels(torch.float32, 1)), weight)(x)
+    ours = DifferentiableLinear(CpuKernels(torch.float32, 1), weight)(x)
     expected = torch.autograd.grad(x @ weight.T, inputs, slope)
     torch.testing.assert_close(torch.autograd.grad(ours, inputs, slope), expected)
 

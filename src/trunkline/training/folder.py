@@ -42,6 +42,11 @@ class TrainingProgress:
     generated_tokens: int = 0
     trained_tokens: int = 0
 
+    def start_next_run(self) -> None:
+        self.finished = False
+        self.earlier_seconds += self.seconds
+        self.seconds = self.generating_seconds = self.training_seconds = 0
+
 
 class TrainingFolder:
     def __init__(self, path: Path, progress: TrainingProgress) -> None:

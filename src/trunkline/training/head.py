@@ -1,6 +1,7 @@
 """An EAGLE-3 head in training, and its drafts along recorded text."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -12,8 +13,8 @@ from trunkline.kernels.reference import ReferenceKernels
 from trunkline.models.layers.rope import Rope
 from trunkline.sources.config import Heads
 from trunkline.training.basis import normalize
-from trunkline.training.products import DifferentiableLinear, Products
-from trunkline.training.teacher import Sample
+from trunkline.training.products import DifferentiableLinear
+from trunkline.training.teacher import Sample, Teacher
 
 # Most frequencies then barely turn, which leaves them free to match tokens at any distance.
 ROPE_THETA = 1e8
@@ -57,23 +58,21 @@ class TrainableHead:
     def __init__(
         self,
         weights: dict[str, Tensor],
-        shape: HeadShape,
-        products: Products,
-        whiten: Sequence[DifferentiableLinear],
-        embed: Callable[[Tensor], Tensor],
+        heads: Heads,
+        teacher: Teacher,
+        whiteners: Sequence[DifferentiableLinear],
     ) -> None:
-        self._heads = shape.heads
-        self._rope = Rope(
-            {"rope_theta": ROPE_THETA}, shape.heads.dim, ReferenceKernels(torch.float32, weights["fc"].device)
-        )
-        features, self._whiten_embeddings = whiten
-        self._embed = embed
-        self._fc = DifferentiableLinear(products, features(weights["fc"]))
-        self._query = DifferentiableLinear(products, weights["query"])
-        self._key_value = DifferentiableLinear(products, torch.cat([weights["key"], weights["value"]]))
+        self._heads = heads
+        float_kernels = ReferenceKernels(torch.float32, teacher.device)
+        self._rope = Rope({"rope_theta": ROPE_THETA}, heads.dim, float_kernels)
+        whiten_features, self._whiten_embeddings = whiteners
+        self._embed = teacher.embed
+        linear = partial(DifferentiableLinear, teacher.kernels)
+        self._fc = linear(whiten_features(weights["fc"]))
+        self._query = linear(weights["query"])
+        self._key_value = linear(torch.cat([weights["key"], weights["value"]]))
         self._attended, self._gate, self._up, self._down, self._output = (
-            DifferentiableLinear(products, weights[name])
-            for name in ("attended", "gate", "up", "down", "output")
+            linear(weights[name]) for name in ("attended", "gate", "up", "down", "output")
         )
 
     def draft(self, rows: TrainingRows, steps: int, choose: Callable[[Tensor, Tensor], Tensor]) -> Tensor:

@@ -21,7 +21,7 @@ from trunkline.training import openers
 REPLY_TOKENS = 224
 PROMPT_TOKENS = 1024
 _QUESTION_TOKENS = 40
-# Drafts are mostly used near greedy decoding, but greedy text alone repeats itself and is_usable less.
+# Drafts are mostly used near greedy decoding, but greedy text alone repeats itself and teaches less.
 _TEMPERATURES = (0.0, 0.5, 0.7)
 _MARK = "\U0010fffd"  # private use: no template writes it, and none strips it
 

@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from random import Random
@@ -20,7 +20,7 @@ from trunkline.sources.folder import open_source
 from trunkline.sources.source import ModelSource
 from trunkline.text.tokenizer import load_tokenizer
 from trunkline.training.export import head_config, head_tensors
-from trunkline.training.folder import TrainingFolder, TrainingProgress, open_folder
+from trunkline.training.folder import TrainingFolder, open_folder
 from trunkline.training.prompts import Prompt, Prompter, read_prompts, split
 from trunkline.training.report import HeldOut, summarize
 from trunkline.training.teacher import Sample, Teacher
@@ -80,10 +80,9 @@ class _TrainingRun:
         self._prompter = Prompter(model, self._teacher.info.max_model_len)
         self._prompter.check(prompts or [])
         self._data_bytes = min(job.data_bytes, folder.available_bytes())
-        self._is_new = folder.progress.finished or not folder.progress.seconds
-        if folder.progress.finished:
-            folder.progress = _next_run(folder.progress)
         self._progress = folder.progress
+        if self._progress.finished:
+            self._progress.start_next_run()
         self._origin = job.started - self._progress.seconds
         self._random = Random(f"{self._progress.generated_tokens} {self._progress.trained_tokens}")
         self._trainer: Trainer | None = None
@@ -92,7 +91,8 @@ class _TrainingRun:
         self._lap_start = 0.0
 
     def finish(self) -> TrainingOutcome | None:
-        if not self._held_out or (self._is_new and not self._progress.held_out_is_whole):
+        is_new = not self._progress.seconds
+        if not self._held_out or (is_new and not self._progress.held_out_is_whole):
             self._generate_held_out()
         # There is one round, unless the time allows for more samples than --data-size holds.
         while not self._paused:
@@ -237,8 +237,3 @@ class _TrainingRun:
 
     def _show(self, activity: str) -> None:
         self._job.show(self._spent, activity)
-
-
-def _next_run(last: TrainingProgress) -> TrainingProgress:
-    cleared = replace(last, finished=False, seconds=0, generating_seconds=0, training_seconds=0)
-    return replace(cleared, earlier_seconds=last.earlier_seconds + last.seconds)

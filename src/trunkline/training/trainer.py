@@ -1,6 +1,7 @@
 """Trains a head to match the model's distribution at each step of a draft."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from random import Random
 
 import torch
@@ -11,7 +12,7 @@ from trunkline.training.basis import Basis, choose_vocabulary, fit_basis
 from trunkline.training.head import TrainableHead, TrainingRows
 from trunkline.training.initialization import add_induction_heads, random_weights, shape_for
 from trunkline.training.muon import muon_step
-from trunkline.training.products import DifferentiableLinear, Products
+from trunkline.training.products import DifferentiableLinear
 from trunkline.training.teacher import Sample, Teacher
 
 STEPS = 3
@@ -35,7 +36,6 @@ class Trainer:
     def __init__(self, teacher: Teacher, samples: Sequence[Sample], saved: dict[str, Tensor]) -> None:
         """The output matrix is the model's own and is not trained, so each run can choose its tokens anew."""
         self._teacher = teacher
-        self._products = products = Products(teacher.kernels)
         self.shape = shape_for(teacher.model.config)
         vocabulary = choose_vocabulary(samples, teacher)
         if saved:
@@ -50,12 +50,10 @@ class Trainer:
         for weight in self.weights.values():
             weight.requires_grad_()
         self.vocabulary = vocabulary.tokens
-        self.logits = DifferentiableLinear(products, vocabulary.rows @ self.basis.logits.T)
-        self._ideal_output = DifferentiableLinear(products, self.basis.logits.inverse().T / _TEMPERATURE)
-        self._whiteners = (
-            DifferentiableLinear(products, self.basis.features.T),
-            DifferentiableLinear(products, self.basis.embeddings),
-        )
+        linear = partial(DifferentiableLinear, teacher.kernels)
+        self.logits = linear(vocabulary.rows @ self.basis.logits.T)
+        self._ideal_output = linear(self.basis.logits.inverse().T / _TEMPERATURE)
+        self._whiteners = linear(self.basis.features.T), linear(self.basis.embeddings)
         self._updates = int(saved.get("updates", 0))
 
     def state(self) -> dict[str, Tensor]:
@@ -68,10 +66,7 @@ class Trainer:
         rows = TrainingRows.of(batch, self._teacher.device)
         batch_loss = _BatchLoss(self._ideal_output(rows.hidden), self.logits, self.vocabulary)
         right = self._head().draft(rows, STEPS, batch_loss.add_step)
-        loss = (
-            sum(part * _STEP_WEIGHT**step for step, part in enumerate(batch_loss.losses)) / self.batch_tokens
-        )
-        assert isinstance(loss, Tensor)
+        loss = torch.stack(batch_loss.losses).sum() / self.batch_tokens
         if not loss.isfinite():
             raise EngineError("training met a value that is not finite; the last saved state is kept")
         torch.autograd.backward(loss)
@@ -96,7 +91,7 @@ class Trainer:
         ]
 
     def _head(self) -> TrainableHead:
-        return TrainableHead(self.weights, self.shape, self._products, self._whiteners, self._teacher.embed)
+        return TrainableHead(self.weights, self.shape.heads, self._teacher, self._whiteners)
 
 
 class _BatchLoss:
@@ -112,7 +107,7 @@ class _BatchLoss:
         self._probs = torch.cat([part.index_select(1, scored) for part in probs])
         self._probs /= self._probs.sum(dim=1, keepdim=True) + 1e-20
         self._ideal = ideal
-        self._logits = DifferentiableLinear(logits.products, logits.weight[scored])
+        self._logits = DifferentiableLinear(logits.kernels, logits.weight[scored])
         self._tokens = vocabulary[scored]
         self.losses: list[Tensor] = []  # for each step, a surrogate that has the same gradient as the loss
 
@@ -121,9 +116,10 @@ class _BatchLoss:
         with torch.no_grad():
             logits = self._logits(outputs)
             errors = logits.softmax(dim=1).sub_(self._probs[rows])
-            gradient = self._logits.products.by_packed(errors, self._logits.packed_transpose)
+            gradient = self._logits.input_gradient(errors)
             gradient += (outputs - self._ideal[rows]) * (2 * _REGRESSION_WEIGHT / outputs.shape[1])
-        self.losses.append((outputs * gradient).sum())
+        step = len(self.losses)
+        self.losses.append((outputs * gradient).sum() * _STEP_WEIGHT**step)
         return self._tokens[logits.max(dim=1).indices]
 
 
