@@ -2,7 +2,6 @@
 
 import logging
 import time
-from functools import partial
 
 from trunkline.cache.eviction.policies import POLICIES
 from trunkline.cache.placement import host_pool_slots
@@ -33,7 +32,7 @@ def assemble(
     if settings.speculate == "off":
         allocate_cache(settings, runner)
     else:
-        speculator = load_speculator(settings, runner, model, drafter)
+        speculator = load_speculator(settings, runner, drafter)
     config, states = runner.model.config, runner.state_needs
     cache_tokens = runner.pools[0].shape[1]
     info = EngineInfo(
@@ -50,13 +49,14 @@ def assemble(
     if info.checkpoint_tokens > cache_tokens // 4:
         message = "one checkpoint of this model takes %d of the cache's %d tokens, so little will be reused"
         logger.warning(message, info.checkpoint_tokens, cache_tokens)
+    tenants = settings.tenants()
     cache = PrefixCache(
         POLICIES[settings.eviction](),
         time.monotonic,
         device_tokens=cache_tokens,
         host_tokens=info.host_cache_tokens,
         page_size=info.page_size,
-        pin_tokens=int(cache_tokens * settings.pin_budget) // len(settings.tenants()),
+        pin_tokens=int(cache_tokens * settings.pin_budget) // len(tenants),
         checkpoint_tokens=info.checkpoint_tokens,
     )
     host = open_host_tier(runner, host_pool_slots(info.host_cache_tokens))
@@ -68,21 +68,20 @@ def assemble(
         cache,
         runner.budget,
         has_storage=storage is not None,
-        tenants=len(settings.tenants()),
+        tenants=len(tenants),
         drafts=draft_needs(settings) if speculator else None,
         states=states,
         masker=runner.masker,
         long_rope_after=config.long_rope_after,
     )
-    can_restore = partial(_can_restore, info, settings.tenants())
+
+    def can_restore(pin: NamedPin) -> bool:
+        fits = len(pin.tokens) <= info.max_model_len and max(pin.tokens) < info.vocab_size
+        return fits and pin.namespace.tenant in tenants
+
     engine = Engine(scheduler, speculator or runner, host, storage, peers, can_restore)
     _restore_pins(engine)
     return engine, info
-
-
-def _can_restore(info: EngineInfo, tenants: list[str], pin: NamedPin) -> bool:
-    fits = len(pin.tokens) <= info.max_model_len and max(pin.tokens) < info.vocab_size
-    return fits and pin.namespace.tenant in tenants
 
 
 def _restore_pins(engine: Engine) -> None:

@@ -4,11 +4,10 @@ from trunkline.errors import StartupError
 from trunkline.models.families.table import check_without_weights
 from trunkline.runner.loading import read_model_config
 from trunkline.settings import Settings
-from trunkline.sources.config import check_context
+from trunkline.sources.config import FULL, ModelConfig, check_context
 from trunkline.sources.folder import open_source
 from trunkline.sources.source import ModelSource
 from trunkline.speculation.head_config import read_head_config
-from trunkline.speculation.loading import read_draft_model_config
 
 
 def fetch_models(settings: Settings, model: ModelSource) -> ModelSource | None:
@@ -26,7 +25,7 @@ def fetch_models(settings: Settings, model: ModelSource) -> ModelSource | None:
         configs[drafter] = read_head_config(drafter.path, config).layer
     elif settings.draft_model:
         drafter = open_source(settings.draft_model)
-        configs[drafter] = read_draft_model_config(settings, config, model, drafter)
+        configs[drafter] = _read_draft_model_config(settings, config, model, drafter)
     missing = {source: source.missing_weights() for source in configs if needs_weights}
     if any(missing.values()):  # with nothing to download, loading finds the same faults just as soon
         for each in configs.values():
@@ -34,3 +33,29 @@ def fetch_models(settings: Settings, model: ModelSource) -> ModelSource | None:
         for source, names in missing.items():
             source.download(names)
     return drafter
+
+
+def _read_draft_model_config(
+    settings: Settings, target_config: ModelConfig, target: ModelSource, draft: ModelSource
+) -> ModelConfig:
+    """Refuses a `draft` model that cannot draft for `target`."""
+    name, size = settings.draft_model, target_config.vocab_size
+    if draft.is_eagle_head():
+        raise StartupError(f"{name} is an EAGLE-3 head: use --speculate eagle3")
+    config = read_model_config(draft)
+    pieces = [each.vocabulary()[0] for each in (target.tokenizer_json(), draft.tokenizer_json()) if each]
+    # Models of one family pad one tokenizer's vocabulary to different sizes, so sizes are a last resort.
+    is_same = pieces[0] == pieces[1] if len(pieces) == 2 and all(pieces) else config.vocab_size == size
+    if not is_same:
+        remark = ", but not the same ones" if config.vocab_size == size else ""
+        raise StartupError(
+            f"the draft model {name} has another vocabulary: {config.vocab_size} tokens, "
+            f"where {settings.model} has {size}{remark}"
+        )
+    if set(config.layer_types) != {FULL}:
+        raise StartupError(
+            f"the draft model {name} has recurrent or sliding-window layers; only the main model may"
+        )
+    if config.long_rope_after is not None:
+        raise StartupError(f"the draft model {name} has longrope scaling; only the main model may")
+    return config

@@ -11,20 +11,20 @@ from trunkline.models.interface import Model
 from trunkline.plan import SampleRequest, Span
 from trunkline.records import Sampling, Slots
 from trunkline.runner.layout import lay_out
-from trunkline.runner.runner import Runner, Trace
-from trunkline.speculation.interface import Draft
+from trunkline.runner.runner import Runner
+from trunkline.speculation.interface import Draft, Drafter
 
 _LAST_ROW = [SampleRequest(Sampling(1), 0.0)]
 _MOST_CATCH_UP_TOKENS = 256  # tokens of missing KV computed for a sequence in one step
 
 
-class DraftModel:
+class DraftModel(Drafter):
     """While drafting does not pay, this model's KV for new output is not computed either.
 
     So each slot has a flag that says whether it holds that KV, and a draft first computes what is missing.
+    A token is verified in the slot where it was drafted, so nothing has to be written after a step.
     """
 
-    aux_layers: tuple[int, ...] = ()
     _has_kv: Tensor  # [slots], 1 or 0
 
     def __init__(self, model: Model, runner: Runner) -> None:
@@ -44,12 +44,6 @@ class DraftModel:
             # Too long to catch up on later. Spans run one by one, since each may continue the one before.
             if len(span.tokens) > 1 and span.end > _MOST_CATCH_UP_TOKENS:
                 self._run([self._missing(span, len(span.tokens) + _MOST_CATCH_UP_TOKENS)])
-
-    def after_step(self, spans: Sequence[Span], trace: Trace) -> None:
-        """A token is verified in the slot where it was drafted, so its KV is in place."""
-
-    def finish_deferred_writes(self) -> None:
-        """What it has put off is marked as missing."""
 
     def grow(self, drafts: Sequence[Draft]) -> None:
         if unused_slots := [draft.slots for draft in drafts if not draft.nodes]:

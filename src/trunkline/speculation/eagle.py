@@ -22,7 +22,7 @@ from trunkline.records import Slots
 from trunkline.runner.layout import StepLayout, lay_out
 from trunkline.runner.runner import Runner, Trace
 from trunkline.speculation.head import EagleHead
-from trunkline.speculation.interface import Draft, DraftToken
+from trunkline.speculation.interface import Draft, Drafter, DraftToken
 
 _MOST_DEFERRED_STEPS = 16
 
@@ -35,7 +35,7 @@ class _Memo(NamedTuple):
     likelihood: float  # the product of the confidences down to it
 
 
-class Eagle:
+class Eagle(Drafter):
     _features: Tensor
 
     def __init__(self, head: EagleHead, runner: Runner, branches: int) -> None:

@@ -1,8 +1,8 @@
-"""A draft, and what any drafter must do."""
+"""A draft, and the base of every drafter. Only `grow` has to be written."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 from torch import Tensor
 
@@ -50,19 +50,21 @@ class Draft:
         return node
 
 
-class Drafter(Protocol):
+class Drafter:
     """Whatever it keeps for a token lies in that token's slot, so it follows pins, sharing and every tier."""
 
-    pool_shapes: tuple[PoolShape, ...]
-    aux_layers: tuple[int, ...]  # the model's layers whose inputs it reads
+    pool_shapes: tuple[PoolShape, ...] = ()
+    aux_layers: tuple[int, ...] = ()  # the model's layers whose inputs it reads
 
-    def bind(self, pools: Sequence[Tensor]) -> None: ...
+    def bind(self, pools: Sequence[Tensor]) -> None:
+        """Receives a pool for each of `pool_shapes`."""
 
     def before_step(self, spans: Sequence[Span]) -> None:
         """Called with every step as planned, whether or not anything will be drafted."""
 
     def grow(self, drafts: Sequence[Draft]) -> None:
         """Adds a level of tokens below each draft's frontier. It may write to the drafts' slots."""
+        raise NotImplementedError
 
     def after_step(self, spans: Sequence[Span], trace: Trace) -> None:
         """Called with every step as run, drafts included."""

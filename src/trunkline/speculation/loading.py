@@ -1,14 +1,12 @@
-"""Loads the drafter that the settings ask for, and refuses one that does not fit the model."""
+"""Loads the drafter that the settings ask for. `fetch_models` has checked that it fits the model."""
 
 from pathlib import Path
 
-from trunkline.errors import StartupError
 from trunkline.models.weights import DummyWeights
 from trunkline.plan import MAX_DRAFTED, DraftNeeds, DraftSlots
 from trunkline.runner.loading import allocate_cache, layer_loader, load_model, read_model_config
 from trunkline.runner.runner import Runner
 from trunkline.settings import Settings
-from trunkline.sources.config import FULL, ModelConfig
 from trunkline.sources.source import ModelSource
 from trunkline.speculation import costs
 from trunkline.speculation.draft_model import DraftModel
@@ -33,16 +31,13 @@ def draft_needs(settings: Settings) -> DraftNeeds:
     )
 
 
-def load_speculator(
-    settings: Settings, runner: Runner, model: ModelSource, draft: ModelSource | None
-) -> Speculator:
+def load_speculator(settings: Settings, runner: Runner, draft: ModelSource | None) -> Speculator:
     """Allocates the runner's cache too, with room in every slot for the drafter's KV."""
     drafter: Drafter = Lookup()
     if draft and settings.speculate == "eagle3":
         drafter = _load_eagle(settings, runner, draft.path)
     elif draft:
-        config = read_draft_model_config(settings, runner.model.config, model, draft)
-        drafter = DraftModel(load_model(settings, draft, config, runner.kernels), runner)
+        drafter = DraftModel(load_model(settings, draft, read_model_config(draft), runner.kernels), runner)
     runner.reserve_for_drafter(drafter.pool_shapes, drafter.aux_layers, MAX_DRAFTED)
     allocate_cache(settings, runner)
     drafter.bind(runner.pools[len(runner.pools) - len(drafter.pool_shapes) :])
@@ -79,37 +74,7 @@ def _load_eagle(settings: Settings, runner: Runner, folder: Path) -> Eagle:
         head = EagleHead(config, load, runner.model, list(range(config.scored_tokens)))
     else:
         weights = HeadWeights(folder)
-        head = EagleHead(
-            config,
-            layer_loader(settings, config.layer, weights, runner.kernels),
-            runner.model,
-            weights.vocabulary(config),
-        )
+        load = layer_loader(settings, config.layer, weights, runner.kernels)
+        head = EagleHead(config, load, runner.model, weights.vocabulary(config))
         weights.refuse_unread()
     return Eagle(head, runner, settings.draft_topk or 1)
-
-
-def read_draft_model_config(
-    settings: Settings, target_config: ModelConfig, target: ModelSource, draft: ModelSource
-) -> ModelConfig:
-    """Refuses a `draft` model that cannot draft for `target`."""
-    name, size = settings.draft_model, target_config.vocab_size
-    if draft.is_eagle_head():
-        raise StartupError(f"{name} is an EAGLE-3 head: use --speculate eagle3")
-    config = read_model_config(draft)
-    pieces = [each.vocabulary()[0] for each in (target.tokenizer_json(), draft.tokenizer_json()) if each]
-    # Models of one family pad one tokenizer's vocabulary to different sizes, so sizes are a last resort.
-    is_same = pieces[0] == pieces[1] if len(pieces) == 2 and all(pieces) else config.vocab_size == size
-    if not is_same:
-        remark = ", but not the same ones" if config.vocab_size == size else ""
-        raise StartupError(
-            f"the draft model {name} has another vocabulary: {config.vocab_size} tokens, "
-            f"where {settings.model} has {size}{remark}"
-        )
-    if set(config.layer_types) != {FULL}:
-        raise StartupError(
-            f"the draft model {name} has recurrent or sliding-window layers; only the main model may"
-        )
-    if config.long_rope_after is not None:
-        raise StartupError(f"the draft model {name} has longrope scaling; only the main model may")
-    return config

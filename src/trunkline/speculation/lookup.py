@@ -5,12 +5,8 @@ from itertools import cycle, islice, takewhile
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
-from trunkline.models.caches import PoolShape
-from trunkline.plan import Span
-from trunkline.runner.runner import Trace
-from trunkline.speculation.interface import Draft
+from trunkline.speculation.interface import Draft, Drafter
 
 RECALLED_TOKENS = 2**16
 _LONGEST_MATCH = 32
@@ -18,19 +14,7 @@ _MOST_CANDIDATES = 128  # compared in full; more are first narrowed down a token
 _BACKWARDS = np.arange(_LONGEST_MATCH)
 
 
-class Lookup:
-    pool_shapes: tuple[PoolShape, ...] = ()
-    aux_layers: tuple[int, ...] = ()
-
-    def bind(self, pools: Sequence[Tensor]) -> None:
-        """It keeps nothing."""
-
-    def before_step(self, spans: Sequence[Span]) -> None: ...
-
-    def after_step(self, spans: Sequence[Span], trace: Trace) -> None: ...
-
-    def finish_deferred_writes(self) -> None: ...
-
+class Lookup(Drafter):
     def grow(self, drafts: Sequence[Draft]) -> None:
         for draft in drafts:
             node, draft.frontier = draft.root, []
