@@ -8,16 +8,28 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from trunkline.kernels.cuda import attention, dense, elementwise, matrices, recurrent, sampling, tuning
+from trunkline.kernels.cuda import (
+    attention,
+    convolution,
+    delta,
+    dense,
+    elementwise,
+    matrices,
+    sampling,
+    tuning,
+)
 from trunkline.kernels.cuda.experts import StackedExperts, mix
 from trunkline.kernels.cuda.planning import ITEM_WORDS, Extent, TileShape, divide
 from trunkline.kernels.cuda.quantization import CudaMatrix, quantize
-from trunkline.kernels.cuda.state_updates import StateUpdateTables, tabulate
+from trunkline.kernels.cuda.state_updates import CHUNK_ROWS, TILE_ROWS, StateUpdateTables, tabulate
 from trunkline.kernels.cuda.tuning import cdiv, next_power_of_2
 from trunkline.kernels.formats import ExpertParts, StoredPart
 from trunkline.kernels.interface import DeltaWeights, Filters, HeadNorms, Read, StateUpdate
 from trunkline.kernels.torch_ops import TorchOps
 from trunkline.sources.config import Heads
+
+_BLOCK_CHANNELS = 128  # of the convolution
+_BLOCK_VALUES = 32  # of the delta rule's scan
 
 
 class CudaAttentionPlan(NamedTuple):
@@ -218,7 +230,13 @@ class CudaKernels(TorchOps):
     def convolve(
         self, x: Tensor, weight: Tensor, tails: Tensor, plan: StateUpdateTables[Tensor], gated: bool
     ) -> Tensor:
-        return recurrent.convolve(x, weight, tails, plan, gated, self._chained)
+        _, tail, channels = tails.shape
+        out = x.new_empty(len(x), channels)
+        sizes = tails.stride(0), tail, channels, gated, TILE_ROWS, _BLOCK_CHANNELS
+        convolution.convolve[len(plan.tiles), cdiv(channels, _BLOCK_CHANNELS)](
+            x, weight, tails, out, plan.updates, plan.tiles, *sizes, **self._chained
+        )
+        return out
 
     def delta_rule(
         self,
@@ -229,7 +247,27 @@ class CudaKernels(TorchOps):
         states: Tensor,
         plan: StateUpdateTables[Tensor],
     ) -> Tensor:
-        return recurrent.delta_rule(qkv, gates, z, weights, states, plan, self._chained)
+        _, heads, key_dim, value_dim = states.shape
+        key_heads = (qkv.shape[1] - z.shape[1]) // (2 * key_dim)
+        blocks = tuning.block_dim(key_dim), tuning.block_dim(value_dim)
+        shape = delta.DeltaShape(heads, key_heads, key_dim, value_dim, *blocks, states.stride(0))
+        out = torch.empty_like(z)
+        if len(plan.stepped):
+            arguments = qkv, gates, z, *weights, states, out, plan.updates, plan.stepped
+            delta.step[len(plan.stepped), heads](*arguments, shape, num_warps=8, **self._chained)
+        if len(plan.chunked):
+            scratch = states.new_empty(len(plan.chunks), heads, 2 * CHUNK_ROWS + 4, CHUNK_ROWS)
+            mixed, block = states.new_empty(z.shape), min(_BLOCK_VALUES, shape.block_value)
+            sizes = shape, CHUNK_ROWS, "tf32" if qkv.itemsize == 2 else "tf32x3"
+            each_chunk = len(plan.chunks), heads
+            delta.prepare[each_chunk](
+                qkv, gates, weights.decay_rate, weights.decay_bias, scratch, plan.chunks, *sizes
+            )
+            delta.scan[len(plan.chunked), heads, cdiv(value_dim, block)](
+                qkv, scratch, states, mixed, plan.updates, plan.chunked, *sizes, block, num_stages=2
+            )
+            delta.finish[each_chunk](mixed, z, weights.norm, weights.eps, out, plan.chunks, shape, CHUNK_ROWS)
+        return out
 
     def sample(self, logits: Tensor, filters: Filters | None) -> Tensor:
         rows, vocabulary = logits.shape

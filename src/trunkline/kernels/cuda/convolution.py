@@ -1,4 +1,3 @@
-# mypy: disable-error-code="no-untyped-def, untyped-decorator"
 """A short causal convolution whose state is its last inputs. `state_updates` describes the tables."""
 
 import triton

@@ -1,4 +1,3 @@
-# mypy: disable-error-code="no-untyped-def, untyped-decorator"
 """The gated delta rule. `state_updates` describes the tables.
 
 Short chains go row by row through `step`. Long ones go a chunk at a time, as matmuls. With S the state

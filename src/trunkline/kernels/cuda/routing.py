@@ -1,4 +1,3 @@
-# mypy: disable-error-code="no-untyped-def, untyped-decorator"
 """Sends rows to experts and back. A pair is a row and one of its experts, numbered row * top_k + rank."""
 
 import triton
