@@ -6,7 +6,6 @@ from collections import deque
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
@@ -52,16 +51,10 @@ class MultiturnResult:
         ]
 
 
-class _NextTurn(NamedTuple):
-    round: int
-    history: TokenPrompt
-
-
-class _AnsweredTurn(NamedTuple):
-    round: int
-    prompt: TokenPrompt
-    reply: TimedReply
-    reply_ids: list[int]
+@dataclass(slots=True)
+class _Client:
+    history: TokenPrompt  # with the turn that is being answered
+    round: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,44 +74,44 @@ class Multiturn:
         return self.turn_tokens, self.output_tokens
 
     def run(self, server: Server, prompts: PromptSource, progress: Progress = silent) -> MultiturnResult:
-        ready = deque(_NextTurn(0, TokenPrompt.of([])) for _ in range(self.clients))
-        following: deque[_NextTurn] = deque() if self.barrier else ready
-        running: set[Future[_AnsweredTurn]] = set()
+        ready = deque(_Client(TokenPrompt.of([])) for _ in range(self.clients))
+        following: deque[_Client] = deque() if self.barrier else ready
+        running: dict[Future[tuple[TimedReply, list[int]]], _Client] = {}
         replies: list[list[TimedReply]] = [[] for _ in range(self.rounds)]
         began = time.perf_counter()
         while ready or running:
             if ready and len(running) < self.in_flight:
-                number, history = self._take(ready, prompts)
-                prompt = history + prompts.generate(self.turn_tokens)
-                running.add(in_background(partial(self._ask, server, number, prompt)))
+                if self.shuffle:
+                    ready.rotate(int(prompts.random.integers(len(ready))))
+                client = ready.popleft()
+                client.history += prompts.generate(self.turn_tokens)
+                running[in_background(partial(self._ask, server, client.history))] = client
                 time.sleep(prompts.random.exponential(1 / self.rate) if self.rate else 0)
             can_send = ready and len(running) < self.in_flight
-            done, running = wait(running, 0 if can_send else None, FIRST_COMPLETED)
-            for answered in (future.result() for future in done):
-                replies[answered.round].append(answered.reply)
-                if len(replies[answered.round]) == self.clients:
-                    progress(f"  round {answered.round + 1} of {self.rounds} done")
-                if answered.round + 1 < self.rounds:
-                    following.append(_NextTurn(answered.round + 1, self._history(answered, prompts)))
+            for future in wait(running, 0 if can_send else None, FIRST_COMPLETED).done:
+                client = running.pop(future)
+                reply, reply_ids = future.result()
+                replies[client.round].append(reply)
+                if len(replies[client.round]) == self.clients:
+                    progress(f"  round {client.round + 1} of {self.rounds} done")
+                client.round += 1
+                if client.round < self.rounds:
+                    client.history += self._fit_reply(reply_ids, prompts)
+                    following.append(client)
             if not ready and not running:
                 ready.extend(following)
                 following.clear()
         return self._summarize(replies, began)
 
-    def _take(self, ready: deque[_NextTurn], prompts: PromptSource) -> _NextTurn:
-        if self.shuffle:
-            ready.rotate(int(prompts.random.integers(len(ready))))
-        return ready.popleft()
-
-    def _ask(self, server: Server, number: int, prompt: TokenPrompt) -> _AnsweredTurn:
+    def _ask(self, server: Server, prompt: TokenPrompt) -> tuple[TimedReply, list[int]]:
         reply = server.complete(prompt, self.output_tokens, return_token_ids=True)
-        return _AnsweredTurn(number, prompt, reply, reply.token_ids or server.tokenize(reply.text))
+        return reply, reply.token_ids or server.tokenize(reply.text)
 
-    def _history(self, answered: _AnsweredTurn, prompts: PromptSource) -> TokenPrompt:
+    def _fit_reply(self, ids: list[int], prompts: PromptSource) -> TokenPrompt:
         """Pads or cuts the reply, since text may not tokenize back to the length that all servers get."""
-        ids = answered.reply_ids[: self.output_tokens]
-        history = answered.prompt + TokenPrompt.of(ids)
-        return history + prompts.generate(missing) if (missing := self.output_tokens - len(ids)) else history
+        reply = TokenPrompt.of(ids[: self.output_tokens])
+        missing = self.output_tokens - reply.length
+        return reply + prompts.generate(missing) if missing else reply
 
     def _summarize(self, replies: list[list[TimedReply]], began: float) -> MultiturnResult:
         everything = [reply for of_round in replies for reply in of_round]

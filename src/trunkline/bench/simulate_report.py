@@ -9,8 +9,7 @@ from rich.bar import Bar
 from rich.table import Column, Table
 
 from trunkline.bench.images import save_image
-from trunkline.bench.simulate import SimulationOutcome
-from trunkline.bench.simulate_trace import TracedPrompt
+from trunkline.bench.simulate import SimulationOutcome, TracedPrompt
 
 
 def as_json(prompts: list[TracedPrompt], eviction: str, outcomes: list[SimulationOutcome]) -> dict[str, Any]:

@@ -29,8 +29,7 @@ def simulate(
 
     from trunkline.bench import simulate_report as report
     from trunkline.bench.images import check_image
-    from trunkline.bench.simulate import parse_tokens, replay
-    from trunkline.bench.simulate_trace import read_trace
+    from trunkline.bench.simulate import parse_tokens, read_trace, replay
 
     FLAGS["eviction"].validate(eviction)
     sizes = sorted({parse_tokens(text) for text in cache_tokens})
