@@ -13,7 +13,7 @@ from benchmarks.gpu.table import DECODE_PROMPT_TOKENS, DOCUMENT_TOKENS, PROMPT_T
 from trunkline.plan import Span, awaited_token
 from trunkline.records import Slots
 from trunkline.runner.dummy_spans import GREEDY
-from trunkline.runner.loading import load_runner
+from trunkline.runner.loading import allocate_cache, open_runner
 from trunkline.runner.runner import Outputs, Runner
 from trunkline.settings import Settings
 from trunkline.sources.folder import FolderSource
@@ -28,7 +28,8 @@ _RESTORED_TOKENS = 16384
 def measure(folder: Path) -> Figures:
     cache_tokens = DOCUMENT_TOKENS + USERS * _OWN_TOKENS
     settings = Settings(model=str(folder), device="cuda", load_format="dummy", cache_tokens=cache_tokens)
-    runner = load_runner(settings, FolderSource(folder))
+    runner = open_runner(settings, FolderSource(folder))
+    allocate_cache(settings, runner)
     runner.pools[0].normal_()  # zeros would draw less power, and run faster
     slots = np.arange(cache_tokens, dtype=np.int32)
     document, own = slots[:DOCUMENT_TOKENS], slots[DOCUMENT_TOKENS:].reshape(USERS, -1)

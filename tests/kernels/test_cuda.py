@@ -24,7 +24,7 @@ from trunkline.kernels.cuda.tuning import Card
 from trunkline.kernels.interface import Read
 from trunkline.runner.cuda import warming
 from trunkline.runner.cuda.copier import LastUsers
-from trunkline.runner.loading import load_runner
+from trunkline.runner.loading import open_runner
 from trunkline.runner.runner import Runner
 from trunkline.settings import Settings
 from trunkline.sources.config import Heads
@@ -101,7 +101,7 @@ def test_a_question_on_a_long_document_keeps_most_processors_busy_and_fits_a_gra
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a card")
 def test_asking_for_a_card_that_is_not_there_is_a_clear_error(tmp_path):
     with pytest.raises(StartupError, match="--device cuda: no CUDA device"):
-        load_runner(Settings(model="tiny", device="cuda"), FolderSource(save_tiny_llama(tmp_path)))
+        open_runner(Settings(model="tiny", device="cuda"), FolderSource(save_tiny_llama(tmp_path)))
 
 
 def test_a_chunk_waits_only_for_those_that_share_its_slots():

@@ -12,7 +12,6 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator
 from multiprocessing.connection import Connection
 
 from trunkline.errors import EngineError, StartupError
@@ -23,25 +22,20 @@ from trunkline.sources.source import ModelSource
 _WORKER = (sys.executable, "-P", "-m", "trunkline.engine.worker")
 
 
-@contextlib.contextmanager
-def _signals_blocked() -> Iterator[None]:
-    """The engine inherits this mask. Ctrl-C would reach it too, and only the front end may stop it."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM])
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
 class EngineClient:
     """Starts the engine at once; `wait_until_ready` comes before any other call but `close`."""
 
     def __init__(self, settings: Settings, model: ModelSource) -> None:
         our_end, engine_end = socket.socketpair()
-        with engine_end, _signals_blocked():
-            # Not multiprocessing.Process, which would import the user's main script again.
-            command = [*_WORKER, str(engine_end.fileno()), str(os.getpid())]
+        # Not multiprocessing.Process, which would import the user's main script again.
+        command = [*_WORKER, str(engine_end.fileno()), str(os.getpid())]
+        # The engine inherits this mask. Ctrl-C would reach it too, and only the front end may stop it.
+        usual_mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM])
+        try:
             self.process = subprocess.Popen(command, pass_fds=[engine_end.fileno()], stdin=subprocess.DEVNULL)
+        finally:
+            engine_end.close()
+            signal.pthread_sigmask(signal.SIG_SETMASK, usual_mask)
         self._connection = Connection(our_end.detach())
         self._start_arguments = settings, model
         self._ready = False

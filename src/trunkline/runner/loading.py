@@ -22,12 +22,6 @@ from trunkline.sources.source import ModelSource
 _LEAST_STATE_SLOTS = 16
 
 
-def load_runner(settings: Settings, source: ModelSource) -> Runner:
-    runner = open_runner(settings, source)
-    allocate_cache(settings, runner)
-    return runner
-
-
 def open_runner(settings: Settings, source: ModelSource) -> Runner:
     """With the model loaded, and no cache yet."""
     config = read_model_config(source)
@@ -42,15 +36,10 @@ def read_model_config(source: ModelSource) -> ModelConfig:
     return source.config(list(FAMILIES))
 
 
-def open_weights(settings: Settings, source: ModelSource, kernels: Kernels) -> Weights:
-    return (
-        DummyWeights(kernels.device) if settings.load_format == "dummy" else SafetensorsWeights(source.path)
-    )
-
-
 def load_model(settings: Settings, source: ModelSource, config: ModelConfig, kernels: Kernels) -> Model:
+    is_dummy = settings.load_format == "dummy"
     with _fitting(kernels):
-        weights = open_weights(settings, source, kernels)
+        weights = DummyWeights(kernels.device) if is_dummy else SafetensorsWeights(source.path)
         return FAMILIES[config.family](layer_loader(settings, config, weights, kernels))
 
 

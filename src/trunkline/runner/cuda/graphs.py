@@ -109,9 +109,7 @@ def _only_decodes(updates: Sequence[StateUpdate]) -> bool:
 
 
 class Graphs:
-    def __init__(
-        self, model: Model, kernels: CudaKernels, slots: int, aux_layers: tuple[int, ...] = ()
-    ) -> None:
+    def __init__(self, model: Model, kernels: CudaKernels, slots: int, aux_layers: tuple[int, ...]) -> None:
         self._state = model.state
         self._fixed = FixedBatches(model, kernels, slots, aux_layers)
         self._graphs = [torch.cuda.CUDAGraph() for _ in ROW_COUNTS]
