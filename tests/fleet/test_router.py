@@ -176,10 +176,8 @@ def test_a_request_leaves_a_replica_that_has_frozen(stand_ins, monkeypatch):
     async def send(frozen_url):
         replicas = [replica.Replica(url, has_keys=False) for url in (frozen_url, stand_ins[0].url)]
         probing = asyncio.create_task(replicas[0].keep_probing())
-        async with Balancer(replicas).open("", replica.ReplicaRequest("POST", "/generate"), None) as (
-            chosen,
-            _,
-        ):
+        message = replica.ReplicaRequest("POST", "/generate")
+        async with Balancer(replicas).open(message, None) as (chosen, _):
             probing.cancel()
         await asyncio.gather(*(each.close() for each in replicas))
         return chosen.url

@@ -6,7 +6,7 @@ from array import array
 import pytest
 
 from tests.server.support import Server, read_events
-from trunkline.server.replies.writer import BATCH, LargeItems, json_pieces
+from trunkline.server.replies.encoding import BATCH, LargeItems, json_pieces
 
 USER = [{"role": "user", "content": "hi"}]
 ROUTES = {

@@ -15,12 +15,8 @@ HASH_BYTES = 2
 _READ_BYTES = 2**20  # the start of a body is enough to route it, and takes milliseconds to parse
 _MAX_VALUES = 2**15
 _PROMPT_FIELDS = ("tools", "system", "instructions", "messages", "input", "prompt", "text", "input_ids")
-_MARKUP_FIELDS = {
-    "type",
-    "role",
-    "cache_control",
-    "prompt_cache_breakpoint",
-}  # these can differ while the prompt is the same
+# These can differ while the prompt is the same.
+_MARKUP_FIELDS = {"type", "role", "cache_control", "prompt_cache_breakpoint"}
 _CAPACITY_BYTES = 128 * 2**20
 _ENTRY_BYTES = 400  # Python's overhead for each prompt
 

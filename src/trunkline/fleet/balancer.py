@@ -27,8 +27,7 @@ class Balancer:
     def choose(self, candidates: Sequence[Replica], signature: Signature | None) -> Replica:
         """Has no side effects, so /v1/cache/explain goes where the request itself would.
 
-        Without a signature it picks the first ready replica, so that replies such as /v1/models stay the
-        same.
+        Without a signature it picks the first ready replica, so that replies such as /v1/models never vary.
         """
         candidates = [replica for replica in candidates if replica.is_ready] or candidates
         if signature is None:
@@ -38,10 +37,8 @@ class Balancer:
         max_requests = max(mean + _OVERLOAD_REQUESTS, mean * _OVERLOAD_RATIO)
 
         def rank(replica: Replica) -> tuple[int, ...]:
-            is_preferred = (
-                _is_good_match(shared[replica], signature) and replica.open_requests <= max_requests
-            )
             blocks = shared[replica]
+            is_preferred = _is_good_match(blocks, signature) and replica.open_requests <= max_requests
             return -blocks * is_preferred, replica.open_requests, -blocks, self._last_new_prompt[replica]
 
         return min(candidates, key=rank)
@@ -53,7 +50,7 @@ class Balancer:
 
     @asynccontextmanager
     async def open(
-        self, tenant: str, message: ReplicaRequest, signature: Signature | None, *, caches: bool = False
+        self, message: ReplicaRequest, signature: Signature | None, *, caches: bool = False
     ) -> AsyncIterator[tuple[Replica, aiohttp.ClientResponse]]:
         """Sends the request to one replica after another, until one is neither full nor unavailable."""
         untried = [replica for replica in self.replicas if not replica.is_misconfigured]
@@ -62,7 +59,7 @@ class Balancer:
         while untried and losses < _MAX_LOSSES:
             replica = self.choose(untried, signature)
             untried.remove(replica)
-            if not await replica.is_current(tenant, message):
+            if not await replica.is_current(message):
                 continue
             if signature and caches:
                 self.note_sent(replica, signature)

@@ -21,7 +21,7 @@ import redis
 from trunkline.errors import EngineError, StartupError
 from trunkline.fleet.serving import RouterServer
 from trunkline.runner.machine import available_cores
-from trunkline.server.http.listening import raise_open_file_limit, reserve_port
+from trunkline.server.http.listening import reserve_port, until_interrupted
 from trunkline.settings import Settings
 
 LOOPBACK = "127.0.0.1"
@@ -41,10 +41,7 @@ class ChildProcess:
 def run(settings: Settings, arguments: Sequence[str]) -> None:
     """`arguments` are those of `trunkline serve`, and gave `settings`. Returns after SIGINT or SIGTERM."""
     count = settings.replicas
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
-    raise_open_file_limit()
-    with suppress(KeyboardInterrupt), reserve_port(settings) as listener, ExitStack() as stack:
+    with until_interrupted(), reserve_port(settings) as listener, ExitStack() as stack:
         for index in range(count if settings.port else 0):
             _free_port(settings.port + 1 + index)
         store_url = settings.shared_cache or stack.enter_context(store()).url
@@ -63,9 +60,8 @@ class _Supervisor(RouterServer):
     """A router that stops its replicas with itself. Nothing is restarted."""
 
     def __init__(self, settings: Settings, servers: Sequence[ChildProcess]) -> None:
-        super().__init__(
-            settings, [replica.url for replica in servers], settings.served_model_name or settings.model
-        )
+        urls = [replica.url for replica in servers]
+        super().__init__(settings, urls, settings.served_model_name or settings.model)
         self._running = list(servers)
         self._were_all_forwarded = False
         self._has_signalled = False

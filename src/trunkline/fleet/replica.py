@@ -7,13 +7,15 @@ import logging
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import aiohttp
 from starlette.types import Scope
 from yarl import URL
+
+from trunkline.errors import EngineError
 
 NO_REPLICA = "no replica can take the request"
 
@@ -27,7 +29,7 @@ _HOP_BY_HOP = {b"connection", b"keep-alive", b"transfer-encoding", b"te", b"upgr
 _log = logging.getLogger(__name__)
 
 
-class UnreachableError(Exception):
+class UnreachableError(EngineError):
     """The replica could not be reached, or was lost before its answer ended."""
 
 
@@ -40,6 +42,7 @@ class ReplicaRequest:
     query: str = ""
     headers: tuple[tuple[str, str], ...] = ()
     body: bytes | bytearray = b""
+    tenant: str = ""
 
     @classmethod
     def of(cls, scope: Scope) -> Self:
@@ -132,18 +135,18 @@ class Replica:
                     return await self.read(response)
         return None
 
-    async def catch_up(self, tenant: str, caller: ReplicaRequest) -> bool:
+    async def catch_up(self, caller: ReplicaRequest) -> bool:
         """Makes it exchange the tenant's pins and flushes with the store. Returns whether it could."""
-        missed = self.missed_changes[tenant]
+        missed = self.missed_changes[caller.tenant]
         answer = await self.ask(caller.with_route("POST", "/fleet/catch_up"))
         exchanged = bool(answer and answer.status == 200 and answer.json()["exchanged"])
-        if exchanged and self.missed_changes[tenant] == missed:
-            del self.missed_changes[tenant]
+        if exchanged and self.missed_changes[caller.tenant] == missed:
+            del self.missed_changes[caller.tenant]
         return exchanged
 
-    async def is_current(self, tenant: str, caller: ReplicaRequest) -> bool:
+    async def is_current(self, caller: ReplicaRequest) -> bool:
         """Returns whether it has all of the tenant's pins and flushes, after a chance to catch up."""
-        return not self.missed_changes[tenant] or await self.catch_up(tenant, caller)
+        return not self.missed_changes[caller.tenant] or await self.catch_up(caller)
 
     async def probe(self) -> None:
         try:
@@ -186,8 +189,7 @@ class Replica:
             await response.read()
             return response.status
 
-    @asynccontextmanager
-    async def _request(self, message: ReplicaRequest) -> AsyncIterator[aiohttp.ClientResponse]:
+    def _request(self, message: ReplicaRequest) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
         self._session = self._session or aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
             timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS),
@@ -204,10 +206,9 @@ class Replica:
             encoded=True,
         )
         body = io.BytesIO(message.body) if message.body else None
-        async with self._session.request(
+        return self._session.request(
             message.method, url, headers=message.headers, data=body, allow_redirects=False
-        ) as response:
-            yield response
+        )
 
 
 def _is_draining(response: aiohttp.ClientResponse) -> bool:

@@ -10,7 +10,7 @@ from starlette.types import Send
 
 from trunkline.fleet.replica import Replica, ReplicaReply, ReplicaRequest
 from trunkline.server.errors import answer_error, anthropic_error_body, error_body
-from trunkline.server.replies.writer import DONE, named_sse, sse
+from trunkline.server.replies.encoding import DONE, named_sse, sse
 
 _NUMBERED = re.compile(rb'"sequence_number":(\d+)}\n\n')  # how each event of a Responses stream ends
 _TAIL_BYTES = 64  # enough to hold that ending
@@ -21,7 +21,6 @@ class RoutedRequest:
     http: Request
     send: Send
     message: ReplicaRequest
-    tenant: str = ""
     held_body: AsyncExitStack = field(default_factory=AsyncExitStack)  # keeps the body, for a retry
     _has_started: bool = False
     _has_ended: bool = False

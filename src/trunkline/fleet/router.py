@@ -6,6 +6,7 @@ import socket
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 from starlette.exceptions import HTTPException
@@ -18,14 +19,7 @@ from trunkline.fleet.balancer import Balancer, RefusedError
 from trunkline.fleet.broadcast import Broadcaster
 from trunkline.fleet.merging import merge_activities, merge_pins, merge_trees
 from trunkline.fleet.metrics import FleetMetrics
-from trunkline.fleet.replica import (
-    NO_REPLICA,
-    Replica,
-    ReplicaReply,
-    ReplicaRequest,
-    UnreachableError,
-    ask_each,
-)
+from trunkline.fleet.replica import NO_REPLICA, Replica, ReplicaReply, ReplicaRequest, ask_each
 from trunkline.fleet.routed_request import RoutedRequest
 from trunkline.server.http.body import BodyReader
 from trunkline.server.http.drain import Drain
@@ -56,8 +50,8 @@ class FleetRouter:
         self._own_names = set() if settings.api_key else {settings.host.lower(), socket.gethostname().lower()}
         self._handlers: set[asyncio.Task[None]] = set()
         self._routes: dict[str, Callable[[RoutedRequest], Awaitable[None]]] = {
-            "POST /(v1/(chat/completions|completions|responses|messages)|generate)": self._generate,
-            "POST /v1/cache/explain": self._explain,
+            "POST /(v1/(chat/completions|completions|responses|messages)|generate)": self._forward_by_prompt,
+            "POST /v1/cache/explain": partial(self._forward_by_prompt, caches=False),
             "GET /v1/prefixes": self._list_pins,
             "POST /v1/prefixes": self._pin,
             "DELETE /v1/prefixes(/.*)?": self._unpin,
@@ -77,8 +71,6 @@ class FleetRouter:
             await call.fail(EngineError("the server is shutting down"))
         except RefusedError as refusal:
             await call.answer(refusal.answer)
-        except UnreachableError as error:
-            await call.fail(EngineError(str(error)))
         except (TrunklineError, HTTPException) as error:
             await call.fail(error)
         finally:
@@ -97,15 +89,15 @@ class FleetRouter:
         routes = (run for pattern, run in self._routes.items() if re.match(f"{pattern}$", line))
         route = next(routes, None)
         try:
-            call.tenant = self._keys.find_tenant(call.http.headers)
+            tenant = self._keys.find_tenant(call.http.headers)
         except HTTPException:
             if route:
                 raise
             return await self._handle_other(call)  # no replica reads a body without a key, so neither do we
         async with call.held_body:
             with self._not_yet_forwarded():
-                body = await call.held_body.enter_async_context(self._bodies.receive(call.http, call.tenant))
-            call.message = replace(call.message, body=body)
+                body = await call.held_body.enter_async_context(self._bodies.receive(call.http, tenant))
+            call.message = replace(call.message, body=body, tenant=tenant)
             with _cancelled_on_disconnect(call.http):
                 await (route or self._handle_other)(call)
 
@@ -118,19 +110,14 @@ class FleetRouter:
                     raise refusal
                 call.message = replace(call.message, path="/ready")
         # A body means work, such as tokenizing, so it goes to the least busy replica.
-        await self._forward(call, body_signature(call.tenant, b"") if call.message.body else None)
+        signature = body_signature(call.message.tenant, b"") if call.message.body else None
+        async with self._balancer.open(call.message, signature) as (replica, response):
+            await call.relay(replica, response)
 
-    async def _generate(self, call: RoutedRequest) -> None:
-        await self._forward(call, await self._signature_of(call), caches=True)
-
-    async def _explain(self, call: RoutedRequest) -> None:
-        await self._forward(call, await self._signature_of(call))
-
-    async def _forward(
-        self, call: RoutedRequest, signature: Signature | None, *, caches: bool = False
-    ) -> None:
-        async with self._balancer.open(call.tenant, call.message, signature, caches=caches) as opened:
-            await call.relay(*opened)
+    async def _forward_by_prompt(self, call: RoutedRequest, *, caches: bool = True) -> None:
+        signature = await self._signature_of(call)
+        async with self._balancer.open(call.message, signature, caches=caches) as (replica, response):
+            await call.relay(replica, response)
 
     async def _list_pins(self, call: RoutedRequest) -> None:
         await call.answer(merge_pins(await self._ask_all(call, self._replicas)))
@@ -139,13 +126,11 @@ class FleetRouter:
         """One replica goes first, so that a refusal changes nothing and the state is computed once."""
         with self._not_yet_forwarded():
             signature = await self._signature_of(call)
-            async with self._balancer.open(call.tenant, call.message, signature) as (replica, response):
+            async with self._balancer.open(call.message, signature) as (replica, response):
                 first = await replica.read(response)
             name = _require_success([first])[0].json()["name"]
-            answers = _require_success(
-                await _run_to_completion(self._broadcaster.pin(call.tenant, call.message, name))
-            )
-        for answer in answers:
+            answers = await _run_to_completion(self._broadcaster.pin(call.message, name))
+        for answer in _require_success(answers):
             self._balancer.note_sent(answer.replica, signature)
         await call.answer(first)
 
@@ -153,9 +138,7 @@ class FleetRouter:
         with self._not_yet_forwarded():
             first = await self._pin_where_cached(call)
             name = first.json()["name"]
-            await _run_to_completion(
-                self._broadcaster.pass_on_pin(call.tenant, call.message, first.replica, name)
-            )
+            await _run_to_completion(self._broadcaster.pass_on_pin(call.message, first.replica, name))
         await call.answer(first)
 
     async def _pin_where_cached(self, call: RoutedRequest) -> ReplicaReply:
@@ -169,16 +152,12 @@ class FleetRouter:
 
     async def _unpin(self, call: RoutedRequest) -> None:
         with self._not_yet_forwarded():
-            answers = _require_success(
-                await _run_to_completion(self._broadcaster.unpin(call.tenant, call.message))
-            )
+            answers = _require_success(await _run_to_completion(self._broadcaster.unpin(call.message)))
         await call.answer(merge_pins(answers) if "data" in answers[0].json() else answers[0])
 
     async def _flush(self, call: RoutedRequest) -> None:
         with self._not_yet_forwarded():
-            answers = _require_success(
-                await _run_to_completion(self._broadcaster.flush(call.tenant, call.message))
-            )
+            answers = _require_success(await _run_to_completion(self._broadcaster.flush(call.message)))
         await call.answer(answers[0])
 
     async def _show_tree(self, call: RoutedRequest) -> None:
@@ -192,7 +171,7 @@ class FleetRouter:
         async def ask(replica: Replica) -> ReplicaReply | None:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_ACTIVITY_SECONDS):
-                    if await replica.is_current(call.tenant, call.message):
+                    if await replica.is_current(call.message):
                         return await replica.ask(call.message)
             return None
 
@@ -213,12 +192,12 @@ class FleetRouter:
 
     async def _signature_of(self, call: RoutedRequest) -> Signature:
         if label := call.http.headers.get("x-smg-routing-tokens"):
-            return label_signature(call.tenant, label)
+            return label_signature(call.message.tenant, label)
         if len(call.message.body) <= _INLINE_BYTES:
-            return body_signature(call.tenant, call.message.body)
+            return body_signature(call.message.tenant, call.message.body)
         with self._not_yet_forwarded():
             async with self._hashing:
-                return await asyncio.to_thread(body_signature, call.tenant, call.message.body)
+                return await asyncio.to_thread(body_signature, call.message.tenant, call.message.body)
 
     def _mark_same_origin(self, http: Request, message: ReplicaRequest) -> ReplicaRequest:
         """We accept a browser that uses this machine's name, but replicas on other machines would not."""
@@ -238,7 +217,7 @@ class FleetRouter:
 
 
 async def _up_to_date(replicas: Sequence[Replica], call: RoutedRequest) -> list[Replica]:
-    return [each for each in replicas if await each.is_current(call.tenant, call.message)]
+    return [each for each in replicas if await each.is_current(call.message)]
 
 
 def _require_success(answers: list[ReplicaReply]) -> list[ReplicaReply]:

@@ -1,8 +1,6 @@
 """Runs the router: opens its port, probes the replicas, and shuts down."""
 
 import asyncio
-import contextlib
-import signal
 import socket
 from collections.abc import Sequence
 
@@ -10,7 +8,7 @@ from trunkline.fleet.replica import Replica
 from trunkline.fleet.router import FleetRouter
 from trunkline.server.errors import ErrorBoundary
 from trunkline.server.http.drain import Drain
-from trunkline.server.http.listening import DrainingServer, raise_open_file_limit, reserve_port, url_of
+from trunkline.server.http.listening import DrainingServer, reserve_port, until_interrupted
 from trunkline.settings import Settings
 
 _SHUTDOWN_WAIT_SECONDS = 0.5  # so that errors from replicas that are stopping too reach their clients
@@ -18,10 +16,7 @@ _SHUTDOWN_WAIT_SECONDS = 0.5  # so that errors from replicas that are stopping t
 
 def route(settings: Settings, urls: Sequence[str]) -> None:
     """Returns after SIGINT, or SIGTERM and a drain."""
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
-    raise_open_file_limit()
-    with contextlib.suppress(KeyboardInterrupt), reserve_port(settings) as listener:
+    with until_interrupted(), reserve_port(settings) as listener:
         RouterServer(settings, urls, "requests").run_on(listener)
 
 
@@ -35,12 +30,11 @@ class RouterServer(DrainingServer):
         super().__init__(ErrorBoundary(self._router), drain, settings)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        (listener,) = sockets or []
         await asyncio.gather(*(replica.probe() for replica in self._replicas))
         self._probes = [asyncio.create_task(replica.keep_probing()) for replica in self._replicas]
         await super().startup(sockets)
         urls = " ".join(replica.url for replica in self._replicas)
-        print(f"Trunkline is routing {self._name} at {url_of(listener)} to {urls}", flush=True)
+        print(f"Trunkline is routing {self._name} at {self._url} to {urls}", flush=True)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         asyncio.get_running_loop().call_later(_SHUTDOWN_WAIT_SECONDS, self._router.close)

@@ -10,7 +10,6 @@ from trunkline.server import inspection, operations, pins, sglang
 from trunkline.server.anthropic import routes as anthropic
 from trunkline.server.dashboard import routes as dashboard
 from trunkline.server.errors import ErrorBoundary, answer_error
-from trunkline.server.http.drain import Drain
 from trunkline.server.openai import routes as openai
 from trunkline.server.openapi import finish_spec
 from trunkline.server.responses import routes as responses
@@ -21,7 +20,6 @@ def create_app(frontend: Frontend) -> FastAPI:
     # FastAPI's pages for browsing the spec load their scripts from a CDN, so only /openapi.json is served.
     app = FastAPI(title="Trunkline", version=__version__, docs_url=None, redoc_url=None)
     app.state.service = Service(frontend)
-    app.state.drain = Drain()
     for module in (openai, responses, anthropic, sglang, pins, inspection, operations, dashboard):
         app.include_router(module.router)
     app.add_exception_handler(TrunklineError, answer_error)

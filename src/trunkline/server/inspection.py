@@ -15,10 +15,10 @@ from trunkline.server.anthropic.routes import MESSAGES_BODY, read_messages
 from trunkline.server.openai.routes import CHAT_BODY, COMPLETION_BODY, read_chat, read_completion
 from trunkline.server.openapi import operation
 from trunkline.server.replies import schemas
-from trunkline.server.replies.usage import cache_summary
-from trunkline.server.replies.writer import json_response
+from trunkline.server.replies.encoding import json_response
+from trunkline.server.replies.writer import cache_summary
 from trunkline.server.responses.routes import RESPONSES_BODY, read_responses
-from trunkline.server.service import Authorized, HttpCall, RequestReader
+from trunkline.server.service import Authorized, HttpCall, RequestReader, with_body
 from trunkline.server.sglang import GENERATE_BODY, read_generate
 
 router = APIRouter()
@@ -29,6 +29,7 @@ _ANY_BODY = ft.any_of(CHAT_BODY, COMPLETION_BODY, MESSAGES_BODY, RESPONSES_BODY,
 _LLAMA_CPP_FLAGS = {"add_special": True, "parse_special": True, "with_pieces": False}
 _TOKENIZER_FLAGS = ft.record({name: ft.unsupported(value) for name, value in _LLAMA_CPP_FLAGS.items()})
 _TOKENIZED = ft.reply(count=ft.INTEGER, max_model_len=ft.INTEGER, tokens=ft.list_of(ft.INTEGER))
+_DETOKENIZED = ft.reply(prompt=ft.STRING)
 _DETOKENIZE = ft.record({"tokens": ft.TOKEN_IDS, "skip_special_tokens": ft.BOOLEAN}, required=["tokens"])
 
 # What tells a Messages body from a chat body. Both have "messages".
@@ -56,40 +57,32 @@ async def explain(call: Authorized) -> dict[str, Any]:
 
 
 @router.post("/tokenize", tags=["Operations"], openapi_extra=operation(_TOKENIZED, _ANY_BODY))
-async def tokenize(call: Authorized) -> Response:
+@with_body
+def tokenize(call: HttpCall, body: Any) -> Response:
     """Returns the tokens of the prompt in a request of any protocol."""
     frontend = call.service.frontend
     context = frontend.info.max_model_len
-
-    def respond(body: Any) -> Response:
-        _TOKENIZER_FLAGS.check(body, "")
-        request = _read_any_request(body, call)
-        prompt, field, limit = request.prompt, request.prompt_field, max(context, _MAX_TOKENIZED)
-        if isinstance(prompt, array):
-            _check_count(prompt, field, limit)
-        tokens = frontend.preparer.tokenize(prompt, request.options, field, limit)
-        return json_response({"count": len(tokens), "max_model_len": context, "tokens": tokens})
-
-    return await call.read_body(respond)
+    _TOKENIZER_FLAGS.check(body, "")
+    request = _read_any_request(body, call)
+    prompt, field, limit = request.prompt, request.prompt_field, max(context, _MAX_TOKENIZED)
+    if isinstance(prompt, array):
+        _check_count(prompt, field, limit)
+    tokens = frontend.preparer.tokenize(prompt, request.options, field, limit)
+    return json_response({"count": len(tokens), "max_model_len": context, "tokens": tokens})
 
 
-@router.post(
-    "/detokenize", tags=["Operations"], openapi_extra=operation(ft.reply(prompt=ft.STRING), _DETOKENIZE)
-)
-async def detokenize(call: Authorized) -> Response:
+@router.post("/detokenize", tags=["Operations"], openapi_extra=operation(_DETOKENIZED, _DETOKENIZE))
+@with_body
+def detokenize(call: HttpCall, body: Any) -> Response:
     """Returns the text of `tokens`, special ones included unless `skip_special_tokens` is true."""
     frontend = call.service.frontend
-
-    def respond(body: Any) -> Response:
-        fields = _DETOKENIZE.check(body, "")
-        tokens = fields["tokens"]
-        _check_count(tokens, "tokens", max(frontend.info.max_model_len, _MAX_TOKENIZED))
-        frontend.preparer.check_vocabulary(tokens, "tokens")
-        if fields.get("skip_special_tokens"):
-            tokens = [token for token in tokens if token not in frontend.tokenizer.special_tokens]
-        return json_response({"prompt": frontend.tokenizer.decode(tokens)})
-
-    return await call.read_body(respond)
+    fields = _DETOKENIZE.check(body, "")
+    tokens = fields["tokens"]
+    _check_count(tokens, "tokens", max(frontend.info.max_model_len, _MAX_TOKENIZED))
+    frontend.preparer.check_vocabulary(tokens, "tokens")
+    if fields.get("skip_special_tokens"):
+        tokens = [token for token in tokens if token not in frontend.tokenizer.special_tokens]
+    return json_response({"prompt": frontend.tokenizer.decode(tokens)})
 
 
 def _check_count(tokens: Sized, field: str, limit: int) -> None:
@@ -121,9 +114,8 @@ def _is_anthropic(body: Mapping[str, Any]) -> bool:
     if any(body.get(name) is not None for name in _ANTHROPIC_FIELDS):
         return True
     messages, tools, choice = _objects(body["messages"]), _objects(body.get("tools")), body.get("tool_choice")
-    if any(
-        each.get("role") in _OPENAI_ROLES or any(map(each.get, _OPENAI_KEYS)) for each in messages + tools
-    ):
+    entries = messages + tools
+    if any(each.get("role") in _OPENAI_ROLES or any(map(each.get, _OPENAI_KEYS)) for each in entries):
         return False  # even with Anthropic's blocks, which the chat route accepts too
     block_types = (block.get("type") for message in messages for block in _objects(message.get("content")))
     if (

@@ -14,13 +14,32 @@ from trunkline.records import CACHE_SOURCES
 _SECONDS = (0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 
 
-class _EngineCollector(Collector):
-    """Reads the engine's latest report when scraped, so that a step pays nothing for it."""
-
+class Metrics(Collector):
     def __init__(self, frontend: Frontend) -> None:
         self._frontend = frontend
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        counter = partial(Counter, namespace="trunkline", registry=self._registry)
+        timer = partial(Histogram, namespace="trunkline", registry=self._registry, buckets=_SECONDS)
+        self._prompt_tokens = counter("prompt_tokens", "Prompt tokens, once for each request.")
+        cached = counter("cached_tokens", "Prompt tokens that were reused.", ["source"])
+        self._cached_tokens = {source: cached.labels(source) for source in CACHE_SOURCES}
+        self.output_tokens = counter("generation_tokens", "Tokens generated.")
+        self.first_token = timer(
+            "time_to_first_token_seconds", "From a request's arrival to its first token."
+        )
+        self.between_tokens = timer("time_between_tokens_seconds", "From one token of a choice to the next.")
+
+    def count_prompt(self, generation: Generation) -> None:
+        self._prompt_tokens.inc(len(generation.prompt))
+        for source, counter in self._cached_tokens.items():
+            counter.inc(getattr(generation.cache, source))
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
+        """Reads the engine's latest report when scraped, so that a step pays nothing for it."""
         router, info = self._frontend.router, self._frontend.info
         stats = router.stats
         for name, meaning, value in (
@@ -45,27 +64,3 @@ class _EngineCollector(Collector):
             family.add_metric(["device"], device)
             family.add_metric(["host"], host)
             yield family
-
-
-class Metrics:
-    def __init__(self, frontend: Frontend) -> None:
-        self._registry = CollectorRegistry()
-        self._registry.register(_EngineCollector(frontend))
-        counter = partial(Counter, namespace="trunkline", registry=self._registry)
-        timer = partial(Histogram, namespace="trunkline", registry=self._registry, buckets=_SECONDS)
-        self._prompt_tokens = counter("prompt_tokens", "Prompt tokens, once for each request.")
-        cached = counter("cached_tokens", "Prompt tokens that were reused.", ["source"])
-        self._cached_tokens = {source: cached.labels(source) for source in CACHE_SOURCES}
-        self.output_tokens = counter("generation_tokens", "Tokens generated.")
-        self.first_token = timer(
-            "time_to_first_token_seconds", "From a request's arrival to its first token."
-        )
-        self.between_tokens = timer("time_between_tokens_seconds", "From one token of a choice to the next.")
-
-    def count_prompt(self, generation: Generation) -> None:
-        self._prompt_tokens.inc(len(generation.prompt))
-        for source, counter in self._cached_tokens.items():
-            counter.inc(getattr(generation.cache, source))
-
-    def render(self) -> bytes:
-        return generate_latest(self._registry)

@@ -2,7 +2,7 @@
 
 import time
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
@@ -33,9 +33,9 @@ async def health(service: Public) -> dict[str, str]:
 
 @router.get("/ready", openapi_extra=operation(_OK))
 @router.head("/ready", include_in_schema=False)
-async def ready(service: Public, http: Request) -> dict[str, str]:
+async def ready(service: Public) -> dict[str, str]:
     """Returns 200 while the server is healthy and accepts new work, and 503 otherwise."""
-    if refusal := http.app.state.drain.refusal():
+    if refusal := service.drain.refusal():
         raise refusal
     return await health(service)
 

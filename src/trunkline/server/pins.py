@@ -12,7 +12,7 @@ from trunkline.messages import ListPins, Pins, Unpin
 from trunkline.server.openapi import operation
 from trunkline.server.replies import schemas
 from trunkline.server.replies.sending import WholeResponse
-from trunkline.server.service import Authorized, HttpCall
+from trunkline.server.service import Authorized, HttpCall, with_body
 
 router = APIRouter(tags=["Pins"])
 
@@ -26,9 +26,10 @@ _PINNED = ft.reply(name=ft.STRING, tokens=ft.INTEGER)
 
 
 @router.post("/v1/prefixes", openapi_extra=operation(_PINNED, PREFIX, runs_model=True, errors=[409]))
-async def pin_prefix(call: Authorized) -> Response:
+@with_body
+def pin_prefix(call: HttpCall, body: Any) -> Response:
     """Computes a prompt, or a chat's first messages, and keeps it. Replaces any pin of the same name."""
-    return await call.read_body(lambda body: pin_response(call, read_prefix(body)))
+    return pin_response(call, read_prefix(body))
 
 
 def pin_response(call: HttpCall, prefix: Prefix) -> Response:

@@ -1,7 +1,6 @@
 """Runs the server: reserves the port, starts the engine, handles signals and shuts down."""
 
 import asyncio
-import contextlib
 import os
 import signal
 import socket
@@ -9,16 +8,13 @@ import socket
 from trunkline.errors import EngineError
 from trunkline.frontend.startup import Frontend, start_frontend
 from trunkline.server.app import create_app
-from trunkline.server.http.listening import DrainingServer, raise_open_file_limit, reserve_port, url_of
+from trunkline.server.http.listening import DrainingServer, reserve_port, until_interrupted
 from trunkline.settings import Settings
 
 
 def serve(settings: Settings) -> None:
     """Returns after SIGINT, or SIGTERM and a drain. Raises `EngineError` if the engine's process dies."""
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
-    raise_open_file_limit()
-    with contextlib.suppress(KeyboardInterrupt), reserve_port(settings) as listener:
+    with until_interrupted(), reserve_port(settings) as listener:
         frontend = start_frontend(settings)
         try:
             server = _Server(frontend)
@@ -39,17 +35,16 @@ def _stop_engine(frontend: Frontend) -> None:
 class _Server(DrainingServer):
     def __init__(self, frontend: Frontend) -> None:
         app = create_app(frontend)
-        super().__init__(app, app.state.drain, frontend.settings)
+        super().__init__(app, app.state.service.drain, frontend.settings)
         self._frontend = frontend
         self.engine_error: EngineError | None = None
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        (listener,) = sockets or []
         asyncio.get_running_loop().add_reader(self._frontend.engine.fileno(), self._read_report)
         # uvloop has just made it non-blocking, and a message may be larger than the socket's buffer.
         os.set_blocking(self._frontend.engine.fileno(), True)
         await super().startup(sockets)
-        print(_ready_line(self._frontend, listener), flush=True)
+        print(_ready_line(self._frontend, self._url), flush=True)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._frontend.router.close("the server is shutting down")
@@ -66,9 +61,8 @@ class _Server(DrainingServer):
             self.should_exit = True
 
 
-def _ready_line(frontend: Frontend, listener: socket.socket) -> str:
+def _ready_line(frontend: Frontend, url: str) -> str:
     settings, info = frontend.settings, frontend.info
-    url = url_of(listener)
     host_tier = f" and {info.host_cache_tokens} on the host" if info.host_cache_tokens else ""
     return (
         f"Trunkline is serving {settings.served_model_name or settings.model} at {url} on {info.backend}, "

@@ -2,11 +2,11 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, TypeAlias, TypeVar
 
-from fastapi import Depends, HTTPException
+from fastapi import Depends, HTTPException, Response
 from fastapi.security import APIKeyHeader, HTTPBearer
 from starlette.requests import Request as HTTPRequest
 
@@ -16,6 +16,7 @@ from trunkline.frontend.request import Request, check_batch
 from trunkline.frontend.startup import Frontend
 from trunkline.messages import Event
 from trunkline.server.http.body import BodyReader
+from trunkline.server.http.drain import Drain
 from trunkline.server.http.keys import ApiKeys
 from trunkline.server.metrics import Metrics
 
@@ -33,6 +34,7 @@ class Service:
         self.frontend = frontend
         self.metrics = Metrics(frontend)
         self.bodies = BodyReader()
+        self.drain = Drain()
         self.model_name = settings.served_model_name or settings.model
         self.started_at = int(time.time())
         self.keys = ApiKeys(settings)
@@ -95,3 +97,13 @@ async def _authorize(
 # A route takes one of these two, and so states whether it needs a key.
 Authorized: TypeAlias = Annotated[HttpCall, Depends(_authorize)]
 Public: TypeAlias = Annotated[Service, Depends(_get_service)]
+
+
+def with_body(handle: Callable[[HttpCall, Any], Response]) -> Callable[[HttpCall], Awaitable[Response]]:
+    """Makes an authorized route of a function that takes the JSON body. It may run on a worker thread."""
+
+    async def route(call: Authorized) -> Response:
+        return await call.read_body(lambda body: handle(call, body))
+
+    route.__name__, route.__doc__ = handle.__name__, handle.__doc__  # for /openapi.json
+    return route

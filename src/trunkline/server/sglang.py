@@ -10,25 +10,16 @@ from fastapi import APIRouter, Response
 
 from trunkline import __version__
 from trunkline.frontend import fields as ft
+from trunkline.frontend import request
 from trunkline.frontend.generation import Generation
-from trunkline.frontend.request import (
-    LENGTH_FIELDS,
-    OPTION_FIELDS,
-    PROMPTS,
-    SHARED_OPTION_FIELDS,
-    Options,
-    Request,
-    each_prompt,
-    is_prompt_list,
-    read_length,
-)
+from trunkline.frontend.request import LENGTH_FIELDS, OPTION_FIELDS, PROMPTS, SHARED_OPTION_FIELDS, Request
 from trunkline.frontend.unsupported import request_body
 from trunkline.server.openapi import operation
 from trunkline.server.replies import schemas
+from trunkline.server.replies.encoding import EventBytes, LargeItems, sse, sse_pieces
 from trunkline.server.replies.sending import generation_response
-from trunkline.server.replies.usage import cache_and_speculation
-from trunkline.server.replies.writer import EventBytes, LargeItems, ReplyWriter, sse, sse_pieces
-from trunkline.server.service import Authorized, Public
+from trunkline.server.replies.writer import ReplyWriter, cache_and_speculation
+from trunkline.server.service import Authorized, HttpCall, Public, with_body
 from trunkline.text.reply import text_of
 
 router = APIRouter(tags=["SGLang"])
@@ -97,24 +88,25 @@ class _GenerateWriter(ReplyWriter):
 
 
 @router.post("/generate", openapi_extra=operation(schemas.GENERATED, GENERATE_BODY, runs_model=True))
-async def generate(call: Authorized) -> Response:
+@with_body
+def generate(call: HttpCall, body: Any) -> Response:
     """Continues `text` or `input_ids`, one prompt or a list."""
-
-    def respond(body: Any) -> Response:
-        fields, requests = read_generate(body, call.tenant)
-        writer = _GenerateWriter(len(requests), is_batch=is_prompt_list(body[requests[0].prompt_field]))
-        return generation_response(call, call.prepare(requests), writer, fields)
-
-    return await call.read_body(respond)
+    fields, requests = read_generate(body, call.tenant)
+    writer = _GenerateWriter(len(requests), is_batch=request.is_prompt_list(body[requests[0].prompt_field]))
+    return generation_response(call, call.prepare(requests), writer, fields)
 
 
 def read_generate(body: Any, tenant: str) -> tuple[dict[str, Any], list[Request]]:
     fields = GENERATE_BODY.check(body, "")
     sampling = fields.get("sampling_params", {})
-    given = {**fields, **sampling, "max_tokens": read_length(sampling, read_length(fields, 128))}
+    given = {
+        **fields,
+        **sampling,
+        "max_tokens": request.read_length(sampling, request.read_length(fields, 128)),
+    }
     renamed = {ours: given[theirs] for theirs, ours in _OUR_NAMES.items() if theirs in given}
     name = "text" if "text" in fields else "input_ids"
-    return fields, each_prompt(fields[name], Options.pick(renamed | given), tenant, name)
+    return fields, request.each_prompt(fields[name], request.Options.pick(renamed | given), tenant, name)
 
 
 @router.post("/flush_cache", openapi_extra=operation(ft.reply(flushed=ft.BOOLEAN)))

@@ -7,19 +7,13 @@ from typing import Any, NamedTuple
 
 from trunkline.errors import RequestError
 from trunkline.frontend import fields as ft
+from trunkline.frontend.chat import content
 from trunkline.frontend.chat.calls import AS_TEXT, CALL, LEGACY_CALL
-from trunkline.frontend.chat.content import (
-    CACHE_CONTROL,
-    CONTENT,
-    MARK_FIELDS,
-    MAX_PARTS,
-    joined,
-    omitted_media,
-)
+from trunkline.frontend.chat.content import CACHE_CONTROL, CONTENT, MARK_FIELDS, MAX_PARTS
 from trunkline.frontend.chat.reasoning import THINKING_FIELDS, read_thinking
 from trunkline.frontend.chat.tools import MAX_TOOLS, TOOL, TOOL_CHOICE, ToolUse, read_tool_use
 from trunkline.frontend.chat.unknown_blocks import AUDIO_NOTE, MEDIA_NOTE
-from trunkline.text.chat import Chat, ChatPosition, Message
+from trunkline.text.chat import Chat, ChatPosition
 from trunkline.text.surrogates import has_surrogates, mend
 
 MAX_MESSAGES = 2**16
@@ -56,7 +50,7 @@ def _merge_side_fields(message: dict[str, Any]) -> dict[str, Any]:
     return message
 
 
-_IMAGE = ft.FieldType(lambda _, name: omitted_media(MEDIA_NOTE, name, "an image"), ft.TEXT.schema)
+_IMAGE = ft.FieldType(lambda _, name: content.omitted_media(MEDIA_NOTE, name, "an image"), ft.TEXT.schema)
 _AUDIO = ft.record({"transcript": ft.TEXT})
 _MESSAGE_FIELDS = {
     "role": ft.one_of("system", "developer", "user", "assistant", "tool", "function"),
@@ -93,15 +87,18 @@ CHAT_FIELDS = {
 }
 
 
-def read_conversation(checked: Mapping[str, Any]) -> Conversation:
-    """Reads fields that `CHAT_FIELDS` has checked. A "source" in a message or tool is its original path."""
+def read_conversation(checked: Mapping[str, Any], *, reasoning_turns: int | None = None) -> Conversation:
+    """Reads fields that `CHAT_FIELDS` has checked. A "source" in a message or tool is its original path.
+
+    Only the last `reasoning_turns` turns that have reasoning keep it. None means all.
+    """
     holders: list[tuple[Mapping[str, Any], ChatPosition]] = []  # whatever may have a cache mark
     sources = {}
     tools = checked.get("tools", [])
     for number, tool in enumerate(tools):
         sources[ChatPosition(number, is_tool=True)] = tool.get("source", f"tools[{number}]")
         holders.append((tool, ChatPosition(number, is_tool=True)))
-    messages: list[Message] = []
+    messages: list[dict[str, Any]] = []
     _refuse_new_media(checked["messages"])
     for index, message in enumerate(checked["messages"]):
         source = message.get("source", f"messages[{index}]")
@@ -125,10 +122,11 @@ def read_conversation(checked: Mapping[str, Any]) -> Conversation:
     holders.append((checked, ChatPosition(len(messages) - 1)))
     marks = _read_marks(holders, checked.get("prompt_cache_options", {}))
     if checked.get("reasoning", {}).get("context") == "current_turn":
-        last_question = max(
-            (number for number, each in enumerate(messages) if each["role"] == "user"), default=0
-        )
-        messages[:last_question] = map(without_reasoning, messages[:last_question])
+        questions = [number for number, each in enumerate(messages) if each["role"] == "user"]
+        for message in messages[: max(questions, default=0)]:
+            message.pop("reasoning_content", None)
+    if reasoning_turns is not None:
+        _drop_old_reasoning(messages, reasoning_turns)
     chat = Chat(
         messages,
         checked.get("chat_template_kwargs", {}),
@@ -142,8 +140,17 @@ def read_conversation(checked: Mapping[str, Any]) -> Conversation:
     return Conversation(chat, marks, read_tool_use(checked), checked.get("separate_reasoning", True), sources)
 
 
-def without_reasoning(message: Message) -> Message:
-    return {key: value for key, value in message.items() if key != "reasoning_content"}
+def _drop_old_reasoning(messages: Sequence[dict[str, Any]], kept_turns: int) -> None:
+    """A turn is everything between two user messages."""
+    turn_has_thought = False
+    for message in reversed(messages):
+        if message["role"] == "user":
+            kept_turns -= turn_has_thought
+            turn_has_thought = False
+        elif kept_turns <= 0:
+            message.pop("reasoning_content", None)
+        elif "reasoning_content" in message:
+            turn_has_thought = True
 
 
 def _read_marks(
@@ -180,9 +187,9 @@ def _without_billing_line(parts: list[Any]) -> list[Any]:
     return [{**first, "text": text}, *rest] if (text := first["text"][line.end() :]) else rest
 
 
-def _read_message(message: Mapping[str, Any], parts: list[Any]) -> Message:
+def _read_message(message: Mapping[str, Any], parts: list[Any]) -> dict[str, Any]:
     role = _ROLES.get(message["role"], message["role"])
-    read = {"role": role, "content": joined(parts)}
+    read = {"role": role, "content": content.joined(parts)}
     if role == "tool":
         read["tool_call_id"] = ""
     if "reasoning" in message:

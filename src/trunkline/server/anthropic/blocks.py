@@ -4,16 +4,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from trunkline.frontend import fields as ft
+from trunkline.frontend.chat import content
 from trunkline.frontend.chat.calls import ARGUMENTS, AS_TEXT, function_call
-from trunkline.frontend.chat.content import (
-    CONTENT,
-    PART_KINDS,
-    any_part,
-    content_of,
-    marks_of,
-    part_of,
-    tool_notice,
-)
+from trunkline.frontend.chat.content import CONTENT, PART_KINDS, marks_of, part_of
 from trunkline.frontend.chat.unknown_blocks import content_as_text, readable_content
 
 
@@ -22,8 +15,8 @@ def _read_tool_use(block: Mapping[str, Any], _: str) -> dict[str, Any]:
 
 
 def _read_tool_result(block: Mapping[str, Any], _: str) -> dict[str, Any]:
-    content = [{"text": "Error: "}] * block.get("is_error", False) + block.get("content", [])
-    return {"result": {"role": "tool", "tool_call_id": block.get("tool_use_id", ""), "content": content}}
+    parts = [{"text": "Error: "}] * block.get("is_error", False) + block.get("content", [])
+    return {"result": {"role": "tool", "tool_call_id": block.get("tool_use_id", ""), "content": parts}}
 
 
 def _check_hosted_content(value: Any, name: str) -> list[Any]:
@@ -40,10 +33,9 @@ def _check_other(value: Any, name: str) -> Any:
 _TOOL_USE = part_of({"id": AS_TEXT, "name": AS_TEXT, "input": ARGUMENTS}, _read_tool_use)
 _RESULT_FIELDS = {"tool_use_id": AS_TEXT, "is_error": ft.BOOLEAN}
 _RESULT = part_of({**_RESULT_FIELDS, "content": CONTENT}, _read_tool_result)
-_HOSTED_RESULT = part_of(
-    {**_RESULT_FIELDS, "content": ft.FieldType(_check_hosted_content, {})}, _read_tool_result
-)
-_UNKNOWN = any_part({})
+_HOSTED_CONTENT = ft.FieldType(_check_hosted_content, {})
+_HOSTED_RESULT = part_of({**_RESULT_FIELDS, "content": _HOSTED_CONTENT}, _read_tool_result)
+_UNKNOWN = content.any_part({})
 
 
 def message_of(tool: ft.FieldType) -> ft.FieldType:
@@ -54,8 +46,8 @@ def message_of(tool: ft.FieldType) -> ft.FieldType:
         definition = changed.get("definition", {})
         name = definition.get("name") or changed.get("name") or changed.get("server_name", "a tool")
         if block["type"] == "tool_removal":
-            return tool_notice(name, is_removed=True)
-        return tool_notice(name) | ({"tool": definition} if "input_schema" in definition else {})
+            return content.tool_notice(name, is_removed=True)
+        return content.tool_notice(name) | ({"tool": definition} if "input_schema" in definition else {})
 
     definition = ft.open_tagged_union({"custom": tool}, other=ft.record({"name": ft.TEXT}), untyped=tool)
     changed_tool = ft.record({"name": ft.TEXT, "server_name": ft.TEXT, "definition": definition})
@@ -67,8 +59,8 @@ def message_of(tool: ft.FieldType) -> ft.FieldType:
         "fallback": part_of({}, lambda *_: {}),  # it only says which model continued
     }
     other = ft.FieldType(_check_other, ft.record({}).schema)
-    content = content_of(ft.open_tagged_union(kinds, other=other, untyped=PART_KINDS["text"]))
-    return ft.record({"role": ft.one_of("system", "user", "assistant"), "content": content}, ["role"])
+    blocks = content.content_of(ft.open_tagged_union(kinds, other=other, untyped=PART_KINDS["text"]))
+    return ft.record({"role": ft.one_of("system", "user", "assistant"), "content": blocks}, ["role"])
 
 
 def to_chat_messages(message: Mapping[str, Any]) -> Iterator[dict[str, Any]]:

@@ -8,8 +8,7 @@ from typing import Any
 from trunkline.errors import TrunklineError
 from trunkline.frontend.generation import Generation
 from trunkline.server.errors import anthropic_error_body
-from trunkline.server.replies.blocks import BlockWriter, Events
-from trunkline.server.replies.usage import cache_and_speculation
+from trunkline.server.replies.writer import BlockWriter, Events, cache_and_speculation
 from trunkline.server.service import Service
 from trunkline.text.reply import ReplyPart, merge
 

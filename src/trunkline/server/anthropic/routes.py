@@ -1,37 +1,25 @@
 """Anthropic's routes, and the fields that they read."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping
 from typing import Any
 
 from fastapi import APIRouter, Response
 
 from trunkline.errors import RequestError
 from trunkline.frontend import fields as ft
+from trunkline.frontend import request
 from trunkline.frontend.chat.content import CACHE_CONTROL, PLAIN_CONTENT
-from trunkline.frontend.chat.conversation import (
-    MAX_MESSAGES,
-    TEMPLATE_FIELDS,
-    read_conversation,
-    without_reasoning,
-)
+from trunkline.frontend.chat.conversation import MAX_MESSAGES, TEMPLATE_FIELDS, read_conversation
 from trunkline.frontend.chat.reasoning import read_thinking
 from trunkline.frontend.chat.tools import MAX_TOOLS, PARAMETERS, SCHEMA_FIELD, TOOL_NAME, merge_tools
-from trunkline.frontend.request import (
-    LENGTH_FIELDS,
-    OPTION_FIELDS,
-    SHARED_OPTION_FIELDS,
-    Options,
-    Request,
-    read_length,
-)
+from trunkline.frontend.request import LENGTH_FIELDS, OPTION_FIELDS, SHARED_OPTION_FIELDS, Options, Request
 from trunkline.frontend.unsupported import request_body
 from trunkline.server.anthropic.blocks import message_of, to_chat_messages
 from trunkline.server.anthropic.replies import MessageWriter
 from trunkline.server.openapi import operation
 from trunkline.server.replies import schemas
 from trunkline.server.replies.sending import generation_response
-from trunkline.server.service import Authorized
+from trunkline.server.service import Authorized, HttpCall, with_body
 from trunkline.text.calls import dump
 from trunkline.text.chat import Message
 
@@ -84,14 +72,11 @@ MESSAGES_BODY = request_body(
 
 
 @router.post("/v1/messages", openapi_extra=operation(schemas.MESSAGE, MESSAGES_BODY, runs_model=True))
-async def create_message(call: Authorized) -> Response:
+@with_body
+def create_message(call: HttpCall, body: Any) -> Response:
     """Answers a chat."""
-
-    def respond(body: Any) -> Response:
-        fields, requests = read_messages(body, call.tenant)
-        return generation_response(call, call.prepare(requests), MessageWriter(call.service), fields)
-
-    return await call.read_body(respond)
+    fields, requests = read_messages(body, call.tenant)
+    return generation_response(call, call.prepare(requests), MessageWriter(call.service), fields)
 
 
 @router.post("/v1/messages/count_tokens", openapi_extra=operation(_TOKEN_COUNT, MESSAGES_BODY))
@@ -113,43 +98,25 @@ def read_messages(body: Any, tenant: str) -> tuple[dict[str, Any], list[Request]
     variables = fields.get("chat_template_kwargs", {})
     if read_thinking(fields).enabled is None:  # Anthropic's models do not think unless asked to
         variables = {"enable_thinking": False, **variables}
-    conversation = read_conversation(
-        {
-            "parallel_tool_calls": not choice.get("disable_parallel_tool_use"),
-            "continue_final_message": last["role"] == "assistant" and not last["tool_calls"],
-            **fields,
-            "messages": messages,
-            "tools": [_translate_tool(tool) for tool in _tools(fields)],
-            "tool_choice": _TOOL_CHOICES.get(choice["type"], choice),
-            "chat_template_kwargs": variables,
-        }
-    )
-    for edit in fields.get("context_management", {}).get("edits", ()):
-        if (turns := edit.get("keep", 1)) is not None:
-            chat = replace(conversation.chat, messages=_clear_thinking(conversation.chat.messages, turns))
-            conversation = replace(conversation, chat=chat)
+    translated = {
+        "parallel_tool_calls": not choice.get("disable_parallel_tool_use"),
+        "continue_final_message": last["role"] == "assistant" and not last["tool_calls"],
+        **fields,
+        "messages": messages,
+        "tools": [_translate_tool(tool) for tool in _tools(fields)],
+        "tool_choice": _TOOL_CHOICES.get(choice["type"], choice),
+        "chat_template_kwargs": variables,
+    }
+    kept_turns = (edit.get("keep", 1) for edit in fields.get("context_management", {}).get("edits", ()))
+    conversation = read_conversation(translated, reasoning_turns=min(filter(None, kept_turns), default=None))
     options = {
         "prefix_ttl": _DEFAULT_TTL_SECONDS,
         **fields,
-        "max_tokens": read_length(fields),
+        "max_tokens": request.read_length(fields),
         "stop": fields.get("stop_sequences", fields.get("stop")),
         "response_format": fields.get("output_config", {}).get("format", fields.get("output_format")),
     }
     return fields, [Request(conversation, Options.pick(options), tenant, "prompt", "output_config.format")]
-
-
-def _clear_thinking(given: Sequence[Message], kept_turns: int) -> list[Message]:
-    """Keeps the reasoning of the last `kept_turns`. A turn is everything between two user messages."""
-    messages, turn_has_thought = list(given), False
-    for index, message in reversed(list(enumerate(messages))):
-        if message["role"] == "user":
-            kept_turns -= turn_has_thought
-            turn_has_thought = False
-        elif kept_turns <= 0:
-            messages[index] = without_reasoning(message)
-        elif "reasoning_content" in message:
-            turn_has_thought = True
-    return messages
 
 
 def _tools(fields: Mapping[str, Any]) -> list[Mapping[str, Any]]:

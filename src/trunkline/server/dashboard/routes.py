@@ -12,24 +12,15 @@ from typing import Any
 from fastapi import APIRouter, HTTPException, Response
 from fastapi.responses import FileResponse
 
+from trunkline import messages
 from trunkline.frontend import fields as ft
 from trunkline.frontend.journal import KEPT_SECONDS, PERIOD_SECONDS
 from trunkline.frontend.prepare import new_request_id
 from trunkline.frontend.request import PIN_NAME, Prefix
-from trunkline.messages import (
-    EXCERPT_TOKENS,
-    ListPins,
-    LookUpPrefix,
-    Pins,
-    PrefixFound,
-    SnapshotBlock,
-    SnapshotTaken,
-    TakeSnapshot,
-)
 from trunkline.records import Tokens
 from trunkline.server.pins import pin_response
-from trunkline.server.replies.usage import cache_summary
-from trunkline.server.replies.writer import json_response
+from trunkline.server.replies.encoding import json_response
+from trunkline.server.replies.writer import cache_summary
 from trunkline.server.service import Authorized, HttpCall
 from trunkline.text.graphemes import excerpt
 from trunkline.text.tokenizer import Tokenizer
@@ -68,7 +59,8 @@ async def tree(call: Authorized) -> Response:
     """Returns a snapshot of the tree, and the block in which each selected prefix ends, if still cached."""
     frontend = call.service.frontend
     prefixes = await call.read_body(lambda body: _TREE.check(body, ""))
-    snapshot = (await call.ask_engine(TakeSnapshot(new_request_id(), call.tenant), SnapshotTaken)).outline
+    command = messages.TakeSnapshot(new_request_id(), call.tenant)
+    snapshot = (await call.ask_engine(command, messages.SnapshotTaken)).outline
     answers = {role: await _look_up(call, prefix) for role, prefix in prefixes.items()}
     found = {role: answer.block for role, answer in answers.items() if answer.prefix}
     blocks = await asyncio.to_thread(_with_text, frontend.tokenizer, snapshot.blocks)
@@ -118,26 +110,26 @@ async def pin_block(call: Authorized) -> Response:
         raise HTTPException(404, "those tokens are no longer cached")
     namespace, tokens = found
     if not fields.get("replace"):
-        for pin in (await call.ask_engine(ListPins(new_request_id(), call.tenant), Pins)).pins:
+        listed = await call.ask_engine(messages.ListPins(new_request_id(), call.tenant), messages.Pins)
+        for pin in listed.pins:
             if pin.name == name and (pin.namespace, pin.tokens, pin.ttl) != (namespace, tokens, None):
                 raise HTTPException(412, f"A pin of {len(pin.tokens):,} tokens has this name")
     return pin_response(call, Prefix(name, tokens, None, namespace.salt))
 
 
-async def _look_up(call: HttpCall, prefix: dict[str, int]) -> PrefixFound:
-    command = LookUpPrefix(new_request_id(), call.tenant, prefix["digest"], prefix["length"])
-    return await call.ask_engine(command, PrefixFound)
+async def _look_up(call: HttpCall, prefix: dict[str, int]) -> messages.PrefixFound:
+    command = messages.LookUpPrefix(new_request_id(), call.tenant, prefix["digest"], prefix["length"])
+    return await call.ask_engine(command, messages.PrefixFound)
 
 
-def _with_text(tokenizer: Tokenizer, blocks: list[SnapshotBlock]) -> list[dict[str, Any]]:
+def _with_text(tokenizer: Tokenizer, blocks: list[messages.SnapshotBlock]) -> list[dict[str, Any]]:
     """Replaces each block's tokens by text. A character that two blocks share is shown in the later one."""
     continuations: defaultdict[int | None, list[Tokens]] = defaultdict(list)  # the tokens after each block
     written = []
     for block in reversed(blocks):
         after, goes_on = continuations[block.id], block.end - block.start > len(block.quote)
-        continuations[block.parent].append(
-            (block.quote + after[0] if after else block.quote)[:EXCERPT_TOKENS]
-        )
+        continuation = block.quote + after[0] if after else block.quote
+        continuations[block.parent].append(continuation[: messages.EXCERPT_TOKENS])
         fields = block._asdict()
         fields["quote"] = excerpt(tokenizer, fields.pop("before"), block.quote, after, goes_on=goes_on)
         written.append(fields)

@@ -23,9 +23,15 @@ from trunkline.settings import Settings
 _GRACE_SECONDS = 1.0  # for clients to read their last error
 
 
-def raise_open_file_limit() -> None:
+@contextlib.contextmanager
+def until_interrupted() -> Iterator[None]:
+    """Sets the process up for serving. Until a server runs, SIGINT or SIGTERM just ends the `with` block."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
     with contextlib.suppress(ValueError, OSError):  # the usual 1,024 open files are fewer than a full queue
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    with contextlib.suppress(KeyboardInterrupt):
+        yield
 
 
 def reserve_port(settings: Settings) -> socket.socket:
@@ -41,11 +47,6 @@ def reserve_port(settings: Settings) -> socket.socket:
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
             listener.bind(address)
     return listener
-
-
-def url_of(listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 @contextlib.contextmanager
@@ -83,6 +84,8 @@ class DrainingServer(uvicorn.Server):
         with _explaining_port_errors(self._settings):
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)  # so that a restart can bind
             listener.listen()
+        host, port = listener.getsockname()[:2]
+        self._url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         self.run([listener])
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:

@@ -15,16 +15,8 @@ from trunkline.frontend.generation import Generation, Output
 from trunkline.frontend.prepare import PreparedRequest
 from trunkline.messages import Progress
 from trunkline.records import Score
-from trunkline.server.replies.usage import cache_and_speculation
-from trunkline.server.replies.writer import (
-    BATCH,
-    EventBytes,
-    LargeItems,
-    ReplyWriter,
-    sse,
-    sse_pieces,
-    to_json,
-)
+from trunkline.server.replies.encoding import BATCH, EventBytes, LargeItems, sse, sse_pieces, to_json
+from trunkline.server.replies.writer import ReplyWriter, cache_and_speculation
 from trunkline.server.service import Service
 from trunkline.text.reply import ReplyPart, text_of
 from trunkline.text.stream import Detokenizer
@@ -40,6 +32,7 @@ class OpenAIWriter(ReplyWriter):
     _ID_PREFIX: ClassVar[str]
     _WHOLE_OBJECT: ClassVar[str]
     _CHUNK_OBJECT: ClassVar[str]
+    _NO_CONTENT: ClassVar[Mapping[str, Any]]  # of a choice in a chunk that only reports progress
 
     def __init__(self, service: Service, fields: Mapping[str, Any]) -> None:
         self._tokenizer = service.frontend.tokenizer
@@ -72,7 +65,7 @@ class OpenAIWriter(ReplyWriter):
         if not self._fields.get("return_progress"):
             return b""
         # With an empty choice, since many clients read choices[0] of every chunk.
-        choice = {"index": position * self._n, **self._no_content(), "logprobs": None, "finish_reason": None}
+        choice = {"index": position * self._n, **self._NO_CONTENT, "logprobs": None, "finish_reason": None}
         counts = {"total": progress.total, "cache": progress.cached, "processed": progress.processed}
         return sse({**self._head, "choices": [choice], "prompt_progress": counts})
 
@@ -85,12 +78,10 @@ class OpenAIWriter(ReplyWriter):
             match output.parts:
                 case [ReplyPart("text", text)]:  # nearly every chunk is only text
                     return to_json(text).join(self._plain_chunk(generation, index))
-        is_long = len(output.tokens) > BATCH or (
-            self._fields.get("echo") and index not in self._started_choices
-        )
+        has_echo = self._fields.get("echo") and index not in self._started_choices
         body = self._choice(generation, index, output)
         totals = _usage_fields(generations) if last and not self._usage_chunk else {}
-        if is_long:
+        if has_echo or len(output.tokens) > BATCH:
             return sse_pieces({**self._head, "choices": LargeItems([body]), **totals})
         return sse({**self._head, "choices": [body], **totals})
 
@@ -107,40 +98,16 @@ class OpenAIWriter(ReplyWriter):
         return self._plain_chunks[index]
 
     def _choice(self, generation: Generation, index: int, output: Output) -> dict[str, Any]:
-        first = index not in self._started_choices
+        content = self._content(generation, index, output)
         self._started_choices.add(index)
-        content = self._content(generation, output, first)
         body: dict[str, Any] = {"index": index, **content, "finish_reason": output.finish_reason}
-        if extra := self._reasoning_and_calls(generation, index, output.parts):
-            body["delta" if self._streamed else "message"] |= extra
         if self._fields.get("return_token_ids"):
             body["token_ids"] = output.tokens
         return body
 
-    def _reasoning_and_calls(
-        self, generation: Generation, index: int, parts: list[ReplyPart]
-    ) -> dict[str, Any]:
-        reasoning = text_of(parts, "reasoning")
-        calls = [self._call(generation, index, part) for part in parts if part.kind == "call"]
-        has_only_calls = calls and not self._streamed and not text_of(parts, "text")
-        return {
-            **({"content": None} if has_only_calls else {}),
-            **({"reasoning_content": reasoning} if reasoning else {}),
-            **({"tool_calls": calls} if calls else {}),
-        }
-
-    def _call(self, generation: Generation, index: int, part: ReplyPart) -> dict[str, Any]:
-        assert isinstance(generation.request.prompt, Conversation)
-        call = write_call(part.as_call(), generation.request.prompt.tool_use.custom)
-        self._call_counts[index] += 1
-        return {"index": self._call_counts[index] - 1, **call} if self._streamed else call
-
     @abstractmethod
-    def _content(self, generation: Generation, output: Output, first: bool) -> dict[str, Any]:
+    def _content(self, generation: Generation, index: int, output: Output) -> dict[str, Any]:
         """Returns a choice's text and `logprobs`."""
-
-    @abstractmethod
-    def _no_content(self) -> dict[str, Any]: ...
 
     def _token_text(self, token: int) -> str:
         raw = self._tokenizer.token_bytes(token)
@@ -154,10 +121,18 @@ class ChatWriter(OpenAIWriter):
     _ID_PREFIX = "chatcmpl"
     _WHOLE_OBJECT = "chat.completion"
     _CHUNK_OBJECT = "chat.completion.chunk"
+    _NO_CONTENT: ClassVar = {"delta": {}}
 
-    def _content(self, generation: Generation, output: Output, first: bool) -> dict[str, Any]:
+    def _content(self, generation: Generation, index: int, output: Output) -> dict[str, Any]:
         text = text_of(output.parts, "text")
-        message = {"role": "assistant", "content": text} if first else {"content": text}
+        message: dict[str, Any] = {} if index in self._started_choices else {"role": "assistant"}
+        message["content"] = text
+        if reasoning := text_of(output.parts, "reasoning"):
+            message["reasoning_content"] = reasoning
+        if calls := [self._call(generation, index, part) for part in output.parts if part.kind == "call"]:
+            message["tool_calls"] = calls
+            if not text and not self._streamed:
+                message["content"] = None
         logprobs = None
         if self._has_logprobs:
             entries = (
@@ -167,8 +142,11 @@ class ChatWriter(OpenAIWriter):
             logprobs = {"content": entries, "refusal": None}
         return {"delta" if self._streamed else "message": message, "logprobs": logprobs}
 
-    def _no_content(self) -> dict[str, Any]:
-        return {"delta": {}}
+    def _call(self, generation: Generation, index: int, part: ReplyPart) -> dict[str, Any]:
+        assert isinstance(generation.request.prompt, Conversation)
+        call = write_call(part.as_call(), generation.request.prompt.tool_use.custom)
+        self._call_counts[index] += 1
+        return {"index": self._call_counts[index] - 1, **call} if self._streamed else call
 
     def _entry(self, token: int, logprob: float) -> dict[str, Any]:
         raw = self._tokenizer.token_bytes(token)
@@ -178,13 +156,14 @@ class ChatWriter(OpenAIWriter):
 class CompletionWriter(OpenAIWriter):
     _ID_PREFIX = "cmpl"
     _WHOLE_OBJECT = _CHUNK_OBJECT = "text_completion"
+    _NO_CONTENT: ClassVar = {"text": ""}
 
     def __init__(self, service: Service, fields: Mapping[str, Any], jobs: Sequence[PreparedRequest]) -> None:
         """Detokenizes the prompts that are to be echoed, so call it on the thread that tokenized them."""
         super().__init__(service, fields)
         self._echoes = {job.submit.request_id: self._echo(job) for job in jobs} if fields.get("echo") else {}
 
-    def _content(self, generation: Generation, output: Output, first: bool) -> dict[str, Any]:
+    def _content(self, generation: Generation, index: int, output: Output) -> dict[str, Any]:
         text = text_of(output.parts, "text")
         tokens: Sequence[int] = output.tokens
         offsets: Iterable[int] = output.offsets
@@ -192,7 +171,7 @@ class CompletionWriter(OpenAIWriter):
         if self._echoes:
             prompt_text, prompt_offsets = self._echoes[generation.id]
             offsets = (len(prompt_text) + offset for offset in output.offsets)
-            if first:
+            if index not in self._started_choices:
                 text, tokens = prompt_text + text, generation.prompt + array("i", tokens)
                 offsets = chain(prompt_offsets, offsets)
                 score_runs = [[None], generation.prompt_scores or (), output.scores]
@@ -208,9 +187,6 @@ class CompletionWriter(OpenAIWriter):
             "text_offset": offsets,
         }
         return {"text": text, "logprobs": logprobs}
-
-    def _no_content(self) -> dict[str, Any]:
-        return {"text": ""}
 
     def _top(self, token: int, score: Score) -> dict[str, float]:
         """Returns the likeliest tokens, and the sampled one if it is not among them."""

@@ -7,24 +7,17 @@ from fastapi import APIRouter, Response
 
 from trunkline.errors import RequestError
 from trunkline.frontend import fields as ft
+from trunkline.frontend import request
 from trunkline.frontend.chat.conversation import CHAT_FIELDS, CacheMark, read_conversation
 from trunkline.frontend.prepare import PreparedRequest
-from trunkline.frontend.request import (
-    LENGTH_FIELDS,
-    OPTION_FIELDS,
-    PROMPTS,
-    Options,
-    Request,
-    each_prompt,
-    read_length,
-)
+from trunkline.frontend.request import LENGTH_FIELDS, OPTION_FIELDS, PROMPTS, Options, Request
 from trunkline.frontend.unsupported import request_body
 from trunkline.server.openai.prompt_cache import PROMPT_CACHE_FIELDS, with_prompt_cache
 from trunkline.server.openai.replies import ChatWriter, CompletionWriter
 from trunkline.server.openapi import operation
 from trunkline.server.replies import schemas
 from trunkline.server.replies.sending import generation_response
-from trunkline.server.service import Authorized, Public, Service
+from trunkline.server.service import HttpCall, Public, Service, with_body
 
 router = APIRouter(tags=["OpenAI"])
 
@@ -52,29 +45,23 @@ _MAX_ECHOED_SCORES = 2**20  # each takes some hundreds of bytes on its way out
 
 
 @router.post("/v1/completions", openapi_extra=operation(schemas.COMPLETION, COMPLETION_BODY, runs_model=True))
-async def create_completion(call: Authorized) -> Response:
+@with_body
+def create_completion(call: HttpCall, body: Any) -> Response:
     """Continues one prompt or several, each given as text or as token ids."""
-
-    def respond(body: Any) -> Response:
-        fields, requests = read_completion(body, call.tenant)
-        prepared = call.prepare(requests)
-        jobs = list(_within_echo_limit(prepared, requests[0].options) if fields.get("echo") else prepared)
-        return generation_response(call, jobs, CompletionWriter(call.service, fields, jobs), fields)
-
-    return await call.read_body(respond)
+    fields, requests = read_completion(body, call.tenant)
+    prepared = call.prepare(requests)
+    jobs = list(_within_echo_limit(prepared, requests[0].options) if fields.get("echo") else prepared)
+    return generation_response(call, jobs, CompletionWriter(call.service, fields, jobs), fields)
 
 
 @router.post(
     "/v1/chat/completions", openapi_extra=operation(schemas.CHAT_COMPLETION, CHAT_BODY, runs_model=True)
 )
-async def create_chat_completion(call: Authorized) -> Response:
+@with_body
+def create_chat_completion(call: HttpCall, body: Any) -> Response:
     """Generates the assistant's next message in a chat."""
-
-    def respond(body: Any) -> Response:
-        fields, requests = read_chat(body, call.tenant)
-        return generation_response(call, call.prepare(requests), ChatWriter(call.service, fields), fields)
-
-    return await call.read_body(respond)
+    fields, requests = read_chat(body, call.tenant)
+    return generation_response(call, call.prepare(requests), ChatWriter(call.service, fields), fields)
 
 
 @router.get("/v1/models", openapi_extra=operation(schemas.MODELS))
@@ -101,10 +88,10 @@ def _describe_model(service: Service) -> dict[str, Any]:
 
 def read_completion(body: Any, tenant: str) -> tuple[dict[str, Any], list[Request]]:
     fields = COMPLETION_BODY.check(body, "")
-    fields["max_tokens"] = read_length(fields, 16)
+    fields["max_tokens"] = request.read_length(fields, 16)
     if fields.get("echo"):
         fields["prompt_logprobs"] = fields.get("logprobs")
-    return fields, each_prompt(fields["prompt"], _read_options(fields), tenant, "prompt")
+    return fields, request.each_prompt(fields["prompt"], _read_options(fields), tenant, "prompt")
 
 
 def read_chat(body: Any, tenant: str) -> tuple[dict[str, Any], list[Request]]:
@@ -113,7 +100,7 @@ def read_chat(body: Any, tenant: str) -> tuple[dict[str, Any], list[Request]]:
     if fields.get("top_logprobs") and not fields.get("logprobs"):
         raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
     fields["logprobs"] = fields.get("top_logprobs", 0) if fields.get("logprobs") else None
-    fields["max_tokens"] = read_length(fields)
+    fields["max_tokens"] = request.read_length(fields)
     if "reasoning_format" in fields:
         fields.setdefault("separate_reasoning", fields["reasoning_format"] != "none")
     conversation = read_conversation(fields)
@@ -131,11 +118,8 @@ def _within_echo_limit(jobs: Iterator[PreparedRequest], options: Options) -> Ite
     """Refuses as soon as the limit is passed, so that the other prompts are not tokenized."""
     copies, limit, what = options.n, _MAX_ECHOED_TOKENS, "tokens"
     if options.prompt_logprobs is not None:
-        copies, limit, what = (
-            options.n * (options.prompt_logprobs + 1),
-            _MAX_ECHOED_SCORES,
-            "log-probabilities",
-        )
+        copies *= options.prompt_logprobs + 1
+        limit, what = _MAX_ECHOED_SCORES, "log-probabilities"
     count = 0
     for job in jobs:
         if (count := count + copies * len(job.submit.prompt)) > limit:

@@ -19,7 +19,8 @@ from trunkline.frontend.prepare import PreparedRequest
 from trunkline.frontend.request import error_in
 from trunkline.messages import Event, Generated, Prefilled, Progress
 from trunkline.server.errors import as_client_error
-from trunkline.server.replies.writer import ReplyWriter, json_pieces
+from trunkline.server.replies.encoding import json_pieces
+from trunkline.server.replies.writer import ReplyWriter
 from trunkline.server.service import HttpCall
 
 KEEP_ALIVE_SECONDS = 5.0
@@ -63,23 +64,18 @@ class _GenerationResponse(Response, ABC):
         self._slice_end = 0.0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            await self._run(receive, send)
-            if self._open_generations == 0 and self._error is None:
-                read_ahead = self._call.service.frontend.read_ahead
-                read_ahead.offer(self._generations[-1], parsed_arguments=self._parses_arguments)
-        finally:
-            await self._free_generations()
-
-    async def _run(self, receive: Receive, send: Send) -> None:
+        frontend = self._call.service.frontend
         watcher = asyncio.create_task(self._watch_for_disconnect(receive))
         try:
             await self._submit()
             await self._respond(send)
+            if self._open_generations == 0 and self._error is None:
+                frontend.read_ahead.offer(self._generations[-1], parsed_arguments=self._parses_arguments)
         finally:
             watcher.cancel()
             for job in self._jobs:
-                self._call.service.frontend.router.abort(job)
+                frontend.router.abort(job)
+            await self._free_generations()
 
     async def _submit(self) -> None:
         service = self._call.service

@@ -1,78 +1,19 @@
-"""`ReplyWriter`, with which each protocol formats its replies, and the JSON and SSE encoding they share."""
+"""`ReplyWriter`, with which each protocol formats its replies, and the parts that protocols share."""
 
-import json
 from abc import ABC, abstractmethod
-from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain
 from typing import Any, TypeAlias
-
-from starlette.responses import Response
 
 from trunkline.errors import TrunklineError
 from trunkline.frontend.generation import Generation
 from trunkline.messages import Progress
+from trunkline.records import CACHE_SOURCES, CacheUsage, SpeculationCounts
 from trunkline.server.errors import error_body
+from trunkline.server.replies.encoding import DONE, EventBytes, named_sse, sse
+from trunkline.text.reply import ReplyPart
 
-# ASCII only, since some clients split a stream at every Unicode line break. Iterators are written as lists.
-_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=list).encode
-DONE = b"data: [DONE]\n\n"
-BATCH = 64  # items of a list that are written in one call. A token with 20 alternatives is one item.
-
-# One event's bytes: all at once, or in pieces between which other streams can go on.
-EventBytes: TypeAlias = bytes | Iterator[bytes]
-
-
-@dataclass(frozen=True)
-class LargeItems:
-    """Marks a list whose items are each large enough to be written in pieces."""
-
-    items: Iterable[Any]
-
-
-def to_json(body: Any) -> bytes:
-    return _encode(body).encode()
-
-
-def json_pieces(value: Any) -> Iterator[bytes]:
-    """Encodes in small pieces. If a long list is an iterator, its items are also made and freed in pieces."""
-    if isinstance(value, dict) and value:
-        for index, (key, each) in enumerate(value.items()):
-            yield b"%b%b:" % (b"," if index else b"{", to_json(key))
-            yield from json_pieces(each)
-        yield b"}"
-    elif isinstance(value, LargeItems):
-        yield b"["
-        for index, item in enumerate(value.items):
-            yield b"," if index else b""
-            yield from json_pieces(item)
-        yield b"]"
-    elif isinstance(value, list | array | Iterator):
-        items, separator = iter(value), b""
-        yield b"["
-        while batch := list(islice(items, BATCH)):
-            yield separator + to_json(batch)[1:-1]
-            separator = b","
-        yield b"]"
-    else:
-        yield to_json(value)
-
-
-def json_response(body: Any) -> Response:
-    return Response(b"".join(json_pieces(body)), media_type="application/json")
-
-
-def sse(body: Any) -> bytes:
-    return b"data: %b\n\n" % to_json(body)
-
-
-def named_sse(event: dict[str, Any]) -> bytes:
-    return b"event: %b\n%b" % (event["type"].encode(), sse(event))
-
-
-def sse_pieces(body: Any) -> Iterator[bytes]:
-    return chain([b"data: "], json_pieces(body), [b"\n\n"])
+Events: TypeAlias = Iterator[dict[str, Any]]
 
 
 class ReplyWriter(ABC):
@@ -102,3 +43,67 @@ class ReplyWriter(ABC):
 
     def failure(self, error: TrunklineError) -> bytes:
         return sse(error_body(error)) + DONE
+
+
+class BlockWriter(ReplyWriter):
+    """For a reply of blocks, each opened, filled and closed in turn, as in Messages and Responses."""
+
+    def __init__(self) -> None:
+        self._index = -1
+        self._block: ReplyPart | None = None  # the open block, without its text
+        self._pieces: list[str] = []  # its text so far
+
+    def output(self, generations: Sequence[Generation], position: int, choice: int, *, last: bool) -> bytes:
+        return self._encode_events(self._add_parts(generations[0].choices[0].take().parts))
+
+    def ending(self, generations: Sequence[Generation]) -> bytes:
+        cut = generations[0].choices[0].finish_reason == "length"
+        return self._encode_events(chain(self._close_current(cut=cut), self._end(generations[0])))
+
+    def _add_parts(self, parts: list[ReplyPart]) -> Events:
+        for part in parts:
+            if self._block is None or self._block.kind != part.kind:
+                yield from self._close_current()
+                self._index += 1
+                self._block = part._replace(text="")
+                yield from self._open(self._block)
+            self._pieces.append(part.text)
+            yield from self._fill(part)
+            if part.kind == "call":  # a call arrives whole, and the client can run it at once
+                yield from self._close_current()
+
+    def _close_current(self, *, cut: bool = False) -> Events:
+        if self._block is not None:
+            block = self._block._replace(text="".join(self._pieces))
+            self._block, self._pieces = None, []
+            yield from self._close(block, cut=cut)
+
+    def _encode_events(self, events: Iterable[dict[str, Any]]) -> bytes:
+        return b"".join(map(named_sse, events))
+
+    @abstractmethod
+    def _open(self, block: ReplyPart) -> Events: ...
+
+    @abstractmethod
+    def _fill(self, part: ReplyPart) -> Events: ...
+
+    @abstractmethod
+    def _close(self, block: ReplyPart, *, cut: bool) -> Events: ...
+
+    @abstractmethod
+    def _end(self, generation: Generation) -> Events: ...
+
+
+def cache_and_speculation(generations: Sequence[Generation]) -> dict[str, Any]:
+    """Returns the two objects that every protocol's reply has beside its `usage`."""
+    speculation = sum((generation.speculation for generation in generations), SpeculationCounts())
+    miss = next((generation.miss for generation in generations if generation.miss), None)
+    return {
+        "cache": cache_summary([generation.cache for generation in generations], miss),
+        "speculation": {"steps": speculation.steps, "acceptance_length": speculation.acceptance_length},
+    }
+
+
+def cache_summary(usages: Sequence[CacheUsage], miss: dict[str, Any] | None) -> dict[str, Any]:
+    sums = {name: sum(getattr(usage, name) for usage in usages) for name in (*CACHE_SOURCES, "pinned_tokens")}
+    return {**sums, "miss": miss}

@@ -5,15 +5,10 @@ from typing import Any, NamedTuple, NoReturn
 
 from trunkline.errors import RequestError
 from trunkline.frontend import fields as ft
+from trunkline.frontend.chat import unknown_blocks
 from trunkline.frontend.chat.calls import ARGUMENTS, AS_TEXT, custom_call, function_call
 from trunkline.frontend.chat.content import CONTENT, PLAIN_CONTENT, joined, tool_notice
 from trunkline.frontend.chat.tools import MAX_TOOLS, SCHEMA_FIELD, response_format
-from trunkline.frontend.chat.unknown_blocks import (
-    MEDIA_NOTE,
-    block_as_text,
-    content_as_text,
-    readable_content,
-)
 from trunkline.server.responses.tools import TOOL, TOOLS, FunctionTool, full_name
 from trunkline.text.calls import ToolCall, dump
 
@@ -80,13 +75,13 @@ def _check_other(value: Any, name: str) -> InputItem:
     kind, checked = value["type"], _HOSTED.check(value, name)
     call_id = checked.get("call_id", checked.get("id", ""))
     if kind.endswith("_output"):
-        return InputItem([_hosted_result(call_id, readable_content(value, name), checked)])
+        return InputItem([_hosted_result(call_id, unknown_blocks.readable_content(value, name), checked)])
     if not kind.endswith("_call") and kind != "program":
-        return InputItem([_text_message("user", block_as_text(value, name))])
-    given = readable_content(value, name)
+        return InputItem([_text_message("user", unknown_blocks.block_as_text(value, name))])
+    given = unknown_blocks.readable_content(value, name)
     result = {key: given.pop(key) for key in _RESULT_KEYS if key in given}
     if kind == "image_generation_call" and "result" in result:
-        result["result"] = MEDIA_NOTE
+        result["result"] = unknown_blocks.MEDIA_NOTE
     tool = checked.get("name", kind.removesuffix("_call"))
     call_message = _call_message(function_call(call_id, tool, checked.get("arguments", dump(given))))
     if "call_id" in checked and not result:  # its output is another item
@@ -96,7 +91,8 @@ def _check_other(value: Any, name: str) -> InputItem:
 
 def _hosted_result(call_id: str, content: Mapping[str, Any], item: Mapping[str, Any]) -> dict[str, Any]:
     status = {} if item.get("status", "completed") == "completed" else {"status": item["status"]}
-    return _result_message(call_id, [{"text": content_as_text({**status, **content}) or _NO_RESULT}])
+    text = unknown_blocks.content_as_text({**status, **content})
+    return _result_message(call_id, [{"text": text or _NO_RESULT}])
 
 
 def _check_found_tools(value: Any, name: str) -> InputItem:
@@ -111,11 +107,9 @@ def _read_update(item: Mapping[str, Any]) -> InputItem:
     changes = item.get("tools", {})
     entries = [*changes.get("replace", []), *changes.get("add", [])]
     functions = [function for entry in entries for function in entry.get("definition", [])]
-    removed = joined(
-        [tool_notice(full_name(each), is_removed=True) for each in changes.get("remove", []) if each]
-    )
+    removed = [tool_notice(full_name(each), is_removed=True) for each in changes.get("remove", []) if each]
     settings = {key: item[key] for key in ("reasoning", "text") if key in item}
-    return InputItem([_text_message("system", removed)] if removed else [], functions, settings)
+    return InputItem([_text_message("system", joined(removed))] if removed else [], functions, settings)
 
 
 _ROLE = ft.one_of("system", "developer", "user", "assistant")

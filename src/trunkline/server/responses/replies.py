@@ -9,8 +9,7 @@ from typing import Any
 from trunkline.errors import RequestError, TrunklineError
 from trunkline.frontend.chat.calls import custom_input
 from trunkline.frontend.generation import Generation
-from trunkline.server.replies.blocks import BlockWriter, Events
-from trunkline.server.replies.usage import cache_and_speculation
+from trunkline.server.replies.writer import BlockWriter, Events, cache_and_speculation
 from trunkline.server.responses.tools import FunctionTool, write_call
 from trunkline.text.reply import ReplyPart, merge
 

@@ -18,7 +18,7 @@ from trunkline.server.replies.sending import generation_response
 from trunkline.server.responses.items import ITEM, STORED, TEXT_OPTIONS, InputItem, join_items
 from trunkline.server.responses.replies import ResponseWriter
 from trunkline.server.responses.tools import TOOL_CHOICE, TOOLS, FunctionTool
-from trunkline.server.service import Authorized
+from trunkline.server.service import Authorized, HttpCall, with_body
 
 router = APIRouter(tags=["OpenAI"])
 
@@ -50,22 +50,19 @@ RESPONSES_BODY = request_body(
 
 
 @router.post("/v1/responses", openapi_extra=operation(schemas.RESPONSE, RESPONSES_BODY, runs_model=True))
-async def create_response(call: Authorized) -> Response:
+@with_body
+def create_response(call: HttpCall, body: Any) -> Response:
     """Answers a conversation that is sent whole."""
-
-    def respond(body: Any) -> Response:
-        fields, requests = read_responses(body, call.tenant)
-        try:
-            jobs = list(call.prepare(requests))
-        except ContextError as error:
-            if fields.get("truncation") == "auto":  # on a prompt that fits it does nothing
-                error.add_note("truncation: 'auto' is not supported, so nothing was dropped.")
-            raise
-        model, echoed = call.service.model_name, _echoed(body, fields)
-        writer = ResponseWriter(model, echoed, _functions(fields), prewarm=is_prewarm(fields))
-        return generation_response(call, jobs, writer, fields)
-
-    return await call.read_body(respond)
+    fields, requests = read_responses(body, call.tenant)
+    try:
+        jobs = list(call.prepare(requests))
+    except ContextError as error:
+        if fields.get("truncation") == "auto":  # on a prompt that fits it does nothing
+            error.add_note("truncation: 'auto' is not supported, so nothing was dropped.")
+        raise
+    model, echoed = call.service.model_name, _echoed(body, fields)
+    writer = ResponseWriter(model, echoed, _functions(fields), prewarm=is_prewarm(fields))
+    return generation_response(call, jobs, writer, fields)
 
 
 @router.post("/v1/responses/input_tokens", openapi_extra=operation(schemas.INPUT_TOKENS, RESPONSES_BODY))

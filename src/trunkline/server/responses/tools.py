@@ -4,16 +4,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from trunkline.frontend import fields as ft
+from trunkline.frontend.chat import tools as chat_tools
 from trunkline.frontend.chat.calls import custom_input
-from trunkline.frontend.chat.tools import (
-    CHOICE_MODE,
-    FUNCTION_FIELDS,
-    GRAMMAR,
-    MAX_TOOLS,
-    TOOL_NAME,
-    allowed_tools,
-    custom_function,
-)
+from trunkline.frontend.chat.tools import FUNCTION_FIELDS, GRAMMAR, MAX_TOOLS, TOOL_NAME
 from trunkline.text.calls import ToolCall
 
 
@@ -45,15 +38,15 @@ TOOL = ft.FieldType(_check_tool, {"anyOf": [_CALLABLE.schema, _TYPED.schema]})
 TOOLS = ft.list_of(TOOL, 0, MAX_TOOLS)
 _NAME = ft.record({"namespace": ft.STRING, "name": ft.STRING}, ["name"])
 _NAMED = ft.converted(_NAME, lambda named: {"name": full_name(named)})
-_CHOICES = {"function": _NAMED, "custom": _NAMED, "allowed_tools": allowed_tools(_NAMED)}
-TOOL_CHOICE = ft.string_or(CHOICE_MODE, ft.tagged_union(_CHOICES, default="function"))
+_CHOICES = {"function": _NAMED, "custom": _NAMED, "allowed_tools": chat_tools.allowed_tools(_NAMED)}
+TOOL_CHOICE = ft.string_or(chat_tools.CHOICE_MODE, ft.tagged_union(_CHOICES, default="function"))
 
 
 def _as_function(tool: Mapping[str, Any], source: str) -> FunctionTool:
     definition = {key: tool[key] for key in FUNCTION_FIELDS if key in tool} | {"name": full_name(tool)}
     if is_custom := tool.get("type") == "custom":
         grammar = tool.get("format", {})
-        definition = custom_function(definition["name"], tool.get("description", ""), grammar)
+        definition = chat_tools.custom_function(definition["name"], tool.get("description", ""), grammar)
     return FunctionTool(definition, source, tool.get("namespace"), is_custom)
 
 
