@@ -7,7 +7,8 @@ import pytest
 
 from tests.text.replies import parse_pieces, syntax_of
 from trunkline.text.calls import ToolCall, dump
-from trunkline.text.formats.description import Tags, fill
+from trunkline.text.formats.description import Tags
+from trunkline.text.formats.markers import fill
 from trunkline.text.formats.table import CALL_FORMATS, REASONING_FORMATS
 from trunkline.text.formats.writing import write_calls
 from trunkline.text.parsing import cursor

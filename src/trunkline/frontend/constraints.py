@@ -43,9 +43,7 @@ class Constraints:
         reasoning, start = self._template.reasoning_after(chat, rendered)
         calls = None if use.mode == "none" else self._template.probed.calls
         compile_patterns(reasoning, calls)
-        parameters = {
-            tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in chat.tools
-        }
+        functions = {tool["function"]["name"]: tool["function"] for tool in chat.tools}
         is_forced = use.mode == "required" or request.options.response_format is not None
         tags = [reasoning.opener.strip(), reasoning.closer] if reasoning else []
         return ReplySyntax(
@@ -53,7 +51,7 @@ class Constraints:
             start=start,
             separate_reasoning=prompt.separate_reasoning,
             calls=calls,
-            schemas={name: Schema.of(parameters[name]) for name in use.names},
+            schemas={name: Schema.of(functions[name].get("parameters") or {}) for name in use.names},
             enforced=frozenset(use.names) if is_forced or use.narrowed else use.strict,
             parallel=use.parallel,
             marker_tokens=self._marker_tokens(reasoning, calls),
@@ -77,9 +75,8 @@ class Constraints:
         elif schema is None and not syntax.enforced:
             return sampling
         grammar = self._write_grammar(request, syntax, use, schema)
-        return replace(
-            sampling, grammar=grammar, stop_tokens=sampling.stop_tokens | self._eos_tokens | end_tokens
-        )
+        stop_tokens = sampling.stop_tokens | self._eos_tokens | end_tokens
+        return replace(sampling, grammar=grammar, stop_tokens=stop_tokens)
 
     def _write_grammar(
         self, request: Request, syntax: ReplySyntax, use: ToolUse, schema: Mapping[str, Any] | None
@@ -115,9 +112,8 @@ class Constraints:
     def _with_budget(self, sampling: Sampling, thinking: Thinking, syntax: ReplySyntax) -> Sampling:
         """Reasoning that is turned off gets a budget of 0, unless the template's lowest effort means off."""
         is_begun, form = syntax.start == "reasoning", syntax.reasoning
-        is_off = thinking.enabled is False and (
-            is_begun or not self._template.probed.reasoning_controls.has_levels
-        )
+        has_levels = self._template.probed.reasoning_controls.has_levels
+        is_off = thinking.enabled is False and (is_begun or not has_levels)
         tokens = 0 if is_off else thinking.budget_tokens
         may_reason = is_begun or syntax.start == "open"
         if form is None or not may_reason or tokens is None or tokens >= sampling.max_tokens:

@@ -81,22 +81,27 @@ def string(shortest: int = 0, longest: int | None = None) -> FieldType:
     return FieldType(check, {"type": "string", **bounds})
 
 
-def matching(pattern: str, expected: str) -> FieldType:
-    def check(value: Any, name: str) -> str:
-        if not isinstance(value, str) or not re.fullmatch(pattern, value):
+def satisfying(accepts: Callable[[Any], bool], expected: str, **schema: Any) -> FieldType:
+    """Takes a value as it is, if `accepts` does. `expected` says what it must be, for the error."""
+
+    def check(value: Any, name: str) -> Any:
+        if not accepts(value):
             refuse(name, expected, value)
         return value
 
-    return FieldType(check, {"type": "string", "pattern": f"^{pattern}$"})
+    return FieldType(check, schema)
 
 
 def one_of(*choices: str) -> FieldType:
-    def check(value: Any, name: str) -> str:
-        if value not in choices:
-            refuse(name, " or ".join(map(repr, choices)), value)
-        return str(value)
+    expected = " or ".join(map(repr, choices))
+    return satisfying(lambda value: value in choices, expected, type="string", enum=list(choices))
 
-    return FieldType(check, {"type": "string", "enum": list(choices)})
+
+def matching(pattern: str, expected: str) -> FieldType:
+    def matches(value: Any) -> bool:
+        return isinstance(value, str) and bool(re.fullmatch(pattern, value))
+
+    return satisfying(matches, expected, type="string", pattern=f"^{pattern}$")
 
 
 def list_of(kind: FieldType, shortest: int = 0, longest: int = INT32_MAX) -> FieldType:
@@ -193,7 +198,7 @@ def open_tagged_union(kinds: Mapping[str, FieldType], *, other: FieldType, untyp
     """As `tagged_union`, but an unknown "type" selects `other`, and a missing one `untyped`."""
 
     def check(value: Any, name: str) -> Any:
-        if (tag := _check_object(value, name).get("type")) is None:
+        if (tag := OBJECT.check(value, name).get("type")) is None:
             return untyped.check(value, name)
         return kinds.get(_check_text(tag, f"{name}.type"), other).check(value, name)
 
@@ -234,22 +239,10 @@ def unsupported(*harmless: Any, or_if: Callable[[Any], bool] | None = None) -> F
     return FieldType(check, {"enum": values, "description": "Not supported."} if values else None)
 
 
-def _check_boolean(value: Any, name: str) -> bool:
-    if not isinstance(value, bool):
-        refuse(name, "true or false", value)
-    return value
-
-
 def _check_text(value: Any, name: str) -> str:
     if not isinstance(value, str):
         refuse(name, "a string", value)
     return mend(str(value))
-
-
-def _check_object(value: Any, name: str) -> Mapping[str, Any]:
-    if not isinstance(value, Mapping):
-        refuse(name, "an object", value)
-    return value
 
 
 def _check_token_ids(value: Any, name: str) -> "array[int]":
@@ -299,8 +292,8 @@ INTEGER = integer(-(2**63), 2**63)._replace(schema={"type": "integer"})
 NUMBER = number(-math.inf, math.inf)._replace(schema={"type": "number"})
 SECONDS = number(0, INT32_MAX)
 DURATION = string_or(FieldType(_check_duration, {"type": "string", "pattern": _DURATION}), SECONDS)
-BOOLEAN = FieldType(_check_boolean, {"type": "boolean"})
-OBJECT = FieldType(_check_object, {"type": "object"})
+BOOLEAN = satisfying(lambda value: isinstance(value, bool), "true or false", type="boolean")
+OBJECT = satisfying(lambda value: isinstance(value, Mapping), "an object", type="object")
 STRING = string()
 TEXT = FieldType(_check_text, STRING.schema)  # a chat's text, whose lone surrogates are replaced
 TOKEN_IDS = FieldType(_check_token_ids, {"type": "array", "items": {"type": "integer", "minimum": 0}})

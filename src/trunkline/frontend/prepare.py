@@ -14,7 +14,7 @@ import numpy as np
 from trunkline.errors import ContextError, RequestError
 from trunkline.frontend.chat.conversation import Conversation
 from trunkline.frontend.constraints import Constraints
-from trunkline.frontend.request import Options, Prefix, Prompt, Request
+from trunkline.frontend.request import Options, Prefix, Request
 from trunkline.frontend.sampling import choose_sampling, with_model_stops
 from trunkline.messages import EngineInfo, ReadAheadRequest, Submit
 from trunkline.records import Namespace, PinRequest, Sampling, Tokens, common_length
@@ -116,17 +116,15 @@ class Preparer:
         prompt, field = prefix.prompt, "prompt"
         if isinstance(prompt, Conversation):
             prompt, field = self._stable_tokens(prompt.chat), "messages"
-        job = self.prepare(
-            Request(prompt, Options(max_tokens=0, cache_salt=prefix.cache_salt), tenant, field)
-        )
+        options = Options(max_tokens=0, cache_salt=prefix.cache_salt)
+        job = self.prepare(Request(prompt, options, tenant, field))
         pin = PinRequest(len(job.submit.prompt), prefix.ttl, prefix.name, stored)
         return replace(job, submit=replace(job.submit, pins=(pin,)))
 
     def prepare_next_turn(
         self, job: PreparedRequest, reply: Message, output: Tokens, *, ran_on: bool
     ) -> ReadAheadRequest | None:
-        """Prepares a finished chat for reading ahead. Returns None if the next turn hits anyway or cannot
-        fit.
+        """Returns what to read ahead after a chat, or None if the next turn hits anyway or cannot fit.
 
         `ran_on` says that the engine may have generated past `output` before it was stopped.
         """
@@ -146,9 +144,8 @@ class Preparer:
         tokens, lengths = self._encode_chat(text, positions, namespace)
         ends = _first_message_ends(lengths, len(chat.messages))
         length = ends[-1].tokens if ends else 0
-        if not 0 < length < self._info.max_model_len or (
-            can_rewind and known >= lengths.get(text_end, length)
-        ):
+        is_cached = can_rewind and known >= lengths.get(text_end, length)
+        if is_cached or not 0 < length < self._info.max_model_len:
             return None  # after a stop string, no more than the closing markup may be new
         self.check_vocabulary(tokens, "messages")
         known, boundaries = min(known, length), self._boundaries(ends)
@@ -157,10 +154,10 @@ class Preparer:
     def count(self, request: Request, limit: int) -> int:
         return len(self._encode(request, limit, with_positions=False).tokens)
 
-    def tokenize(self, prompt: Prompt, options: Options, field: str, limit: int) -> Tokens:
-        """Refuses text that is far over `limit` tokens, without tokenizing all of it."""
-        request = Request(prompt, replace(options, cache_prompt=False), "", field)
-        return self._encode(request, limit, with_positions=False).tokens
+    def tokenize(self, request: Request, limit: int) -> Tokens:
+        """Caches nothing. Refuses text that is far over `limit` tokens, without tokenizing all of it."""
+        uncached = replace(request, options=replace(request.options, cache_prompt=False))
+        return self._encode(uncached, limit, with_positions=False).tokens
 
     def check_vocabulary(self, tokens: Sequence[int], field: str) -> None:
         if not tokens:
@@ -189,9 +186,8 @@ class Preparer:
         elif isinstance(prompt, str):
             self._check_text_size(self._tokenizer, prompt, field, limit, namespace)
             add_special = options.add_special_tokens and bool(prompt)
-            encoded = _EncodedPrompt(
-                self._tokenizer.encode(prompt, add_special_tokens=add_special, namespace=namespace)
-            )
+            tokens = self._tokenizer.encode(prompt, add_special_tokens=add_special, namespace=namespace)
+            encoded = _EncodedPrompt(tokens)
         else:
             encoded = _EncodedPrompt(prompt)
         self.check_vocabulary(encoded.tokens, field)
@@ -200,17 +196,9 @@ class Preparer:
     def _encode_chat(
         self, text: str, positions: Mapping[ChatPosition, int], namespace: Namespace | None
     ) -> tuple[Tokens, dict[ChatPosition, int]]:
-        tokens, lengths = self._chat_tokenizer.encode_with_cuts(
-            text, list(positions.values()), namespace=namespace
-        )
+        cuts = list(positions.values())
+        tokens, lengths = self._chat_tokenizer.encode_with_cuts(text, cuts, namespace=namespace)
         return tokens, dict(zip(positions, lengths, strict=True))
-
-    def _encode_first_messages(self, chat: Chat, text: str, messages: int) -> Tokens:
-        """Returns the tokens of `text` up to the end of the chat's first `messages`."""
-        self._check_text_size(self._chat_tokenizer, text, "messages", self._info.max_model_len, None)
-        tokens, lengths = self._encode_chat(text, self._template.locate(chat, text), None)
-        ends = _first_message_ends(lengths, messages)
-        return tokens[: ends[-1].tokens if ends else 0]
 
     def _check_chat_size(self, chat: Chat, field: str, limit: int) -> None:
         """Refuses a huge chat before the template has to render it."""
@@ -240,10 +228,13 @@ class Preparer:
     def _stable_tokens(self, chat: Chat) -> Tokens:
         """Returns the tokens that every continuation of `chat` begins with."""
         self._check_chat_size(chat, "messages", self._info.max_model_len)
-        longer_chats = self._template.render_sequels(chat)
-        return _common_prefix(
-            self._encode_first_messages(*longer_chat, len(chat.messages)) for longer_chat in longer_chats
-        )
+        starts = []
+        for longer_chat, text in self._template.render_sequels(chat):
+            self._check_text_size(self._chat_tokenizer, text, "messages", self._info.max_model_len, None)
+            tokens, lengths = self._encode_chat(text, self._template.locate(longer_chat, text), None)
+            ends = _first_message_ends(lengths, len(chat.messages))
+            starts.append(tokens[: ends[-1].tokens if ends else 0])
+        return starts[0][: min(common_length(starts[0], start) for start in starts)]
 
     def _boundaries(self, ends: Sequence[MessageEnd]) -> tuple[int, ...]:
         """Returns where messages and the reply's header start, for a model that needs checkpoints."""
@@ -286,10 +277,3 @@ def _first_chars(texts: Iterable[str], chars: int) -> str:
         pieces.append(text[:chars])
         chars -= len(pieces[-1])
     return "".join(pieces).encode(errors="replace").decode()  # they have not been checked for surrogates
-
-
-def _common_prefix(sequences: Iterable[Tokens]) -> Tokens:
-    prefix, *others = sequences
-    for other in others:
-        prefix = prefix[: common_length(prefix, other)]
-    return prefix

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Annotated, Any, NamedTuple, Self, TypeAlias, get_type_hints
+from typing import Annotated, Any, Self, TypeAlias, get_type_hints
 
 import numpy as np
 
@@ -42,23 +42,11 @@ _BIAS_SCHEMA = {"propertyNames": {"pattern": "^[0-9]{1,9}$"}, "additionalPropert
 _LOGIT_BIAS = ft.FieldType(_check_logit_bias, {**(_BIASES.schema or {}), **_BIAS_SCHEMA})
 
 
-class SamplingValues(NamedTuple):
-    """The fields for which a model may have its own defaults. The defaults here have no effect."""
-
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-
-
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """How to answer a prompt. Each field's annotation holds its `FieldType`.
 
-    The fields that `SamplingValues` also has are None if the request left them out.
+    The fields for which a model may have its own defaults are None if the request left them out.
     """
 
     max_tokens: Annotated[int | None, ft.integer(0, _UNLIMITED)] = None  # None runs to the end of the context
@@ -91,11 +79,6 @@ class Options:
     def pick(cls, checked: Mapping[str, Any]) -> Self:
         """Takes the options out of a checked body, which may have other fields too."""
         return cls(**{name: checked[name] for name in OPTION_FIELDS if checked.get(name) is not None})
-
-    def sampling(self, defaults: Mapping[str, Any]) -> SamplingValues:
-        """Returns what the request set, with the model's `defaults` for the rest."""
-        given = {name: value for name in SamplingValues._fields if (value := getattr(self, name)) is not None}
-        return SamplingValues(**{**defaults, **given})
 
 
 OPTION_FIELDS: dict[str, ft.FieldType] = {

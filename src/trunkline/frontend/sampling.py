@@ -3,11 +3,11 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from trunkline.errors import RequestError, StartupError
 from trunkline.frontend.fields import TOKEN_IDS, list_of
-from trunkline.frontend.request import OPTION_FIELDS, Options, SamplingValues
+from trunkline.frontend.request import OPTION_FIELDS, Options
 from trunkline.records import Sampling
 from trunkline.sources.source import ModelSource
 
@@ -16,6 +16,20 @@ logger = logging.getLogger(__name__)
 _GREEDY_BELOW = 1e-5  # dividing logits by a smaller temperature could overflow
 _RANDOM_SEED = -1
 BANNED = -100.0  # as a logit bias
+
+
+class SamplingValues(NamedTuple):
+    """The fields for which a model may have its own defaults. The defaults here have no effect."""
+
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+
+
 _FIELD_BY_SETTING = {
     **{name: name for name in SamplingValues._fields},
     "max_new_tokens": "max_tokens",
@@ -68,7 +82,8 @@ def choose_sampling(
     options: Options, defaults: Mapping[str, Any], *, room: int, vocab_size: int, eos_tokens: frozenset[int]
 ) -> Sampling:
     """`room` is the number of tokens that the prompt leaves in the context."""
-    chosen = options.sampling({name: defaults[name] for name in SamplingValues._fields if name in defaults})
+    values = {**defaults, **{name: value for name, value in vars(options).items() if value is not None}}
+    chosen = SamplingValues(**{name: values[name] for name in SamplingValues._fields if name in values})
     max_tokens = defaults.get("max_tokens", room) if options.max_tokens is None else options.max_tokens
     greedy = chosen.temperature < _GREEDY_BELOW or chosen.top_p == 0
     bans = {token: BANNED for token in defaults.get("banned_tokens", ()) if 0 <= token < vocab_size}

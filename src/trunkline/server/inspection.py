@@ -62,12 +62,12 @@ def tokenize(call: HttpCall, body: Any) -> Response:
     """Returns the tokens of the prompt in a request of any protocol."""
     frontend = call.service.frontend
     context = frontend.info.max_model_len
+    limit = max(context, _MAX_TOKENIZED)
     _TOKENIZER_FLAGS.check(body, "")
     request = _read_any_request(body, call)
-    prompt, field, limit = request.prompt, request.prompt_field, max(context, _MAX_TOKENIZED)
-    if isinstance(prompt, array):
-        _check_count(prompt, field, limit)
-    tokens = frontend.preparer.tokenize(prompt, request.options, field, limit)
+    if isinstance(request.prompt, array):
+        _check_count(request.prompt, request.prompt_field, limit)
+    tokens = frontend.preparer.tokenize(request, limit)
     return json_response({"count": len(tokens), "max_model_len": context, "tokens": tokens})
 
 

@@ -12,7 +12,6 @@ from trunkline import __version__
 from trunkline.frontend import fields as ft
 from trunkline.frontend import request
 from trunkline.frontend.generation import Generation
-from trunkline.frontend.request import LENGTH_FIELDS, OPTION_FIELDS, PROMPTS, SHARED_OPTION_FIELDS, Request
 from trunkline.frontend.unsupported import request_body
 from trunkline.server.openapi import operation
 from trunkline.server.replies import schemas
@@ -27,14 +26,14 @@ router = APIRouter(tags=["SGLang"])
 _LONG_OUTPUT_TOKENS = 2**15  # written in about two milliseconds
 _OUR_NAMES = {"sampling_seed": "seed", "no_stop_trim": "include_stop_str_in_output"}
 _OPTIONS = {
-    **SHARED_OPTION_FIELDS,
-    **LENGTH_FIELDS,
-    **{theirs: OPTION_FIELDS[ours] for theirs, ours in _OUR_NAMES.items()},
-    "add_special_tokens": OPTION_FIELDS["add_special_tokens"],
+    **request.SHARED_OPTION_FIELDS,
+    **request.LENGTH_FIELDS,
+    **{theirs: request.OPTION_FIELDS[ours] for theirs, ours in _OUR_NAMES.items()},
+    "add_special_tokens": request.OPTION_FIELDS["add_special_tokens"],
 }
 _FIELDS = {
-    "text": PROMPTS,
-    "input_ids": PROMPTS,
+    "text": request.PROMPTS,
+    "input_ids": request.PROMPTS,
     "sampling_params": request_body(_OPTIONS),
     "stream": ft.BOOLEAN,
     "return_token_ids": ft.BOOLEAN,  # they are always returned
@@ -96,14 +95,11 @@ def generate(call: HttpCall, body: Any) -> Response:
     return generation_response(call, call.prepare(requests), writer, fields)
 
 
-def read_generate(body: Any, tenant: str) -> tuple[dict[str, Any], list[Request]]:
+def read_generate(body: Any, tenant: str) -> tuple[dict[str, Any], list[request.Request]]:
     fields = GENERATE_BODY.check(body, "")
     sampling = fields.get("sampling_params", {})
-    given = {
-        **fields,
-        **sampling,
-        "max_tokens": request.read_length(sampling, request.read_length(fields, 128)),
-    }
+    max_tokens = request.read_length(sampling, request.read_length(fields, 128))
+    given = {**fields, **sampling, "max_tokens": max_tokens}
     renamed = {ours: given[theirs] for theirs, ours in _OUR_NAMES.items() if theirs in given}
     name = "text" if "text" in fields else "input_ids"
     return fields, request.each_prompt(fields[name], request.Options.pick(renamed | given), tenant, name)

@@ -7,7 +7,7 @@ text however a template cuts or joins it.
 """
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from trunkline.text.string_finder import StringFinder
 
@@ -26,8 +26,7 @@ class Markup:
     def __init__(self, added: Mapping[str, bool], literals: Sequence[str] = (), ours: str = "") -> None:
         """`added` maps a vocabulary's added tokens to whether each is special.
 
-        `literals` are the strings in a template's source, and `ours` has the markers that we may write for
-        it.
+        `literals` are the strings in a template's source. `ours` has the markers that we may write for it.
         """
         special = {token for token in added if added[token] and token.strip() and token not in _ROLES}
         # Of the others, some are markup, as Qwen's <tool_call>, and some are words, as Gemma's <table>.
@@ -49,13 +48,15 @@ class Markup:
         self.control = frozenset(special | self.writable)
         openers = sorted({token[0] for token in self.writable})
         self._marks = {opener: chr(_FIRST_SURROGATE + number) for number, opener in enumerate(openers)}
-        self._control, self._composable = StringFinder(self.control), StringFinder(self.composable)
-        self._writable = StringFinder(self.writable)
-        self._marked = StringFinder([self._marks[token[0]] + token[1:] for token in self.writable])
+        self._find_writable = StringFinder(self.writable).find
+        self.find_marked = StringFinder([self._marks[token[0]] + token[1:] for token in self.writable]).find
+        self.find_unmarked = StringFinder(self.control).find
+        # Finds unmarked spellings that the template may have concatenated, as in `'<|' + role + '|>'`.
+        self.find_composable = StringFinder(self.composable).find
 
     def mark(self, text: str) -> str:
         """Marks every control token in text that comes from the template or from us."""
-        return self.mark_at(text, self._writable.find(text))
+        return self.mark_at(text, self._find_writable(text))
 
     def mark_at(self, text: str, spellings: Iterable[re.Match[str]]) -> str:
         pieces, start = [], 0
@@ -68,16 +69,6 @@ class Markup:
         for opener, mark in self._marks.items():
             text = text.replace(mark, opener)
         return text
-
-    def find_marked(self, text: str) -> Iterator[re.Match[str]]:
-        return self._marked.find(text)
-
-    def find_unmarked(self, text: str) -> Iterator[re.Match[str]]:
-        return self._control.find(text)
-
-    def find_composable(self, text: str) -> Iterator[re.Match[str]]:
-        """Finds unmarked spellings that the template may have concatenated, as in `'<|' + role + '|>'`."""
-        return self._composable.find(text)
 
 
 class _Fragments:

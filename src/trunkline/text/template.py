@@ -17,6 +17,7 @@ from trunkline.text.formats.description import ReasoningFormat
 from trunkline.text.formats.table import CALL_FORMATS
 from trunkline.text.markup import Markup
 from trunkline.text.reply import ReplyStart
+from trunkline.text.surrogates import has_surrogates
 from trunkline.text.templating.boundaries import MessageBoundaries
 from trunkline.text.templating.history import RESULT_MARKERS
 from trunkline.text.templating.probed_template import ProbedTemplate
@@ -71,13 +72,8 @@ class ChatTemplate:
         return ProbedTemplate(self._renderer, self.markup)
 
     def render(self, chat: Chat) -> str:
-        try:
-            for text in chat.contents.strings:
-                text.encode()
-        except UnicodeEncodeError:  # markup uses lone surrogates as its marks
-            raise RequestError(
-                "the chat has a lone surrogate, which is not valid Unicode", "messages"
-            ) from None
+        if any(map(has_surrogates, chat.contents.strings)):  # markup uses lone surrogates as its marks
+            raise RequestError("the chat has a lone surrogate, which is not valid Unicode", "messages")
         return self._probed_for(chat).render(chat)
 
     def reasoning_after(self, chat: Chat, text: str) -> tuple[ReasoningFormat | None, ReplyStart]:
@@ -111,10 +107,9 @@ class ChatTemplate:
         What the template leaves out has no entry.
         """
         unmark, closings = self.markup.unmark, self._probed_for(chat).closings
+        boundaries = MessageBoundaries(unmark(text), inner, lambda each: unmark(self.render(each)), closings)
         try:
-            return MessageBoundaries(
-                unmark(text), inner, lambda tagged: unmark(self.render(tagged)), closings
-            ).find(chat)
+            return boundaries.find(chat)
         except RequestError:
             return {}
 

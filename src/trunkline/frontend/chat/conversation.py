@@ -9,7 +9,6 @@ from trunkline.errors import RequestError
 from trunkline.frontend import fields as ft
 from trunkline.frontend.chat import content
 from trunkline.frontend.chat.calls import AS_TEXT, CALL, LEGACY_CALL
-from trunkline.frontend.chat.content import CACHE_CONTROL, CONTENT, MARK_FIELDS, MAX_PARTS
 from trunkline.frontend.chat.reasoning import THINKING_FIELDS, read_thinking
 from trunkline.frontend.chat.tools import MAX_TOOLS, TOOL, TOOL_CHOICE, ToolUse, read_tool_use
 from trunkline.frontend.chat.unknown_blocks import AUDIO_NOTE, MEDIA_NOTE
@@ -54,7 +53,7 @@ _IMAGE = ft.FieldType(lambda _, name: content.omitted_media(MEDIA_NOTE, name, "a
 _AUDIO = ft.record({"transcript": ft.TEXT})
 _MESSAGE_FIELDS = {
     "role": ft.one_of("system", "developer", "user", "assistant", "tool", "function"),
-    "content": CONTENT,
+    "content": content.CONTENT,
     "name": AS_TEXT,
     "reasoning_content": ft.TEXT,
     "reasoning": ft.TEXT,
@@ -63,8 +62,8 @@ _MESSAGE_FIELDS = {
     "tool_call_id": AS_TEXT,
     "refusal": ft.converted(ft.TEXT, lambda text: [{"text": text}]),
     "audio": ft.converted(_AUDIO, lambda audio: [{"text": audio.get("transcript") or AUDIO_NOTE}]),
-    "images": ft.list_of(_IMAGE, 0, MAX_PARTS),
-    **MARK_FIELDS,
+    "images": ft.list_of(_IMAGE, 0, content.MAX_PARTS),
+    **content.MARK_FIELDS,
     "tools": ft.unsupported([]),
     **dict.fromkeys(["prefix", "partial"], ft.unsupported(False)),
 }
@@ -73,7 +72,7 @@ TEMPLATE_FIELDS = {
     **THINKING_FIELDS,
     "separate_reasoning": ft.BOOLEAN,
     "parallel_tool_calls": ft.BOOLEAN,
-    "cache_control": CACHE_CONTROL,
+    "cache_control": content.CACHE_CONTROL,
     "chat_template_kwargs": ft.at_most(1024, ft.OBJECT, maxProperties=1024),
     "add_generation_prompt": ft.BOOLEAN,
     "continue_final_message": ft.BOOLEAN,
@@ -114,7 +113,7 @@ def read_conversation(checked: Mapping[str, Any], *, reasoning_turns: int | None
         number, offset = len(messages), 0
         for part in parts:
             offset += len(part["text"])
-            if not MARK_FIELDS.keys().isdisjoint(part):
+            if not content.MARK_FIELDS.keys().isdisjoint(part):
                 holders.append((part, ChatPosition(number, offset)))
         holders.append((message, ChatPosition(number)))
         sources[ChatPosition(number)] = source

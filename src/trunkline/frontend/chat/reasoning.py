@@ -44,7 +44,6 @@ def read_thinking(checked: Mapping[str, Any]) -> Thinking:
     budgets = [thinking.get("budget_tokens"), reasoning.get("max_tokens"), *map(checked.get, BUDGET_FIELDS)]
     return Thinking(
         enabled=next((each for each in switches if isinstance(each, bool)), None),
-        effort=effort
-        or checked.get("output_config", {}).get("effort"),  # Anthropic's effort turns nothing on
+        effort=effort or checked.get("output_config", {}).get("effort"),  # Anthropic's turns nothing on
         budget_tokens=next((each for each in budgets if each is not None and each >= 0), None),
     )

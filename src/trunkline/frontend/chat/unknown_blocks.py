@@ -19,13 +19,11 @@ NOTES_BY_TYPE = {
 
 _MAX_VALUES, _MAX_DEPTH = 2**17, 64
 # These keys of a block are for the client and the server, and mean nothing to a model.
-_METADATA_KEYS = frozenset(
-    [
-        *("type", "id", "call_id", "tool_use_id", "container_id", "approval_request_id", "status"),
-        *("caller", "created_by", "execution", "signature", "fingerprint"),
-        *("cache_control", "prompt_cache_breakpoint"),
-    ]
-)
+_METADATA_KEYS = {
+    *("type", "id", "call_id", "tool_use_id", "container_id", "approval_request_id", "status"),
+    *("caller", "created_by", "execution", "signature", "fingerprint"),
+    *("cache_control", "prompt_cache_breakpoint"),
+}
 _ENCODED = re.compile(r"data:[\w/+.-]{0,128};base64,|[A-Za-z0-9+/_-]{1024}")
 
 

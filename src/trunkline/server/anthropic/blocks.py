@@ -6,7 +6,6 @@ from typing import Any
 from trunkline.frontend import fields as ft
 from trunkline.frontend.chat import content
 from trunkline.frontend.chat.calls import ARGUMENTS, AS_TEXT, function_call
-from trunkline.frontend.chat.content import CONTENT, PART_KINDS, marks_of, part_of
 from trunkline.frontend.chat.unknown_blocks import content_as_text, readable_content
 
 
@@ -30,11 +29,11 @@ def _check_other(value: Any, name: str) -> Any:
     return (_HOSTED_RESULT if value["type"].endswith("_tool_result") else _UNKNOWN).check(value, name)
 
 
-_TOOL_USE = part_of({"id": AS_TEXT, "name": AS_TEXT, "input": ARGUMENTS}, _read_tool_use)
+_TOOL_USE = content.part_of({"id": AS_TEXT, "name": AS_TEXT, "input": ARGUMENTS}, _read_tool_use)
 _RESULT_FIELDS = {"tool_use_id": AS_TEXT, "is_error": ft.BOOLEAN}
-_RESULT = part_of({**_RESULT_FIELDS, "content": CONTENT}, _read_tool_result)
+_RESULT = content.part_of({**_RESULT_FIELDS, "content": content.CONTENT}, _read_tool_result)
 _HOSTED_CONTENT = ft.FieldType(_check_hosted_content, {})
-_HOSTED_RESULT = part_of({**_RESULT_FIELDS, "content": _HOSTED_CONTENT}, _read_tool_result)
+_HOSTED_RESULT = content.part_of({**_RESULT_FIELDS, "content": _HOSTED_CONTENT}, _read_tool_result)
 _UNKNOWN = content.any_part({})
 
 
@@ -52,14 +51,16 @@ def message_of(tool: ft.FieldType) -> ft.FieldType:
     definition = ft.open_tagged_union({"custom": tool}, other=ft.record({"name": ft.TEXT}), untyped=tool)
     changed_tool = ft.record({"name": ft.TEXT, "server_name": ft.TEXT, "definition": definition})
     kinds = {
-        **PART_KINDS,
+        **content.PART_KINDS,
         "tool_use": _TOOL_USE,
         **dict.fromkeys(["tool_result", "mcp_tool_result"], _RESULT),
-        **dict.fromkeys(["tool_addition", "tool_removal"], part_of({"tool": changed_tool}, read_change)),
-        "fallback": part_of({}, lambda *_: {}),  # it only says which model continued
+        **dict.fromkeys(
+            ["tool_addition", "tool_removal"], content.part_of({"tool": changed_tool}, read_change)
+        ),
+        "fallback": content.part_of({}, lambda *_: {}),  # it only says which model continued
     }
     other = ft.FieldType(_check_other, ft.record({}).schema)
-    blocks = content.content_of(ft.open_tagged_union(kinds, other=other, untyped=PART_KINDS["text"]))
+    blocks = content.content_of(ft.open_tagged_union(kinds, other=other, untyped=content.PART_KINDS["text"]))
     return ft.record({"role": ft.one_of("system", "user", "assistant"), "content": blocks}, ["role"])
 
 
@@ -73,7 +74,7 @@ def to_chat_messages(message: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
             continue
         if run:
             yield _as_message(role, run)
-        yield block["result"] | marks_of(block)
+        yield block["result"] | content.marks_of(block)
         run = []
     if run or (not blocks and role != "system"):  # a system message may hold only settings
         yield _as_message(role, run)
@@ -87,7 +88,7 @@ def _as_message(role: str, blocks: list[Any]) -> dict[str, Any]:
         "role": role,
         "content": [block for block in blocks if "call" not in block],
         "tool_calls": [use["call"] for use in uses],
-        **{key: mark for use in uses for key, mark in marks_of(use).items()},
+        **{key: mark for use in uses for key, mark in content.marks_of(use).items()},
     }
 
 

@@ -10,7 +10,6 @@ from trunkline.frontend import fields as ft
 from trunkline.frontend import request
 from trunkline.frontend.chat.conversation import CHAT_FIELDS, CacheMark, read_conversation
 from trunkline.frontend.prepare import PreparedRequest
-from trunkline.frontend.request import LENGTH_FIELDS, OPTION_FIELDS, PROMPTS, Options, Request
 from trunkline.frontend.unsupported import request_body
 from trunkline.server.openai.prompt_cache import PROMPT_CACHE_FIELDS, with_prompt_cache
 from trunkline.server.openai.replies import ChatWriter, CompletionWriter
@@ -24,18 +23,20 @@ router = APIRouter(tags=["OpenAI"])
 _COMMON_FIELDS = {
     "model": ft.STRING,
     **PROMPT_CACHE_FIELDS,
-    **{name: kind for name, kind in OPTION_FIELDS.items() if name != "prompt_logprobs"},
-    **LENGTH_FIELDS,
-    "best_of": OPTION_FIELDS["n"],
+    **{name: kind for name, kind in request.OPTION_FIELDS.items() if name != "prompt_logprobs"},
+    **request.LENGTH_FIELDS,
+    "best_of": request.OPTION_FIELDS["n"],
     "stream": ft.BOOLEAN,
     "stream_options": ft.record({"include_usage": ft.BOOLEAN}),
     "return_progress": ft.BOOLEAN,
     "return_token_ids": ft.BOOLEAN,
 }
-COMPLETION_BODY = request_body({"prompt": PROMPTS, "echo": ft.BOOLEAN, **_COMMON_FIELDS}, required=["prompt"])
+COMPLETION_BODY = request_body(
+    {"prompt": request.PROMPTS, "echo": ft.BOOLEAN, **_COMMON_FIELDS}, required=["prompt"]
+)
 _CHAT_ONLY_FIELDS = {
     "logprobs": ft.BOOLEAN,
-    "top_logprobs": OPTION_FIELDS["logprobs"],
+    "top_logprobs": request.OPTION_FIELDS["logprobs"],
     "reasoning_format": ft.one_of("none", "auto", "deepseek"),  # llama.cpp's name for `separate_reasoning`
     "add_special_tokens": ft.unsupported(False),
 }
@@ -86,7 +87,7 @@ def _describe_model(service: Service) -> dict[str, Any]:
     }
 
 
-def read_completion(body: Any, tenant: str) -> tuple[dict[str, Any], list[Request]]:
+def read_completion(body: Any, tenant: str) -> tuple[dict[str, Any], list[request.Request]]:
     fields = COMPLETION_BODY.check(body, "")
     fields["max_tokens"] = request.read_length(fields, 16)
     if fields.get("echo"):
@@ -94,7 +95,7 @@ def read_completion(body: Any, tenant: str) -> tuple[dict[str, Any], list[Reques
     return fields, request.each_prompt(fields["prompt"], _read_options(fields), tenant, "prompt")
 
 
-def read_chat(body: Any, tenant: str) -> tuple[dict[str, Any], list[Request]]:
+def read_chat(body: Any, tenant: str) -> tuple[dict[str, Any], list[request.Request]]:
     """Checks a chat body, and returns its checked fields and the one `Request` that it makes."""
     fields = CHAT_BODY.check(body, "")
     if fields.get("top_logprobs") and not fields.get("logprobs"):
@@ -104,17 +105,21 @@ def read_chat(body: Any, tenant: str) -> tuple[dict[str, Any], list[Request]]:
     if "reasoning_format" in fields:
         fields.setdefault("separate_reasoning", fields["reasoning_format"] != "none")
     conversation = read_conversation(fields)
-    return fields, [Request(conversation, _read_options(fields, conversation.marks), tenant, "messages")]
+    return fields, [
+        request.Request(conversation, _read_options(fields, conversation.marks), tenant, "messages")
+    ]
 
 
-def _read_options(fields: Mapping[str, Any], marks: Sequence[CacheMark] = ()) -> Options:
-    options = Options.pick(with_prompt_cache(fields, marks))
+def _read_options(fields: Mapping[str, Any], marks: Sequence[CacheMark] = ()) -> request.Options:
+    options = request.Options.pick(with_prompt_cache(fields, marks))
     if fields.get("best_of", options.n) != options.n:
         raise RequestError("best_of is not supported, unless it equals n", "best_of")
     return options
 
 
-def _within_echo_limit(jobs: Iterator[PreparedRequest], options: Options) -> Iterator[PreparedRequest]:
+def _within_echo_limit(
+    jobs: Iterator[PreparedRequest], options: request.Options
+) -> Iterator[PreparedRequest]:
     """Refuses as soon as the limit is passed, so that the other prompts are not tokenized."""
     copies, limit, what = options.n, _MAX_ECHOED_TOKENS, "tokens"
     if options.prompt_logprobs is not None:

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 from trunkline.frontend import fields as ft
 from trunkline.frontend.chat import tools as chat_tools
 from trunkline.frontend.chat.calls import custom_input
-from trunkline.frontend.chat.tools import FUNCTION_FIELDS, GRAMMAR, MAX_TOOLS, TOOL_NAME
 from trunkline.text.calls import ToolCall
 
 
@@ -18,11 +17,13 @@ class FunctionTool(NamedTuple):
 
 
 _TYPED = ft.record({"type": ft.STRING}, ["type"])
-_FUNCTION = ft.record({"type": ft.STRING, **FUNCTION_FIELDS}, ["name"])
-_CUSTOM_FIELDS = {"name": TOOL_NAME, "description": ft.STRING, "format": GRAMMAR}
+_FUNCTION = ft.record({"type": ft.STRING, **chat_tools.FUNCTION_FIELDS}, ["name"])
+_CUSTOM_FIELDS = {"name": chat_tools.TOOL_NAME, "description": ft.STRING, "format": chat_tools.GRAMMAR}
 _CUSTOM = ft.record({"type": ft.STRING, **_CUSTOM_FIELDS}, ["name"])
 _CALLABLE = ft.tagged_union({"function": _FUNCTION, "custom": _CUSTOM}, default="function")
-_NAMESPACE = ft.record({"name": TOOL_NAME, "tools": ft.list_of(_CALLABLE, 0, MAX_TOOLS)}, ["name", "tools"])
+_NAMESPACE = ft.record(
+    {"name": chat_tools.TOOL_NAME, "tools": ft.list_of(_CALLABLE, 0, chat_tools.MAX_TOOLS)}, ["name", "tools"]
+)
 
 
 def _check_tool(value: Any, name: str) -> list[FunctionTool]:
@@ -35,7 +36,7 @@ def _check_tool(value: Any, name: str) -> list[FunctionTool]:
 
 
 TOOL = ft.FieldType(_check_tool, {"anyOf": [_CALLABLE.schema, _TYPED.schema]})
-TOOLS = ft.list_of(TOOL, 0, MAX_TOOLS)
+TOOLS = ft.list_of(TOOL, 0, chat_tools.MAX_TOOLS)
 _NAME = ft.record({"namespace": ft.STRING, "name": ft.STRING}, ["name"])
 _NAMED = ft.converted(_NAME, lambda named: {"name": full_name(named)})
 _CHOICES = {"function": _NAMED, "custom": _NAMED, "allowed_tools": chat_tools.allowed_tools(_NAMED)}
@@ -43,7 +44,9 @@ TOOL_CHOICE = ft.string_or(chat_tools.CHOICE_MODE, ft.tagged_union(_CHOICES, def
 
 
 def _as_function(tool: Mapping[str, Any], source: str) -> FunctionTool:
-    definition = {key: tool[key] for key in FUNCTION_FIELDS if key in tool} | {"name": full_name(tool)}
+    definition = {key: tool[key] for key in chat_tools.FUNCTION_FIELDS if key in tool} | {
+        "name": full_name(tool)
+    }
     if is_custom := tool.get("type") == "custom":
         grammar = tool.get("format", {})
         definition = chat_tools.custom_function(definition["name"], tool.get("description", ""), grammar)

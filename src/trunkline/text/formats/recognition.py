@@ -8,17 +8,8 @@ from dataclasses import replace
 import regex
 
 from trunkline.text.calls import ToolCall
-from trunkline.text.formats.description import (
-    COMPACT_JSON,
-    JSON,
-    CallFormat,
-    Literals,
-    Markers,
-    ReasoningFormat,
-    Tags,
-    fill,
-    pattern_of,
-)
+from trunkline.text.formats.description import COMPACT_JSON, JSON, CallFormat, Literals, ReasoningFormat, Tags
+from trunkline.text.formats.markers import Markers, fill, pattern_of
 from trunkline.text.formats.table import CALL_FORMATS, REASONING_FORMATS
 
 PROBE_CALLS = [

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from trunkline.text.calls import ToolCall, dump, read_arguments
-from trunkline.text.formats.description import CallFormat, Literals, Tags, fill
+from trunkline.text.formats.description import CallFormat, Literals, Tags
+from trunkline.text.formats.markers import fill
 from trunkline.text.schema import type_of
 
 

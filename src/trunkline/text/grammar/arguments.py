@@ -7,23 +7,14 @@ from typing import Any
 
 from llguidance import regex_to_lark
 
+from trunkline.text import schema
 from trunkline.text.calls import dump
-from trunkline.text.formats.description import COMPACT_JSON, JSON, Literals, Tags, fill
+from trunkline.text.formats.description import COMPACT_JSON, JSON, Literals, Tags
+from trunkline.text.formats.markers import fill
 from trunkline.text.formats.writing import tag_markers, write_literal, write_tag_value
 from trunkline.text.grammar.keywords import has_unenforceable_pattern, restrictions, standalone
 from trunkline.text.grammar.rules import ANYTHING, GrammarRules, either, quote, unenforceable
-from trunkline.text.schema import (
-    TYPES,
-    Option,
-    Schema,
-    as_list,
-    as_mapping,
-    choices_of,
-    item_of,
-    prefix_of,
-    type_of,
-    types_of,
-)
+from trunkline.text.schema import Option, Schema
 
 # Patterns for keys that the schema does not list, in each kind of format.
 _QUOTED_KEY = r"""/[^"'\\\x00-\x1f]{1,128}/"""
@@ -100,8 +91,8 @@ class ArgumentGrammar:
         return [option for option in restricted if not has_unenforceable_pattern(option)] or restricted
 
     def _json(self, node: Any) -> str:
-        schema = standalone(node, self._root, self._field, strict=self._strict)
-        return self._rules.json(schema, strict=self._strict, compact=self._style == COMPACT_JSON)
+        prepared = standalone(node, self._root, self._field, strict=self._strict)
+        return self._rules.json(prepared, strict=self._strict, compact=self._style == COMPACT_JSON)
 
     def _is_enforceable(self, option: Option) -> bool:
         return not self._strict or option.keys() <= _KEYWORDS
@@ -122,8 +113,8 @@ class ArgumentGrammar:
 
     def _members(self, option: Option, member: Callable[[str, Any], str], comma: str) -> str:
         """Allows the members in any order, since models follow their template's or their own."""
-        rules, required = self._rules, set(map(str, as_list(option.get("required"))))
-        listed = as_mapping(option.get("properties"))
+        rules, required = self._rules, set(map(str, schema.as_list(option.get("required"))))
+        listed = schema.as_mapping(option.get("properties"))
         properties = {key: node for key, node in listed.items() if node is not False}
         properties |= dict.fromkeys(sorted(required - properties.keys()), True)
         if not properties:
@@ -198,15 +189,17 @@ class ArgumentGrammar:
     def _items(self, option: Option, item: Callable[[Any], str], comma: str) -> str:
         least, most = _count(option.get("minItems")) or 0, _count(option.get("maxItems"))
         self._rules.may_expand |= bool(least or most)
-        count = max(len(prefix_of(option)), 1)  # items that get rules of their own; the first has no comma
-        if item_of(option, count) is False:
-            most = min(len(prefix_of(option)), _MAX_REPEATS if most is None else most)
+        count = max(
+            len(schema.prefix_of(option)), 1
+        )  # items that get rules of their own; the first has no comma
+        if schema.item_of(option, count) is False:
+            most = min(len(schema.prefix_of(option)), _MAX_REPEATS if most is None else most)
         rest = ""
         if most is None or most > count:
             bounds = f"{max(least - count, 0)},{'' if most is None else most - count}"
-            rest = f"({quote(comma)} {item(item_of(option, count))}){{{bounds}}}"
+            rest = f"({quote(comma)} {item(schema.item_of(option, count))}){{{bounds}}}"
         for index in reversed(range(count if most is None else min(count, most))):
-            written = f"{quote(comma) if index else ''} {item(item_of(option, index))} {rest}"
+            written = f"{quote(comma) if index else ''} {item(schema.item_of(option, index))} {rest}"
             rest = self._rules.rule(written if index < least else f"({written})?")
         return rest or '""'
 
@@ -274,17 +267,17 @@ def _whole_branch(branch: str) -> str:
 
 
 def _kinds(option: Option) -> list[str]:
-    types = types_of(option) or set(TYPES)
-    return [kind for kind in TYPES if kind in types and _choices(option, kind) != []]
+    types = schema.types_of(option) or set(schema.TYPES)
+    return [kind for kind in schema.TYPES if kind in types and _choices(option, kind) != []]
 
 
 def _choices(option: Option, kind: str) -> list[Any] | None:
     """Returns all of the option's values of the type `kind`, or None if they cannot be listed."""
-    listed = choices_of(option)
+    listed = schema.choices_of(option)
     if listed is None or (kind == "null" and option.get("nullable") is True):
         return {"boolean": [True, False], "null": [None]}.get(kind)  # type: ignore[return-value]
     fitting = ("number", "integer") if kind == "number" else (kind,)
-    return [each for each in listed if type_of(each) in fitting]
+    return [each for each in listed if schema.type_of(each) in fitting]
 
 
 def _count(value: Any) -> int | None:

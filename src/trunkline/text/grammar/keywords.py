@@ -27,10 +27,8 @@ _MAX_NODES = 2**15
 def restrictions(node: Mapping[str, Any], *, strict: bool) -> dict[str, Any]:
     """Returns the keywords of `node` that are to be enforced."""
     kept = {key: value for key, value in node.items() if key not in _ANNOTATIONS}
-    if (
-        "discriminator" in node and "oneOf" in kept
-    ):  # the tag makes them exclusive, which llguidance cannot see
-        kept["anyOf"] = kept.pop("oneOf")
+    if "discriminator" in node and "oneOf" in kept:
+        kept["anyOf"] = kept.pop("oneOf")  # the tag makes them exclusive, which llguidance cannot see
     if kept.get("format") not in _FORMATS:
         kept.pop("format", None)
     if kept.get("format") == "email" and isinstance(kept.get("pattern"), str):
@@ -39,9 +37,8 @@ def restrictions(node: Mapping[str, Any], *, strict: bool) -> dict[str, Any]:
         kept["anyOf"] = [option for option in kept["anyOf"] if option != {"not": {}}]
     if not strict and has_unenforceable_pattern(kept):
         del kept["pattern"]
-    elif strict and isinstance(
-        options := kept.get("anyOf"), list
-    ):  # the remaining options still fit, as for a Decimal
+    elif strict and isinstance(options := kept.get("anyOf"), list):
+        # The remaining options still fit, as for a Decimal.
         kept["anyOf"] = [option for option in options if not has_unenforceable_pattern(option)] or options
     return kept
 

@@ -5,7 +5,8 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from trunkline.errors import RequestError
-from trunkline.text.formats.description import PLACEHOLDER, CallFormat, Markers, fill
+from trunkline.text.formats.description import CallFormat
+from trunkline.text.formats.markers import PLACEHOLDER, Markers, fill
 from trunkline.text.grammar.arguments import ArgumentGrammar
 from trunkline.text.grammar.keywords import standalone
 from trunkline.text.grammar.rules import ANYTHING, GrammarRules, either, quote
@@ -42,9 +43,9 @@ class _ReplyGrammar:
         self._rules = GrammarRules(syntax.marker_tokens, field)
         self._form = syntax.reasoning
         self._beside_json = False
-        has_answer_markers = self._form is not None and bool(self._form.answer_openers)
-        self._is_in_answer_markers = has_answer_markers and syntax.start == "answer"
-        self._may_open_answer = has_answer_markers and syntax.start != "answer"
+        self._has_answer_markers = self._form is not None and bool(self._form.answer_openers)
+        self._is_in_answer_markers = self._has_answer_markers and syntax.start == "answer"
+        self._may_open_answer = self._has_answer_markers and syntax.start != "answer"
 
     def finish(self, answer: str) -> str:
         rules, form, start = self._rules, self._form, self._syntax.start
@@ -62,7 +63,7 @@ class _ReplyGrammar:
         if form and self._may_open_answer:
             opener = f"({rules.marker(form.answer_openers[0])})" + "?" * form.answers_only_after_reasoning
             answer = f"{opener} {answer}"
-        if form and (self._may_open_answer or self._is_in_answer_markers) and not form.next_message:
+        if form and self._has_answer_markers and not form.next_message:
             answer += f" ({rules.marker(form.answer_closer)})?"
         self._beside_json = True
         return either(answer, self.calls()) if self._syntax.calls else answer
@@ -70,11 +71,7 @@ class _ReplyGrammar:
     def text_or_calls(self) -> str:
         rules, form, calls = self._rules, self._form, self._syntax.calls
         assert calls is not None
-        if (
-            form
-            and (self._may_open_answer or self._is_in_answer_markers)
-            and not form.answers_only_after_reasoning
-        ):
+        if form and self._has_answer_markers and not form.answers_only_after_reasoning:
             written = self._calls(calls)
             openers = [rules.marker(each) for each in form.answer_openers if not PLACEHOLDER.search(each)]
             next_calls = f"({rules.marker(form.next_message)} {written})?"

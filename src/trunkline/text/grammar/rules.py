@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from trunkline.errors import RequestError
-from trunkline.text.formats.description import PLACEHOLDER
+from trunkline.text.formats.markers import PLACEHOLDER
 
 MAX_GRAMMAR_CHARS = 2**18
 ANYTHING = "/(?s:.*)/"
@@ -39,10 +39,8 @@ class GrammarRules:
 
     def finish(self, start: str) -> str:
         grammar = "\n".join([f"start: {start}", *self._lines])
-        is_small = len(grammar) <= _SMALL_GRAMMAR_CHARS and not (
-            self.may_expand or _MAY_EXPAND.search(grammar)
-        )
-        return grammar if is_small else NO_FORCING + grammar
+        may_be_large = len(grammar) > _SMALL_GRAMMAR_CHARS or self.may_expand or _MAY_EXPAND.search(grammar)
+        return NO_FORCING + grammar if may_be_large else grammar
 
     def new_name(self) -> str:
         self._name_count += 1

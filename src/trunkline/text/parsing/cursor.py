@@ -119,12 +119,15 @@ class Cursor:
 
 
 def read_whole(text: str, read: Callable[[Cursor], Parsing[_T]]) -> _T:
+    """Runs a parser on a complete text, all of which it must consume."""
     cursor = Cursor()
     cursor.feed(text)
     cursor.close(is_cut=False)
     try:
         next(read(cursor))
     except StopIteration as finished:
+        if cursor._text or cursor._queue:
+            raise UnreadableError from None
         result: _T = finished.value
         return result
     raise AssertionError("a closed cursor never waits")

@@ -7,24 +7,16 @@ import contextlib
 import json
 import re
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
 from trunkline.text.calls import dump
-from trunkline.text.formats.description import (
-    GAP,
-    JSON,
-    CallFormat,
-    Tags,
-    any_of,
-    fill,
-    is_distinctive,
-    literal_start,
-    pattern_of,
-)
+from trunkline.text.formats.description import JSON, CallFormat, Tags
+from trunkline.text.formats.markers import GAP, any_of, fill, is_distinctive, literal_start, pattern_of
 from trunkline.text.parsing.cursor import Cursor, Parsing, Pattern, UnreadableError, read_whole
 from trunkline.text.parsing.literals import LiteralReader, Unquoted, Value
-from trunkline.text.parsing.tags import TagReader, tag_patterns
+from trunkline.text.parsing.tags import TagReader
 from trunkline.text.parsing.types import conform
 from trunkline.text.schema import Schema
 from trunkline.text.surrogates import mend
@@ -74,42 +66,30 @@ class _CallPatterns:
         self.last_ending = next((marker for marker in reversed(outer) if len(marker) > 1), "")
 
 
-_patterns_of = cache(_CallPatterns)
+call_patterns = cache(_CallPatterns)
 
 
-def compile_call_patterns(form: CallFormat) -> None:
-    _patterns_of(form)
-    if isinstance(form.arguments, Tags):
-        tag_patterns(form, form.arguments)
-
-
+@dataclass
 class CallFinder:
     """Emits a cursor's text, with each call in it as a `ParsedCall`."""
 
-    def __init__(
-        self,
-        cursor: Cursor,
-        form: CallFormat,
-        schemas: Mapping[str, Schema],
-        enforced: Collection[str],
-        emit: Callable[[str | ParsedCall], None],
-    ) -> None:
-        """Calls of the `enforced` tools are accepted only where the grammar has constrained them."""
-        self._cursor = cursor
-        self._form = form
-        self._patterns = _patterns_of(form)
-        self._schemas = schemas
-        self._enforced = enforced
-        self._emit = emit
+    cursor: Cursor
+    form: CallFormat
+    schemas: Mapping[str, Schema]
+    enforced: Collection[str]  # tools whose calls are accepted only where the grammar has constrained them
+    emit: Callable[[str | ParsedCall], None]
+
+    def __post_init__(self) -> None:
+        self._patterns = call_patterns(self.form)
         self._is_at_start = True
         self.is_in_call = False
 
     def run(self) -> Parsing[None]:
-        cursor = self._cursor
+        cursor = self.cursor
         yield from cursor.skip_space()
-        self._emit(cursor.release())
-        yield from self._read_calls(is_open=not self._form.opener)
-        while start := (yield from cursor.until(self._patterns.start, self._emit)):
+        self.emit(cursor.release())
+        yield from self._read_calls(is_open=not self.form.opener)
+        while start := (yield from cursor.until(self._patterns.start, self.emit)):
             if not (yield from self._read_calls(is_open=False)):
                 cursor.take(len(start[0]))
 
@@ -119,7 +99,7 @@ class CallFinder:
         What fails to parse is emitted as text and not read again, so a call that is quoted in it does not
         count.
         """
-        cursor, has_read = self._cursor, False
+        cursor, has_read = self.cursor, False
         with contextlib.suppress(UnreadableError):
             while True:
                 is_open = yield from self._read_call(is_open=is_open)
@@ -129,12 +109,12 @@ class CallFinder:
                 yield from cursor.skip(_SEPARATOR)
         self.is_in_call = self._is_at_start = False
         if failed := cursor.release():
-            self._emit(failed)
+            self.emit(failed)
         return has_read or bool(failed)
 
     def _read_call(self, *, is_open: bool) -> Parsing[bool]:
         """`is_open` says whether an earlier opener still applies. Returns the same for the next call."""
-        cursor, patterns, opener = self._cursor, self._patterns, self._form.opener
+        cursor, patterns, opener = self.cursor, self._patterns, self.form.opener
         head = (yield from cursor.expect(patterns.openers))[0]
         has_opener = bool(opener) and (is_open or opener in head)
         if (yield from cursor.peek(_OBJECT)):
@@ -144,7 +124,7 @@ class CallFinder:
                 raise UnreadableError
             name, head = named["name"], head + named[0]
             has_opener = has_opener or (bool(opener) and opener in head)
-            if name not in self._schemas and not has_opener:
+            if name not in self.schemas and not has_opener:
                 raise UnreadableError
             cursor.take(len(named[0]))
             start = cursor.mark()
@@ -159,38 +139,38 @@ class CallFinder:
         if not (is_open or is_closed or (yield from self._is_real_call(head.strip() != name, endings))):
             raise UnreadableError
         written = cursor.release()
-        is_trusted = name not in self._enforced or has_opener or self._was_constrained(name, written)
+        is_trusted = name not in self.enforced or has_opener or self._was_constrained(name, written)
         try:
-            if name not in self._schemas or not is_trusted:
+            if name not in self.schemas or not is_trusted:
                 raise UnreadableError
-            self._emit(ParsedCall(name, _as_json(conform(given, self._schemas[name]), text), written))
+            self.emit(ParsedCall(name, _as_json(conform(given, self.schemas[name]), text), written))
         except UnreadableError:  # the calls beside it still count
-            self._emit(written)
+            self.emit(written)
         return is_open and not is_closed
 
     def _was_constrained(self, name: str, written: str) -> bool:
         """In a format without an opener, the grammar applies only if the message starts with a call."""
-        heads = tuple(fill("".join(head), name=name).lstrip() for head in self._form.heads)
-        return self._is_at_start and not self._form.opener and written.startswith(heads)
+        heads = tuple(fill("".join(head), name=name).lstrip() for head in self.form.heads)
+        return self._is_at_start and not self.form.opener and written.startswith(heads)
 
     def _is_real_call(self, has_markers: bool, endings: str) -> Parsing[bool]:
         """Whether a call that lacks its outer markers is meant as one, and not just mentioned."""
         if not self._patterns.last_ending:
             return has_markers
-        return bool(endings) and not (yield from self._cursor.peek(_MORE_TEXT))
+        return bool(endings) and not (yield from self.cursor.peek(_MORE_TEXT))
 
     def _read_arguments(self, name: str) -> Parsing[dict[str, Value]]:
         self.is_in_call = True
-        style, keys = self._form.arguments, self._schemas[name].keys if name in self._schemas else ()
+        style, keys = self.form.arguments, self.schemas[name].keys if name in self.schemas else ()
         if isinstance(style, Tags):
-            reader = TagReader(self._cursor, self._form, keys, is_exact=name in self._enforced)
+            reader = TagReader(self.cursor, self.form, keys, is_exact=name in self.enforced)
             return (yield from reader.arguments())
-        yield from self._cursor.skip_space()
-        return (yield from LiteralReader(self._cursor, style, {*keys, *self._schemas}).arguments())
+        yield from self.cursor.skip_space()
+        return (yield from LiteralReader(self.cursor, style, {*keys, *self.schemas}).arguments())
 
     def _read_object(self, *, has_opener: bool) -> Parsing[tuple[str, dict[str, Value], str]]:
         """Reads a call that is one JSON object. Returns its name, its arguments and their text."""
-        cursor, text, self.is_in_call = self._cursor, "", True
+        cursor, text, self.is_in_call = self.cursor, "", True
         yield from cursor.until(_BRACE)
 
         def check(key: str, value: Value, value_text: str) -> None:
@@ -199,7 +179,7 @@ class CallFinder:
             if key in _ARGUMENT_KEYS:
                 text = value_text
             elif key in _NAME_KEYS:
-                if not (isinstance(value, str) and (has_opener or value in self._schemas)):
+                if not (isinstance(value, str) and (has_opener or value in self.schemas)):
                     raise UnreadableError
             elif key not in _OTHER_KEYS or (key == "type" and value != "function"):
                 raise UnreadableError
@@ -220,17 +200,10 @@ class CallFinder:
 
 def _as_members(arguments: Value) -> dict[str, Value]:
     if isinstance(arguments, str):  # as OpenAI's API has them
-        return read_whole(arguments.strip() or "{}", _read_all_arguments)
+        return read_whole(arguments.strip() or "{}", lambda cursor: LiteralReader(cursor, JSON).arguments())
     if isinstance(arguments, Unquoted) and arguments.text in ("null", "None"):
         return {}
     if not isinstance(arguments, dict):
-        raise UnreadableError
-    return arguments
-
-
-def _read_all_arguments(cursor: Cursor) -> Parsing[dict[str, Value]]:
-    arguments = yield from LiteralReader(cursor, JSON).arguments()
-    if not (yield from cursor.at_end()):
         raise UnreadableError
     return arguments
 

@@ -6,7 +6,8 @@ from collections.abc import Callable, Collection
 from functools import cache
 from typing import NamedTuple, TypeAlias
 
-from trunkline.text.formats.description import GAP, PYTHON, Literals
+from trunkline.text.formats.description import PYTHON, Literals
+from trunkline.text.formats.markers import GAP
 from trunkline.text.parsing.cursor import Cursor, Parsing, Pattern, UnreadableError
 from trunkline.text.surrogates import mend
 

@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from functools import cache
 
-from trunkline.text.formats.description import GAP, CallFormat, Markers, ReasoningFormat, any_of
+from trunkline.text.formats.description import CallFormat, ReasoningFormat, Tags
+from trunkline.text.formats.markers import GAP, Markers, any_of
 from trunkline.text.parsing.assembler import PartAssembler
 from trunkline.text.parsing.cursor import Cursor, Parsing, Pattern
-from trunkline.text.parsing.finder import CallFinder, ParsedCall, compile_call_patterns
+from trunkline.text.parsing.finder import CallFinder, ParsedCall, call_patterns
+from trunkline.text.parsing.tags import tag_patterns
 from trunkline.text.reply import ReplyPart, ReplySyntax
 
 _NO_REASONING = ReasoningFormat("", "")
@@ -22,9 +24,8 @@ class _ReasoningPatterns:
         self.stray_closer = Pattern(GAP + closer)
         self.answer_opener = Pattern(GAP + any_of(form.answer_openers))
         # The next message ends this one, even if its closer is missing.
-        self.reasoning_end = Pattern(
-            rf"\n{{0,8}}(?P<closer>{any_of([form.closer, form.next_message])})|{ends}"
-        )
+        closer_or_header = any_of([form.closer, form.next_message])
+        self.reasoning_end = Pattern(rf"\n{{0,8}}(?P<closer>{closer_or_header})|{ends}")
         self.marked_end = Pattern(f"(?P<closer>{any_of([form.answer_closer, form.next_message])})|{ends}")
         self.end = Pattern(f"(?P<closer>(?!))|{ends}")
 
@@ -37,7 +38,9 @@ def compile_patterns(reasoning: ReasoningFormat | None, calls: CallFormat | None
     """Call this on a worker thread. Otherwise the first parser compiles them, while other streams wait."""
     _patterns_of(reasoning or _NO_REASONING, calls.ends if calls else ())
     if calls:
-        compile_call_patterns(calls)
+        call_patterns(calls)
+        if isinstance(calls.arguments, Tags):
+            tag_patterns(calls, calls.arguments)
 
 
 class ReplyParser:
@@ -128,10 +131,8 @@ class ReplyParser:
     ) -> Parsing[bool]:
         """Reads up to and including `end`. Returns whether the reply goes on after it."""
         cursor, syntax, schemas = self._cursor, self._syntax, self._syntax.schemas
-        if (
-            is_unconstrained and syntax.reasoning and syntax.reasoning.next_message
-        ):  # a call is a message of its own
-            schemas = {}
+        if is_unconstrained and syntax.reasoning and syntax.reasoning.next_message:
+            schemas = {}  # a call is a message of its own
         elif is_unconstrained:
             schemas = {name: schema for name, schema in schemas.items() if name not in syntax.enforced}
         if syntax.calls and schemas:

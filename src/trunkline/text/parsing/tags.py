@@ -8,16 +8,8 @@ import re
 from collections.abc import Collection
 from functools import cache
 
-from trunkline.text.formats.description import (
-    GAP,
-    CallFormat,
-    Tags,
-    any_of,
-    fill,
-    is_distinctive,
-    literal_start,
-    pattern_of,
-)
+from trunkline.text.formats.description import CallFormat, Tags
+from trunkline.text.formats.markers import GAP, any_of, fill, is_distinctive, literal_start, pattern_of
 from trunkline.text.parsing.cursor import Cursor, Match, Parsing, Pattern, UnreadableError
 from trunkline.text.parsing.literals import MAX_DEPTH, TagText, Value
 
@@ -93,11 +85,8 @@ class TagReader:
         if self._tags.cdata and (wrapped := _CDATA.fullmatch(text)):
             return wrapped[1]
         attributes = opener.groupdict()
-        return (
-            text
-            if attributes.get("is_string") == "true" or attributes.get("type") == "string"
-            else TagText(text)
-        )
+        is_string = attributes.get("is_string") == "true" or attributes.get("type") == "string"
+        return text if is_string else TagText(text)
 
     def _children(self, key: str, depth: int) -> Parsing[Value]:
         children = []

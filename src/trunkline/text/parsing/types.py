@@ -8,7 +8,7 @@ from typing import Any
 
 from trunkline.text.calls import dump
 from trunkline.text.formats.description import JSON
-from trunkline.text.parsing.cursor import Cursor, Parsing, UnreadableError, read_whole
+from trunkline.text.parsing.cursor import UnreadableError, read_whole
 from trunkline.text.parsing.literals import MAX_DEPTH, LiteralReader, TagText, Unquoted, Value
 from trunkline.text.schema import Schema, type_of
 
@@ -105,11 +105,4 @@ def _literal_in(text: str) -> Value:
             text, strict=False, parse_int=Unquoted, parse_float=Unquoted, parse_constant=Unquoted
         )
         return value
-    return read_whole(text, _read_literal)
-
-
-def _read_literal(cursor: Cursor) -> Parsing[Value]:
-    value = yield from LiteralReader(cursor, JSON).value()
-    if not (yield from cursor.at_end()):
-        raise UnreadableError
-    return value
+    return read_whole(text, lambda cursor: LiteralReader(cursor, JSON).value())

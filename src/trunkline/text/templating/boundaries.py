@@ -8,9 +8,8 @@ turn, so only that is tagged, as long as the later messages can be found by sear
 import re
 import secrets
 from bisect import bisect_left
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, TypeAlias
 
@@ -22,9 +21,8 @@ _TAG = re.compile(rf"@{_SECRET}(\d+)@")
 _TAIL_CHARS = 32  # enough of a piece of text to find it again
 _MARKUP_CHARS = 1024  # more than templates put between two messages
 
-_Located: TypeAlias = list[
-    tuple[ChatPosition, int]
-]  # in the text's order, each end before its closing markup
+# In the text's order, each end before its closing markup.
+_Located: TypeAlias = list[tuple[ChatPosition, int]]
 
 
 def common_characters(first: str, second: str) -> int:
@@ -33,37 +31,30 @@ def common_characters(first: str, second: str) -> int:
     return bisect_left(ends, True, key=lambda end: first[:end] != second[:end])
 
 
+@dataclass(frozen=True)
 class MessageBoundaries:
-    def __init__(
-        self,
-        text: str,
-        inner: Sequence[ChatPosition],
-        render: Callable[[Chat], str],
-        closings: Mapping[str, str],
-    ) -> None:
-        """`inner` are extra positions inside messages. `closings` has the markup that ends each role."""
-        self._text = text
-        self._render = render
-        self._closings = closings
-        self._offsets: defaultdict[int, set[int]] = defaultdict(set)
-        for position in inner:
-            if position.offset is not None:
-                self._offsets[position.number].add(position.offset)
+    text: str
+    inner: Sequence[ChatPosition]  # extra positions inside messages
+    render: Callable[[Chat], str]
+    closings: Mapping[str, str]  # the markup that ends each role
 
     def find(self, chat: Chat) -> dict[ChatPosition, int]:
         """Maps each position that the template shows to its offset in the text, in the text's order."""
         found = self._find_quickly(chat) or self._find_by_tags(chat)[0]
         ends: dict[ChatPosition, int] = {}
-        for (position, end), (_, limit) in pairwise([*found, (ChatPosition(0), len(self._text))]):
+        for (position, end), (_, limit) in pairwise([*found, (ChatPosition(0), len(self.text))]):
             if position.offset is None and not position.is_tool:
                 end = self._after_closing(chat.messages[position.number], end, limit)
             ends.setdefault(position, end)
         return ends
 
+    def _offsets_in(self, number: int) -> list[int]:
+        return sorted({at.offset for at in self.inner if at.number == number and at.offset is not None})
+
     def _after_closing(self, message: Message, start: int, limit: int) -> int:
         # Some templates close no turn, and some close a turn with calls differently.
-        for closing in (self._closings[message["role"]], self._closings["calls"] * ("tool_calls" in message)):
-            if closing and (found := self._text.find(closing, start, limit)) >= 0:
+        for closing in (self.closings[message["role"]], self.closings["calls"] * ("tool_calls" in message)):
+            if closing and (found := self.text.find(closing, start, limit)) >= 0:
                 return found + len(closing)
         return start
 
@@ -76,17 +67,14 @@ class MessageBoundaries:
             chat, messages=chat.messages[:opening], add_generation_prompt=True, continue_final_message=False
         )
         found, expected = self._find_by_tags(first_turn)
-        if not found or not _same_words(expected, self._text[: found[-1][1]]):
+        if not found or not _same_words(expected, self.text[: found[-1][1]]):
             return None
         cursor = found[-1][1]
         for number in range(opening, len(roles)):
             earlier = chat.messages[number - 1]
             # A call's arguments come after its name. A message that was merged with the next has no closing.
-            reach = (
-                _max_rendered_length(earlier)
-                if "tool_calls" in earlier
-                else len(self._closings[earlier["role"]]) + 2
-            )
+            closing_chars = len(self.closings[earlier["role"]]) + 2
+            reach = _max_rendered_length(earlier) if "tool_calls" in earlier else closing_chars
             cursor = self._after_closing(earlier, cursor, cursor + reach)
             positions = self._search(number, chat.messages[number], cursor)
             if positions is None:
@@ -98,18 +86,16 @@ class MessageBoundaries:
     def _search(self, number: int, message: Message, cursor: int) -> _Located | None:
         content, limit = message["content"], cursor + _max_rendered_length(message)
         found = []
-        for offset in sorted(self._offsets.get(number, ())):
-            if (start := self._text.find(content.strip(), cursor, limit)) < 0:
+        for offset in self._offsets_in(number):
+            if (start := self.text.find(content.strip(), cursor, limit)) < 0:
                 return None
-            before = content[:offset].lstrip()
-            found.append(
-                (ChatPosition(number, offset), start + common_characters(before, self._text[start:limit]))
-            )
+            shown_chars = common_characters(content[:offset].lstrip(), self.text[start:limit])
+            found.append((ChatPosition(number, offset), start + shown_chars))
         text = message["tool_calls"][-1].name if "tool_calls" in message else content
         # The template may show it unchanged, without its reasoning, or as a JSON string.
         for change in (str, lambda text: text.rpartition("</think>")[2], lambda text: dump(text)[1:-1]):
             shown = change(text).strip()
-            if (start := self._text.find(shown, cursor, limit)) >= 0:
+            if (start := self.text.find(shown, cursor, limit)) >= 0:
                 return [*found, (ChatPosition(number), max([start + len(shown), *(end for _, end in found)]))]
         return None
 
@@ -126,7 +112,7 @@ class MessageBoundaries:
             {**tool, "function": _tag_last_text(tool["function"], tag(ChatPosition(number, is_tool=True)))}
             for number, tool in enumerate(chat.tools)
         ]
-        pieces = _TAG.split(self._render(replace(chat, messages=messages, tools=tools)))
+        pieces = _TAG.split(self.render(replace(chat, messages=messages, tools=tools)))
         found, cursor = [], 0
         for piece, number in zip(pieces[:-1:2], pieces[1::2], strict=True):
             cursor = self._skip_piece(piece, cursor)
@@ -135,7 +121,7 @@ class MessageBoundaries:
 
     def _tag_message(self, number: int, message: Message, tag: Callable[[ChatPosition], str]) -> Message:
         content = message["content"]
-        for offset in sorted(self._offsets.get(number, ()), reverse=True):
+        for offset in reversed(self._offsets_in(number)):
             content = content[:offset] + tag(ChatPosition(number, offset)) + content[offset:]
         if "tool_calls" not in message:
             return {**message, "content": content + tag(ChatPosition(number))}
@@ -145,12 +131,12 @@ class MessageBoundaries:
 
     def _skip_piece(self, piece: str, start: int) -> int:
         """Returns where `piece` ends. It may not match exactly: a tag can change a template's trimming."""
-        if self._text.startswith(piece, start):
+        if self.text.startswith(piece, start):
             return start + len(piece)
-        common = common_characters(piece, self._text[start : start + len(piece)])
+        common = common_characters(piece, self.text[start : start + len(piece)])
         if piece[common:].strip():
             tail = piece.rstrip()[-_TAIL_CHARS:]
-            if (found := self._text.rfind(tail, start, start + len(piece) + _TAIL_CHARS)) >= 0:
+            if (found := self.text.rfind(tail, start, start + len(piece) + _TAIL_CHARS)) >= 0:
                 return found + len(tail)
         return start + common
 

@@ -9,7 +9,8 @@ from typing import Any
 from trunkline.errors import RequestError
 from trunkline.text.calls import ToolCall
 from trunkline.text.chat import Chat, Message, Tool
-from trunkline.text.formats.description import ReasoningFormat, literal_start
+from trunkline.text.formats.description import ReasoningFormat
+from trunkline.text.formats.markers import literal_start
 from trunkline.text.formats.recognition import PROBE_CALLS, PROBE_REASONING, recognize_reasoning, tag_pairs
 from trunkline.text.markup import Markup
 from trunkline.text.templating import probes

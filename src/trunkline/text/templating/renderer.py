@@ -1,6 +1,5 @@
 """Renders a chat with one template, unchanged, and with the variables that transformers would pass."""
 
-import contextlib
 import secrets
 from collections.abc import Mapping
 from typing import Any
@@ -32,12 +31,10 @@ class Renderer:
         self.literals = self._template.literals if self._template else []
         # Some templates fail without a tools list, or on an answer without reasoning. They get empty ones.
         self._fills_blanks = False
-        self._fills_blanks = not self._takes(_PLAIN_CHAT)
-
-    def _takes(self, chat: Chat) -> bool:
-        with contextlib.suppress(RequestError):
-            return bool(self._run(chat))
-        return False
+        try:
+            self._fills_blanks = not self._run(_PLAIN_CHAT)
+        except RequestError:
+            self._fills_blanks = True
 
     def render(self, chat: Chat) -> str:
         """Returns the text, with the control tokens that the template wrote marked."""
