@@ -147,6 +147,7 @@ struct DeltaRule {
   const float *decay_rate, *decay_bias, *norm;
   float eps;
   int key_heads, key_dim, value_heads, value_dim;
+  bool tiled_heads;
   float* output;
 };
 

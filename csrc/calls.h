@@ -96,11 +96,11 @@ inline void convolve(const Variant& variant, const Buffer* x, const Buffer* weig
 
 inline void delta_rule(const Variant& variant, const Buffer* qkv, const Buffer* gates, const Buffer* z,
                        const Buffer* decay_rate, const Buffer* decay_bias, const Buffer* norm, float eps, int key_heads,
-                       int key_dim, States states, const StateUpdatePlan* plan, Buffer* out) {
+                       int key_dim, bool tiled_heads, States states, const StateUpdatePlan* plan, Buffer* out) {
   require(gates->rows == qkv->rows && z->rows == qkv->rows, kUnequalRows);
   const int value_heads = decay_rate->width, value_dim = norm->width;
   variant.delta_rule({qkv->data, gates->data, z->data, decay_rate->data, decay_bias->data, norm->data, eps, key_heads,
-                      key_dim, value_heads, value_dim, out->resize(z->rows)},
+                      key_dim, value_heads, value_dim, tiled_heads, out->resize(z->rows)},
                      plan->over(states, z->rows));
 }
 

@@ -109,7 +109,8 @@ class DeltaHead {
     const size_t index = chain_.first_row() + row;
     const int keys_width = job_.key_heads * job_.key_dim, heads = job_.value_heads;
     const float* const qkv = job_.qkv + index * (2 * keys_width + heads * job_.value_dim);
-    const float* const given = qkv + head_ / (heads / job_.key_heads) * job_.key_dim;
+    const int key_head = job_.tiled_heads ? head_ % job_.key_heads : head_ / (heads / job_.key_heads);
+    const float* const given = qkv + key_head * job_.key_dim;
     copy_with_length(query(row), given, 1 / __builtin_sqrtf(job_.key_dim));
     copy_with_length(key(row), given + keys_width, 1);
     memcpy(value(row), qkv + 2 * keys_width + head_ * job_.value_dim, job_.value_dim * sizeof(float));

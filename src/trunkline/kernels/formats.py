@@ -6,6 +6,8 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from trunkline.sources.gguf.types import BLOCK_SIZES
+
 Quantization = Literal["int8"]
 
 
@@ -25,11 +27,20 @@ def _floats(dtype: torch.dtype) -> WeightFormat:
     return WeightFormat(1, dtype.itemsize, lambda data: data.view(dtype))
 
 
+def _ggml(name: str, block_weights: int, block_bytes: int) -> WeightFormat:
+    def decode(data: Tensor) -> Tensor:
+        import gguf
+
+        return torch.from_numpy(gguf.dequantize(data.cpu().numpy(), gguf.GGMLQuantizationType[name]))
+
+    return WeightFormat(block_weights, block_bytes, decode)
+
+
 FORMATS = {
     "float32": _floats(torch.float32),
     "bfloat16": _floats(torch.bfloat16),
     "float16": _floats(torch.float16),
-}
+} | {name: _ggml(name, *BLOCK_SIZES[name]) for name in BLOCK_SIZES}
 
 
 class StoredPart(NamedTuple):
@@ -38,6 +49,7 @@ class StoredPart(NamedTuple):
     data: Tensor  # uint8 [outputs, bytes in a row], on any device
     format: str  # a key of FORMATS
     quantize: Quantization | None = None  # what to round it to when it is packed
+    drop_pages: Callable[[], None] | None = None  # lets go of what reading `data` mapped from its file
 
     @classmethod
     def of(cls, weight: Tensor, quantize: Quantization | None = None) -> "StoredPart":

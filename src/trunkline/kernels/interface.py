@@ -91,6 +91,7 @@ class DeltaWeights(NamedTuple):
     decay_bias: Tensor  # [value_heads]
     norm: Tensor  # [value_dim]
     eps: float
+    tiled_heads: bool = False  # the order of value heads in a GGUF file
 
 
 class Filters(NamedTuple):
@@ -234,8 +235,8 @@ class Kernels(Protocol):
 
         `states` is [slots, value_heads, key_dim, value_dim]. A row of `qkv` is all q, all k, then all v:
         2 * key_heads * key_dim + value_heads * value_dim wide. Value head h uses q and k of head
-        h // (value_heads // key_heads). A row of `gates` is all b, then all a: 2 * value_heads wide. For each
-        row and value head, in float32, with S its state:
+        h // (value_heads // key_heads), or with `tiled_heads` of head h % key_heads. A row of `gates` is all
+        b, then all a: 2 * value_heads wide. For each row and value head, in float32, with S its state:
 
             q = q * rsqrt(sum(q * q) + 1e-6) * key_dim ** -0.5
             k = k * rsqrt(sum(k * k) + 1e-6)

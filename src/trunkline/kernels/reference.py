@@ -140,7 +140,8 @@ class ReferenceKernels(TorchOps):
         qk, v = qkv.float().tensor_split([-heads * value_dim], dim=1)
         qk, v = qk.reshape(len(qkv), 2, -1, 1, key_dim), v.reshape(len(qkv), heads, 1, value_dim)
         qk = qk * (qk.square().sum(dim=4, keepdim=True) + 1e-6).rsqrt()
-        q, k = qk.repeat_interleave(heads // qk.shape[2], dim=2).unbind(1)
+        head, key_heads = torch.arange(heads), qk.shape[2]
+        q, k = qk[:, :, head % key_heads if weights.tiled_heads else head // (heads // key_heads)].unbind(1)
         b, a = gates.float().chunk(2, dim=1)
         decay = (-weights.decay_rate * functional.softplus(a + weights.decay_bias)).exp()
         outputs = torch.zeros_like(v)

@@ -250,10 +250,11 @@ class CudaKernels(TorchOps):
         _, heads, key_dim, value_dim = states.shape
         key_heads = (qkv.shape[1] - z.shape[1]) // (2 * key_dim)
         blocks = tuning.block_dim(key_dim), tuning.block_dim(value_dim)
-        shape = delta.DeltaShape(heads, key_heads, key_dim, value_dim, *blocks, states.stride(0))
+        *parameters, tiled_heads = weights
+        shape = delta.DeltaShape(heads, key_heads, key_dim, value_dim, *blocks, states.stride(0), tiled_heads)
         out = torch.empty_like(z)
         if len(plan.stepped):
-            arguments = qkv, gates, z, *weights, states, out, plan.updates, plan.stepped
+            arguments = qkv, gates, z, *parameters, states, out, plan.updates, plan.stepped
             delta.step[len(plan.stepped), heads](*arguments, shape, num_warps=8, **self._chained)
         if len(plan.chunked):
             scratch = states.new_empty(len(plan.chunks), heads, 2 * CHUNK_ROWS + 4, CHUNK_ROWS)

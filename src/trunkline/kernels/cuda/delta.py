@@ -29,6 +29,7 @@ class DeltaShape(NamedTuple):
     block_key: int
     block_value: int
     slot_stride: int
+    tiled_heads: bool
 
 
 @triton.jit
@@ -39,7 +40,7 @@ def _load_head(qkv, row, present, head, element, PART: tl.constexpr, S: tl.const
     if PART == 2:
         found = tl.load(qkv + head * S.value_dim, present & (element < S.value_dim), 0.0)
     else:
-        key_head = head // (S.heads // S.key_heads)
+        key_head = head % S.key_heads if S.tiled_heads else head // (S.heads // S.key_heads)
         found = tl.load(qkv + key_head * S.key_dim, present & (element < S.key_dim), 0.0)
     return found.to(tl.float32)
 
