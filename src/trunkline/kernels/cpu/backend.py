@@ -191,7 +191,13 @@ class CpuKernels:
         inputs = buffer(qkv, 2 * key_heads * key_dim + width), buffer(gates, 2 * heads), buffer(z, width)
         decay = vector(weights.decay_rate, heads), vector(weights.decay_bias, heads)
         norm = vector(weights.norm, value_dim), weights.eps
-        state = key_heads, key_dim, weights.tiled_heads, handles.states(states, heads, key_dim, value_dim), plan
+        state = (
+            key_heads,
+            key_dim,
+            weights.tiled_heads,
+            handles.states(states, heads, key_dim, value_dim),
+            plan,
+        )
         return self._call("delta_rule", *inputs, *decay, *norm, *state, result=(width,))
 
     def sample(self, logits: Tensor, filters: Filters | None) -> Tensor:
