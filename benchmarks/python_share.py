@@ -21,7 +21,7 @@ from trunkline.kernels.cpu.handles import native
 from trunkline.messages import Generated, Stop, Submit
 from trunkline.records import Sampling
 from trunkline.settings import Settings
-from trunkline.sources.folder import open_source
+from trunkline.sources.opening import open_source
 
 
 def _send_requests(connection: Connection, users: int, prompt_tokens: int, sampling: Sampling) -> None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from inspect import Parameter, Signature
 from typing import Any, Self, TypeAlias, overload
 
+from trunkline.engine.client import EngineClient
 from trunkline.errors import EngineError
 from trunkline.frontend.chat.calls import write_call
 from trunkline.frontend.chat.conversation import CHAT_FIELDS, Conversation, read_conversation
@@ -89,7 +90,7 @@ class LLM:
     def __init__(self, model: _Path | None = None, **settings: Any) -> None:
         arguments = _SIGNATURE.bind(model, **settings)
         arguments.apply_defaults()
-        self._started = frontend = start_frontend(make_settings(**arguments.arguments))
+        self._started = frontend = start_frontend(make_settings(**arguments.arguments), EngineClient())
         self._owner_pid = os.getpid()
         # Neither the thread nor the finalizer refers to self, so a forgotten LLM still stops its engine.
         reader = threading.Thread(target=_read_reports, args=[frontend], name="trunkline", daemon=True)

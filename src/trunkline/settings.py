@@ -112,7 +112,7 @@ _SIZE: dict[str, Any] = {"metavar": "SIZE", "parse": parse_size, "limits": (1, m
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    model: str = flag(MISSING, "A Hugging Face name or a folder.", "MODEL")
+    model: str = flag(MISSING, "A GGUF file, a folder, or a Hugging Face name: OWNER/REPO[:Q4_K_M].", "MODEL")
     config: Path | None = flag(None, "A TOML file with these flags' names as its keys.", "FILE")
     replicas: int = flag(2, "Servers to start, at most 64.", limits=(1, 64), scope="fleet")
 
@@ -138,6 +138,9 @@ class Settings:
     )
     max_model_len: int | None = flag(
         None, "Prompt plus output.", shown="the model's, or the cache's if less", limits=(2, math.inf)
+    )
+    tokenizer: str | None = flag(
+        None, "For a GGUF file whose own cannot be rebuilt.", "NAME_OR_FOLDER", shown="the model's"
     )
     chat_template: Path | None = flag(None, "A Jinja template.", "FILE", shown="the model's")
 

@@ -14,7 +14,7 @@ from trunkline.engine.assembly import assemble
 from trunkline.messages import Abort, Failed, Flush, Generated, Prefilled, Submit
 from trunkline.records import Namespace, Sampling, SpeculationCounts
 from trunkline.settings import Settings
-from trunkline.sources.folder import FolderSource
+from trunkline.sources.opening import open_source
 
 
 def random_tokens(length, seed):
@@ -59,7 +59,7 @@ class Rig:
     def __init__(self, folder, **options):
         defaults = {"device": "cpu", "dtype": "float32", "threads": 2, "cache_tokens": 4096}
         settings = Settings(model=str(folder), **defaults | options)
-        self.engine, self.info = assemble(settings, FolderSource(folder))
+        self.engine, self.info = assemble(settings, open_source(str(folder)))
         self._replies = {}
         self._ids = count()
 

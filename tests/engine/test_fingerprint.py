@@ -11,7 +11,8 @@ from tests.tiny import FAMILIES, Oracle, save_tiny, tiny_config
 from trunkline.engine.fetching import fetch_models
 from trunkline.engine.fingerprint import kv_fingerprint, revisions
 from trunkline.settings import Settings
-from trunkline.sources.folder import FolderSource, open_source
+from trunkline.sources.folder import FolderSource
+from trunkline.sources.opening import open_source
 from trunkline.sources.revisions import BY_FAMILY
 
 IDS = "eagle_aux_hidden_state_layer_ids"

@@ -1,5 +1,6 @@
 import pytest
 
+from trunkline.engine.client import EngineClient
 from trunkline.errors import StartupError
 from trunkline.frontend.startup import read_pin_file, start_frontend
 from trunkline.settings import Settings
@@ -51,4 +52,4 @@ def test_two_pin_files_cannot_replace_each_other(tmp_path):
     for path in paths:
         path.write_text("text")
     with pytest.raises(StartupError, match="both be named 'rules'"):
-        start_frontend(Settings(model=str(tmp_path), pin=paths))
+        start_frontend(Settings(model=str(tmp_path), pin=paths), EngineClient())

@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass
 from itertools import count
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -14,8 +15,10 @@ from trunkline.kernels.reference import ReferenceKernels
 from trunkline.models.families.table import FAMILIES
 from trunkline.models.interface import Batch
 from trunkline.models.loader import LayerLoader
-from trunkline.models.weights import DummyWeights, SafetensorsWeights
-from trunkline.sources.config import read_config
+from trunkline.models.weights import DummyWeights
+from trunkline.runner.loading import stored_weights
+from trunkline.sources.folder import FolderSource
+from trunkline.sources.gguf.source import GgufSource
 
 BACK_ENDS = {"reference": ReferenceKernels, "cpu": lambda dtype: CpuKernels(dtype, threads=1)}
 LANE = 256  # pool slots for each sequence
@@ -53,8 +56,9 @@ class Piece:
 class ModelRig:
     def __init__(self, folder, back_end="cpu", *, dummy=False, dtype=torch.float32, quantize=None):
         self.kernels = BACK_ENDS[back_end](dtype)
-        config = read_config(folder, list(FAMILIES))
-        weights = DummyWeights(self.kernels.device) if dummy else SafetensorsWeights(folder)
+        source = GgufSource(folder) if Path(folder).is_file() else FolderSource(folder)
+        config = source.config(list(FAMILIES))
+        weights = DummyWeights(self.kernels.device) if dummy else stored_weights(source, config)
         self.model = FAMILIES[config.family](LayerLoader(config, weights, self.kernels, quantize))
         self.pools = [
             self.kernels.empty_pool(planes, 3 * LANE, dim, dtype)

@@ -7,6 +7,7 @@ import torch
 from huggingface_hub import constants, hf_api
 
 from tests.engine.rig import Rig, random_tokens
+from tests.gguf_files import TinyGguf
 from tests.mock_hub import TOKEN, MockHub
 from tests.models.rig import edit_config
 from tests.speculation.heads import PlainHead
@@ -16,8 +17,8 @@ from trunkline import LLM
 from trunkline.engine.fetching import fetch_models
 from trunkline.errors import StartupError
 from trunkline.settings import Settings
-from trunkline.sources.folder import open_source
 from trunkline.sources.hub import locate_model
+from trunkline.sources.opening import open_source
 
 
 @pytest.fixture(scope="module")
@@ -200,3 +201,78 @@ def test_the_library_fetches_weights_only_for_a_model_with_a_tokenizer(hub, save
         LLM("org/mute", **options)
     LLM("org/model", **options).close()
     assert hub.weights_sent() == ["org/model/model.safetensors"]
+
+
+class TestGguf:
+    NAMES = (
+        "Model-Q4_K_M.gguf",
+        "Model-UD-Q4_K_M.gguf",
+        "Model-IQ4_K_M.gguf",
+        "Model-UD-Q4_K_XL.gguf",
+        "model.bf16.gguf",
+        "model.f16.gguf",
+        "mmproj-Model-Q4_K_M.gguf",
+        "small-Q2_K.gguf",
+        "large-Q2_K.gguf",
+    )
+    SHARDS = tuple(f"Q8_0/Model-Q8_0-0000{number}-of-00003.gguf" for number in (1, 2, 3))
+
+    @pytest.fixture
+    def folder(self, hub, tmp_path):
+        hub.repositories["org/gguf"] = folder = tmp_path / "gguf"
+        file = TinyGguf(num_hidden_layers=2)
+        for name in self.NAMES:
+            file.save(folder / name, {"general.name": name})
+        file.save(folder / "Q8_0/Model-Q8_0.gguf", tensors_per_shard=8)
+        (folder / "config.json").write_text('{"model_type": "llama"}')
+        return folder
+
+    def test_only_the_files_with_the_tag_are_fetched(self, hub, folder):
+        files_by_tag = {
+            "": ["Model-Q4_K_M.gguf"],
+            ":UD-Q4_K_M": ["Model-UD-Q4_K_M.gguf"],
+            ":q4_k_xl": ["Model-UD-Q4_K_XL.gguf"],
+            ":F16": ["model.f16.gguf"],
+            ":small-Q2_K.gguf": ["small-Q2_K.gguf"],
+            ":q8_0": list(self.SHARDS),
+        }
+        for tag, files in files_by_tag.items():
+            hub.sent.clear()
+            assert open_source(f"org/gguf{tag}").path.match(files[0])
+            assert sorted(name for _, name in hub.sent) == files
+
+    def test_a_tag_that_finds_no_one_model_gets_the_choices(self, hub, folder):
+        (folder / "Model-Q4_K_M.gguf").unlink()
+        (folder / "Model-UD-Q4_K_M.gguf").unlink()
+        (folder / self.SHARDS[1]).unlink()
+        refusals = {
+            "org/gguf": "org/gguf:TAG, with one of 'IQ4_K_M', 'Q2_K', 'Q8_0', 'UD-Q4_K_XL', 'bf16', 'f16'$",
+            "org/gguf:Q4_K": "has no Q4_K file",
+            "org/gguf:Q2_K": "several.*'large-Q2_K.gguf', 'small-Q2_K.gguf'",
+            "org/gguf:Q8_0": "lacks the shard.*00002-of",
+            "org/model:Q8_0": "has no GGUF model",
+            "org/ggfu:Q8_0": "Check the name",
+        }
+        for name, message in refusals.items():
+            with pytest.raises(StartupError, match=message):
+                open_source(name)
+        assert not hub.sent
+
+    def test_safetensors_are_preferred_unless_there_is_a_tag(self, hub, folder):
+        shutil.copy(folder / "Model-Q4_K_M.gguf", hub.repositories["org/model"])
+        assert open_source("org/model:Q4_K_M").path.name == "Model-Q4_K_M.gguf"
+        assert (fetch()[0] / "model.safetensors").is_file()
+
+    @pytest.mark.parametrize(("outage", "message"), [("offline", "HF_HUB_OFFLINE"), ("down", "for repairs")])
+    def test_without_the_hub_only_what_is_downloaded_runs(self, hub, folder, monkeypatch, outage, message):
+        paths = {name: open_source(name).path for name in ("org/gguf", "org/gguf:Q8_0")}
+        hub.down = outage == "down"
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", outage == "offline")
+        assert {name: open_source(name).path for name in paths} == paths
+        with pytest.raises(StartupError, match=message):
+            open_source("org/gguf:F16")
+
+    def test_a_tokenizer_is_fetched_without_its_models_weights(self, hub, folder):
+        source = open_source("org/gguf", tokenizer="org/model")
+        assert source.tokenizer_json().text == (hub.repositories["org/model"] / "tokenizer.json").read_text()
+        assert not hub.weights_sent()

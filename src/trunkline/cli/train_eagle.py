@@ -25,11 +25,14 @@ _LOG_SECONDS = 30
 
 
 def train_eagle(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face name or a folder.")],
+    model: Annotated[str, typer.Argument(metavar="MODEL", help=FLAGS["model"].help)],
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder, or an earlier run's to continue.")],
     minutes: Annotated[float, typer.Option(metavar="N", help="For everything, generation included.")] = 40,
     prompts: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Text lines or JSON Lines. Default: the model's own.")
+    ] = None,
+    tokenizer: Annotated[
+        str | None, typer.Option(metavar="NAME_OR_FOLDER", help=FLAGS["tokenizer"].help)
     ] = None,
     data_size: Annotated[str, typer.Option(metavar="SIZE", help="The most that samples take.")] = "16GiB",
     device: Annotated[
@@ -44,7 +47,8 @@ def train_eagle(
         raise StartupError(f"--minutes must be above 0 and at most {_MAX_MINUTES:,}, not {minutes:g}")
     if (data_bytes := parse_size(data_size)) < _MIN_DATA_BYTES:
         raise StartupError(f"--data-size must be at least 1MiB, not {data_size}")
-    settings, out = make_settings(model, device=device, threads=threads), out.expanduser()
+    settings = make_settings(model, tokenizer=tokenizer, device=device, threads=threads)
+    out = out.expanduser()
     _tune_process()
     from trunkline.training.report import REPORTED_STEPS
     from trunkline.training.run import TrainingJob, train

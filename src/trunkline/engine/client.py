@@ -23,9 +23,9 @@ _WORKER = (sys.executable, "-P", "-m", "trunkline.engine.worker")
 
 
 class EngineClient:
-    """Starts the engine at once; `wait_until_ready` comes before any other call but `close`."""
+    """Starts the engine's process at once; `load` comes before any other call but `close`."""
 
-    def __init__(self, settings: Settings, model: ModelSource) -> None:
+    def __init__(self) -> None:
         our_end, engine_end = socket.socketpair()
         # Not multiprocessing.Process, which would import the user's main script again.
         command = [*_WORKER, str(engine_end.fileno()), str(os.getpid())]
@@ -37,15 +37,14 @@ class EngineClient:
             engine_end.close()
             signal.pthread_sigmask(signal.SIG_SETMASK, usual_mask)
         self._connection = Connection(our_end.detach())
-        self._start_arguments = settings, model
         self._ready = False
         self._outbox: queue.SimpleQueue[Command] = queue.SimpleQueue()
         threading.Thread(target=self._forward_commands, name="trunkline-send", daemon=True).start()
 
-    def wait_until_ready(self) -> EngineInfo:
+    def load(self, settings: Settings, model: ModelSource) -> EngineInfo:
         """The engine only imports until this call, so an error found before it costs no download."""
         try:
-            self._connection.send(self._start_arguments)
+            self._connection.send((settings, model))
             answer: EngineInfo | StartupError = self._connection.recv()
         except (EOFError, OSError):
             raise StartupError(f"{self._how_it_ended()} while starting") from None

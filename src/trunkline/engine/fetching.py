@@ -5,8 +5,10 @@ from trunkline.models.families.table import check_without_weights
 from trunkline.runner.loading import read_model_config
 from trunkline.settings import Settings
 from trunkline.sources.config import FULL, ModelConfig, check_context
-from trunkline.sources.folder import open_source
+from trunkline.sources.folder import FolderSource
+from trunkline.sources.opening import open_source
 from trunkline.sources.source import ModelSource
+from trunkline.sources.vocabularies import check_borrowed_tokenizer, is_same_vocabulary
 from trunkline.speculation.head_config import read_head_config
 
 
@@ -18,10 +20,13 @@ def fetch_models(settings: Settings, model: ModelSource) -> ModelSource | None:
         )
     config = read_model_config(model)
     check_context(config, settings.max_model_len)
+    check_borrowed_tokenizer(model, config.vocab_size)
     configs, drafter = {model: config}, None
     needs_weights = settings.load_format != "dummy"
     if settings.draft_model and settings.speculate == "eagle3":
         drafter = open_source(settings.draft_model, pickles=needs_weights)
+        if not isinstance(drafter, FolderSource):
+            raise StartupError(f"{settings.draft_model} is not an EAGLE-3 head: use --speculate draft")
         configs[drafter] = read_head_config(drafter.path, config).layer
     elif settings.draft_model:
         drafter = open_source(settings.draft_model)
@@ -43,9 +48,9 @@ def _read_draft_model_config(
     if draft.is_eagle_head():
         raise StartupError(f"{name} is an EAGLE-3 head: use --speculate eagle3")
     config = read_model_config(draft)
-    pieces = [each.vocabulary()[0] for each in (target.tokenizer_json(), draft.tokenizer_json()) if each]
+    pieces = (target.tokenizer or target).spellings(), draft.spellings()
     # Models of one family pad one tokenizer's vocabulary to different sizes, so sizes are a last resort.
-    is_same = pieces[0] == pieces[1] if len(pieces) == 2 and all(pieces) else config.vocab_size == size
+    is_same = is_same_vocabulary(*pieces) if all(pieces) else config.vocab_size == size
     if not is_same:
         remark = ", but not the same ones" if config.vocab_size == size else ""
         raise StartupError(

@@ -41,6 +41,7 @@ _UNSUPPORTED = {
     **dict.fromkeys(["num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"], 1),
     **dict.fromkeys(["no_repeat_ngram_size", "min_length", "min_new_tokens", "penalty_alpha"], 0),
     **dict.fromkeys(["epsilon_cutoff", "eta_cutoff", "top_h", "encoder_no_repeat_ngram_size"], 0),
+    **dict.fromkeys(["mirostat", "xtc_probability"], 0),
     **dict.fromkeys(["begin_suppress_tokens", "sequence_bias", "exponential_decay_length_penalty"]),
     **dict.fromkeys(["forced_bos_token_id", "forced_eos_token_id", "watermarking_config", "dola_layers"]),
 }

@@ -17,7 +17,7 @@ from trunkline.frontend.sampling import read_sampling_defaults
 from trunkline.messages import EngineInfo
 from trunkline.settings import Settings
 from trunkline.sources.files import MAX_FILE_BYTES, read_text
-from trunkline.sources.folder import open_source
+from trunkline.sources.opening import open_source
 from trunkline.text.template import load_template
 from trunkline.text.tokenizer import Tokenizer, load_tokenizer
 
@@ -44,16 +44,16 @@ class Frontend:
             yield job
 
 
-def start_frontend(settings: Settings) -> Frontend:
-    prefixes = _read_pin_files(settings.pin)
-    dummy = settings.load_format == "dummy"
-    source = open_source(settings.model)  # the engine downloads the weights, once it has accepted the config
-    engine = EngineClient(settings, source)
+def start_frontend(settings: Settings, engine: EngineClient) -> Frontend:
+    """The caller starts `engine` as early as it can, to import torch meanwhile. An error here closes it."""
     try:
-        tokenizer = load_tokenizer(source, required=not dummy)
+        prefixes = _read_pin_files(settings.pin)
+        # The engine downloads safetensors weights, once it has accepted the config.
+        source = open_source(settings.model, settings.tokenizer)
+        tokenizer = load_tokenizer(source, required=settings.load_format != "dummy")
         template = load_template(source, settings.chat_template)
         sampling_defaults = read_sampling_defaults(source)
-        info = engine.wait_until_ready()
+        info = engine.load(settings, source)
         preparer = Preparer(tokenizer, template, info, sampling_defaults)
         router = EventDispatcher(engine.send, tokenizer)
         frontend = Frontend(settings, engine, info, tokenizer, preparer, router, ReadAhead(preparer, router))

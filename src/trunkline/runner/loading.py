@@ -8,6 +8,7 @@ import torch
 from trunkline.errors import StartupError
 from trunkline.kernels.interface import Kernels
 from trunkline.models.families.table import FAMILIES
+from trunkline.models.gguf_weights import GgufWeights
 from trunkline.models.interface import Model
 from trunkline.models.loader import LayerLoader
 from trunkline.models.weights import DummyWeights, SafetensorsWeights, Weights
@@ -17,6 +18,7 @@ from trunkline.runner.machine import available_cores
 from trunkline.runner.runner import Runner
 from trunkline.settings import Settings
 from trunkline.sources.config import ModelConfig, check_context
+from trunkline.sources.gguf.source import GgufSource
 from trunkline.sources.source import ModelSource
 
 _LEAST_STATE_SLOTS = 16
@@ -39,12 +41,18 @@ def read_model_config(source: ModelSource) -> ModelConfig:
 def load_model(settings: Settings, source: ModelSource, config: ModelConfig, kernels: Kernels) -> Model:
     is_dummy = settings.load_format == "dummy"
     with _fitting(kernels):
-        weights = DummyWeights(kernels.device) if is_dummy else SafetensorsWeights(source.path)
+        weights = DummyWeights(kernels.device) if is_dummy else stored_weights(source, config)
         return FAMILIES[config.family](layer_loader(settings, config, weights, kernels))
 
 
 def layer_loader(settings: Settings, config: ModelConfig, weights: Weights, kernels: Kernels) -> LayerLoader:
     return LayerLoader(config, weights, kernels, None if settings.quantize == "off" else "int8")
+
+
+def stored_weights(source: ModelSource, config: ModelConfig) -> Weights:
+    if isinstance(source, GgufSource):
+        return GgufWeights(source.weight_places, config)
+    return SafetensorsWeights(source.path)
 
 
 def allocate_cache(settings: Settings, runner: Runner) -> None:

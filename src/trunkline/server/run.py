@@ -4,20 +4,30 @@ import asyncio
 import os
 import signal
 import socket
+from contextlib import closing
+from typing import TYPE_CHECKING
 
+from trunkline.engine.client import EngineClient
 from trunkline.errors import EngineError
-from trunkline.frontend.startup import Frontend, start_frontend
-from trunkline.server.app import create_app
 from trunkline.server.http.listening import DrainingServer, reserve_port, until_interrupted
 from trunkline.settings import Settings
+
+if TYPE_CHECKING:
+    from fastapi import FastAPI
+
+    from trunkline.frontend.startup import Frontend
 
 
 def serve(settings: Settings) -> None:
     """Returns after SIGINT, or SIGTERM and a drain. Raises `EngineError` if the engine's process dies."""
-    with until_interrupted(), reserve_port(settings) as listener:
-        frontend = start_frontend(settings)
+    with until_interrupted(), reserve_port(settings) as listener, closing(EngineClient()) as engine:
+        # These take most of a second to import, in which the engine's process can import torch.
+        from trunkline.frontend.startup import start_frontend
+        from trunkline.server.app import create_app
+
+        frontend = start_frontend(settings, engine)
         try:
-            server = _Server(frontend)
+            server = _Server(create_app(frontend), frontend)
             server.run_on(listener)
         finally:
             _stop_engine(frontend)
@@ -25,7 +35,7 @@ def serve(settings: Settings) -> None:
             raise server.engine_error
 
 
-def _stop_engine(frontend: Frontend) -> None:
+def _stop_engine(frontend: "Frontend") -> None:
     # Writing the disk tier can take a while, and only another Ctrl-C cuts it short.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(signal.SIGINT, lambda *_: frontend.engine.process.kill())
@@ -33,8 +43,7 @@ def _stop_engine(frontend: Frontend) -> None:
 
 
 class _Server(DrainingServer):
-    def __init__(self, frontend: Frontend) -> None:
-        app = create_app(frontend)
+    def __init__(self, app: "FastAPI", frontend: "Frontend") -> None:
         super().__init__(app, app.state.service.drain, frontend.settings)
         self._frontend = frontend
         self.engine_error: EngineError | None = None
@@ -61,7 +70,7 @@ class _Server(DrainingServer):
             self.should_exit = True
 
 
-def _ready_line(frontend: Frontend, url: str) -> str:
+def _ready_line(frontend: "Frontend", url: str) -> str:
     settings, info = frontend.settings, frontend.info
     host_tier = f" and {info.host_cache_tokens} on the host" if info.host_cache_tokens else ""
     return (

@@ -94,6 +94,16 @@ def read_config(folder: Path, families: list[str]) -> ModelConfig:
         raise StartupError(f"{path} has a missing or unusable value: {error}") from None
 
 
+def wired_config(path: Path, options: dict[str, Any]) -> ModelConfig:
+    """From options that have transformers' names and lack none of its defaults, but are from another file."""
+    try:
+        config = _parse(options["model_type"], options, {}, {})
+        _check_wired(path, config)
+    except (ValueError, OverflowError) as error:
+        raise StartupError(f"{path} has an unusable value: {error}") from None
+    return config
+
+
 def is_head(raw: dict[str, Any]) -> bool:
     """Whether a config.json is that of an EAGLE-3 head."""
     named = "eagle3" in f"{raw.get('architectures')} {raw.get('speculators_model_type')}".lower()

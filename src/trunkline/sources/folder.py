@@ -16,17 +16,12 @@ from trunkline.sources.source import ModelSource, TokenizerJson
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 
 
-def open_source(name: str, *, pickles: bool = False) -> ModelSource:
-    """The model that a user's name stands for. From the hub, all but its weights are downloaded now."""
-    repository = None if Path(name).expanduser().is_dir() else name
-    return FolderSource(hub.locate_model(name, weights=False), repository, pickles)
-
-
 @dataclass(frozen=True)
 class FolderSource(ModelSource):
     path: Path
     repository: str | None = None  # on the hub, if `path` is a snapshot of one
     pickles: bool = False  # whether pytorch_model.bin will do, as it does for an EAGLE-3 head
+    tokenizer: ModelSource | None = None
 
     def config(self, families: list[str]) -> ModelConfig:
         return read_config(self.path, families)
@@ -42,11 +37,22 @@ class FolderSource(ModelSource):
             hub.download_weights(self.repository, self.path, names)
 
     def tokenizer_json(self) -> TokenizerJson | None:
+        if self.tokenizer:
+            return self.tokenizer.tokenizer_json()
         path = self.path / "tokenizer.json"
         return TokenizerJson(read_text(path), path) if path.is_file() else None
 
+    def spellings(self) -> dict[int, str]:
+        try:
+            pieces = self._json("tokenizer.json").get("model", {}).get("vocab", {})
+            if isinstance(pieces, dict):
+                return {token: text for text, token in pieces.items()}
+            return {token: text for token, (text, _) in enumerate(pieces)}  # Unigram's, with their scores
+        except (AttributeError, TypeError, ValueError):
+            raise StartupError(f"{self.path / 'tokenizer.json'} is not a tokenizer") from None
+
     def special_tokens(self) -> dict[str, str]:
-        tokens = {}
+        tokens = self.tokenizer.special_tokens() if self.tokenizer else {}
         for name, value in self._tokenizer_config().items():
             spelling = value.get("content") if isinstance(value, dict) else value
             if name.endswith("_token") and isinstance(spelling, str):
@@ -54,6 +60,9 @@ class FolderSource(ModelSource):
         return tokens
 
     def chat_templates(self) -> dict[str, str]:
+        return self._own_templates() or (self.tokenizer.chat_templates() if self.tokenizer else {})
+
+    def _own_templates(self) -> dict[str, str]:
         """The order of preference is transformers' own."""
         files = {"default": self.path / "chat_template.jinja"}
         files |= {path.stem: path for path in self.path.glob("additional_chat_templates/*.jinja")}

@@ -18,22 +18,56 @@ _LOG_IN = "run `hf auth login` or set HF_TOKEN"
 def locate_model(model: str, *, weights: bool = True) -> Path:
     """The folder that holds `model`, downloaded if need be."""
     folder = Path(model).expanduser()
-    if folder.is_file():
-        raise StartupError(f"{model} is a file: name a folder with config.json and safetensors weights")
     if not folder.is_dir():
-        if model.startswith(("/", ".", "~")) or model.count("/") > 1:
-            raise StartupError(f"the model folder {model} does not exist")
-        folder = _download(model, allow_patterns=_TEXT_FILES, ignore_patterns="*/*.json")
+        folder = _download_text_files(model)
     if (folder / "adapter_config.json").is_file():
         raise StartupError(
             f"{model} holds an adapter (adapter_config.json), and Trunkline does not apply adapters. Merge "
             "it into its model, with PEFT's merge_and_unload, or name a folder without that file."
         )
     if not (folder / "config.json").is_file():
-        raise StartupError(f"{model} has no config.json: Trunkline loads Hugging Face safetensors models")
+        raise StartupError(f"{model} has no config.json and no GGUF file, so it holds no model to load")
     if weights:
         download_weights(model, folder, missing_weights(model, folder))
     return folder
+
+
+def locate_tokenizer(name: str) -> Path:
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        if folder.is_file() or is_path(name):
+            raise StartupError(f"--tokenizer {name} is not a folder, nor a name on the hub")
+        folder = _download_text_files(name)
+    if not (folder / "tokenizer.json").is_file():
+        raise StartupError(f"--tokenizer {name} has no tokenizer.json")
+    return folder
+
+
+def is_path(name: str) -> bool:
+    """Whether `name` cannot be a repository's."""
+    return name.startswith(("/", ".", "~")) or name.count("/") > 1
+
+
+def list_files(repository: str) -> list[str]:
+    from huggingface_hub import list_repo_files
+
+    try:
+        return list_repo_files(repository)
+    except Exception as error:  # the hub's client raises its own errors and its HTTP library's
+        raise _hub_error(repository, error) from None
+
+
+def downloaded_files(repository: str) -> list[str]:
+    try:
+        folder = download_files(repository, [], offline=True)
+    except StartupError:
+        return []
+    return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+
+
+def download_files(repository: str, names: list[str], *, offline: bool = False) -> Path:
+    """Returns the folder that holds them."""
+    return _download(repository, allow_patterns=list(map(glob.escape, names)), local_files_only=offline)
 
 
 def missing_weights(model: str, folder: Path, *, pickles: bool = False) -> list[str]:
@@ -111,8 +145,12 @@ def _no_weights(model: str | Path, pickles: bool) -> StartupError:
     if pickles:
         return StartupError(f"{model} has no safetensors weights and no pytorch_model.bin")
     return StartupError(
-        f"{model} has no safetensors weights. A model's pickled (.bin, .pt) and GGUF files are never loaded."
+        f"{model} has no safetensors weights and no GGUF file. Pickled files (.bin, .pt) are never loaded."
     )
+
+
+def _download_text_files(model: str) -> Path:
+    return _download(model, allow_patterns=_TEXT_FILES, ignore_patterns="*/*.json")
 
 
 def _download(model: str, **options: Any) -> Path:

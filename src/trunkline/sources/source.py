@@ -30,6 +30,7 @@ class ModelSource(Protocol):
     """A source is pickled for the engine's process, so it holds paths and reads files on demand."""
 
     path: Path
+    tokenizer: "ModelSource | None"  # what --tokenizer names, which takes the place of the model's own
 
     def config(self, families: list[str]) -> ModelConfig:
         """Refuses a model that none of `families` can run."""
@@ -42,6 +43,9 @@ class ModelSource(Protocol):
     def download(self, names: list[str]) -> None: ...
 
     def tokenizer_json(self) -> TokenizerJson | None: ...
+
+    def spellings(self) -> dict[int, str]:
+        """The model's own ordinary tokens by id, whatever --tokenizer says. Empty if they are unknown."""
 
     def special_tokens(self) -> dict[str, str]:
         """Spellings by role, such as `eos_token`."""

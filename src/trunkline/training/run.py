@@ -16,7 +16,7 @@ from trunkline.engine.fetching import fetch_models
 from trunkline.errors import StartupError
 from trunkline.runner.machine import available_cores
 from trunkline.settings import Settings
-from trunkline.sources.folder import open_source
+from trunkline.sources.opening import open_source
 from trunkline.sources.source import ModelSource
 from trunkline.text.tokenizer import load_tokenizer
 from trunkline.training.export import head_config, head_tensors
@@ -61,7 +61,7 @@ class TrainingOutcome:
 def train(job: TrainingJob) -> TrainingOutcome | None:
     """None if it was paused."""
     prompts = read_prompts(job.prompts) if job.prompts else None
-    model = open_source(job.settings.model)
+    model = open_source(job.settings.model, job.settings.tokenizer)
     load_tokenizer(model, required=True)  # so that a model without one is refused before it is downloaded
     fetch_models(job.settings, model)
     identity = model.fingerprint({}).hex(), xxhash.xxh3_128_hexdigest(json.dumps(prompts).encode())

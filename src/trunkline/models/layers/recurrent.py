@@ -74,6 +74,7 @@ class GatedDelta(Recurrent):
             decay_bias=load.vector(f"{name}.dt_bias", heads),
             norm=load.vector(f"{name}.norm.weight", value_dim),
             eps=load.config.norm_eps,
+            tiled_heads=load.config.options.get("tiled_value_heads", False),
         )
         self.output = load.projection({f"{name}.out_proj": hidden}, width)
 

@@ -15,7 +15,8 @@ class Rope:
         """`dim` is how many of a head's elements are rotated."""
         check_rope(options)
         kind, self._kernels = rope_type(options), kernels
-        self._frequencies = _frequencies(kind, options, dim).to(kernels.device)
+        divisors = torch.tensor(options.get("frequency_divisors", 1))  # a GGUF file's form of llama3 scaling
+        self._frequencies = (_frequencies(kind, options, dim) / divisors).to(kernels.device)
         self._gain = _yarn_gain(options) if kind == "yarn" else 1
 
     def rotation(self, positions: Tensor) -> Tensor:

@@ -100,7 +100,7 @@ class Metadata(Mapping[str, Any]):
 
 
 class Header(NamedTuple):
-    metadata: Metadata
+    metadata: Mapping[str, Any]
     tensors: dict[str, TensorInfo]
 
 

@@ -1,0 +1,75 @@
+"""Finds the model that a user's name stands for: a file, a folder, or a repository on the hub."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from trunkline.errors import StartupError
+from trunkline.sources import hub
+from trunkline.sources.folder import FolderSource
+from trunkline.sources.gguf.choosing import DEFAULT_TAG, files_with_tag, gguf_models, model_in_folder
+from trunkline.sources.gguf.header import is_gguf
+from trunkline.sources.gguf.source import GgufSource
+from trunkline.sources.source import ModelSource
+
+
+def open_source(name: str, tokenizer: str | None = None, *, pickles: bool = False) -> ModelSource:
+    """From the hub, a GGUF file is downloaded now, and of any other model all but its weights."""
+    borrowed = FolderSource(hub.locate_tokenizer(tokenizer)) if tokenizer else None
+    if path := _locate_gguf(name):
+        return GgufSource(path, borrowed)
+    repository = None if Path(name).expanduser().is_dir() else name
+    return FolderSource(hub.locate_model(name, weights=False), repository, pickles, borrowed)
+
+
+def _locate_gguf(name: str) -> Path | None:
+    """None for a model in another format. Where there are both, safetensors are preferred."""
+    path = Path(name).expanduser()
+    if path.is_file():
+        if path.suffix.lower() != ".gguf" and not is_gguf(path):
+            raise StartupError(
+                f"{name} is a file, but not a GGUF file: name one of those, or a folder with config.json "
+                "and safetensors weights"
+            )
+        return path
+    if path.is_dir():
+        return None if any(path.glob("*.safetensors")) else model_in_folder(path)
+    repository, _, tag = name.partition(":")
+    if hub.is_path(repository) or _is_like_a_file(path):
+        raise StartupError(f"the model file or folder {name} does not exist")
+    if tag and "/" not in repository:
+        raise StartupError(
+            f"{name} is not a file, nor OWNER/REPOSITORY:TAG on the hub. If it is Ollama's name for a model, "
+            f"give the path that follows FROM in `ollama show --modelfile {name}`."
+        )
+    return _download_gguf(repository, tag) if tag or _has_only_gguf(repository) else None
+
+
+def _is_like_a_file(path: Path) -> bool:
+    """The names of a few repositories end in .gguf too, as does a file's name that is given as a tag."""
+    return path.suffix.lower() == ".gguf" and ":" not in path.name and path.parent.is_dir()
+
+
+def _has_only_gguf(repository: str) -> bool:
+    names = hub.downloaded_files(repository)
+    if not _has_safetensors(names):
+        with suppress(StartupError):  # whichever format is then tried reports it
+            names = hub.list_files(repository)
+    return bool(gguf_models(names)) and not _has_safetensors(names)
+
+
+def _has_safetensors(names: list[str]) -> bool:
+    return any(name.endswith(".safetensors") for name in names)
+
+
+def _download_gguf(repository: str, tag: str) -> Path:
+    tag = tag or DEFAULT_TAG
+    try:
+        names = hub.list_files(repository)
+    except StartupError as unreachable:
+        try:
+            shards = files_with_tag(repository, hub.downloaded_files(repository), tag)
+        except StartupError:
+            raise unreachable from None
+        return hub.download_files(repository, shards, offline=True) / shards[0]
+    shards = files_with_tag(repository, names, tag)
+    return hub.download_files(repository, shards) / shards[0]
