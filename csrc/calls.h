@@ -22,10 +22,10 @@ inline void linear(const Variant&, const Matrix* weight, const Buffer* x, bool g
   weight->format->multiply({&all, 1, x->data, nullptr, out->resize(x->rows), gelu});
 }
 
-inline void mix_experts(const Variant&, const Experts* experts, const Buffer* x, const Buffer* logits, int top_k,
-                        bool rescale, Buffer* out) {
+inline void mix_experts(const Variant& variant, const Experts* experts, const Buffer* x, const Buffer* logits,
+                        int top_k, bool rescale, Buffer* out) {
   require(logits->rows == x->rows, kUnequalRows);
-  experts->mix(x->data, logits->data, x->rows, top_k, rescale, out->resize(x->rows));
+  experts->mix(variant, x->data, logits->data, x->rows, top_k, rescale, out->resize(x->rows));
 }
 
 inline void activate(const Variant& variant, const Buffer* x, bool gelu, Buffer* out) {

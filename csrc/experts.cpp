@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <numeric>
 
 #include "threads.h"
@@ -30,7 +31,8 @@ void choose(const float* logits, int experts, int top_k, bool rescale, Choice* c
 
 }  // namespace
 
-void Experts::mix(const float* input, const float* logits, int rows, int top_k, bool rescale, float* output) const {
+void Experts::mix(const Variant& variant, const float* input, const float* logits, int rows, int top_k, bool rescale,
+                  float* output) const {
   const int experts = down.size(), count = rows * top_k;
   const size_t inner = down[0].inputs, width = down[0].outputs;
   std::vector<Choice> choices(count);
@@ -44,13 +46,21 @@ void Experts::mix(const float* input, const float* logits, int rows, int top_k, 
   for (int at = 0; at < count; ++at) sources[choices[at].place += starts[choices[at].expert]] = at / top_k;
 
   thread_local std::vector<float> memory;  // kept, since fresh pages would cost more than the sums below
-  memory.resize(std::max(memory.size(), count * (inner + width)));
+  memory.resize(std::max(memory.size(), count * (inner + std::max(inner, width))));
   float *const hidden = memory.data(), *const results = hidden + count * inner;
-  const auto multiply = [&](const std::vector<Matrix>& matrices, const float* from, const int32_t* order, float* to) {
+  const auto multiply = [&](const Matrices& matrices, const float* from, const int32_t* order, float* to) {
     for (int expert = 0; expert < experts; ++expert) groups[expert].matrix = &matrices[expert];
     matrices[0].format->multiply({groups.data(), experts, from, order, to, false});
   };
-  multiply(gate_up, input, sources.data(), hidden);
+  if (up.empty()) {
+    multiply(gate, input, sources.data(), hidden);
+  } else {
+    float* const gates = results;
+    multiply(gate, input, sources.data(), gates);
+    multiply(up, input, sources.data(), hidden);
+    std::transform(hidden, hidden + count * inner, gates, hidden, std::multiplies());
+    variant.gate(hidden, gates, count, inner);
+  }
   multiply(down, hidden, nullptr, results);
 
   parallel_for(rows, [&](size_t row) {

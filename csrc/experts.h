@@ -7,10 +7,13 @@
 
 namespace trunkline {
 
-struct Experts {
-  std::vector<Matrix> gate_up, down;
+using Matrices = std::vector<Matrix>;
 
-  void mix(const float* input, const float* logits, int rows, int top_k, bool rescale, float* output) const;
+struct Experts {
+  Matrices gate, up, down;  // `gate` is a gated matrix and `up` is empty, unless the two differ in format
+
+  void mix(const Variant&, const float* input, const float* logits, int rows, int top_k, bool rescale,
+           float* output) const;
 };
 
 }  // namespace trunkline

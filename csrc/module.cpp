@@ -3,7 +3,6 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
@@ -56,15 +55,16 @@ void move_slots(Address pool, int64_t planes, int64_t pool_slots, int64_t head_b
   }
 }
 
-// `parts` are the address and the number of rows of each weight that the matrix stacks.
-void pack(Matrix& matrix, Address memory, const std::vector<std::pair<Address, int>>& parts, size_t row_bytes,
-          Dtype dtype) {
-  std::vector<const void*> rows;
-  for (const auto& [start, count] : parts) {
-    for (int row = 0; row < count; ++row) rows.push_back(at<char>(start) + row * row_bytes);
-  }
+// `rows` is an array with the address of each row of the weights that the matrix stacks.
+void pack(Matrix& matrix, Address memory, Address rows, Dtype dtype) {
   matrix.memory = at<char>(memory);
-  matrix.format->pack(matrix, rows.data(), dtype);
+  matrix.format->pack(matrix, at<const void* const>(rows), dtype);
+}
+
+const Format* find_format(const Variant& variant, const char* name, Dtype dtype) {
+  const Format* format = variant.formats;
+  while (format->name && (strcmp(format->name, name) || format->dtype != dtype)) ++format;
+  return format->name ? format : nullptr;
 }
 
 void bind_weights(nb::module_& module) {
@@ -75,15 +75,14 @@ void bind_weights(nb::module_& module) {
   nb::class_<Matrix>(module, "Matrix")
       .def("__init__",
            [](Matrix* self, const Variant& variant, const char* name, Dtype dtype, int outputs, int inputs, bool gated) {
-             const Format* format = variant.formats;
-             while (format->name && (strcmp(format->name, name) || format->dtype != dtype)) ++format;
-             require(format->name, "the CPU kernels have no such weight format");
+             const Format* format = find_format(variant, name, dtype);
+             require(format, "the CPU kernels have no such weight format");
              new (self) Matrix{format, outputs, inputs, gated, false, nullptr, {}};
            })
       .def("packed_bytes", [](const Matrix& self) { return self.format->packed_bytes(self); })
       .def("pack", pack, unlocked)
       .def("set_next", [](Matrix& self, const Matrix& next) { self.next = next.format->first_read(next); });
-  nb::class_<Experts>(module, "Experts").def(nb::init<std::vector<Matrix>, std::vector<Matrix>>());
+  nb::class_<Experts>(module, "Experts").def(nb::init<Matrices, Matrices, Matrices>());
 }
 
 // Gives a buffer's memory away as an array, which is how a program's results outlive its next run.
@@ -191,6 +190,7 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // the variants are static, and so outlive the interpreter
   nb::class_<Variant>(module, "Variant")
       .def_ro("name", &Variant::name)
+      .def("has_format", [](const Variant& self, const char* name, Dtype dtype) { return !!find_format(self, name, dtype); })
       .def("sample", sample, unlocked)
       .def("multiply_in_cache", [](const Variant& self, int repeats) { return self.multiply_in_cache(repeats); })
       .def("read_memory", [](const Variant& self, Address at, size_t bytes) { self.read_memory(::at<char>(at), bytes); });

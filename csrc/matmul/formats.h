@@ -1,6 +1,7 @@
 // The table of weight formats. A new format is a way to lay out panels, and one line here.
 #pragma once
 
+#include "matmul/blocks/matmul.h"
 #include "matmul/matmul.h"
 
 namespace trunkline {
@@ -26,6 +27,27 @@ template <class Weights> constexpr Format format(const char* name, Dtype dtype) 
 template <class T> using FloatPanels = Panels<typename Arithmetic<T>::Weights>;
 template <class T> using Int8Panels = Panels<typename Arithmetic<T>::Int8Weights, Int8<typename Arithmetic<T>::Int8Weights>>;
 
+template <class Type, class Dot> constexpr Format block_format(const char* name, Dtype dtype) {
+  using Weights = BlockPanels<Type>;
+  return {
+      name,
+      dtype,
+      [](const Matrix& matrix) { return Weights{matrix}.bytes(); },
+      [](const Matrix& matrix) { return Weights{matrix}.first_read(); },
+      [](Matrix& matrix, const void* const* rows, Dtype) { Weights{matrix}.pack(rows); },
+      [](const Matrix& matrix, const int32_t* tokens, int rows, float* output) {
+        parallel_for(rows, [&](size_t row) { read_row(Weights{matrix}, tokens[row], output + row * matrix.inputs); });
+      },
+      [](const Matmul& job) { BlockProduct<Dot, Type>(job).compute(); },
+  };
+}
+
+// As with other weights, bfloat16 asks for speed and the other dtypes for float32 arithmetic.
+#define GGUF_TYPE(Type)                                                                                     \
+  block_format<Type, ByteGroupDot<Type::kGroupWeights, (Type::kLargestCode > 63)>>(#Type, Dtype::bfloat16), \
+      block_format<Type, FloatGroupDot<Type::kGroupWeights>>(#Type, Dtype::float16),                        \
+      block_format<Type, FloatGroupDot<Type::kGroupWeights>>(#Type, Dtype::float32)
+
 constexpr Format kFormats[] = {
     format<FloatPanels<Bfloat16>>("float", Dtype::bfloat16),
     format<FloatPanels<Float16>>("float", Dtype::float16),
@@ -33,6 +55,19 @@ constexpr Format kFormats[] = {
     format<Int8Panels<Bfloat16>>("int8", Dtype::bfloat16),
     format<Int8Panels<Float16>>("int8", Dtype::float16),
     format<Int8Panels<float>>("int8", Dtype::float32),
+    GGUF_TYPE(Q4_0),
+    GGUF_TYPE(Q4_1),
+    GGUF_TYPE(Q5_0),
+    GGUF_TYPE(Q5_1),
+    GGUF_TYPE(Q8_0),
+    GGUF_TYPE(Q2_K),
+    GGUF_TYPE(Q3_K),
+    GGUF_TYPE(Q4_K),
+    GGUF_TYPE(Q5_K),
+    GGUF_TYPE(Q6_K),
+    GGUF_TYPE(IQ4_NL),
+    GGUF_TYPE(IQ4_XS),
+    GGUF_TYPE(MXFP4),
     {},
 };
 

@@ -2,13 +2,14 @@
 #pragma once
 
 #include "matmul/strassen.h"
+#include "matmul/tiling.h"
 
 namespace trunkline {
 namespace {
 
-// A block of input rows stays in the L2 cache while the panels stream past it.
-constexpr int kRowBlockBytes = 192 << 10;
-constexpr int kLeastBlockTiles = 12;
+// A band of input rows stays in the L2 cache while the panels stream past it.
+constexpr int kBandBytes = 192 << 10;
+constexpr int kLeastBandTiles = 12;
 constexpr int kPrefetchBytes = 512;  // in each stream
 // Up to this many tiles widen 8-bit weights as they load them. More share a copy.
 constexpr int kMostWideningTiles = 2;
@@ -46,84 +47,61 @@ template <class Dot, class Storage> class Product {
 
  public:
   // `shape` is any of the job's weights, and `limit` the largest integer that an activation may become.
-  Product(const Matmul& job, const Weights& shape, float limit) : job_(job), shape_(shape), limit_(limit) {
-    size_t tiles = 0;
-    for (int group = 0; group < job.group_count; ++group) tiles += ceil_div(job.groups[group].rows, kTileRows);
-    lay_out_scratch(Scope::loop, [&](Arena& arena) {
-      encoded_ = arena.take<Bits>(tiles * shape.vectors * kTileRows);
-      encodings_ = arena.take<EncodedRow>(tiles * kTileRows);
-      outliers_ = arena.take<Outlier>(tiles * kTileRows * most_outliers_);
-      matrices_ = arena.take<const Matrix*>(tiles);
-      first_rows_ = arena.take<int>(tiles + 1);
-      blocks_ = arena.take<Block>(tiles);
-    });
-    first_rows_[0] = 0;
-    for (int group = 0; group < job.group_count; ++group) divide(job.groups[group]);
-  }
+  Product(const Matmul& job, const Weights& shape, float limit)
+      : job_(job), shape_(shape), limit_(limit), tiling_(job, kTileRows, band_tiles(shape), [&](Arena& arena, size_t tiles) {
+          encoded_ = arena.take<Bits>(tiles * shape.vectors * kTileRows);
+          encodings_ = arena.take<EncodedRow>(tiles * kTileRows);
+          outliers_ = arena.take<Outlier>(tiles * kTileRows * most_outliers_);
+        }) {}
 
   void compute() const {
-    parallel_for(tile_count_, [&](int index) { encode_tile(index); });
+    parallel_for(tiling_.tile_count, [&](int index) { encode_tile(index); });
     const FirstRead& next = shape_.matrix.next;
-    const auto multiply = [&](int task) { multiply_panel(blocks_[task / shape_.count], task % shape_.count); };
-    parallel_for(block_count_ * shape_.count, multiply, block_count_ == 1 ? next.weights : Streams{});
+    const auto multiply = [&](int task) { multiply_panel(tiling_.bands[task / shape_.count], task % shape_.count); };
+    parallel_for(tiling_.band_count * shape_.count, multiply, tiling_.band_count == 1 ? next.weights : Streams{});
     for (size_t at = 0; at < next.channel_bytes; at += 64) __builtin_prefetch(next.channel_scales + at, 0, 2);
   }
 
  private:
-  struct Block {
-    const Matrix* matrix;
-    int first_tile, end_tile;
-  };
-
-  // Rows are spread evenly: two middling tiles are quicker than a full one and a scrap.
-  void divide(RowGroup group) {
-    const int tiles = ceil_div(group.rows, kTileRows), first = tile_count_;
-    const int fitting = kRowBlockBytes / (shape_.vectors * kTileRows * int(sizeof(Bits)));
-    const int blocks = ceil_div(tiles, max(fitting, kLeastBlockTiles));
-    for (int block = 0; block < blocks; ++block) {
-      blocks_[block_count_++] = {group.matrix, first + block * tiles / blocks, first + (block + 1) * tiles / blocks};
-    }
-    for (int index = 0; index < tiles; ++index, ++tile_count_) {
-      matrices_[tile_count_] = group.matrix;
-      first_rows_[tile_count_ + 1] = first_rows_[tile_count_] + group.rows / tiles + (index < group.rows % tiles);
-    }
+  static int band_tiles(const Weights& shape) {
+    return max(kBandBytes / (shape.vectors * kTileRows * int(sizeof(Bits))), kLeastBandTiles);
   }
 
   Bits* tile(int index) const { return encoded_ + size_t(index) * shape_.vectors * kTileRows; }
 
   void encode_tile(int index) const {
-    const Weights weights{*matrices_[index]};
+    const Weights weights{*tiling_.matrices[index]};
     Floats* const evened = reinterpret_cast<Floats*>(scratch(weights.channel_bytes()));
-    for (int row = first_rows_[index]; row < first_rows_[index + 1]; ++row) {
-      Bits* const place = tile(index) + row - first_rows_[index];
+    for (int row = tiling_.first_rows[index]; row < tiling_.first_rows[index + 1]; ++row) {
+      Bits* const place = tile(index) + row - tiling_.first_rows[index];
       const auto put = [=](int vector, Bits units) { place[vector * kTileRows] = units; };
       encodings_[row] = encode_input(job_, row, weights, limit_, {evened, outliers_ + size_t(row) * most_outliers_}, put);
     }
   }
 
-  void multiply_panel(Block block, int panel) const {
-    const Weights weights{*block.matrix};
+  void multiply_panel(Band band, int panel) const {
+    const Weights weights{*band.matrix};
     __builtin_prefetch(weights.scales(panel));
     __builtin_prefetch(weights.excesses(panel));
     if constexpr (Weights::kInt8) {
       if (weights.matrix.centered) __builtin_prefetch(weights.means(panel));
-      if (block.end_tile - block.first_tile > kMostWideningTiles) {
-        return multiply_tiles(block, weights, panel, widened(weights[panel]));
+      if (band.tiles() > kMostWideningTiles) {
+        return multiply_tiles(band, weights, panel, widened(weights[panel]));
       }
     }
-    multiply_tiles(block, weights, panel, weights[panel]);
+    multiply_tiles(band, weights, panel, weights[panel]);
   }
 
   // Each tile prefetches its share of the next panel, so that memory is read at an even pace.
   template <class Operand>
-  INLINE void multiply_tiles(Block block, const Weights& weights, int panel, const Operand& operand) const {
+  INLINE void multiply_tiles(Band band, const Weights& weights, int panel, const Operand& operand) const {
     constexpr int kStoredBytes = sizeof(typename Weights::Stored);
-    const int tiles = block.end_tile - block.first_tile;
+    const int tiles = band.tiles();
     const size_t panel_bytes = weights.panel_bytes();
     Ahead ahead{reinterpret_cast<const char*>(weights.units(panel)) + (tiles > 1 ? panel_bytes : kPrefetchBytes),
                 weights.dealt.gap * kStoredBytes, size_t(ceil_div(kPanelWidth * kStoredBytes, tiles))};
-    for (int index = block.first_tile; index < block.end_tile; ++index, ahead.line += panel_bytes / tiles) {
-      const int first = first_rows_[index], count = first_rows_[index + 1] - first;
+    for (int index = band.first_tile; index < band.end_tile; ++index, ahead.line += panel_bytes / tiles) {
+      const int first = tiling_.first_rows[index], count = tiling_.rows(index);
       for (int row = first; row < first + count; ++row) __builtin_prefetch(weights.output(job_, row, panel), 1);
       Sum sums[kTileRows][2];
       with_count<kTileRows>(
@@ -150,13 +128,10 @@ template <class Dot, class Storage> class Product {
   const Weights& shape_;
   const float limit_;
   const int most_outliers_ = Dot::kScaled ? RowSpace::most_outliers(shape_.matrix.inputs) : 0;  // in a row
-  int tile_count_ = 0, block_count_ = 0;
   Bits* encoded_;
   EncodedRow* encodings_;
   Outlier* outliers_;
-  const Matrix** matrices_;  // of each tile
-  int* first_rows_;          // of each tile, and then the last one's end
-  Block* blocks_;
+  const Tiling tiling_;
 };
 
 template <class Dot, class Storage> void multiply(const Matmul& job, const Panels<Dot, Storage>& shape) {

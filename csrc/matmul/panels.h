@@ -2,14 +2,11 @@
 #pragma once
 
 #include "matmul/channels.h"
+#include "matmul/columns.h"
 #include "matmul/int8.h"
-#include "threads.h"
 
 namespace trunkline {
 namespace {
-
-// Few rows are bound by memory, and one core reads several streams half as fast again as one.
-constexpr int kStreams = 4;
 
 // The streams for `units` units in each. Their gap is odd, so as not to share cache sets.
 INLINE Dealt<kStreams> streams_of(size_t units) { return {(units / kPanelWidth | 1) * kPanelWidth}; }
@@ -22,14 +19,12 @@ template <class Storage> struct Panel {
 };
 
 // Storage is Dot, or Int8<Dot>.
-template <class Dot, class Storage = Dot> struct Panels {
+template <class Dot, class Storage = Dot> struct Panels : Columns {
   using Stored = typename Storage::Stored;
   static constexpr bool kInt8 = !__is_same(Dot, Storage);
   static constexpr bool kEvened = kInt8 || Dot::kScaled;  // floats need no help with their range
 
-  const Matrix& matrix;
   const int vectors = vectors_for<Dot>(matrix.inputs);
-  const int count = matrix.gated ? ceil_div(matrix.outputs, kLanes) : ceil_div(matrix.outputs, kPanelWidth);
   const size_t panel_size = size_t(vectors) * kLanes * kPanelWidth / kStreams;  // in each stream
   const size_t groups = kInt8 ? ceil_div(matrix.inputs, kGroupInputs) : 0;
   const Dealt<kStreams> dealt = streams_of(count * panel_size);
@@ -66,27 +61,6 @@ template <class Dot, class Storage = Dot> struct Panels {
     }
   }
 
-  int first_output(int panel) const { return panel * (matrix.gated ? kLanes : kPanelWidth); }
-  float* output(const Matmul& job, int row, int panel) const {
-    return job.output + size_t(row) * matrix.outputs + first_output(panel);
-  }
-
-  // Writes a panel's results for `rows` rows. `product(row, results)` counts them from `first_row`.
-  template <class Product>
-  INLINE void emit(const Matmul& job, int panel, int first_row, int rows, Product product) const {
-    const Matrix shape = matrix;  // a copy, which the stores cannot touch
-    const int left = shape.outputs - first_output(panel);
-    const bool is_gelu = job.gelu;
-    float* to = output(job, first_row, panel);
-    for (int row = 0; row < rows; ++row, to += shape.outputs) {
-      Floats results[2];
-      product(row, results);
-      const Floats a = results[0], b = results[1];
-      store(to, shape.gated ? (is_gelu ? gelu(a) : silu(a)) * b : a, left);
-      if (!shape.gated) store(to + kLanes, b, left - kLanes);
-    }
-  }
-
   // The padding must be zero already. Returns whether the rows were centered.
   template <class T> bool pack(const WeightRows<T>& rows) const {
     if constexpr (kEvened) {
@@ -102,17 +76,6 @@ template <class Dot, class Storage = Dot> struct Panels {
       for_each_column([&](int panel, int column, int row) { pack_column(panel, column, rows[row]); });
       return false;
     }
-  }
-
-  // With the row that it holds, counting on through a gated matrix's second weight.
-  template <class Body> void for_each_column(Body body) const {
-    parallel_for(count, [&](int panel) {
-      for (int column = 0; column < kPanelWidth; ++column) {
-        const bool second = matrix.gated && column >= kLanes;
-        const int output = first_output(panel) + column - second * kLanes;
-        if (output < matrix.outputs) body(panel, column, second * matrix.outputs + output);
-      }
-    });
   }
 
   template <class T> void pack_column(int panel, int column, const T* weights) const {

@@ -1,16 +1,14 @@
 """The CPU back end. Activations are contiguous float32."""
 
-import mmap
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from functools import reduce
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from trunkline.kernels.cpu import handles
-from trunkline.kernels.cpu.handles import DTYPES, buffer, check, indices, native, vector
+from trunkline.kernels.cpu.handles import buffer, check, indices, native, vector
+from trunkline.kernels.cpu.packing import CpuExperts, CpuMatrix, Packer, huge_pages
 from trunkline.kernels.cpu.recording import Recorder
 from trunkline.kernels.formats import ExpertParts, StoredPart
 from trunkline.kernels.interface import (
@@ -21,26 +19,11 @@ from trunkline.kernels.interface import (
     Recordable,
     StateUpdate,
     chains,
-    stacked_shape,
 )
 from trunkline.sources.config import Heads
 
 # The instruction sets that this processor can run, best first.
 VARIANTS: dict[str, Any] = {variant.name: variant for variant in native.runnable_variants()}
-_ARENA_BYTES = 256 * 2**20
-
-
-class CpuMatrix(NamedTuple):
-    native: Any
-    outputs: int
-    inputs: int
-    memory: Tensor  # that `native` points into
-
-
-class CpuExperts(NamedTuple):
-    native: Any
-    gate_ups: Sequence[CpuMatrix]  # that `native` points into
-    downs: Sequence[CpuMatrix]
 
 
 class CpuKernels:
@@ -52,40 +35,18 @@ class CpuKernels:
         self.name = f"cpu ({self._variant.name}, {threads} thread{'s' * (threads > 1)})"
         self._recorder = Recorder(self._variant)
         self._call = self._recorder.call
-        self._arena = torch.empty(0, dtype=torch.uint8)
-        self._last_packed: Any = None
+        self._packer = Packer(self._variant, dtype)
         native.set_threads(threads)
 
     def empty_pool(self, planes: int, slots: int, dim: int, dtype: torch.dtype | None = None) -> Tensor:
         dtype = dtype or self.dtype
-        return _huge_pages(planes * slots * dim * dtype.itemsize).view(dtype).view(planes, slots, dim)
+        return huge_pages(planes * slots * dim * dtype.itemsize).view(dtype).view(planes, slots, dim)
 
     def pack(self, parts: Sequence[StoredPart], gated: bool = False) -> CpuMatrix:
-        outputs, inputs = stacked_shape(parts, gated)
-        packed_as = parts[0].quantize or "float"
-        matrix = native.Matrix(self._variant, packed_as, DTYPES[self.dtype], outputs, inputs, gated)
-        memory = self._allocate_weight(matrix.packed_bytes())
-        weights = [part.decode() for part in parts]
-        dtype = reduce(torch.promote_types, [weight.dtype for weight in weights])
-        weights = [weight.to("cpu", dtype).contiguous() for weight in weights]
-        sources = [(weight.data_ptr(), len(weight)) for weight in weights]
-        matrix.pack(memory.data_ptr(), sources, inputs * dtype.itemsize, DTYPES[dtype])
-        # A model loads its weights in the order of their use. Where it does not, only a prefetch is wasted.
-        if self._last_packed:
-            self._last_packed.set_next(matrix)
-        self._last_packed = matrix
-        return CpuMatrix(matrix, outputs, inputs, memory)
+        return self._packer.pack(parts, gated)
 
     def pack_experts(self, experts: Iterable[ExpertParts]) -> CpuExperts:
-        packed = [(self.pack([gate, up], gated=True), self.pack([down])) for gate, up, down in experts]
-        inner, hidden = packed[0][0].outputs, packed[0][0].inputs
-        if any(
-            (up.outputs, up.inputs, down.inputs, down.outputs) != (inner, hidden) * 2 for up, down in packed
-        ):
-            raise ValueError("the experts' weights differ in shape")
-        gate_ups, downs = zip(*packed, strict=True)
-        handle = native.Experts([each.native for each in gate_ups], [each.native for each in downs])
-        return CpuExperts(handle, gate_ups, downs)
+        return self._packer.pack_experts(experts)
 
     def record(self, function: Recordable) -> Recordable:
         return self._recorder.replayed(function)
@@ -216,22 +177,6 @@ class CpuKernels:
 
     def scatter_slots(self, pool: Tensor, slots: Tensor, packed: Tensor) -> None:
         _move_slots(pool, slots, packed.contiguous(), into_pool=True)
-
-    def _allocate_weight(self, size: int) -> Tensor:
-        """Zeroed bytes. Weights lie end to end, so that small matrices get huge pages too."""
-        size += -size % 64
-        if size > len(self._arena):
-            self._arena = _huge_pages(max(size, _ARENA_BYTES))
-        memory, self._arena = self._arena[:size], self._arena[size:]
-        return memory
-
-
-def _huge_pages(size: int) -> Tensor:
-    """Zeroed memory that takes no room until it is written."""
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):  # only Linux has them, and not every build of it
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=torch.uint8)
 
 
 def _move_slots(pool: Tensor, slots: Tensor, packed: Tensor, *, into_pool: bool) -> None:

@@ -1,0 +1,192 @@
+// GGUF's quantized types. A row is a run of blocks, a block is one or more groups, and a weight is
+//     code * scale + offset
+// with an unsigned code of its own and the scale and offset of its group.
+//
+// Each type reads a block through `b`, by the byte positions that it has in the file, and gets a vector with that
+// field of as many columns. `codes(b, at)` gives the codes of weights `at` to `at + 3`, a byte each.
+#pragma once
+
+#include "simd.h"
+
+namespace trunkline {
+namespace {
+
+// Each byte's `count` bits from bit `from`, moved to bit `to`.
+INLINE Bits bit_field(Bits bytes, int from, int count, int to = 0) {
+  return (from >= to ? bytes >> (from - to) : bytes << (to - from)) & (((1u << count) - 1) << to) * 0x01010101u;
+}
+
+INLINE Floats to_floats(Bits integers) { return __builtin_convertvector(Ints(integers), Floats); }
+INLINE Bits byte_of(Bits words, int index) { return index == 3 ? words >> 24 : words >> 8 * index & 0xff; }
+
+// Replaces each byte, which is under 16, by that entry of the table.
+INLINE Bits look_up(const uint8_t (&table)[16], Bits bytes) {
+#if defined(__AVX512F__)
+  return Bits(_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xffff, read<__m128i>(table)), __m512i(bytes)));
+#elif defined(__AVX2__)
+  return Bits(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(table)), __m256i(bytes)));
+#else
+  typedef uint8_t Bytes __attribute__((vector_size(16)));
+  Bytes found = Bytes(bytes);
+  for (int at = 0; at < 16; ++at) found[at] = table[found[at]];
+  return Bits(found);
+#endif
+}
+
+template <int Weights, int Bytes, int GroupWeights, int LargestCode> struct BlockType {
+  static constexpr int kWeights = Weights, kBytes = Bytes, kGroupWeights = GroupWeights, kLargestCode = LargestCode;
+  static constexpr int kGroups = Weights / GroupWeights;
+  static constexpr int kFirstWord = Bytes % 4;  // the bytes that make no whole word come first, unless this is 0
+  static INLINE uint32_t repack(uint32_t word, int) { return word; }  // given its position, when a block is packed
+};
+
+// A type whose offset is minus `Zero` times its scale.
+#define CENTERED_AT(Zero) \
+  template <class B> static INLINE Floats offset(B b, int group) { return scale(b, group) * -float(Zero); }
+
+// Sixteen bytes from `start` hold 32 codes: the first half in their low bits.
+template <class B> INLINE Bits nibbles(B b, int start, int at) {
+  return bit_field(b.word(start + at % 16), at % 32 / 16 * 4, 4);
+}
+
+struct Q4_0 : BlockType<32, 18, 32, 15> {
+  template <class B> static INLINE Bits codes(B b, int at) { return nibbles(b, 2, at); }
+  template <class B> static INLINE Floats scale(B b, int) { return b.half(0); }
+  CENTERED_AT(8)
+};
+
+struct Q4_1 : BlockType<32, 20, 32, 15> {
+  template <class B> static INLINE Bits codes(B b, int at) { return nibbles(b, 4, at); }
+  template <class B> static INLINE Floats scale(B b, int) { return b.half(0); }
+  template <class B> static INLINE Floats offset(B b, int) { return b.half(2); }
+};
+
+// The word at HighBits has each code's fifth bit. Packing moves that to the byte in which the code will lie.
+template <int HighBits> struct FiveBits : BlockType<32, HighBits + 20, 32, 31> {
+  static INLINE uint32_t repack(uint32_t word, int position) {
+    if (position != HighBits) return word;
+    uint32_t bytes = 0;
+    UNROLL for (int byte = 0; byte < 4; ++byte) {
+      uint32_t bits = word >> byte & 0x11111111;  // every fourth, which the next lines draw together
+      bits = (bits | bits >> 3) & 0x03030303;
+      bytes |= bits * 0x01041040 >> 24 << 8 * byte;
+    }
+    return bytes;
+  }
+  template <class B> static INLINE Bits codes(B b, int at) {
+    return nibbles(b, HighBits + 4, at) | bit_field(b.word(HighBits), at / 4, 1, 4);
+  }
+  template <class B> static INLINE Floats scale(B b, int) { return b.half(0); }
+};
+
+struct Q5_0 : FiveBits<2> {
+  CENTERED_AT(16)
+};
+
+struct Q5_1 : FiveBits<4> {
+  template <class B> static INLINE Floats offset(B b, int) { return b.half(2); }
+};
+
+struct Q8_0 : BlockType<32, 34, 32, 255> {
+  static INLINE uint32_t repack(uint32_t word, int) { return word ^ 0x80808080; }  // from signed bytes
+  template <class B> static INLINE Bits codes(B b, int at) { return b.word(2 + at); }
+  template <class B> static INLINE Floats scale(B b, int) { return b.half(0); }
+  CENTERED_AT(128)
+};
+
+// Each 32 bytes from `start` hold 128 fields of two bits.
+template <class B> INLINE Bits bit_pairs(B b, int start, int at, int to = 0) {
+  return bit_field(b.word(start + at / 128 * 32 + at % 32), at % 128 / 32 * 2, 2, to);
+}
+
+struct Q2_K : BlockType<256, 84, 16, 3> {
+  template <class B> static INLINE Bits codes(B b, int at) { return bit_pairs(b, 16, at); }
+  template <class B> static INLINE Floats scale(B b, int group) { return b.half(80) * factor(b, group, 0); }
+  template <class B> static INLINE Floats offset(B b, int group) { return -b.half(82) * factor(b, group, 4); }
+  template <class B> static INLINE Floats factor(B b, int group, int bit) {
+    return to_floats(b.word(group / 4 * 4) >> (group % 4 * 8 + bit) & 15);
+  }
+};
+
+struct Q3_K : BlockType<256, 110, 16, 7> {
+  static constexpr int kFirstWord = 0;
+  template <class B> static INLINE Bits codes(B b, int at) {
+    return bit_pairs(b, 32, at) | bit_field(b.word(at % 32), at / 32, 1, 2);
+  }
+  template <class B> static INLINE Floats scale(B b, int group) {
+    const Bits low = bit_field(b.word(96 + group % 8 / 4 * 4), group / 8 * 4, 4);
+    const Bits high = bit_field(b.word(104), group / 4 * 2, 2, 4);
+    return b.half(108) * to_floats(byte_of(low | high, group % 4) - 32);
+  }
+  CENTERED_AT(4)
+};
+
+// Twelve bytes hold six bits of each group's scale, and six of its offset.
+template <int Bytes, int LargestCode> struct SixBitFactors : BlockType<256, Bytes, 32, LargestCode> {
+  template <class B> static INLINE Floats scale(B b, int group) { return b.half(0) * factor(b, group, 0); }
+  template <class B> static INLINE Floats offset(B b, int group) { return -b.half(2) * factor(b, group, 1); }
+  template <class B> static INLINE Floats factor(B b, int group, int which) {
+    const Bits first = b.word(4 + 4 * which);
+    if (group < 4) return to_floats(first >> 8 * group & 63);
+    return to_floats(byte_of(bit_field(b.word(12), 4 * which, 4) | bit_field(first, 6, 2, 4), group - 4));
+  }
+  template <class B> static INLINE Bits low_bits(B b, int at) {
+    return bit_field(b.word(Bytes - 128 + at / 64 * 32 + at % 32), at % 64 / 32 * 4, 4);
+  }
+};
+
+struct Q4_K : SixBitFactors<144, 15> {
+  template <class B> static INLINE Bits codes(B b, int at) { return low_bits(b, at); }
+};
+
+struct Q5_K : SixBitFactors<176, 31> {
+  template <class B> static INLINE Bits codes(B b, int at) {
+    return low_bits(b, at) | bit_field(b.word(16 + at % 32), at / 32, 1, 4);
+  }
+};
+
+struct Q6_K : BlockType<256, 210, 16, 63> {
+  static constexpr int kFirstWord = 0;
+  template <class B> static INLINE Bits codes(B b, int at) {
+    return bit_field(b.word(at / 128 * 64 + at % 64), at % 128 / 64 * 4, 4) | bit_pairs(b, 128, at, 4);
+  }
+  template <class B> static INLINE Floats scale(B b, int group) {
+    const Ints signed_byte = Ints(b.word(192 + group / 4 * 4) << (24 - group % 4 * 8)) >> 24;
+    return b.half(208) * to_floats(Bits(signed_byte));
+  }
+  CENTERED_AT(32)
+};
+
+// IQ4's sixteen values, plus 127.
+constexpr uint8_t kIq4Codes[16] = {0, 23, 44, 62, 78, 92, 105, 117, 128, 140, 152, 165, 180, 196, 216, 240};
+
+struct IQ4_NL : BlockType<32, 18, 32, 240> {
+  template <class B> static INLINE Bits codes(B b, int at) { return look_up(kIq4Codes, nibbles(b, 2, at)); }
+  template <class B> static INLINE Floats scale(B b, int) { return b.half(0); }
+  CENTERED_AT(127)
+};
+
+struct IQ4_XS : BlockType<256, 136, 32, 240> {
+  template <class B> static INLINE Bits codes(B b, int at) {
+    return look_up(kIq4Codes, nibbles(b, 8 + at / 32 * 16, at));
+  }
+  template <class B> static INLINE Floats scale(B b, int group) {
+    const Bits low = b.word(4) >> 4 * group & 15, high = b.word(0) >> (12 + 2 * group) & 0x30;
+    return b.half(0) * to_floats((low | high) - 32);
+  }
+  CENTERED_AT(127)
+};
+
+// Twice the values of a 4-bit float, plus 12.
+constexpr uint8_t kFp4Codes[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+
+struct MXFP4 : BlockType<32, 17, 32, 24> {
+  template <class B> static INLINE Bits codes(B b, int at) { return look_up(kFp4Codes, nibbles(b, 1, at)); }
+  template <class B> static INLINE Floats scale(B b, int) { return Floats(b.odd_byte() << 23) * 0.5f; }  // an exponent
+  CENTERED_AT(12)
+};
+
+#undef CENTERED_AT
+
+}  // namespace
+}  // namespace trunkline
