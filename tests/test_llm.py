@@ -40,7 +40,7 @@ def llm(shared_llm):
 
 
 def running(llm):
-    return llm._frontend.router.stats.running
+    return llm._frontend.dispatcher.stats.running
 
 
 def test_arguments_mirror_every_flag_that_is_not_about_http():

@@ -17,7 +17,7 @@ def test_a_reply_holds_reasoning_and_calls_that_can_be_sent_back(tmp_path):
         turn = {"role": "assistant", "content": LINE, "reasoning": REASONING, "tool_calls": first.tool_calls}
         result = {"role": "tool", "tool_call_id": first.tool_calls[0]["id"], "content": "rain"}
         # The actor spells its second call's marker in pieces, so the reply is read ahead.
-        wait_until(lambda: llm._frontend.router.stats.prefill_tokens > len(first.prompt_token_ids))
+        wait_until(lambda: llm._frontend.dispatcher.stats.prefill_tokens > len(first.prompt_token_ids))
         second = llm.chat([ASK, turn, result], tools=TOOLS)
         assert second.cached_tokens >= len(first.prompt_token_ids) + len(first.token_ids) - 1
         assert second.miss is None

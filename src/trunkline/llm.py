@@ -172,20 +172,20 @@ class LLM:
         `all_models` also removes it from what other weights, dtypes or quantizations have stored.
         """
         command = Unpin(new_request_id(), "", ANY_PIN_NAME.check(name, "name"), all_models)
-        return bool(self._frontend.router.ask(command, Pins).result().pins)
+        return bool(self._frontend.dispatcher.ask(command, Pins).result().pins)
 
     def unpin_all(self, *, all_models: bool = False) -> None:
         """Removes every pin, those of `prefix_length` and `cache_control` too."""
-        self._frontend.router.ask(Unpin(new_request_id(), "", None, all_models), Pins).result()
+        self._frontend.dispatcher.ask(Unpin(new_request_id(), "", None, all_models), Pins).result()
 
     def pins(self) -> dict[str, int]:
         """Each named pin's length in tokens."""
-        pins = self._frontend.router.ask(ListPins(new_request_id(), ""), Pins).result().pins
+        pins = self._frontend.dispatcher.ask(ListPins(new_request_id(), ""), Pins).result().pins
         return {pin.name: len(pin.tokens) for pin in pins}
 
     def flush(self) -> None:
         """Erases all unpinned state, from every tier."""
-        self._frontend.router.flush("").result()
+        self._frontend.dispatcher.flush("").result()
 
     def close(self) -> None:
         """Writes the disk tier, if there is one, and stops the engine. Open calls raise `EngineError`."""
@@ -202,7 +202,7 @@ class LLM:
         return [_make_reply(generation) for generation in self._run(jobs)]
 
     def _run(self, jobs: list[PreparedRequest]) -> list[Generation]:
-        router = self._frontend.router
+        dispatcher = self._frontend.dispatcher
         ended: queue.SimpleQueue[Generation] = queue.SimpleQueue()
 
         def listen(generation: Generation, event: Event | None) -> None:
@@ -210,7 +210,7 @@ class LLM:
                 ended.put(generation)
 
         try:
-            generations = [router.submit(job, listen) for job in jobs]
+            generations = [dispatcher.submit(job, listen) for job in jobs]
             for _ in jobs:
                 if (generation := ended.get()).error:
                     raise error_in(generation.request, generation.error)
@@ -218,7 +218,7 @@ class LLM:
             return generations
         finally:  # also on KeyboardInterrupt
             for job in jobs:
-                router.abort(job)
+                dispatcher.abort(job)
 
 
 def _read_options(options: dict[str, Any]) -> Options:
@@ -267,11 +267,11 @@ def _make_reply(generation: Generation) -> Reply:
 def _read_reports(frontend: Frontend) -> None:
     try:
         while True:
-            frontend.router.dispatch(frontend.engine.receive())
+            frontend.dispatcher.dispatch(frontend.engine.receive())
     except EngineError as error:
-        frontend.router.close(str(error))
+        frontend.dispatcher.close(str(error))
     finally:
-        frontend.router.close("the thread that reads the engine's reports has failed")
+        frontend.dispatcher.close("the thread that reads the engine's reports has failed")
         frontend.engine.close()
 
 
@@ -280,5 +280,5 @@ def _stop(frontend: Frontend, reader: threading.Thread, owner_pid: int) -> None:
         return
     frontend.engine.send(Stop())
     if threading.current_thread() is not reader:  # the garbage collector can run on any thread
-        frontend.router.close("this LLM is closed")
+        frontend.dispatcher.close("this LLM is closed")
         reader.join()

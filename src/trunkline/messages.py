@@ -260,7 +260,7 @@ class TreeSnapshot(NamedTuple):
 
 class SnapshotTaken(NamedTuple):
     request_id: int
-    outline: TreeSnapshot
+    snapshot: TreeSnapshot
 
 
 class PrefixFound(NamedTuple):
@@ -289,7 +289,7 @@ class Stats(NamedTuple):
     verified_tokens: int = 0  # that those steps produced
     running: int = 0
     waiting: int = 0
-    readings: int = 0  # read-aheads, begun or not, which count as neither running nor waiting
+    read_aheads: int = 0  # begun or not; they count as neither running nor waiting
     locked_tokens: int = 0  # held by live requests
     device_tokens: int = 0
     host_tokens: int = 0

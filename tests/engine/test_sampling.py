@@ -7,7 +7,7 @@ from tests.engine.rig import Rig, poison_token, random_tokens
 from tests.tiny import save_tiny_llama
 
 
-def test_draws_follow_the_models_distribution(folder, oracle):
+def test_samples_follow_the_models_distribution(folder, oracle):
     rig, prompt = Rig(folder), random_tokens(10, 0)
     replies = [rig.ask(prompt, 1, choices=128, temperature=0.7, top_k=8, seed=seed) for seed in range(30)]
     counts = Counter(output[0] for reply in replies for output in reply.outputs)

@@ -19,7 +19,7 @@ def snapshot_of(world, tenant=""):
     while world.engine.snapshots.advance():
         pass
     (answer,) = world.engine.report().events
-    return answer.outline
+    return answer.snapshot
 
 
 def look_up(world, block, tenant=""):
@@ -42,21 +42,23 @@ def finish(drawing):
         return finished.value[0], pauses
 
 
-def test_an_outline_shows_forks_tiers_pins_and_work_in_flight():
+def test_a_snapshot_shows_forks_tiers_pins_and_work_in_flight():
     world = World(device=100, host=100, pin_tokens=10, budget=(8, 8))
     world.ask(run(100, 40), pins=(PinRequest(10),))
     world.ask(run(100, 50))  # another node, but no other block
     call = world.submit(run(100, 10) + run(300, 90))
     world.step(3)
-    outline = snapshot_of(world)
-    assert {(b.start, b.end, b.tier, b.pinned, b.requests, b.weight, b.quote[0]) for b in outline.blocks} == {
+    snapshot = snapshot_of(world)
+    assert {
+        (b.start, b.end, b.tier, b.pinned, b.requests, b.weight, b.quote[0]) for b in snapshot.blocks
+    } == {
         (0, 10, "device", True, 1, 140, 100),
         (10, 50, "host", False, 0, 40, 110),
         (10, 100, "device", False, 1, 90, 300),
     }
-    (unfinished,) = [block for block in outline.blocks if block.frontier < block.end]
+    (unfinished,) = [block for block in snapshot.blocks if block.frontier < block.end]
     assert unfinished.frontier == call.progress[-1].processed > 10
-    assert outline[1:] == (140, 100, 40)
+    assert snapshot[1:] == (140, 100, 40)
 
 
 def test_a_tenant_sees_and_locates_only_what_it_keeps():
@@ -151,7 +153,7 @@ def test_a_flushed_request_that_is_admitted_during_a_snapshot_is_not_shown(monke
     while world.engine.snapshots.advance():
         pass
     (answer,) = world.engine.report().events
-    assert max(block.end for block in answer.outline.blocks) == 20
+    assert max(block.end for block in answer.snapshot.blocks) == 20
 
 
 def test_a_checkpoint_is_a_mark_and_never_text():
@@ -170,10 +172,10 @@ def test_a_huge_tree_is_drawn_small_in_many_slices_and_keeps_its_pins():
         nodes.append(tree.add_child(random.choice(nodes), array("i", [token] * 3)))
     for node in nodes[-1].upwards():
         node.pins = 1
-    outline, pauses = finish(take_snapshot(nodes[:1]))
-    assert (len(outline.blocks), outline.tokens) == (MAX_BLOCKS, 300_000)
-    assert max(block.end for block in outline.blocks if block.pinned) == nodes[-1].end
-    assert len(pickle.dumps(outline)) < 2**18
+    snapshot, pauses = finish(take_snapshot(nodes[:1]))
+    assert (len(snapshot.blocks), snapshot.tokens) == (MAX_BLOCKS, 300_000)
+    assert max(block.end for block in snapshot.blocks if block.pinned) == nodes[-1].end
+    assert len(pickle.dumps(snapshot)) < 2**18
     assert pauses > 500
 
 
@@ -188,9 +190,9 @@ def test_a_tree_that_changes_while_it_is_drawn_still_gives_a_tree(monkeypatch):
         world.engine.snapshots.advance()
         world.step()
     assert len(world.replies) > 150
-    for outline in {id(reply.outline): reply.outline for reply in world.replies}.values():
+    for snapshot in {id(reply.snapshot): reply.snapshot for reply in world.replies}.values():
         ends = {None: 0}
-        for block in outline.blocks:
+        for block in snapshot.blocks:
             assert block.id not in ends
             assert ends[block.parent] == block.start < block.end
             ends[block.id] = block.end

@@ -27,34 +27,34 @@ def ignore(generation, event):
 
 def test_a_stop_string_aborts_only_its_choice_and_later_tokens_are_not_counted():
     sent = []
-    router = EventDispatcher(sent.append, IdTokenizer())
-    generation = router.submit(make_job(0, choices=2, stop=["6 7"]), ignore)
+    dispatcher = EventDispatcher(sent.append, IdTokenizer())
+    generation = dispatcher.submit(make_job(0, choices=2, stop=["6 7"]), ignore)
     events = [Generated(0, 1, [5, 6, 7, 8], None, None), Generated(0, 1, [9], None, None)]
-    router.dispatch(Report(events, Stats()))
+    dispatcher.dispatch(Report(events, Stats()))
     assert sent[1:] == [Abort(0, 1)]
     assert generation.choices[1].take() == ([ReplyPart("text", "5 ")], [5, 6, 7], [], [0, 2, 4], "stop")
     assert not generation.ended
 
-    router.dispatch(Report([Generated(0, 0, [6], None, "length")], Stats()))
+    dispatcher.dispatch(Report([Generated(0, 0, [6], None, "length")], Stats()))
     assert generation.choices[0].take().parts == [ReplyPart("text", "6 ")]
     assert (generation.ended, generation.output_tokens) == (True, 4)
 
 
 def test_a_request_leaves_the_queue_once_however_it_goes():
-    router = EventDispatcher(lambda command: None, IdTokenizer())
+    dispatcher = EventDispatcher(lambda command: None, IdTokenizer())
     jobs = [make_job(request_id) for request_id in range(4)]
-    generations = [router.submit(job, ignore) for job in jobs]
-    router.abort(jobs[0])
+    generations = [dispatcher.submit(job, ignore) for job in jobs]
+    dispatcher.abort(jobs[0])
     events = [
         Progress(0, 1, 0, 0),
         Progress(1, 1, 0, 0),
         Progress(1, 1, 0, 1),
         Failed(2, "not_finite", "NaN"),
     ]
-    router.dispatch(Report(events, Stats()))
+    dispatcher.dispatch(Report(events, Stats()))
     for job in jobs[:3]:
-        router.abort(job)
-    assert router.waiting_by_tenant["team"] == 1
+        dispatcher.abort(job)
+    assert dispatcher.waiting_by_tenant["team"] == 1
     assert isinstance(generations[2].error, EngineError)
 
 
@@ -64,10 +64,10 @@ def test_a_reply_that_cannot_be_read_fails_alone():
             return super().token_bytes(60 // token)
 
     sent = []
-    router = EventDispatcher(sent.append, Faulty())
-    broken, sound = (router.submit(make_job(request_id), ignore) for request_id in range(2))
+    dispatcher = EventDispatcher(sent.append, Faulty())
+    broken, sound = (dispatcher.submit(make_job(request_id), ignore) for request_id in range(2))
     events = [Generated(0, 0, [0], None, None), Generated(1, 0, [6], None, "length")]
-    router.dispatch(Report(events, Stats()))
+    dispatcher.dispatch(Report(events, Stats()))
     assert isinstance(broken.error, GenerationError)
     assert "ZeroDivisionError" in str(broken.error)
     assert sent[2:] == [Abort(0)]
@@ -76,20 +76,20 @@ def test_a_reply_that_cannot_be_read_fails_alone():
 
 def test_a_request_is_stamped_with_its_tenants_flushes_here_and_on_other_replicas():
     sent = []
-    router = EventDispatcher(sent.append, IdTokenizer())
-    router.submit(make_job(0), ignore)
-    router.flush("")
-    router.flush("another")
-    router.submit(make_job(1), ignore)
-    router.dispatch(Report([Flushed(-1, "")], Stats()))
-    router.submit(make_job(2), ignore)
+    dispatcher = EventDispatcher(sent.append, IdTokenizer())
+    dispatcher.submit(make_job(0), ignore)
+    dispatcher.flush("")
+    dispatcher.flush("another")
+    dispatcher.submit(make_job(1), ignore)
+    dispatcher.dispatch(Report([Flushed(-1, "")], Stats()))
+    dispatcher.submit(make_job(2), ignore)
     assert [command.epoch for command in sent if isinstance(command, Submit)] == [0, 1, 2]
 
 
 def test_closing_fails_what_is_open_and_what_comes_later():
-    router = EventDispatcher(lambda command: None, IdTokenizer())
-    generation, answer = router.submit(make_job(0), ignore), router.flush("team")
-    router.close("gone")
+    dispatcher = EventDispatcher(lambda command: None, IdTokenizer())
+    generation, answer = dispatcher.submit(make_job(0), ignore), dispatcher.flush("team")
+    dispatcher.close("gone")
     assert str(generation.error) == str(answer.exception()) == "gone"
     with pytest.raises(EngineError, match="gone"):
-        router.submit(make_job(2), ignore)
+        dispatcher.submit(make_job(2), ignore)

@@ -52,43 +52,43 @@ class Rig:
         self.tokenizer = load_tokenizer(FolderSource(folder), required=True)
         self.preparer = Preparer(self.tokenizer, load_template(FolderSource(folder), None), info)
         self.commands = queue.SimpleQueue()
-        self.router = EventDispatcher(self.commands.put, self.tokenizer)
-        self.read_ahead = ReadAhead(self.preparer, self.router)
+        self.dispatcher = EventDispatcher(self.commands.put, self.tokenizer)
+        self.read_ahead = ReadAhead(self.preparer, self.dispatcher)
 
     def generate(self, text, reason="stop", tenant="ann", **body):
         """Each of the pieces of `text` between bars is tokenized alone."""
         _, (request,) = read_chat({"messages": [ASK], **body}, tenant)
-        generation = self.router.submit(self.preparer.prepare(request), lambda *_: None)
+        generation = self.dispatcher.submit(self.preparer.prepare(request), lambda *_: None)
         pieces = (self.tokenizer.encode(piece, add_special_tokens=False) for piece in text.split("|"))
         tokens = [token for piece in pieces for token in piece] + [EOS] * (reason == "stop")
         events = [Generated(generation.id, n, tokens, None, reason) for n in range(len(generation.choices))]
-        self.router.dispatch(Report(events, Stats()))
+        self.dispatcher.dispatch(Report(events, Stats()))
         return generation
 
     def answer(self, text, **options):
         self.read_ahead.offer(self.generate(text, **options))
-        return self.readings()
+        return self.read_aheads()
 
     def flush(self, tenant):
-        self.router.dispatch(Report([Flushed(-1, tenant)], Stats()))
+        self.dispatcher.dispatch(Report([Flushed(-1, tenant)], Stats()))
 
-    def readings(self):
+    def read_aheads(self):
         wait_until(lambda: not self.read_ahead._working)
         commands = [self.commands.get() for _ in range(self.commands.qsize())]
         return [command for command in commands if isinstance(command, ReadAheadRequest)]
 
-    def text_of(self, readings):
-        (reading,) = readings
-        return self.tokenizer.decode(reading.prompt)
+    def text_of(self, read_aheads):
+        (read_ahead,) = read_aheads
+        return self.tokenizer.decode(read_ahead.prompt)
 
 
 def test_a_turn_that_the_template_rewrites_is_read_in_its_namespace_and_takes_no_place_in_the_queue(tmp_path):
     rig = Rig(tmp_path)
-    (reading,) = rig.answer(THOUGHT, cache_salt="pepper")
-    assert rig.text_of([reading]) == "<|turn|>user\n?</s>\n<|turn|>assistant\nYes.</s>\n"
-    assert reading.namespace == ("ann", "pepper")
-    assert rig.tokenizer.decode(reading.prompt[: reading.known]).endswith("assistant\n")
-    assert not rig.router.waiting_by_tenant["ann"]
+    (read_ahead,) = rig.answer(THOUGHT, cache_salt="pepper")
+    assert rig.text_of([read_ahead]) == "<|turn|>user\n?</s>\n<|turn|>assistant\nYes.</s>\n"
+    assert read_ahead.namespace == ("ann", "pepper")
+    assert rig.tokenizer.decode(read_ahead.prompt[: read_ahead.known]).endswith("assistant\n")
+    assert not rig.dispatcher.waiting_by_tenant["ann"]
 
 
 @pytest.mark.parametrize(
@@ -108,10 +108,10 @@ def test_a_turn_that_the_template_rewrites_is_read_in_its_namespace_and_takes_no
 )
 def test_a_reply_is_read_as_its_visible_text_tokenizes(tmp_path, text, options, content):
     rig = Rig(tmp_path, TEMPLATE)
-    (reading,) = rig.answer(text, **options)
+    (read_ahead,) = rig.answer(text, **options)
     _, (request,) = read_chat({"messages": [ASK, {"role": "assistant", "content": content}, ASK]}, "ann")
-    assert rig.text_of([reading]).endswith(f"assistant\n{content}</s>\n")
-    assert rig.preparer.prepare(request).submit.prompt[: len(reading.prompt)] == reading.prompt
+    assert rig.text_of([read_ahead]).endswith(f"assistant\n{content}</s>\n")
+    assert rig.preparer.prepare(request).submit.prompt[: len(read_ahead.prompt)] == read_ahead.prompt
 
 
 def test_a_turn_before_the_reply_that_the_template_rewrites_is_read(tmp_path):
@@ -125,16 +125,16 @@ def test_arguments_that_a_protocol_parses_are_read_as_they_will_be_dumped(tmp_pa
     tools = [{"type": "function", "function": {"name": "f"}}]
     assert not rig.answer(call, tools=tools)
     rig.read_ahead.offer(rig.generate(call, tools=tools), parsed_arguments=True)
-    assert json.dumps({"a": 1}) in rig.text_of(rig.readings())
+    assert json.dumps({"a": 1}) in rig.text_of(rig.read_aheads())
 
 
 def test_a_model_that_cannot_rewind_reads_a_reply_that_the_engine_ran_past(tmp_path):
     rig = Rig(tmp_path, TEMPLATE, HYBRID)
     assert not rig.answer("Yes.")
     assert not rig.answer("Yes.", reason="length")
-    (reading,) = rig.answer("Yes.!", stop="!")
-    assert rig.text_of([reading]).endswith("Yes.</s>\n")
-    assert reading.boundaries[-1] == len(reading.prompt)
+    (read_ahead,) = rig.answer("Yes.!", stop="!")
+    assert rig.text_of([read_ahead]).endswith("Yes.</s>\n")
+    assert read_ahead.boundaries[-1] == len(read_ahead.prompt)
 
 
 @pytest.mark.parametrize(
@@ -174,7 +174,7 @@ def test_a_reply_that_hits_anyway_costs_one_rendering_on_another_thread(tmp_path
 
     monkeypatch.setattr(ChatTemplate, "render", noting_render)
     rig.read_ahead.offer(generation)
-    assert (rig.readings(), threads) == ([], ["trunkline-read-ahead"])
+    assert (rig.read_aheads(), threads) == ([], ["trunkline-read-ahead"])
 
 
 def test_a_flood_of_replies_costs_only_its_own_tenants_oldest(tmp_path):
@@ -185,22 +185,22 @@ def test_a_flood_of_replies_costs_only_its_own_tenants_oldest(tmp_path):
     with rig.read_ahead._changed:  # holds the thread back
         for generation in generations:
             rig.read_ahead.offer(generation)
-    assert [each.follows for each in rig.readings()] == [
+    assert [each.follows for each in rig.read_aheads()] == [
         each.id for each in generations[:1] + generations[4:]
     ]
 
 
-@pytest.mark.parametrize(("tenant", "readings"), [("ann", 0), ("bob", 1)])
-def test_a_reply_that_was_open_or_pending_at_its_tenants_flush_is_not_read(tmp_path, tenant, readings):
+@pytest.mark.parametrize(("tenant", "read_aheads"), [("ann", 0), ("bob", 1)])
+def test_a_reply_that_was_open_or_pending_at_its_tenants_flush_is_not_read(tmp_path, tenant, read_aheads):
     rig = Rig(tmp_path)
     generation = rig.generate(THOUGHT)
     rig.flush(tenant)
     rig.read_ahead.offer(generation)
-    assert len(rig.readings()) == readings
+    assert len(rig.read_aheads()) == read_aheads
     with rig.read_ahead._changed:
         rig.read_ahead.offer(rig.generate(THOUGHT))
         rig.flush(tenant)
-    assert len(rig.readings()) == readings
+    assert len(rig.read_aheads()) == read_aheads
 
 
 def test_a_flush_while_the_next_turn_is_tokenized_erases_that_text_too(tmp_path, monkeypatch):

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from tests.gpu.rig import DEVICE, DTYPES, assert_near, cuda_kernels, needs_triton, noise, unpacked
+from tests.kernels.reference import ReferenceKernels
 from tests.kernels.rig import TensorWeights
 from trunkline.kernels.cuda import experts
-from trunkline.kernels.reference import ReferenceKernels
 
 pytestmark = [needs_triton, pytest.mark.parametrize("dtype", DTYPES, ids=str)]
 REFERENCE = TensorWeights(ReferenceKernels(torch.float32, DEVICE))

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from tests.gpu.rig import DEVICE, DTYPES, assert_near, cuda_kernels, needs_triton, noise, unpacked
+from tests.kernels.reference import ReferenceKernels
 from tests.kernels.rig import TensorWeights
 from trunkline.kernels.cuda import quantization
-from trunkline.kernels.reference import ReferenceKernels
 
 pytestmark = needs_triton
 REFERENCE = TensorWeights(ReferenceKernels(torch.float32, DEVICE))

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from tests.gpu.rig import DEVICE, DTYPES, HAS_CARD, assert_near, cuda_kernels, needs_card, needs_triton, noise
+from tests.kernels.reference import ReferenceKernels
 from tests.kernels.rig import TensorWeights
 from trunkline.kernels.cuda import dense
 from trunkline.kernels.interface import Filters, HeadNorms, Read
-from trunkline.kernels.reference import ReferenceKernels
 from trunkline.sources.config import Heads
 
 pytestmark = needs_triton
@@ -205,7 +205,7 @@ def test_offsets_pass_two_to_the_31():
 
 
 @pytest.mark.parametrize("vocabulary", [300, 9000])
-def test_sampling_draws_the_reference_token(vocabulary):
+def test_sampling_chooses_the_reference_token(vocabulary):
     settings = [  # temperature, top-k, top-p, min-p
         (0, 0, 1, 0),
         (1, 0, 1, 0),

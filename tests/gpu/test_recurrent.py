@@ -1,15 +1,15 @@
-"""The kernels that carry state, against the torch reference."""
+"""The recurrent kernels, against the torch reference."""
 
 import pytest
 import torch
 
 from tests.gpu.rig import DEVICE, DTYPES, HAS_CARD, assert_near, cuda_kernels, needs_triton, noise
+from tests.kernels.reference import ReferenceKernels
 from trunkline.kernels.interface import NOWHERE, DeltaWeights, StateUpdate
-from trunkline.kernels.reference import ReferenceKernels
 
 pytestmark = needs_triton
 REFERENCE = ReferenceKernels(torch.float32, DEVICE)
-# Each carry as rows, position, source and target. Slots 0 to 2 hold states, and the others NaN.
+# Each update as rows, position, source and target. Slots 0 to 2 hold states, and the others NaN.
 STEPS = {
     "decode": [(1, 9, 0, 0), (1, 0, 7, 3), (1, 4, 1, 4), (5, 4, 1, NOWHERE), (2, 0, 5, 5)],
     "checkpoints a row apart": [(1, 9, 0, 0), (1, 10, 0, 3), (1, 11, 3, 0), (1, 9, 1, 4), (1, 10, 4, 1)],
@@ -32,7 +32,7 @@ def kernels(request):
 
 
 def carries_of(step):
-    """Row 0 lies in no carry. Returns the number of rows too."""
+    """Row 0 lies in no update. Returns the number of rows too."""
     updates, row = [], 1
     for fields in step:
         updates.append(StateUpdate(row, *fields))

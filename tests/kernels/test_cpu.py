@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
+from tests.kernels.reference import ReferenceKernels
 from tests.kernels.rig import TensorWeights
 from trunkline.kernels.cpu.backend import VARIANTS, CpuKernels
 from trunkline.kernels.interface import Filters, HeadNorms, Read
-from trunkline.kernels.reference import ReferenceKernels
 from trunkline.sources.config import Heads
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -260,7 +260,7 @@ def test_a_broken_query_changes_no_bit_of_those_that_share_its_prefix(kernels, p
 
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("vocabulary", [3, 1001])
-def test_sampling_draws_the_references_tokens(variant, vocabulary):
+def test_sampling_chooses_the_references_tokens(variant, vocabulary):
     kernels, reference = CpuKernels(torch.float32, 3, variant), ReferenceKernels(torch.float32)
     torch.manual_seed(0)
     logits = (3 * torch.randn(300, vocabulary)).round(decimals=1)  # with ties

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from tests.kernels.reference import ReferenceKernels
 from tests.kernels.rig import TensorWeights
 from trunkline.kernels.cpu.backend import VARIANTS, CpuKernels
-from trunkline.kernels.reference import ReferenceKernels
 
 REFERENCE = TensorWeights(ReferenceKernels(torch.float32))
 

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
+from tests.kernels.reference import ReferenceKernels
 from tests.kernels.rig import TensorWeights
 from trunkline.kernels.cpu.backend import VARIANTS, CpuKernels
 from trunkline.kernels.interface import Read
-from trunkline.kernels.reference import ReferenceKernels
 from trunkline.sources.config import Heads
 
 REFERENCE = TensorWeights(ReferenceKernels(torch.float32))

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from tests.kernels.reference import ReferenceKernels
 from trunkline.kernels.cpu.backend import VARIANTS, CpuKernels
 from trunkline.kernels.interface import NOWHERE, DeltaWeights, StateUpdate
-from trunkline.kernels.reference import ReferenceKernels
 
 REFERENCE = ReferenceKernels(torch.float32)
 SLOTS, UNREAD_SLOTS, ROWS = 10, [0, 4, 5, 6, 9], 90

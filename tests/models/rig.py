@@ -7,15 +7,16 @@ from itertools import count
 import numpy as np
 import torch
 
+from tests.kernels.reference import ReferenceKernels
 from tests.tiny import VOCAB_SIZE
 from trunkline.kernels.cpu.backend import CpuKernels
 from trunkline.kernels.interface import Read, StateUpdate
-from trunkline.kernels.reference import ReferenceKernels
 from trunkline.models.families.table import FAMILIES
 from trunkline.models.interface import Batch
 from trunkline.models.loader import LayerLoader
 from trunkline.models.weights import DummyWeights, SafetensorsWeights
 from trunkline.sources.config import read_config
+from trunkline.sources.folder import open_source
 
 BACK_ENDS = {"reference": ReferenceKernels, "cpu": lambda dtype: CpuKernels(dtype, threads=1)}
 LANE = 256  # pool slots for each sequence
@@ -98,3 +99,10 @@ class ModelRig:
     def logprobs(self, *pieces, **options):
         """For the rows of one step."""
         return self.model.logits(self.forward(*pieces, **options).hidden).log_softmax(dim=1)
+
+
+def download(name):
+    """The folder of a model from the hub, with its weights."""
+    source = open_source(name)
+    source.download(source.missing_weights())
+    return source.path

@@ -3,13 +3,12 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
-from tests.models.rig import ModelRig, Piece, assert_close, edit_config, random_tokens
+from tests.models.rig import ModelRig, Piece, assert_close, download, edit_config, random_tokens
 from tests.tiny import LONG_ROPE_AFTER, Oracle, save_tiny, tiny_config
 from trunkline.errors import StartupError
 from trunkline.models.families import generic
 from trunkline.models.families.table import FAMILIES, check_without_weights
 from trunkline.sources.config import read_config
-from trunkline.sources.hub import locate_model
 
 SMALL = {"num_hidden_layers": 2, "head_dim": None, "pad_token_id": 0}
 DECODERS = {
@@ -38,7 +37,7 @@ def test_matches_transformers(tmp_path, model_type):
 
 
 def test_a_real_model():
-    folder = locate_model("distilbert/distilgpt2")
+    folder = download("distilbert/distilgpt2")
     tokens = AutoTokenizer.from_pretrained(folder).encode(
         "A trunk line carries the calls of a whole town. Each house adds only its own last mile of wire."
     )

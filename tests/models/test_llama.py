@@ -2,11 +2,10 @@ import pytest
 import torch
 
 from tests.engine.rig import Rig, random_tokens
-from tests.models.rig import edit_config
+from tests.models.rig import download, edit_config
 from tests.tiny import Oracle, save_tiny_llama
 from trunkline.errors import StartupError
 from trunkline.kernels.cpu import backend as cpu
-from trunkline.sources.hub import locate_model
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -61,7 +60,7 @@ def test_16_bit_error_is_at_most_twice_that_of_transformers(tmp_path, monkeypatc
 def test_a_real_model_in_float32_and_bfloat16():
     from transformers import AutoTokenizer
 
-    folder = locate_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    folder = download("HuggingFaceTB/SmolLM2-135M-Instruct")
     text = "A trunk line carries the calls of a whole town. Each house adds only its own last mile of wire. "
     tokens = AutoTokenizer.from_pretrained(folder).encode(text + text.upper() + text[::-1])
     oracle = Oracle(folder)

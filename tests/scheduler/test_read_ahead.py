@@ -35,10 +35,10 @@ def after_a_chat(**options):
 
 def read_all(world):
     for _ in range(5000):
-        if not world.stats.readings:
+        if not world.stats.read_aheads:
             return
         world.step()
-    raise AssertionError("the readings never ended")
+    raise AssertionError("the read-aheads never ended")
 
 
 def rows(steps):
@@ -61,7 +61,7 @@ def test_a_reading_ends_beside_a_stream_and_is_no_request(options):
     stream = world.submit(prompt(4, 9), 700)
     world.read_ahead(chat, TURN)
     world.step(20)
-    assert (world.stats.running, world.stats.waiting, world.stats.readings) == (1, 0, 1)
+    assert (world.stats.running, world.stats.waiting, world.stats.read_aheads) == (1, 0, 1)
     assert world.stats.locked_tokens < 50 < 200 < world.cache.placement.held_tokens
     read_all(world)
     assert not stream.done
@@ -103,7 +103,7 @@ def test_it_goes_on_when_every_step_has_a_prompt_but_never_takes_from_the_budget
         call = world.submit(prompt(8, mark))
         world.step()
         assert call.done
-    assert not world.stats.readings
+    assert not world.stats.read_aheads
     assert world.ask(CHAT + prompt(21, 1)).cache.device == 30
 
 
@@ -132,7 +132,7 @@ def first_token_delays(options, sizes, *, reads):
         (STATEFUL, [4] * 4),
         ({"device": 9000, "budget": (256, 32)}, [1] * MAX_RUNNING),
     ],
-    ids=["memory", "memory to grow in", "memory, carried state", "working states", "places"],
+    ids=["memory", "memory to grow in", "memory, sequence state", "working states", "places"],
 )
 def test_it_gives_way_to_requests_of_any_tenant_without_a_step_lost(options, sizes):
     assert first_token_delays(options, sizes, reads=True) == first_token_delays(options, sizes, reads=False)
@@ -220,7 +220,7 @@ def test_the_backlog_is_bounded_and_a_flood_costs_other_tenants_nothing():
     for mark in range(MAX_READ_AHEADS + 50):
         world.read_ahead(chat, CHAT + prompt(2, mark + 1))
     world.read_ahead(other, CHAT + prompt(2, 1))
-    assert world.stats.readings == MAX_READ_AHEADS + 1
+    assert world.stats.read_aheads == MAX_READ_AHEADS + 1
     world.step(2)
     assert world.ask(TURN, tenant="b").cache.device == 12
     assert [world.ask(CHAT + prompt(3, mark)).cache.device for mark in (50, 51)] == [10, 12]

@@ -133,7 +133,7 @@ def test_every_chat_of_a_list_is_read(model, sampling):
         frontend = llm._frontend
         wait_until(lambda: not frontend.read_ahead._working)
         llm.pins()  # answered after the engine has taken every reading
-        wait_until(lambda: not frontend.router.stats.readings)
+        wait_until(lambda: not frontend.dispatcher.stats.read_aheads)
         turns = [[*chat, said(reply.text), MORE] for chat, reply in zip(chats, replies, strict=True)]
         for reply, sequel in zip(replies, llm.chat(turns, max_tokens=1), strict=True):
             tokens = model[1].encode(reply.text, add_special_tokens=False).ids

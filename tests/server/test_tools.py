@@ -43,7 +43,7 @@ def test_each_turn_of_a_tool_loop_reuses_all_of_the_last(actor, streamed):
         assert (message.reasoning_content, message.content, calls_of(reply)) == (REASONING, LINE, SPOKEN)
         assert reply.choices[0].finish_reason == "tool_calls"
         assert reply.usage.prompt_tokens_details.cached_tokens >= computed
-        computed = reply.usage.total_tokens - 1  # the last token drawn never went through the model
+        computed = reply.usage.total_tokens - 1  # the last token sampled never went through the model
         messages += [message, *results_for(message)]
 
 

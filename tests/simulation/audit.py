@@ -15,9 +15,9 @@ def audit(cache):
     erased = _nodes_of(placement.erased)
     on = {tier: [node for node in nodes + erased if node.tier is tier] for tier in Tier}
 
-    spare = [slot for path in cache.paths for slot in path.reserved_slots]
-    spare += [slot for path in cache.paths for slots in path.checkpoint_slots for slot in slots]
-    device_owners = [*slots_of(on[Tier.DEVICE]), *spare, *placement.device.free_slots()]
+    reserved = [slot for path in cache.paths for slot in path.reserved_slots]
+    reserved += [slot for path in cache.paths for slots in path.checkpoint_slots for slot in slots]
+    device_owners = [*slots_of(on[Tier.DEVICE]), *reserved, *placement.device.free_slots()]
     host_owners = [*slots_of(on[Tier.HOST]), *placement.host.free_slots()]
     assert sorted(device_owners) == list(range(placement.device.capacity)), "each slot has one owner"
     assert sorted(host_owners) == list(range(placement.host.capacity)), "each host slot has one owner"

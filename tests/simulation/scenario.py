@@ -95,25 +95,27 @@ def read_ahead_at_random(random, world):
 def send_next_turn(random, world):
     """Of the reading that is in flight, if one is, or else of a recent one."""
     current = world.engine.scheduler.read_ahead._current
-    reading = current[0] if current else random.choice(world.readings[-3:])
-    prompt = [token for token in reading.prompt if token != POISON] + [0] * random.choice([0, 1, 5])
+    read_ahead = current[0] if current else random.choice(world.read_aheads[-3:])
+    prompt = [token for token in read_ahead.prompt if token != POISON] + [0] * random.choice([0, 1, 5])
     prompt = prompt[: world.cache.placement.device.capacity - 2] or [0]
-    world.submit(prompt, 2, tenant=reading.namespace.tenant)
+    world.submit(prompt, 2, tenant=read_ahead.namespace.tenant)
 
 
-def count_readings(world, seen):
+def count_read_aheads(world, seen):
     """What the scheduler's reader does is counted where it does it."""
     reader = world.engine.scheduler.read_ahead
     fill, give_way = reader.fill, reader.give_way
 
     def counted_fill(step):
-        seen["readings shared with a request"] += bool(reader._current and reader._current[2].tip.holders > 1)
+        seen["read-aheads shared with a request"] += bool(
+            reader._current and reader._current[2].tip.holders > 1
+        )
         fill(step)
         seen["steps that read " + ("beside requests" if len(step.spans) > 1 else "alone")] += step.reads_ahead
 
     def counted_give_way():
         held, done = reader._current, give_way()
-        seen["readings that gave way"] += held is not reader._current
+        seen["read-aheads that gave way"] += held is not reader._current
         return done
 
     reader.fill, reader.give_way = counted_fill, counted_give_way
@@ -136,10 +138,11 @@ def assert_flushes_hold(world):
         if not call.flushed or any(pin.name for pin in submit.pins):
             texts = [[*submit.prompt, *answer_without_cache(submit, n)] for n in range(submit.choices)]
         allowed |= {(submit.namespace.tenant, *text[:n]) for text in texts for n in range(len(text) + 1)}
-    for reading in world.readings:
-        if not world.calls[reading.follows].flushed:
+    for read_ahead in world.read_aheads:
+        if not world.calls[read_ahead.follows].flushed:
             allowed |= {
-                (reading.namespace.tenant, *reading.prompt[:n]) for n in range(len(reading.prompt) + 1)
+                (read_ahead.namespace.tenant, *read_ahead.prompt[:n])
+                for n in range(len(read_ahead.prompt) + 1)
             }
     nodes = [node for root in world.cache.tree.roots.values() for node in root.subtree()]
     cached = [(node.namespace, node.prefix()) for node in nodes if not node.children]
@@ -169,7 +172,7 @@ def _simulate(seed):
         world.storage.has_peers = seed % 3 > 0
     if world.runner.on_host and seed % 4 < 2:
         world.runner.fault_rate = 0.01
-    count_readings(world, seen)
+    count_read_aheads(world, seen)
     load = random.choice([0.04, 0.15, 0.4])
     for _ in range(200):
         world.now += random.random()
@@ -177,7 +180,9 @@ def _simulate(seed):
             submit_at_random(random, world)
         if random.random() < 0.08:
             read_ahead_at_random(random, world)
-        if world.readings and random.random() < (0.2 if world.engine.scheduler.read_ahead._current else 0.01):
+        if world.read_aheads and random.random() < (
+            0.2 if world.engine.scheduler.read_ahead._current else 0.01
+        ):
             send_next_turn(random, world)
         open_calls = [call for call in world.calls.values() if not call.done]
         if open_calls and random.random() < load / 4:

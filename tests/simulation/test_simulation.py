@@ -11,5 +11,5 @@ def test_every_request_ends_with_the_answer_of_no_cache():
     happenings += ["not_stored", "pin changes refused, full", "pin changes refused, unreadable"]
     happenings += ["grammar", "internal", "flushes during a reply", "NaN after a cached prefix"]
     happenings += ["steps that read alone", "steps that read beside requests"]
-    happenings += ["readings that gave way", "readings shared with a request"]
+    happenings += ["read-aheads that gave way", "read-aheads shared with a request"]
     assert all(seen[name] >= 10 for name in happenings + [f"{source} state" for source in SOURCES]), seen

@@ -134,7 +134,7 @@ class World:
             )
         self.engine = Engine(scheduler, launcher, self.copier, self.storage, clock=self.busy_seconds)
         self.steps = 0
-        self.readings = []
+        self.read_aheads = []
         self.calls = {}
         self.replies = []
         self._unpins = {}
@@ -151,11 +151,11 @@ class World:
 
     def read_ahead(self, call, prompt, **options):
         """Has `prompt` read as the next turn of `call`."""
-        reading = ReadAheadRequest(
+        read_ahead = ReadAheadRequest(
             array("i", prompt), call.submit.namespace, call.submit.request_id, epoch=call.epoch, **options
         )
-        self.readings.append(reading)
-        self.engine.handle(reading)
+        self.read_aheads.append(read_ahead)
+        self.engine.handle(read_ahead)
 
     def submit(self, prompt, max_tokens=1, *, sampling=None, tenant="", salt="", late=False, **options):
         """A `late` request was stamped before its tenant's last flush, as when that was relayed."""

@@ -9,7 +9,7 @@ from tests.speculation.heads import PlainHead
 from tests.text.vocabulary import save_byte_tokenizer
 from tests.tiny import VOCAB_SIZE, Oracle, save_tiny
 
-FEW_LETTERS = "abc"  # all that the EAGLE head knows, so that its random guesses are often right
+FEW_LETTERS = "abc"  # all that the EAGLE head knows, so that its random drafts are often right
 POISON = VOCAB_SIZE - 1  # no text has this token, whose embedding is NaN
 TOLERANCE = 1e-3
 _FAMILIES = {"dense": "llama", "hybrid": "qwen3_5"}

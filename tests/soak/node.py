@@ -67,7 +67,7 @@ class Life:
     def read_counters(self):
         names = ("preemptions", "speculation_tokens", "speculation_steps")
         preemptions, tokens, steps = (int(self.server.metric(f"{name}_total")) for name in names)
-        return {"preemptions": preemptions, "accepted guesses": tokens - steps}
+        return {"preemptions": preemptions, "accepted draft tokens": tokens - steps}
 
     def end(self, end_it, status):
         """Nothing may outlive it, and it may have logged no traceback."""

@@ -15,7 +15,7 @@ _REQUIRED = {
     "with": ["n", "logprobs", "echo", "schema", "tool", "salt", "unnamed pin"],
     "cached tokens": CACHE_SOURCES,
     "checked": [*PROTOCOLS, *CACHE_SOURCES],
-    "engine": ["preemptions", "accepted guesses"],
+    "engine": ["preemptions", "accepted draft tokens"],
     "calls": ["pin", "unpin", "explain", "flush"],
     "clients": ["hung up", "never read", "filled the socket"],
     "faults": [

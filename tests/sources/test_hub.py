@@ -90,7 +90,7 @@ def test_without_the_hub_only_what_is_downloaded_runs(hub, monkeypatch, outage, 
         with pytest.raises(StartupError, match=message):
             fetch()
         cut_off(False)
-        folder = locate_model("org/model", weights=weights)
+        folder = fetch()[0] if weights else locate_model("org/model")
     cut_off(True)
     assert fetch()[0] == folder
 

@@ -40,7 +40,7 @@ def drafter(monkeypatch):
 
 
 def run(sizer, drafter, steps, sampled, batch=1, other_rows=0):
-    """Returns how many guesses each step verified."""
+    """Returns how many draft tokens each step verified."""
     verified = []
     for _ in range(steps):
         span = Span(
@@ -54,7 +54,7 @@ def run(sizer, drafter, steps, sampled, batch=1, other_rows=0):
     return verified
 
 
-def test_it_stops_drafting_while_guesses_fail_and_starts_again_when_they_hold(drafter):
+def test_it_stops_drafting_while_drafts_fail_and_starts_again_when_they_hold(drafter):
     sizer = AdaptiveSizer(8, COSTS)
     assert run(sizer, drafter, 50, sampled=1)[-1] >= 3
     run(sizer, drafter, 400, sampled=0)

@@ -12,7 +12,7 @@ from trunkline.text.tokenizer import load_tokenizer
 
 
 def test_a_real_chat_gets_the_tokens_that_transformers_gives_it():
-    folder = locate_model("HuggingFaceTB/SmolLM2-135M-Instruct", weights=False)
+    folder = locate_model("HuggingFaceTB/SmolLM2-135M-Instruct")
     messages = [{"role": "user", "content": "Çà et là, 你好 🙂\n\n  It costs 12,345.60 at  10:41."}]
     tokenizer = load_tokenizer(FolderSource(folder), required=True)
     text = load_template(FolderSource(folder), None).render(Chat(messages))

@@ -150,7 +150,7 @@ class Engine:
             verified_tokens=self._verified_tokens,
             running=running,
             waiting=len(scheduler.requests) - running,
-            readings=len(scheduler.read_ahead),
+            read_aheads=len(scheduler.read_ahead),
             locked_tokens=cache.placement.held_tokens - scheduler.read_ahead.held_tokens,
             device_tokens=cache.placement.device_tokens,
             host_tokens=cache.placement.host_tokens,

@@ -21,8 +21,7 @@ class Relay:
 
     def apply_notices(self, flush: Callable[[str], None]) -> list[CaughtUp]:
         """`flush` erases a tenant's state here. A peer's pin is caught up with once its KV is loaded."""
-        # Asked before taking the notices, so that those include all that these exchanges brought."""
-        # Asked first, so that the news has all that those exchanges brought.
+        # Asked before taking the notices, so that those include all that these exchanges brought.
         outcomes = {ask: self._peers.has_exchanged(ask.tenant, at) for ask, at in self.catching_up.items()}
         for notice in self._peers.take_notices():
             if isinstance(notice, FlushNotice):

@@ -23,7 +23,7 @@ _MAX_CHOICES = 4  # at most one of them comes back, so more are not worth comput
 _IDLE_SECONDS = 1.0  # before the thread ends, so that a busy server does not start one for each reply
 
 
-class _Reply(NamedTuple):
+class _FinishedReply(NamedTuple):
     generation: Generation
     choice: Choice
     parsed_arguments: bool
@@ -36,7 +36,7 @@ class ReadAhead:
         self._preparer = preparer
         self._dispatcher = dispatcher
         self._changed = threading.Condition()
-        self._pending = RoundRobinQueue[_Reply](MAX_READ_AHEADS)
+        self._pending = RoundRobinQueue[_FinishedReply](MAX_READ_AHEADS)
         self._working = False
         dispatcher.on_flush += [self.forget, preparer.forget]
 
@@ -49,7 +49,9 @@ class ReadAhead:
         is_chat = isinstance(generation.request.prompt, Conversation)
         if not (is_chat and submit.use_cache and submit.choices <= _MAX_CHOICES):
             return
-        replies = [_Reply(generation, each, parsed_arguments) for each in generation.choices if each.parts]
+        replies = [
+            _FinishedReply(generation, each, parsed_arguments) for each in generation.choices if each.parts
+        ]
         with self._changed:
             if not replies or not self._dispatcher.epochs.is_current(generation):
                 return
@@ -73,14 +75,14 @@ class ReadAhead:
                 logger.exception("a reply could not be read ahead")
             del reply  # its text is not kept while waiting
 
-    def _take(self) -> _Reply | None:
+    def _take(self) -> _FinishedReply | None:
         with self._changed:
             if not self._changed.wait_for(lambda: self._pending, _IDLE_SECONDS):
                 self._working = False
                 return None
             return self._pending.take()
 
-    def _read(self, reply: _Reply) -> None:
+    def _read(self, reply: _FinishedReply) -> None:
         generation, choice, _ = reply
         job, output = generation.job, choice.all_tokens
         ran_on = choice.finish_reason != "length" and output[-1] not in job.submit.sampling.stop_tokens
@@ -93,7 +95,7 @@ class ReadAhead:
             self._dispatcher.read_ahead(generation, turn)
 
 
-def _as_sent_back(reply: _Reply) -> Message:
+def _as_sent_back(reply: _FinishedReply) -> Message:
     message = as_message(reply.choice.parts)
     if reply.parsed_arguments and (calls := message.get("tool_calls")):
         return {

@@ -24,14 +24,14 @@ from trunkline.text.tokenizer import Tokenizer, load_tokenizer
 
 @dataclass(frozen=True)
 class Frontend:
-    """A running engine. Its owner feeds `engine.receive()` to `router.dispatch`, and closes it."""
+    """A running engine. Its owner feeds `engine.receive()` to `dispatcher.dispatch`, and closes it."""
 
     settings: Settings
     engine: EngineClient
     info: EngineInfo
     tokenizer: Tokenizer
     preparer: Preparer
-    router: EventDispatcher
+    dispatcher: EventDispatcher
     read_ahead: ReadAhead
 
     def prepare_each(self, requests: Sequence[Request]) -> Iterator[PreparedRequest]:
@@ -55,8 +55,10 @@ def start_frontend(settings: Settings) -> Frontend:
         sampling_defaults = read_sampling_defaults(source)
         info = engine.wait_until_ready()
         preparer = Preparer(tokenizer, template, info, sampling_defaults)
-        router = EventDispatcher(engine.send, tokenizer)
-        frontend = Frontend(settings, engine, info, tokenizer, preparer, router, ReadAhead(preparer, router))
+        dispatcher = EventDispatcher(engine.send, tokenizer)
+        frontend = Frontend(
+            settings, engine, info, tokenizer, preparer, dispatcher, ReadAhead(preparer, dispatcher)
+        )
         for path, prefix in prefixes.items():
             with _naming_pin_file(path):
                 for tenant in settings.tenants():
@@ -90,9 +92,9 @@ def _read_pin_files(paths: tuple[Path, ...]) -> dict[Path, Prefix]:
 
 def _pin_now(frontend: Frontend, prefix: Prefix, tenant: str) -> None:
     job = frontend.preparer.prepare_pin(prefix, tenant, stored=False)  # it lasts as long as its flag
-    generation = frontend.router.submit(job, lambda *_: None)
+    generation = frontend.dispatcher.submit(job, lambda *_: None)
     while not generation.ended:
-        frontend.router.dispatch(frontend.engine.receive())
+        frontend.dispatcher.dispatch(frontend.engine.receive())
     if generation.error is not None:
         raise generation.error
 

@@ -1,4 +1,4 @@
-"""The operations that the reference and CUDA back ends both leave to torch."""
+"""The operations that the CUDA back end, like the tests' reference, leaves to torch."""
 
 from collections.abc import Sequence
 

@@ -40,8 +40,8 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         """Reads the engine's latest report when scraped, so that a step pays nothing for it."""
-        router, info = self._frontend.router, self._frontend.info
-        stats = router.stats
+        dispatcher, info = self._frontend.dispatcher, self._frontend.info
+        stats = dispatcher.stats
         for name, meaning, value in (
             ("prefill_tokens", "Prompt tokens that went through the model.", stats.prefill_tokens),
             ("preemptions", "Times that a request gave way to an older or a shorter one.", stats.preemptions),

@@ -23,9 +23,9 @@ _OK = ft.reply(status=ft.one_of("ok"))
 @router.head("/health", include_in_schema=False)
 async def health(service: Public) -> dict[str, str]:
     """Returns 200 while the engine's steps advance, and 503 otherwise."""
-    if reason := service.frontend.router.closed_because:
+    if reason := service.frontend.dispatcher.closed_because:
         raise EngineError(reason)
-    silence = time.monotonic() - service.frontend.router.last_report_time
+    silence = time.monotonic() - service.frontend.dispatcher.last_report_time
     if silence > STALL_SECONDS:
         raise EngineError(f"the engine has not finished a step for {silence:.0f} seconds")
     return {"status": "ok"}

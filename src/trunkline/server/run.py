@@ -17,7 +17,7 @@ def serve(settings: Settings) -> None:
     with until_interrupted(), reserve_port(settings) as listener:
         frontend = start_frontend(settings)
         try:
-            server = _Server(frontend)
+            server = _EngineServer(frontend)
             server.run_on(listener)
         finally:
             _stop_engine(frontend)
@@ -32,7 +32,7 @@ def _stop_engine(frontend: Frontend) -> None:
     frontend.engine.close()
 
 
-class _Server(DrainingServer):
+class _EngineServer(DrainingServer):
     def __init__(self, frontend: Frontend) -> None:
         app = create_app(frontend)
         super().__init__(app, app.state.service.drain, frontend.settings)
@@ -47,16 +47,16 @@ class _Server(DrainingServer):
         print(_ready_line(self._frontend, self._url), flush=True)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._frontend.router.close("the server is shutting down")
+        self._frontend.dispatcher.close("the server is shutting down")
         await super().shutdown(sockets)
 
     def _read_report(self) -> None:
-        engine, router = self._frontend.engine, self._frontend.router
+        engine, dispatcher = self._frontend.engine, self._frontend.dispatcher
         try:
-            router.dispatch(engine.receive())
+            dispatcher.dispatch(engine.receive())
         except EngineError as error:
             asyncio.get_running_loop().remove_reader(engine.fileno())
-            router.close(str(error))
+            dispatcher.close(str(error))
             self.engine_error = error
             self.should_exit = True
 

@@ -43,7 +43,7 @@ class Service:
         limit = self.frontend.settings.max_queue
         if prompts > limit:
             raise RequestError(f"{prompts} prompts can never fit a queue of {limit} (--max-queue)", "prompt")
-        if self.frontend.router.waiting_by_tenant[tenant] + prompts > limit:
+        if self.frontend.dispatcher.waiting_by_tenant[tenant] + prompts > limit:
             raise HTTPException(429, f"the queue of {limit} waiting requests is full", {"Retry-After": "1"})
 
 
@@ -76,7 +76,7 @@ class HttpCall:
         return await self.read_body(count)
 
     async def ask_engine(self, command: Any, answer_type: type[_Event]) -> _Event:
-        return await asyncio.wrap_future(self.service.frontend.router.ask(command, answer_type))
+        return await asyncio.wrap_future(self.service.frontend.dispatcher.ask(command, answer_type))
 
 
 async def _get_service(http: HTTPRequest) -> Service:

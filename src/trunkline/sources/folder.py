@@ -19,7 +19,7 @@ _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 def open_source(name: str, *, pickles: bool = False) -> ModelSource:
     """The model that a user's name stands for. From the hub, all but its weights are downloaded now."""
     repository = None if Path(name).expanduser().is_dir() else name
-    return FolderSource(hub.locate_model(name, weights=False), repository, pickles)
+    return FolderSource(hub.locate_model(name), repository, pickles)
 
 
 @dataclass(frozen=True)

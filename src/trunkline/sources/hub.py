@@ -15,8 +15,8 @@ _TEXT_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
 
 
-def locate_model(model: str, *, weights: bool = True) -> Path:
-    """The folder that holds `model`, downloaded if need be."""
+def locate_model(model: str) -> Path:
+    """The folder that holds `model`. From the hub, all but its weights are downloaded."""
     folder = Path(model).expanduser()
     if folder.is_file():
         raise StartupError(f"{model} is a file: name a folder with config.json and safetensors weights")
@@ -31,8 +31,6 @@ def locate_model(model: str, *, weights: bool = True) -> Path:
         )
     if not (folder / "config.json").is_file():
         raise StartupError(f"{model} has no config.json: Trunkline loads Hugging Face safetensors models")
-    if weights:
-        download_weights(model, folder, missing_weights(model, folder))
     return folder
 
 

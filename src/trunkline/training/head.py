@@ -9,8 +9,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention, silu
 
-from trunkline.kernels.reference import ReferenceKernels
-from trunkline.models.layers.rope import Rope
 from trunkline.sources.config import Heads
 from trunkline.training.basis import normalize
 from trunkline.training.products import DifferentiableLinear
@@ -63,8 +61,7 @@ class TrainableHead:
         whiteners: Sequence[DifferentiableLinear],
     ) -> None:
         self._heads = heads
-        float_kernels = ReferenceKernels(torch.float32, teacher.device)
-        self._rope = Rope({"rope_theta": ROPE_THETA}, heads.dim, float_kernels)
+        self._frequencies = (1 / ROPE_THETA ** (torch.arange(0, heads.dim, 2) / heads.dim)).to(teacher.device)
         whiten_features, self._whiten_embeddings = whiteners
         self._embed = teacher.embed
         linear = partial(DifferentiableLinear, teacher.kernels)
@@ -116,7 +113,8 @@ class TrainableHead:
         return torch.cat([self._rotate(keys, positions), values], dim=1)
 
     def _rotate(self, x: Tensor, positions: Tensor) -> Tensor:
-        cos, sin = self._rope.rotation(positions)[:, None].chunk(2, dim=2)
+        angles = positions[:, None, None] * self._frequencies
+        cos, sin = angles.cos(), angles.sin()
         first, second = x.view(len(x), -1, self._heads.dim).chunk(2, dim=2)
         return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=2)
 

@@ -60,7 +60,7 @@ async def tree(call: Authorized) -> Response:
     frontend = call.service.frontend
     prefixes = await call.read_body(lambda body: _TREE.check(body, ""))
     command = messages.TakeSnapshot(new_request_id(), call.tenant)
-    snapshot = (await call.ask_engine(command, messages.SnapshotTaken)).outline
+    snapshot = (await call.ask_engine(command, messages.SnapshotTaken)).snapshot
     answers = {role: await _look_up(call, prefix) for role, prefix in prefixes.items()}
     found = {role: answer.block for role, answer in answers.items() if answer.prefix}
     blocks = await asyncio.to_thread(_with_text, frontend.tokenizer, snapshot.blocks)
@@ -70,7 +70,7 @@ async def tree(call: Authorized) -> Response:
 @router.post("/dashboard/activity")
 async def activity(call: Authorized) -> Response:
     frontend, now = call.service.frontend, time.monotonic()
-    info, settings, dispatcher = frontend.info, frontend.settings, frontend.router
+    info, settings, dispatcher = frontend.info, frontend.settings, frontend.dispatcher
     journal = dispatcher.journals[call.tenant]
     recent = [
         {

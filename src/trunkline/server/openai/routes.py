@@ -105,9 +105,8 @@ def read_chat(body: Any, tenant: str) -> tuple[dict[str, Any], list[request.Requ
     if "reasoning_format" in fields:
         fields.setdefault("separate_reasoning", fields["reasoning_format"] != "none")
     conversation = read_conversation(fields)
-    return fields, [
-        request.Request(conversation, _read_options(fields, conversation.marks), tenant, "messages")
-    ]
+    options = _read_options(fields, conversation.marks)
+    return fields, [request.Request(conversation, options, tenant, "messages")]
 
 
 def _read_options(fields: Mapping[str, Any], marks: Sequence[CacheMark] = ()) -> request.Options:

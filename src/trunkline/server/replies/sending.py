@@ -74,7 +74,7 @@ class _GenerationResponse(Response, ABC):
         finally:
             watcher.cancel()
             for job in self._jobs:
-                frontend.router.abort(job)
+                frontend.dispatcher.abort(job)
             await self._free_generations()
 
     async def _submit(self) -> None:
@@ -84,7 +84,7 @@ class _GenerationResponse(Response, ABC):
             if index:
                 await self._yield_if_due()
             service.check_queue(self._call.tenant, len(self._jobs) - index)  # it may have filled meanwhile
-            self._generations.append(service.frontend.router.submit(job, self._on_event))
+            self._generations.append(service.frontend.dispatcher.submit(job, self._on_event))
 
     async def _free_generations(self) -> None:
         """Frees choices one by one. They are in a reference cycle, which a collection frees all at once."""

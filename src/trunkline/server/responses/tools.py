@@ -44,9 +44,8 @@ TOOL_CHOICE = ft.string_or(chat_tools.CHOICE_MODE, ft.tagged_union(_CHOICES, def
 
 
 def _as_function(tool: Mapping[str, Any], source: str) -> FunctionTool:
-    definition = {key: tool[key] for key in chat_tools.FUNCTION_FIELDS if key in tool} | {
-        "name": full_name(tool)
-    }
+    definition = {key: tool[key] for key in chat_tools.FUNCTION_FIELDS if key in tool}
+    definition["name"] = full_name(tool)
     if is_custom := tool.get("type") == "custom":
         grammar = tool.get("format", {})
         definition = chat_tools.custom_function(definition["name"], tool.get("description", ""), grammar)

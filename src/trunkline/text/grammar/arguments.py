@@ -189,9 +189,8 @@ class ArgumentGrammar:
     def _items(self, option: Option, item: Callable[[Any], str], comma: str) -> str:
         least, most = _count(option.get("minItems")) or 0, _count(option.get("maxItems"))
         self._rules.may_expand |= bool(least or most)
-        count = max(
-            len(schema.prefix_of(option)), 1
-        )  # items that get rules of their own; the first has no comma
+        # So many items get rules of their own. The first has no comma.
+        count = max(len(schema.prefix_of(option)), 1)
         if schema.item_of(option, count) is False:
             most = min(len(schema.prefix_of(option)), _MAX_REPEATS if most is None else most)
         rest = ""
