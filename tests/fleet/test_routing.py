@@ -12,7 +12,7 @@ from tests.fleet.rig import MODEL, fresh_text, listening, served_by, user
 from tests.server.actor import ARGUMENTS, LINE
 from tests.server.support import cached, wait_until
 from tests.text.families import TOOLS
-from trunkline.cli import bench
+from trunkline.cli.bench import app as bench_app
 
 LABEL = {"x-smg-routing-tokens": "4711"}
 MARK = {"cache_control": {"type": "ephemeral"}}
@@ -184,6 +184,6 @@ def test_the_official_clients_call_tools_through_the_router(fleet):
 def test_the_multi_turn_benchmark_runs_through_the_router(fleet):
     sizes = "--clients 4 --rounds 3 --turn-tokens 40 --vocab-size 200 --rate 0 --seed 1"
     arguments = f"multiturn --url {fleet.url} --api-key key-a --model {MODEL} {sizes} --json".split()
-    report = json.loads(CliRunner().invoke(bench.app, arguments, catch_exceptions=False).stdout)
+    report = json.loads(CliRunner().invoke(bench_app, arguments, catch_exceptions=False).stdout)
     figures = report["servers"][0]["figures"]
     assert figures["hit_rate"]["median"] >= figures["ideal_hit_rate"]["median"] > 0.4
