@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch.nn import functional
 
+from tests.kernels.reference import ReferenceKernels
 from trunkline.kernels.cpu import packing
 from trunkline.kernels.cpu.backend import VARIANTS, CpuKernels
 from trunkline.kernels.formats import FORMATS, ExpertParts, StoredPart
-from trunkline.kernels.reference import ReferenceKernels
 
 # Where each type's block has its float16 fields.
 HALVES = {

@@ -18,7 +18,7 @@ def open_source(name: str, tokenizer: str | None = None, *, pickles: bool = Fals
     if path := _locate_gguf(name):
         return GgufSource(path, borrowed)
     repository = None if Path(name).expanduser().is_dir() else name
-    return FolderSource(hub.locate_model(name, weights=False), repository, pickles, borrowed)
+    return FolderSource(hub.locate_model(name), repository, pickles, borrowed)
 
 
 def _locate_gguf(name: str) -> Path | None:
