@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from trunkline.kernels.cpu.backend import VARIANTS, CpuKernels
 from trunkline.kernels.interface import Read
-from trunkline.models.interface import Batch
+from trunkline.models.interface import Batch, Model
 from trunkline.runner.loading import load_model, read_model_config
 from trunkline.settings import Settings
 from trunkline.sources.folder import FolderSource
@@ -81,10 +81,12 @@ def _their_scores(folder: str, dtype: torch.dtype, tokens: list[int]) -> Tensor:
 
 
 def _our_scores(folder: str, kernels: CpuKernels, int8: bool, tokens: list[int]) -> Tensor:
-    source = FolderSource(Path(folder))
-    model = load_model(
-        Settings(model=folder, quantize="int8" if int8 else "off"), source, read_model_config(source), kernels
-    )
+    source, settings = FolderSource(Path(folder)), Settings(model=folder, quantize="int8" if int8 else "off")
+    model = load_model(settings, source, read_model_config(source), kernels)
+    return _scores(logits_of(model, kernels, tokens), tokens)
+
+
+def logits_of(model: Model, kernels: CpuKernels, tokens: list[int]) -> Tensor:
     model.bind(
         [kernels.empty_pool(planes, len(tokens), dim, dtype) for planes, dim, dtype in model.pool_shapes]
     )
@@ -92,7 +94,7 @@ def _our_scores(folder: str, kernels: CpuKernels, int8: bool, tokens: list[int])
     plan = kernels.plan_attention([Read(0, len(tokens), slots, causal=True)], len(tokens), model.config.heads)
     positions = torch.from_numpy(slots)
     batch = Batch(torch.tensor(tokens, dtype=torch.int32), positions, positions, [plan], None)
-    return _scores(model.logits(model.forward(batch).hidden), tokens)
+    return model.logits(model.forward(batch).hidden)
 
 
 def main(model: str, text_file: Path, scale: float = 8192) -> None:

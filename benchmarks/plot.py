@@ -18,7 +18,7 @@ from trunkline.errors import TrunklineError
 _COLOURS = ("#1f6feb", "#aab2bb")
 _INK, _FAINT_INK = "#1f2328", "#59636e"
 _RATE = "tokens/s"
-_KINDS = ("prefill", "decode", "users")  # from the top down
+_KINDS = ("prefill", "decode", "concurrent", "users")  # from the top down
 
 
 class Pair(NamedTuple):
@@ -48,7 +48,9 @@ def _read(path: Path) -> list[Pair]:
     except (LookupError, TypeError, ValueError):
         pairs = []
     if not pairs:
-        raise BenchError(f"{path} is not the --json of `bench cold` or `bench knowledge-base` on two URLs")
+        raise BenchError(
+            f"{path} is not the --json of `bench cold`, `concurrent` or `knowledge-base` on two URLs"
+        )
     return pairs
 
 
@@ -58,6 +60,9 @@ def _pairs(report: dict[str, Any]) -> Iterator[Pair]:
         if report["workload"] == "cold" and (match := re.fullmatch(r"(prefill|decode)_(\d+)", key)):
             kind, sizes, unit = match[1], [int(match[2])], _RATE
             label = f"{'Prefill of' if kind == 'prefill' else 'Decode after'} {sizes[0]:,} tokens"
+        elif (report["workload"], key) == ("concurrent", "throughput"):
+            kind, sizes, unit = "concurrent", [report["settings"]["users"]], _RATE
+            label = f"{sizes[0]:,} different\nrequests at once"
         elif (report["workload"], key) == ("knowledge-base", "seconds"):
             kind, sizes, unit = "users", [report["settings"][n] for n in ("users", "document_tokens")], "s"
             label = "{:,} users on one\n{:,}-token document".format(*sizes)
@@ -104,7 +109,7 @@ def main(
     out: Annotated[Path, typer.Option(metavar="FILE", help="A .png, .svg or .pdf.")],
     names: Annotated[str, typer.Option(metavar="A,B", help="In the order of --url.")] = "Trunkline,peer",
 ) -> None:
-    """Plot `bench cold` and `bench knowledge-base`. A figure given twice is taken at the peer's best."""
+    """Plot `bench cold`, `concurrent` and `knowledge-base`. A repeated figure is taken at the peer's best."""
     servers = [name.strip() for name in names.split(",")]
     if len(servers) != 2 or not all(servers):
         raise typer.BadParameter("takes two names, such as Trunkline,llama.cpp", param_hint="--names")

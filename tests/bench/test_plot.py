@@ -42,11 +42,11 @@ def test_each_figure_comes_whole_from_the_file_where_the_peer_did_best(tmp_path)
 
 def test_the_benchmarks_own_reports_make_a_small_image(start_mock, bench, tmp_path):
     urls = start_mock().url, start_mock("llama.cpp").url
-    for command in ("cold", "knowledge-base --gap 0"):
+    for command in ("cold", "concurrent", "knowledge-base --gap 0"):
         report = bench(f"{command} --repeats 1 --json", *urls)
         (tmp_path / f"{report['workload']}.json").write_text(json.dumps(report))
     files = list(tmp_path.glob("*.json"))
-    assert [pair.unit for pair in plot.read_pairs(files)] == [*["tokens/s"] * 4, "s"]
+    assert [pair.unit for pair in plot.read_pairs(files)] == [*["tokens/s"] * 5, "s"]
     assert run(*files, "--out", tmp_path / "plot.png").exit_code == 0
     assert (tmp_path / "plot.png").stat().st_size < 60_000
 

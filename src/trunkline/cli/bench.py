@@ -15,6 +15,7 @@ from trunkline.bench import report
 from trunkline.bench.client import Server
 from trunkline.bench.cold import Cold
 from trunkline.bench.comparison import compare
+from trunkline.bench.concurrent import Concurrent
 from trunkline.bench.images import check_image
 from trunkline.bench.knowledge_base import KnowledgeBase
 from trunkline.bench.multiturn import Multiturn
@@ -123,6 +124,7 @@ def _add_command(name: str, workload: Any, *extra: Parameter, repeats: int) -> N
 
 
 _add_command("cold", Cold, *_RANDOM_PROMPTS, repeats=3)
+_add_command("concurrent", Concurrent, *_RANDOM_PROMPTS, repeats=3)
 _add_command("knowledge-base", KnowledgeBase, *_RANDOM_PROMPTS, repeats=3)
 _add_command("pinned", Pinned, *_RANDOM_PROMPTS, repeats=1)
 _add_command("multiturn", Multiturn, _PLOT, *_RANDOM_PROMPTS, repeats=1)
