@@ -103,11 +103,16 @@ class FileTokenizer(Tokenizer):
         self._backend.no_truncation()
         self._backend.no_padding()
         added = self._backend.get_added_tokens_decoder()
-        self._bytes: dict[int, bytes] = {token: entry.content.encode() for token, entry in added.items()}
         self.special_tokens = frozenset(token for token, entry in added.items() if entry.special)
         eos = self._backend.token_to_id(eos_token) if eos_token else None
         self.eos_tokens = frozenset(() if eos is None else (eos,))
         self._is_byte_level = self._spell("Ġ") == " "
+        # Gemma adds runs of spaces as tokens, and spells them as its pieces are spelled.
+        self._bytes: dict[int, bytes] = {
+            token: entry.content.encode()
+            for token, entry in added.items()
+            if self._is_byte_level or entry.special or "▁" not in entry.content
+        }
         self.added_tokens = {entry.content: entry.special for entry in added.values()}
         self._encoder = RawEncoder(self._backend)
         self._cache = TokenizationCache()
@@ -138,6 +143,8 @@ class FileTokenizer(Tokenizer):
         self._cache.forget(tenant)
 
     def decode(self, tokens: Sequence[int]) -> str:
+        if self._is_byte_level:  # the library would take an added "ü" for the byte that it usually stands for
+            return b"".join(map(self.token_bytes, tokens)).decode(errors="replace")
         text: str = self._backend.decode_batch([list(tokens)], skip_special_tokens=False)[0]
         return text
 
