@@ -99,7 +99,9 @@ class FileTokenizer(Tokenizer):
         try:
             self._backend = tokenizers.Tokenizer.from_str(definition.text)
         except Exception as error:  # the library raises the base class
-            raise StartupError(f"cannot read {definition.origin}: {error}") from None
+            raise StartupError(
+                f"cannot read {definition.origin}: {error}. Pass --tokenizer to use another tokenizer."
+            ) from None
         self._backend.no_truncation()
         self._backend.no_padding()
         added = self._backend.get_added_tokens_decoder()

@@ -1,12 +1,11 @@
 """Rebuilds the tokenizer that a GGUF file's metadata describes, so that it gives llama.cpp's ids."""
 
 import json
-import math
 from collections import Counter
 from collections.abc import Mapping
-from itertools import repeat
+from itertools import compress, repeat
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from tokenizers.pre_tokenizers import ByteLevel
 
@@ -136,32 +135,32 @@ class _Vocabulary:
         }
 
     def _sentencepiece(self) -> _Json:
-        all_scores = self._per_token("scores", float, int)
-        if any(map(math.isnan, all_scores)):
-            raise ValueError("one of its scores is not a number")
-        scores = {
-            piece: score for piece, score in zip(self._pieces, all_scores, strict=True) if " " not in piece
-        }
-        # Merging never sees the spelling of an added token, unless it has a space.
-        for piece in self._added:
-            if _SPACE not in piece:
-                scores.pop(piece, None)
+        # Merging sees a text's spaces as "▁", and never sees an added token unless spaces spell it.
+        is_seen = [
+            " " not in piece and (piece not in self._added or _SPACE in piece) for piece in self._pieces
+        ]
+        scores = list(compress(self._per_token("scores", float, int), is_seen))
+        merges = merges_from_scores(list(compress(self._pieces, is_seen)), scores)
         unknown = self._roles.named("unknown")
         return {
             **_space_handling(add_prefix=self._value("add_space_prefix", bool, True)),
             "post_processor": self._post_processor(add_bos=self._value("add_bos_token", bool, True)),
             "model": self._model(
-                merges_from_scores(scores),
+                merges,
                 byte_fallback=True,
                 unk_token=None if unknown is None else self._pieces[unknown],
             ),
         }
 
     def _model(self, merges: list[str], **options: Any) -> _Json:
-        return {"type": "BPE", **options, "vocab": self._ids, "merges": merges}
+        # Strings load faster than pairs, but the library would skip one that looks like a file's heading.
+        needs_pairs = any(map(str.startswith, merges, repeat("#version")))
+        written = [merge.split(" ") for merge in merges] if needs_pairs else merges
+        return {"type": "BPE", **options, "vocab": self._ids, "merges": written}
 
     def _stored_merges(self) -> list[str]:
         merges = list(dict.fromkeys(self._array("merges", str)))  # a repeat must not lower a merge's rank
+        # The library refuses other faults in them, but this one can make it panic.
         results = map(str.replace, merges, repeat(" "), repeat(""), repeat(1))
         if not all(map(self._ids.__contains__, results)):
             raise ValueError("one of its merges makes something that is not a token")
@@ -208,12 +207,12 @@ class _Vocabulary:
         return value
 
     def _array(self, name: str, *kinds: type) -> list[Any]:
-        values: Any = self._metadata.get(f"tokenizer.ggml.{name}")
+        values = self._metadata.get(f"tokenizer.ggml.{name}")
         if not _is_list_of(values, *kinds):
             raise ValueError(
                 f"tokenizer.ggml.{name} " + ("is missing" if values is None else "has the wrong type")
             )
-        return list(values)
+        return cast(list[Any], values)
 
     def _per_token(self, name: str, *kinds: type) -> list[Any]:
         values, size = self._array(name, *kinds), len(self._pieces)
