@@ -18,7 +18,7 @@ _QUICK_SECONDS = 0.002  # of a core, for one mask; most take a tenth of this
 _WAIT_SECONDS_PER_MASK = 0.00025
 _QUICK_THREADS = 4  # a grammar takes one of these until it has shown that it is slow
 # Loading a vocabulary holds the interpreter's lock, so start-up is the time for it. But a larger one takes
-# seconds and hundreds of MiB, which only a server that is asked for a grammar should pay.
+# seconds and over 100 MiB, which only a server that is asked for a grammar should pay.
 _MAX_EAGER_TOKENS = 200_000
 
 

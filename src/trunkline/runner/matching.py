@@ -1,5 +1,6 @@
 """Which tokens one request's grammar and reasoning budget allow next."""
 
+import json
 from array import array
 from collections.abc import Collection
 
@@ -13,14 +14,25 @@ from trunkline.sources.source import ModelSource
 # Twenty times the library's default, which is sized for a mask that the step has to wait for.
 _LIMITS = LLParserLimits(step_lexer_fuel=4_000_000, step_max_items=1_000_000, verbose_errors=False)
 _BUDGET_GRACE_TOKENS = 32  # in which to finish a character, or to open the reasoning that is to be closed
+_LATIN_1 = frozenset(map(chr, range(0xA1, 0x100)))
 
 
 def load_vocabulary(source: ModelSource, vocab_size: int, eos_tokens: Collection[int]) -> LLTokenizer:
     """A model may pad its tokenizer's vocabulary, or lack the last of its tokens."""
     if (tokenizer := source.tokenizer_json()) is None:
         raise ValueError(f"{source.path} has no tokenizer.json")
-    _, size = tokenizer.vocabulary()
-    return LLTokenizer(tokenizer.text, n_vocab=max(vocab_size, size), eos_token=sorted(eos_tokens) or None)
+    text, content = tokenizer.text, json.loads(tokenizer.text)
+    pieces = content.get("model", {}).get("vocab", ())  # by spelling, but a list for Unigram
+    added = content.get("added_tokens") or []
+    ids = list(pieces.values()) if isinstance(pieces, dict) else [len(pieces) - 1]
+    size = max([*ids, *(token["id"] for token in added)]) + 1
+    # The library takes DeepSeek's added "ü" for the byte 0xFC, and would force it where a grammar has "ü".
+    # As a plain piece it is never chosen.
+    kept = [token for token in added if not (token["content"] in _LATIN_1 and token["content"] in pieces)]
+    if len(kept) < len(added):
+        text = json.dumps(content | {"added_tokens": kept})
+    del content, pieces  # before the library makes its own copy
+    return LLTokenizer(text, n_vocab=max(vocab_size, size), eos_token=sorted(eos_tokens) or None)
 
 
 class Matchers:

@@ -17,14 +17,6 @@ class TokenizerJson(NamedTuple):
     text: str
     origin: Path  # for error messages
 
-    def vocabulary(self) -> tuple[Any, int]:
-        """The pieces, without added tokens, and the number of ids, with them."""
-        content = json.loads(self.text)
-        pieces = content.get("model", {}).get("vocab", ())  # by spelling, but a list for Unigram
-        ids = list(pieces.values()) if isinstance(pieces, dict) else [len(pieces) - 1]
-        ids += (token["id"] for token in content.get("added_tokens") or ())
-        return pieces, max(ids) + 1
-
 
 class ModelSource(Protocol):
     """A source is pickled for the engine's process, so it holds paths and reads files on demand."""

@@ -32,6 +32,7 @@ from trunkline.text.stream import Detokenizer
 PHI3 = sentencepiece() | {"general.name": "Phi3"}
 KINDS = {
     "byte-level": byte_level(pre="llama-bpe"),
+    "deepseek": byte_level(pre="deepseek-coder", extra={"é": USER_DEFINED}),
     "llama": sentencepiece(),
     "gemma3": sentencepiece(add_space_prefix=False, extra={"  ": USER_DEFINED}),
     "gemma4": gemma4(),
@@ -155,7 +156,8 @@ def test_grammars_work_and_a_large_vocabulary_is_loaded_only_for_them(metadata, 
         ({"model": "t5"}, "'t5' in tokenizer.ggml.model, is not known"),
         ({"model": "llama"}, "scores is missing"),
         ({"merges": None}, "merges is missing"),
-        ({"merges": ["<|user|> <|user|>"]}, "makes something that is not a token"),
+        ({"merges": ["<|user|> <|user|>"]}, "longer than any token"),
+        ({"merges": ["a b"]}, "`ab` out of vocabulary"),
         ({"merges": ["<ta ble>"]}, "`<ta` out of vocabulary"),
         ({"tokens": []}, "no tokens"),
         ({"tokens": [1, 2]}, "tokens has the wrong type"),

@@ -160,10 +160,10 @@ class _Vocabulary:
 
     def _stored_merges(self) -> list[str]:
         merges = list(dict.fromkeys(self._array("merges", str)))  # a repeat must not lower a merge's rank
-        # The library refuses other faults in them, but this one can make it panic.
-        results = map(str.replace, merges, repeat(" "), repeat(""), repeat(1))
-        if not all(map(self._ids.__contains__, results)):
-            raise ValueError("one of its merges makes something that is not a token")
+        # The library refuses any other merge that makes no token, far quicker than we could. This one it
+        # would panic on.
+        if _most_bytes(merges) - len(" ") > _most_bytes(self._pieces):
+            raise ValueError("one of its merges is longer than any token")
         return merges
 
     def _added_tokens(self) -> list[_Json]:
@@ -219,6 +219,10 @@ class _Vocabulary:
         if len(values) < size:
             raise ValueError(f"tokenizer.ggml.{name} has {len(values):,} items for {size:,} tokens")
         return values[:size]
+
+
+def _most_bytes(texts: list[str]) -> int:
+    return max(map(len, map(str.encode, texts)), default=0)
 
 
 def _split(pattern: str, behavior: str = "Isolated") -> _Json:
