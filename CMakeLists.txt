@@ -17,6 +17,8 @@ find_package(nanobind CONFIG REQUIRED)
 include_directories(csrc)
 
 nanobind_add_module(_native NOMINSIZE csrc/module.cpp csrc/attention/plan.cpp csrc/experts.cpp csrc/threads.cpp)
+target_sources(_native PRIVATE csrc/quantize.cpp)
+set_source_files_properties(csrc/quantize.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
 # The kernels are compiled once for each instruction set, and module.cpp chooses at run time.
@@ -29,6 +31,7 @@ endfunction()
 
 add_variant(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set_property(SOURCE csrc/quantize.cpp APPEND PROPERTY COMPILE_OPTIONS -mno-avx)  # whatever CXXFLAGS say
   add_variant(avx2 -mavx2 -mfma -mf16c)
   set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c)
   add_variant(avx512_vnni ${avx512})

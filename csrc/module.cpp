@@ -9,6 +9,7 @@
 #include <cstring>
 
 #include "calls.h"
+#include "quantize.h"
 #include "threads.h"
 
 namespace nb = nanobind;
@@ -197,6 +198,7 @@ NB_MODULE(_native, module) {
   bind_weights(module);
   bind_handles(module);
   bind_program(module);
+  bind_quantize(module);
   module.def("runnable_variants", runnable_variants, nb::rv_policy::reference);
   module.def("set_threads", set_threads);
   module.def("move_slots", move_slots, unlocked);

@@ -172,17 +172,19 @@ class TinyGguf:
         try:
             return gguf.quantize(values, kind)
         except NotImplementedError:
-            blocks = _random_blocks(kind)
+            blocks = usual_blocks(kind)
             count = values.size // gguf.GGML_QUANT_SIZES[kind][0]
             return blocks[self._random.integers(len(blocks), size=count)].reshape(*values.shape[:-1], -1)
 
 
 @cache
-def _random_blocks(kind):
+def usual_blocks(kind):
     """Of blocks of random bytes, those whose weights have a usual size."""
     blocks = np.random.default_rng(0).integers(
         256, size=(4096, gguf.GGML_QUANT_SIZES[kind][1]), dtype=np.uint8
     )
+    if kind == Type.NVFP4:  # its four scales would seldom all be small
+        blocks[:, :4] = blocks[:, :4] % 20 + 4
     with np.errstate(all="ignore"):
         sizes = np.sqrt(np.square(gguf.dequantize(blocks, kind)).mean(axis=1))
     return blocks[(sizes > 0.01) & (sizes < 0.2)]

@@ -169,7 +169,7 @@ class Settings:
     )
     eviction: Literal["adaptive", "lru"] = flag("adaptive", "What leaves a full cache first.")
 
-    quantize: Literal["off", "int8"] = flag("off", "Rounds the weights at load.")
+    quantize: Literal["off", "int8", "int4"] = flag("off", "Rounds the weights at load.")
     speculate: Literal["off", "lookup", "draft", "eagle3"] = flag("off", "What drafts tokens ahead.")
     draft_model: str | None = flag(
         None, "An EAGLE-3 head, or a small model with the same tokenizer.", "MODEL"

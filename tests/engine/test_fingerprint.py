@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from tests.gguf_files import WIDE, TinyGguf
 from tests.models.rig import edit_config
 from tests.speculation.heads import PlainHead
 from tests.tiny import FAMILIES, Oracle, save_tiny, tiny_config
@@ -12,6 +13,7 @@ from trunkline.engine.fetching import fetch_models
 from trunkline.engine.fingerprint import kv_fingerprint, revisions
 from trunkline.settings import Settings
 from trunkline.sources.folder import FolderSource
+from trunkline.sources.gguf.source import GgufSource
 from trunkline.sources.opening import open_source
 from trunkline.sources.revisions import BY_FAMILY
 
@@ -130,3 +132,27 @@ def test_a_new_revision_changes_only_the_fingerprints_it_names(fingerprint_of, m
     else:
         monkeypatch.setattr("trunkline.sources.revisions.EVERY_MODEL", ["layout 2"])
     assert sum(fingerprint_of(model, options) != stored for model, options, stored in STORED) == changed
+
+
+def test_int4_has_its_own_which_follows_the_rounding(fingerprint_of, monkeypatch):
+    before = fingerprint_of("whole", {"quantize": "int4"})
+    assert before not in [stored for *_, stored in STORED]
+    monkeypatch.setattr("trunkline.engine.fingerprint.ROUNDING_REVISION", 0)
+    assert fingerprint_of("whole", {"quantize": "int4"}) != before
+    assert all(fingerprint_of(model, options) == stored for model, options, stored in STORED)
+
+
+@pytest.mark.parametrize(
+    ("kind", "by_device", "by_rounding"), [("F16", 0, 0), ("Q4_K", 1, 0), ("IQ2_S", 1, 1)]
+)
+@pytest.mark.parametrize("is_drafter", [False, True])
+def test_a_gguf_files_follows_what_is_done_with_its_types(
+    folder, tmp_path, monkeypatch, kind, by_device, by_rounding, is_drafter
+):
+    file = GgufSource(TinyGguf("llama", [kind], **WIDE).save(tmp_path / "model.gguf"))
+    sources = (FolderSource(folder), file) if is_drafter else (file, None)
+    settings = Settings(model="tiny", **{"speculate": "draft", "draft_model": "small"} if is_drafter else {})
+    before = kv_fingerprint(settings, *sources, "bfloat16", "cpu")
+    assert (kv_fingerprint(settings, *sources, "bfloat16", "cuda") != before) == by_device
+    monkeypatch.setattr("trunkline.engine.fingerprint.ROUNDING_REVISION", 0)
+    assert (kv_fingerprint(settings, *sources, "bfloat16", "cpu") != before) == by_rounding

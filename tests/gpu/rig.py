@@ -24,12 +24,11 @@ from tests.kernels.rig import TensorWeights
 from trunkline.kernels.cuda import dense, tuning
 from trunkline.kernels.cuda.backend import CudaKernels
 from trunkline.kernels.cuda.tuning import Card
-from trunkline.models.families.table import FAMILIES
-from trunkline.models.loader import LayerLoader
-from trunkline.models.weights import SafetensorsWeights
 from trunkline.plan import SampleRequest, Span
 from trunkline.records import Sampling
-from trunkline.sources.config import read_config
+from trunkline.runner import loading
+from trunkline.settings import Settings
+from trunkline.sources.opening import open_source
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 HAS_CARD = torch.cuda.is_available() and not INTERPRETED
@@ -150,9 +149,11 @@ def round_llama(model):
             weight.copy_(part)
 
 
-def load_model(folder, kernels):
-    config = read_config(folder, list(FAMILIES))
-    return FAMILIES[config.family](LayerLoader(config, SafetensorsWeights(folder), kernels))
+def load_model(path, kernels, quantize="off"):
+    source = open_source(str(path))
+    return loading.load_model(
+        Settings(model=str(path), quantize=quantize), source, loading.read_model_config(source), kernels
+    )
 
 
 def span(tokens, slots, start=0, samples=()):

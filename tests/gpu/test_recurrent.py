@@ -60,13 +60,13 @@ def test_convolution(kernels, step, taps, channels, gated):
     assert_near(pool, expected_pool)
 
 
-def check_delta_rule(kernels, step, key_heads, shape, adjust=lambda qkv, gates: None):
+def check_delta_rule(kernels, step, key_heads, shape, adjust=lambda qkv, gates: None, tiled_heads=False):
     (updates, rows), (heads, key_dim, value_dim) = carries_of(step), shape
     qkv = noise(kernels, rows, 2 * key_heads * key_dim + heads * value_dim)
     gates, z = noise(kernels, rows, 2 * heads), noise(kernels, rows, heads * value_dim)
     adjust(qkv, gates)
     rate, bias = torch.logspace(-2, 0.5, heads, device=DEVICE), torch.randn(heads, device=DEVICE)
-    weights = DeltaWeights(rate, bias, torch.rand(value_dim, device=DEVICE), 1e-3)
+    weights = DeltaWeights(rate, bias, torch.rand(value_dim, device=DEVICE), 1e-3, tiled_heads)
     pool, expected_pool = two_pools(*shape)
     expected = REFERENCE.delta_rule(qkv, gates, z, weights, expected_pool[:, 1], updates)
     found = kernels.delta_rule(qkv, gates, z, weights, pool[:, 1], kernels.plan_state_updates(updates))
@@ -79,6 +79,10 @@ def check_delta_rule(kernels, step, key_heads, shape, adjust=lambda qkv, gates: 
 @pytest.mark.parametrize("step", STEPS)
 def test_delta_rule(kernels, step):
     check_delta_rule(kernels, STEPS[step], 2, (4, 12, 40))
+
+
+def test_delta_rule_with_tiled_heads(kernels):
+    check_delta_rule(kernels, [(1, 5, 0, 0), (34, 5, 1, 1)], 2, (4, 12, 16), tiled_heads=True)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's NumPy, about NaN

@@ -14,6 +14,7 @@ from trunkline.sources.config import Heads
 
 class ReferenceKernels(TorchOps):
     name = "reference"
+    keeps_blocks = True  # it decodes them, but must be given the same weights as the CPU
 
     def __init__(self, dtype: torch.dtype, device: torch.device | str = "cpu") -> None:
         self.dtype = dtype

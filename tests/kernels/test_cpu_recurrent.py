@@ -45,13 +45,13 @@ def convolution(taps, channels, gated):
     )
 
 
-def delta_layer(key_heads, key_dim, value_heads, value_dim):
+def delta_layer(key_heads, key_dim, value_heads, value_dim, tiled_heads=False):
     z = torch.randn(ROWS, value_heads * value_dim)
     qkv = torch.randn(ROWS, 2 * key_heads * key_dim + z.shape[1])
     gates = 2 * torch.randn(ROWS, 2 * value_heads)
     gates[20], gates[30] = 200, -200
     rates = torch.logspace(-2, 1, value_heads)
-    weights = DeltaWeights(rates, torch.randn(value_heads), torch.randn(value_dim), 1e-5)
+    weights = DeltaWeights(rates, torch.randn(value_heads), torch.randn(value_dim), 1e-5, tiled_heads)
     return (value_heads, key_dim, value_dim), lambda kernels, states, updates: kernels.delta_rule(
         qkv, gates, z, weights, states, kernels.plan_state_updates(updates)
     )
@@ -66,6 +66,27 @@ def test_convolution_keeps_its_tail(kernels, taps, channels, gated):
 @pytest.mark.parametrize("sizes", [(2, 128, 2, 128), (2, 16, 6, 32), (1, 7, 2, 43), (2, 9, 2, 3)], ids=str)
 def test_delta_rule_keeps_its_state(kernels, sizes):
     assert_matches_reference(kernels, *delta_layer(*sizes))
+
+
+def test_delta_rule_with_tiled_heads(kernels):
+    assert_matches_reference(kernels, *delta_layer(2, 16, 6, 32, tiled_heads=True))
+
+
+def test_tiled_heads_are_grouped_heads_in_another_order():
+    """The reference's own check: two key heads, each read by three value heads."""
+    torch.manual_seed(0)
+    keys, (values, z), gates = torch.randn(5, 32), torch.randn(2, 5, 6, 4), torch.randn(5, 2, 6)
+    rates, biases = torch.rand(2, 6)
+
+    def run(order, tiled_heads):
+        weights = DeltaWeights(rates[order], biases[order], torch.ones(4), 1e-5, tiled_heads)
+        qkv = torch.cat([keys, values[:, order].flatten(1)], dim=1)
+        inputs = qkv, gates[..., order].flatten(1), z[:, order].flatten(1)
+        updates = [StateUpdate(0, 5, 0, NOWHERE, 0)]
+        return REFERENCE.delta_rule(*inputs, weights, torch.zeros(1, 6, 8, 4), updates).view(5, 6, 4)
+
+    tiled = [0, 3, 1, 4, 2, 5]
+    torch.testing.assert_close(run(tiled, True), run(list(range(6)), False)[:, tiled])
 
 
 @pytest.mark.parametrize(("layer", "sizes"), [(convolution, (4, 50, False)), (delta_layer, (1, 32, 2, 32))])

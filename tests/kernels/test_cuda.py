@@ -46,7 +46,7 @@ def interpret(modules):
 
 
 def test_kernels_and_tiny_models_under_the_interpreter():
-    halves = ["kernels recurrent", "runner int8 experts families"]
+    halves = ["kernels recurrent blocks", "runner int8 experts families"]
     with ThreadPoolExecutor(len(halves)) as threads:
         for run in threads.map(interpret, halves):
             assert run.returncode == 0, run.stdout + run.stderr

@@ -1,14 +1,17 @@
 """Weights as a checkpoint stores them, and the table of their formats."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
+from trunkline.kernels import codebooks
 from trunkline.sources.gguf.types import BLOCK_SIZES
 
 Quantization = Literal["int8"]
+_SLICE_WEIGHTS = 2**18  # few enough that what is made of them stays in the processor's cache
 
 
 class WeightFormat(NamedTuple):
@@ -31,7 +34,12 @@ def _ggml(name: str, block_weights: int, block_bytes: int) -> WeightFormat:
     def decode(data: Tensor) -> Tensor:
         import gguf
 
-        return torch.from_numpy(gguf.dequantize(data.cpu().numpy(), gguf.GGMLQuantizationType[name]))
+        blocks = data.cpu().numpy().reshape(-1, block_bytes)
+        if name in codebooks.DECODERS:
+            weights = codebooks.DECODERS[name](blocks)
+        else:  # as one row, or the package would go through it in pieces too small for NumPy
+            weights = gguf.dequantize(blocks.reshape(1, -1), gguf.GGMLQuantizationType[name])
+        return torch.from_numpy(weights).view(len(data), -1)
 
     return WeightFormat(block_weights, block_bytes, decode)
 
@@ -61,8 +69,33 @@ class StoredPart(NamedTuple):
         block_weights, block_bytes, _ = FORMATS[self.format]
         return self.data.shape[0], self.data.shape[1] // block_bytes * block_weights
 
+    @property
+    def is_quantized(self) -> bool:
+        return self.format in BLOCK_SIZES
+
     def decode(self) -> Tensor:
         return FORMATS[self.format].decode(self.data.contiguous())
+
+    def converted(self, format: str, convert: Callable[["StoredPart"], Tensor], threads: int) -> "StoredPart":
+        """A copy on the host in another format. `convert` gives the bytes for a slice of a few rows."""
+        (outputs, inputs), (block_weights, block_bytes, _) = self.shape, FORMATS[format]
+        data = torch.empty(outputs, inputs // block_weights * block_bytes, dtype=torch.uint8)
+        count = max(1, _SLICE_WEIGHTS // inputs)
+
+        def convert_from(start: int) -> None:
+            rows = slice(start, start + count)
+            data.numpy()[rows] = convert(self.select_outputs(rows)).numpy()
+
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(convert_from, range(0, outputs, count)))
+        if self.drop_pages:
+            self.drop_pages()
+        return StoredPart(data, format, self.quantize)
+
+    def as_floats(self, dtype: torch.dtype, threads: int) -> "StoredPart":
+        """Takes little more memory than its result, which `decode` on a large quantized part does not."""
+        format = str(dtype).removeprefix("torch.")
+        return self.converted(format, lambda rows: rows.decode().to(dtype).view(torch.uint8), threads)
 
     def select_outputs(self, outputs: Tensor | slice) -> "StoredPart":
         return self._replace(data=self.data[outputs])

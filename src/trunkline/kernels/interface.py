@@ -116,6 +116,7 @@ class Kernels(Protocol):
     name: str
     device: torch.device
     dtype: torch.dtype  # of weights that are not quantized, and by default of keys and values
+    keeps_blocks: bool  # whether weights in GGUF's tuned types stay as they are stored, or become `dtype`
 
     def empty_pool(self, planes: int, slots: int, dim: int, dtype: torch.dtype | None = None) -> Tensor:
         """Uninitialized. On a CPU it takes no memory until it is written."""

@@ -1,5 +1,7 @@
 """Chooses the back end, loads the model and sizes its cache."""
 
+import logging
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -20,6 +22,8 @@ from trunkline.settings import Settings
 from trunkline.sources.config import ModelConfig, check_context
 from trunkline.sources.gguf.source import GgufSource
 from trunkline.sources.source import ModelSource
+
+logger = logging.getLogger(__name__)
 
 _LEAST_STATE_SLOTS = 16
 
@@ -42,11 +46,25 @@ def load_model(settings: Settings, source: ModelSource, config: ModelConfig, ker
     is_dummy = settings.load_format == "dummy"
     with _fitting(kernels):
         weights = DummyWeights(kernels.device) if is_dummy else stored_weights(source, config)
-        return FAMILIES[config.family](layer_loader(settings, config, weights, kernels))
+        load = layer_loader(settings, config, weights, kernels)
+        model = FAMILIES[config.family](load)
+    if load.widened_bytes:
+        _report_widening(source, load.widened_bytes)
+    return model
 
 
 def layer_loader(settings: Settings, config: ModelConfig, weights: Weights, kernels: Kernels) -> LayerLoader:
-    return LayerLoader(config, weights, kernels, None if settings.quantize == "off" else "int8")
+    if settings.quantize == "int4" and not kernels.keeps_blocks:
+        raise StartupError(
+            "--quantize int4 would save no memory on a GPU; use --quantize int8, or --device cpu"
+        )
+    return LayerLoader(config, weights, kernels, None if settings.quantize == "off" else settings.quantize)
+
+
+def _report_widening(source: ModelSource, added_bytes: Counter[tuple[str, str]]) -> None:
+    changes = ", ".join(f"{stored} to {wider}" for stored, wider in sorted(added_bytes))
+    message = "%r has types without kernels of their own; widening them (%s) added %.1f MiB"
+    logger.warning(message, source.path.name, changes, added_bytes.total() / 2**20)
 
 
 def stored_weights(source: ModelSource, config: ModelConfig) -> Weights:

@@ -28,6 +28,7 @@ VARIANTS: dict[str, Any] = {variant.name: variant for variant in native.runnable
 
 class CpuKernels:
     device = torch.device("cpu")
+    keeps_blocks = True
 
     def __init__(self, dtype: torch.dtype, threads: int, variant: str | None = None) -> None:
         self.dtype = dtype

@@ -28,6 +28,7 @@ from trunkline.kernels.interface import DeltaWeights, Filters, HeadNorms, Read, 
 from trunkline.kernels.torch_ops import TorchOps
 from trunkline.sources.config import Heads
 
+_DECODING_THREADS = 4
 _BLOCK_CHANNELS = 128  # of the convolution
 _BLOCK_VALUES = 32  # of the delta rule's scan
 
@@ -41,6 +42,8 @@ class CudaAttentionPlan(NamedTuple):
 
 class CudaKernels(TorchOps):
     """Under Triton's interpreter, `device` is the CPU and `card` is made up."""
+
+    keeps_blocks = False
 
     def __init__(self, dtype: torch.dtype, device: torch.device, card: tuning.Card) -> None:
         self.name = f"cuda ({card.name})"
@@ -71,7 +74,10 @@ class CudaKernels(TorchOps):
         return StackedExperts(self._pack(torch.stack(gate_ups), gate), self._pack(torch.stack(downs), down))
 
     def _stack(self, parts: Sequence[StoredPart]) -> Tensor:
-        weights = [part.decode().to(self.device) for part in parts]
+        floats = (
+            part.as_floats(self.dtype, _DECODING_THREADS) if part.is_quantized else part for part in parts
+        )
+        weights = [part.decode().to(self.device) for part in floats]
         return torch.cat(weights) if len(weights) > 1 else weights[0]
 
     def _pack(self, weights: Tensor, like: StoredPart, *, center: bool = False) -> CudaMatrix:

@@ -272,7 +272,7 @@ def _adopt_weights(model: nn.Module, load: LayerLoader, dtype: torch.dtype) -> N
         module: Any = model.get_submodule(name)
         weight = module.weight.T if isinstance(module, Conv1D) else module.weight
         is_router = name.endswith((".gate", ".router"))
-        part = StoredPart.of(weight.data, None if is_router else load.quantize)
+        part = load.prepare(name, StoredPart.of(weight.data), exact=is_router)
         bias = None if module.bias is None else module.bias.to(kernels.device, torch.float32, copy=True)
         model.set_submodule(name, _Packed(Projection(kernels, [part], bias=bias)))
     for parameter in model.to(kernels.device).parameters():  # not buffers: RoPE's angles must stay float32
