@@ -1,5 +1,6 @@
 """Weights as a checkpoint stores them, and the table of their formats."""
 
+import mmap
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal, NamedTuple
@@ -79,7 +80,9 @@ class StoredPart(NamedTuple):
     def converted(self, format: str, convert: Callable[["StoredPart"], Tensor], threads: int) -> "StoredPart":
         """A copy on the host in another format. `convert` gives the bytes for a slice of a few rows."""
         (outputs, inputs), (block_weights, block_bytes, _) = self.shape, FORMATS[format]
-        data = torch.empty(outputs, inputs // block_weights * block_bytes, dtype=torch.uint8)
+        # Mapped, since the heap would not give this memory back once the part is packed.
+        memory = mmap.mmap(-1, outputs * inputs // block_weights * block_bytes, flags=mmap.MAP_PRIVATE)
+        data = torch.frombuffer(memory, dtype=torch.uint8).view(outputs, -1)
         count = max(1, _SLICE_WEIGHTS // inputs)
 
         def convert_from(start: int) -> None:
