@@ -11,19 +11,19 @@ from trunkline.server.anthropic import routes as anthropic
 from trunkline.server.dashboard import routes as dashboard
 from trunkline.server.errors import ErrorBoundary, answer_error
 from trunkline.server.openai import routes as openai
-from trunkline.server.openapi import finish_spec
+from trunkline.server.openapi import serve_spec
 from trunkline.server.responses import routes as responses
 from trunkline.server.service import Service
 
 
 def create_app(frontend: Frontend) -> FastAPI:
     # FastAPI's pages for browsing the spec load their scripts from a CDN, so only /openapi.json is served.
-    app = FastAPI(title="Trunkline", version=__version__, docs_url=None, redoc_url=None)
+    app = FastAPI(title="Trunkline", version=__version__, openapi_url=None)
     app.state.service = Service(frontend)
     for module in (openai, responses, anthropic, sglang, pins, inspection, operations, dashboard):
         app.include_router(module.router)
     app.add_exception_handler(TrunklineError, answer_error)
     app.add_exception_handler(HTTPException, answer_error)
     app.add_middleware(ErrorBoundary)
-    finish_spec(app, has_keys=bool(frontend.settings.api_key))
+    serve_spec(app, has_keys=bool(frontend.settings.api_key))
     return app

@@ -1,10 +1,13 @@
 """Builds /openapi.json from the field types of each route's body and reply."""
 
+import threading
 from collections.abc import Collection
+from functools import cache
 from http import HTTPStatus
 from typing import Any
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Request
+from fastapi.responses import JSONResponse, Response
 
 from trunkline.frontend.fields import FieldType
 from trunkline.server.replies import schemas
@@ -27,7 +30,22 @@ def operation(
     return {**extra, "responses": {"200": {"content": content}, **{str(status): {} for status in statuses}}}
 
 
-def finish_spec(app: FastAPI, *, has_keys: bool) -> None:
+def serve_spec(app: FastAPI, *, has_keys: bool) -> None:
+    """The spec takes a second to build, so that is left to a worker thread at the first request for it."""
+    building = threading.Lock()
+
+    @cache
+    def content() -> bytes:
+        return bytes(JSONResponse(_finished_spec(app, has_keys)).body)
+
+    def answer(_: Request) -> Response:
+        with building:
+            return Response(content(), media_type="application/json")
+
+    app.add_route("/openapi.json", answer, include_in_schema=False)
+
+
+def _finished_spec(app: FastAPI, has_keys: bool) -> dict[str, Any]:
     """Fills in the error replies, which depend on a route's path and on whether the server has API keys."""
     spec = app.openapi()
     for path, operations in spec["paths"].items():
@@ -42,6 +60,7 @@ def finish_spec(app: FastAPI, *, has_keys: bool) -> None:
             for status in responses.keys() - {"200"}:
                 responses[status] = {"description": HTTPStatus(int(status)).phrase, "content": error}
     spec["components"].pop("schemas", None)  # only the 422 used them
+    return spec
 
 
 def _json_content(kind: FieldType) -> dict[str, Any]:
