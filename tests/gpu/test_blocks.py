@@ -19,13 +19,13 @@ from tests.gpu.rig import (
     unpacked,
     widen_interpreted_tiles,
 )
+from tests.kernels.reference import ReferenceKernels
 from tests.kernels.rig import TensorWeights
 from tests.kernels.stored_blocks import dequantized, random_blocks, relative_error
 from tests.models.rig import random_tokens
 from trunkline.errors import StartupError
 from trunkline.kernels import formats
 from trunkline.kernels.formats import ExpertParts
-from trunkline.kernels.reference import ReferenceKernels
 from trunkline.models.layers.projection import Projection
 from trunkline.plan import StateUse
 from trunkline.runner.runner import Runner

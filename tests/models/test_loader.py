@@ -5,6 +5,7 @@ import torch
 
 from tests.engine.rig import Rig
 from tests.gguf_files import WIDE, TinyGguf
+from tests.kernels.reference import ReferenceKernels
 from tests.kernels.stored_blocks import dequantized, random_blocks
 from tests.models.rig import ModelRig, Piece, assert_close, random_tokens
 from tests.server.support import Server
@@ -13,7 +14,6 @@ from tests.tiny import FAMILIES, Oracle, save_tiny, save_tiny_llama, tiny_config
 from trunkline.errors import StartupError
 from trunkline.kernels.formats import StoredPart
 from trunkline.kernels.quantizing import quantized
-from trunkline.kernels.reference import ReferenceKernels
 from trunkline.models.loader import LayerLoader
 from trunkline.models.weights import DummyWeights
 from trunkline.runner.loading import layer_loader
