@@ -16,7 +16,7 @@ import typer
 
 from trunkline.engine.assembly import assemble
 from trunkline.engine.garbage import StepGarbageCollector
-from trunkline.engine.worker import serve
+from trunkline.engine.worker import run_loop
 from trunkline.kernels.cpu.handles import native
 from trunkline.messages import Generated, Stop, Submit
 from trunkline.records import Sampling
@@ -54,7 +54,7 @@ def main(
     samplings: list[tuple[float, float]] = []
     native.Program.run = _timed(native.Program.run, forwards)
     native.Variant.sample = _timed(native.Variant.sample, samplings)
-    serve(engine, ours, StepGarbageCollector())
+    run_loop(engine, ours, StepGarbageCollector())
 
     count = output_tokens // 2  # the last steps, in which no prompt is left
     forwards, samplings = forwards[-count:], samplings[-count:]

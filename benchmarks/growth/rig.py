@@ -49,7 +49,7 @@ class _Outputs:
 class IdleModel:
     """Also stands for the host tier, which is empty."""
 
-    on_host = True
+    on_cpu = True
 
     def __init__(self, lookahead: int) -> None:
         self.lookahead = lookahead
@@ -88,7 +88,7 @@ class Rig:
         )
         self.model = IdleModel(lookahead)
         scheduler = Scheduler(
-            self.cache, StepBudget(alone=512, shared=128), has_storage=bool(storage), states=states
+            self.cache, StepBudget(alone=512, with_decodes=128), has_storage=bool(storage), states=states
         )
         self.engine = Engine(scheduler, self.model, self.model, storage)
         sys.setswitchinterval(GIL_SWITCH_SECONDS)

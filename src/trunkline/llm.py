@@ -22,8 +22,8 @@ from trunkline.frontend.request import (
     PROMPT,
     Options,
     Request,
-    error_in,
     is_prompt_list,
+    labelled_error,
     naming,
     read_prefix,
 )
@@ -213,7 +213,7 @@ class LLM:
             generations = [dispatcher.submit(job, listen) for job in jobs]
             for _ in jobs:
                 if (generation := ended.get()).error:
-                    raise error_in(generation.request, generation.error)
+                    raise labelled_error(generation.request, generation.error)
                 self._frontend.read_ahead.offer(generation)
             return generations
         finally:  # also on KeyboardInterrupt

@@ -1,6 +1,6 @@
 """What the front end and the engine's process say to each other.
 
-Commands go down. Reports come up: one after each step, and one a second while the engine is idle.
+The front end sends commands. The engine sends a report after each step, and one a second while it is idle.
 Silence therefore means that steps are not advancing. Most are tuples, which are the quickest to pickle.
 """
 
@@ -309,7 +309,7 @@ class PlainTokens(NamedTuple):
 
 
 class Report(NamedTuple):
-    packed: Sequence[Event | PlainTokens]
+    packed: Sequence[Event | PlainTokens]  # `events` unpacks these
     stats: Stats
 
     @property

@@ -9,13 +9,13 @@ from trunkline.records import Sampling, Score, Slots, Tokens
 
 MAX_RUNNING = 256  # sequences at once, and so also the most tokens sampled in one step
 MAX_DRAFTED = 512  # in one step, for all sequences together
-MAX_SNAPSHOTS = 8  # checkpoints that one step takes in the middle of its spans
+MAX_MID_SPAN_CHECKPOINTS = 8  # that one step may take
 
 
 def awaited_token(sample_index: int) -> int:
-    """A placeholder for a token that the previous step samples, in a step planned before it is known.
+    """The negative id that stands for a token which the previous step samples.
 
-    The mapping is its own inverse.
+    It is for a step that is planned before that token is known. The mapping is its own inverse.
     """
     return -1 - sample_index
 
@@ -24,7 +24,7 @@ class StepBudget(NamedTuple):
     """The most prompt tokens in one step."""
 
     alone: int
-    shared: int  # when some request is waiting for this step's token
+    with_decodes: int  # smaller, for a step that samples a token which some request is waiting for
 
 
 class DraftNeeds(NamedTuple):
@@ -100,7 +100,7 @@ class Span:
     launch, only the number of samples and their `sampling` may be read.
     """
 
-    slots: Slots  # for positions 0 to end
+    slots: Slots  # the sequence's slot table, for positions 0 to end
     start: int
     tokens: Tokens  # the last may be an `awaited_token`
     write_from: int  # earlier positions have their KV already, and are replayed read-only

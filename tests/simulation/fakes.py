@@ -113,7 +113,7 @@ class FakeRunner:
         self.masker = FakeMasker(random)
         self._long_rope_after = long_rope_after or math.inf
         self.slow = slow or lookahead  # whether steps end some time after they are launched
-        self.on_host = not lookahead
+        self.on_cpu = not lookahead
         self.pool = np.full(slots, 7, np.int64)
         self.fault_rate = 0  # of steps that raise, having written nonsense
         self.tokens_run = 0

@@ -170,7 +170,7 @@ def _simulate(seed):
     world = random_world(random, POLICIES[seed % 2])
     if world.storage:
         world.storage.has_peers = seed % 3 > 0
-    if world.runner.on_host and seed % 4 < 2:
+    if world.runner.on_cpu and seed % 4 < 2:
         world.runner.fault_rate = 0.01
     count_read_aheads(world, seen)
     load = random.choice([0.04, 0.15, 0.4])

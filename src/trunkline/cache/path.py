@@ -1,4 +1,4 @@
-"""A hold on the tree from a root to a tip, and how far along it the KV is written."""
+"""A sequence's nodes in the tree, from the root to a tip, with their slot table and how much KV is written."""
 
 from dataclasses import dataclass, field
 
@@ -17,9 +17,9 @@ class Path:
 
     tip: Node
     length: int  # the tip's end
-    reuse: ReuseRecord
+    reuse: ReuseRecord  # its request's counts of cached and computed tokens
     table: Slots  # a slot for each position, and room to grow
-    fence: int  # host copies that must be finished before the slots are used
+    fence: int  # how many copies to or from the host tier must have finished before the slots are used
     epoch: int | None  # its request's. The nodes stay cached after release only if it is current.
     reserved_slots: list[int] = field(default_factory=list)  # for output tokens; the last is used next
     checkpoints: list[Node] = field(default_factory=list)  # held besides the nodes down to its tip

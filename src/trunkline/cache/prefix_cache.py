@@ -1,4 +1,4 @@
-"""The cache's contract.
+"""The prefix cache, as the scheduler uses it.
 
 `resumable_length` and `stored` change nothing. `acquire` and `share` open a path; `reserve` and `extend`
 lengthen it; `release` closes it; `forget` erases. See also `pins` and `checkpoints`.
@@ -63,15 +63,15 @@ class PrefixCache:
         read_ahead: bool = False,
         prefix_length: int | None = None,
         resume_by: int = 0,
-        marks: Iterable[int] = (),
+        checkpoints_at: Iterable[int] = (),
     ) -> Path | None:
         """Enters `tokens` in the tree with a device slot for each, or changes nothing if they do not fit.
 
         For a model with checkpoints, the path holds the deepest one up to `resume_by`. More are asked for
-        beyond it: at `marks`, and where the tokens diverge from the tree.
+        beyond it: at `checkpoints_at`, and where the tokens diverge from the tree.
 
-        A `resumed` request finds its own work, which is no hit and teaches eviction nothing. Nor does a
-        `read_ahead`, which also marks no branch and never evicts a pin.
+        A `resumed` request finds its own KV, which is not counted as a hit. The eviction policy is told of
+        neither it nor a `read_ahead`, which also gets no checkpoint where it diverges, and evicts no pin.
         """
         match = self.tree.match(namespace, tokens)
         checkpoint = _deepest_checkpoint(match, resume_by) if resume_by else None
@@ -105,7 +105,7 @@ class PrefixCache:
         if self.checkpoint_tokens:
             start = checkpoint.start if checkpoint else 0
             branch = 0 if read_ahead else min(match.length, len(tokens) - 1)
-            self.checkpoints.mark(tip, {mark for mark in (*marks, branch) if mark > start})
+            self.checkpoints.mark(tip, {at for at in (*checkpoints_at, branch) if at > start})
         return path
 
     def share(self, path: Path, checkpoint: Node | None = None) -> Path:

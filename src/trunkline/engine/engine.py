@@ -93,9 +93,9 @@ class Engine:
         scheduler = self.scheduler
         match command:
             case messages.Submit() if named := [pin for pin in command.pins if pin.name is not None]:
-                self.named_pins.submit(self._stamped(command), *named)
+                self.named_pins.submit(self._with_epoch(command), *named)
             case messages.Submit():
-                scheduler.submit(self._stamped(command))
+                scheduler.submit(self._with_epoch(command))
             case messages.ReadAheadRequest():
                 scheduler.read_ahead.add(in_its_namespace(command, scheduler.long_rope_after))
             case messages.Abort():
@@ -108,7 +108,7 @@ class Engine:
             case messages.ListPins(request_id, tenant):
                 scheduler.events.append(messages.Pins(request_id, self.named_pins.of(tenant)))
             case messages.Explain(submit):
-                self._explain(in_its_namespace(self._stamped(submit), scheduler.long_rope_after))
+                self._explain(in_its_namespace(self._with_epoch(submit), scheduler.long_rope_after))
             case messages.CatchUp() if self._relay:
                 self._relay.catch_up(command)
             case messages.CatchUp():
@@ -176,7 +176,7 @@ class Engine:
         self._runner.finish_deferred_writes()
         self._storage.close(self.scheduler.cache.stored())
 
-    def _stamped(self, submit: Submit) -> Submit:
+    def _with_epoch(self, submit: Submit) -> Submit:
         if submit.epoch is not None:
             return submit
         return replace(submit, epoch=self.scheduler.cache.epochs[submit.namespace.tenant])
@@ -200,7 +200,7 @@ class Engine:
         self._start_transfers()  # now, so that no peer's notice can outdate the erase's list of pins
 
     def _fail_step(self, error: Exception) -> None:
-        if not self._runner.on_host:  # after an error on a GPU, no later kernel can be trusted
+        if not self._runner.on_cpu:  # after an error on a GPU, no later kernel can be trusted
             raise error
         logger.error("a step failed, and so do its requests", exc_info=error)
         self.scheduler.fail_step(error)
@@ -262,7 +262,7 @@ class Engine:
             self._copies_submitted += len(copies)
             copies.clear()
         if self._storage:
-            self._storage.paced = self.serving and self._runner.on_host
+            self._storage.paced = self.serving and self._runner.on_cpu
             for job in transfers.new_jobs:
                 self._storage.submit(job)
             transfers.new_jobs.clear()

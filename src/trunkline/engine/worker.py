@@ -23,8 +23,8 @@ _COMMAND_SECONDS = 0.02  # between two steps, so that a long list of prompts hol
 _PARENT_POLL_SECONDS = 0.5
 
 
-def serve(engine: Engine, connection: Connection, collector: StepGarbageCollector) -> None:
-    """Returns when told to stop."""
+def run_loop(engine: Engine, connection: Connection, collector: StepGarbageCollector) -> None:
+    """Handles commands, runs a step and sends a report, over and over until told to stop."""
     reported, reported_at, wait, sockets = Stats(), 0.0, 0.0, [connection.fileno()]
     while True:
         read_until = None
@@ -37,7 +37,7 @@ def serve(engine: Engine, connection: Connection, collector: StepGarbageCollecto
                 break
             wait = 0.0
         advanced = engine.step()
-        wait = 0.0 if engine.snapshots.advance() or advanced else _pause(engine)
+        wait = 0.0 if engine.snapshots.advance() or advanced else _wait_seconds(engine)
         report, now = engine.report(), time.monotonic()
         # An engine that has requests and makes no progress sends nothing, so the health check fails.
         heartbeat = (advanced or not engine.serving) and now - reported_at >= _HEARTBEAT_SECONDS / 2
@@ -48,7 +48,7 @@ def serve(engine: Engine, connection: Connection, collector: StepGarbageCollecto
             collector.collect()
 
 
-def _pause(engine: Engine) -> float:
+def _wait_seconds(engine: Engine) -> float:
     if engine.serving:
         return POLL_SECONDS
     return _BACKGROUND_POLL_SECONDS if engine.busy else _HEARTBEAT_SECONDS
@@ -64,7 +64,7 @@ def main(connection: Connection) -> None:
     sys.setswitchinterval(GIL_SWITCH_SECONDS)
     collector = StepGarbageCollector()
     connection.send(info)
-    serve(engine, connection, collector)
+    run_loop(engine, connection, collector)
     engine.close()
     os._exit(0)  # unpinning a large host tier piece by piece would only delay the exit
 

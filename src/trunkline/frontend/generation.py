@@ -67,13 +67,13 @@ class Choice:
 
     def add(self, event: Generated) -> None:
         """Counts no token after the one that completes a stop string, or the only call allowed."""
-        hidden = len(event.tokens) - 1 if event.finish_reason == "stop" and not self._shows_stop_token else -1
+        hides_last = event.finish_reason == "stop" and not self._shows_stop_token
         for index, token in enumerate(event.tokens):
             self.all_tokens.append(token)
             self._offsets.append(self._decoded_chars)
             if event.scores is not None:
                 self._scores.append(event.scores[index])
-            if index != hidden:
+            if not (hides_last and index == len(event.tokens) - 1):
                 self._read_token(token)
             self.reasoning_tokens += self._parser.is_thinking
             if self.stop_string or self._parser.done:

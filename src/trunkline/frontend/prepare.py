@@ -23,7 +23,7 @@ from trunkline.text.reply import ReplySyntax
 from trunkline.text.template import ChatTemplate
 from trunkline.text.tokenizer import Tokenizer
 
-_MAX_MARKS = 8
+_MAX_CACHE_MARKS = 8
 # Tokens can be very long (white space), so without these a text that fits could cost gigabytes to tokenize.
 _MAX_CHARS, _MAX_CHARS_PER_TOKEN = 2**22, 16
 
@@ -171,7 +171,7 @@ class Preparer:
         prompt, options, field = request.prompt, request.options, request.prompt_field
         namespace = request.cache_namespace
         if isinstance(prompt, Conversation):
-            marks = prompt.marks[-_MAX_MARKS:]
+            marks = prompt.marks[-_MAX_CACHE_MARKS:]
             self._check_chat_size(prompt.chat, field, limit)
             text = self._template.render(prompt.chat)
             self._check_text_size(self._chat_tokenizer, text, field, limit, namespace)

@@ -138,7 +138,7 @@ def naming(item: str | None, prompt_field: str) -> Iterator[None]:
         raise
 
 
-def error_in(request: Request, error: TrunklineError) -> TrunklineError:
+def labelled_error(request: Request, error: TrunklineError) -> TrunklineError:
     """Labels an error with the request's list item, unless it is about the engine as a whole."""
     if isinstance(error, RequestError | GenerationError):
         error.item = request.item

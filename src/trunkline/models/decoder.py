@@ -113,6 +113,7 @@ class Decoder:
         def outputs_of(x: Tensor) -> Tensor:
             return x if output_rows is None else kernels.select_rows(x, output_rows)
 
+        # `update` is the last block's output. The next norm adds it to `residual`, in the same kernel.
         residual, update = kernels.embed(self._embedding, tokens, self._input_scale), None
         aux_states: dict[int, Tensor] = {}
         # Once the last layer has updated its cache, only the output rows matter, unless EAGLE reads them all.

@@ -13,7 +13,7 @@ class Pending(Protocol):
 
 
 class Launcher(Protocol):
-    on_host: bool  # whether it computes on the cores that the tiers use
+    on_cpu: bool  # if so, it competes for cores with the tiers' threads
     lookahead: int  # steps that may be launched while an earlier one runs
 
     def launch(self, spans: Sequence[Span]) -> Pending: ...

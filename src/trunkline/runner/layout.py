@@ -16,7 +16,7 @@ from trunkline.runner.sharing import find_sharing
 @dataclass(slots=True)
 class StepLayout:
     inputs: NDArray[np.int32]  # [3, rows]: tokens, positions, write slots
-    reads: list[Read]
+    reads: list[Read]  # which rows attend to which slots
     output_rows: list[int]  # one for each sample, in order; then the rows to score, span by span
     first_rows: list[int]  # of each span
     long_rope: NDArray[np.bool_] | None = None  # for each row; None if it is false for all

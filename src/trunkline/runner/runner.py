@@ -15,7 +15,15 @@ from torch import Tensor
 from trunkline.kernels.interface import Kernels, StateUpdate
 from trunkline.models.caches import PoolShape
 from trunkline.models.interface import Activations, Batch, Model
-from trunkline.plan import MAX_RUNNING, MAX_SNAPSHOTS, Masker, Span, StateNeeds, StepBudget, StepResult
+from trunkline.plan import (
+    MAX_MID_SPAN_CHECKPOINTS,
+    MAX_RUNNING,
+    Masker,
+    Span,
+    StateNeeds,
+    StepBudget,
+    StepResult,
+)
 from trunkline.runner.layout import StepLayout, lay_out
 from trunkline.runner.machine import available_memory_bytes
 from trunkline.runner.sampling import Sampler, Scores, score
@@ -61,9 +69,9 @@ class Outputs:
 
 
 class Runner:
-    budget = StepBudget(alone=512, shared=128)
+    budget = StepBudget(alone=512, with_decodes=128)
     page_size = 16
-    on_host = True
+    on_cpu = True
     lookahead = 0
 
     def __init__(self, model: Model, kernels: Kernels) -> None:
@@ -110,7 +118,7 @@ class Runner:
         # The state is allocated first, to free that of a trial run before the pools take what is left.
         if state := self.model.state:
             step_rows = self.budget.alone + MAX_RUNNING + self.drafted_rows
-            state.allocate(self.state_slots + MAX_SNAPSHOTS, step_rows)
+            state.allocate(self.state_slots + MAX_MID_SPAN_CHECKPOINTS, step_rows)
         self.pools = [
             self.kernels.empty_pool(planes, slots, dim, dtype) for planes, dim, dtype in self.pool_shapes
         ]
@@ -121,7 +129,7 @@ class Runner:
             self._state_manager = StateManager(state, self.state_slots, self.pools, self.kernels, self.upload)
 
     def own_host_tier(self, slots: int) -> Any:
-        """A GPU needs pinned memory and copy streams. None means that plain copies will do."""
+        """Returns a host tier with pinned memory on a GPU, and None where plain copies will do."""
         return None
 
     def upload(self, values: NDArray[Any]) -> Tensor:

@@ -15,7 +15,7 @@ from trunkline.kernels.interface import NOWHERE, Kernels, StateUpdate
 from trunkline.models.caches import PoolShape
 from trunkline.models.interface import Model
 from trunkline.models.state import SequenceState
-from trunkline.plan import MAX_SNAPSHOTS, Span, StateNeeds
+from trunkline.plan import MAX_MID_SPAN_CHECKPOINTS, Span, StateNeeds
 from trunkline.records import Slots
 from trunkline.runner.layout import StepLayout
 
@@ -46,9 +46,9 @@ class StateManager:
         kernels: Kernels,
         upload: Callable[[NDArray[Any]], Tensor],
     ) -> None:
-        """`state` has MAX_SNAPSHOTS slots after its working ones."""
+        """`state` has MAX_MID_SPAN_CHECKPOINTS slots after its working ones."""
         self._state = state
-        self._snapshot_slots = range(working_slots, working_slots + MAX_SNAPSHOTS)
+        self._mid_span_slots = range(working_slots, working_slots + MAX_MID_SPAN_CHECKPOINTS)
         self._pools = pools
         self._kernels = kernels
         self._upload = upload
@@ -77,7 +77,7 @@ class StateManager:
 
     def updates(self, spans: Sequence[Span], layout: StepLayout) -> list[StateUpdate]:
         """Cuts each span where it has a checkpoint to take."""
-        updates, snapshots = [], iter(self._snapshot_slots)
+        updates, spare_slots = [], iter(self._mid_span_slots)
         for span, first_row in zip(spans, layout.first_rows, strict=True):
             use, start = span.state, span.start
             assert use is not None
@@ -86,10 +86,10 @@ class StateManager:
                 if position == span.end > start:
                     self._due.append((use.slot, slots))
                 elif position > start:
-                    self._clear(snapshot := next(snapshots))
-                    updates.append(StateUpdate(start + shift, position - start, start, source, snapshot))
-                    self._due.append((snapshot, slots))
-                    start, source = position, snapshot
+                    self._clear(spare := next(spare_slots))
+                    updates.append(StateUpdate(start + shift, position - start, start, source, spare))
+                    self._due.append((spare, slots))
+                    start, source = position, spare
             if span.tokens:
                 target = NOWHERE if use.tentative else use.slot
                 updates.append(StateUpdate(start + shift, span.end - start, start, source, target))

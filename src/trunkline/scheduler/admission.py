@@ -1,4 +1,4 @@
-"""Who holds memory: admitting waiting sequences, and preempting running ones."""
+"""Decides which sequences hold KV slots: it admits waiting ones, and preempts running ones."""
 
 from bisect import insort
 from collections import Counter
@@ -14,7 +14,7 @@ from trunkline.cache.tree import ReuseRecord
 from trunkline.scheduler.fair_queue import FairQueue, age_of
 from trunkline.scheduler.overtaking import Overtaking
 from trunkline.scheduler.sequence import Sequence, Status
-from trunkline.scheduler.states import NoSequenceStates
+from trunkline.scheduler.states import SequenceStates
 from trunkline.scheduler.transfers import Transfers
 
 _OVERTAKERS_TRIED = 4  # in a step, shortest first
@@ -32,7 +32,7 @@ class Admission:
         self,
         cache: PrefixCache,
         transfers: Transfers,
-        states: NoSequenceStates,
+        states: SequenceStates,
         overtaking: Overtaking,
         tenants: int,
     ) -> None:
@@ -51,7 +51,7 @@ class Admission:
         self._shortest_first = SortedKeyList(key=lambda s: (overtaking.likely_steps(s), s.age_rank))
         self.queued: Collection[Sequence] = self._shortest_first  # both the preempted and the waiting
         self._congested = False  # whether some were left waiting at the last step
-        self._refused: tuple[Sequence, int] | None = None  # the last that did not fit, and the slots then
+        self._refused: tuple[Sequence, int] | None = None  # the last that did not fit, and the room it had
 
     def enqueue(self, sequence: Sequence) -> None:
         cached = self.cache.resumable_length(sequence.namespace, sequence.tokens)
@@ -199,7 +199,7 @@ class Admission:
     def acquire(self, sequence: Sequence, reuse: ReuseRecord, headroom: int) -> Path | None:
         """Gives the sequence its path and its working state, if that leaves `headroom` slots."""
         request = sequence.request
-        resume_by, marks = self.states.wanted_checkpoints(sequence)
+        resume_by, checkpoints_at = self.states.wanted_checkpoints(sequence)
         sequence.path = self.cache.acquire(
             sequence.namespace,
             sequence.tokens,
@@ -210,7 +210,7 @@ class Admission:
             read_ahead=request.is_read_ahead,
             prefix_length=max((pin.length for pin in request.submit.pins), default=None),
             resume_by=resume_by,
-            marks=marks,
+            checkpoints_at=checkpoints_at,
         )
         if sequence.path:
             self.states.open(sequence, sequence.path, resume_by)

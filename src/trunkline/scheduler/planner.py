@@ -11,7 +11,7 @@ from trunkline.records import Slots
 from trunkline.scheduler.draft_slots import DraftSlotPolicy
 from trunkline.scheduler.fair_queue import FairQueue
 from trunkline.scheduler.sequence import Sequence
-from trunkline.scheduler.states import NoSequenceStates
+from trunkline.scheduler.states import SequenceStates
 from trunkline.scheduler.transfers import Transfers
 from trunkline.tier_jobs import Claim
 
@@ -47,7 +47,7 @@ class Planner:
         transfers: Transfers,
         budget: StepBudget,
         drafts: DraftSlotPolicy | None,
-        states: NoSequenceStates,
+        states: SequenceStates,
     ) -> None:
         self._transfers = transfers
         self.budget = budget
@@ -74,13 +74,13 @@ class Planner:
             if not sequence.samples_left or path.fence > copies_finished:
                 continue
             if sequence.samples_in_flight:
-                _add_placeholder_span(step, sequence, path)
+                _add_awaited_span(step, sequence, path)
             elif (span := sequence.span) and states.advance_by_last_token(sequence, path, span):
                 _reuse_span(step, sequence, span, path.table, path.length - 1, sequence.tokens[-1])
             else:
                 self._decode_or_queue(step, sequence, path)
         if self._prefilling:
-            self._share_budget(step)
+            self._add_prefill_chunks(step)
         return step
 
     def add_last(self, step: PlannedStep, sequence: Sequence, most: int) -> bool:
@@ -104,12 +104,12 @@ class Planner:
         else:
             self._prefilling.add(sequence)
 
-    def _share_budget(self, step: PlannedStep) -> None:
+    def _add_prefill_chunks(self, step: PlannedStep) -> None:
         served: dict[Sequence, int] = {}
         used = 0
         for sequence in self._prefilling.order():
             # A step that someone's token is waiting on stays short.
-            left = (self.budget.shared if step.samples else self.budget.alone) - used
+            left = (self.budget.with_decodes if step.samples else self.budget.alone) - used
             if left <= 0:
                 break
             if step.samples + _sample_count(sequence) > MAX_RUNNING:
@@ -159,7 +159,7 @@ def _resume_point(sequence: Sequence, path: Path, written: int) -> int:
     return min(written, request.scored_until if scoring else path.length - 1)
 
 
-def _add_placeholder_span(step: PlannedStep, sequence: Sequence, path: Path) -> None:
+def _add_awaited_span(step: PlannedStep, sequence: Sequence, path: Path) -> None:
     """For the token that the running step will sample. Its KV goes in a reserved slot until it is known."""
     start, tip = path.length, path.tip
     request = sequence.request

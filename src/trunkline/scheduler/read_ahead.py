@@ -6,7 +6,7 @@ from trunkline.cache.checkpoints import has_checkpoint
 from trunkline.cache.path import Path
 from trunkline.cache.tree import LoadState, Tier
 from trunkline.messages import MAX_READ_AHEADS, ReadAheadRequest, Submit
-from trunkline.plan import MAX_SNAPSHOTS
+from trunkline.plan import MAX_MID_SPAN_CHECKPOINTS
 from trunkline.records import Sampling
 from trunkline.scheduler.admission import Admission
 from trunkline.scheduler.planner import PlannedStep, Planner
@@ -16,7 +16,7 @@ from trunkline.scheduler.throttle import ReadAheadThrottle
 
 _MAX_WAITING_TOKENS = 2**22  # for each tenant
 _TRIES = 4  # in one step, to find a waiting turn that is still worth starting
-_BUDGET_DIVISOR = 8  # beside requests, it takes this fraction of the shared token budget
+_BUDGET_DIVISOR = 8  # beside requests, it takes this fraction of the smaller token budget
 
 
 class _Current(NamedTuple):
@@ -111,7 +111,7 @@ class ReadAheadScheduler:
             self._stop()
 
     def _token_budget(self, step: PlannedStep) -> int:
-        budget = self._planner.budget.shared
+        budget = self._planner.budget.with_decodes
         if not (self._admission.running or step.spans):
             return budget  # enough for full speed, and a new request waits for only one short step
         if self._launched or not self._throttle.allows_mixed_step(has_prefill=step.prompt_tokens > 0):
@@ -131,7 +131,7 @@ class ReadAheadScheduler:
             starting = [*queued, *(sequence for sequence in running if not sequence.request.prefilled)]
             marks = sum(len(sequence.request.submit.boundaries) + 1 for sequence in starting)
             # Each may restore one checkpoint and end on another. Decoding takes one only now and then.
-            slots += size * (2 * len(starting) + min(marks, MAX_SNAPSHOTS) + 1)
+            slots += size * (2 * len(starting) + min(marks, MAX_MID_SPAN_CHECKPOINTS) + 1)
         return slots
 
     def _start_next(self) -> None:

@@ -11,14 +11,14 @@ from trunkline.messages import Abort, Event, Failed, Generated, PlainTokens, Pre
 from trunkline.plan import NOT_FINITE, Accepted, DraftNeeds, Masker, StateNeeds, StepBudget, StepResult
 from trunkline.records import CacheUsage, PinRequest, Score
 from trunkline.scheduler.admission import Admission
+from trunkline.scheduler.checkpointed_states import CheckpointedStates
 from trunkline.scheduler.draft_slots import DraftSlotPolicy
 from trunkline.scheduler.masks import await_masks
 from trunkline.scheduler.overtaking import Overtaking
 from trunkline.scheduler.planner import PlannedStep, Planner
 from trunkline.scheduler.read_ahead import ReadAheadScheduler
 from trunkline.scheduler.sequence import ScheduledRequest, Sequence, Status, in_its_namespace
-from trunkline.scheduler.sequence_states import SequenceStates
-from trunkline.scheduler.states import NoSequenceStates
+from trunkline.scheduler.states import SequenceStates
 from trunkline.scheduler.transfers import Transfers
 
 _RUNNING = Status.RUNNING  # an enum's member is slow to look up, and this one is read for every token
@@ -47,11 +47,11 @@ class Scheduler:
         self.misses = MissDiagnoser(cache)
         self.prefill_tokens = 0  # since start-up
         self._states = (
-            SequenceStates(cache, self.transfers, states) if states else NoSequenceStates(self.transfers)
+            CheckpointedStates(cache, self.transfers, states) if states else SequenceStates(self.transfers)
         )
         self._drafts = DraftSlotPolicy(cache, drafts) if drafts else None
         self._masker = masker
-        overtaking = Overtaking(cache, budget.shared)
+        overtaking = Overtaking(cache, budget.with_decodes)
         self.admission = Admission(cache, self.transfers, self._states, overtaking, tenants)
         self._planner = Planner(self.transfers, budget, self._drafts, self._states)
         self.read_ahead = ReadAheadScheduler(self.admission, self._planner, drafts.slots if drafts else 0)
@@ -100,7 +100,7 @@ class Scheduler:
     def plan(self) -> PlannedStep | None:
         self.cache.pins.expire()
         self.transfers.short_of_slots = False
-        if not self.read_ahead.give_way() or (skipped := self._share_memory()) is None:
+        if not self.read_ahead.give_way() or (skipped := self._grow_and_admit()) is None:
             return None
         running = self.admission.running
         if self._masker:
@@ -157,8 +157,8 @@ class Scheduler:
         for path, length in step.deferred_releases:
             self.transfers.save_and_release(path, length)
 
-    def _share_memory(self) -> set[Sequence] | None:
-        """Grows and admits. Returns the sequences that got no slot, or None to wait for a launched step."""
+    def _grow_and_admit(self) -> set[Sequence] | None:
+        """Returns the sequences that got no slot, or None to wait for a launched step."""
         admission, may_preempt = self.admission, not (self._launched or self._states.closing)
         for sequence in admission.outgrown_namespace() if self.long_rope_after else ():
             if self._launched:
@@ -319,11 +319,11 @@ class Scheduler:
         request, sequence.status = sequence.request, Status.FINISHED
         self._states.close(sequence)
         if path:
-            checked = path.frontier()[0] if request.prefilled and request.submit.use_cache else 0
+            saved_length = path.frontier()[0] if request.prefilled and request.submit.use_cache else 0
             if self._launched:
-                self._launched[-1].deferred_releases.append((path, checked))
+                self._launched[-1].deferred_releases.append((path, saved_length))
             else:
-                self.transfers.save_and_release(path, checked)
+                self.transfers.save_and_release(path, saved_length)
         if all(choice.status is Status.FINISHED for choice in request.sequences):
             del self.requests[request.id]
             request.reuse.open = False

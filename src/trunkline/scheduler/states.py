@@ -8,8 +8,8 @@ from trunkline.scheduler.sequence import Sequence
 from trunkline.scheduler.transfers import Transfers
 
 
-class NoSequenceStates:
-    """For models whose only state is their KV. `SequenceStates` overrides this for the others."""
+class SequenceStates:
+    """This base class serves models that have only KV. `CheckpointedStates` overrides it for the others."""
 
     max_running = MAX_RUNNING
     interval: int | None = None  # tokens between regular checkpoints

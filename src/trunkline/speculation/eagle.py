@@ -60,7 +60,7 @@ class Eagle(Drafter):
     def after_step(self, spans: Sequence[Span], trace: Trace) -> None:
         """Writes are batched over several steps, since one row costs nearly as much as many."""
         self._deferred.append((spans, trace))
-        can_wait = self._runner.on_host and all(span.draft_slots for span in spans)
+        can_wait = self._runner.on_cpu and all(span.draft_slots for span in spans)
         if not can_wait or len(self._deferred) == _MOST_DEFERRED_STEPS:
             self.finish_deferred_writes()
 

@@ -45,7 +45,7 @@ class Speculator:
     lookahead = 0  # a draft starts from the token that the step before it sampled
 
     def __init__(self, runner: Runner, drafter: Drafter, sizer: Sizer) -> None:
-        self.on_host = runner.on_host
+        self.on_cpu = runner.on_cpu
         self.runner = runner
         self.drafter = drafter
         self.sizer = sizer

@@ -46,9 +46,9 @@ class _Downloading(Outputs):
 
 
 class CudaRunner(Runner):
-    budget = StepBudget(alone=8192, shared=1024)
+    budget = StepBudget(alone=8192, with_decodes=1024)
     page_size = 64  # attention does not care, but each run of host slots is one copy to issue
-    on_host = False
+    on_cpu = False
     lookahead = 1
 
     kernels: CudaKernels

@@ -16,7 +16,7 @@ from starlette.types import Receive, Scope, Send
 from trunkline.errors import TrunklineError
 from trunkline.frontend.generation import Generation
 from trunkline.frontend.prepare import PreparedRequest
-from trunkline.frontend.request import error_in
+from trunkline.frontend.request import labelled_error
 from trunkline.messages import Event, Generated, Prefilled, Progress
 from trunkline.server.errors import as_client_error
 from trunkline.server.replies.encoding import json_pieces
@@ -142,7 +142,7 @@ class _GenerationResponse(Response, ABC):
         if generation.ended:
             self._open_generations -= 1
             if self._error is None and generation.error is not None:
-                self._error = error_in(generation.request, generation.error)
+                self._error = labelled_error(generation.request, generation.error)
             self._wakeup.set()
 
     def _record_token_metrics(self, event: Generated) -> None:

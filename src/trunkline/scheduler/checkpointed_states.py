@@ -11,9 +11,9 @@ from trunkline.cache.checkpoints import checkpoints_above, has_checkpoint
 from trunkline.cache.path import Path
 from trunkline.cache.prefix_cache import PrefixCache
 from trunkline.cache.tree import LoadState, Node, slots_of
-from trunkline.plan import MAX_SNAPSHOTS, Accepted, Span, StateNeeds, StateUse
+from trunkline.plan import MAX_MID_SPAN_CHECKPOINTS, Accepted, Span, StateNeeds, StateUse
 from trunkline.scheduler.sequence import Sequence
-from trunkline.scheduler.states import NoSequenceStates
+from trunkline.scheduler.states import SequenceStates
 from trunkline.scheduler.transfers import Transfers
 
 
@@ -27,7 +27,7 @@ class _WorkingState:
     position: int = 0  # of the state in the slot, counting what is launched
 
 
-class SequenceStates(NoSequenceStates):
+class CheckpointedStates(SequenceStates):
     """No step may be running when another is planned."""
 
     def __init__(self, cache: PrefixCache, transfers: Transfers, needs: StateNeeds) -> None:
@@ -39,7 +39,7 @@ class SequenceStates(NoSequenceStates):
         self._free_slots = list(reversed(range(needs.slots)))
         self._working: dict[Sequence, _WorkingState] = {}
         self._not_yet_written: set[_WorkingState | Node] = set()  # by the step being planned
-        self._snapshots = 0
+        self._mid_span_checkpoints = 0
 
     def vacancies(self, running: int) -> int:
         return len(self._free_slots)
@@ -89,7 +89,7 @@ class SequenceStates(NoSequenceStates):
 
     def begin_step(self) -> list[tuple[Sequence, Path, Span]]:
         self._not_yet_written.clear()
-        self._snapshots = 0
+        self._mid_span_checkpoints = 0
         spans = []
         for sequence in self.closing[:]:
             working = self._working[sequence]
@@ -118,7 +118,7 @@ class SequenceStates(NoSequenceStates):
         use = StateUse(working.slot, slots_of([source]) if isinstance(source, Node) else source)
         for position in due:
             self._take(path, position, use)
-        self._snapshots += sum(start < position < end for position in due)
+        self._mid_span_checkpoints += sum(start < position < end for position in due)
         working.position = end
         self._not_yet_written.add(working)
         return start, end, use
@@ -152,7 +152,7 @@ class SequenceStates(NoSequenceStates):
         interval = self.interval if request.submit.use_cache else None
         due = self._checkpoints.due(working.path, positions, interval)
         inside = sorted(position for position in due if start < position < end)
-        if len(inside) > (left := MAX_SNAPSHOTS - self._snapshots):
+        if len(inside) > (left := MAX_MID_SPAN_CHECKPOINTS - self._mid_span_checkpoints):
             end = inside[left]
         best_first = [at for at in due if at <= end]
         best_first.sort(key=lambda at: (at not in working.pin_ends, not due[at], -at))
