@@ -9,6 +9,11 @@ from trunkline.cache.tree import Tier, slots_of
 _DEPTH = {Tier.DEVICE: 0, Tier.HOST: 1, Tier.NOWHERE: 2}
 
 
+def _free_slots(allocator):
+    whole = allocator._slots_of(allocator._whole_pages[: allocator._whole_count])
+    return [*whole.tolist(), *(slot for slots in allocator._partial_pages.values() for slot in slots)]
+
+
 def audit(cache):
     placement = cache.placement
     nodes = [node for root in cache.tree.roots.values() for node in root.subtree()[1:]]
@@ -17,11 +22,11 @@ def audit(cache):
 
     reserved = [slot for path in cache.paths for slot in path.reserved_slots]
     reserved += [slot for path in cache.paths for slots in path.checkpoint_slots for slot in slots]
-    device_owners = [*slots_of(on[Tier.DEVICE]), *reserved, *placement.device.free_slots()]
-    host_owners = [*slots_of(on[Tier.HOST]), *placement.host.free_slots()]
+    device_owners = [*slots_of(on[Tier.DEVICE]), *reserved, *_free_slots(placement.device)]
+    host_owners = [*slots_of(on[Tier.HOST]), *_free_slots(placement.host)]
     assert sorted(device_owners) == list(range(placement.device.capacity)), "each slot has one owner"
     assert sorted(host_owners) == list(range(placement.host.capacity)), "each host slot has one owner"
-    assert placement.device.free == len(placement.device.free_slots())
+    assert placement.device.free == len(_free_slots(placement.device))
 
     holders = Counter(node for path in cache.paths for node in (*path.tip.upwards(), *path.checkpoints))
     pins = Counter(node for end in cache.pins.ends() for node in end.upwards())

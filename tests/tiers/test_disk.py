@@ -391,7 +391,7 @@ class TestFolder:
         assert "trunkline-v99" in caplog.text
 
     def test_a_second_user_is_refused_and_disturbs_nothing(self, rig, make_rig, monkeypatch):
-        monkeypatch.setattr(disk_store, "_LOCK_PATIENCE_SECONDS", 0.1)
+        monkeypatch.setattr(disk_store, "LOCK_PATIENCE_SECONDS", 0.1)
         rig.save(DOCUMENT)
         with pytest.raises(StartupError, match="another Trunkline is using the disk cache"):
             make_rig()

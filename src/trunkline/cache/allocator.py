@@ -58,10 +58,6 @@ class SlotAllocator:
                 self._partial_pages[page] = sorted(loose)
         self._return_pages(page_of_slot[starts[whole]])
 
-    def free_slots(self) -> Slots:
-        loose = np.array([slot for slots in self._partial_pages.values() for slot in slots], np.int32)
-        return np.concatenate([self._slots_of(self._whole_pages[: self._whole_count]), loose])
-
     def _take_pages(self, count: int) -> Slots:
         self._whole_count -= count
         return self._slots_of(self._whole_pages[self._whole_count : self._whole_count + count][::-1])

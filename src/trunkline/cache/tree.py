@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, IntEnum, auto
 from typing import Any, NamedTuple
 
@@ -218,23 +218,9 @@ class Tree:
     def _split(self, node: Node, size: int) -> Node:
         assert node.parent is not None
         # The head takes over the arrays, so that trimming a long node costs only what is cut off.
-        head = Node(
-            parent=node.parent,
-            namespace=node.namespace,
-            start=node.start,
-            tokens=node.tokens,
-            children={node.tokens[size]: node},
-            device_children=int(node.tier is Tier.DEVICE),
-            tier=node.tier,
-            slots=node.slots,
-            written=min(node.written, size),
-            load_state=node.load_state,
-            reuse=node.reuse,
-            holders=node.holders,
-            pins=node.pins,
-            last_used=node.last_used,
-            group=node.group,
-        )
+        head = replace(node, children={node.tokens[size]: node}, written=min(node.written, size))
+        head.device_children = int(node.tier is Tier.DEVICE)
+        head.rank, head.wants_checkpoint, head.tokens_saved = None, False, 0  # these belong to the node's end
         node.parent.children[head.tokens[0]] = head
         node.parent, node.start, node.written = head, head.start + size, node.written - head.written
         node.tokens, node.slots = head.tokens[size:], head.slots[size:]

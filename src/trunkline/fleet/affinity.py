@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import pydantic_core
 import xxhash
 from cachetools import FIFOCache
-from sortedcontainers import SortedList  # type: ignore[import-untyped]
+from sortedcontainers import SortedList
 
 from trunkline.text.surrogates import mend_escapes
 

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from trunkline.fleet.replica import ReplicaReply
-
-_RECENT_REQUESTS = 40
+from trunkline.frontend.journal import RECENT_REQUESTS
 
 
 def merge_pins(answers: Sequence[ReplicaReply]) -> ReplicaReply:
@@ -43,6 +42,6 @@ def merge_activities(answers: Sequence[ReplicaReply], replicas: int) -> ReplicaR
         "replicas": {"missing": replicas - len(answers), "all": replicas},
         "capacity": {tier: sum(activity["capacity"][tier] for activity in activities) for tier in tiers},
         "periods": sorted(periods, key=lambda period: -period["age"]),
-        "recent": sorted(recent, key=lambda entry: entry["age"])[:_RECENT_REQUESTS],
+        "recent": sorted(recent, key=lambda entry: entry["age"])[:RECENT_REQUESTS],
     }
     return answers[0].with_json(activities[0] | joined)

@@ -62,8 +62,6 @@ class ReplicaRequest:
 
 @dataclass(frozen=True)
 class ReplicaReply:
-    """A replica's whole reply."""
-
     replica: "Replica"
     status: int
     headers: list[tuple[bytes, bytes]]

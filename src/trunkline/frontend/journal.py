@@ -11,7 +11,7 @@ from trunkline.records import CACHE_SOURCES, CacheUsage, Tokens
 
 PERIOD_SECONDS = 2
 KEPT_SECONDS = 1800
-_RECENT_REQUESTS = 40
+RECENT_REQUESTS = 40
 
 
 class JournalEntry(NamedTuple):
@@ -28,7 +28,7 @@ class JournalEntry(NamedTuple):
 
 class Journal:
     def __init__(self) -> None:
-        self.recent: deque[JournalEntry] = deque(maxlen=_RECENT_REQUESTS)
+        self.recent: deque[JournalEntry] = deque(maxlen=RECENT_REQUESTS)
         # Each period in which there were requests: its start, and their sums.
         self.periods: deque[tuple[float, Counter[str]]] = deque(maxlen=KEPT_SECONDS // PERIOD_SECONDS)
         self.epoch = secrets.token_hex(8)  # changes at each flush, so that the dashboard drops its text

@@ -27,11 +27,7 @@ _MAX_CACHE_MARKS = 8
 # Tokens can be very long (white space), so without these a text that fits could cost gigabytes to tokenize.
 _MAX_CHARS, _MAX_CHARS_PER_TOKEN = 2**22, 16
 
-_request_ids = itertools.count()
-
-
-def new_request_id() -> int:
-    return next(_request_ids)
+new_request_id = itertools.count().__next__
 
 
 class MessageEnd(NamedTuple):

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from trunkline.errors import RequestError, StartupError
 from trunkline.frontend.fields import TOKEN_IDS, list_of
@@ -17,21 +17,11 @@ _GREEDY_BELOW = 1e-5  # dividing logits by a smaller temperature could overflow
 _RANDOM_SEED = -1
 BANNED = -100.0  # as a logit bias
 
-
-class SamplingValues(NamedTuple):
-    """The fields for which a model may have its own defaults. The defaults here have no effect."""
-
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-
-
+# The fields of `Sampling` for which a model may have its own defaults.
+_PENALTIES = ("presence_penalty", "frequency_penalty", "repetition_penalty")
+_MODEL_MAY_SET = ("temperature", "top_k", "top_p", "min_p", *_PENALTIES)
 _FIELD_BY_SETTING = {
-    **{name: name for name in SamplingValues._fields},
+    **{name: name for name in _MODEL_MAY_SET},
     "max_new_tokens": "max_tokens",
     "stop_strings": "stop",
 }
@@ -83,20 +73,17 @@ def choose_sampling(
 ) -> Sampling:
     """`room` is the number of tokens that the prompt leaves in the context."""
     values = {**defaults, **{name: value for name, value in vars(options).items() if value is not None}}
-    chosen = SamplingValues(**{name: values[name] for name in SamplingValues._fields if name in values})
+    chosen = Sampling(room, **{name: values[name] for name in _MODEL_MAY_SET if name in values})
     max_tokens = defaults.get("max_tokens", room) if options.max_tokens is None else options.max_tokens
     greedy = chosen.temperature < _GREEDY_BELOW or chosen.top_p == 0
     bans = {token: BANNED for token in defaults.get("banned_tokens", ()) if 0 <= token < vocab_size}
-    return Sampling(
+    return replace(
+        chosen,
         max_tokens=min(max_tokens, room),
         temperature=0.0 if greedy else chosen.temperature,
         top_k=chosen.top_k if 0 < chosen.top_k < vocab_size else 0,
         top_p=chosen.top_p or 1.0,
-        min_p=chosen.min_p,
         seed=None if options.seed is None or options.seed == _RANDOM_SEED else options.seed % 2**64,
-        presence_penalty=chosen.presence_penalty,
-        frequency_penalty=chosen.frequency_penalty,
-        repetition_penalty=chosen.repetition_penalty,
         logit_bias={**bans, **options.logit_bias} if bans else options.logit_bias,
         stop_tokens=frozenset(options.stop_token_ids).union(() if options.ignore_eos else eos_tokens),
         logprobs=options.logprobs and min(options.logprobs, vocab_size),

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from itertools import chain, islice
 from typing import NamedTuple
 
-from sortedcontainers import SortedKeyList  # type: ignore[import-untyped]
+from sortedcontainers import SortedKeyList
 
 from trunkline.cache.path import Path
 from trunkline.cache.prefix_cache import PrefixCache

@@ -28,8 +28,6 @@ class ReplyPart(NamedTuple):
 
 @dataclass(frozen=True)
 class ReplySyntax:
-    """What to look for in a reply."""
-
     reasoning: ReasoningFormat | None = None
     start: ReplyStart = "answer"
     separate_reasoning: bool = True  # if not, its parts keep their markers

@@ -6,12 +6,12 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+logger = logging.getLogger(__name__)
 _QUIET_SECONDS = 60.0
 
 
 class FaultLog:
-    def __init__(self, logger: logging.Logger, tier: str) -> None:
-        self._logger = logger
+    def __init__(self, tier: str) -> None:
         self._tier = tier
         self._last_logged: dict[tuple[str, type], float] = {}
 
@@ -20,7 +20,7 @@ class FaultLog:
         kind, now = (what, type(cause)), time.monotonic()
         if now - self._last_logged.get(kind, -math.inf) >= _QUIET_SECONDS:
             self._last_logged[kind] = now
-            self._logger.warning("%s: %s: %s", self._tier, what, cause)
+            logger.warning("%s: %s: %s", self._tier, what, cause)
 
     @contextmanager
     def surviving(self, what: str) -> Iterator[None]:

@@ -4,11 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import count
 
+from sortedcontainers import SortedList
+
 from trunkline.cache.eviction.history import ReuseHistory
 from trunkline.cache.eviction.interface import Ranking
 from trunkline.cache.eviction.lifetimes import GroupKind, Lifetimes, Role, kind_of
 from trunkline.cache.eviction.novelty import Novelty
-from trunkline.cache.eviction.ordering import SortedList
 from trunkline.cache.tree import Node, TokenGroup, Tree
 from trunkline.records import Namespace, Tokens
 

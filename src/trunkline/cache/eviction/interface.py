@@ -3,7 +3,8 @@
 from itertools import count
 from typing import Protocol
 
-from trunkline.cache.eviction.ordering import SortedList
+from sortedcontainers import SortedList
+
 from trunkline.cache.recent import RecentTree
 from trunkline.cache.tree import Node, Tree
 from trunkline.records import Namespace, Tokens

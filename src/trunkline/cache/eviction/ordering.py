@@ -4,9 +4,7 @@ from collections.abc import Callable
 from itertools import count
 from typing import Generic, TypeVar
 
-from sortedcontainers import SortedList  # type: ignore[import-untyped]
-
-__all__ = ["LowestFirst", "SortedList"]
+from sortedcontainers import SortedList
 
 _Item = TypeVar("_Item")
 

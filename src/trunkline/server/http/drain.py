@@ -1,6 +1,5 @@
 """Lets open requests finish, and refuses new ones, once the server has been asked to stop."""
 
-import time
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -13,11 +12,8 @@ from trunkline.server.errors import answer_error
 
 @dataclass
 class Drain:
-    deadline: float | None = None  # None until the drain begins
+    deadline: float | None = None  # on the monotonic clock; None until the drain begins
     open_requests: int = 0
-
-    def begin(self, seconds: float) -> None:
-        self.deadline = time.monotonic() + seconds
 
     def refusal(self) -> HTTPException | None:
         if self.deadline is None:

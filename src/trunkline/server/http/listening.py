@@ -110,7 +110,7 @@ class DrainingServer(uvicorn.Server):
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if sig == signal.SIGTERM and self._drain.deadline is None:
-            self._drain.begin(self._settings.drain_seconds)
+            self._drain.deadline = time.monotonic() + self._settings.drain_seconds
         else:
             self.should_exit = True
 

@@ -152,7 +152,21 @@ class Catalog:
     def add(self, entry: CatalogEntry) -> bool:
         """Replaces the sibling that `entry` extends, if any. False if its parent has gone meanwhile."""
         with self.lock:
-            return self._add(entry)
+            segment = entry.segment
+            self._changed.add(segment.key)
+            self._take_stray(segment.ids[:ID_BYTES], segment.key)
+            self._take_stray(b"", segment.key)
+            if segment.start and segment.parent not in self._entries:
+                return False
+            match = self._closest(segment)
+            if match and match.length == segment.length:  # a sibling has all of its tokens
+                return True
+            if match and match.length == match.segment.length:
+                self._unlink(self._entries[match.segment.key])
+            self._clock += 1
+            entry.used = self._clock
+            self._link(entry)
+            return True
 
     def discard(self, entry: CatalogEntry) -> bool:
         """Removes an entry and all below it. False if it had gone already."""
@@ -188,23 +202,6 @@ class Catalog:
                     passed_over = 0
             return self.used_bytes <= limit_bytes
 
-    def _add(self, entry: CatalogEntry) -> bool:
-        segment = entry.segment
-        self._changed.add(segment.key)
-        self._take_stray(segment.ids[:ID_BYTES], segment.key)
-        self._take_stray(b"", segment.key)
-        if segment.start and segment.parent not in self._entries:
-            return False
-        match = self._closest(segment)
-        if match and match.length == segment.length:  # a sibling has all of its tokens
-            return True
-        if match and match.length == match.segment.length:
-            self._unlink(self._entries[match.segment.key])
-        self._clock += 1
-        entry.used = self._clock
-        self._link(entry)
-        return True
-
     def _adopt_siblings(self, wanted: Segment, owner: bytes) -> None:
         if wanted.key in self._entries:
             return
@@ -212,7 +209,7 @@ class Catalog:
         for key in [wanted.key] if wanted.key in alike else list(alike):
             ids, file_bytes = alike[key]
             if (segment := Segment.under(wanted.parent, wanted.start, ids)).key == key:
-                self._add(CatalogEntry(segment, owner, file_bytes))
+                self.add(CatalogEntry(segment, owner, file_bytes))
 
     def _evict_stray(self) -> None:
         first_id, alike = next(reversed(self._strays.items()))

@@ -5,6 +5,7 @@ import os
 import re
 import stat
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from trunkline.errors import StartupError
@@ -14,6 +15,7 @@ _VERSIONED_NAME = re.compile(r"trunkline-v\d+")
 _PAYLOAD_NAME = re.compile(r"([0-9a-f]{64})\.safetensors")
 _ERASE_MARK_NAME = re.compile(r"([0-9a-f]{64})\.erase")
 _MOST_HEADROOM_BYTES = 2**28
+LOCK_PATIENCE_SECONDS = 2.0  # a killed server takes a moment to let go
 
 
 def private_opener(path: str | Path, flags: int) -> int:
@@ -27,6 +29,17 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def try_lock(descriptor: int, patience_seconds: float) -> bool:
+    deadline = time.monotonic() + patience_seconds
+    while True:
+        with suppress(BlockingIOError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(0.01)
 
 
 class DiskFolder:
@@ -61,7 +74,12 @@ class DiskFolder:
                 raise PermissionError(f"{self.path} belongs to another account")
             if stat.S_IMODE(status.st_mode) & 0o077:
                 os.fchmod(descriptor, 0o700)
-            self._lock(descriptor, time.monotonic() + patience_seconds)
+            # On the folder itself: that needs no write, leaves no file behind, and dies with the process.
+            if not try_lock(descriptor, patience_seconds):
+                raise StartupError(
+                    f"another Trunkline is using the disk cache in {self.path.parent}: "
+                    "stop it, or give this one its own --disk-cache folder"
+                )
         except BaseException:
             os.close(descriptor)
             raise
@@ -130,16 +148,3 @@ class DiskFolder:
         if is_dedicated and not any(parent.iterdir()):
             parent.chmod(0o700)
         self.path.mkdir(0o700, exist_ok=True)
-
-    def _lock(self, descriptor: int, deadline: float) -> None:
-        """On the folder itself: that needs no write, leaves no file behind, and dies with the process."""
-        while True:
-            try:
-                return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                if time.monotonic() >= deadline:
-                    raise StartupError(
-                        f"another Trunkline is using the disk cache in {self.path.parent}: "
-                        "stop it, or give this one its own --disk-cache folder"
-                    ) from None
-                time.sleep(0.05)

@@ -4,18 +4,16 @@ A run uses only some of them. So before it starts, every folder is brought up to
 flushes that any of them has, and a flush also erases the folders that no server is using.
 """
 
-import fcntl
-import logging
 import os
 import re
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from functools import reduce
 from pathlib import Path
 from typing import NamedTuple
 
-from trunkline.tiers.disk.folder import DiskFolder
+from trunkline.tiers.disk.folder import LOCK_PATIENCE_SECONDS, DiskFolder, try_lock
 from trunkline.tiers.disk.index import Index, IndexContents
 from trunkline.tiers.disk.pins import PinTable
 from trunkline.tiers.fault_log import FaultLog
@@ -23,7 +21,6 @@ from trunkline.tiers.shared.flush_record import FlushRecord
 
 _REPLICA_NAME = re.compile(r"replica-\d+")
 _FLEET_MARK = "trunkline-fleet"  # without it, folders of that name may be unrelated servers'
-_LOCK_PATIENCE_SECONDS = 2.0  # a killed server takes a moment to let go
 _TURN_PATIENCE_SECONDS = 60.0
 
 
@@ -36,7 +33,7 @@ class _Member(NamedTuple):
 
 def divide(root: Path, count: int) -> list[Path]:
     """The folders for a fleet's replicas, ready for them to start."""
-    root, log = root.expanduser(), FaultLog(logging.getLogger(__name__), "disk cache")
+    root, log = root.expanduser(), FaultLog("disk cache")
     folders = [root / f"replica-{number}" for number in range(1, count + 1)]
     with log.surviving("cannot use the folder"):
         root.mkdir(0o700, parents=True, exist_ok=True)
@@ -52,7 +49,7 @@ def reconcile(root: Path, starting: Sequence[Path], log: FaultLog) -> None:
         paths += [path for path in _used_folders(root.expanduser()) if path not in paths]
     if len(paths) == 1:
         return
-    members, deadline = [], time.monotonic() + _LOCK_PATIENCE_SECONDS
+    members, deadline = [], time.monotonic() + LOCK_PATIENCE_SECONDS
     with ExitStack() as locks:
         for folder in map(DiskFolder, paths):
             with log.surviving("cannot compare a folder's pins and flushes with the others'"):
@@ -81,7 +78,8 @@ def others(folder: Path) -> Iterator[list[Path]]:
     with ExitStack() as turn:
         if paths := [path for path in _used_folders(root) if path != folder]:
             turn.callback(os.close, descriptor := os.open(root, os.O_RDONLY))
-            _wait_for_turn(descriptor)
+            if not try_lock(descriptor, _TURN_PATIENCE_SECONDS):
+                raise TimeoutError("another replica is still erasing the folders that no server has")
         yield paths
 
 
@@ -103,12 +101,3 @@ def _update(member: _Member, latest: PinTable, last_flushes: dict[str, int]) -> 
         with closing(Index(member.folder.path)) as index:
             index.read()  # so that a damaged file is set aside
             index.rewrite(member.contents.entries, pins)
-
-
-def _wait_for_turn(descriptor: int) -> None:
-    deadline = time.monotonic() + _TURN_PATIENCE_SECONDS
-    while time.monotonic() < deadline:
-        with suppress(BlockingIOError):
-            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        time.sleep(0.01)
-    raise TimeoutError("another replica is still erasing the folders that no server has")

@@ -28,7 +28,7 @@ from trunkline.tier_jobs import (
     key_of_pin,
 )
 from trunkline.tiers.disk.catalog import Catalog, CatalogEntry, Stray, footprint
-from trunkline.tiers.disk.folder import DiskFolder
+from trunkline.tiers.disk.folder import LOCK_PATIENCE_SECONDS, DiskFolder
 from trunkline.tiers.disk.index import LOG_BYTES, Index
 from trunkline.tiers.disk.pins import PinTable
 from trunkline.tiers.fault_log import FaultLog
@@ -46,7 +46,6 @@ from trunkline.tiers.segments import (
 )
 from trunkline.tiers.stored_paths import SegmentMatch, StoredPaths
 
-_LOCK_PATIENCE_SECONDS = 2.0  # a killed server takes a moment to let go
 _STAMP_BYTES = 320  # of the index: a row, and its name again in the primary key
 _FAULTS = (OSError, sqlite3.Error, MemoryError)
 
@@ -86,7 +85,7 @@ class DiskStore:
     def open(self) -> None:
         """Only another server on the folder is an error. Any other fault is left for a later `repair`."""
         try:
-            self._folder.acquire(_LOCK_PATIENCE_SECONDS)
+            self._folder.acquire(LOCK_PATIENCE_SECONDS)
             for path in self._folder.other_versions():
                 self._log.report("leaving another version's cache untouched, outside the size bound", path)
             self.repair()

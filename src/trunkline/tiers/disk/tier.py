@@ -1,6 +1,5 @@
 """The disk tier's threads: one looks up, one loads, and one saves and erases."""
 
-import logging
 import math
 import threading
 import time
@@ -55,7 +54,7 @@ class DiskTier:
     ) -> None:
         self.compute_rate = 0.0
         self.paced = True
-        self._log = FaultLog(logging.getLogger(__name__), "disk cache")
+        self._log = FaultLog("disk cache")
         self._folder = folder
         replica_folders.reconcile(folder, [folder], self._log)
         self._store = DiskStore(folder, max_bytes, fingerprint, kv, self._log, checkpoint_tokens)

@@ -1,6 +1,5 @@
 """The connection to Valkey or Redis, and the names of our keys in it."""
 
-import logging
 import threading
 import time
 from collections.abc import Iterable, Iterator
@@ -36,7 +35,7 @@ class StoreConnection:
     def __init__(self, url: str) -> None:
         self.up = False  # while False, no job touches the network; the next exchange of notices resets it
         self.answered_at: dict[int, float] = {}  # by thread: when the store last answered it
-        self.log = FaultLog(logging.getLogger(__name__), "shared cache")
+        self.log = FaultLog("shared cache")
         try:
             self._client = redis.Redis.from_url(
                 url,

@@ -27,9 +27,7 @@ class AbandonedError(Exception):
 
 @dataclass(slots=True, eq=False)
 class JobQueue:
-    """A queue of jobs with threads of its own."""
-
-    threads: int
+    threads: int  # that serve only this queue
     turns: "queue.SimpleQueue[Turn | None]" = field(default_factory=queue.SimpleQueue)
     moved_tokens: int = 0
     moved_at: float = 0.0
