@@ -9,7 +9,7 @@ from trunkline.records import Sampling, Score, Slots, Tokens
 
 MAX_RUNNING = 256  # sequences at once, and so also the most tokens sampled in one step
 MAX_DRAFTED = 512  # in one step, for all sequences together
-MAX_MID_SPAN_CHECKPOINTS = 8  # that one step may take
+MAX_SPAN_CHECKPOINTS = 8  # that one step may take in the middle of its spans
 
 
 def awaited_token(sample_index: int) -> int:

@@ -1,4 +1,4 @@
-"""A sequence's nodes in the tree, from the root to a tip, with their slot table and how much KV is written."""
+"""A sequence's nodes in the tree from the root to a tip, their slot table, and how much KV is written."""
 
 from dataclasses import dataclass, field
 

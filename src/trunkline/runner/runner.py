@@ -15,15 +15,7 @@ from torch import Tensor
 from trunkline.kernels.interface import Kernels, StateUpdate
 from trunkline.models.caches import PoolShape
 from trunkline.models.interface import Activations, Batch, Model
-from trunkline.plan import (
-    MAX_MID_SPAN_CHECKPOINTS,
-    MAX_RUNNING,
-    Masker,
-    Span,
-    StateNeeds,
-    StepBudget,
-    StepResult,
-)
+from trunkline.plan import MAX_RUNNING, MAX_SPAN_CHECKPOINTS, Masker, Span, StateNeeds, StepBudget, StepResult
 from trunkline.runner.layout import StepLayout, lay_out
 from trunkline.runner.machine import available_memory_bytes
 from trunkline.runner.sampling import Sampler, Scores, score
@@ -118,7 +110,7 @@ class Runner:
         # The state is allocated first, to free that of a trial run before the pools take what is left.
         if state := self.model.state:
             step_rows = self.budget.alone + MAX_RUNNING + self.drafted_rows
-            state.allocate(self.state_slots + MAX_MID_SPAN_CHECKPOINTS, step_rows)
+            state.allocate(self.state_slots + MAX_SPAN_CHECKPOINTS, step_rows)
         self.pools = [
             self.kernels.empty_pool(planes, slots, dim, dtype) for planes, dim, dtype in self.pool_shapes
         ]

@@ -15,7 +15,7 @@ from trunkline.kernels.interface import NOWHERE, Kernels, StateUpdate
 from trunkline.models.caches import PoolShape
 from trunkline.models.interface import Model
 from trunkline.models.state import SequenceState
-from trunkline.plan import MAX_MID_SPAN_CHECKPOINTS, Span, StateNeeds
+from trunkline.plan import MAX_SPAN_CHECKPOINTS, Span, StateNeeds
 from trunkline.records import Slots
 from trunkline.runner.layout import StepLayout
 
@@ -46,9 +46,9 @@ class StateManager:
         kernels: Kernels,
         upload: Callable[[NDArray[Any]], Tensor],
     ) -> None:
-        """`state` has MAX_MID_SPAN_CHECKPOINTS slots after its working ones."""
+        """`state` has MAX_SPAN_CHECKPOINTS slots after its working ones."""
         self._state = state
-        self._mid_span_slots = range(working_slots, working_slots + MAX_MID_SPAN_CHECKPOINTS)
+        self._mid_span_slots = range(working_slots, working_slots + MAX_SPAN_CHECKPOINTS)
         self._pools = pools
         self._kernels = kernels
         self._upload = upload

@@ -11,7 +11,7 @@ from trunkline.cache.checkpoints import checkpoints_above, has_checkpoint
 from trunkline.cache.path import Path
 from trunkline.cache.prefix_cache import PrefixCache
 from trunkline.cache.tree import LoadState, Node, slots_of
-from trunkline.plan import MAX_MID_SPAN_CHECKPOINTS, Accepted, Span, StateNeeds, StateUse
+from trunkline.plan import MAX_SPAN_CHECKPOINTS, Accepted, Span, StateNeeds, StateUse
 from trunkline.scheduler.sequence import Sequence
 from trunkline.scheduler.states import SequenceStates
 from trunkline.scheduler.transfers import Transfers
@@ -152,7 +152,7 @@ class CheckpointedStates(SequenceStates):
         interval = self.interval if request.submit.use_cache else None
         due = self._checkpoints.due(working.path, positions, interval)
         inside = sorted(position for position in due if start < position < end)
-        if len(inside) > (left := MAX_MID_SPAN_CHECKPOINTS - self._mid_span_checkpoints):
+        if len(inside) > (left := MAX_SPAN_CHECKPOINTS - self._mid_span_checkpoints):
             end = inside[left]
         best_first = [at for at in due if at <= end]
         best_first.sort(key=lambda at: (at not in working.pin_ends, not due[at], -at))

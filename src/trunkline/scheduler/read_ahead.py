@@ -6,7 +6,7 @@ from trunkline.cache.checkpoints import has_checkpoint
 from trunkline.cache.path import Path
 from trunkline.cache.tree import LoadState, Tier
 from trunkline.messages import MAX_READ_AHEADS, ReadAheadRequest, Submit
-from trunkline.plan import MAX_MID_SPAN_CHECKPOINTS
+from trunkline.plan import MAX_SPAN_CHECKPOINTS
 from trunkline.records import Sampling
 from trunkline.scheduler.admission import Admission
 from trunkline.scheduler.planner import PlannedStep, Planner
@@ -131,7 +131,7 @@ class ReadAheadScheduler:
             starting = [*queued, *(sequence for sequence in running if not sequence.request.prefilled)]
             marks = sum(len(sequence.request.submit.boundaries) + 1 for sequence in starting)
             # Each may restore one checkpoint and end on another. Decoding takes one only now and then.
-            slots += size * (2 * len(starting) + min(marks, MAX_MID_SPAN_CHECKPOINTS) + 1)
+            slots += size * (2 * len(starting) + min(marks, MAX_SPAN_CHECKPOINTS) + 1)
         return slots
 
     def _start_next(self) -> None:
