@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import chain, takewhile
+from itertools import takewhile
 
 from trunkline.cache.eviction.ordering import LowestFirst
 from trunkline.cache.placement import Placement
@@ -160,8 +160,11 @@ class PinAccounting:
 
     def ends(self) -> Iterator[Node]:
         """Where each pin ends, least recently used first. Sorted only if iterated."""
-        for pin in sorted(chain(*self._by_end.values()), key=lambda pin: pin.last_used):
+        for pin in sorted(self._all(), key=lambda pin: pin.last_used):
             yield pin.end
+
+    def _all(self) -> Iterator[_Pin]:
+        return (pin for pins in self._by_end.values() for pin in pins)
 
     def _hold(self, pin: _Pin) -> None:
         self._by_end.setdefault(pin.end, []).append(pin)
