@@ -23,15 +23,11 @@ from trunkline.text.reply import ReplySyntax
 from trunkline.text.template import ChatTemplate
 from trunkline.text.tokenizer import Tokenizer
 
-_MAX_MARKS = 8
+_MAX_CACHE_MARKS = 8
 # Tokens can be very long (white space), so without these a text that fits could cost gigabytes to tokenize.
 _MAX_CHARS, _MAX_CHARS_PER_TOKEN = 2**22, 16
 
-_request_ids = itertools.count()
-
-
-def new_request_id() -> int:
-    return next(_request_ids)
+new_request_id = itertools.count().__next__
 
 
 class MessageEnd(NamedTuple):
@@ -171,7 +167,7 @@ class Preparer:
         prompt, options, field = request.prompt, request.options, request.prompt_field
         namespace = request.cache_namespace
         if isinstance(prompt, Conversation):
-            marks = prompt.marks[-_MAX_MARKS:]
+            marks = prompt.marks[-_MAX_CACHE_MARKS:]
             self._check_chat_size(prompt.chat, field, limit)
             text = self._template.render(prompt.chat)
             self._check_text_size(self._chat_tokenizer, text, field, limit, namespace)
