@@ -15,14 +15,15 @@ from trunkline.sources.source import ModelSource
 def open_source(name: str, tokenizer: str | None = None, *, pickles: bool = False) -> ModelSource:
     """From the hub, a GGUF file is downloaded now, and of any other model all but its weights."""
     borrowed = FolderSource(hub.locate_tokenizer(tokenizer)) if tokenizer else None
-    if path := _locate_gguf(name):
+    preferred = (".safetensors", "pytorch_model.bin") if pickles else (".safetensors",)
+    if path := _locate_gguf(name, preferred):
         return GgufSource(path, borrowed)
     repository = None if Path(name).expanduser().is_dir() else name
     return FolderSource(hub.locate_model(name), repository, pickles, borrowed)
 
 
-def _locate_gguf(name: str) -> Path | None:
-    """None for a model in another format. Where there are both, safetensors are preferred."""
+def _locate_gguf(name: str, preferred: tuple[str, ...]) -> Path | None:
+    """None for a model in another format, or one that also has files with a `preferred` ending."""
     path = Path(name).expanduser()
     if path.is_file():
         if path.suffix.lower() != ".gguf" and not is_gguf(path):
@@ -32,7 +33,8 @@ def _locate_gguf(name: str) -> Path | None:
             )
         return path
     if path.is_dir():
-        return None if any(path.glob("*.safetensors")) else model_in_folder(path)
+        has_preferred = any(each.name.endswith(preferred) for each in path.glob("*"))
+        return None if has_preferred else model_in_folder(path)
     repository, _, tag = name.partition(":")
     if hub.is_path(repository) or _is_like_a_file(path):
         raise StartupError(f"the model file or folder {name} does not exist")
@@ -41,7 +43,7 @@ def _locate_gguf(name: str) -> Path | None:
             f"{name} is not a file, nor OWNER/REPOSITORY:TAG on the hub. If it is Ollama's name for a model, "
             f"give the path that follows FROM in `ollama show --modelfile {name}`."
         )
-    return _download_gguf(repository, tag) if tag or _has_only_gguf(repository) else None
+    return _download_gguf(repository, tag) if tag or _has_only_gguf(repository, preferred) else None
 
 
 def _is_like_a_file(path: Path) -> bool:
@@ -49,16 +51,12 @@ def _is_like_a_file(path: Path) -> bool:
     return path.suffix.lower() == ".gguf" and ":" not in path.name and path.parent.is_dir()
 
 
-def _has_only_gguf(repository: str) -> bool:
+def _has_only_gguf(repository: str, preferred: tuple[str, ...]) -> bool:
     names = hub.downloaded_files(repository)
-    if not _has_safetensors(names):
+    if not any(name.endswith(preferred) for name in names):
         with suppress(StartupError):  # whichever format is then tried reports it
             names = hub.list_files(repository)
-    return bool(gguf_models(names)) and not _has_safetensors(names)
-
-
-def _has_safetensors(names: list[str]) -> bool:
-    return any(name.endswith(".safetensors") for name in names)
+    return bool(gguf_models(names)) and not any(name.endswith(preferred) for name in names)
 
 
 def _download_gguf(repository: str, tag: str) -> Path:

@@ -41,6 +41,8 @@ def test_a_folder_stands_for_its_one_model_whatever_lies_beside_it(llama, tmp_pa
     llama.save(tmp_path / "other.GGUF")
     with pytest.raises(StartupError, match=r"several.*'model-00001-of-00003.gguf', 'other.GGUF'$"):
         start(tmp_path)
+    (tmp_path / "pytorch_model.bin").touch()
+    assert isinstance(open_source(str(tmp_path), pickles=True), FolderSource)
     assert isinstance(open_source(str(save_tiny_llama(tmp_path))), FolderSource)
 
 
