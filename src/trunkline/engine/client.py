@@ -6,6 +6,7 @@ This module imports no torch.
 
 import contextlib
 import os
+import pickle
 import queue
 import signal
 import socket
@@ -23,7 +24,7 @@ _WORKER = (sys.executable, "-P", "-m", "trunkline.engine.worker")
 
 
 class EngineClient:
-    """Starts the engine's process at once; `load` comes before any other call but `close`."""
+    """Starts the engine's process at once; `load` and `wait_until_ready` precede any call but `close`."""
 
     def __init__(self) -> None:
         our_end, engine_end = socket.socketpair()
@@ -39,12 +40,14 @@ class EngineClient:
         self._connection = Connection(our_end.detach())
         self._ready = False
         self._outbox: queue.SimpleQueue[Command] = queue.SimpleQueue()
-        threading.Thread(target=self._forward_commands, name="trunkline-send", daemon=True).start()
 
-    def load(self, settings: Settings, model: ModelSource) -> EngineInfo:
-        """The engine only imports until this call, so an error found before it costs no download."""
+    def load(self, settings: Settings, model: ModelSource) -> None:
+        """Never blocks. The engine only imports until then, so an error found earlier costs no download."""
+        first = pickle.dumps((settings, model))
+        threading.Thread(target=self._forward, args=[first], name="trunkline-send", daemon=True).start()
+
+    def wait_until_ready(self) -> EngineInfo:
         try:
-            self._connection.send((settings, model))
             answer: EngineInfo | StartupError = self._connection.recv()
         except (EOFError, OSError):
             raise StartupError(f"{self._how_it_ended()} while starting") from None
@@ -79,10 +82,11 @@ class EngineClient:
         self.process.wait()
         self._connection.close()
 
-    def _forward_commands(self) -> None:
+    def _forward(self, first: bytes) -> None:
         # A long prompt fills the socket while the engine is inside a step, so a thread does the waiting.
         command = None
         with contextlib.suppress(OSError):
+            self._connection.send_bytes(first)
             while not isinstance(command, Stop):
                 command = self._outbox.get()
                 self._connection.send(command)

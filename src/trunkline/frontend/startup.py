@@ -50,10 +50,12 @@ def start_frontend(settings: Settings, engine: EngineClient) -> Frontend:
         prefixes = _read_pin_files(settings.pin)
         # The engine downloads safetensors weights, once it has accepted the config.
         source = open_source(settings.model, settings.tokenizer)
-        tokenizer = load_tokenizer(source, required=settings.load_format != "dummy")
         template = load_template(source, settings.chat_template)
         sampling_defaults = read_sampling_defaults(source)
-        info = engine.load(settings, source)
+        source.tokenizer_json()  # a GGUF file's is rebuilt now, so that the engine gets it ready-made
+        engine.load(settings, source)
+        tokenizer = load_tokenizer(source, required=settings.load_format != "dummy")  # up to a second
+        info = engine.wait_until_ready()
         preparer = Preparer(tokenizer, template, info, sampling_defaults)
         dispatcher = EventDispatcher(engine.send, tokenizer)
         frontend = Frontend(
