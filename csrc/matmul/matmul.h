@@ -25,7 +25,7 @@ NOINLINE void multiply_tile(const Bits* tile, const Panel<Storage> panel, Ahead 
   constexpr int kUnitBytes = kPanelWidth * sizeof(typename Storage::Stored);
   const auto prefetch = [&](int unit) {
     const char* const line = ahead.line + unit % kStreams * ahead.gap;
-    UNROLL for (int at = 0; at < kUnitBytes; at += 64) __builtin_prefetch(line + at, 0, 2);
+    UNROLL for (int at = 0; at < kUnitBytes; at += 64) __builtin_prefetch(line + at, 0, Rows == 1 ? 3 : 2);
     if (unit % kStreams == kStreams - 1) ahead.line += ahead.pace;
   };
   Sums<Dot, Rows, 2> sums;

@@ -23,7 +23,8 @@ template <int Weights> struct FloatGroupDot {
     return 1;
   }
 
-  template <int Rows> static INLINE void add(const Inputs* x, const UnpackedGroup<Weights>& group, Floats (*totals)[2]) {
+  template <int Rows, class Codes>
+  static INLINE void add(const Inputs* x, const UnpackedGroup<Weights>& group, Codes, Floats (*totals)[2]) {
     Floats sums[Rows][2] = {};
     NO_UNROLL for (int unit = 0; unit < Weights / 4; ++unit) {
       UNROLL for (int byte = 0; byte < 4; ++byte) {
@@ -53,9 +54,26 @@ constexpr auto kLarger = [](Floats a, Floats b) { return max(a, b); };
 INLINE Floats rounded(Floats x) { return x + kRounder - kRounder; }
 INLINE Floats broadcast(const float* value) { return Floats(broadcast(reinterpret_cast<const uint32_t*>(value))); }
 
-template <class Group> INLINE void add_scaled(Floats sum, const Group& group, int v, Floats inputs_sum, Floats& total) {
-  const Floats scaled = sum * group.scale(v) + total;
-  total = inputs_sum * group.offset(v) + scaled;
+// Makes the compiler finish a value here. Otherwise it reorders the loops below, and runs out of registers.
+template <class Vector> INLINE void pin(Vector& value) { asm volatile("" : "+v"(value)); }
+
+template <int Rows, class Body> INLINE void for_each_sum(Body body) {
+  UNROLL for (int row = 0; row < Rows; ++row) {
+    UNROLL for (int v = 0; v < 2; ++v) body(row, v);
+  }
+}
+
+// Adds the sums of codes times activations to the totals, as sums of weights times activations.
+// One kind of instruction at a time is quicker than one sum at a time.
+template <int Rows, class Inputs, class Group>
+INLINE void add_scaled(Floats (&sums)[Rows][2], const Inputs* x, const Group& group, Floats (*totals)[2]) {
+  const Floats scales[2] = {group.scales[0], group.scales[1]}, offsets[2] = {group.offsets[0], group.offsets[1]};
+  for_each_sum<Rows>([&](int row, int v) INLINED { pin(sums[row][v] = sums[row][v] * scales[v] + totals[row][v]); });
+  UNROLL for (int row = 0; row < Rows; ++row) {
+    const Floats inputs_sum = broadcast(&x[row].sum);
+    UNROLL for (int v = 0; v < 2; ++v) pin(sums[row][v] += inputs_sum * offsets[v]);
+  }
+  for_each_sum<Rows>([&](int row, int v) INLINED { totals[row][v] = sums[row][v]; });
 }
 
 #endif
@@ -88,12 +106,13 @@ template <int Weights, bool> struct ByteGroupDot {
     return 1;
   }
 
-  template <int Rows, class Group> static INLINE void add(const Inputs* x, const Group& group, Floats (*totals)[2]) {
+  template <int Rows, class Codes>
+  static INLINE void add(const Inputs* x, const UnpackedGroup<Weights>& group, Codes codes_of, Floats (*totals)[2]) {
     Floats sums[Rows][2];
     UNROLL for (int part = 0; part < kParts; ++part) {
       __m512i products[Rows][2] = {};
       UNROLL for (int unit = 4 * part; unit < 4 * part + 4; ++unit) {
-        const __m512i codes[2] = {__m512i(group.codes(unit, 0)), __m512i(group.codes(unit, 1))};
+        const __m512i codes[2] = {__m512i(codes_of(unit, 0)), __m512i(codes_of(unit, 1))};
         UNROLL for (int row = 0; row < Rows; ++row) {
           const __m512i inputs = __m512i(broadcast(x[row].units + unit));
           UNROLL for (int v = 0; v < 2; ++v) products[row][v] = _mm512_dpbusd_epi32(products[row][v], codes[v], inputs);
@@ -107,9 +126,7 @@ template <int Weights, bool> struct ByteGroupDot {
         }
       }
     }
-    UNROLL for (int row = 0; row < Rows; ++row) {
-      UNROLL for (int v = 0; v < 2; ++v) add_scaled(sums[row][v], group, v, splat(x[row].sum), totals[row][v]);
-    }
+    add_scaled(sums, x, group, totals);
   }
 };
 
@@ -147,24 +164,20 @@ template <int Weights, bool WideCodes> struct ByteGroupDot {
     return scale + lane_sum(not_finite);
   }
 
-  template <int Rows, class Group> static INLINE void add(const Inputs* x, const Group& group, Floats (*totals)[2]) {
+  template <int Rows, class Codes>
+  static INLINE void add(const Inputs* x, const UnpackedGroup<Weights>& group, Codes codes_of, Floats (*totals)[2]) {
     Bits sums[Rows][2];
-    UNROLL for (int unit = 0; unit < Weights / 4; unit += 2) {
-      const Bits codes[2][2] = {{group.codes(unit, 0), group.codes(unit, 1)},
-                                {group.codes(unit + 1, 0), group.codes(unit + 1, 1)}};
-      UNROLL for (int row = 0; row < Rows; ++row) add_two_units(x[row], unit, codes, sums[row]);
-    }
-    UNROLL for (int row = 0; row < Rows; ++row) {
-      const Bits multipliers = broadcast(x[row].multipliers);
-      const Floats inputs_sum = broadcast(&x[row].sum);
-      UNROLL for (int v = 0; v < 2; ++v) {
-        const Bits sum = WideCodes ? sums[row][v] : widened(sums[row][v], multipliers);
-        add_scaled(to_floats(sum), group, v, inputs_sum, totals[row][v]);
-      }
-    }
+    WideCodes ? sum_short_chains(x, codes_of, sums) : sum_one_chain(x, codes_of, sums);
+    Floats floats[Rows][2];
+    for_each_sum<Rows>([&](int row, int v) INLINED { pin(floats[row][v] = to_floats(sums[row][v])); });
+    add_scaled(floats, x, group, totals);
   }
 
  private:
+  static INLINE Bits multiplied(Bits codes, Bits inputs) {
+    return Bits(_mm256_maddubs_epi16(__m256i(codes), __m256i(inputs)));
+  }
+  static INLINE Bits add_pairs(Bits a, Bits b) { return Bits(Shorts(a) + Shorts(b)); }
   static INLINE Bits widened(Bits pairs, Bits multipliers) {
     return Bits(_mm256_madd_epi16(__m256i(pairs), __m256i(multipliers)));
   }
@@ -199,23 +212,38 @@ template <int Weights, bool WideCodes> struct ByteGroupDot {
     group.sum = lane_sum(sum);
   }
 
-  // In assembly, or the compiler hoists the products and runs out of registers.
-  static INLINE void add_two_units(const Inputs& x, int unit, const Bits (&codes)[2][2], Bits* sums) {
-    Bits first, second, spare, other;
-    asm("vbroadcastss %[x0], %[second]\n\tvbroadcastss %[x1], %[other]\n\t"
-        "vpmaddubsw %[second], %[c00], %[first]\n\tvpmaddubsw %[other], %[c10], %[spare]\n\t"
-        "vpmaddubsw %[second], %[c01], %[second]\n\tvpmaddubsw %[other], %[c11], %[other]\n\t"
-        "vpaddw %[spare], %[first], %[first]\n\tvpaddw %[other], %[second], %[second]"
-        : [first] "=&x"(first), [second] "=&x"(second), [spare] "=&x"(spare), [other] "=&x"(other)
-        : [x0] "m"(x.units[unit]), [x1] "m"(x.units[unit + 1]), [c00] "x"(codes[0][0]), [c01] "x"(codes[0][1]),
-          [c10] "x"(codes[1][0]), [c11] "x"(codes[1][1]));
-    if constexpr (WideCodes) {
-      const Bits multipliers = broadcast(x.multipliers + unit / 2);
-      first = widened(first, multipliers), second = widened(second, multipliers);
+  template <int Rows, class Codes> static INLINE void sum_one_chain(const Inputs* x, Codes codes_of, Bits (&sums)[Rows][2]) {
+    UNROLL for (int unit = 0; unit < Weights / 4; ++unit) {
+      const Bits codes[2] = {codes_of(unit, 0), codes_of(unit, 1)};
+      UNROLL for (int row = 0; row < Rows; ++row) {
+        const Bits inputs = broadcast(x[row].units + unit);
+        Bits pairs[2];
+        UNROLL for (int v = 0; v < 2; ++v) pin(pairs[v] = multiplied(codes[v], inputs));
+        UNROLL for (int v = 0; v < 2; ++v) pin(sums[row][v] = unit ? add_pairs(sums[row][v], pairs[v]) : pairs[v]);
+      }
     }
-    const auto plus = [=](Bits a, Bits b) { return !unit ? b : WideCodes ? a + b : Bits(Shorts(a) + Shorts(b)); };
-    sums[0] = plus(sums[0], first), sums[1] = plus(sums[1], second);
-    asm volatile("" : "+x"(sums[0]), "+x"(sums[1]));
+    UNROLL for (int row = 0; row < Rows; ++row) {
+      const Bits multipliers = broadcast(x[row].multipliers);
+      UNROLL for (int v = 0; v < 2; ++v) pin(sums[row][v] = widened(sums[row][v], multipliers));
+    }
+  }
+
+  template <int Rows, class Codes> static INLINE void sum_short_chains(const Inputs* x, Codes codes_of, Bits (&sums)[Rows][2]) {
+    UNROLL for (int unit = 0; unit < Weights / 4; unit += 2) {
+      const Bits codes[2][2] = {{codes_of(unit, 0), codes_of(unit, 1)},
+                                {codes_of(unit + 1, 0), codes_of(unit + 1, 1)}};
+      UNROLL for (int row = 0; row < Rows; ++row) {
+        Bits pairs[2][2];
+        UNROLL for (int step = 0; step < 2; ++step) {
+          const Bits inputs = broadcast(x[row].units + unit + step);
+          UNROLL for (int v = 0; v < 2; ++v) pin(pairs[step][v] = multiplied(codes[step][v], inputs));
+        }
+        UNROLL for (int v = 0; v < 2; ++v) pin(pairs[0][v] = add_pairs(pairs[0][v], pairs[1][v]));
+        const Bits multipliers = broadcast(x[row].multipliers + unit / 2);
+        UNROLL for (int v = 0; v < 2; ++v) pin(pairs[0][v] = widened(pairs[0][v], multipliers));
+        UNROLL for (int v = 0; v < 2; ++v) pin(sums[row][v] = unit ? sums[row][v] + pairs[0][v] : pairs[0][v]);
+      }
+    }
   }
 };
 

@@ -16,16 +16,34 @@ template <class Type> struct Block {
   static constexpr int kOddBytes = Type::kBytes % 4, kOddAt = Type::kFirstWord ? 0 : 4 * kWords;
   static constexpr int kStreamBytes = kDealtWords / kStreams * 4 * kPanelWidth;
   static constexpr int kRestBytes = (Type::kBytes - 4 * kDealtWords) * kPanelWidth;
+  static constexpr int kRunGroups = Type::kRunWeights / Type::kGroupWeights;
+  static constexpr int kAhead = ceil_div(768, kStreamBytes);  // blocks, when prefetching
 
-  char* streams;
-  size_t gap;
+  char* streams[kStreams];
   char* rest;
   int column = 0;  // the first that is read or written
 
   INLINE Block operator+(size_t blocks) const {
-    return {streams + blocks * kStreamBytes, gap, rest + blocks * kRestBytes};
+    Block later = *this;
+    UNROLL for (char*& stream : later.streams) stream += blocks * kStreamBytes;
+    later.rest += blocks * kRestBytes;
+    return later;
   }
-  INLINE Block from(int first_column) const { return {streams, gap, rest, first_column}; }
+  INLINE Block from(int first_column) const {
+    Block moved = *this;
+    moved.column = first_column;
+    return moved;
+  }
+
+  INLINE void skip_run() {
+    static_assert(Type::kRunBytes % (4 * kStreams) == 0);
+    UNROLL for (char*& stream : streams) stream += Type::kRunBytes / kStreams * kPanelWidth;
+  }
+
+  // Hides the addresses' history from the compiler, which would keep words and addresses for later, and spill them.
+  INLINE void forget() {
+    UNROLL for (char*& stream : streams) asm volatile("" : "+r"(stream));
+  }
 
   // Fields, by their positions in the file's block.
   INLINE Bits word(int position) const { return read<Bits>(word_address((position - Type::kFirstWord) / 4)); }
@@ -37,28 +55,35 @@ template <class Type> struct Block {
   }
 
   INLINE void write_column(const char* stored) const {
-    NO_UNROLL for (int first = 0; first < kWords; first += kStreams) {
-      UNROLL for (int index = first; index < first + kStreams; ++index) {
-        const int position = Type::kFirstWord + 4 * index;
-        if (index < kWords) write(word_address(index), Type::repack(read<uint32_t>(stored + position), position));
-      }
-    }
+    uint32_t words[kWords];
+    memcpy(words, stored + Type::kFirstWord, sizeof words);
+    Type::repack(words);
+    _Pragma("GCC unroll 64") for (int index = 0; index < kWords; ++index) write(word_address(index), words[index]);
     memcpy(odd_address(), stored + kOddAt, kOddBytes);
   }
 
-  // Share `part` of `parts` of the bytes from here to `blocks` blocks on.
-  INLINE void prefetch(int blocks, int part = 0, int parts = 1) const {
-    const int lines = ceil_div(blocks * kStreamBytes, 64), rest_lines = ceil_div(blocks * kRestBytes, 64);
-    for (int line = part; line < lines; line += parts) {
-      UNROLL for (int stream = 0; stream < kStreams; ++stream) __builtin_prefetch(streams + stream * gap + 64 * line, 0, 2);
+  // Share `part` of `parts` of the next `blocks` blocks.
+  INLINE void prefetch_share(int blocks, int part, int parts) const {
+    for (int at = 64 * part; at < blocks * kStreamBytes; at += 64 * parts) {
+      UNROLL for (char* stream : streams) __builtin_prefetch(stream + at, 0, 2);
     }
-    for (int line = part; line < rest_lines; line += parts) __builtin_prefetch(rest + 64 * line, 0, 2);
+    for (int at = 64 * part; at < blocks * kRestBytes; at += 64 * parts) __builtin_prefetch(rest + at, 0, 2);
+  }
+
+  // What lies kAhead blocks past this one's rest, and past the share of this run that its `group` stands for.
+  INLINE void prefetch_rest() const {
+    UNROLL for (int at = 0; at < kRestBytes; at += 64) __builtin_prefetch(rest + kAhead * kRestBytes + at);
+  }
+  INLINE void prefetch_run(int group) const {
+    UNROLL for (int at = 64 * group; at < kStreamBytes * kRunGroups / Type::kGroups; at += 64 * kRunGroups) {
+      UNROLL for (char* stream : streams) __builtin_prefetch(stream + kAhead * kStreamBytes + at);
+    }
   }
 
  private:
   INLINE char* word_address(int index) const {
     if (index >= kDealtWords) return rest + ((index - kDealtWords) * kPanelWidth + column) * 4;
-    return streams + index % kStreams * gap + (index / kStreams * kPanelWidth + column) * 4;
+    return streams[index % kStreams] + (index / kStreams * kPanelWidth + column) * 4;
   }
   INLINE char* odd_address() const { return rest + (kWords - kDealtWords) * kPanelWidth * 4 + column * kOddBytes; }
 };
@@ -73,7 +98,9 @@ template <class Type> struct BlockPanels : Columns {
 
   // Its first block. The next panel's follows its last.
   Block<Type> operator[](int panel) const {
-    return Block<Type>{matrix.memory, gap, matrix.memory + kStreams * gap} + size_t(panel) * blocks;
+    Block<Type> first{{}, matrix.memory + kStreams * gap};
+    UNROLL for (int stream = 0; stream < kStreams; ++stream) first.streams[stream] = matrix.memory + stream * gap;
+    return first + size_t(panel) * blocks;
   }
 
   // Passes over rows that are null, so that a large weight can be packed a piece at a time.
@@ -88,40 +115,57 @@ template <class Type> struct BlockPanels : Columns {
   }
 };
 
-// One group of a panel's weights, as the kernels multiply it: stored, and unpacked as it is read.
-template <class Type> struct StoredGroup {
-  Block<Type> block;
-  int group;
-
-  INLINE Bits codes(int unit, int v) const {
-    return Type::codes(block.from(v * kLanes), group * Type::kGroupWeights + 4 * unit);
-  }
-  INLINE Floats scale(int v) const { return Type::scale(block.from(v * kLanes), group); }
-  INLINE Floats offset(int v) const { return Type::offset(block.from(v * kLanes), group); }
-};
-
-// The same unpacked beforehand, which is alike for all types.
+// One group of a panel's weights with a byte for each code, which is alike for all types.
 template <int Weights> struct UnpackedGroup {
   Bits units[Weights / 4][2];
   Floats scales[2], offsets[2];
 
-  INLINE Bits codes(int unit, int v) const { return units[unit][v]; }
-  INLINE Floats scale(int v) const { return scales[v]; }
-  INLINE Floats offset(int v) const { return offsets[v]; }
   INLINE Floats weights(int unit, int byte, int v) const {
     return to_floats(byte_of(units[unit][v], byte)) * scales[v] + offsets[v];
   }
 };
 
-template <class Type> NOINLINE void unpack(Block<Type> block, int blocks, UnpackedGroup<Type::kGroupWeights>* __restrict to) {
-  NO_UNROLL for (; blocks > 0; --blocks, block = block + 1) {
-    UNROLL for (int group = 0; group < Type::kGroups; ++group, ++to) {
-      const StoredGroup<Type> stored{block, group};
-      UNROLL for (int unit = 0; unit < Type::kGroupWeights / 4; ++unit) {
-        UNROLL for (int v = 0; v < 2; ++v) to->units[unit][v] = stored.codes(unit, v);
-      }
-      UNROLL for (int v = 0; v < 2; ++v) to->scales[v] = stored.scale(v), to->offsets[v] = stored.offset(v);
+template <class Type> INLINE void unpack_scales(Block<Type> block, UnpackedGroup<Type::kGroupWeights>* groups) {
+  UNROLL for (int v = 0; v < 2; ++v) {
+    // All are read before any is written, or each would convert the block's own scale again.
+    Floats scales[Type::kGroups], offsets[Type::kGroups];
+    UNROLL for (int group = 0; group < Type::kGroups; ++group) {
+      scales[group] = Type::scale(block.from(v * kLanes), group);
+      offsets[group] = Type::offset(block.from(v * kLanes), group);
     }
+    UNROLL for (int group = 0; group < Type::kGroups; ++group) {
+      groups[group].scales[v] = scales[group];
+      groups[group].offsets[v] = offsets[group];
+    }
+  }
+}
+
+enum class Prefetch { no, yes };
+
+// Unpacks a block's scales and offsets into `groups`, and then calls `body(group, codes)` for each group in turn.
+// `codes(unit, v)` reads four of that group's codes for a vector of columns.
+template <Prefetch Prefetches, class Type, class Body>
+INLINE void for_each_group(Block<Type> block, UnpackedGroup<Type::kGroupWeights>* groups, Body body) {
+  if (Prefetches == Prefetch::yes) block.prefetch_rest();
+  unpack_scales(block, groups);
+  NO_UNROLL for (int first = 0; first < Type::kGroups; first += block.kRunGroups, block.skip_run()) {
+    UNROLL for (int group = 0; group < block.kRunGroups; ++group) {
+      block.forget();
+      if (Prefetches == Prefetch::yes) block.prefetch_run(group);
+      body(first + group, [&](int unit, int v) INLINED {
+        return Type::codes(block.from(v * kLanes), group * Type::kGroupWeights + 4 * unit);
+      });
+    }
+  }
+}
+
+template <class Type> NOINLINE void unpack(Block<Type> block, int blocks, UnpackedGroup<Type::kGroupWeights>* groups) {
+  NO_UNROLL for (; blocks > 0; --blocks, block = block + 1, groups += Type::kGroups) {
+    for_each_group<Prefetch::no>(block, groups, [=](int group, auto codes) INLINED {
+      UNROLL for (int unit = 0; unit < Type::kGroupWeights / 4; ++unit) {
+        UNROLL for (int v = 0; v < 2; ++v) groups[group].units[unit][v] = codes(unit, v);
+      }
+    });
   }
 }
 

@@ -3,7 +3,7 @@
 // with an unsigned code of its own and the scale and offset of its group.
 //
 // Each type reads a block through `b`, by the byte positions that it has in the file, and gets a vector with that
-// field of as many columns. `codes(b, at)` gives the codes of weights `at` to `at + 3`, a byte each.
+// field of as many columns. `codes(b, at)` gives the codes of weights `at` to `at + 3` of a run, a byte each.
 #pragma once
 
 #include "simd.h"
@@ -12,7 +12,7 @@ namespace trunkline {
 namespace {
 
 // Each byte's `count` bits from bit `from`, moved to bit `to`.
-INLINE Bits bit_field(Bits bytes, int from, int count, int to = 0) {
+template <class Words> INLINE Words bit_field(Words bytes, int from, int count, int to = 0) {
   return (from >= to ? bytes >> (from - to) : bytes << (to - from)) & (((1u << count) - 1) << to) * 0x01010101u;
 }
 
@@ -37,7 +37,9 @@ template <int Weights, int Bytes, int GroupWeights, int LargestCode> struct Bloc
   static constexpr int kWeights = Weights, kBytes = Bytes, kGroupWeights = GroupWeights, kLargestCode = LargestCode;
   static constexpr int kGroups = Weights / GroupWeights;
   static constexpr int kFirstWord = Bytes % 4;  // the bytes that make no whole word come first, unless this is 0
-  static INLINE uint32_t repack(uint32_t word, int) { return word; }  // given its position, when a block is packed
+  // If a block's codes come in runs that are laid out alike, the kernels loop over those, and so stay small.
+  static constexpr int kRunWeights = Weights, kRunBytes = 0;
+  static INLINE void repack(uint32_t*) {}  // may rearrange a block's words, when it is packed
 };
 
 // A type whose offset is minus `Zero` times its scale.
@@ -63,15 +65,14 @@ struct Q4_1 : BlockType<32, 20, 32, 15> {
 
 // The word at HighBits has each code's fifth bit. Packing moves that to the byte in which the code will lie.
 template <int HighBits> struct FiveBits : BlockType<32, HighBits + 20, 32, 31> {
-  static INLINE uint32_t repack(uint32_t word, int position) {
-    if (position != HighBits) return word;
-    uint32_t bytes = 0;
+  static INLINE void repack(uint32_t* words) {
+    uint32_t &word = words[HighBits / 4], bytes = 0;
     UNROLL for (int byte = 0; byte < 4; ++byte) {
       uint32_t bits = word >> byte & 0x11111111;  // every fourth, which the next lines draw together
       bits = (bits | bits >> 3) & 0x03030303;
       bytes |= bits * 0x01041040 >> 24 << 8 * byte;
     }
-    return bytes;
+    word = bytes;
   }
   template <class B> static INLINE Bits codes(B b, int at) {
     return nibbles(b, HighBits + 4, at) | bit_field(b.word(HighBits), at / 4, 1, 4);
@@ -88,15 +89,17 @@ struct Q5_1 : FiveBits<4> {
 };
 
 struct Q8_0 : BlockType<32, 34, 32, 255> {
-  static INLINE uint32_t repack(uint32_t word, int) { return word ^ 0x80808080; }  // from signed bytes
+  static INLINE void repack(uint32_t* words) {
+    for (int word = 0; word < 8; ++word) words[word] ^= 0x80808080;  // from signed bytes
+  }
   template <class B> static INLINE Bits codes(B b, int at) { return b.word(2 + at); }
   template <class B> static INLINE Floats scale(B b, int) { return b.half(0); }
   CENTERED_AT(128)
 };
 
 // Each 32 bytes from `start` hold 128 fields of two bits.
-template <class B> INLINE Bits bit_pairs(B b, int start, int at, int to = 0) {
-  return bit_field(b.word(start + at / 128 * 32 + at % 32), at % 128 / 32 * 2, 2, to);
+template <class B> INLINE Bits bit_pairs(B b, int start, int at) {
+  return bit_field(b.word(start + at / 128 * 32 + at % 32), at % 128 / 32 * 2, 2);
 }
 
 struct Q2_K : BlockType<256, 84, 16, 3> {
@@ -136,6 +139,7 @@ template <int Bytes, int LargestCode> struct SixBitFactors : BlockType<256, Byte
 };
 
 struct Q4_K : SixBitFactors<144, 15> {
+  static constexpr int kRunWeights = 64, kRunBytes = 32;
   template <class B> static INLINE Bits codes(B b, int at) { return low_bits(b, at); }
 };
 
@@ -145,10 +149,25 @@ struct Q5_K : SixBitFactors<176, 31> {
   }
 };
 
+// The file splits each code into four bits and two. Packed, 48 bytes hold 48 whole codes, and in their top bits 16 more.
 struct Q6_K : BlockType<256, 210, 16, 63> {
-  static constexpr int kFirstWord = 0;
+  static constexpr int kFirstWord = 0, kRunWeights = 64, kRunBytes = 48;
+  static INLINE void repack(uint32_t* words) {
+    uint32_t codes[64];
+    UNROLL for (int first = 0; first < 256; first += 32) {
+      const uint32_t *const low = words + (first / 128 * 64 + first % 64) / 4, *const high = words + 32 + first / 128 * 8;
+      for (int at = 0; at < 8; ++at) {
+        codes[first / 4 + at] = bit_field(low[at], first % 128 / 64 * 4, 4) | bit_field(high[at], first % 128 / 32 * 2, 2, 4);
+      }
+    }
+    UNROLL for (int third = 0; third < 12; ++third) {
+      const uint32_t* const run = codes + third / 3 * 16;
+      for (int at = 0; at < 4; ++at) words[4 * third + at] = run[third % 3 * 4 + at] | bit_field(run[12 + at], third % 3 * 2, 2, 6);
+    }
+  }
   template <class B> static INLINE Bits codes(B b, int at) {
-    return bit_field(b.word(at / 128 * 64 + at % 64), at % 128 / 64 * 4, 4) | bit_pairs(b, 128, at, 4);
+    if (at < 48) return bit_field(b.word(at), 0, 6);
+    return bit_field(b.word(at - 48), 6, 2) | bit_field(b.word(at - 32), 6, 2, 2) | bit_field(b.word(at - 16), 6, 2, 4);
   }
   template <class B> static INLINE Floats scale(B b, int group) {
     const Ints signed_byte = Ints(b.word(192 + group / 4 * 4) << (24 - group % 4 * 8)) >> 24;
