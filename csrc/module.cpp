@@ -75,7 +75,8 @@ void bind_weights(nb::module_& module) {
       .value("float16", Dtype::float16);
   nb::class_<Matrix>(module, "Matrix")
       .def("__init__",
-           [](Matrix* self, const Variant& variant, const char* name, Dtype dtype, int outputs, int inputs, bool gated) {
+           [](Matrix* self, const Variant& variant, const char* name, Dtype dtype, int outputs, int inputs,
+              bool gated) {
              const Format* format = find_format(variant, name, dtype);
              require(format, "the CPU kernels have no such weight format");
              new (self) Matrix{format, outputs, inputs, gated, false, nullptr, {}};
@@ -191,10 +192,12 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // the variants are static, and so outlive the interpreter
   nb::class_<Variant>(module, "Variant")
       .def_ro("name", &Variant::name)
-      .def("has_format", [](const Variant& self, const char* name, Dtype dtype) { return !!find_format(self, name, dtype); })
+      .def("has_format",
+           [](const Variant& self, const char* name, Dtype dtype) { return !!find_format(self, name, dtype); })
       .def("sample", sample, unlocked)
       .def("multiply_in_cache", [](const Variant& self, int repeats) { return self.multiply_in_cache(repeats); })
-      .def("read_memory", [](const Variant& self, Address at, size_t bytes) { self.read_memory(::at<char>(at), bytes); });
+      .def("read_memory",
+           [](const Variant& self, Address at, size_t bytes) { self.read_memory(::at<char>(at), bytes); });
   bind_weights(module);
   bind_handles(module);
   bind_program(module);

@@ -142,7 +142,8 @@ template <int Size, int Lowest, int Highest> class Groups {
 };
 
 // Writes a float16, and returns its value. It rounds away from zero, or a scale that is nearly too small for float16
-// would clip its weights. One that is too large becomes infinite, which spoils the row's output and so cannot be missed.
+// would clip its weights. One that is too large becomes infinite, which spoils the row's output and so
+// cannot be missed.
 float write_scale(float scale, uint8_t* to) {
   Float16 halves[kLanes];
   store(halves, splat(scale));
@@ -269,7 +270,8 @@ void round_q6_k(const float* weights, uint8_t* block) {
     const uint8_t* const own = levels + 128 * half;
     write_nibbles(own, 64, block + 64 * half);
     for (int at = 0; at < 32; ++at) {
-      block[128 + 32 * half + at] = own[at] >> 4 | own[32 + at] >> 4 << 2 | own[64 + at] >> 4 << 4 | own[96 + at] >> 4 << 6;
+      block[128 + 32 * half + at] =
+          own[at] >> 4 | own[32 + at] >> 4 << 2 | own[64 + at] >> 4 << 4 | own[96 + at] >> 4 << 6;
     }
   }
 }
@@ -297,7 +299,9 @@ void quantize(const char* format, Array<const float> weights, Array<uint8_t> blo
     if (strcmp(name, format)) continue;
     const size_t tiles = weights.size() / kTile;
     if (weights.size() % kTile || blocks.size() != tiles * tile_bytes) throw std::invalid_argument("the sizes differ");
-    for (size_t tile = 0; tile < tiles; ++tile) round_tile(weights.data() + tile * kTile, blocks.data() + tile * tile_bytes);
+    for (size_t tile = 0; tile < tiles; ++tile) {
+      round_tile(weights.data() + tile * kTile, blocks.data() + tile * tile_bytes);
+    }
     return;
   }
   throw std::invalid_argument("there is no quantizer for that format");

@@ -1,4 +1,4 @@
-// The table of weight formats. A new format is a way to lay out panels, and one line here.
+// The table of weight formats. A new format is a way to lay out panels, or a GGUF type, and one line here.
 #pragma once
 
 #include "matmul/blocks/matmul.h"
@@ -14,7 +14,8 @@ template <class Weights> constexpr Format format(const char* name, Dtype dtype) 
       [](const Matrix& matrix) { return Weights{matrix}.bytes(); },
       [](const Matrix& matrix) { return Weights{matrix}.first_read(); },
       [](Matrix& matrix, const void* const* rows, Dtype source) {
-        matrix.centered = with_type(source, [&](auto* type) { return Weights{matrix}.pack(rows_of(matrix, rows, type)); });
+        matrix.centered =
+            with_type(source, [&](auto* type) { return Weights{matrix}.pack(rows_of(matrix, rows, type)); });
       },
       [](const Matrix& matrix, const int32_t* tokens, int rows, float* output) {
         const Weights table{matrix};
@@ -25,7 +26,8 @@ template <class Weights> constexpr Format format(const char* name, Dtype dtype) 
 }
 
 template <class T> using FloatPanels = Panels<typename Arithmetic<T>::Weights>;
-template <class T> using Int8Panels = Panels<typename Arithmetic<T>::Int8Weights, Int8<typename Arithmetic<T>::Int8Weights>>;
+template <class T>
+using Int8Panels = Panels<typename Arithmetic<T>::Int8Weights, Int8<typename Arithmetic<T>::Int8Weights>>;
 
 template <class Type, class Dot> constexpr Format block_format(const char* name, Dtype dtype) {
   using Weights = BlockPanels<Type>;

@@ -48,7 +48,10 @@ template <class Dot, class Storage> class Product {
  public:
   // `shape` is any of the job's weights, and `limit` the largest integer that an activation may become.
   Product(const Matmul& job, const Weights& shape, float limit)
-      : job_(job), shape_(shape), limit_(limit), tiling_(job, kTileRows, band_tiles(shape), [&](Arena& arena, size_t tiles) {
+      : job_(job),
+        shape_(shape),
+        limit_(limit),
+        tiling_(job, kTileRows, band_tiles(shape), [&](Arena& arena, size_t tiles) {
           encoded_ = arena.take<Bits>(tiles * shape.vectors * kTileRows);
           encodings_ = arena.take<EncodedRow>(tiles * kTileRows);
           outliers_ = arena.take<Outlier>(tiles * kTileRows * most_outliers_);
@@ -75,7 +78,8 @@ template <class Dot, class Storage> class Product {
     for (int row = tiling_.first_rows[index]; row < tiling_.first_rows[index + 1]; ++row) {
       Bits* const place = tile(index) + row - tiling_.first_rows[index];
       const auto put = [=](int vector, Bits units) { place[vector * kTileRows] = units; };
-      encodings_[row] = encode_input(job_, row, weights, limit_, {evened, outliers_ + size_t(row) * most_outliers_}, put);
+      const RowSpace space{evened, outliers_ + size_t(row) * most_outliers_};
+      encodings_[row] = encode_input(job_, row, weights, limit_, space, put);
     }
   }
 

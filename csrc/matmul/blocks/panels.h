@@ -177,7 +177,9 @@ template <class Type> void read_row(const BlockPanels<Type>& panels, int index, 
     unpack(panels[index / kPanelWidth] + block, 1, groups);
     for (const auto& group : groups) {
       NO_UNROLL for (int unit = 0; unit < Type::kGroupWeights / 4; ++unit) {
-        UNROLL for (int byte = 0; byte < 4; ++byte) *row++ = group.weights(unit, byte, column / kLanes)[column % kLanes];
+        UNROLL for (int byte = 0; byte < 4; ++byte) {
+          *row++ = group.weights(unit, byte, column / kLanes)[column % kLanes];
+        }
       }
     }
   }

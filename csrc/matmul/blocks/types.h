@@ -149,20 +149,25 @@ struct Q5_K : SixBitFactors<176, 31> {
   }
 };
 
-// The file splits each code into four bits and two. Packed, 48 bytes hold 48 whole codes, and in their top bits 16 more.
+// The file splits each code into four bits and two. Packed, 48 bytes hold 48 whole codes, and 16 more in their
+// top bits, which takes a third fewer instructions to read.
 struct Q6_K : BlockType<256, 210, 16, 63> {
   static constexpr int kFirstWord = 0, kRunWeights = 64, kRunBytes = 48;
   static INLINE void repack(uint32_t* words) {
     uint32_t codes[64];
     UNROLL for (int first = 0; first < 256; first += 32) {
-      const uint32_t *const low = words + (first / 128 * 64 + first % 64) / 4, *const high = words + 32 + first / 128 * 8;
+      const uint32_t* const low = words + (first / 128 * 64 + first % 64) / 4;
+      const uint32_t* const high = words + 32 + first / 128 * 8;
       for (int at = 0; at < 8; ++at) {
-        codes[first / 4 + at] = bit_field(low[at], first % 128 / 64 * 4, 4) | bit_field(high[at], first % 128 / 32 * 2, 2, 4);
+        codes[first / 4 + at] =
+            bit_field(low[at], first % 128 / 64 * 4, 4) | bit_field(high[at], first % 128 / 32 * 2, 2, 4);
       }
     }
     UNROLL for (int third = 0; third < 12; ++third) {
       const uint32_t* const run = codes + third / 3 * 16;
-      for (int at = 0; at < 4; ++at) words[4 * third + at] = run[third % 3 * 4 + at] | bit_field(run[12 + at], third % 3 * 2, 2, 6);
+      for (int at = 0; at < 4; ++at) {
+        words[4 * third + at] = run[third % 3 * 4 + at] | bit_field(run[12 + at], third % 3 * 2, 2, 6);
+      }
     }
   }
   template <class B> static INLINE Bits codes(B b, int at) {

@@ -17,9 +17,6 @@ from trunkline.sources.source import ModelSource
 _QUICK_SECONDS = 0.002  # of a core, for one mask; most take a tenth of this
 _WAIT_SECONDS_PER_MASK = 0.00025
 _QUICK_THREADS = 4  # a grammar takes one of these until it has shown that it is slow
-# Loading a vocabulary holds the interpreter's lock, so start-up is the time for it. But a larger one takes
-# seconds and over 100 MiB, which only a server that is asked for a grammar should pay.
-_MAX_EAGER_TOKENS = 200_000
 
 
 @dataclass(eq=False)
@@ -34,11 +31,12 @@ class _RequestMasks:
 
 class Grammars:
     def __init__(self, source: ModelSource, vocab_size: int, eos_tokens: Collection[int]) -> None:
-        self._source, self._vocab_size, self._eos_tokens = source, vocab_size, eos_tokens
-        self._vocabulary: LLTokenizer | str | None = None
-        self._loading = threading.Lock()
-        if vocab_size <= _MAX_EAGER_TOKENS:
-            self._loaded_vocabulary()
+        self._vocab_size = vocab_size
+        self._vocabulary: LLTokenizer | str
+        try:  # at start-up, since it holds the interpreter's lock for a second or two
+            self._vocabulary = load_vocabulary(source, vocab_size, eos_tokens)
+        except (StartupError, ValueError) as error:  # the model still serves requests without a grammar
+            self._vocabulary = f"grammars cannot be used with this model's tokenizer: {error}"
         self._requests: dict[int, _RequestMasks] = {}
         self._lock = threading.Lock()
         self._quick = ThreadPoolExecutor(_QUICK_THREADS, "trunkline-masks")
@@ -87,17 +85,7 @@ class Grammars:
             return request.pending.popleft() if request.pending else None
 
     def _mask(self, request: _RequestMasks, query: MaskQuery) -> bytes:
-        if isinstance(vocabulary := self._loaded_vocabulary(), str):
-            raise GrammarError(vocabulary)
-        request.matchers = request.matchers or Matchers(vocabulary, self._vocab_size, query.sampling)
+        if isinstance(self._vocabulary, str):
+            raise GrammarError(self._vocabulary)
+        request.matchers = request.matchers or Matchers(self._vocabulary, self._vocab_size, query.sampling)
         return request.matchers.mask_after(query.choice, query.output)
-
-    def _loaded_vocabulary(self) -> LLTokenizer | str:
-        """Or the reason why there is none. The model then still serves requests without a grammar."""
-        with self._loading:
-            if self._vocabulary is None:
-                try:
-                    self._vocabulary = load_vocabulary(self._source, self._vocab_size, self._eos_tokens)
-                except (StartupError, ValueError) as error:
-                    self._vocabulary = f"grammars cannot be used with this model's tokenizer: {error}"
-            return self._vocabulary
