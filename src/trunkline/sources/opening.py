@@ -35,6 +35,11 @@ def _locate_gguf(name: str, preferred: tuple[str, ...]) -> Path | None:
     if path.is_dir():
         has_preferred = any(each.name.endswith(preferred) for each in path.glob("*"))
         return None if has_preferred else model_in_folder(path)
+    if name.startswith(("http://", "https://", "hf.co/", "huggingface.co/")):
+        raise StartupError(
+            f"{name} is a web address. Name a model on the hub as OWNER/REPOSITORY, or OWNER/REPOSITORY:TAG "
+            "for a GGUF file, or give the path of a file that you have downloaded."
+        )
     repository, _, tag = name.partition(":")
     if hub.is_path(repository) or _is_like_a_file(path):
         raise StartupError(f"the model file or folder {name} does not exist")

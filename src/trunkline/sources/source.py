@@ -42,6 +42,10 @@ class ModelSource(Protocol):
     def special_tokens(self) -> dict[str, str]:
         """Spellings by role, such as `eos_token`."""
 
+    def chat_start(self) -> str:
+        """The token that must begin a chat even if the template does not write it. Empty if none must."""
+        return ""
+
     def chat_templates(self) -> dict[str, str]:
         """By name. A lone template is named "default"."""
 

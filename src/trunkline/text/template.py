@@ -46,19 +46,24 @@ class ChatTemplate:
         special_tokens: Mapping[str, str],
         tool_source: str | None = None,
         markup: Markup | None = None,
+        start: str = "",
     ) -> None:
-        """`tool_source` takes the place of `source` in chats that have tools."""
+        """`tool_source` takes the place of `source` in chats that have tools.
+
+        `start` is a token that begins every chat, whether or not the template writes it.
+        """
+        self._start = start
         self._source, self._tool_source = source, tool_source
         self._special_tokens = special_tokens
         self.markup = markup or Markup({})
-        self._renderer = Renderer(source, special_tokens, self.markup)
-        self._tool_renderer = Renderer(tool_source, special_tokens, self.markup)
+        self._renderer = Renderer(source, special_tokens, self.markup, start)
+        self._tool_renderer = Renderer(tool_source, special_tokens, self.markup, start)
 
     def for_vocabulary(self, added_tokens: Mapping[str, bool]) -> "ChatTemplate":
         """The same template, but it marks the control tokens that it writes."""
         literals = [*self._renderer.literals, *self._tool_renderer.literals, *self._special_tokens.values()]
         markup = Markup(added_tokens, literals, _OUR_MARKERS)
-        return ChatTemplate(self._source, self._special_tokens, self._tool_source, markup)
+        return ChatTemplate(self._source, self._special_tokens, self._tool_source, markup, self._start)
 
     @cached_property
     def probed(self) -> ProbedTemplate:
@@ -137,7 +142,9 @@ class ChatTemplate:
 def load_template(model: ModelSource, override: Path | None) -> ChatTemplate:
     sources = {"default": _read_override(override)} if override else model.chat_templates()
     try:
-        return ChatTemplate(sources.get("default"), model.special_tokens(), sources.get("tool_use"))
+        return ChatTemplate(
+            sources.get("default"), model.special_tokens(), sources.get("tool_use"), start=model.chat_start()
+        )
     except (TemplateError, SyntaxError, RecursionError) as error:
         raise StartupError(f"the chat template of {override or model.path} is not valid: {error}") from None
 

@@ -8,7 +8,8 @@ import shutil
 import pytest
 
 from tests.gguf_files import TinyGguf
-from tests.text.vocabulary import EOS, TEMPLATE, save_byte_tokenizer, save_sentencepiece_tokenizer
+from tests.sources.gguf.vocabularies import sentencepiece
+from tests.text.vocabulary import BOS, EOS, TEMPLATE, save_byte_tokenizer, save_sentencepiece_tokenizer
 from tests.tiny import save_tiny_llama
 from trunkline.engine.fetching import fetch_models
 from trunkline.errors import StartupError
@@ -16,6 +17,8 @@ from trunkline.frontend.sampling import read_sampling_defaults
 from trunkline.settings import Settings
 from trunkline.sources.folder import FolderSource
 from trunkline.sources.opening import open_source
+from trunkline.text.chat import Chat
+from trunkline.text.template import load_template
 from trunkline.text.tokenizer import load_tokenizer
 
 
@@ -65,6 +68,38 @@ def test_the_tokenizer_template_end_tokens_and_sampling_defaults_are_the_files(l
     expected = {"temperature": 0.6, "top_k": 20, "top_p": 0.95, "repetition_penalty": 1.05}
     assert read_sampling_defaults(source) == expected | {"banned_tokens": []}
     assert "mirostat, which Trunkline does not apply" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("opening", "changes", "starts"),
+    [
+        ("", {}, 1),
+        ("{{ bos_token }}", {}, 1),
+        ("<s>", {}, 1),
+        ("", {"add_bos_token": False}, 0),
+        ("{{ bos_token }}", {"add_bos_token": False}, 1),
+        ("", {"add_bos_token": None, "pre": "llama-bpe"}, 1),
+        ("", {"add_bos_token": None, "pre": "qwen2"}, 0),
+    ],
+)
+def test_a_chat_has_one_start_token_if_the_file_or_its_template_asks(
+    llama, tmp_path, opening, changes, starts
+):
+    changes = {f"tokenizer.ggml.{key}": value for key, value in changes.items()}
+    changes["tokenizer.chat_template"] = opening + "{{ messages[0].content }}"
+    source = start(llama.save(tmp_path / "model.gguf", changes))
+    tokenizer = load_tokenizer(source, required=True)
+    template = load_template(source, None).for_vocabulary(tokenizer.added_tokens)
+    text = template.render(Chat([{"role": "user", "content": "<s>"}]))  # a user's spelling of it is only text
+    tokens, _ = tokenizer.for_markup(template.markup).encode_with_cuts(text, ())
+    assert list(tokens) == [BOS] * starts + list(map(save_byte_tokenizer(tmp_path).token_to_id, "<s>"))
+
+
+def test_gemma_3_gets_no_space_before_its_text_from_a_file_that_does_not_say(tmp_path):
+    file, vocabulary = TinyGguf("gemma3"), sentencepiece()
+    source = start(file.save(tmp_path / "model.gguf", vocabulary))
+    tokens = load_tokenizer(source, required=True).encode("hi", add_special_tokens=False)
+    assert [vocabulary["tokenizer.ggml.tokens"][token] for token in tokens] == ["hi"]
 
 
 def test_an_ollama_blob_without_a_template_says_how_to_chat(llama, tmp_path, caplog):
@@ -187,10 +222,16 @@ def test_files_that_are_cut_off_missing_or_mixed_up_are_named(llama, tmp_path):
 def test_what_is_no_model_is_refused_without_asking_the_hub(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "config.json").write_text(json.dumps({}))
-    (tmp_path / "page.gguf").write_text("<html>")
+    (tmp_path / "page.gguf").write_text("<!DOCTYPE html>")
+    (tmp_path / "pointer.gguf").write_text("version https://git-lfs.github.com/spec/v1")
+    (tmp_path / "empty.gguf").touch()
     refusals = {
         "config.json": "not a GGUF file",
-        "page.gguf": "not a GGUF file",
+        "page.gguf": "not a GGUF file: it is a web page",
+        "pointer.gguf": "git lfs pull",
+        "empty.gguf": "it is empty",
+        "hf.co/owner/repo:Q4_K_M": "web address.*OWNER/REPOSITORY:TAG",
+        "https://models.invalid/model.gguf": "web address",
         "typo.gguf": "does not exist",
         "qwen3:8b": "ollama show --modelfile qwen3:8b",
     }

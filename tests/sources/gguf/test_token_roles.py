@@ -1,6 +1,15 @@
 import pytest
 
-from tests.sources.gguf.vocabularies import CONTROL, NORMAL, byte_level, metadata_of, rebuild, sentencepiece
+from tests.sources.gguf.vocabularies import (
+    CONTROL,
+    EOS,
+    NORMAL,
+    byte_level,
+    metadata_of,
+    pieces_of,
+    rebuild,
+    sentencepiece,
+)
 from trunkline.sources.gguf.vocabulary import end_tokens, special_tokens
 
 
@@ -31,6 +40,12 @@ def test_a_file_without_tokens_still_names_its_end():
 
 def test_an_end_token_that_the_file_calls_ordinary_is_a_control_token():
     assert rebuild(byte_level(extra={"<|im_end|>": NORMAL})).added_tokens["<|im_end|>"] is True
+
+
+def test_gemmas_turn_is_one_token_and_no_end_though_the_file_calls_it_ordinary():
+    metadata = sentencepiece(extra={"<start_of_turn>": NORMAL}, add_space_prefix=False)
+    assert pieces_of(metadata, "<start_of_turn>hi") == ["<start_of_turn>", "hi"]
+    assert end_tokens(metadata) == [EOS]
 
 
 def test_roles_have_transformers_names_and_only_sentencepiece_has_defaults():

@@ -105,22 +105,37 @@ class Header(NamedTuple):
 
 
 def is_gguf(path: Path) -> bool:
-    try:
-        with path.open("rb") as file:
-            return file.read(len(MAGIC)) == MAGIC
-    except OSError as error:
-        raise StartupError(f"cannot read {path}: {error.strerror}") from None
+    return _first_bytes(path).startswith(MAGIC)
 
 
 def read_header(path: Path) -> Header:
     """Also checks that the file is long enough to hold its tensors."""
     if not is_gguf(path):
-        raise StartupError(f"{path} is not a GGUF file: it does not begin with the letters GGUF")
+        raise StartupError(f"{path} is not a GGUF file: {_why_not_gguf(_first_bytes(path))}")
     try:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             return _Parser(path, data).header()
     except OSError as error:
         raise StartupError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _first_bytes(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(64)
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _why_not_gguf(start: bytes) -> str:
+    """Names what a failed download usually leaves."""
+    if not start:
+        return "it is empty. Download it again."
+    if start.startswith(b"version https://git-lfs"):
+        return "it is a Git LFS pointer. Run `git lfs pull` in its folder to get the file itself."
+    if start.lstrip().lower().startswith((b"<!doctype html", b"<html")):
+        return "it is a web page. Download the file itself, or name it as OWNER/REPOSITORY:TAG."
+    return "it does not begin with the letters GGUF"
 
 
 def _decode_strings(data: bytes) -> list[str]:

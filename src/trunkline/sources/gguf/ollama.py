@@ -44,6 +44,8 @@ def repaired(header: Header) -> Header:
         for key, usual in _KEYS.items()
         if f"{architecture}.{key}" in metadata and f"{architecture}.{usual}" not in metadata
     }
+    if architecture == "gemma3" and "tokenizer.ggml.add_space_prefix" not in metadata:
+        changes["tokenizer.ggml.add_space_prefix"] = False  # unlike most SentencePiece models
     if architecture == "gemma3" and _is_ollamas_gemma3(header):
         changes |= _gemma3_repairs(metadata)
     if metadata.get("tokenizer.ggml.pre") in (None, "", "default") and (rule := _splitting_rule(metadata)):
@@ -64,8 +66,8 @@ def _is_ollamas_gemma3(header: Header) -> bool:
 
 
 def _gemma3_repairs(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    defaults = {"gemma3.attention.layer_norm_rms_epsilon": 1e-6, "tokenizer.ggml.add_space_prefix": False}
-    changes: dict[str, Any] = {key: value for key, value in defaults.items() if key not in metadata}
+    epsilon = "gemma3.attention.layer_norm_rms_epsilon"
+    changes: dict[str, Any] = {epsilon: metadata.get(epsilon, 1e-6)}
     layers = metadata.get("gemma3.block_count")
     if layers == _GEMMA3_1B_LAYERS:  # its file states a soft cap that the model does not have
         changes["gemma3.final_logit_softcapping"] = 0

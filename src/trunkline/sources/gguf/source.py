@@ -25,7 +25,6 @@ _SAMPLING = {
     "mirostat": "mirostat",
     "xtc_probability": "xtc_probability",
 }
-_NORMAL_TOKEN, _BYTE_TOKEN = 1, 6
 
 
 class GgufSource(ModelSource):
@@ -58,15 +57,14 @@ class GgufSource(ModelSource):
         return self.tokenizer.tokenizer_json() if self.tokenizer else self._own_tokenizer
 
     def spellings(self) -> dict[int, str]:
-        tokens, kinds = (self._metadata.get(f"tokenizer.ggml.{key}") for key in ("tokens", "token_type"))
-        if not isinstance(tokens, list):
-            return {}
-        kinds = kinds if isinstance(kinds, list) else [_NORMAL_TOKEN] * len(tokens)
-        pieces = enumerate(zip(tokens, kinds, strict=False))
-        return {token: text for token, (text, kind) in pieces if kind in (_NORMAL_TOKEN, _BYTE_TOKEN)}
+        return vocabulary.spellings(self._metadata)
 
     def special_tokens(self) -> dict[str, str]:
         return (self.tokenizer.special_tokens() if self.tokenizer else {}) | self._own_special_tokens
+
+    def chat_start(self) -> str:
+        # llama.cpp and Ollama add it themselves, so some exporters cut it out of the template.
+        return self.special_tokens().get("bos_token", "") if vocabulary.adds_bos(self._metadata) else ""
 
     def chat_templates(self) -> dict[str, str]:
         templates = vocabulary.chat_templates(self._metadata)

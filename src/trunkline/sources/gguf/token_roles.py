@@ -36,7 +36,9 @@ _INFILL_SPELLINGS = {
 _ENDING_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 _OLD_NAMES = {"fim_pre": "prefix", "fim_suf": "suffix", "fim_mid": "middle"}
 _SENTENCEPIECE_DEFAULTS = {"unknown": 0, "bos": 1, "eos": 2}
-_KNOWN_SPELLINGS = _END_SPELLINGS.union(*map(str.split, _INFILL_SPELLINGS.values()))
+# Early Gemma 3 files, such as Ollama's, call this an ordinary token, though no merges can make it.
+_GEMMA_TURN = "<start_of_turn>"
+_KNOWN_SPELLINGS = _END_SPELLINGS.union([_GEMMA_TURN], *map(str.split, _INFILL_SPELLINGS.values()))
 
 
 class TokenRoles:
@@ -60,7 +62,8 @@ class TokenRoles:
 
     def control_by_spelling(self) -> set[int]:
         infill = map(self._infill_by_spelling, _INFILL_SPELLINGS)
-        return self._ends_by_spelling().union(*infill)
+        turn = {self._known[_GEMMA_TURN]} if _GEMMA_TURN in self._known else set()
+        return self._ends_by_spelling().union(turn, *infill)
 
     def ends(self) -> list[int]:
         named = {token for token in map(self.named, _ENDING_ROLES) if token is not None}

@@ -17,7 +17,7 @@ from trunkline.sources.source import TokenizerJson
 
 _Json = dict[str, Any]
 
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5  # in `tokenizer.ggml.token_type`
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)  # in `tokenizer.ggml.token_type`
 _SPACE = "▁"  # as SentencePiece writes it
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
 _NEVER_IN_UTF8 = {0xC0, 0xC1, *range(0xF5, 0x100)}  # byte-level vocabularies write these as themselves
@@ -34,6 +34,24 @@ def tokenizer_json(metadata: Mapping[str, Any], path: Path) -> TokenizerJson:
             "Pass --tokenizer with the original model's name or folder."
         ) from None
     return TokenizerJson(json.dumps(definition, separators=(",", ":")), path)
+
+
+def adds_bos(metadata: Mapping[str, Any]) -> bool:
+    """Whether every prompt begins with the start token."""
+    kind, name = (str(metadata.get(f"tokenizer.ggml.{key}")) for key in ("model", "pre"))
+    if "gemma4" in (kind, name):  # early files deny that they need it
+        return True
+    usually = kind == "llama" or (name in SPLITTINGS and SPLITTINGS[name].add_bos)
+    return bool(metadata.get("tokenizer.ggml.add_bos_token", usually))
+
+
+def spellings(metadata: Mapping[str, Any]) -> dict[int, str]:
+    """The ordinary tokens, by id."""
+    pieces, kinds = _pieces_if_any(metadata), metadata.get("tokenizer.ggml.token_type")
+    if not isinstance(kinds, list):
+        return dict(enumerate(pieces))
+    typed = enumerate(zip(pieces, kinds, strict=False))
+    return {token: piece for token, (piece, kind) in typed if kind in (_NORMAL, _BYTE)}
 
 
 def special_tokens(metadata: Mapping[str, Any]) -> dict[str, str]:
@@ -101,7 +119,12 @@ class _Vocabulary:
             raise ValueError(f"its kind, {kind!r:.40} in tokenizer.ggml.model, is not known")
         if kind != "llama" and self._value("metaspace.prepend_scheme", str, "never") != "never":
             raise ValueError("it sets tokenizer.ggml.metaspace.prepend_scheme")
-        return {"version": "1.0", "added_tokens": self._added_tokens(), **kinds[kind]()}
+        return {
+            "version": "1.0",
+            "added_tokens": self._added_tokens(),
+            **kinds[kind](),
+            "post_processor": self._post_processor(),
+        }
 
     def _byte_level(self) -> _Json:
         name = self._value("pre", str, "")
@@ -121,7 +144,6 @@ class _Vocabulary:
             )
         return {
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
-            "post_processor": self._post_processor(add_bos=self._value("add_bos_token", bool, rule.add_bos)),
             "decoder": _BYTE_LEVEL,
             "model": self._model(self._stored_merges(), ignore_merges=rule.ignore_merges),
         }
@@ -130,7 +152,6 @@ class _Vocabulary:
         return {
             **_space_handling(add_prefix=False),
             "pre_tokenizer": _split(r"\n+"),
-            "post_processor": self._post_processor(add_bos=True),  # early files deny that they need it
             "model": self._model(self._stored_merges(), byte_fallback=True),
         }
 
@@ -144,7 +165,6 @@ class _Vocabulary:
         unknown = self._roles.named("unknown")
         return {
             **_space_handling(add_prefix=self._value("add_space_prefix", bool, True)),
-            "post_processor": self._post_processor(add_bos=self._value("add_bos_token", bool, True)),
             "model": self._model(
                 merges,
                 byte_fallback=True,
@@ -183,8 +203,9 @@ class _Vocabulary:
             for piece, kind in self._added.items()
         ]
 
-    def _post_processor(self, *, add_bos: bool) -> _Json:
-        before = ["bos"] if add_bos else []
+    def _post_processor(self) -> _Json:
+        self._value("add_bos_token", bool, False)  # refuses another type
+        before = ["bos"] if adds_bos(self._metadata) else []
         after = ["eos"] if self._value("add_eos_token", bool, False) else []
         tokens = {}
         for role in before + after:

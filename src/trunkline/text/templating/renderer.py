@@ -23,9 +23,13 @@ class TemplateRefusalError(RequestError):
 
 
 class Renderer:
-    def __init__(self, source: str | None, special_tokens: Mapping[str, str], markup: Markup) -> None:
+    def __init__(
+        self, source: str | None, special_tokens: Mapping[str, str], markup: Markup, start: str = ""
+    ) -> None:
+        """`start` is a token to put before a chat that the template begins without it."""
         self.source = source or ""
         self._markup = markup
+        self._start = markup.mark(start)
         self._special_tokens = {name: markup.mark(token) for name, token in special_tokens.items()}
         self._template = None if source is None else SandboxedTemplate(source, markup.mark)
         self.literals = self._template.literals if self._template else []
@@ -40,7 +44,8 @@ class Renderer:
         """Returns the text, with the control tokens that the template wrote marked."""
         if reserved := _RESERVED_VARIABLES.intersection(chat.variables):
             raise RequestError(f"chat_template_kwargs cannot set {min(reserved)}", "chat_template_kwargs")
-        return self._mark_composed(chat, self._run(chat))
+        text = self._mark_composed(chat, self._run(chat))
+        return self._start + text if text and not text.lstrip().startswith(self._start) else text
 
     def _mark_composed(self, chat: Chat, text: str) -> str:
         """Marks tokens that the template concatenated: those that remain if the chat cannot spell any."""
