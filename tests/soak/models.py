@@ -5,6 +5,7 @@ import threading
 import torch
 
 from tests.engine.rig import poison_token
+from tests.gguf_files import TinyGguf
 from tests.speculation.heads import PlainHead
 from tests.text.vocabulary import save_byte_tokenizer
 from tests.tiny import VOCAB_SIZE, Oracle, save_tiny
@@ -12,18 +13,35 @@ from tests.tiny import VOCAB_SIZE, Oracle, save_tiny
 FEW_LETTERS = "abc"  # all that the EAGLE head knows, so that its random drafts are often right
 POISON = VOCAB_SIZE - 1  # no text has this token, whose embedding is NaN
 TOLERANCE = 1e-3
-_FAMILIES = {"dense": "llama", "hybrid": "qwen3_5"}
 _DISK_BYTES = {"dense": "16MiB", "hybrid": "4MiB"}  # about 7,000 tokens, so that the store has more
+
+
+def _save_dense(folder, seed):
+    """A GGUF file of mixed types. Its judge has the dequantized weights."""
+    file = TinyGguf("llama", ("Q8_0", "Q4_0", "Q5_1"), seed=seed, num_hidden_layers=3)
+    embeddings, _ = file.tensors["token_embd.weight"]
+    embeddings[POISON, :2] = 0xFF  # the first block's scale
+    # A file needs a merge. No text has these bytes, so each letter stays a token.
+    tokens = file.metadata["tokenizer.ggml.tokens"]
+    tokens[tokens.index("hi")] = "ÿÿ"
+    path = file.save(folder / "model.gguf", {"tokenizer.ggml.merges": ["ÿ ÿ"]})
+    return path, file.oracle, save_byte_tokenizer(folder)
+
+
+def _save_hybrid(folder, seed):
+    save_tiny("qwen3_5", folder, seed=seed, num_hidden_layers=3)
+    oracle = Oracle(folder)
+    return poison_token(folder, POISON), oracle, save_byte_tokenizer(folder)
+
+
+_SAVERS = {"dense": _save_dense, "hybrid": _save_hybrid}
 
 
 class Model:
     def __init__(self, name, folder, seed, drafter):
         self.name = name
-        self.folder = save_tiny(_FAMILIES[name], folder / name, seed=seed, num_hidden_layers=3)
+        self.path, self._oracle, self._tokenizer = _SAVERS[name](folder / name, seed)
         self.worst_error = 0.0
-        self._tokenizer = save_byte_tokenizer(self.folder)
-        self._oracle = Oracle(self.folder)
-        poison_token(self.folder, POISON)
         self._judging = threading.Lock()
         self.flags = ["--disk-cache-size", _DISK_BYTES[name], "--speculate", drafter, "--draft-steps", 3]
         if drafter == "eagle3":
@@ -56,4 +74,4 @@ class Model:
 def make_models(folder, seed):
     """Odd and even seeds swap the drafters."""
     drafters = ("lookup", "eagle3") if seed % 2 else ("eagle3", "lookup")
-    return [Model(name, folder, seed, drafter) for name, drafter in zip(_FAMILIES, drafters, strict=True)]
+    return [Model(name, folder, seed, drafter) for name, drafter in zip(_SAVERS, drafters, strict=True)]

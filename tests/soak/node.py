@@ -127,7 +127,7 @@ class Node:
 
     def _start(self):
         env = {"TMPDIR": str(self.scratch), "PYTHONPATH": str(Path(__file__).with_name("startup"))}
-        server = Server(self.model.folder, *self._flags, env=env)
+        server = Server(self.model.path, *self._flags, env=env)
         self.lives.append(life := Life(f"{self.name}, life {len(self.lives) + 1}", self.model, server))
         with closing(Caller(life, self._tally)) as caller, self._tally.noting_faults(life.name):
             if len(self.lives) == 1:
