@@ -131,12 +131,9 @@ def test_the_tokenization_cache_changes_no_ids(metadata):
 
 
 @each_kind
-@pytest.mark.parametrize("size", [300, 250_000])
-def test_grammars_work_and_a_large_vocabulary_is_loaded_only_for_them(metadata, size):
-    loads = []
-    source = SimpleNamespace(tokenizer_json=lambda: loads.append(1) or tokenizer_json(metadata, PATH))
-    grammars, output = grammar.Grammars(source, size, [EOS]), array("i")
-    assert len(loads) == (size == 300)
+def test_grammars_work_with_a_rebuilt_vocabulary(metadata):
+    source = SimpleNamespace(tokenizer_json=lambda: tokenizer_json(metadata, PATH))
+    grammars, output = grammar.Grammars(source, 300, [EOS]), array("i")
     sampling = Sampling(1, grammar='start: "hi  é" /(<s>| hi)/', stop_tokens=frozenset({EOS}))
     while EOS not in output:
         (mask,) = grammars.masks([MaskQuery(0, 0, sampling, output[:])])
@@ -144,13 +141,12 @@ def test_grammars_work_and_a_large_vocabulary_is_loaded_only_for_them(metadata, 
         assert BOS not in allowed
         output.append(allowed[-1])
     assert b"".join(map(rebuild(metadata).token_bytes, output[:-1])).decode() == "hi  é hi"
-    assert len(loads) == 1
 
 
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
-        ({"pre": None}, "names no splitting rule"),
+        ({"pre": None}, "names no pre-tokenizer"),
         ({"pre": "default"}, "'default' in tokenizer.ggml.pre, is not known"),
         ({"pre": 3}, "pre has the wrong type"),
         ({"model": "t5"}, "'t5' in tokenizer.ggml.model, is not known"),

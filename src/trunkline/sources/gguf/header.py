@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from trunkline.errors import StartupError
-from trunkline.sources.gguf.types import BLOCK_SIZES
+from trunkline.sources.gguf.types import TENSOR_TYPES
 
 MAGIC = b"GGUF"
 # Several times what the largest published models need.
@@ -23,36 +23,6 @@ _MAX_ALIGNMENT = 2**21
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
-
-_TENSOR_TYPES = {
-    0: "float32",
-    1: "float16",
-    2: "Q4_0",
-    3: "Q4_1",
-    6: "Q5_0",
-    7: "Q5_1",
-    8: "Q8_0",
-    10: "Q2_K",
-    11: "Q3_K",
-    12: "Q4_K",
-    13: "Q5_K",
-    14: "Q6_K",
-    16: "IQ2_XXS",
-    17: "IQ2_XS",
-    18: "IQ3_XXS",
-    19: "IQ1_S",
-    20: "IQ4_NL",
-    21: "IQ3_S",
-    22: "IQ2_S",
-    23: "IQ4_XS",
-    29: "IQ1_M",
-    30: "bfloat16",
-    34: "TQ1_0",
-    35: "TQ2_0",
-    39: "MXFP4",
-    40: "NVFP4",
-}
-_BLOCKS = BLOCK_SIZES | {"float32": (1, 4), "float16": (1, 2), "bfloat16": (1, 2)}
 
 
 class TensorInfo(NamedTuple):
@@ -204,16 +174,16 @@ class _Parser:
             self._damaged(f"tensor {name!r} has {dimensions} dimensions")
         shape = tuple(reversed([self._number("Q") for _ in range(dimensions)]))
         kind, offset = self._number("I"), self._number("Q")
-        if kind not in _TENSOR_TYPES:
+        if kind not in TENSOR_TYPES:
             raise StartupError(
                 f"{self._path} has tensor {name!r} in type {kind}, which Trunkline does not know: "
                 "get the model in another quantization, such as Q4_K_M"
             )
-        block_weights, block_bytes = _BLOCKS[_TENSOR_TYPES[kind]]
+        format, block_weights, block_bytes = TENSOR_TYPES[kind]
         if not 0 < math.prod(shape) < 2**48 or shape[-1] % block_weights:
-            self._damaged(f"tensor {name!r} of type {_TENSOR_TYPES[kind]} has shape {shape}")
+            self._damaged(f"tensor {name!r} of type {format} has shape {shape}")
         size = math.prod(shape) // block_weights * block_bytes
-        return TensorInfo(shape, _TENSOR_TYPES[kind], self._path, offset, size)
+        return TensorInfo(shape, format, self._path, offset, size)
 
     def _place(self, tensors: dict[str, TensorInfo], alignment: Any) -> dict[str, TensorInfo]:
         if type(alignment) is not int or not 4 <= alignment <= _MAX_ALIGNMENT or alignment.bit_count() != 1:

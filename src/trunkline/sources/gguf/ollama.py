@@ -1,4 +1,4 @@
-"""Repairs for the files that Ollama's own converter wrote. Ollama makes the same ones as it loads them."""
+"""Repairs for the files that Ollama's own converter wrote. Ollama makes most of them as it loads a file."""
 
 import re
 from collections import ChainMap
@@ -48,7 +48,7 @@ def repaired(header: Header) -> Header:
         changes["tokenizer.ggml.add_space_prefix"] = False  # unlike most SentencePiece models
     if architecture == "gemma3" and _is_ollamas_gemma3(header):
         changes |= _gemma3_repairs(metadata)
-    if metadata.get("tokenizer.ggml.pre") in (None, "", "default") and (rule := _splitting_rule(metadata)):
+    if metadata.get("tokenizer.ggml.pre") in (None, "", "default") and (rule := _pre_tokenizer(metadata)):
         changes["tokenizer.ggml.pre"] = rule
     names = {name: f"{name}.bias" for name in tensors if name.endswith(".ssm_dt")}
     if architecture == "lfm2":
@@ -77,7 +77,7 @@ def _gemma3_repairs(metadata: Mapping[str, Any]) -> dict[str, Any]:
     return changes
 
 
-def _splitting_rule(metadata: Mapping[str, Any]) -> str | None:
+def _pre_tokenizer(metadata: Mapping[str, Any]) -> str | None:
     """For a file that names none."""
     architecture = metadata.get("general.architecture")
     if metadata.get("tokenizer.ggml.model") != "gpt2":

@@ -11,7 +11,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 
 from trunkline.errors import StartupError
 from trunkline.sources.gguf.merges import merges_from_scores
-from trunkline.sources.gguf.splitting import SPLITTINGS
+from trunkline.sources.gguf.pre_tokenizers import PRE_TOKENIZERS
 from trunkline.sources.gguf.token_roles import TokenRoles
 from trunkline.sources.source import TokenizerJson
 
@@ -41,7 +41,7 @@ def adds_bos(metadata: Mapping[str, Any]) -> bool:
     kind, name = (str(metadata.get(f"tokenizer.ggml.{key}")) for key in ("model", "pre"))
     if "gemma4" in (kind, name):  # early files deny that they need it
         return True
-    usually = kind == "llama" or (name in SPLITTINGS and SPLITTINGS[name].add_bos)
+    usually = kind == "llama" or (name in PRE_TOKENIZERS and PRE_TOKENIZERS[name].add_bos)
     return bool(metadata.get("tokenizer.ggml.add_bos_token", usually))
 
 
@@ -131,10 +131,10 @@ class _Vocabulary:
         if name == "gemma4":
             return self._gemma4()
         if not name:
-            raise ValueError("it names no splitting rule in tokenizer.ggml.pre")
-        if name not in SPLITTINGS:
-            raise ValueError(f"its splitting rule, {name!r:.40} in tokenizer.ggml.pre, is not known")
-        rule = SPLITTINGS[name]
+            raise ValueError("it names no pre-tokenizer in tokenizer.ggml.pre")
+        if name not in PRE_TOKENIZERS:
+            raise ValueError(f"its pre-tokenizer, {name!r:.40} in tokenizer.ggml.pre, is not known")
+        rule = PRE_TOKENIZERS[name]
         steps = [*map(_split, rule.patterns), _BYTE_LEVEL]
         # A byte that has no token is lost. The library would also merge its two neighbours.
         missing = {ord(char) for char in ByteLevel.alphabet() if char not in self._ids} - _NEVER_IN_UTF8

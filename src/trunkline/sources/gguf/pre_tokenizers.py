@@ -1,4 +1,4 @@
-"""The rules that `tokenizer.ggml.pre` names: how a text is cut into words before their bytes are merged.
+"""The pre-tokenizers that `tokenizer.ggml.pre` names, which cut a text into words before any merge.
 
 They cut where llama.cpp does. It knows the case of ASCII letters only, and applies no Unicode normalization.
 """
@@ -6,7 +6,7 @@ They cut where llama.cpp does. It knows the case of ASCII letters only, and appl
 from typing import NamedTuple
 
 
-class Splitting(NamedTuple):
+class PreTokenizer(NamedTuple):
     patterns: tuple[str, ...]  # each cuts the words that the one before it left
     ignore_merges: bool = False  # whether a word that is a token is taken whole
     add_bos: bool = False  # unless the file says otherwise
@@ -60,23 +60,23 @@ _DEEPSEEK_V3 = (
 )
 
 _NAMES_BY_RULE = {
-    Splitting(_GPT2): "gpt-2 phi-2 mpt olmo jais trillion granite-docling exaone4 gigachat a.x-4.0 mellum",
-    Splitting((_DIGIT, *_GPT2)): "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2",
-    Splitting(_FALCON): "falcon",
-    Splitting(_LLAMA3): "dbrx smaug-bpe chatglm-bpe",
-    Splitting(_LLAMA3, ignore_merges=True): "glm4 glm5",
-    Splitting(_LLAMA3, ignore_merges=True, add_bos=True): (
+    PreTokenizer(_GPT2): "gpt-2 phi-2 mpt olmo jais trillion granite-docling exaone4 gigachat a.x-4.0 mellum",
+    PreTokenizer((_DIGIT, *_GPT2)): "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2",
+    PreTokenizer(_FALCON): "falcon",
+    PreTokenizer(_LLAMA3): "dbrx smaug-bpe chatglm-bpe",
+    PreTokenizer(_LLAMA3, ignore_merges=True): "glm4 glm5",
+    PreTokenizer(_LLAMA3, ignore_merges=True, add_bos=True): (
         "llama-bpe llama3 llama-v3 lfm2 falcon3 falcon-h1 midm-2.0"
     ),
-    Splitting((_by_word(_DIGIT),)): (
+    PreTokenizer((_by_word(_DIGIT),)): (
         "qwen2 deepseek-r1-qwen stablelm2 hunyuan solar-open grok-2 megrez kormo f2llmv2 domyn-edge"
     ),
-    Splitting((_by_word(_DIGIT, r"\p{L}\p{M}"),)): "qwen35",
-    Splitting((_by_case(_DIGIT),), ignore_merges=True, add_bos=True): "tekken pixtral",
-    Splitting(_GPT4O): "gpt-4o llama4 minimax-m2 kanana2 talkie",
-    Splitting(_GPT4O, ignore_merges=True): "inkling2",
-    Splitting(_DEEPSEEK_LLM): "deepseek-llm",
-    Splitting(_DEEPSEEK_CODER): "deepseek-coder",
-    Splitting(_DEEPSEEK_V3): "deepseek-v3 hunyuan-dense hy_v4 joyai-llm",
+    PreTokenizer((_by_word(_DIGIT, r"\p{L}\p{M}"),)): "qwen35",
+    PreTokenizer((_by_case(_DIGIT),), ignore_merges=True, add_bos=True): "tekken pixtral",
+    PreTokenizer(_GPT4O): "gpt-4o llama4 minimax-m2 kanana2 talkie",
+    PreTokenizer(_GPT4O, ignore_merges=True): "inkling2",
+    PreTokenizer(_DEEPSEEK_LLM): "deepseek-llm",
+    PreTokenizer(_DEEPSEEK_CODER): "deepseek-coder",
+    PreTokenizer(_DEEPSEEK_V3): "deepseek-v3 hunyuan-dense hy_v4 joyai-llm",
 }
-SPLITTINGS = {name: rule for rule, names in _NAMES_BY_RULE.items() for name in names.split()}
+PRE_TOKENIZERS = {name: rule for rule, names in _NAMES_BY_RULE.items() for name in names.split()}
