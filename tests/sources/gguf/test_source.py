@@ -12,7 +12,7 @@ from tests.sources.gguf.vocabularies import sentencepiece
 from tests.text.vocabulary import BOS, EOS, TEMPLATE, save_byte_tokenizer, save_sentencepiece_tokenizer
 from tests.tiny import save_tiny_llama
 from trunkline.engine.fetching import fetch_models
-from trunkline.errors import StartupError
+from trunkline.errors import RequestError, StartupError
 from trunkline.frontend.sampling import read_sampling_defaults
 from trunkline.settings import Settings
 from trunkline.sources.folder import FolderSource
@@ -110,6 +110,16 @@ def test_an_ollama_blob_without_a_template_says_how_to_chat(llama, tmp_path, cap
     assert "--chat-template" in caplog.text
     save_byte_tokenizer(tmp_path)
     assert start(blob, tokenizer=tmp_path).chat_templates() == {"default": TEMPLATE}
+
+
+@pytest.mark.parametrize("name", ["mistral-v7-tekken", ""])
+def test_a_templates_name_is_not_taken_for_the_template(llama, tmp_path, caplog, name):
+    path = llama.save(tmp_path / "model.gguf", {"tokenizer.chat_template": name})
+    with pytest.raises(RequestError, match="no chat template"):
+        load_template(start(path), None).render(Chat([{"role": "user", "content": "hi"}]))
+    assert (f"only names its chat template, as {name!r}" in caplog.text) == bool(name)
+    save_byte_tokenizer(tmp_path)
+    assert start(path, tokenizer=tmp_path).chat_templates() == {"default": TEMPLATE}
 
 
 class TestAnotherTokenizer:

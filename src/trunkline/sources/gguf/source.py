@@ -25,6 +25,7 @@ _SAMPLING = {
     "mirostat": "mirostat",
     "xtc_probability": "xtc_probability",
 }
+_HOW_TO_CHAT = "To chat, name the original model with --tokenizer, or give a Jinja --chat-template."
 
 
 class GgufSource(ModelSource):
@@ -67,15 +68,16 @@ class GgufSource(ModelSource):
         return self.special_tokens().get("bos_token", "") if vocabulary.adds_bos(self._metadata) else ""
 
     def chat_templates(self) -> dict[str, str]:
-        templates = vocabulary.chat_templates(self._metadata)
+        stored = vocabulary.chat_templates(self._metadata)
+        # Some files hold only the name of a template that llama.cpp has built in, such as mistral-v7-tekken.
+        templates = {name: source for name, source in stored.items() if "{" in source}
         if not templates and self.tokenizer:
             templates = self.tokenizer.chat_templates()
-        if not templates and ollama.is_blob(self.path):
-            logger.warning(
-                "%s has no chat template. Ollama keeps a Go template beside it, which Trunkline cannot run. "
-                "To chat, name the original model with --tokenizer, or give a Jinja --chat-template.",
-                self.path,
-            )
+        if not templates and (name := stored.get("default")):
+            logger.warning("%s only names its chat template, as %.40r. %s", self.path, name, _HOW_TO_CHAT)
+        elif not templates and ollama.is_blob(self.path):
+            cause = "Ollama keeps a Go template beside it, which Trunkline cannot run."
+            logger.warning("%s has no chat template. %s %s", self.path, cause, _HOW_TO_CHAT)
         return templates
 
     def generation_config(self) -> tuple[dict[str, Any], Path]:
