@@ -23,7 +23,8 @@ constexpr auto kLarger = [](Floats a, Floats b) { return max(a, b); };
 // 32,767 over the largest code. For narrow codes this seldom binds and a chain is a whole group, with a scale for each
 // 16 or 8 activations. Wide codes have chains of two, with a scale for each 4.
 template <int Weights, bool WideCodes> struct ByteGroupDot {
-  static constexpr int kRows = 4, kChainInputs = WideCodes ? 8 : Weights, kChains = Weights / kChainInputs;
+  static constexpr int kRows = WideCodes ? 4 : 6;
+  static constexpr int kChainInputs = WideCodes ? 8 : Weights, kChains = Weights / kChainInputs;
   static constexpr bool kReadsStored = true;
   struct Inputs {
     uint32_t units[Weights / 4];

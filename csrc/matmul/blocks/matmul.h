@@ -11,7 +11,7 @@ namespace trunkline {
 namespace {
 
 constexpr int kBandRows = 128;
-constexpr int kSliceInputs = 1024;
+constexpr int kSliceInputs = 8192 / kLanes;  // 20 kB when unpacked
 constexpr int kMostStoredTiles = 2;
 constexpr int kMostBurstLines = 16;  // of prefetches at once; more would stall the core
 
@@ -44,7 +44,7 @@ template <class Dot, class Type> class BlockProduct {
   explicit BlockProduct(const Matmul& job)
       : job_(job),
         shape_{*job.groups[0].matrix},
-        tiling_(job, Dot::kRows, kBandRows / Dot::kRows, [&](Arena& arena, size_t tiles) {
+        tiling_(job, tile_rows(job), kBandRows / Dot::kRows, [&](Arena& arena, size_t tiles) {
           inputs_ = arena.take<Inputs>(tiles * Dot::kRows * shape_.blocks * Type::kGroups);
           row_scales_ = arena.take<float>(tiles * Dot::kRows);
         }) {}
@@ -57,6 +57,12 @@ template <class Dot, class Type> class BlockProduct {
   }
 
  private:
+  static int tile_rows(const Matmul& job) {
+    int most = 0;
+    for (int group = 0; group < job.group_count; ++group) most = max(most, job.groups[group].rows);
+    return most && most <= kMostStoredTiles * kMostStoredRows ? kMostStoredRows : Dot::kRows;
+  }
+
   // A tile's inputs are [group, row].
   Inputs* inputs(int tile, int block = 0) const {
     return inputs_ + (size_t(tiling_.first_rows[tile]) * shape_.blocks + block * tiling_.rows(tile)) * Type::kGroups;
