@@ -1,8 +1,14 @@
 // The table of weight formats. A new format is a way to lay out panels, or a GGUF type, and one line here.
 #pragma once
 
+#include "matmul/blocks/group_kernels.h"
 #include "matmul/blocks/matmul.h"
 #include "matmul/matmul.h"
+
+#if defined(__AVX2__) && !defined(__AVX512VNNI__)
+#include "matmul/blocks/pair_kernels.h"
+#define HAS_PAIR_KERNELS
+#endif
 
 namespace trunkline {
 namespace {
@@ -29,8 +35,8 @@ template <class T> using FloatPanels = Panels<typename Arithmetic<T>::Weights>;
 template <class T>
 using Int8Panels = Panels<typename Arithmetic<T>::Int8Weights, Int8<typename Arithmetic<T>::Int8Weights>>;
 
-template <class Type, class Dot> constexpr Format block_format(const char* name, Dtype dtype) {
-  using Weights = BlockPanels<Type>;
+template <class Kernels> constexpr Format block_format(const char* name, Dtype dtype) {
+  using Weights = BlockPanels<typename Kernels::Type>;
   return {
       name,
       dtype,
@@ -40,15 +46,22 @@ template <class Type, class Dot> constexpr Format block_format(const char* name,
       [](const Matrix& matrix, const int32_t* tokens, int rows, float* output) {
         parallel_for(rows, [&](size_t row) { read_row(Weights{matrix}, tokens[row], output + row * matrix.inputs); });
       },
-      [](const Matmul& job) { BlockProduct<Dot, Type>(job).compute(); },
+      [](const Matmul& job) { BlockProduct<Kernels>(job).compute(); },
   };
 }
 
+template <class Type> using FloatKernels = GroupKernels<Type, FloatGroupDot<Type::kGroupWeights>>;
+template <class Type>
+struct ByteKernels : GroupKernels<Type, ByteGroupDot<Type::kGroupWeights, (Type::kLargestCode > 63)>> {};
+#if defined(HAS_PAIR_KERNELS)
+template <> struct ByteKernels<Q4_K> : PairKernels<Q4_K> {};
+template <> struct ByteKernels<Q6_K> : PairKernels<Q6_K> {};
+#endif
+
 // As with other weights, bfloat16 asks for speed and the other dtypes for float32 arithmetic.
-#define GGUF_TYPE(Type)                                                                                     \
-  block_format<Type, ByteGroupDot<Type::kGroupWeights, (Type::kLargestCode > 63)>>(#Type, Dtype::bfloat16), \
-      block_format<Type, FloatGroupDot<Type::kGroupWeights>>(#Type, Dtype::float16),                        \
-      block_format<Type, FloatGroupDot<Type::kGroupWeights>>(#Type, Dtype::float32)
+#define GGUF_TYPE(Type)                                                                                             \
+  block_format<ByteKernels<Type>>(#Type, Dtype::bfloat16), block_format<FloatKernels<Type>>(#Type, Dtype::float16), \
+      block_format<FloatKernels<Type>>(#Type, Dtype::float32)
 
 constexpr Format kFormats[] = {
     format<FloatPanels<Bfloat16>>("float", Dtype::bfloat16),

@@ -15,6 +15,32 @@ template <int Bit, class Combine> INLINE Floats fold(Floats x, Combine combine) 
 constexpr auto kAdd = [](Floats a, Floats b) { return a + b; };
 constexpr auto kLarger = [](Floats a, Floats b) { return max(a, b); };
 
+INLINE __m256i narrowed(const __m256i (&integers)[4]) {
+  const __m256i low = _mm256_packs_epi32(integers[0], integers[1]), high = _mm256_packs_epi32(integers[2], integers[3]);
+  return _mm256_permutevar8x32_epi32(_mm256_packs_epi16(low, high), _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+}
+
+// These three work on two 16-bit sums in each lane.
+INLINE Bits multiplied(Bits codes, Bits inputs) { return Bits(_mm256_maddubs_epi16(__m256i(codes), __m256i(inputs))); }
+INLINE Bits added(Bits a, Bits b) { return Bits(Shorts(a) + Shorts(b)); }
+INLINE Bits widened(Bits sums, Bits multipliers) { return Bits(_mm256_madd_epi16(__m256i(sums), __m256i(multipliers))); }
+
+// Sums `Units` products of codes and each row's activations in 16 bits. It adds to `sums` if they are `Started`.
+template <int Units, bool Started, int Rows, class UnitsOf, class Codes>
+INLINE void add_chain(UnitsOf units_of, Codes codes_of, Bits (&sums)[Rows][2]) {
+  UNROLL for (int unit = 0; unit < Units; ++unit) {
+    const Bits codes[2] = {codes_of(unit, 0), codes_of(unit, 1)};
+    UNROLL for (int row = 0; row < Rows; ++row) {
+      const Bits inputs = broadcast(units_of(row) + unit);
+      Bits products[2];
+      UNROLL for (int v = 0; v < 2; ++v) pin(products[v] = multiplied(codes[v], inputs));
+      UNROLL for (int v = 0; v < 2; ++v) {
+        pin(sums[row][v] = Started || unit ? added(sums[row][v], products[v]) : products[v]);
+      }
+    }
+  }
+}
+
 // Activations are bytes. vpmaddubsw multiplies them by codes into 16-bit sums, two to a column, and a chain of its
 // results is added in 16 bits. Then vpmaddwd widens both sums, and multiplies each by a 16-bit number at no cost.
 // So the activations that share a sum have a scale of their own: their row's, times that multiplier.
@@ -58,14 +84,6 @@ template <int Weights, bool WideCodes> struct ByteGroupDot {
   }
 
  private:
-  static INLINE Bits multiplied(Bits codes, Bits inputs) {
-    return Bits(_mm256_maddubs_epi16(__m256i(codes), __m256i(inputs)));
-  }
-  static INLINE Bits add_pairs(Bits a, Bits b) { return Bits(Shorts(a) + Shorts(b)); }
-  static INLINE Bits widened(Bits pairs, Bits multipliers) {
-    return Bits(_mm256_madd_epi16(__m256i(pairs), __m256i(multipliers)));
-  }
-
   // Each lane gets the least scale that suits the sum to which it belongs.
   static INLINE Floats finest_steps(const float* chain, float largest_total) {
     Floats largest{}, sum{}, magnitudes{};
@@ -91,24 +109,14 @@ template <int Weights, bool WideCodes> struct ByteGroupDot {
         sum += to_floats(Bits(codes[at / kLanes])) * multipliers;
       }
     }
-    const __m256i low = _mm256_packs_epi32(codes[0], codes[1]), high = _mm256_packs_epi32(codes[2], codes[3]);
-    const __m256i bytes = _mm256_packs_epi16(low, high);
-    const __m256i in_order = _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
-    memcpy(group.units, &in_order, Weights);
+    const __m256i bytes = narrowed(codes);
+    memcpy(group.units, &bytes, Weights);
     group.sum = lane_sum(sum);
   }
 
   template <int Rows, class Codes>
   static INLINE void sum_one_chain(const Inputs* x, Codes codes_of, Bits (&sums)[Rows][2]) {
-    UNROLL for (int unit = 0; unit < Weights / 4; ++unit) {
-      const Bits codes[2] = {codes_of(unit, 0), codes_of(unit, 1)};
-      UNROLL for (int row = 0; row < Rows; ++row) {
-        const Bits inputs = broadcast(x[row].units + unit);
-        Bits pairs[2];
-        UNROLL for (int v = 0; v < 2; ++v) pin(pairs[v] = multiplied(codes[v], inputs));
-        UNROLL for (int v = 0; v < 2; ++v) pin(sums[row][v] = unit ? add_pairs(sums[row][v], pairs[v]) : pairs[v]);
-      }
-    }
+    add_chain<Weights / 4, false>([=](int row) { return x[row].units; }, codes_of, sums);
     UNROLL for (int row = 0; row < Rows; ++row) {
       const Bits multipliers = broadcast(x[row].multipliers);
       UNROLL for (int v = 0; v < 2; ++v) pin(sums[row][v] = widened(sums[row][v], multipliers));
@@ -121,15 +129,15 @@ template <int Weights, bool WideCodes> struct ByteGroupDot {
       const Bits codes[2][2] = {{codes_of(unit, 0), codes_of(unit, 1)},
                                 {codes_of(unit + 1, 0), codes_of(unit + 1, 1)}};
       UNROLL for (int row = 0; row < Rows; ++row) {
-        Bits pairs[2][2];
+        Bits products[2][2];
         UNROLL for (int step = 0; step < 2; ++step) {
           const Bits inputs = broadcast(x[row].units + unit + step);
-          UNROLL for (int v = 0; v < 2; ++v) pin(pairs[step][v] = multiplied(codes[step][v], inputs));
+          UNROLL for (int v = 0; v < 2; ++v) pin(products[step][v] = multiplied(codes[step][v], inputs));
         }
-        UNROLL for (int v = 0; v < 2; ++v) pin(pairs[0][v] = add_pairs(pairs[0][v], pairs[1][v]));
+        UNROLL for (int v = 0; v < 2; ++v) pin(products[0][v] = added(products[0][v], products[1][v]));
         const Bits multipliers = broadcast(x[row].multipliers + unit / 2);
-        UNROLL for (int v = 0; v < 2; ++v) pin(pairs[0][v] = widened(pairs[0][v], multipliers));
-        UNROLL for (int v = 0; v < 2; ++v) pin(sums[row][v] = unit ? sums[row][v] + pairs[0][v] : pairs[0][v]);
+        UNROLL for (int v = 0; v < 2; ++v) pin(products[0][v] = widened(products[0][v], multipliers));
+        UNROLL for (int v = 0; v < 2; ++v) pin(sums[row][v] = unit ? sums[row][v] + products[0][v] : products[0][v]);
       }
     }
   }

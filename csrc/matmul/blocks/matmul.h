@@ -4,49 +4,31 @@
 // time so that it stays in the L1 cache. The arithmetic is the same either way.
 #pragma once
 
-#include "matmul/blocks/dot.h"
+#include "matmul/blocks/panels.h"
 #include "matmul/tiling.h"
 
 namespace trunkline {
 namespace {
 
-constexpr int kBandRows = 128;
+constexpr int kBandRows = 132;
 constexpr int kSliceInputs = 8192 / kLanes;  // 20 kB when unpacked
 constexpr int kMostStoredTiles = 2;
 constexpr int kMostBurstLines = 16;  // of prefetches at once; more would stall the core
 
-template <class Dot, int Rows, class Type>
-NOINLINE void multiply_stored(const typename Dot::Inputs* x, Block<Type> block, int blocks,
-                              Floats (*__restrict totals)[2]) {
-  UnpackedGroup<Type::kGroupWeights> groups[Type::kGroups];  // for their scales and offsets alone
-  NO_UNROLL for (; blocks > 0; --blocks, block = block + 1) {
-    for_each_group<Prefetch::yes>(block, groups, [&](int group, auto codes) INLINED {
-      Dot::template add<Rows>(x, groups[group], codes, totals);
-      x += Rows;
-    });
-  }
-}
-
-template <class Dot, int Rows, class Group>
-NOINLINE void multiply_unpacked(const typename Dot::Inputs* x, const Group* groups, int count, Floats (*totals)[2]) {
-  NO_UNROLL for (const Group* const end = groups + count; groups < end; ++groups, x += Rows) {
-    Dot::template add<Rows>(x, *groups, [=](int unit, int v) { return groups->units[unit][v]; }, totals);
-  }
-}
-
-template <class Dot, class Type> class BlockProduct {
-  using Inputs = typename Dot::Inputs;
+// `Kernels` is GroupKernels or PairKernels. It divides a block into kParts, and has a row's `Inputs` and a panel's
+// `Unpacked` weights for each. Its tiles have up to kRows rows, or kStoredRows if they read blocks as they are stored.
+template <class Kernels> class BlockProduct {
+  using Type = typename Kernels::Type;
+  using Inputs = typename Kernels::Inputs;
   using Totals = Floats (*)[2];  // of each row of a band
-  // In a tile that reads stored blocks. With long runs, more would outgrow the core's cache of decoded instructions.
-  static constexpr int kMostStoredRows = !Dot::kReadsStored ? 0 : Type::kRunWeights <= 64 ? 4 : 2;
 
  public:
   explicit BlockProduct(const Matmul& job)
       : job_(job),
         shape_{*job.groups[0].matrix},
-        tiling_(job, tile_rows(job), kBandRows / Dot::kRows, [&](Arena& arena, size_t tiles) {
-          inputs_ = arena.take<Inputs>(tiles * Dot::kRows * shape_.blocks * Type::kGroups);
-          row_scales_ = arena.take<float>(tiles * Dot::kRows);
+        tiling_(job, tile_rows(job), kBandRows / Kernels::kRows, [&](Arena& arena, size_t tiles) {
+          inputs_ = arena.take<Inputs>(tiles * Kernels::kRows * shape_.blocks * Kernels::kParts);
+          row_scales_ = arena.take<float>(tiles * Kernels::kRows);
         }) {}
 
   void compute() const {
@@ -60,19 +42,19 @@ template <class Dot, class Type> class BlockProduct {
   static int tile_rows(const Matmul& job) {
     int most = 0;
     for (int group = 0; group < job.group_count; ++group) most = max(most, job.groups[group].rows);
-    return most && most <= kMostStoredTiles * kMostStoredRows ? kMostStoredRows : Dot::kRows;
+    return most && most <= kMostStoredTiles * Kernels::kStoredRows ? Kernels::kStoredRows : Kernels::kRows;
   }
 
-  // A tile's inputs are [group, row].
+  // A tile's inputs are [part, row].
   Inputs* inputs(int tile, int block = 0) const {
-    return inputs_ + (size_t(tiling_.first_rows[tile]) * shape_.blocks + block * tiling_.rows(tile)) * Type::kGroups;
+    return inputs_ + (size_t(tiling_.first_rows[tile]) * shape_.blocks + block * tiling_.rows(tile)) * Kernels::kParts;
   }
 
   void encode(int tile) const {
     const int width = shape_.matrix.inputs, rows = tiling_.rows(tile);
     for (int at = 0, row = tiling_.first_rows[tile]; at < rows; ++at, ++row) {
       const float* const input = job_.input + size_t(job_.sources ? job_.sources[row] : row) * width;
-      row_scales_[row] = Dot::encode(input, width, Type::kLargestCode, inputs(tile) + at, rows);
+      row_scales_[row] = Kernels::encode(input, width, inputs(tile) + at, rows);
     }
   }
 
@@ -80,11 +62,8 @@ template <class Dot, class Type> class BlockProduct {
     const int first = tiling_.first_rows[band.first_tile], rows = tiling_.first_rows[band.end_tile] - first;
     const Block<Type> blocks = BlockPanels<Type>{*band.matrix}[panel];
     Floats totals[kBandRows][2];
-    for (int row = 0; row < rows; ++row) {
-      totals[row][0] = totals[row][1] = Floats{};
-      __builtin_prefetch(shape_.output(job_, first + row, panel), 1, 2);
-    }
-    const bool is_few = band.tiles() <= kMostStoredTiles && tiling_.rows(band.first_tile) <= kMostStoredRows;
+    for (int row = 0; row < rows; ++row) totals[row][0] = totals[row][1] = Floats{};
+    const bool is_few = band.tiles() <= kMostStoredTiles && tiling_.rows(band.first_tile) <= Kernels::kStoredRows;
     is_few ? multiply_few(band, blocks, totals) : multiply_many(band, blocks, totals);
     shape_.emit(job_, panel, first, rows, [&](int row, Floats* results) {
       UNROLL for (int v = 0; v < 2; ++v) results[v] = totals[row][v] * row_scales_[first + row];
@@ -92,10 +71,10 @@ template <class Dot, class Type> class BlockProduct {
   }
 
   INLINE void multiply_few(Band band, Block<Type> blocks, Totals totals) const {
-    if constexpr (kMostStoredRows > 0) {
+    if constexpr (Kernels::kStoredRows > 0) {
       for (int tile = band.first_tile; tile < band.end_tile; totals += tiling_.rows(tile++)) {
-        with_count<kMostStoredRows>(tiling_.rows(tile), [&](auto rows) {
-          multiply_stored<Dot, decltype(rows)::value>(inputs(tile), blocks, shape_.blocks, totals);
+        with_count<Kernels::kStoredRows>(tiling_.rows(tile), [&](auto rows) {
+          Kernels::template multiply_stored<decltype(rows)::value>(inputs(tile), blocks, shape_.blocks, totals);
         });
       }
     }
@@ -105,15 +84,15 @@ template <class Dot, class Type> class BlockProduct {
   INLINE void multiply_many(Band band, Block<Type> blocks, Totals band_totals) const {
     const int paced = band.tiles() * kMostBurstLines * 64 / (Type::kBytes * kPanelWidth);
     const int slice = max(1, min(paced, kSliceInputs / Type::kWeights)), ahead = max(slice, Block<Type>::kAhead);
-    UnpackedGroup<Type::kGroupWeights> groups[kSliceInputs / Type::kGroupWeights];
+    typename Kernels::Unpacked unpacked[kSliceInputs / Type::kWeights * Kernels::kParts];
     for (int block = 0; block < shape_.blocks; block += slice) {
       const int count = min(slice, shape_.blocks - block);
-      unpack(blocks + block, count, groups);
+      Kernels::unpack(blocks + block, count, unpacked);
       Totals totals = band_totals;
       for (int tile = band.first_tile; tile < band.end_tile; totals += tiling_.rows(tile++)) {
         (blocks + (block + ahead)).prefetch_share(count, tile - band.first_tile, band.tiles());
-        with_count<Dot::kRows>(tiling_.rows(tile), [&](auto rows) {
-          multiply_unpacked<Dot, decltype(rows)::value>(inputs(tile, block), groups, count * Type::kGroups, totals);
+        with_count<Kernels::kRows>(tiling_.rows(tile), [&](auto rows) {
+          Kernels::template multiply_unpacked<decltype(rows)::value>(inputs(tile, block), unpacked, count, totals);
         });
       }
     }

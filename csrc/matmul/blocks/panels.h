@@ -159,7 +159,8 @@ INLINE void for_each_group(Block<Type> block, UnpackedGroup<Type::kGroupWeights>
   }
 }
 
-template <class Type> NOINLINE void unpack(Block<Type> block, int blocks, UnpackedGroup<Type::kGroupWeights>* groups) {
+template <class Type>
+NOINLINE void unpack_groups(Block<Type> block, int blocks, UnpackedGroup<Type::kGroupWeights>* groups) {
   NO_UNROLL for (; blocks > 0; --blocks, block = block + 1, groups += Type::kGroups) {
     for_each_group<Prefetch::no>(block, groups, [=](int group, auto codes) INLINED {
       UNROLL for (int unit = 0; unit < Type::kGroupWeights / 4; ++unit) {
@@ -171,16 +172,15 @@ template <class Type> NOINLINE void unpack(Block<Type> block, int blocks, Unpack
 
 // One of the matrix's rows, as floats.
 template <class Type> void read_row(const BlockPanels<Type>& panels, int index, float* row) {
-  const int column = index % kPanelWidth;
+  constexpr int kGroupWeights = Type::kGroupWeights;
+  const int v = index % kPanelWidth / kLanes, lane = index % kLanes;
   for (int block = 0; block < panels.blocks; ++block) {
-    UnpackedGroup<Type::kGroupWeights> groups[Type::kGroups];
-    unpack(panels[index / kPanelWidth] + block, 1, groups);
-    for (const auto& group : groups) {
-      NO_UNROLL for (int unit = 0; unit < Type::kGroupWeights / 4; ++unit) {
-        UNROLL for (int byte = 0; byte < 4; ++byte) {
-          *row++ = group.weights(unit, byte, column / kLanes)[column % kLanes];
-        }
-      }
+    UnpackedGroup<kGroupWeights> groups[Type::kGroups];
+    unpack_groups(panels[index / kPanelWidth] + block, 1, groups);
+    NO_UNROLL for (int weight = 0; weight < Type::kWeights; ++weight) {
+      const unsigned at = Type::place(weight);
+      const uint8_t code = groups[at / kGroupWeights].units[at % kGroupWeights / 4][v][lane] >> at % 4 * 8;
+      *row++ = code * groups[weight / kGroupWeights].scales[v][lane] + groups[weight / kGroupWeights].offsets[v][lane];
     }
   }
 }

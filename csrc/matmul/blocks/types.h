@@ -40,6 +40,7 @@ template <int Weights, int Bytes, int GroupWeights, int LargestCode> struct Bloc
   // If a block's codes come in runs that are laid out alike, the kernels loop over those, and so stay small.
   static constexpr int kRunWeights = Weights, kRunBytes = 0;
   static INLINE void repack(uint32_t*) {}  // may rearrange a block's words, when it is packed
+  static INLINE int place(int weight) { return weight; }  // of its code, among a packed block's
 };
 
 // A type whose offset is minus `Zero` times its scale.
@@ -124,14 +125,20 @@ struct Q3_K : BlockType<256, 110, 16, 7> {
   CENTERED_AT(4)
 };
 
-// Twelve bytes hold six bits of each group's scale, and six of its offset.
+// Twelve bytes hold a six-bit factor of each group's scale, and another of its offset.
 template <int Bytes, int LargestCode> struct SixBitFactors : BlockType<256, Bytes, 32, LargestCode> {
-  template <class B> static INLINE Floats scale(B b, int group) { return b.half(0) * factor(b, group, 0); }
-  template <class B> static INLINE Floats offset(B b, int group) { return -b.half(2) * factor(b, group, 1); }
-  template <class B> static INLINE Floats factor(B b, int group, int which) {
-    const Bits first = b.word(4 + 4 * which);
-    if (group < 4) return to_floats(first >> 8 * group & 63);
-    return to_floats(byte_of(bit_field(b.word(12), 4 * which, 4) | bit_field(first, 6, 2, 4), group - 4));
+  static constexpr int kZero = 0, kLargestFactor = 63;
+  template <class B> static INLINE Floats block_scale(B b) { return b.half(0); }
+  template <class B> static INLINE Floats scale(B b, int group) {
+    return block_scale(b) * to_floats(byte_of(factors(b, group), group % 4));
+  }
+  template <class B> static INLINE Floats offset(B b, int group) {
+    return -b.half(2) * to_floats(byte_of(factors(b, group, 1), group % 4));
+  }
+  // Of the four groups that include this one, a byte each.
+  template <class B> static INLINE Bits factors(B b, int group, int of_offsets = 0) {
+    const Bits first = b.word(4 + 4 * of_offsets);
+    return group < 4 ? bit_field(first, 0, 6) : bit_field(b.word(12), 4 * of_offsets, 4) | bit_field(first, 6, 2, 4);
   }
   template <class B> static INLINE Bits low_bits(B b, int at) {
     return bit_field(b.word(Bytes - 128 + at / 64 * 32 + at % 32), at % 64 / 32 * 4, 4);
@@ -141,6 +148,18 @@ template <int Bytes, int LargestCode> struct SixBitFactors : BlockType<256, Byte
 struct Q4_K : SixBitFactors<144, 15> {
   static constexpr int kRunWeights = 64, kRunBytes = 32;
   template <class B> static INLINE Bits codes(B b, int at) { return low_bits(b, at); }
+
+  // Between a block's words and its codes in order, a byte each.
+  static INLINE void read_codes(const uint32_t* words, uint32_t* codes) {
+    UNROLL for (int group = 0; group < 8; ++group) {
+      for (int at = 0; at < 8; ++at) codes[8 * group + at] = bit_field(words[4 + group / 2 * 8 + at], group % 2 * 4, 4);
+    }
+  }
+  static INLINE void write_codes(const uint32_t* codes, uint32_t* words) {
+    UNROLL for (int run = 0; run < 4; ++run, codes += 16) {
+      for (int at = 0; at < 8; ++at) words[4 + 8 * run + at] = codes[at] | codes[8 + at] << 4;
+    }
+  }
 };
 
 struct Q5_K : SixBitFactors<176, 31> {
@@ -152,9 +171,13 @@ struct Q5_K : SixBitFactors<176, 31> {
 // The file splits each code into four bits and two. Packed, 48 bytes hold 48 whole codes, and 16 more in their
 // top bits, which takes a third fewer instructions to read.
 struct Q6_K : BlockType<256, 210, 16, 63> {
-  static constexpr int kFirstWord = 0, kRunWeights = 64, kRunBytes = 48;
+  static constexpr int kFirstWord = 0, kRunWeights = 64, kRunBytes = 48, kZero = 32, kLargestFactor = 128;
   static INLINE void repack(uint32_t* words) {
     uint32_t codes[64];
+    read_codes(words, codes);
+    write_codes(codes, words);
+  }
+  static INLINE void read_codes(const uint32_t* words, uint32_t* codes) {
     UNROLL for (int first = 0; first < 256; first += 32) {
       const uint32_t* const low = words + (first / 128 * 64 + first % 64) / 4;
       const uint32_t* const high = words + 32 + first / 128 * 8;
@@ -163,6 +186,8 @@ struct Q6_K : BlockType<256, 210, 16, 63> {
             bit_field(low[at], first % 128 / 64 * 4, 4) | bit_field(high[at], first % 128 / 32 * 2, 2, 4);
       }
     }
+  }
+  static INLINE void write_codes(const uint32_t* codes, uint32_t* words) {
     UNROLL for (int third = 0; third < 12; ++third) {
       const uint32_t* const run = codes + third / 3 * 16;
       for (int at = 0; at < 4; ++at) {
@@ -174,11 +199,13 @@ struct Q6_K : BlockType<256, 210, 16, 63> {
     if (at < 48) return bit_field(b.word(at), 0, 6);
     return bit_field(b.word(at - 48), 6, 2) | bit_field(b.word(at - 32), 6, 2, 2) | bit_field(b.word(at - 16), 6, 2, 4);
   }
+  template <class B> static INLINE Floats block_scale(B b) { return b.half(208); }
+  template <class B> static INLINE Bits factors(B b, int group) { return b.word(192 + group / 4 * 4); }
   template <class B> static INLINE Floats scale(B b, int group) {
-    const Ints signed_byte = Ints(b.word(192 + group / 4 * 4) << (24 - group % 4 * 8)) >> 24;
-    return b.half(208) * to_floats(Bits(signed_byte));
+    const Ints signed_byte = Ints(factors(b, group) << (24 - group % 4 * 8)) >> 24;
+    return block_scale(b) * to_floats(Bits(signed_byte));
   }
-  CENTERED_AT(32)
+  CENTERED_AT(kZero)
 };
 
 // IQ4's sixteen values, plus 127.
