@@ -23,7 +23,9 @@ INLINE __m256i narrowed(const __m256i (&integers)[4]) {
 // These three work on two 16-bit sums in each lane.
 INLINE Bits multiplied(Bits codes, Bits inputs) { return Bits(_mm256_maddubs_epi16(__m256i(codes), __m256i(inputs))); }
 INLINE Bits added(Bits a, Bits b) { return Bits(Shorts(a) + Shorts(b)); }
-INLINE Bits widened(Bits sums, Bits multipliers) { return Bits(_mm256_madd_epi16(__m256i(sums), __m256i(multipliers))); }
+INLINE Bits widened(Bits sums, Bits multipliers) {
+  return Bits(_mm256_madd_epi16(__m256i(sums), __m256i(multipliers)));
+}
 
 // Sums `Units` products of codes and each row's activations in 16 bits. It adds to `sums` if they are `Started`.
 template <int Units, bool Started, int Rows, class UnitsOf, class Codes>

@@ -201,7 +201,9 @@ template <class Plain> struct PairKernels {
   static INLINE void add_pair(const Inputs* x, const Scales& scales, int pair, Codes codes_of, Bits (&sums)[Rows][2]) {
     const auto of_pair = [=](const int16_t* all) { return broadcast(reinterpret_cast<const uint32_t*>(all) + pair); };
     Bits chains[Rows][2];
-    if constexpr (kCentered) for_each_sum<Rows>([&](int row, int v) INLINED { chains[row][v] = of_pair(x[row].starts); });
+    if constexpr (kCentered) {
+      for_each_sum<Rows>([&](int row, int v) INLINED { chains[row][v] = of_pair(x[row].starts); });
+    }
     add_chain<kPairUnits, kCentered>([=](int row) { return x[row].units + pair * kPairUnits; }, codes_of, chains);
     UNROLL for (int row = 0; row < Rows; ++row) {
       const Shorts multipliers = Shorts(of_pair(x[row].multipliers));
@@ -214,7 +216,8 @@ template <class Plain> struct PairKernels {
   }
 
   template <int Rows>
-  static INLINE void add_block(const Inputs* x, const Scales& scales, const Bits (&sums)[Rows][2], Floats (*totals)[2]) {
+  static INLINE void add_block(const Inputs* x, const Scales& scales, const Bits (&sums)[Rows][2],
+                               Floats (*totals)[2]) {
     Floats results[Rows][2];
     for_each_sum<Rows>([&](int row, int v) INLINED {
       pin(results[row][v] = to_floats(sums[row][v]) * (scales.block[v] * broadcast(&x[row].scale)) + totals[row][v]);
