@@ -106,7 +106,8 @@ def test_rounding_costs_less_than_with_the_usual_scales(kernels, name):
     """Models' activations have heavy tails."""
     part, x = random_part(name, 64, 2048), torch.randn(16, 2048) * torch.randn(2048).mul(0.7).exp()
     weight = part.decode()
-    ours, usual = kernels.linear(x, kernels.pack([part])), rounded_in_blocks(x, FORMATS[name].block_weights) @ weight.T
+    ours = kernels.linear(x, kernels.pack([part]))
+    usual = rounded_in_blocks(x, FORMATS[name].block_weights) @ weight.T
     assert (ours - x @ weight.T).norm() < 0.95 * (usual - x @ weight.T).norm()
 
 
