@@ -64,6 +64,23 @@ def test_the_store_gives_what_the_disk_lacks(replica, oracle, tmp_path):
     reply.assert_matches(oracle)
 
 
+@pytest.mark.parametrize(("branch", "on_disk"), [(200, 200), (500, 399)])
+def test_kv_from_the_disk_under_a_checkpoint_from_the_store_is_foreseen(
+    replica, hybrid, tmp_path, branch, on_disk
+):
+    """The disk has `branch` of the document's tokens, and only the store has the checkpoint at 399."""
+    earlier = replica(hybrid, disk_cache=tmp_path)
+    earlier.ask([*DOCUMENT[:branch], *OTHER[:20]], 1)
+    earlier.engine.close()
+    replica(hybrid).ask(prompt := DOCUMENT[:400], 1)
+    later, expected = replica(hybrid, disk_cache=tmp_path), CacheUsage(disk=on_disk, shared=399 - on_disk)
+    later.engine.handle(Explain(Submit(99, array("i", prompt), Sampling(1))))
+    foreseen = [event.cache for event in later.engine.run_until_idle().events]
+    reply = later.ask(prompt)
+    assert (reply.cache, foreseen) == (expected, [expected])
+    reply.assert_matches(Oracle(hybrid))
+
+
 def test_a_heads_rows_travel_too(replica, tmp_path):
     folder = save_tiny("llama", tmp_path / "model")
     head = PlainHead(Oracle(folder).model, aux_layers=[1, 2, 3], vocabulary=FEW_TOKENS).save(

@@ -97,8 +97,12 @@ class JobRunner:
         matched = max(start, end_of(path))
         if isinstance(job, Load) and not (yield from self._load(pending, job, result, path)):
             return
-        end = matched if isinstance(job, Load) else paths.deepest_start(job, matched, start)
-        result = result._replace(end=end, shared=end - start)
+        if isinstance(job, Load):
+            result = result._replace(end=matched, shared=matched - start)
+        else:
+            # A load takes all the KV that the disk has, even past the disk's last checkpoint.
+            end, on_disk = paths.deepest_start(job, matched, start), max(start, result.divergence.known)
+            result = result._replace(end=end, shared=max(0, end - on_disk))
         if path and result.divergence.known < matched:
             result = result._replace(divergence=paths.divergence(job, path))
         pending.update(result)
