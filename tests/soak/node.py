@@ -1,22 +1,26 @@
 """One server through its lives: it is started, killed, and must come back with its state."""
 
+import os
 import random
 import resource
 import sqlite3
 import threading
 import time
+from array import array
 from collections import deque
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import httpx
 import psutil
 
 from tests.server.support import Server
-from tests.soak.asks import STEADY, TENANTS, document, lone_ask
-from tests.soak.caller import Caller
+from tests.soak.asks import STEADY, TENANTS, Ask, document, lone_ask
+from tests.soak.caller import Caller, cached_tokens
 from tests.soak.tally import HANG_SECONDS
+from trunkline.records import CHECKPOINT
 
 VICTIMS = ("server", "front", "engine")
 _FLAGS = ["--cache-tokens", 2048, "--host-cache-ratio", 1, "--pin-budget", 0.5]
@@ -35,6 +39,43 @@ def is_alive(process):
     with suppress(psutil.NoSuchProcess):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
+
+
+class StoredPrefix(NamedTuple):
+    """Tokens that the disk can resume after, and the files that this takes."""
+
+    tokens: list
+    written_at: dict  # by path
+
+    def is_intact(self):
+        with suppress(FileNotFoundError):
+            return all(path.stat().st_mtime_ns == at for path, at in self.written_at.items())
+        return False
+
+
+def stored_prefixes(index, folder):
+    """Those in the keepsake's namespace, longest first, read as docs/disk-cache.md gives the format."""
+    paths, roots = {}, {}
+    for key, parent, start, ids in index.execute(
+        "SELECT key, parent, start, ids FROM segments ORDER BY start"
+    ):
+        file = folder / f"{key.hex()}.safetensors"
+        if file.exists() and (start == 0 or parent in paths):
+            above = paths.get(parent, StoredPrefix([], {}))
+            written_at = above.written_at | {file: file.stat().st_mtime_ns}
+            paths[key] = StoredPrefix([*above.tokens, *array("i", ids)], written_at)
+            roots[key] = roots.get(parent, parent)
+    pin = _KEEPSAKE["prompt"]
+    pinned = [key for key, path in paths.items() if path.tokens[: len(pin)] == pin]
+    assert pinned, "the disk has lost the state of a named pin"
+    size = max(paths[key].tokens.count(CHECKPOINT) for key in pinned)  # of a whole checkpoint, or 0
+    # Without checkpoints, one token is left off: a prompt that extends a segment would replace its file.
+    prefixes = [
+        path._replace(tokens=path.tokens[: -(size or 1)])
+        for key, path in paths.items()
+        if roots[key] == roots[pinned[0]] and path.tokens.count(CHECKPOINT) == size
+    ]
+    return sorted(prefixes, key=lambda prefix: -len(prefix.tokens))
 
 
 class Life:
@@ -122,11 +163,13 @@ class Node:
                     self.life = None
                     self._change_pins_on_a_full_disk(life)
                     self._kill(life, self._kills.popleft()[1])
-                    with self._index_locked():
-                        self._start()
+                    with self._index_locked() as stored:
+                        self._start(stored)
 
-    def _start(self):
-        env = {"TMPDIR": str(self.scratch), "PYTHONPATH": str(Path(__file__).with_name("startup"))}
+    def _start(self, stored=()):
+        # The caller's path stays, or the servers could run another checkout's code.
+        imports = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
+        env = {"TMPDIR": str(self.scratch), "PYTHONPATH": os.pathsep.join(filter(None, imports))}
         server = Server(self.model.path, *self._flags, env=env)
         self.lives.append(life := Life(f"{self.name}, life {len(self.lives) + 1}", self.model, server))
         with closing(Caller(life, self._tally)) as caller, self._tally.noting_faults(life.name):
@@ -135,7 +178,9 @@ class Node:
                 wait_for(self._has_payload, "nothing was saved")
                 caller.call(STEADY, "/v1/prefixes", _KEEPSAKE)
             else:
-                self._check_return(caller, [self._first_ask, *self.lives[-2].answered])
+                self._check_pins(caller)
+                self._check_disk(caller, stored)
+                self._check_store(caller, [self._first_ask, *self.lives[-2].answered])
         self.life = life
 
     def _has_payload(self):
@@ -164,7 +209,7 @@ class Node:
         (path,) = self.disk.glob("*/index.sqlite")
         with closing(sqlite3.connect(path, isolation_level=None)) as browser:
             browser.execute("BEGIN EXCLUSIVE")
-            yield
+            yield stored_prefixes(browser, path.parent)
         self._tally.count(self.model.name, "faults", "locked index")
 
     def _kill(self, life, victim):
@@ -172,24 +217,35 @@ class Node:
         life.end(lambda: [process.kill() for process in doomed], 1 if victim == "engine" else -9)
         self._tally.count(self.model.name, "restarts", f"{victim} killed")
 
-    def _check_return(self, caller, answered):
-        """The named pin is held, and what the disk and the store hold most of is answered rightly."""
-
-        def explain(body):
-            return caller.call(STEADY, "/v1/cache/explain", body)["cache"]
-
-        pinned = explain(_KEEPSAKE)["pinned_tokens"]
+    def _check_pins(self, caller):
+        pinned = _explain(caller, _KEEPSAKE)["pinned_tokens"]
         assert pinned == len(_KEEPSAKE["prompt"]), f"{pinned} tokens of a named pin came back"
         names = [pin["name"] for pin in caller.call(STEADY, "/v1/prefixes", None, "GET")["data"]]
         assert "keepsake" in names, "a pin is gone, though its deletion was refused"
         assert "refused" not in names, "a pin that was refused has come back"
+
+    def _check_disk(self, caller, stored):
+        """What the last life left on the disk must be a hit.
+
+        Its answers are no guide to that: the disk holds only the last few saves, whoever asked for them.
+        """
+        for prefix in filter(StoredPrefix.is_intact, stored):
+            cache = caller.ask(Ask(STEADY, [], [*prefix.tokens, 10], max_tokens=1), judge=True).cache
+            if cached_tokens(cache) - cache["shared"] < len(prefix.tokens):
+                # The pins of other replicas are saved meanwhile, and may have evicted it.
+                assert not prefix.is_intact(), f"{len(prefix.tokens)} tokens on the disk gave {cache}"
+            elif cache["disk"]:
+                return caller.count("restarts", "tokens back from disk", cache["disk"])
+        # All of it was pinned, so in memory, or evicted. The run cannot end until a restart has shown a hit.
+        self._kills.append((time.monotonic(), "server"))
+        caller.count("restarts", "repeated for want of a prefix on disk")
+
+    def _check_store(self, caller, answered):
+        """What the store holds most of is answered rightly."""
         asks = [ask for ask in answered if ask.tenant == STEADY and not (ask.fields or ask.form or ask.echo)]
+        ask = max(asks, key=lambda ask: _explain(caller, {"prompt": ask.prompt})["shared"])
+        caller.ask(replace(ask, protocol="completions", logprobs=0), judge=True)
 
-        def ask_again(source):
-            ask = max(asks, key=lambda ask: explain({"prompt": ask.prompt})[source])
-            return caller.ask(replace(ask, protocol="completions", logprobs=0), judge=True).cache[source]
 
-        tokens = ask_again("disk")
-        assert tokens, f"none of {len(asks)} prompts came back from the disk"
-        caller.count("restarts", "tokens back from disk", tokens)
-        ask_again("shared")
+def _explain(caller, body):
+    return caller.call(STEADY, "/v1/cache/explain", body)["cache"]
