@@ -21,6 +21,7 @@ Slots: TypeAlias = NDArray[np.int32]
 CHECKPOINT = -1
 CACHE_SOURCES = ("device", "in_flight", "host", "disk", "shared")  # the fields of `CacheUsage` that add up
 MAX_SALT_CHARS = 1024
+MAX_TOP_LOGPROBS = 20  # alternatives for a token
 _LONG_ROPE_MARK = "/long-rope".rjust(MAX_SALT_CHARS + 1)  # too long for any caller's salt to end with
 
 

@@ -15,7 +15,7 @@ from trunkline.frontend.chat.reasoning import THINKING_FIELDS
 from trunkline.frontend.chat.tools import RESPONSE_FORMAT
 from trunkline.frontend.unsupported import PROMPT_FIELDS
 from trunkline.messages import MAX_CHOICES
-from trunkline.records import MAX_SALT_CHARS, Namespace, Tokens
+from trunkline.records import MAX_SALT_CHARS, MAX_TOP_LOGPROBS, Namespace, Tokens
 
 MAX_PROMPTS = 2048
 _UNLIMITED = 2**63 - 1
@@ -66,8 +66,8 @@ class Options:
     ignore_eos: Annotated[bool, ft.BOOLEAN] = False
     add_special_tokens: Annotated[bool, ft.BOOLEAN] = True  # to text prompts; a chat template writes its own
     skip_special_tokens: Annotated[bool, ft.BOOLEAN] = True
-    logprobs: Annotated[int | None, ft.integer(0, 20)] = None
-    prompt_logprobs: Annotated[int | None, ft.integer(0, 20)] = None
+    logprobs: Annotated[int | None, ft.integer(0, MAX_TOP_LOGPROBS)] = None
+    prompt_logprobs: Annotated[int | None, ft.integer(0, MAX_TOP_LOGPROBS)] = None
     response_format: Annotated[Mapping[str, Any] | None, RESPONSE_FORMAT] = None  # a JSON schema
     priority: Annotated[int, ft.integer(-ft.INT32_MAX - 1)] = 0
     cache_salt: Annotated[str, ft.string(0, MAX_SALT_CHARS)] = ""

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from trunkline.kernels.interface import Filters, Kernels
 from trunkline.plan import SampleRequest
-from trunkline.records import Score
+from trunkline.records import MAX_TOP_LOGPROBS, Score
 
 _FLOAT32 = np.finfo(np.float32)
 _JUST_UNDER_ONE = 1 - 2**-24
@@ -30,8 +30,9 @@ class Scores(NamedTuple):
 
 def score(logprobs: Tensor, tokens: Tensor, top: int) -> Scores:
     chosen = logprobs.gather(1, tokens.clamp(min=0).long()[:, None])[:, 0]
-    top_logprobs, top_tokens = logprobs.topk(min(top, logprobs.shape[1]), dim=1)
-    return Scores(chosen, top_tokens, top_logprobs)
+    # The order of equals depends on how many are asked for, which must not be left to the rest of the batch.
+    top_logprobs, top_tokens = logprobs.topk(min(MAX_TOP_LOGPROBS if top else 0, logprobs.shape[1]), dim=1)
+    return Scores(chosen, top_tokens[:, :top], top_logprobs[:, :top])
 
 
 class Sampler:
