@@ -15,17 +15,18 @@ execute_process(
   OUTPUT_STRIP_TRAILING_WHITESPACE OUTPUT_VARIABLE nanobind_ROOT)
 find_package(nanobind CONFIG REQUIRED)
 include_directories(csrc)
+# A compiler that chose where to fuse multiply-adds could round a row differently in batches of different sizes.
+add_compile_options(-ffp-contract=off)
 
 nanobind_add_module(_native NOMINSIZE csrc/module.cpp csrc/attention/plan.cpp csrc/experts.cpp csrc/threads.cpp)
 target_sources(_native PRIVATE csrc/quantize.cpp)
-set_source_files_properties(csrc/quantize.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
 # The kernels are compiled once for each instruction set, and module.cpp chooses at run time.
 function(add_variant name)
   add_library(${name} OBJECT csrc/variant.cpp)
   target_compile_definitions(${name} PRIVATE VARIANT=${name})
-  target_compile_options(${name} PRIVATE -Wall -Wextra -ffp-contract=fast -fno-math-errno -fno-strict-aliasing ${ARGN})
+  target_compile_options(${name} PRIVATE -Wall -Wextra -fno-math-errno -fno-strict-aliasing ${ARGN})
   target_sources(_native PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()
 

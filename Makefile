@@ -28,10 +28,10 @@ install: .venv/installed
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-.venv/installed: pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/*/*) | $(BIN)/pip
+.venv/installed: pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.* csrc/*/*/*) | $(BIN)/pip
 	$(BIN)/pip install '$(TORCH)' --editable .
 	touch $@
 
-.venv/installed-dev: pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/*/*) | $(BIN)/pip
+.venv/installed-dev: pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.* csrc/*/*/*) | $(BIN)/pip
 	$(BIN)/pip install '$(TORCH)' --editable '.[dev]'
 	touch $@ .venv/installed

@@ -90,6 +90,7 @@ struct Rotation {
 // Some query rows of one head group against some keys.
 struct AttentionTask {
   const int32_t* slots;
+  int position;  // of the first key
   int keys;
   int visible;  // keys that the first row sees; each later row sees one more, up to `keys`
   int window;   // of those, a row sees only the last so many
@@ -104,10 +105,19 @@ struct Attention {
   Pool pool;
   const float* queries;
   float score_divisor;
-  float* output;       // [rows, query heads, dim]
-  float* parts;        // [parts, query heads, dim]
-  float* part_weights; // [parts, query heads]: log2 of the softmax's denominator
+  float* output;  // [rows, query heads, dim]
+  float* parts;   // [parts, query heads, partial_floats(dim)]
 };
+
+// One task's results for a row that several cover.
+struct Part {
+  int index;
+  int position;  // of the task's first key
+};
+
+// The size of a query's partial result, with room for any variant's vectors.
+constexpr int kPartialHeader = 16;
+static constexpr int partial_floats(int dim) { return kPartialHeader + (dim + 31) / 32 * 32; }
 
 // As in kernels/interface.py.
 struct StateUpdate {
@@ -167,8 +177,8 @@ struct Variant {
                    float* output);
   void (*rotate_and_store)(float* qkv, const Rotation&, const int32_t* slots, int rows, int query_heads, Pool,
                            float* queries);
-  void (*attend)(const Attention&, const AttentionTask&);
-  void (*merge)(const Attention&, int row, const int* parts, int count);
+  void (*attend)(const Attention&, const AttentionTask&, const AttentionTask* next);
+  void (*merge)(const Attention&, int row, const Part* parts, int count);
   void (*gate)(float* x, const float* gates, int rows, int width);
   void (*activate)(const float* gate_up, int rows, int width, bool gelu, float* output);
   void (*add)(float* x, const float* addend, int rows, int width, int addend_stride);

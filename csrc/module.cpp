@@ -8,6 +8,7 @@
 
 #include <cstring>
 
+#include "attention/order.h"
 #include "calls.h"
 #include "quantize.h"
 #include "threads.h"
@@ -96,14 +97,14 @@ nb::ndarray<nb::numpy, float> take(Buffer& buffer) {
 }
 
 using SlotArray = nb::ndarray<const int32_t, nb::ndim<1>, nb::c_contig>;
-using ReadTuple = std::tuple<int, int, SlotArray, bool, std::optional<int>>;
+using ReadTuple = std::tuple<int, int, SlotArray, bool, std::optional<int>, int>;
 
 void plan_attention(AttentionPlan* self, const std::vector<ReadTuple>& given, int rows, int query, int key_value,
                     int dim) {
   std::vector<Read> reads;
-  for (const auto& [first_row, count, slots, causal, window] : given) {
+  for (const auto& [first_row, count, slots, causal, window, position] : given) {
     const int visible = causal && window ? std::min(*window, kNoWindow) : kNoWindow;
-    reads.push_back({first_row, count, slots.data(), int(slots.size()), causal, visible});
+    reads.push_back({first_row, count, slots.data(), int(slots.size()), causal, visible, position});
   }
   new (self) AttentionPlan(reads, rows, {query, key_value, dim});
 }
@@ -203,6 +204,7 @@ NB_MODULE(_native, module) {
   bind_program(module);
   bind_quantize(module);
   module.def("runnable_variants", runnable_variants, nb::rv_policy::reference);
+  module.attr("ATTENTION_BLOCK_KEYS") = kBlockKeys;
   module.def("set_threads", set_threads);
   module.def("move_slots", move_slots, unlocked);
 }

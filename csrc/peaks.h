@@ -9,12 +9,12 @@ namespace {
 
 // Every thread repeats bfloat16's multiply-add loop on operands in its L1 cache. Returns the operations done.
 double multiply_in_cache(int repeats) {
-  using Dot = Arithmetic<Bfloat16>::Attention;
+  using Dot = Arithmetic<Bfloat16>::Weights;
   constexpr int kVectors = 128 / kLanes;
   parallel_for(thread_count(), [=](int) {
     Bits tile[kVectors * Dot::kRows] = {};
     alignas(64) Dot::Stored panel[kVectors * kLanes * kPanelWidth] = {};
-    Sums<Dot, Dot::kRows, 2> sums;
+    Sums<Dot, Dot::kRows> sums;
     for (int repeat = 0; repeat < repeats; ++repeat) {
       asm volatile("" : : "r"(tile), "r"(panel) : "memory");  // or the compiler would know that they are zero
       sums.multiply(tile, panel, kVectors);

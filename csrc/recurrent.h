@@ -42,7 +42,7 @@ template <int Taps> void convolve_channels(const Convolution job, const Chain& c
         store(tail[Taps - 1] + at, job.gated ? part(input, 0) * part(input, 2) : part(input, 0));
         Floats sum{};
         UNROLL for (int tap = 0; tap < Taps; ++tap) {
-          sum += part(job.weight + first, tap) * load(tail[tap] + at);
+          sum = fma(part(job.weight + first, tap), load(tail[tap] + at), sum);
           if (tap) store(tail[tap - 1] + at, load(tail[tap] + at));
         }
         store(job.output + row * channels + first + at, job.gated ? part(input, 1) * sum : silu(sum), count - at);
@@ -130,7 +130,7 @@ class DeltaHead {
     Floats recalled[2] = {};
     for (int at = 0, stride = stride_of(from); at < dim; ++at) {
       UNROLL for (int v = 0; v < 2; ++v) {
-        recalled[v] += key(0)[at] * load(from + at * stride + v * kLanes, width - v * kLanes);
+        recalled[v] = fma(splat(key(0)[at]), load(from + at * stride + v * kLanes, width - v * kLanes), recalled[v]);
       }
     }
     int row = 0;
@@ -162,10 +162,11 @@ class DeltaHead {
     for (int at = 0, dim = job_.key_dim; at < dim; ++at, move.from += move.from_stride, move.to += move.to_stride) {
       const Floats q_at = splat(q[at]), k_at = splat(k[at]), next_k_at = splat(next_k[at]);
       UNROLL for (int v = 0; v < 2; ++v) {
-        const Floats state = load(move.from + v * kLanes, width - v * kLanes) * gates.decay + k_at * correction[v];
+        const Floats decayed = load(move.from + v * kLanes, width - v * kLanes) * gates.decay;
+        const Floats state = fma(k_at, correction[v], decayed);
         store(move.to + v * kLanes, state, width - v * kLanes);
-        answer[v] += q_at * state;
-        recalled[v] += next_k_at * state;
+        answer[v] = fma(q_at, state, answer[v]);
+        recalled[v] = fma(next_k_at, state, recalled[v]);
       }
     }
     UNROLL for (int v = 0; v < 2; ++v) store(value(row) + column + v * kLanes, answer[v]);

@@ -10,6 +10,8 @@
 
 #if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #define INLINE inline __attribute__((always_inline))
@@ -64,6 +66,19 @@ template <class V> INLINE void write(void* to, V value) { memcpy(to, &value, siz
 
 INLINE Floats splat(float value) { return value - Floats{}; }
 INLINE Floats magnitude(Floats x) { return Floats(Bits(x) & 0x7fffffff); }
+
+// a * b + c, rounded once where the processor can. The compiler is told never to fuse them by itself.
+INLINE Floats fma(Floats a, Floats b, Floats c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  return vfmaq_f32(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
 
 INLINE Floats root(Floats x) {
   UNROLL for (int lane = 0; lane < kLanes; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
@@ -182,21 +197,23 @@ INLINE float dot(const float* a, const float* b, int count) {
   for (int first = 0; first < count; first += 4 * kLanes) {
     UNROLL for (int part = 0; part < 4; ++part) {
       const int at = first + part * kLanes;
-      if (at < count) sums[part] += load(a + at, count - at) * load(b + at, count - at);
+      if (at < count) sums[part] = fma(load(a + at, count - at), load(b + at, count - at), sums[part]);
     }
   }
   return lane_sum(sums[0] + sums[1] + (sums[2] + sums[3]));
 }
 
-INLINE bool any(Ints mask) {
+// A bit for each lane of a comparison's result.
+INLINE uint32_t lane_bits(Ints mask) {
 #if defined(__AVX512F__)
   return _mm512_movepi32_mask(__m512i(mask));
 #elif defined(__AVX2__)
   return _mm256_movemask_ps(__m256(mask));
 #else
-  return lane_sum(Bits(mask));
+  return lane_sum(Bits(mask) & Bits{1, 2, 4, 8});
 #endif
 }
+INLINE bool any(Ints mask) { return lane_bits(mask); }
 
 INLINE bool all_finite(const float* x, int count) {
   Floats zeros{};  // or NaN
@@ -204,24 +221,70 @@ INLINE bool all_finite(const float* x, int count) {
   return lane_sum(zeros) == 0;
 }
 
-// Lane i of the result is the sum of vectors[i].
-INLINE Floats lane_sums(const Floats* vectors) {
-#if defined(__AVX2__)
-  __m256 eights[kLanes / 8];
-  UNROLL for (int part = 0; part < kLanes / 8; ++part) {
-    __m256 v[8];
-    UNROLL for (int at = 0; at < 8; ++at) {
-      const float* vector = reinterpret_cast<const float*>(vectors + 8 * part + at);
-      v[at] = read<__m256>(vector);
-      if constexpr (kLanes == 16) v[at] += read<__m256>(vector + 8);
-    }
-    const auto fold = [](__m256 a, __m256 b) { return _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xdd); };
-    const __m256 low = fold(fold(v[0], v[1]), fold(v[2], v[3])), high = fold(fold(v[4], v[5]), fold(v[6], v[7]));
-    eights[part] = _mm256_blend_ps(low, high, 0xf0) + _mm256_permute2f128_ps(low, high, 0x21);
-  }
-  return read<Floats>(eights);
+template <int Value> struct Constant {
+  static constexpr int value = Value;
+};
+
+// Lane i of the result is lane `Source(i)` of the two vectors, end to end.
+template <int (*Source)(int), int... Sources, class V> INLINE V shuffled(V a, V b) {
+  if constexpr (sizeof...(Sources) < kLanes) {
+    return shuffled<Source, Sources..., Source(sizeof...(Sources))>(a, b);
+  } else {
+#if defined(__clang__)
+    return __builtin_shufflevector(a, b, Sources...);
 #else
-  return Floats{lane_sum(vectors[0]), lane_sum(vectors[1]), lane_sum(vectors[2]), lane_sum(vectors[3])};
+    return __builtin_shuffle(a, b, Ints{Sources...});
+#endif
+  }
+}
+
+// Each of these is one instruction. The first interleaves half of each four lanes, and the second trades runs of lanes.
+template <int Side> constexpr int zipped(int lane) {
+  return lane % 2 * kLanes + lane / 4 * 4 + 2 * Side + lane % 4 / 2;
+}
+template <int Run, int Side> constexpr int traded(int lane) {
+  return (lane & Run ? kLanes : 0) + (lane & ~Run) + Side * Run;
+}
+
+// Rearranges a pair of vectors in the round of a transposition that pairs those `Distance` apart.
+template <int Distance, class V> INLINE void exchange(V& a, V& b) {
+  const V first = Distance < 4 ? shuffled<zipped<0>>(a, b) : shuffled<traded<Distance, 0>>(a, b);
+  b = Distance < 4 ? shuffled<zipped<1>>(a, b) : shuffled<traded<Distance, 1>>(a, b);
+  a = first;
+}
+
+template <int Distance = 2> INLINE void transpose(Bits (&square)[kLanes]) {
+  UNROLL for (int row = 0; row < kLanes; ++row) {
+    if (!(row & Distance)) exchange<Distance>(square[row], square[row + Distance]);
+  }
+  constexpr int kNext = Distance == 2 ? 1 : Distance == 1 ? 4 : 2 * Distance;
+  if constexpr (kNext < kLanes) transpose<kNext>(square);
+}
+
+// Lane i of the result combines the lanes of vectors[i], each in the same order. It is a transposition that combines
+// every pair that it has rearranged.
+template <int Count = kLanes, class V, class Combine> INLINE V reduce_each(const V* vectors, Combine combine) {
+  const auto join = [=](auto distance, V a, V b) INLINED {
+    exchange<distance.value>(a, b);
+    return combine(a, b);
+  };
+  if constexpr (Count == 4) {
+    const Constant<1> zip;
+    return join(zip, join(zip, vectors[0], vectors[2]), join(zip, vectors[1], vectors[3]));
+  } else {
+    constexpr int kHalf = Count / 2;
+    return join(Constant<kHalf>{}, reduce_each<kHalf>(vectors, combine), reduce_each<kHalf>(vectors + kHalf, combine));
+  }
+}
+template <class V> INLINE V lane_sums(const V* vectors) { return reduce_each(vectors, [](V a, V b) { return a + b; }); }
+template <class V> INLINE V lane_maxes(const V* vectors) {
+  return reduce_each(vectors, [](V a, V b) { return max(a, b); });
+}
+
+// Makes the compiler finish a value here. Otherwise it reorders some loops, and runs out of registers.
+template <class Vector> INLINE void pin([[maybe_unused]] Vector& value) {
+#if defined(__AVX2__)
+  asm volatile("" : "+v"(value));
 #endif
 }
 
@@ -229,15 +292,21 @@ INLINE Floats lane_sums(const Floats* vectors) {
 constexpr float kRounder = 0x1.8p23f;
 constexpr float kLog2E = 1.44269504f;
 
+// The coefficients start with the constant.
+template <class... Rest> INLINE Floats polynomial(Floats x, float first, Rest... rest) {
+  if constexpr (sizeof...(rest)) return fma(polynomial(x, rest...), x, splat(first));
+  return splat(first);
+}
+
 // 2^x for x up to 127: exactly 1 at 0, and exactly 0 from -127 down. Off by 2e-7, or 1e-4 if Coarse.
 template <bool Coarse = false> INLINE Floats exp2(Floats x) {
   x = max(splat(-127), x);
   const Floats shifted = x + (kRounder + 127);
   const Floats f = x - (shifted - (kRounder + 127));
-  const Floats slope =
-      Coarse ? 0.693282928f + f * (0.242210969f + f * 0.0550089309f)
-             : 0.693146978f + f * (0.240222421f + f * (0.0555073374f + f * (0.00967151281f + f * 0.00132647272f)));
-  return (1 + f * slope) * Floats(Bits(shifted) << 23);
+  const Floats power =
+      Coarse ? polynomial(f, 1, 0.693282928f, 0.242210969f, 0.0550089309f)
+             : polynomial(f, 1, 0.693146978f, 0.240222421f, 0.0555073374f, 0.00967151281f, 0.00132647272f);
+  return power * Floats(Bits(shifted) << 23);
 }
 
 INLINE Floats times_sigmoid(Floats x, Floats gate) { return x / (1 + exp2(max(splat(-87), gate) * -kLog2E)); }
@@ -250,10 +319,6 @@ template <class Body> INLINE auto with_type(Dtype dtype, Body body) {
   if (dtype == Dtype::float16) return body(static_cast<Float16*>(nullptr));
   return body(static_cast<float*>(nullptr));
 }
-
-template <int Value> struct Constant {
-  static constexpr int value = Value;
-};
 
 // Calls `body` with `count`, which is from 1 to Most, as a compile-time constant.
 template <int Most, class Body> INLINE void with_count(int count, Body body) {

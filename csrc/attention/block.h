@@ -1,175 +1,111 @@
-// A block of keys and values, repacked as the broadcast operands of attention's two products.
-//
-// As integers, keys are divided by a scale for each channel, which queries are then multiplied by. The scales come
-// from the keys alone, so no query affects another.
+// One block of a head's keys and values, as the kernels read it.
 #pragma once
 
-#include "attention/view.h"
-#include "matmul/dot.h"
+#include "attention/order.h"
+#include "attention/prefetch.h"
+#include "attention/rows.h"
 #include "threads.h"
 
 namespace trunkline {
 namespace {
 
-template <class T, int Dim> class PackedBlock {
-  using Dot = typename Arithmetic<T>::Attention;
-  static constexpr int kTileRows = Dot::kRows;
+constexpr int kKeyPanels = kBlockKeys / kPanelWidth;
 
+// Consecutive keys, vectors or queries.
+struct Range {
+  int first, end;
+
+  int size() const { return end - first; }
+};
+
+// A block's keys, or its values. Each row is a whole number of pairs of vectors long.
+template <class T> struct BlockRows {
+  const T* base;
+  const int64_t* offsets;  // in bytes
+  const Floats* rounders;  // for each channel: adding it leaves an element's integer in the low bits
+  int vectors;
+
+  INLINE const T* operator[](int key) const { return row(key, 0); }
+  // Of key `first + later`. Apart, a constant `later` folds into the address.
+  INLINE const T* row(int first, int later) const {
+    return reinterpret_cast<const T*>(reinterpret_cast<const char*>(base) + (offsets + first)[later]);
+  }
+  INLINE BlockRows from(int element) const { return {base + element, offsets, rounders, vectors}; }
+};
+
+template <class T> class KvBlock {
  public:
-  static constexpr int kKeys = 144;
+  BlockRows<T> keys, values;
+  Range present;  // the keys that the task has. The others repeat one of those, and no query sees them.
 
-  Bits* keys;  // in tiles
-  float* channel_scales;
-  bool rescaled = false;  // whether this block changed those
-  float key_scale = 1;
-  uint32_t key_excesses[kKeys];
-  uint32_t* values;  // [unit, padded dim]
-  float* value_scales;
-  uint32_t* value_excesses;
-  bool uneven_values = false;  // whether a few values would leave the others too few bits
-
-  explicit PackedBlock(const TaskView<T, Dim>& view) : view_(view) {}
-
-  INLINE int dim_vectors() const { return vectors_for<Dot>(view_.dim()); }
-  INLINE int padded_dim() const { return round_up(view_.dim(), kWidth * kLanes); }
-
-  void lay_out(Arena& arena) {
-    keys = arena.take<Bits>(kKeys * dim_vectors());
-    channel_scales = arena.take<float>(padded_dim());
-    channel_factors_ = arena.take<float>(padded_dim());
-    values = arena.take<uint32_t>(kKeys / Dot::kDepth * padded_dim());
-    value_scales = arena.take<float>(padded_dim());
-    value_excesses = arena.take<uint32_t>(padded_dim());
+  KvBlock(const Pool& pool, int head)
+      : dim_(pool.dim),
+        pool_keys_(reinterpret_cast<const T*>(pool.keys) + head * pool.slots * dim_),
+        pool_values_(reinterpret_cast<const T*>(pool.values) + head * pool.slots * dim_) {
+    keys = {pool_keys_, offsets_, nullptr, head_vectors(dim_)};
+    values = {pool_values_, offsets_, nullptr, head_vectors(dim_)};
   }
 
-  // Whole tiles are multiplied, so the last row is repeated to fill one. Its copies are masked.
-  void pack(int first, int count) {
-    const int padded = round_up(count, kTileRows);
-    const T *key_rows[kKeys], *value_rows[kKeys];
-    for (int at = 0; at < padded; ++at) {
-      key_rows[at] = view_.key(first + min(at, count - 1));
-      value_rows[at] = view_.value(first + min(at, count - 1));
-    }
-    pack_keys(key_rows, padded, first == 0);
-    pack_values(value_rows, padded);
-  }
+  void lay_out(Arena& arena) { padded_ = arena.take<T>(dim_ < width_ ? 2 * kBlockKeys * width_ : 0); }
 
-  // The excess must cover exactly the keys that are multiplied: near the diagonal, fewer than the block.
-  INLINE void sum_value_excesses(int count) {
-    if constexpr (Dot::kScaled) {
-      if (count == excess_keys_) return;
-      excess_keys_ = count;
-      for (int at = 0; at < view_.dim(); at += kLanes) {
-        const uint32_t* units = values + at;
-        Bits excess{};
-        for (int key = 0; key < count; key += 2 * Dot::kDepth, units += 2 * padded_dim()) {
-          excess += Dot::excess(read<Bits>(units), read<Bits>(units + padded_dim()));
-        }
-        write(value_excesses + at, excess);
-      }
-    }
+  void open(const int32_t* slots, Range given) {
+    present = given;
+    const uint32_t row_bytes = dim_ * sizeof(T);
+    int64_t* const __restrict offsets = offsets_ + given.first;
+    for (int at = 0; at < given.size(); ++at) offsets[at] = uint64_t{uint32_t(slots[at])} * row_bytes;
+    if (dim_ < width_) pad_rows();
+    for (int key = given.first / kPanelWidth * kPanelWidth; key < given.first; ++key) offsets_[key] = offsets[0];
+    for (int key = given.end; key % kPanelWidth; ++key) offsets_[key] = offsets[0];
   }
 
  private:
-  static constexpr int kWidth = 4;  // vectors of values packed at once
-
-  // New channel scales mean packing the queries again, so the old ones serve until they cost this much range.
-  static constexpr float kMostDrift = 16;
-  // How many times its geometric mean a channel of values may be long. Gaussian values come to 23.
-  static constexpr float kMostValueLength = 512;
-
-  INLINE Floats part_of(const T* row, int at) const { return load(row + at, Dim ? kLanes : view_.dim() - at); }
-
-  // One scale serves the whole block, which keeps it out of the work on each score.
-  INLINE void scale_keys(const T* const* rows, int count, bool is_first) {
-    const int dim = view_.dim();
-    float* const largest = channel_factors_;
-    for (int start = 0; start < dim; start += kWidth * kLanes) {
-      Ints most[kWidth] = {};  // as integers, among which NaN is the largest
-      for (int key = 0; key < count; ++key) {
-        UNROLL for (int v = 0; v < kWidth; ++v) {
-          most[v] = max(most[v], Ints(magnitude(part_of(rows[key], start + v * kLanes))));
-        }
-      }
-      UNROLL for (int v = 0; v < kWidth; ++v) store(largest + start + v * kLanes, Floats(most[v]) + kTinyScale);
+  NOINLINE void pad_rows() {
+    T *const padded_keys = padded_, *const padded_values = padded_ + kBlockKeys * width_;
+    for (int key = present.first; key < present.end; ++key) {
+      pad(pool_keys_ + offsets_[key] / sizeof(T), padded_keys + key * width_);
+      pad(pool_values_ + offsets_[key] / sizeof(T), padded_values + key * width_);
+      offsets_[key] = key * width_ * sizeof(T);
     }
-    rescaled = is_first || !fit_keys(largest);
-    if (rescaled) {
-      memcpy(channel_scales, largest, padded_dim() * sizeof(float));
-      fit_keys(largest);
-    }
-    for (int at = 0; at < padded_dim(); at += kLanes) {
-      store(channel_factors_ + at, 1 / key_scale / load(channel_scales + at));
-    }
+    keys.base = padded_keys, values.base = padded_values;
   }
 
-  // Sets the block's scale from each channel's largest magnitude, and says whether the channels are even enough.
-  INLINE bool fit_keys(const float* largest) {
-    Floats most{}, most_inverse{}, squares{};
-    for (int at = 0; at < view_.dim(); at += kLanes) {
-      const Ints used = lane_numbers() < view_.dim() - at;
-      const Floats size = used ? load(largest + at) / load(channel_scales + at) : Floats{};
-      most = max(most, size);
-      most_inverse = max(most_inverse, used ? 1 / size : Floats{});
-      squares += size * size;
-    }
-    key_scale = safe_scale(lane_max(most), lane_sum(squares), kScaledLength, kLargestElement);
-    return lane_max(most) * lane_max(most_inverse) <= kMostDrift && __builtin_isfinite(key_scale);
+  INLINE void pad(const T* row, T* to) const {
+    memset(to + width_ - kPanelWidth, 0, kPanelWidth * sizeof(T));
+    memcpy(to, row, dim_ * sizeof(T));
   }
 
-  NOINLINE void pack_keys(const T* const* rows, int count, bool is_first) {
-    if constexpr (Dot::kScaled) scale_keys(rows, count, is_first);
-    const auto factor = [factors = channel_factors_](int at) { return Dot::kScaled ? load(factors + at) : splat(1); };
-    Bits* tile = keys;
-    for (int key = 0; key < count; key += kTileRows, tile += kTileRows * dim_vectors()) {
-      for (int row = 0; row < kTileRows; ++row) {
-        const auto put = [=](int vector, Bits units) { tile[vector * kTileRows + row] = units; };
-        key_excesses[key + row] = encode_by<Dot>(rows[key + row], view_.dim(), factor, put);
-      }
-    }
-  }
-
-  // Here the sum runs over keys, so a unit holds one dimension of kDepth keys, and each dimension has a scale.
-  NOINLINE void pack_values(const T* const* rows, int padded) {
-    const int dim = view_.dim();
-    uint32_t* const units = values;
-    uneven_values = false;
-    for (int start = 0; start < dim; start += kWidth * kLanes) {
-      const auto value = [=](int key, int v) { return part_of(rows[key], start + v * kLanes); };
-      Floats squares[kWidth] = {}, inverse[kWidth];
-      Bits logs[kWidth] = {};  // a float's bits are nearly its logarithm
-      for (int key = 0; Dot::kScaled && key < padded; ++key) {
-        UNROLL for (int v = 0; v < kWidth; ++v) {
-          const Floats square = value(key, v) * value(key, v);
-          squares[v] += square;
-          logs[v] += Bits(square) >> 8;
-        }
-      }
-      for (int v = 0; Dot::kScaled && v < kWidth; ++v) {
-        const Floats mean_log = __builtin_convertvector(Ints(logs[v]), Floats) * (256.f / padded);
-        const Floats typical_square = Floats(__builtin_convertvector(mean_log, Ints));
-        uneven_values |= any(squares[v] > typical_square * (kMostValueLength * kMostValueLength));
-      }
-      UNROLL for (int v = 0; v < kWidth; ++v) {
-        const Floats scale = Dot::kScaled ? root(squares[v]) / kLargestElement + kTinyScale : splat(1);
-        store(value_scales + start + v * kLanes, scale);
-        inverse[v] = 1 / scale;
-      }
-      for (int key = 0; key < padded; key += Dot::kDepth) {
-        UNROLL for (int v = 0; v < kWidth; ++v) {
-          Floats parts[Dot::kDepth];
-          UNROLL for (int at = 0; at < Dot::kDepth; ++at) parts[at] = value(key + at, v) * inverse[v];
-          write(units + key / Dot::kDepth * padded_dim() + start + v * kLanes, Dot::encode(parts));
-        }
-      }
-    }
-    excess_keys_ = 0;
-  }
-
-  const TaskView<T, Dim> view_;
-  float* channel_factors_;  // that make integers of this block's keys
-  int excess_keys_ = 0;     // that `value_excesses` covers
+  const int dim_, width_ = head_vectors(dim_) * kLanes;
+  const T *const pool_keys_, *const pool_values_;
+  T* padded_;
+  int64_t offsets_[kBlockKeys];
 };
+
+// A vector of a key's integers. Each unit holds two elements that are neighbours in memory.
+template <class Dot, class T> INLINE Bits key_units(const T* pair, const Floats* rounders) {
+  Bits pairs = read<Bits>(pair);
+  pin(pairs);  // or it would be loaded once for each half
+  return Dot::pair_up(half_of(pairs, 0) + rounders[0], half_of(pairs, 1) + rounders[1]);
+}
+
+// A vector of weights is narrowed from two vectors of scores, four lanes of each in turn. Each of its units is for
+// two keys, and this is the first of them.
+constexpr int first_key_of(int unit) { return unit % 4 / 2 * kLanes + unit / 4 * 4 + unit % 2 * 2; }
+
+// What one unit of a vector of weights multiplies, for the pair of vectors at which `values` starts.
+template <class Dot, class T>
+INLINE void value_units(const BlockRows<T>& values, int first_key, int unit, const Floats* rounders, Bits* units) {
+  if constexpr (Dot::kScaled) {
+    Floats rounded[2][2];
+    UNROLL for (int key = 1; key >= 0; --key) {
+      Bits pairs = read<Bits>(values.row(first_key, first_key_of(unit) + key));
+      pin(pairs);
+      UNROLL for (int half = 0; half < 2; ++half) pin(rounded[key][half] = half_of(pairs, half) + rounders[half]);
+    }
+    UNROLL for (int half = 0; half < 2; ++half) pin(units[half] = Dot::pair_up(rounded[0][half], rounded[1][half]));
+  } else {
+    UNROLL for (int half = 0; half < 2; ++half) units[half] = Bits(load_half(values.row(first_key, unit), half));
+  }
+}
 
 }  // namespace
 }  // namespace trunkline

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "attention/order.h"
 #include "program.h"
 #include "threads.h"
 
@@ -10,13 +11,47 @@ namespace {
 
 // Enough queries to pay for repacking the keys, and few enough that their state stays in the L2 cache.
 int tile_queries(Heads heads) { return heads.dim > 128 ? 192 : 384; }
-// Few, since each piece of a tile starts with nothing prefetched, packs its queries and merges its results.
+// Few, since each piece of a tile prepares its queries and has its results merged.
 constexpr int kTasksPerThread = 3;
-constexpr int kLeastKeys = 192;
 constexpr int kMergeRowsPerTask = 8;
+
+// Some of a read's rows, with the keys that any of them sees.
+struct Tile {
+  AttentionTask task;
+  // The heights of its ends in the order of merging. Where the rows' keys begin or end, nothing is merged.
+  int start_height, end_height;
+};
 
 // Reading a key costs about as much as two rows' arithmetic on it.
 int64_t cost(const AttentionTask& task) { return int64_t{task.keys} * (task.rows + 2); }
+
+// Cuts a tile's keys into subtrees of the order of merging, and those until they cost at most `most_cost`.
+void cut(const Tile& tile, int64_t most_cost, std::vector<AttentionTask>& pieces) {
+  const AttentionTask& task = tile.task;
+  const int last = task.position + task.keys - 1;
+  if (task.position / kBlockKeys == last / kBlockKeys) return pieces.push_back(task);
+  const int height = 1 << (31 - __builtin_clz(task.position ^ last));  // the greatest of any position inside
+  const bool is_subtree = height < std::min(tile.start_height, tile.end_height);
+  if (is_subtree && cost(task) <= most_cost) return pieces.push_back(task);
+  AttentionTask left = task, right = task;
+  right.position = last / height * height;
+  left.keys = right.position - task.position;
+  right.slots += left.keys;
+  right.keys -= left.keys;
+  right.visible -= left.keys;
+  cut({left, tile.start_height, height}, most_cost, pieces);
+  cut({right, height, tile.end_height}, most_cost, pieces);
+}
+
+Tile tile_of(const Read& read, const int32_t* slots, int first_row, int rows) {
+  const int visible = read.causal ? read.keys - read.rows + first_row + 1 : read.keys;
+  const int keys = std::min(read.keys, visible + rows - 1), passed = std::max(0, visible - read.window);
+  const AttentionTask task{slots + passed, read.position + passed, keys - passed, visible - passed, read.window, 0,
+                           read.first_row + first_row, rows, -1};
+  const bool is_first = !read.position || read.window != kNoWindow;
+  return {task, is_first ? kEndPosition : height_of(read.position),
+          read.causal ? kEndPosition : height_of(read.position + keys)};
+}
 
 }  // namespace
 
@@ -24,7 +59,9 @@ AttentionPlan::AttentionPlan(const std::vector<Read>& reads, int rows, Heads hea
     : heads_(heads), rows_(rows), slots_(std::make_shared<std::vector<int32_t>>()) {
   for (const Read& read : reads) {
     const bool has_keys = read.keys >= (read.causal ? read.rows : 1) && read.window > 0;
-    require(has_keys && read.first_row >= 0 && read.first_row + read.rows <= rows, "a read is out of range");
+    const bool has_rows = read.first_row >= 0 && read.first_row + read.rows <= rows;
+    const bool has_positions = read.position >= 0 && read.position < kEndPosition - read.keys;
+    require(has_keys && has_rows && has_positions, "a read is out of range");
     slots_->insert(slots_->end(), read.slots, read.slots + read.keys);
   }
   uint32_t highest = 0;
@@ -32,47 +69,37 @@ AttentionPlan::AttentionPlan(const std::vector<Read>& reads, int rows, Heads hea
   highest_slot_ = highest;
 
   const int tile_rows = std::max(1, tile_queries(heads) / heads.group());
-  std::vector<AttentionTask> tiles;
+  std::vector<Tile> tiles;
+  int64_t total_cost = 0;
   const int32_t* read_slots = slots_->data();
   for (auto read = reads.begin(); read != reads.end(); read_slots += read++->keys) {
     for (int row = 0; row < read->rows; row += tile_rows) {
-      const int count = std::min(tile_rows, read->rows - row);
-      const int visible = read->causal ? read->keys - read->rows + row + 1 : read->keys;
-      const int keys = std::min(read->keys, visible + count - 1);
-      const int passed = std::max(0, visible - read->window);
-      tiles.push_back(
-          {read_slots + passed, keys - passed, visible - passed, read->window, 0, read->first_row + row, count, -1});
+      tiles.push_back(tile_of(*read, read_slots, row, std::min(tile_rows, read->rows - row)));
+      total_cost += cost(tiles.back().task) * heads.key_value;
     }
   }
-  std::vector<AttentionTask> pieces = split(tiles);
+  // Heads and rows alone do not divide evenly over the threads.
+  const int64_t most_cost = thread_count() == 1 ? total_cost : total_cost / (thread_count() * kTasksPerThread);
+  std::vector<AttentionTask> pieces;
+  for (const Tile& tile : tiles) cut(tile, most_cost, pieces);
   assign_parts(pieces);
-  for (int head = 0; head < heads.key_value; ++head) {
-    for (AttentionTask task : pieces) {
-      task.head = head;
-      tasks_.push_back(task);
-    }
-  }
+  deal(pieces);
 }
 
-// By key range, since heads and rows alone do not divide evenly over the threads.
-std::vector<AttentionTask> AttentionPlan::split(const std::vector<AttentionTask>& tiles) const {
-  if (thread_count() == 1) return tiles;
-  int64_t total = 0;
-  for (const auto& tile : tiles) total += cost(tile) * heads_.key_value;
-  const int64_t target = total / (thread_count() * kTasksPerThread) + 1;
-  std::vector<AttentionTask> pieces;
-  for (const auto& tile : tiles) {
-    const int count = std::min<int64_t>(cost(tile) / target + 1, tile.keys / kLeastKeys + 1);
-    const int size = ((tile.keys + count - 1) / count + 47) / 48 * 48;
-    for (int first = 0; first < tile.keys; first += size) {
-      AttentionTask piece = tile;
-      piece.slots += first;
-      piece.keys = std::min(size, tile.keys - first);
-      piece.visible -= first;
-      pieces.push_back(piece);
+// Each thread starts on its own stretch of the tasks. Dealing them back and forth, the dearest first, makes those
+// stretches cost alike, and leaves the cheap tasks to even out the end.
+void AttentionPlan::deal(std::vector<AttentionTask>& pieces) {
+  std::stable_sort(pieces.begin(), pieces.end(), [](const auto& a, const auto& b) { return cost(a) > cost(b); });
+  const int threads = thread_count(), count = pieces.size() * heads_.key_value;
+  tasks_.reserve(count);
+  for (int thread = 0; thread < threads; ++thread) {
+    for (int round = 0; round * threads < count; ++round) {
+      const int index = round * threads + (round % 2 ? threads - 1 - thread : thread);
+      if (index >= count) break;
+      tasks_.push_back(pieces[index / heads_.key_value]);
+      tasks_.back().head = index % heads_.key_value;
     }
   }
-  return pieces;
 }
 
 void AttentionPlan::assign_parts(std::vector<AttentionTask>& tasks) {
@@ -85,7 +112,9 @@ void AttentionPlan::assign_parts(std::vector<AttentionTask>& tasks) {
     const auto first = coverage.begin() + task.first_row;
     if (*std::max_element(first, first + task.rows) == 1) continue;
     task.first_part = part_count_;
-    for (int row = 0; row < task.rows; ++row) parts_of_row_[task.first_row + row].push_back(part_count_++);
+    for (int row = 0; row < task.rows; ++row) {
+      parts_of_row_[task.first_row + row].push_back({part_count_++, task.position});
+    }
   }
   for (int row = 0; row < rows_; ++row) {
     if (!parts_of_row_[row].empty()) merged_rows_.push_back(row);
@@ -94,12 +123,13 @@ void AttentionPlan::assign_parts(std::vector<AttentionTask>& tasks) {
 
 void AttentionPlan::run(const Variant& variant, Pool pool, const float* queries, float score_divisor,
                         float* output) const {
-  Attention job{heads_, pool, queries, score_divisor, output, nullptr, nullptr};
+  Attention job{heads_, pool, queries, score_divisor, output, nullptr};
   lay_out_scratch(Scope::loop, [&](Arena& arena) {
-    job.parts = arena.take<float>(size_t(part_count_) * heads_.query * heads_.dim);
-    job.part_weights = arena.take<float>(size_t(part_count_) * heads_.query);
+    job.parts = arena.take<float>(size_t(part_count_) * heads_.query * partial_floats(heads_.dim));
   });
-  parallel_for(tasks_.size(), [&](int index) { variant.attend(job, tasks_[index]); });
+  parallel_for(tasks_.size(), [&](size_t index) {
+    variant.attend(job, tasks_[index], index + 1 < tasks_.size() ? &tasks_[index + 1] : nullptr);
+  });
   const int merged = merged_rows_.size();
   parallel_for((merged + kMergeRowsPerTask - 1) / kMergeRowsPerTask, [&](int task) {
     for (int at = task * kMergeRowsPerTask; at < std::min(merged, (task + 1) * kMergeRowsPerTask); ++at) {

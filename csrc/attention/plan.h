@@ -18,6 +18,7 @@ struct Read {
   int keys;
   bool causal;
   int window;
+  int position;
 };
 
 class AttentionPlan {
@@ -33,15 +34,15 @@ class AttentionPlan {
   void run(const Variant& variant, Pool pool, const float* queries, float score_divisor, float* output) const;
 
  private:
-  std::vector<AttentionTask> split(const std::vector<AttentionTask>& tiles) const;
   void assign_parts(std::vector<AttentionTask>& tasks);
+  void deal(std::vector<AttentionTask>& pieces);
 
   Heads heads_{};
   int rows_ = 0, part_count_ = 0;
   uint32_t highest_slot_ = 0;  // unsigned, so that a negative slot is out of range too
   std::shared_ptr<std::vector<int32_t>> slots_;  // shared with copies of the plan, whose tasks point into it
   std::vector<AttentionTask> tasks_;
-  std::vector<std::vector<int>> parts_of_row_;
+  std::vector<std::vector<Part>> parts_of_row_;
   std::vector<int> merged_rows_;
 };
 

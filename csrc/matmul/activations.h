@@ -42,8 +42,8 @@ template <class Part> INLINE RowSizes measure(int vectors, Part part) {
     const Floats a = magnitude(part(v)), b = magnitude(part(v + 1));
     largest = max(largest, max(a, b));
     sum += a + b;
-    squares[0] += a * a;
-    squares[1] += b * b;
+    squares[0] = fma(a, a, squares[0]);
+    squares[1] = fma(b, b, squares[1]);
   }
   return {lane_max(largest), lane_sum(sum), lane_sum(squares[0] + squares[1])};
 }
@@ -96,7 +96,6 @@ INLINE EncodedRow encode_input(const Matmul& job, int row, const Panels<Dot, Sto
   return {{scale, encode_scaled<Dot>(evened, inputs, 1 / scale, put)}, space.outliers, outliers, mean_product};
 }
 
-// Both ways to multiply end in this one copy, so that they round alike.
 template <class Dot, class Storage>
 NOINLINE void add_outliers(const Panel<Storage>& panel, const float* scales, const EncodedRow& row, Floats* results) {
   Floats sums[2] = {};

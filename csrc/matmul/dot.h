@@ -6,12 +6,16 @@
 
 #include "simd.h"
 
+#if defined(__AVX2__) && !defined(__AVX512VNNI__)
+#include "matmul/winograd_step.h"
+#define HAS_WINOGRAD_STEP
+#endif
+
 namespace trunkline {
 namespace {
 
 struct FloatSums {
   using Sum = Floats;
-  static constexpr float kLowest = -__builtin_inff();
   static constexpr int kRows = kSumRegisters / 2;
   static constexpr int kStep = 1;
   static constexpr bool kScaled = false;
@@ -26,8 +30,9 @@ template <class T> struct FloatDot : FloatSums {
   static INLINE void decode(Bits units, Floats* parts) { parts[0] = Floats(units); }
   static INLINE Bits load_units(const T* from) { return Bits(load(from)); }
   static INLINE void store_units(T* to, Bits units) { store(to, Floats(units)); }
-  template <int Vectors> static INLINE void add_products(Sum* sums, const Bits* a, const Bits (*b)[kStep]) {
-    UNROLL for (int v = 0; v < Vectors; ++v) sums[v] += Floats(a[0]) * Floats(b[v][0]);
+  static INLINE Sum add_product(Sum sum, Bits a, Bits b) { return fma(Floats(a), Floats(b), sum); }
+  static INLINE void add_products(Sum* sums, const Bits* a, const Bits (*b)[kStep]) {
+    UNROLL for (int v = 0; v < 2; ++v) sums[v] = add_product(sums[v], a[0], b[v][0]);
   }
 };
 
@@ -40,6 +45,7 @@ struct PairDot {
 
 // 16-bit integers. Each operand is scaled by its Euclidean length, so that by Cauchy-Schwarz no sum can
 // overflow. That leaves a typical element of a 1,024-long row some 11 bits and a sign, where bfloat16 has 8.
+// `pair_up` makes units of two vectors of floats whose low bits hold the integers.
 struct Int16Pairs : PairDot {
   using Sum = Ints;
   static constexpr bool kScaled = true;
@@ -50,28 +56,26 @@ struct Int16Pairs : PairDot {
   }
 };
 
-// The arithmetic for weights of type T, for 8-bit weights in their place, and for attention over rows of type T.
+// The arithmetic for weights of type T, and for 8-bit weights in their place.
 template <class T> struct Arithmetic {
   using Weights = FloatDot<T>;
   using Int8Weights = FloatDot<float>;
-  using Attention = FloatDot<float>;
 };
 
 #if defined(__AVX512VNNI__)
 
 struct Int16Dot : Int16Pairs {
-  static constexpr int32_t kLowest = INT32_MIN;
   static constexpr int kRows = kSumRegisters / 2;
   static constexpr int kStep = 1;
-  static INLINE Bits encode(const Floats* parts) {
-    return (Bits(parts[0] + kRounder) & 0xffff) | Bits(parts[1] + kRounder) << 16;
-  }
+  static INLINE Bits pair_up(Floats low, Floats high) { return (Bits(low) & 0xffff) | Bits(high) << 16; }
+  static INLINE Bits encode(const Floats* parts) { return pair_up(parts[0] + kRounder, parts[1] + kRounder); }
   static INLINE Bits excess(Bits, Bits = Bits{}) { return Bits{}; }
   static INLINE Shorts load_bytes(const void* from) { return Shorts(_mm512_cvtepi8_epi16(read<__m256i>(from))); }
-  template <int Vectors> static INLINE void add_products(Sum* sums, const Bits* a, const Bits (*b)[kStep]) {
-    UNROLL for (int v = 0; v < Vectors; ++v) {
-      sums[v] = Sum(_mm512_dpwssd_epi32(__m512i(sums[v]), __m512i(a[0]), __m512i(b[v][0])));
-    }
+  static INLINE Sum add_product(Sum sum, Bits a, Bits b) {
+    return Sum(_mm512_dpwssd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
+  }
+  static INLINE void add_products(Sum* sums, const Bits* a, const Bits (*b)[kStep]) {
+    UNROLL for (int v = 0; v < 2; ++v) sums[v] = add_product(sums[v], a[0], b[v][0]);
   }
 };
 
@@ -82,12 +86,12 @@ struct Int16Dot : Int16Pairs {
 //     a0 b0 + a1 b1  =  (a0 + b1)(a1 + b0) - a0 a1 - b0 b1
 // The last two terms, each operand's "excess", are summed once when it is encoded. Integers make it exact.
 struct Int16Dot : Int16Pairs {
-  static constexpr int32_t kLowest = INT32_MIN;
   static constexpr int kRows = 4;
   static constexpr int kStep = 2;
-  static INLINE Bits encode(const Floats* parts) {
-    return Bits(_mm256_blend_epi16(__m256i(parts[0] + kRounder), __m256i(Bits(parts[1] + kRounder) << 16), 0xaa));
+  static INLINE Bits pair_up(Floats low, Floats high) {
+    return Bits(_mm256_blend_epi16(__m256i(low), __m256i(Bits(high) << 16), 0xaa));
   }
+  static INLINE Bits encode(const Floats* parts) { return pair_up(parts[0] + kRounder, parts[1] + kRounder); }
   static INLINE Shorts load_bytes(const void* from) { return Shorts(_mm256_cvtepi8_epi16(read<__m128i>(from))); }
   static INLINE Bits excess(Bits first, Bits second) {
     return Bits(_mm256_madd_epi16(__m256i(first), __m256i(second)));
@@ -95,22 +99,20 @@ struct Int16Dot : Int16Pairs {
   // Of a vector whose lanes are consecutive units.
   static INLINE Bits excess(Bits units) { return excess(units, Bits(_mm256_srli_epi64(__m256i(units), 32))); }
 
-  template <int Vectors> static INLINE void add_products(Sum* sums, Bits* a, const Bits (*b)[kStep]) {
+  // The plain way, for operands that are used too few times to repay summing their excess.
+  static INLINE Sum add_product(Sum sum, Bits a, Bits b) {
+    return sum + Sum(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+  }
+
+  static INLINE void add_products(Sum* sums, Bits* a, const Bits (*b)[kStep]) {
     // In assembly, or the compiler hoists the products and runs out of registers. The order is measured.
-    if constexpr (Vectors == 2) {
-      Bits x, y;
-      asm("vpaddw %[b01], %[a0], %[x]\n\tvpaddw %[b00], %[a1], %[y]\n\t"
-          "vpaddw %[b11], %[a0], %[a0]\n\tvpaddw %[b10], %[a1], %[a1]\n\t"
-          "vpmaddwd %[x], %[y], %[y]\n\tvpmaddwd %[a0], %[a1], %[a1]\n\t"
-          "vpaddd %[y], %[s0], %[s0]\n\tvpaddd %[a1], %[s1], %[s1]"
-          : [s0] "+x"(sums[0]), [s1] "+x"(sums[1]), [a0] "+&x"(a[0]), [a1] "+&x"(a[1]), [x] "=&x"(x), [y] "=&x"(y)
-          : [b00] "x"(b[0][0]), [b01] "x"(b[0][1]), [b10] "x"(b[1][0]), [b11] "x"(b[1][1]));
-    } else {
-      asm("vpaddw %[b1], %[a0], %[a0]\n\tvpaddw %[b0], %[a1], %[a1]\n\t"
-          "vpmaddwd %[a0], %[a1], %[a1]\n\tvpaddd %[a1], %[s], %[s]"
-          : [s] "+x"(sums[0]), [a0] "+&x"(a[0]), [a1] "+&x"(a[1])
-          : [b0] "x"(b[0][0]), [b1] "x"(b[0][1]));
-    }
+    Bits x, y;
+    asm("vpaddw %[b01], %[a0], %[x]\n\tvpaddw %[b00], %[a1], %[y]\n\t"
+        "vpaddw %[b11], %[a0], %[a0]\n\tvpaddw %[b10], %[a1], %[a1]\n\t"
+        "vpmaddwd %[x], %[y], %[y]\n\tvpmaddwd %[a0], %[a1], %[a1]\n\t"
+        "vpaddd %[y], %[s0], %[s0]\n\tvpaddd %[a1], %[s1], %[s1]"
+        : [s0] "+x"(sums[0]), [s1] "+x"(sums[1]), [a0] "+&x"(a[0]), [a1] "+&x"(a[1]), [x] "=&x"(x), [y] "=&x"(y)
+        : [b00] "x"(b[0][0]), [b01] "x"(b[0][1]), [b10] "x"(b[1][0]), [b11] "x"(b[1][1]));
   }
 };
 
@@ -126,15 +128,14 @@ struct Bfloat16Dot : PairDot, FloatSums {
     parts[0] = Floats(units << 16);
     parts[1] = Floats(units & 0xffff0000);
   }
-  template <int Vectors> static INLINE void add_products(Sum* sums, const Bits* a, const Bits (*b)[kStep]) {
-    UNROLL for (int v = 0; v < Vectors; ++v) sums[v] = _mm512_dpbf16_ps(sums[v], __m512bh(a[0]), __m512bh(b[v][0]));
+  static INLINE void add_products(Sum* sums, const Bits* a, const Bits (*b)[kStep]) {
+    UNROLL for (int v = 0; v < 2; ++v) sums[v] = _mm512_dpbf16_ps(sums[v], __m512bh(a[0]), __m512bh(b[v][0]));
   }
 };
 
 template <> struct Arithmetic<Bfloat16> {
   using Weights = Bfloat16Dot;
   using Int8Weights = Int16Dot;  // bytes widen to integers in two instructions, and to bfloat16 in a dozen
-  using Attention = Bfloat16Dot;
 };
 
 #elif defined(__AVX2__)
@@ -142,7 +143,6 @@ template <> struct Arithmetic<Bfloat16> {
 template <> struct Arithmetic<Bfloat16> {
   using Weights = Int16Dot;
   using Int8Weights = Int16Dot;
-  using Attention = Int16Dot;
 };
 
 #endif
@@ -155,26 +155,20 @@ constexpr float kTinyScale = 1e-30f;
 
 template <class Dot> constexpr int vectors_for(int elements) { return ceil_div(elements, kLanes * Dot::kDepth); }
 
-// Hands `put` each vector of units in a row, zero-padded, and returns the row's excess. `factor(at)` is what the
-// vector of elements from `at` is multiplied by.
-template <class Dot, class T, class Factor, class Put>
-INLINE uint32_t encode_by(const T* row, int count, Factor factor, Put put) {
+// Hands `put` each vector of units in a row times `factor`, zero-padded, and returns the row's excess.
+template <class Dot, class T, class Put> INLINE uint32_t encode_scaled(const T* row, int count, float factor, Put put) {
   Bits excess{};
   for (int vector = 0; vector < vectors_for<Dot>(count); ++vector) {
     Floats parts[Dot::kDepth];
     UNROLL for (int part = 0; part < Dot::kDepth; ++part) {
       const int at = (vector * Dot::kDepth + part) * kLanes;
-      parts[part] = load(row + at, count - at) * factor(at);
+      parts[part] = load(row + at, count - at) * factor;
     }
     const Bits units = Dot::encode(parts);
     if constexpr (Dot::kScaled) excess += Dot::excess(units);
     put(vector, units);
   }
   return lane_sum(excess);
-}
-
-template <class Dot, class T, class Put> INLINE uint32_t encode_scaled(const T* row, int count, float factor, Put put) {
-  return encode_by<Dot>(row, count, [=](int) { return factor; }, put);
 }
 
 struct Encoding {
@@ -191,8 +185,8 @@ template <class T> INLINE float safe_scale(const T* row, int count, float length
   Floats squares[2] = {}, largest{};
   for (int at = 0; at < count; at += 2 * kLanes) {
     const Floats a = load(row + at, count - at), b = load(row + at + kLanes, count - at - kLanes);
-    squares[0] += a * a;
-    squares[1] += b * b;
+    squares[0] = fma(a, a, squares[0]);
+    squares[1] = fma(b, b, squares[1]);
     largest = max(largest, max(magnitude(a), magnitude(b)));
   }
   return safe_scale(lane_max(largest), lane_sum(squares[0] + squares[1]), length, limit);
@@ -236,47 +230,60 @@ INLINE Bits broadcast(const uint32_t* unit) {
 #endif
 }
 
-template <class Dot, int Rows, int Vectors> struct Sums {
-  typename Dot::Sum at[Rows][Vectors] = {};
+// A tile's running sums: two vectors of columns for each row.
+template <class Dot, int Rows> struct Sums {
+  typename Dot::Sum at[Rows][2] = {};
 
-  static constexpr auto load_units = [](const auto* units, int v) { return Dot::load_units(units + v * kLanes); };
+  // How to load a panel's vector `v`, where it is stored as the arithmetic takes it.
+  struct AsStored {
+    INLINE Bits operator()(const typename Dot::Stored* units, int v) const {
+      return Dot::load_units(units + v * kLanes);
+    }
+  };
 
-  // One step along the sum: `units(step, row)` and `columns(step, v)` give an address and a vector.
-  template <class Units, class Columns> INLINE void add(Units units, Columns columns) {
-    Bits loaded[Vectors][Dot::kStep];
+  // One step along the sum. The rows' units lie a vector apart, and `columns(step)` is where the panel's do.
+  template <class Columns, class Load = AsStored>
+  INLINE void add(const uint32_t* units, Columns columns, Load load_vector = {}) {
+#if defined(HAS_WINOGRAD_STEP)
+    if constexpr (Dot::kStep == 2 && Rows == 4 && __is_same(Load, AsStored)) {
+      const auto vectors = [=](int step) { return reinterpret_cast<const Bits*>(columns(step)); };
+      return add_winograd_step(at, units, vectors(0), vectors(1));
+    }
+#endif
+    Bits loaded[2][Dot::kStep];
     UNROLL for (int step = 0; step < Dot::kStep; ++step) {
-      UNROLL for (int v = 0; v < Vectors; ++v) loaded[v][step] = columns(step, v);
+      UNROLL for (int v = 0; v < 2; ++v) loaded[v][step] = load_vector(columns(step), v);
     }
     UNROLL for (int row = 0; row < Rows; ++row) {
       Bits spread[Dot::kStep];
-      UNROLL for (int step = 0; step < Dot::kStep; ++step) spread[step] = broadcast(units(step, row));
-      Dot::template add_products<Vectors>(at[row], spread, loaded);
+      UNROLL for (int step = 0; step < Dot::kStep; ++step) spread[step] = broadcast(units + row * kLanes + step);
+      Dot::add_products(at[row], spread, loaded);
     }
   }
 
   // Whatever follows works on the copy, which keeps its needs from spilling the inner loop's registers.
   INLINE void copy_to(typename Dot::Sum (*sums)[2]) const {
     UNROLL for (int row = 0; row < Rows; ++row) {
-      UNROLL for (int v = 0; v < Vectors; ++v) sums[row][v] = at[row][v];
+      UNROLL for (int v = 0; v < 2; ++v) sums[row][v] = at[row][v];
     }
   }
 
   // A tile times a panel. `each_unit` is called with 0 to kLanes - 1 in turn, for prefetching.
-  template <class Stored, int Count, class EachUnit, class Load>
+  template <class Stored, int Count, class EachUnit, class Load = AsStored>
   INLINE void multiply(const Bits* tile, const Stored* panel, int vectors, Dealt<Count> dealt, EachUnit each_unit,
-                       Load load_vector) {
+                       Load load_vector = {}) {
     NO_UNROLL for (const Bits* end = tile + vectors * Dot::kRows; tile < end; tile += Dot::kRows) {
       UNROLL for (int unit = 0; unit < kLanes; unit += Dot::kStep) {
         UNROLL for (int step = 0; step < Dot::kStep; ++step) each_unit(unit + step);
-        add([=](int step, int row) { return reinterpret_cast<const uint32_t*>(tile + row) + unit + step; },
-            [=](int step, int v) { return load_vector(panel + dealt.offset(0, unit + step), v); });
+        const auto columns = [=](int step) { return panel + dealt.offset(0, unit + step); };
+        add(reinterpret_cast<const uint32_t*>(tile) + unit, columns, load_vector);
       }
       panel += dealt.offset(1, 0);
     }
   }
 
   INLINE void multiply(const Bits* tile, const typename Dot::Stored* panel, int vectors) {
-    multiply(tile, panel, vectors, Dealt<1>{}, [](int) {}, load_units);
+    multiply(tile, panel, vectors, Dealt<1>{}, [](int) {});
   }
 };
 

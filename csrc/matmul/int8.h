@@ -45,7 +45,7 @@ template <class Dot> struct Int8 {
       }
       Floats parts[Dot::kDepth];
       for (int part = 0, at = first; part < Dot::kDepth; ++part, at += kLanes) {
-        const Floats rounded = load(row + at, count - at) * (1 / (scale * multiplier)) + kRounder;
+        const Floats rounded = fma(load(row + at, count - at), splat(1 / (scale * multiplier)), splat(kRounder));
         UNROLL for (int lane = 0; lane < kLanes; ++lane) {
           column[dealt.offset(vector, lane)].parts[part] = Ints(rounded)[lane];
         }

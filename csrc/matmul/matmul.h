@@ -28,9 +28,9 @@ NOINLINE void multiply_tile(const Bits* tile, const Panel<Storage> panel, Ahead 
     UNROLL for (int at = 0; at < kUnitBytes; at += 64) __builtin_prefetch(line + at, 0, Rows == 1 ? 3 : 2);
     if (unit % kStreams == kStreams - 1) ahead.line += ahead.pace;
   };
-  Sums<Dot, Rows, 2> sums;
+  Sums<Dot, Rows> sums;
   if constexpr (__is_same(Dot, Storage)) {
-    sums.multiply(tile, panel.units, panel.vectors, panel.dealt, prefetch, sums.load_units);
+    sums.multiply(tile, panel.units, panel.vectors, panel.dealt, prefetch);
   } else {
     for_each_group(panel, [&](int first, int vectors, auto load_units) {
       const auto* const units = panel.units + panel.dealt.offset(first, 0);

@@ -154,7 +154,7 @@ template <class Dot> class StrassenProduct {
 
   NOINLINE void multiply(const Bits* tile, const uint32_t* row_excesses, const Stored* factor, const Bits* excess,
                          Term result) const {
-    Sums<Dot, kTileRows, 2> sums;
+    Sums<Dot, kTileRows> sums;
     UNROLL for (int row = 0; row < kTileRows; ++row) {
       UNROLL for (int v = 0; v < 2; ++v) sums.at[row][v] = Ints(-excess[v] - broadcast(row_excesses + row));
     }

@@ -8,9 +8,6 @@ namespace {
 
 INLINE Floats broadcast(const float* value) { return Floats(broadcast(reinterpret_cast<const uint32_t*>(value))); }
 
-// Makes the compiler finish a value here. Otherwise it reorders the loops below, and runs out of registers.
-template <class Vector> INLINE void pin(Vector& value) { asm volatile("" : "+v"(value)); }
-
 template <int Rows, class Body> INLINE void for_each_sum(Body body) {
   UNROLL for (int row = 0; row < Rows; ++row) {
     UNROLL for (int v = 0; v < 2; ++v) body(row, v);
@@ -22,10 +19,10 @@ template <int Rows, class Body> INLINE void for_each_sum(Body body) {
 template <int Rows, class Inputs, class Group>
 INLINE void add_scaled(Floats (&sums)[Rows][2], const Inputs* x, const Group& group, Floats (*totals)[2]) {
   const Floats scales[2] = {group.scales[0], group.scales[1]}, offsets[2] = {group.offsets[0], group.offsets[1]};
-  for_each_sum<Rows>([&](int row, int v) INLINED { pin(sums[row][v] = sums[row][v] * scales[v] + totals[row][v]); });
+  for_each_sum<Rows>([&](int row, int v) INLINED { pin(sums[row][v] = fma(sums[row][v], scales[v], totals[row][v])); });
   UNROLL for (int row = 0; row < Rows; ++row) {
     const Floats inputs_sum = broadcast(&x[row].sum);
-    UNROLL for (int v = 0; v < 2; ++v) pin(sums[row][v] += inputs_sum * offsets[v]);
+    UNROLL for (int v = 0; v < 2; ++v) pin(sums[row][v] = fma(inputs_sum, offsets[v], sums[row][v]));
   }
   for_each_sum<Rows>([&](int row, int v) INLINED { totals[row][v] = sums[row][v]; });
 }

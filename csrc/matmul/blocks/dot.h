@@ -36,7 +36,8 @@ template <int Weights> struct FloatGroupDot {
       UNROLL for (int byte = 0; byte < 4; ++byte) {
         const Floats weights[2] = {group.weights(unit, byte, 0), group.weights(unit, byte, 1)};
         UNROLL for (int row = 0; row < Rows; ++row) {
-          UNROLL for (int v = 0; v < 2; ++v) sums[row][v] += weights[v] * x[row].values[4 * unit + byte];
+          const Floats input = splat(x[row].values[4 * unit + byte]);
+          UNROLL for (int v = 0; v < 2; ++v) sums[row][v] = fma(weights[v], input, sums[row][v]);
         }
       }
     }

@@ -108,7 +108,7 @@ template <int Weights, bool WideCodes> struct ByteGroupDot {
       group.multipliers[chain] = whole[0] | whole[2] << 16;
       UNROLL for (int at = chain * kChainInputs; at < (chain + 1) * kChainInputs; at += kLanes) {
         codes[at / kLanes] = _mm256_cvtps_epi32(load(x + at) * inverse);
-        sum += to_floats(Bits(codes[at / kLanes])) * multipliers;
+        sum = fma(to_floats(Bits(codes[at / kLanes])), multipliers, sum);
       }
     }
     const __m256i bytes = narrowed(codes);

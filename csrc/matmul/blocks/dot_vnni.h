@@ -25,7 +25,7 @@ template <int Weights, bool> struct ByteGroupDot {
         const Floats codes = x / scale + kRounder - kRounder;  // NaN if `x` is not finite, and so is the sum
         write(groups->units + 4 * part, _mm512_maskz_cvtepi32_epi8(0xffff, __m512i(codes + kRounder)));
         groups->scales[part] = scale;
-        sum += codes * scale;
+        sum = fma(codes, splat(scale), sum);
       }
       groups->sum = lane_sum(sum);
     }
@@ -47,8 +47,7 @@ template <int Weights, bool> struct ByteGroupDot {
       UNROLL for (int row = 0; row < Rows; ++row) {
         UNROLL for (int v = 0; v < 2; ++v) {
           const Floats product = to_floats(Bits(products[row][v])), scale = splat(x[row].scales[part]);
-          // Spelled out, since the compiler could fuse either product of a sum of two.
-          sums[row][v] = part ? _mm512_fmadd_ps(product, scale, sums[row][v]) : product * scale;
+          sums[row][v] = part ? fma(product, scale, sums[row][v]) : product * scale;
         }
       }
     }

@@ -220,13 +220,14 @@ template <class Plain> struct PairKernels {
                                Floats (*totals)[2]) {
     Floats results[Rows][2];
     for_each_sum<Rows>([&](int row, int v) INLINED {
-      pin(results[row][v] = to_floats(sums[row][v]) * (scales.block[v] * broadcast(&x[row].scale)) + totals[row][v]);
+      const Floats scale = scales.block[v] * broadcast(&x[row].scale);
+      pin(results[row][v] = fma(to_floats(sums[row][v]), scale, totals[row][v]));
     });
     UNROLL for (int group = 0; group < kGroups && !kCentered; ++group) {
       const Floats offsets[2] = {scales.offsets[group][0], scales.offsets[group][1]};
       UNROLL for (int row = 0; row < Rows; ++row) {
         const Floats inputs_sum = broadcast(x[row].sums + group);
-        UNROLL for (int v = 0; v < 2; ++v) pin(results[row][v] += inputs_sum * offsets[v]);
+        UNROLL for (int v = 0; v < 2; ++v) pin(results[row][v] = fma(inputs_sum, offsets[v], results[row][v]));
       }
     }
     for_each_sum<Rows>([&](int row, int v) INLINED { totals[row][v] = results[row][v]; });

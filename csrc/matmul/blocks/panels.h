@@ -121,7 +121,7 @@ template <int Weights> struct UnpackedGroup {
   Floats scales[2], offsets[2];
 
   INLINE Floats weights(int unit, int byte, int v) const {
-    return to_floats(byte_of(units[unit][v], byte)) * scales[v] + offsets[v];
+    return fma(to_floats(byte_of(units[unit][v], byte)), scales[v], offsets[v]);
   }
 };
 

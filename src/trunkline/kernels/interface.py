@@ -6,6 +6,9 @@ unless an operation says otherwise.
 
 NaN or infinity reaches only the results that depend on it: never another sequence's rows, and never earlier
 rows of its own, which may be a prefix that other requests share.
+
+On a CPU, every operation is batch-invariant: a row's result has the same bits whatever other rows there are,
+however its keys are divided between reads, and with any number of threads.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -30,7 +33,8 @@ class Read(NamedTuple):
     """Some consecutive query rows attend to some slots.
 
     A row's result is the softmax over all the reads that cover it, so a prefix that many rows share is
-    one read. Each row lies in exactly one causal read, and in at most MAX_SHARED_READS others.
+    one read. Each row lies in exactly one causal read, and in at most MAX_SHARED_READS others. Its reads are
+    listed in order of position, and meet at multiples of `Kernels.attention_block_keys`.
     """
 
     first_row: int
@@ -38,6 +42,7 @@ class Read(NamedTuple):
     slots: Slots
     causal: bool  # the last row sees every slot, and each row before it one fewer
     window: int | None = None  # if causal: of the slots that a row would see, it sees only the last so many
+    position: int = 0  # of the first slot's token in its sequence
 
 
 MAX_SHARED_READS = 3
@@ -117,6 +122,7 @@ class Kernels(Protocol):
     device: torch.device
     dtype: torch.dtype  # of weights that are not quantized, and by default of keys and values
     keeps_blocks: bool  # whether weights in GGUF's tuned types stay as they are stored, or become `dtype`
+    attention_block_keys: int  # attention sums over blocks of this many positions, which a read may not cut
 
     def empty_pool(self, planes: int, slots: int, dim: int, dtype: torch.dtype | None = None) -> Tensor:
         """Uninitialized. On a CPU it takes no memory until it is written."""

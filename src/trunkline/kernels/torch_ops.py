@@ -11,6 +11,7 @@ from trunkline.kernels.interface import Recordable
 class TorchOps:
     dtype: torch.dtype
     device: torch.device
+    attention_block_keys = 1
 
     def empty_pool(self, planes: int, slots: int, dim: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.empty((planes, slots, dim), dtype=dtype or self.dtype, device=self.device)

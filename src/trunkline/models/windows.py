@@ -39,8 +39,9 @@ class WindowRings:
         reads = []
         for chain in chains(updates):
             first, rows = chain[0], sum(update.rows for update in chain)
-            slots = self._step_slots(first, self._oldest_seen(first.position), first.position + rows)
-            reads.append(Read(first.first_row, rows, slots, causal=True, window=self._window))
+            start = self._oldest_seen(first.position)
+            slots = self._step_slots(first, start, first.position + rows)
+            reads.append(Read(first.first_row, rows, slots, causal=True, window=self._window, position=start))
         return reads
 
     def store(self, updates: Sequence[StateUpdate]) -> None:

@@ -31,14 +31,16 @@ class StepLayout:
         return slots[slots >= 0]
 
 
-def lay_out(spans: Sequence[Span]) -> StepLayout:
-    order, shared_prefixes = find_sharing(spans)
+def lay_out(spans: Sequence[Span], block_keys: int = 1) -> StepLayout:
+    """Shared prefixes end at multiples of `block_keys`."""
+    order, shared_prefixes = find_sharing(spans, block_keys)
     row_starts = [0, *accumulate([len(spans[index].tokens) for index in order])]
     reads = []
     shared_tokens = [0] * len(order)
     for first, count, start, end in shared_prefixes:
         rows = row_starts[first + count] - row_starts[first]
-        reads.append(Read(row_starts[first], rows, spans[order[first]].slots[start:end], causal=False))
+        slots = spans[order[first]].slots[start:end]
+        reads.append(Read(row_starts[first], rows, slots, causal=False, position=start))
         shared_tokens[first : first + count] = [end] * count
 
     tokens, positions, write_slots = array("i"), array("i"), array("i")
@@ -47,7 +49,7 @@ def lay_out(spans: Sequence[Span]) -> StepLayout:
         span = spans[index]
         first_rows[index], rows = first_row, len(span.tokens)
         if rows:
-            reads.append(Read(first_row, rows, span.slots[shared:], True))
+            reads.append(Read(first_row, rows, span.slots[shared:], True, None, shared))
         tokens += span.tokens
         if rows == 1:  # as nearly all are, and much quicker
             positions.append(span.start)

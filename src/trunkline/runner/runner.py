@@ -127,6 +127,9 @@ class Runner:
     def upload(self, values: NDArray[Any]) -> Tensor:
         return torch.from_numpy(values)
 
+    def lay_out(self, spans: Sequence[Span]) -> StepLayout:
+        return lay_out(spans, self.kernels.attention_block_keys)
+
     def batch(self, layout: StepLayout, model: Model) -> Batch:
         """Puts a step on the device, for this runner's model or a draft model."""
         tokens, positions, write_slots = map(self.upload, layout.inputs)
@@ -135,7 +138,7 @@ class Runner:
         return Batch(tokens, positions, write_slots, attention, self._output_rows(layout))
 
     def launch(self, spans: Sequence[Span]) -> Outputs:
-        layout = lay_out(spans)
+        layout = self.lay_out(spans)
         samples = [sample for span in spans for sample in span.samples]
         # Rows that are only scored may be very many, so their logits are computed a few at a time.
         only_samples = 0 < len(samples) == len(layout.output_rows)

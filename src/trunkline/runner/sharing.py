@@ -1,5 +1,6 @@
 """Finds the prefixes that a step's spans share, so that attention reads each once."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -27,32 +28,37 @@ class Sharing(NamedTuple):
     prefixes: list[SharedPrefix]  # outer before inner
 
 
-def find_sharing(spans: Sequence[Span]) -> Sharing:
-    """Walks the tree that the slot tables imply: two paths with one slot in common agree up to it."""
-    sharing = Sharing([], [])
+def find_sharing(spans: Sequence[Span], block_keys: int) -> Sharing:
+    """Walks the tree that the slot tables imply: two paths with one slot in common agree up to it.
+
+    Only whole blocks of `block_keys` positions are shared.
+    """
+    order: list[int] = []
+    prefixes: list[SharedPrefix] = []
+    least_tokens = math.ceil(MIN_SHARED_TOKENS / block_keys) * block_keys
+
+    def arrange(members: list[int], start: int, levels: int) -> None:
+        """Places `members`, whose positions before `start` are already read together."""
+        if len(members) < 2 or not levels:
+            order.extend(members)
+            return
+        for group in _groups_sharing(spans, members, start + least_tokens):
+            if len(group) == 1:
+                order.extend(group)
+                continue
+            end = _common_length([spans[index] for index in group]) // block_keys * block_keys
+            if levels == 1 and (subgroups := _deeper_subgroups(spans, group, start, end)):
+                for subgroup in subgroups:
+                    arrange(subgroup, start, levels)
+                continue
+            prefixes.append(SharedPrefix(len(order), len(group), start, end))
+            arrange(group, end, levels - 1)
+
     short = [index for index, span in enumerate(spans) if 0 < len(span.tokens) <= MAX_SHARING_ROWS]
-    _arrange(spans, short, 0, MAX_SHARED_READS, sharing)
+    arrange(short, 0, MAX_SHARED_READS)
     if len(short) < len(spans):
-        sharing.order.extend(sorted(set(range(len(spans))).difference(short)))
-    return sharing
-
-
-def _arrange(spans: Sequence[Span], members: list[int], start: int, levels: int, sharing: Sharing) -> None:
-    """Places `members`, whose positions before `start` are already read together."""
-    if len(members) < 2 or not levels:
-        sharing.order.extend(members)
-        return
-    for group in _groups_sharing(spans, members, start + MIN_SHARED_TOKENS):
-        if len(group) == 1:
-            sharing.order.extend(group)
-            continue
-        end = _common_length([spans[index] for index in group])
-        if levels == 1 and (subgroups := _deeper_subgroups(spans, group, start, end)):
-            for subgroup in subgroups:
-                _arrange(spans, subgroup, start, levels, sharing)
-            continue
-        sharing.prefixes.append(SharedPrefix(len(sharing.order), len(group), start, end))
-        _arrange(spans, group, end, levels - 1, sharing)
+        order.extend(sorted(set(range(len(spans))).difference(short)))
+    return Sharing(order, prefixes)
 
 
 def _deeper_subgroups(spans: Sequence[Span], group: list[int], start: int, end: int) -> list[list[int]]:

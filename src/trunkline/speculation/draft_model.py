@@ -10,7 +10,6 @@ from trunkline.models.caches import PoolShape
 from trunkline.models.interface import Model
 from trunkline.plan import SampleRequest, Span
 from trunkline.records import Sampling, Slots
-from trunkline.runner.layout import lay_out
 from trunkline.runner.runner import Runner
 from trunkline.speculation.interface import Draft, Drafter
 
@@ -86,7 +85,7 @@ class DraftModel(Drafter):
         return Span(span.slots[:end], start, span.context[start:end], written)
 
     def _run(self, spans: list[Span]) -> Tensor:
-        layout, runner = lay_out(spans), self._runner
+        layout, runner = self._runner.lay_out(spans), self._runner
         last_token = self._model.config.vocab_size - 1  # vocabularies may be padded to different sizes
         np.minimum(layout.inputs[0], last_token, out=layout.inputs[0])
         hidden = self._model.forward(runner.batch(layout, self._model)).hidden

@@ -19,7 +19,7 @@ from trunkline.kernels.interface import Read
 from trunkline.models.caches import KvLayout, PoolShape
 from trunkline.plan import Span
 from trunkline.records import Slots
-from trunkline.runner.layout import StepLayout, lay_out
+from trunkline.runner.layout import StepLayout
 from trunkline.runner.runner import Runner, Trace
 from trunkline.speculation.head import EagleHead
 from trunkline.speculation.interface import Draft, Drafter, DraftToken
@@ -87,7 +87,7 @@ class Eagle(Drafter):
         self.finish_deferred_writes()
         parents = [(draft, node) for draft in drafts for node in draft.frontier]
         spans = [self._span(draft, node) for draft, node in parents]
-        layout, runner = lay_out(spans), self._runner
+        layout, runner = self._runner.lay_out(spans), self._runner
         by_row = np.argsort(layout.first_rows).tolist()
         inputs = runner.upload(layout.inputs)
         layer, reads = self._head.config.layer, layout.reads

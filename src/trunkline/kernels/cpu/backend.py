@@ -29,6 +29,7 @@ VARIANTS: dict[str, Any] = {variant.name: variant for variant in native.runnable
 class CpuKernels:
     device = torch.device("cpu")
     keeps_blocks = True
+    attention_block_keys: int = native.ATTENTION_BLOCK_KEYS
 
     def __init__(self, dtype: torch.dtype, threads: int, variant: str | None = None) -> None:
         self.dtype = dtype
