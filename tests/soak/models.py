@@ -4,7 +4,7 @@ import threading
 
 import torch
 
-from tests.engine.rig import poison_token
+from tests.engine.rig import Rig, poison_token
 from tests.gguf_files import TinyGguf
 from tests.speculation.heads import PlainHead
 from tests.text.vocabulary import save_byte_tokenizer
@@ -41,6 +41,7 @@ class Model:
     def __init__(self, name, folder, seed, drafter):
         self.name = name
         self.path, self._oracle, self._tokenizer = _SAVERS[name](folder / name, seed)
+        self._alone = Rig(self.path, threads=1)
         self.worst_error = 0.0
         self._judging = threading.Lock()
         self.flags = ["--disk-cache-size", _DISK_BYTES[name], "--speculate", drafter, "--draft-steps", 3]
@@ -57,7 +58,10 @@ class Model:
         return self.encode(f"<s>{turns}<|turn|>assistant\n")
 
     def judge(self, ask, choice):
-        """Compares every score given with transformers'. A choice without scores is greedy."""
+        """Compares every score given with transformers', and to the bit with that of one uncached prefill.
+
+        A choice without scores is greedy.
+        """
         tokens = ask.prompt + choice.tokens
         with self._judging:
             rows = self._oracle.logprobs(tokens[:-1])
@@ -67,8 +71,16 @@ class Model:
             else:
                 errors = (rows[:, self.encode(ask.letters)].amax(dim=1) - truth)[-len(choice.tokens) :]
             self.worst_error = max(self.worst_error, error := errors.max().item())
+            cold = self._prefilled_scores(tokens)[-len(choice.scores) :] if choice.scores else []
         position = len(tokens) - len(errors) + errors.argmax().item()
         assert error < TOLERANCE, f"a wrong answer: token {position} is {error:.3g} off in log-probability"
+        changed = sum(ours != theirs for ours, theirs in zip(choice.scores, cold, strict=True))
+        assert not changed, f"{changed} of {len(cold)} log-probabilities have other bits than a cold run's"
+
+    def _prefilled_scores(self, tokens):
+        reply = self._alone.ask(tokens, 0, prompt_logprobs=0, use_cache=False)
+        scores, reply.prompt_scores = reply.prompt_scores, None  # the rig keeps every reply
+        return [score.logprob for score in scores]
 
 
 def make_models(folder, seed):
