@@ -2,8 +2,9 @@
 
 import pytest
 
-from tests.server.support import Server
+from tests.server.support import Server, save_tiny_chat_model
 from tests.tiny import save_tiny_llama
+from trunkline.bench.texts import DOCUMENT
 
 
 @pytest.fixture(scope="module")
@@ -35,3 +36,10 @@ def test_multiturn_that_fits_is_ideal(url, bench, medians):
     command = "multiturn --clients 5 --rounds 3 --turn-tokens 20 --output-tokens 4 --rate 200 --seed 4 --json"
     figures = medians(bench(command, url))
     assert figures["hit_rate"] == figures["ideal_hit_rate"] == (23 + 47) / (20 + 44 + 68)
+
+
+def test_no_reply_changes_on_a_hit_or_in_a_batch(tmp_path, bench, medians):
+    with Server(save_tiny_chat_model(tmp_path), "--dtype", "bfloat16", "--cache-tokens", 8192) as server:
+        figures = medians(bench("consistency --replies 6 --users 4 --output-tokens 64 --json", server.url))
+    assert (figures["replies"], figures["changed"], figures["reused_cold"]) == (6, 0, 0)
+    assert figures["reused_cached"] > 6 * len(DOCUMENT)

@@ -101,9 +101,9 @@ class Server:
             )
         return reply
 
-    def chat(self, text: str, max_tokens: int) -> TimedReply:
-        """A greedy reply that ends where the model ends it. The server is asked not to cache it."""
-        fields = {"messages": [{"role": "user", "content": text}], "cache_prompt": False}
+    def chat(self, text: str, max_tokens: int, **extra_fields: object) -> TimedReply:
+        """A greedy reply that ends where the model ends it."""
+        fields = {"messages": [{"role": "user", "content": text}], **extra_fields}
         return self._stream("/v1/chat/completions", json.dumps(self._fields(max_tokens) | fields))
 
     def tokenize(self, text: str) -> list[int]:
@@ -182,11 +182,18 @@ class Server:
             output_tokens=usage["completion_tokens"],
             cached_tokens=(usage.get("prompt_tokens_details") or {}).get("cached_tokens"),
             pinned_tokens=(cache or {}).get("pinned_tokens"),
-            text="".join(choice.get("text") or "" for choice in choices),
+            text="".join(map(_text_of, choices)),
             token_ids=[token for choice in choices for token in choice.get("token_ids") or []],
             verifying_steps=speculation.get("steps", 0),
             acceptance_length=speculation.get("acceptance_length") or 0.0,
         )
+
+
+def _text_of(choice: dict[str, Any]) -> str:
+    """A completion's text, or a chat's reasoning and content."""
+    delta = choice.get("delta") or {}
+    reasoning = delta.get("reasoning_content") or delta.get("reasoning") or ""
+    return choice.get("text") or reasoning + (delta.get("content") or "")
 
 
 def _only_names_the_role(choice: dict[str, Any]) -> bool:

@@ -8,7 +8,7 @@ from itertools import cycle, islice
 from trunkline.bench.client import Server, TimedReply, in_background
 from trunkline.bench.comparison import Figure, Progress, option, silent
 from trunkline.bench.prompts import PromptSource
-from trunkline.bench.speculation_prompts import CHATS, EDITS
+from trunkline.bench.texts import CHATS, EDITS
 
 WORK = {"chat": CHATS, "edit": EDITS}
 
@@ -58,10 +58,10 @@ class SpeculationWorkload:
 
     def _measure(self, server: Server, work: str, users: int) -> BatchFigures:
         texts, replies = cycle(WORK[work]), []
+        chat = partial(server.chat, max_tokens=self.output_tokens, cache_prompt=False)
         tokens, seconds = 0, 0.0
         for _ in range(-(-len(WORK[work]) // users)):
-            chats = [partial(server.chat, text, self.output_tokens) for text in islice(texts, users)]
-            asked = list(map(in_background, chats))
+            asked = [in_background(partial(chat, text)) for text in islice(texts, users)]
             batch = [future.result() for future in asked]
             began = batch[0].first_token_at if users == 1 else min(reply.sent_at for reply in batch)
             # For one user the clock starts at the first token, which therefore does not count.

@@ -16,6 +16,7 @@ from trunkline.bench.client import Server
 from trunkline.bench.cold import Cold
 from trunkline.bench.comparison import compare
 from trunkline.bench.concurrent import Concurrent
+from trunkline.bench.consistency import Consistency
 from trunkline.bench.images import check_image
 from trunkline.bench.knowledge_base import KnowledgeBase
 from trunkline.bench.multiturn import Multiturn
@@ -129,3 +130,4 @@ _add_command("knowledge-base", KnowledgeBase, *_RANDOM_PROMPTS, repeats=3)
 _add_command("pinned", Pinned, *_RANDOM_PROMPTS, repeats=1)
 _add_command("multiturn", Multiturn, _PLOT, *_RANDOM_PROMPTS, repeats=1)
 _add_command("speculation", SpeculationWorkload, repeats=3)
+_add_command("consistency", Consistency, repeats=1)

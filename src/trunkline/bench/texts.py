@@ -1,4 +1,4 @@
-"""Real text for the speculation benchmark: random tokens would give a drafter nothing to predict."""
+"""Real text, for the benchmarks that depend on what the model writes."""
 
 CHATS = (
     "My sourdough starter smells of nail varnish after a week in the fridge. Can I still save it?",
@@ -48,6 +48,8 @@ _SETTINGS = """\
   ],
   "upload": {"retries": 4, "compress": true, "timeout_s": 20}
 }"""
+
+DOCUMENT = f"Some notes from this week:\n\n{_NOTICE}\n\n{_PROGRAM}\n\n{_SETTINGS}"
 
 EDITS = (
     f"{_NOTICE.replace(chr(10), ' ')}\n\nRepeat the notice above word for word.",
