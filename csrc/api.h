@@ -106,7 +106,7 @@ struct Attention {
   const float* queries;
   float score_divisor;
   float* output;  // [rows, query heads, dim]
-  float* parts;   // [parts, query heads, partial_floats(dim)]
+  float* parts;   // [parts, query heads, partial_size(dim)]
 };
 
 // One task's results for a row that several cover.
@@ -115,9 +115,10 @@ struct Part {
   int position;  // of the task's first key
 };
 
-// The size of a query's partial result, with room for any variant's vectors.
+// A query's partial result is its best score, its total weight, and then its weighted sum of values. These sizes are
+// in floats, with room for any variant's vectors.
 constexpr int kPartialHeader = 16;
-static constexpr int partial_floats(int dim) { return kPartialHeader + (dim + 31) / 32 * 32; }
+static constexpr int partial_size(int dim) { return kPartialHeader + (dim + 31) / 32 * 32; }
 
 // As in kernels/interface.py.
 struct StateUpdate {

@@ -21,7 +21,7 @@ bool is_spoiled(const Attention& job, const AttentionTask& task, int row) {
     const auto index = [&](int first_row) { return size_t(first_row + row) * job.heads.query + head; };
     const bool is_final = task.first_part < 0;
     const float* const result = is_final ? job.output + index(task.first_row) * dim
-                                         : job.parts + index(task.first_part) * partial_floats(dim) + kPartialHeader;
+                                         : job.parts + index(task.first_part) * partial_size(dim) + kPartialHeader;
     const bool is_finite = all_finite(result, is_final ? dim : head_vectors(dim) * kLanes);
     if (!is_finite && all_finite(job.queries + index(task.first_row) * dim, dim)) return true;
   }

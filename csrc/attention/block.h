@@ -26,7 +26,7 @@ template <class T> struct BlockRows {
   int vectors;
 
   INLINE const T* operator[](int key) const { return row(key, 0); }
-  // Of key `first + later`. Apart, a constant `later` folds into the address.
+  // The row of key `first + later`. Given as two terms, a constant `later` costs no arithmetic.
   INLINE const T* row(int first, int later) const {
     return reinterpret_cast<const T*>(reinterpret_cast<const char*>(base) + (offsets + first)[later]);
   }

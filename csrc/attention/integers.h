@@ -18,18 +18,18 @@ class IntegerAttention {
 
  public:
   IntegerAttention(KvBlock<Bfloat16>& block, Prefetcher& ahead, ResultTree& results)
-      : block_(block), ahead_(ahead), results_(results), packed_(block, ahead), scales_(block.keys.vectors) {}
+      : block_(block), ahead_(ahead), results_(results), packed_(block, ahead), block_scales_(block.keys.vectors) {}
 
   void lay_out(Arena& arena, bool has_more_batches) {
     sums_ = arena.take<ForBatch<Ints>>(max(vectors_, 2 * kKeyPanels));
     rows_ = arena.take<ForBatch<Bits>>(max(vectors_ / 2, kKeyPanels));
-    scales_.lay_out(arena);
+    block_scales_.lay_out(arena);
     packed_.lay_out(arena, has_more_batches);
   }
 
   void open_block() {
     packed_.clear();
-    has_key_scales_ = has_value_scales_ = false;
+    has_measured_keys_ = has_measured_values_ = false;
   }
 
   // Returns a bit for each query that is beyond integers: it meets an outlier, or its scores are huge. If there is
@@ -38,8 +38,8 @@ class IntegerAttention {
     const int count = batch.size();
     const uint32_t all = (1u << count) - 1;
     const bool is_direct = count <= kMostDirectQueries;
-    if (!has_key_scales_) block_fits_ = scales_.measure_keys(block_.keys, ahead_);
-    has_key_scales_ = true;
+    if (!has_measured_keys_) block_fits_ = block_scales_.measure_keys(block_.keys, ahead_);
+    has_measured_keys_ = true;
     if (!block_fits_) return all;
     if (const uint32_t unfit = scale_queries(batch) & all) return unfit;
     encode_queries(count);
@@ -50,8 +50,8 @@ class IntegerAttention {
     limit_weights(count);
 
     // Only now, so that they are still in the L1 cache when they are multiplied.
-    if (!has_value_scales_) block_fits_ = scales_.measure_values(block_.values, ahead_);
-    has_value_scales_ = true;
+    if (!has_measured_values_) block_fits_ = block_scales_.measure_values(block_.values, ahead_);
+    has_measured_values_ = true;
     if (!block_fits_) return all;
     is_direct ? multiply_values_directly(product, block_.values, ahead_) : packed_.multiply_values(product);
     add_results(batch);
@@ -59,25 +59,25 @@ class IntegerAttention {
   }
 
  private:
-  // A step is what one unit of a score is worth. A score's rounding error is about 2^14 steps, so a coarser one could
-  // change a weight by over 4%. A finer one would shift every bit out of a shortfall.
-  static constexpr float kCoarsestStep = 0x1p-18f, kFinestStep = 0x1p-43f;
+  // A score's rounding error is about 2^14 times its scale, so a coarser scale could change a weight by over 4%.
+  // A finer one would shift every bit out of a shortfall.
+  static constexpr float kCoarsestScale = 0x1p-18f, kFinestScale = 0x1p-43f;
   static constexpr uint32_t kExponentBits = 0x7f800000, kExponentOne = 1 << 23;
 
   INLINE ForBatch<Floats>* scaled_queries() const { return reinterpret_cast<ForBatch<Floats>*>(sums_); }
 
-  // A query takes on the keys' steps, and then gets a step of its own, which is a power of two. Returns a bit for each
-  // whose step is too coarse.
+  // A query takes on the keys' scales, and then gets a scale of its own, which is a power of two. Returns a bit for
+  // each whose scale is too coarse.
   INLINE uint32_t scale_queries(const QueryBatch& batch) {
     const int vectors = vectors_, count = batch.size();
-    const Floats* const key_steps = scales_.key_steps;
+    const Floats* const key_scales = block_scales_.key_scales;
     ForBatch<Floats>* const scaled = scaled_queries();
     for (int query = 0; query < count; ++query) {
       const Floats* const head = batch.heads + query * vectors;
       Floats squares[2] = {};
       for_each_run(vectors, [&](int first, auto run) INLINED {
         UNROLL for (int v = 0; v < run.value; ++v) {
-          const Floats part = (scaled + first)[v][query] = (head + first)[v] * (key_steps + first)[v];
+          const Floats part = (scaled + first)[v][query] = (head + first)[v] * (key_scales + first)[v];
           squares[v % 2] = fma(part, part, squares[v % 2]);
         }
       });
@@ -86,10 +86,10 @@ class IntegerAttention {
     uint32_t unfit = 0;
     for (int query = 0; query < count; query += kLanes) {
       const Floats least = root(lane_sums(squares_ + query)) * (1 / kQueryLength);
-      unfit |= lane_bits(~(least < kCoarsestStep)) << query;
-      const Bits steps = (Bits(max(least, splat(kFinestStep))) & kExponentBits) + kExponentOne;
-      write(steps_ + query, steps);
-      write(shifts_ + query, 127 - steps / kExponentOne - kShortfallFractionBits);
+      unfit |= lane_bits(~(least < kCoarsestScale)) << query;
+      const Bits scales = (Bits(max(least, splat(kFinestScale))) & kExponentBits) + kExponentOne;
+      write(score_scales_ + query, scales);
+      write(shifts_ + query, 127 - scales / kExponentOne - kShortfallFractionBits);
     }
     return unfit;
   }
@@ -98,7 +98,7 @@ class IntegerAttention {
     const ForBatch<Floats>* const scaled = scaled_queries();
     ForBatch<Bits>* const rows = rows_;
     for (int query = 0, vectors = vectors_; query < count; ++query) {
-      const Floats rounder = splat(steps_[query]) * kRounder;
+      const Floats rounder = splat(score_scales_[query]) * kRounder;
       Bits excess{};
       for_each_run(vectors, [&](int first, auto run) INLINED {
         UNROLL for (int v = 0; v < run.value; v += 2) {
@@ -111,7 +111,7 @@ class IntegerAttention {
     sum_excesses(count);
   }
 
-  // The direct products leave none in their sums.
+  // Only the packed products use Winograd's identity, and so have an excess to take off.
   INLINE void sum_excesses(int count) {
     for (int query = 0; query < count; query += kLanes) {
       write(excesses_ + query, count <= kMostDirectQueries ? Ints{} : lane_sums(lanes_ + query));
@@ -132,7 +132,8 @@ class IntegerAttention {
     for (int query = 0; query < count; query += kLanes) {
       const Bits best = Bits(lane_maxes(lanes_ + query));
       write(bests + query, best);
-      store(softmaxes_.most + query, Dot::total(Ints(best - read<Bits>(excesses_ + query))) * load(steps_ + query));
+      const Ints score = Ints(best - read<Bits>(excesses_ + query));
+      store(softmaxes_.most + query, Dot::total(score) * load(score_scales_ + query));
     }
     for (int query = 0, vectors = vectors_; query < count; ++query) {
       for (int v = 0; v < vectors; v += 64 / sizeof(Floats)) __builtin_prefetch(later_heads + query * vectors + v);
@@ -165,7 +166,7 @@ class IntegerAttention {
       const Floats share = kMostTotalWeight / kFullWeight / load(softmaxes_.total_weight + query);
       const Ints factor = __builtin_convertvector(min(share * 0x1p15f, splat(INT16_MAX)), Ints);
       write(factors + query, factor | factor << 16);
-      store(steps_ + query, 0x1p15f / kFullWeight / Dot::total(factor));
+      store(weight_scales_ + query, 0x1p15f / kFullWeight / Dot::total(factor));
     }
     for (int query = 0; query < count; ++query) {
       const Words factor = Words(broadcast(factors + query));
@@ -180,10 +181,10 @@ class IntegerAttention {
 
   NOINLINE void add_results(const QueryBatch& batch) {
     const ForBatch<Ints>* const sums = sums_;
-    const Floats* const value_steps = scales_.value_steps;
-    const float* const steps = steps_;
+    const Floats* const value_scales = block_scales_.value_scales;
+    const float* const weight_scales = weight_scales_;
     results_.add(batch.queries, softmaxes_, [=](int query, int first, int v) {
-      return Dot::total((sums + first)[v][query]) * steps[query] * (value_steps + first)[v];
+      return Dot::total((sums + first)[v][query]) * weight_scales[query] * (value_scales + first)[v];
     });
   }
 
@@ -191,14 +192,14 @@ class IntegerAttention {
   Prefetcher& ahead_;
   ResultTree& results_;
   PackedBlock<Bfloat16, Dot> packed_;
-  BlockScales scales_;
+  BlockScales block_scales_;
   const int vectors_ = block_.keys.vectors;
-  bool has_key_scales_, has_value_scales_, block_fits_;
+  bool has_measured_keys_, has_measured_values_, block_fits_;
   ForBatch<Bits>* rows_;  // the queries, and then the weights
   ForBatch<Ints>* sums_;  // the scores, and then the weighted sums of values
   // The rest is for each query.
   Softmaxes softmaxes_;
-  float steps_[kBatchLanes];      // what one unit of its row is worth
+  float score_scales_[kBatchLanes], weight_scales_[kBatchLanes];
   uint32_t shifts_[kBatchLanes];  // from a difference of scores to a shortfall
   uint32_t excesses_[kBatchLanes];
   Floats squares_[kBatchLanes] = {};

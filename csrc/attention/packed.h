@@ -13,8 +13,8 @@ struct PackedPanel {
   Bits units[][2];
 };
 
-// `vectors` of units are summed, and each query gets two vectors of `results`. Without `Exact`, those are too large by
-// the query's excess.
+// Multiplies whole tiles of queries by a panel, over the given `vectors` of their rows. Each query gets two vectors of
+// `results`. Without `Exact`, those are too large by the query's excess.
 template <class Dot, int Rows, bool Exact>
 NOINLINE void multiply_tiles(const BatchProduct<Dot>& product, Range queries, const PackedPanel& panel, Range vectors,
                              ForBatch<typename Dot::Sum>* results, Prefetcher& ahead) {

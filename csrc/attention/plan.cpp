@@ -43,6 +43,18 @@ void cut(const Tile& tile, int64_t most_cost, std::vector<AttentionTask>& pieces
   cut({right, height, tile.end_height}, most_cost, pieces);
 }
 
+// Reads that cut a block would give a right result, but with other bits.
+void check_where_reads_meet(const std::vector<Read>& reads, int rows) {
+  std::vector<int> ends(rows);
+  for (const Read& read : reads) {
+    for (int row = read.first_row; row < read.first_row + read.rows; ++row) {
+      const bool follows = read.position == ends[row] && read.position % kBlockKeys == 0;
+      require(!ends[row] || follows, "a row's reads must follow each other, and meet between blocks");
+      ends[row] = read.position + read.keys;
+    }
+  }
+}
+
 Tile tile_of(const Read& read, const int32_t* slots, int first_row, int rows) {
   const int visible = read.causal ? read.keys - read.rows + first_row + 1 : read.keys;
   const int keys = std::min(read.keys, visible + rows - 1), passed = std::max(0, visible - read.window);
@@ -64,6 +76,7 @@ AttentionPlan::AttentionPlan(const std::vector<Read>& reads, int rows, Heads hea
     require(has_keys && has_rows && has_positions, "a read is out of range");
     slots_->insert(slots_->end(), read.slots, read.slots + read.keys);
   }
+  check_where_reads_meet(reads, rows);
   uint32_t highest = 0;
   for (const uint32_t slot : *slots_) highest = std::max(highest, slot);
   highest_slot_ = highest;
@@ -86,7 +99,7 @@ AttentionPlan::AttentionPlan(const std::vector<Read>& reads, int rows, Heads hea
   deal(pieces);
 }
 
-// Each thread starts on its own stretch of the tasks. Dealing them back and forth, the dearest first, makes those
+// Each thread starts on its own stretch of the tasks. Dealing them back and forth, the costliest first, makes those
 // stretches cost alike, and leaves the cheap tasks to even out the end.
 void AttentionPlan::deal(std::vector<AttentionTask>& pieces) {
   std::stable_sort(pieces.begin(), pieces.end(), [](const auto& a, const auto& b) { return cost(a) > cost(b); });
@@ -125,7 +138,7 @@ void AttentionPlan::run(const Variant& variant, Pool pool, const float* queries,
                         float* output) const {
   Attention job{heads_, pool, queries, score_divisor, output, nullptr};
   lay_out_scratch(Scope::loop, [&](Arena& arena) {
-    job.parts = arena.take<float>(size_t(part_count_) * heads_.query * partial_floats(heads_.dim));
+    job.parts = arena.take<float>(size_t(part_count_) * heads_.query * partial_size(heads_.dim));
   });
   parallel_for(tasks_.size(), [&](size_t index) {
     variant.attend(job, tasks_[index], index + 1 < tasks_.size() ? &tasks_[index + 1] : nullptr);

@@ -51,7 +51,7 @@ class ResultTree {
   }
 
   // These two are for after the last results.
-  template <class T> INLINE void write_average(T*, int query, int dim, float* to) const {
+  template <class T> INLINE void write_average(int query, int dim, float* to) const {
     from_pair_order<T>(values_ + query * vectors_, 1 / totals_[query], dim, to);
   }
 
@@ -95,7 +95,7 @@ class ResultTree {
 
 // Gives a row its result from those of several tasks, which are in order of position.
 void merge(const Attention& job, int row, const Part* parts, int count) {
-  const int heads = job.heads.query, dim = job.heads.dim, size = partial_floats(dim);
+  const int heads = job.heads.query, dim = job.heads.dim, size = partial_size(dim);
   for (int first = 0; first < heads; first += kBatchQueries) {
     const int queries = min(kBatchQueries, heads - first);
     ResultTree tree(queries, dim);
@@ -114,7 +114,11 @@ void merge(const Attention& job, int row, const Part* parts, int count) {
     }
     for (int query = 0; query < queries; ++query) {
       float* const to = job.output + (size_t(row) * heads + first + query) * dim;
-      with_type(job.pool.dtype, [&](auto* type) { tree.write_average(type, query, dim, to); });
+      if (job.pool.dtype == Dtype::bfloat16) {
+        tree.write_average<Bfloat16>(query, dim, to);
+      } else {
+        tree.write_average<float>(query, dim, to);  // float16 has the same order
+      }
     }
   }
 }

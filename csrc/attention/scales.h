@@ -1,8 +1,8 @@
 // How a whole block of bfloat16 keys and values becomes 16-bit integers.
 //
-// Each channel has a step: what one unit of it is worth. That is the power of two that suits its largest magnitude in
+// Each channel has a scale: what the integer 1 is worth. That is the power of two that suits its largest magnitude in
 // the block, so elements of a 32nd of that or more stay exact. Only a query that sees all of the block uses these
-// steps, so they hold nothing from a later token.
+// scales, so they hold nothing from a later token.
 #pragma once
 
 #include "attention/block.h"
@@ -17,7 +17,7 @@ constexpr float kMostTotalWeight = 262000;         // times a value, and with ro
 
 class BlockScales {
  public:
-  Floats *key_steps, *value_steps;
+  Floats *key_scales, *value_scales;
 
   explicit BlockScales(int vectors) : vectors_(vectors) {
     // By Cauchy-Schwarz, no score then overflows, even with the query's excess.
@@ -26,20 +26,20 @@ class BlockScales {
   }
 
   void lay_out(Arena& arena) {
-    key_steps = arena.take<Floats>(vectors_);
-    value_steps = arena.take<Floats>(vectors_);
+    key_scales = arena.take<Floats>(vectors_);
+    value_scales = arena.take<Floats>(vectors_);
     rounders_ = arena.take<Floats>(2 * vectors_);
     largest_ = arena.take<Shorts>(vectors_ / 2);
   }
 
   // False if a key is not finite, or nearly not.
   bool measure_keys(BlockRows<Bfloat16>& keys, Prefetcher& ahead) const {
-    return measure(keys, key_bits_, key_steps, rounders_, ahead);
+    return measure(keys, key_bits_, key_scales, rounders_, ahead);
   }
 
   // False too if a value is so large that it would leave the others too few bits.
   NOINLINE bool measure_values(BlockRows<Bfloat16>& values, Prefetcher& ahead) const {
-    if (!measure(values, kValueBits, value_steps, rounders_ + vectors_, ahead)) return false;
+    if (!measure(values, kValueBits, value_scales, rounders_ + vectors_, ahead)) return false;
     Shorts uneven{};
     for (int pair = 0; pair < vectors_ / 2; ++pair) {
       Shorts typical{};  // the geometric mean of a sample, since a float's bits are nearly its logarithm
@@ -60,14 +60,15 @@ class BlockScales {
   // As integers they are in the same order, with NaN the largest.
   static INLINE Shorts magnitudes(const Bfloat16* pair) { return read<Shorts>(pair) & 0x7fff; }
 
-  NOINLINE bool measure(BlockRows<Bfloat16>& rows, int bits, Floats* steps, Floats* rounders, Prefetcher& ahead) const {
+  NOINLINE bool measure(BlockRows<Bfloat16>& rows, int bits, Floats* scales, Floats* rounders,
+                        Prefetcher& ahead) const {
     for_each_run(vectors_, [&](int first, auto run) INLINED { find_largest<run.value / 2>(rows, first / 2, ahead); });
     Shorts huge{};
     for (int v = 0; v < vectors_; ++v) {
       const Shorts largest = max(largest_[v / 2], Shorts{} + kTiny);
       huge |= largest > kHuge;
-      steps[v] = half_of(Bits((largest & -kDoubling) - int16_t((bits - 1) * kDoubling)), v % 2);
-      rounders[v] = steps[v] * kRounder;
+      scales[v] = half_of(Bits((largest & -kDoubling) - int16_t((bits - 1) * kDoubling)), v % 2);
+      rounders[v] = scales[v] * kRounder;
     }
     rows.rounders = rounders;
     return !any(Ints(huge) != 0);

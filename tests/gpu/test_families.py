@@ -73,11 +73,11 @@ def test_a_padded_batch_advances_sequence_state(family, tmp_path, monkeypatch):
     runner.launch(spans(0, 2))
     for position in (2, 3):
         updates = [StateUpdate(at, 1, position, at, at) for at in range(3)]
-        batch = fixed.batches[fixed.load(lay_out(spans(position, position + 1)), updates)]
+        batch = fixed.batches[fixed.load(lay_out(spans(position, position + 1), 1), updates)]
         assert len(batch.tokens) == 4
         found = model.logits(model.forward(batch).hidden[:3]).log_softmax(dim=1).cpu()
         model.state.finish_step(updates)
         expected = torch.stack([oracle.logprobs(tokens)[position] for tokens in sequences])
         torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
-    prefill = fixed.load(lay_out(spans(0, 2)), [StateUpdate(2 * at, 2, 0, at, at) for at in range(3)])
+    prefill = fixed.load(lay_out(spans(0, 2), 1), [StateUpdate(2 * at, 2, 0, at, at) for at in range(3)])
     assert (prefill is None) == (family == "qwen3_5")

@@ -94,7 +94,7 @@ def test_a_padded_batch_gives_the_same_rows(runner):
     """What a CUDA graph replays, without the graph."""
     document, questions = branches(5)
     runner.launch([span(*document)])
-    layout = lay_out([span(*question, 70, [GREEDY]) for question in questions])
+    layout = lay_out([span(*question, 70, [GREEDY]) for question in questions], 1)
     expected = Runner._forward(runner, layout).hidden
     fixed = FixedBatches(runner.model, runner.kernels, SLOTS)
     before = runner.pools[0].clone()
@@ -108,7 +108,7 @@ def test_a_padded_batch_gives_the_same_rows(runner):
 
 def test_a_step_that_overflows_the_fixed_table_is_refused(runner):
     endless = span([0] * (2**20 + SLOTS), np.zeros(2**20 + SLOTS), 2**20 + SLOTS - 1)
-    assert FixedBatches(runner.model, runner.kernels, SLOTS).load(lay_out([endless])) is None
+    assert FixedBatches(runner.model, runner.kernels, SLOTS).load(lay_out([endless], 1)) is None
 
 
 @needs_card

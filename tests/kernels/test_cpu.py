@@ -1,5 +1,7 @@
 """Every variant of the C++ kernels that this processor can run, against the torch reference."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 import torch
@@ -146,16 +148,17 @@ ATTENTION_STEPS = {
     "cold prompt": [(0, 500, 500, True)],
     "later chunk": [(0, 37, 900, True)],
     "few rows": [(0, 3, 290, True), (3, 2, 2, True)],
-    "shared prefix": [(0, 9, 700, False), (4, 5, 70, False), *[(row, 1, row + 1, True) for row in range(9)]],
-    "mixed": [(0, 2, 64, False), (0, 1, 5, True), (1, 1, 200, True), (2, 150, 431, True)],
+    "shared prefix": [(0, 9, 640, False), (4, 5, 128, False), *[(row, 1, row + 1, True) for row in range(9)]],
+    "mixed": [(0, 2, 128, False), (0, 1, 5, True), (1, 1, 200, True), (2, 150, 431, True)],
 }
 
 
 def attention_inputs(kernels, heads, shapes):
     unused = iter(np.random.default_rng(0).permutation(3000).astype(np.int32))
-    reads = [
-        Read(row, rows, np.fromiter(unused, np.int32, keys), causal) for row, rows, keys, causal in shapes
-    ]
+    reads, ends = [], Counter()
+    for row, rows, keys, causal in shapes:
+        reads.append(Read(row, rows, np.fromiter(unused, np.int32, keys), causal, position=ends[row]))
+        ends.update(dict.fromkeys(range(row, row + rows), keys))
     pool = torch.full((2, heads.key_value, 3000, heads.dim), float("nan"), dtype=kernels.dtype)
     for read in reads:
         pool[:, :, read.slots] = torch.randn(2, heads.key_value, len(read.slots), heads.dim).to(kernels.dtype)
@@ -249,7 +252,7 @@ def test_a_broken_slot_spoils_only_the_rows_that_see_it(
 @pytest.mark.parametrize("users", [2, 30])
 def test_a_broken_query_changes_no_bit_of_those_that_share_its_prefix(kernels, poison, users):
     heads = Heads(2, 1, 64)
-    shapes = [(0, users, 400, False), *[(row, 1, 3, True) for row in range(users)]]
+    shapes = [(0, users, 384, False), *[(row, 1, 3, True) for row in range(users)]]
     reads, queries, pool = attention_inputs(kernels, heads, shapes)
     clean = attend(kernels, heads, reads, queries, pool)
     queries[0], pool[:, :, reads[1].slots] = poison, poison

@@ -23,6 +23,12 @@ def attend(kernels, slots, rows=1, heads=(2, 1, 8)):
     return kernels.attend(torch.zeros(rows, 2, 8), *pool(), plan)
 
 
+def plan_two_reads(kernels, shared, position):
+    slots = np.zeros(shared, np.int32)
+    reads = [Read(0, 1, slots, causal=False), Read(0, 1, slots, causal=True, position=position)]
+    return kernels.plan_attention(reads, 1, Heads(2, 1, 8))
+
+
 def convolve(kernels, update):
     plan = kernels.plan_state_updates([update])
     return kernels.convolve(torch.zeros(2, 8), torch.zeros(3, 8), torch.zeros(4, 2, 8), plan, False)
@@ -52,6 +58,8 @@ MISTAKES = {
     "a read before the pool": lambda k: attend(k, [-1, 0]),
     "a plan for fewer rows": lambda k: attend(k, [0], rows=2),
     "a plan for other heads": lambda k: attend(k, [0], heads=(2, 2, 8)),
+    "reads that meet inside a block": lambda k: plan_two_reads(k, 200, 200),
+    "reads that overlap": lambda k: plan_two_reads(k, 128, 0),
     "a missing state": lambda k: convolve(k, StateUpdate(0, 2, 3, 0, 4)),
     "an update past the rows": lambda k: convolve(k, StateUpdate(1, 2, 3, 0, 0)),
     "a copy past the pool": lambda k: k.gather_slots(pool()[0], ints(5), torch.zeros(1, 1, 8)),
@@ -60,7 +68,9 @@ MISTAKES = {
 
 @pytest.mark.parametrize("mistake", MISTAKES)
 def test_a_mistake_is_an_error(mistake):
-    with pytest.raises(ValueError, match=r"kernel|outside|out of range|not in the step|other rows|stacked"):
+    with pytest.raises(
+        ValueError, match=r"kernel|outside|out of range|not in the step|other rows|stacked|meet"
+    ):
         MISTAKES[mistake](TensorWeights(CpuKernels(torch.float32, 1)))
 
 

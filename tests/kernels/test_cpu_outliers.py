@@ -145,3 +145,12 @@ def test_a_huge_term_in_every_score_leaves_the_differences_between_them(variant,
     queries[1::2, :, :2] = 0
     found = attend(CpuKernels(torch.bfloat16, 1, variant), queries, keys, values)
     assert worst_row(found, attend(REFERENCE, queries, keys, values)) < 2 * BFLOAT16_ERROR
+
+
+@pytest.mark.parametrize("gap", [6, 9, 10.5, 11, 14])
+def test_the_keys_that_a_sink_outweighs_lose_under_half_a_percent_of_a_value(variant, gap):
+    """The worst case: all the others are equally faint, and have one value. The sink's is zero."""
+    queries, keys, values = torch.zeros(1, 1, 64), torch.zeros(1, 300, 64), torch.ones(1, 300, 64)
+    queries[..., 0], keys[0, 0, 0], values[0, 0] = 4, 2 * gap, 0
+    found = attend(CpuKernels(torch.bfloat16, 1, variant), queries, keys, values)
+    assert (found - attend(REFERENCE, queries, keys, values)).abs().max() < 0.004

@@ -17,7 +17,7 @@ def span_on(slots, rows=1):
 def test_a_common_prefix_is_read_once_whatever_the_order():
     documents = [list(range(4096)), list(range(5000, 6000))]
     spans = [span_on([*documents[user % 2], *range(9000 + 10 * user, 9005 + 10 * user)]) for user in range(8)]
-    assert sum(len(read.slots) for read in lay_out(spans).reads) == 4096 + 1000 + 8 * 5
+    assert sum(len(read.slots) for read in lay_out(spans, 1).reads) == 4096 + 1000 + 8 * 5
 
 
 def test_only_whole_blocks_of_a_common_prefix_are_read_together():
@@ -30,7 +30,7 @@ def test_a_long_document_is_shared_even_below_many_short_forks():
     trunk = list(range(5000))
     depths = [70, 140, 210, 280] + [5000] * 8
     spans = [span_on([*trunk[:depth], 9000 + user]) for user, depth in enumerate(depths)]
-    assert sum(len(read.slots) for read in lay_out(spans).reads) < 5000 + 1000
+    assert sum(len(read.slots) for read in lay_out(spans, 1).reads) < 5000 + 1000
 
 
 @settings(derandomize=True, deadline=None, database=None)

@@ -31,7 +31,7 @@ class StepLayout:
         return slots[slots >= 0]
 
 
-def lay_out(spans: Sequence[Span], block_keys: int = 1) -> StepLayout:
+def lay_out(spans: Sequence[Span], block_keys: int) -> StepLayout:
     """Shared prefixes end at multiples of `block_keys`."""
     order, shared_prefixes = find_sharing(spans, block_keys)
     row_starts = [0, *accumulate([len(spans[index].tokens) for index in order])]
