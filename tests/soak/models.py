@@ -12,8 +12,9 @@ from tests.tiny import VOCAB_SIZE, Oracle, save_tiny
 
 FEW_LETTERS = "abc"  # all that the EAGLE head knows, so that its random drafts are often right
 POISON = VOCAB_SIZE - 1  # no text has this token, whose embedding is NaN
-TOLERANCE = 1e-3
-_DISK_BYTES = {"dense": "16MiB", "hybrid": "4MiB"}  # about 7,000 tokens, so that the store has more
+_DTYPES = {"dense": "bfloat16", "hybrid": "float32"}  # the default's integers, and the other arithmetic
+_TOLERANCES = {"bfloat16": 1.0, "float32": 1e-3}  # from transformers, in a log-probability
+_DISK_BYTES = {"dense": "8MiB", "hybrid": "4MiB"}  # a few thousand tokens, so that the store has more
 
 
 def _save_dense(folder, seed):
@@ -41,10 +42,12 @@ class Model:
     def __init__(self, name, folder, seed, drafter):
         self.name = name
         self.path, self._oracle, self._tokenizer = _SAVERS[name](folder / name, seed)
-        self._alone = Rig(self.path, threads=1)
+        self._alone = Rig(self.path, threads=1, dtype=_DTYPES[name])
+        self._tolerance = _TOLERANCES[_DTYPES[name]]
         self.worst_error = 0.0
         self._judging = threading.Lock()
         self.flags = ["--disk-cache-size", _DISK_BYTES[name], "--speculate", drafter, "--draft-steps", 3]
+        self.flags += ["--dtype", _DTYPES[name]]
         if drafter == "eagle3":
             head = PlainHead(self._oracle.model, aux_layers=(0, 1, 2), vocabulary=self.encode(FEW_LETTERS))
             self.flags += ["--draft-model", head.save(folder / "head"), "--draft-topk=2", "--draft-tokens=6"]
@@ -71,11 +74,20 @@ class Model:
             else:
                 errors = (rows[:, self.encode(ask.letters)].amax(dim=1) - truth)[-len(choice.tokens) :]
             self.worst_error = max(self.worst_error, error := errors.max().item())
-            cold = self._prefilled_scores(tokens)[-len(choice.scores) :] if choice.scores else []
+            if choice.scores:
+                found, cold = choice.scores, self._prefilled_scores(tokens)[-len(choice.scores) :]
+            else:
+                found, cold = choice.tokens, self._greedy_tokens(ask, len(choice.tokens))
         position = len(tokens) - len(errors) + errors.argmax().item()
-        assert error < TOLERANCE, f"a wrong answer: token {position} is {error:.3g} off in log-probability"
-        changed = sum(ours != theirs for ours, theirs in zip(choice.scores, cold, strict=True))
-        assert not changed, f"{changed} of {len(cold)} log-probabilities have other bits than a cold run's"
+        assert error < self._tolerance, (
+            f"a wrong answer: token {position} is {error:.3g} off in log-probability"
+        )
+        changed = sum(ours != theirs for ours, theirs in zip(found, cold, strict=True))
+        assert not changed, f"{changed} of {len(cold)} scores or greedy tokens are not a cold run's"
+
+    def _greedy_tokens(self, ask, count):
+        bias = dict.fromkeys(self.encode(ask.letters), 100.0)
+        return self._alone.ask(ask.prompt, count, logit_bias=bias, logprobs=None, use_cache=False).output
 
     def _prefilled_scores(self, tokens):
         reply = self._alone.ask(tokens, 0, prompt_logprobs=0, use_cache=False)
