@@ -37,7 +37,7 @@ class ConsistencyResult:
 class Consistency:
     """How many greedy replies change between cold, cached and batched."""
 
-    replies: int = option(24, "Different questions after one document.")
+    replies: int = option(24, "Numbered questions after one document.", min=2)
     users: int = option(8, "Requests at once, in a batch.", min=2)
     output_tokens: int = option(128, "The most in a reply.")
 

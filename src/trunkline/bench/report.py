@@ -20,14 +20,16 @@ def make_table(first_heading: str, *headings: str, caption: str | None = None) -
     return Table(first_heading, *columns, box=box.SIMPLE_HEAD, caption=caption)
 
 
-def figures_table(comparison: Comparison[Any]) -> Table:
+def figures_table(comparison: Comparison[Any], *, has_random_prompts: bool) -> Table:
     runs, ratios = comparison.servers[0].runs, comparison.ratios()
     headings = [server.url for server in comparison.servers]
     notes = [f"Median (least to most) of {len(runs)} runs." if len(runs) > 1 else "One run."]
     if ratios:
         headings.append("Ratio")
         notes.append("A ratio above 1 favours the first.")
-    table = make_table("", *headings, caption=" ".join([*notes, f"Seed {comparison.seed}."]))
+    if has_random_prompts:
+        notes.append(f"Seed {comparison.seed}.")
+    table = make_table("", *headings, caption=" ".join(notes))
     spreads = [server.spreads() for server in comparison.servers]
     for figure in runs[0].figures():
         ratio = [f"{ratios[figure.key]:.2f}x"] if figure.key in ratios else []

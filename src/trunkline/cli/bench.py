@@ -108,7 +108,7 @@ def _measure(context: typer.Context, workload: Any, options: dict[str, Any]) -> 
         head = {"workload": context.info_name, "settings": asdict(workload)}
         print(json.dumps(head | report.as_json(comparison), indent=2))
     else:
-        rich.print(report.figures_table(comparison))
+        rich.print(report.figures_table(comparison, has_random_prompts="seed" in options))
         if isinstance(workload, Multiturn):
             rich.print(rounds_table(comparison))
     if plot:
