@@ -14,10 +14,18 @@ template <int Rows, class Body> INLINE void for_each_sum(Body body) {
   }
 }
 
+// An address that the compiler cannot follow. Else it carries a loop's sums from turn to turn, in
+// registers that the loop has no room for, and spills them.
+template <class T> INLINE T* kept_in_memory(T* address) {
+  asm volatile("" : "+r"(address));
+  return address;
+}
+
 // Adds the sums of codes times activations to the totals, as sums of weights times activations.
 // One kind of instruction at a time is quicker than one sum at a time.
 template <int Rows, class Inputs, class Group>
 INLINE void add_scaled(Floats (&sums)[Rows][2], const Inputs* x, const Group& group, Floats (*totals)[2]) {
+  totals = kept_in_memory(totals);
   const Floats scales[2] = {group.scales[0], group.scales[1]}, offsets[2] = {group.offsets[0], group.offsets[1]};
   for_each_sum<Rows>([&](int row, int v) INLINED { pin(sums[row][v] = fma(sums[row][v], scales[v], totals[row][v])); });
   UNROLL for (int row = 0; row < Rows; ++row) {

@@ -184,13 +184,6 @@ template <class Plain> struct PairKernels {
     return Bits(Shorts(_mm256_shuffle_epi8(__m256i(bytes), __m256i(high_bytes))) >> 8);
   }
 
-  // More than two rows leave no registers for a block's sums. Hiding the address keeps the compiler from trying.
-  template <int Rows> static INLINE auto where_kept(Bits (&sums)[Rows][2]) {
-    Bits(*address)[2] = sums;
-    if (Rows > 2) asm volatile("" : "+r"(address) : : "memory");
-    return address;
-  }
-
   template <int Rows> static INLINE void clear(Bits (&sums)[Rows][2]) {
     Bits zero{};
     pin(zero);  // or this would become a slow string instruction
@@ -211,13 +204,14 @@ template <class Plain> struct PairKernels {
         pin(chains[row][v] = widened(chains[row][v], Bits(Shorts(scales.factors[pair][v]) * multipliers)));
       }
     }
-    const auto kept = where_kept(sums);
+    const auto kept = Rows > 2 ? kept_in_memory(sums) : sums;  // two rows leave registers for them
     for_each_sum<Rows>([&](int row, int v) INLINED { kept[row][v] += chains[row][v]; });
   }
 
   template <int Rows>
   static INLINE void add_block(const Inputs* x, const Scales& scales, const Bits (&sums)[Rows][2],
                                Floats (*totals)[2]) {
+    totals = kept_in_memory(totals);
     Floats results[Rows][2];
     for_each_sum<Rows>([&](int row, int v) INLINED {
       const Floats scale = scales.block[v] * broadcast(&x[row].scale);
