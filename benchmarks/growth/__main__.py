@@ -18,6 +18,7 @@ from trunkline.plan import MAX_RUNNING, StateNeeds
 from trunkline.runner.layout import lay_out
 
 _STEPS = 256  # that a step's cost is the mean of
+_BLOCK_KEYS = 128  # as in the CPU's attention
 _STATES = StateNeeds(MAX_RUNNING, checkpoint_tokens=1644, interval=2048)  # Qwen3.5-0.8B's
 
 
@@ -66,7 +67,7 @@ def decoding(requests: int) -> dict[str, float]:
     plain = _decoding(requests)
     figures = {
         "a step": plain.mean_step(_STEPS),
-        "the runner's layout of it": fmean(seconds(lay_out, plain.model.spans) for _ in range(_STEPS)),
+        "the runner's layout of it": fmean(seconds(lay_out, plain.model.spans, _BLOCK_KEYS) for _ in range(_STEPS)),
         "a step planned ahead, as on a GPU": _decoding(requests, lookahead=1).mean_step(_STEPS),
         "a step, with checkpoints": _decoding(requests, states=_STATES).mean_step(_STEPS),
     }
