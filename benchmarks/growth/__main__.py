@@ -65,9 +65,10 @@ def waiting(requests: int) -> dict[str, float]:
 def decoding(requests: int) -> dict[str, float]:
     """Each samples, after 2,000 shared tokens and about 1,000 of its own, in a cache that is full."""
     plain = _decoding(requests)
+    layout = partial(lay_out, block_keys=_BLOCK_KEYS)
     figures = {
         "a step": plain.mean_step(_STEPS),
-        "the runner's layout of it": fmean(seconds(lay_out, plain.model.spans, _BLOCK_KEYS) for _ in range(_STEPS)),
+        "the runner's layout of it": fmean(seconds(layout, plain.model.spans) for _ in range(_STEPS)),
         "a step planned ahead, as on a GPU": _decoding(requests, lookahead=1).mean_step(_STEPS),
         "a step, with checkpoints": _decoding(requests, states=_STATES).mean_step(_STEPS),
     }
