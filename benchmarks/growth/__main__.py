@@ -13,12 +13,12 @@ from rich.console import Console
 from benchmarks.growth import disk, pins, tree
 from benchmarks.growth.rig import Rig, seconds
 from trunkline.bench.report import format_number, make_table
+from trunkline.kernels.cpu.backend import CpuKernels
 from trunkline.messages import Abort
 from trunkline.plan import MAX_RUNNING, StateNeeds
 from trunkline.runner.layout import lay_out
 
 _STEPS = 256  # that a step's cost is the mean of
-_BLOCK_KEYS = 128  # as in the CPU's attention
 _STATES = StateNeeds(MAX_RUNNING, checkpoint_tokens=1644, interval=2048)  # Qwen3.5-0.8B's
 
 
@@ -65,7 +65,7 @@ def waiting(requests: int) -> dict[str, float]:
 def decoding(requests: int) -> dict[str, float]:
     """Each samples, after 2,000 shared tokens and about 1,000 of its own, in a cache that is full."""
     plain = _decoding(requests)
-    layout = partial(lay_out, block_keys=_BLOCK_KEYS)
+    layout = partial(lay_out, block_keys=CpuKernels.attention_block_keys)
     figures = {
         "a step": plain.mean_step(_STEPS),
         "the runner's layout of it": fmean(seconds(layout, plain.model.spans) for _ in range(_STEPS)),
