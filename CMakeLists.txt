@@ -19,7 +19,7 @@ include_directories(csrc)
 add_compile_options(-ffp-contract=off)
 
 nanobind_add_module(_native NOMINSIZE csrc/module.cpp csrc/attention/plan.cpp csrc/experts.cpp csrc/threads.cpp)
-target_sources(_native PRIVATE csrc/quantize.cpp)
+target_sources(_native PRIVATE csrc/quantize.cpp csrc/routing.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
 # The kernels are compiled once for each instruction set, and module.cpp chooses at run time.

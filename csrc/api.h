@@ -61,6 +61,12 @@ struct Format {
   void (*multiply)(const Matmul&);
 };
 
+// As in kernels/interface.py.
+struct Activation {
+  enum Kind { silu, gelu, clamped_silu, squared_relu } kind;
+  float sharpness, limit;
+};
+
 struct Heads {
   int query;
   int key_value;
@@ -84,6 +90,7 @@ struct Rotation {
   int turned;
   const float* query_norm;  // null for none
   const float* key_norm;
+  const float* value_norm;
   float eps;
 };
 
@@ -105,6 +112,7 @@ struct Attention {
   Pool pool;
   const float* queries;
   float score_divisor;
+  const float* sinks;  // a score for each query head; null for none
   float* output;  // [rows, query heads, dim]
   float* parts;   // [parts, query heads, partial_size(dim)]
 };
@@ -147,6 +155,7 @@ struct Recurrence {
 struct Convolution {
   const float* input;
   const float* weight;
+  const float* bias;  // null for none
   int taps;
   int channels;
   bool gated;
@@ -159,6 +168,14 @@ struct DeltaRule {
   float eps;
   int key_heads, key_dim, value_heads, value_dim;
   bool tiled_heads;
+  float* output;
+};
+
+struct MambaScan {
+  const float *xbc, *steps, *z;
+  const float *decay_rate, *step_bias, *skip, *norm;
+  float eps, least_step, most_step;
+  int heads, head_dim, groups, state_dim;
   float* output;
 };
 
@@ -178,13 +195,17 @@ struct Variant {
                    float* output);
   void (*rotate_and_store)(float* qkv, const Rotation&, const int32_t* slots, int rows, int query_heads, Pool,
                            float* queries);
+  void (*rotate_heads)(float* x, const Rotation&, int rows, int heads, int dim);
+  void (*store_keys)(const float* x, const int32_t* slots, int rows, Pool);
   void (*attend)(const Attention&, const AttentionTask&, const AttentionTask* next);
   void (*merge)(const Attention&, int row, const Part* parts, int count);
-  void (*gate)(float* x, const float* gates, int rows, int width);
-  void (*activate)(const float* gate_up, int rows, int width, bool gelu, float* output);
-  void (*add)(float* x, const float* addend, int rows, int width, int addend_stride);
+  void (*gate)(float* x, const float* gates, int rows, int width, bool is_one_gate);
+  void (*activate)(const float* gates, const float* ups, int width, Activation, float* output);  // for one row
+  void (*add)(float* x, const float* addend, int width);                                         // likewise
+  void (*soft_cap)(float* x, int rows, int width, float cap);
   void (*convolve)(const Convolution&, const Recurrence&);
   void (*delta_rule)(const DeltaRule&, const Recurrence&);
+  void (*mamba_scan)(const MambaScan&, const Recurrence&, int rows);
   int32_t (*sample)(const float* logits, int vocabulary, const Filters&);
   double (*multiply_in_cache)(int repeats);
   void (*read_memory)(const char* memory, size_t bytes);

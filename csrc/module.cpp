@@ -85,7 +85,18 @@ void bind_weights(nb::module_& module) {
       .def("packed_bytes", [](const Matrix& self) { return self.format->packed_bytes(self); })
       .def("pack", pack, unlocked)
       .def("set_next", [](Matrix& self, const Matrix& next) { self.next = next.format->first_read(next); });
-  nb::class_<Experts>(module, "Experts").def(nb::init<Matrices, Matrices, Matrices>());
+  nb::class_<calls::HeadMatrices>(module, "HeadMatrices").def(nb::init<Matrices>());
+  nb::enum_<Activation::Kind>(module, "ActivationKind")
+      .value("silu", Activation::silu)
+      .value("gelu", Activation::gelu)
+      .value("clamped_silu", Activation::clamped_silu)
+      .value("squared_relu", Activation::squared_relu);
+  nb::class_<Activation>(module, "Activation").def(nb::init<Activation::Kind, float, float>());
+  nb::class_<Experts>(module, "Experts").def(
+      "__init__", [](Experts* self, Matrices gate, Matrices up, Matrices down, Activation activation, Address gate_bias,
+                     Address up_bias, Address down_bias) {
+        new (self) Experts{gate, up, down, activation, at<float>(gate_bias), at<float>(up_bias), at<float>(down_bias)};
+      });
 }
 
 // Gives a buffer's memory away as an array, which is how a program's results outlive its next run.
@@ -167,17 +178,25 @@ void bind_program(nb::module_& module) {
   program.def(nb::init<const Variant*>()).def("run", &Program::run, unlocked);
   bind_call(program, "embed", calls::embed);
   bind_call(program, "linear", calls::linear);
+  bind_call(program, "linear_by_head", calls::linear_by_head);
   bind_call(program, "mix_experts", calls::mix_experts);
   bind_call(program, "activate", calls::activate);
   bind_call(program, "add", calls::add);
+  bind_call(program, "scale", calls::scale);
+  bind_call(program, "gate", calls::gate);
+  bind_call(program, "soft_cap", calls::soft_cap);
+  bind_call(program, "select_columns", calls::select_columns);
   bind_call(program, "select_rows", calls::select_rows);
   bind_call(program, "concatenate", calls::concatenate);
   bind_call(program, "rms_norm", calls::rms_norm);
   bind_call(program, "rotation", calls::rotation);
   bind_call(program, "rotate_and_store", calls::rotate_and_store);
+  bind_call(program, "rotate", calls::rotate);
+  bind_call(program, "store_keys", calls::store_keys);
   bind_call(program, "attend", calls::attend);
   bind_call(program, "convolve", calls::convolve);
   bind_call(program, "delta_rule", calls::delta_rule);
+  bind_call(program, "mamba_scan", calls::mamba_scan);
 }
 
 void sample(const Variant& variant, Address logits, int rows, int vocabulary, Address filters, Address tokens) {

@@ -7,13 +7,6 @@
 namespace trunkline {
 namespace {
 
-template <class Body> void for_each_row(int rows, Body body) {
-  constexpr int kRowsPerTask = 16;  // fewer are not worth waking a thread for
-  parallel_for(ceil_div(rows, kRowsPerTask), [&](int task) {
-    for (int row = task * kRowsPerTask; row < min(rows, (task + 1) * kRowsPerTask); ++row) body(size_t(row));
-  });
-}
-
 void rms_norm(float* residual, const float* update, const float* weight, float eps, int rows, int width,
               float* output) {
   for_each_row(rows, [=](size_t row) {
@@ -45,29 +38,50 @@ INLINE void normalize(float* head, const float* weight, float eps, int dim) {
   }
 }
 
-void gate(float* x, const float* gates, int rows, int width) {
+void gate(float* x, const float* gates, int rows, int width, bool is_one_gate) {
   for_each_row(rows, [=](size_t row) {
     for (int at = 0; at < width; at += kLanes) {
       const size_t place = row * width + at;
-      store(x + place, times_sigmoid(load(x + place, width - at), load(gates + place, width - at)), width - at);
+      const Floats by = is_one_gate ? splat(gates[row]) : load(gates + place, width - at);
+      store(x + place, times_sigmoid(load(x + place, width - at), by), width - at);
     }
   });
 }
 
-void activate(const float* gate_up, int rows, int width, bool is_gelu, float* output) {
-  for_each_row(rows, [=](size_t row) {
-    const float *const gates = gate_up + 2 * row * width, *const ups = gates + width;
+// Both `min` and `max` keep a NaN in their second operand.
+void activate(const float* gates, const float* ups, int width, Activation activation, float* output) {
+  const auto apply = [=](auto function) {
     for (int at = 0; at < width; at += kLanes) {
-      const Floats x = load(gates + at, width - at);
-      store(output + row * width + at, (is_gelu ? gelu(x) : silu(x)) * load(ups + at, width - at), width - at);
+      store(output + at, function(load(gates + at, width - at), load(ups + at, width - at)), width - at);
+    }
+  };
+  switch (activation.kind) {
+    case Activation::silu:
+      return apply([](Floats gate, Floats up) { return silu(gate) * up; });
+    case Activation::gelu:
+      return apply([](Floats gate, Floats up) { return gelu(gate) * up; });
+    case Activation::squared_relu:
+      return apply([](Floats, Floats up) { return max(Floats{}, up) * max(Floats{}, up); });
+    case Activation::clamped_silu:
+      return apply([limit = splat(activation.limit), activation](Floats gate, Floats up) {
+        gate = min(limit, gate);
+        return times_sigmoid(gate, gate * activation.sharpness) * (max(-limit, min(limit, up)) + 1);
+      });
+  }
+}
+
+// tanh(y) is 2 * sigmoid(2 * y) - 1.
+void soft_cap(float* x, int rows, int width, float cap) {
+  parallel_for(rows, [=](size_t row) {
+    float* const start = x + row * width;
+    for (int at = 0; at < width; at += kLanes) {
+      store(start + at, times_sigmoid(splat(2 * cap), load(start + at, width - at) * (2 / cap)) - cap, width - at);
     }
   });
 }
 
-void add(float* x, const float* addend, int rows, int width, int addend_stride) {
-  for_each_row(rows, [=](size_t row) {
-    for (int at = 0; at < width; ++at) x[row * width + at] += addend[row * addend_stride + at];
-  });
+void add(float* x, const float* addend, int width) {
+  for (int at = 0; at < width; ++at) x[at] += addend[at];
 }
 
 INLINE void rotate(float* head, const float* rotation, int half) {
@@ -103,8 +117,27 @@ void rotate_and_store(float* qkv, const Rotation& rotation, const int32_t* slots
       for (int head = 0; head < heads.key_value; ++head) {
         const int64_t place = (head * pool.slots + slots[row]) * dim;
         store_head(keys + place, start + (heads.query + head) * dim, dim);
+        if (rotation.value_norm) normalize(start + (rotated + head) * dim, rotation.value_norm, rotation.eps, dim);
         store_head(values + place, start + (rotated + head) * dim, dim);
       }
+    });
+  });
+}
+
+void rotate_heads(float* x, const Rotation& rotation, int rows, int heads, int dim) {
+  for_each_row(rows, [&](size_t row) {
+    for (float* head = x + row * heads * dim; head < x + (row + 1) * heads * dim; head += dim) {
+      if (rotation.query_norm) normalize(head, rotation.query_norm, rotation.eps, dim);
+      rotate(head, rotation.angles + row * rotation.turned, rotation.turned / 2);
+    }
+  });
+}
+
+void store_keys(const float* x, const int32_t* slots, int rows, Pool pool) {
+  with_type(pool.dtype, [&](auto* type) {
+    const auto keys = reinterpret_cast<decltype(type)>(pool.keys);
+    for_each_row(rows, [&](size_t row) {
+      if (slots[row] >= 0) store_head(keys + int64_t{slots[row]} * pool.dim, x + row * pool.dim, pool.dim);
     });
   });
 }

@@ -21,6 +21,14 @@ static void parallel_for(int count, const Task& task, Streams next = {}) {
   run_tasks(count, call, &task, next);
 }
 
+// For work so light that a few rows are not worth waking a thread for.
+template <class Body> static void for_each_row(int rows, Body body) {
+  constexpr int kRowsPerTask = 16;
+  parallel_for((rows + kRowsPerTask - 1) / kRowsPerTask, [&](int task) {
+    for (int row = task * kRowsPerTask; row < rows && row < (task + 1) * kRowsPerTask; ++row) body(size_t(row));
+  });
+}
+
 // A thread that prepares a loop also runs its tasks, so the two cannot share working memory.
 enum class Scope { task, loop };
 

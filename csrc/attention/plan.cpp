@@ -135,8 +135,8 @@ void AttentionPlan::assign_parts(std::vector<AttentionTask>& tasks) {
 }
 
 void AttentionPlan::run(const Variant& variant, Pool pool, const float* queries, float score_divisor,
-                        float* output) const {
-  Attention job{heads_, pool, queries, score_divisor, output, nullptr};
+                        const float* sinks, float* output) const {
+  Attention job{heads_, pool, queries, score_divisor, sinks, output, nullptr};
   lay_out_scratch(Scope::loop, [&](Arena& arena) {
     job.parts = arena.take<float>(size_t(part_count_) * heads_.query * partial_size(heads_.dim));
   });

@@ -31,7 +31,8 @@ class AttentionPlan {
     return rows == rows_ && same_heads && pool.dim == heads_.dim && highest_slot_ < pool.slots;
   }
 
-  void run(const Variant& variant, Pool pool, const float* queries, float score_divisor, float* output) const;
+  void run(const Variant& variant, Pool pool, const float* queries, float score_divisor, const float* sinks,
+           float* output) const;
 
  private:
   void assign_parts(std::vector<AttentionTask>& tasks);

@@ -50,9 +50,10 @@ class ResultTree {
     add(queries, none, [](int, int, int) { return Floats{}; });
   }
 
-  // These two are for after the last results.
-  template <class T> INLINE void write_average(int query, int dim, float* to) const {
-    from_pair_order<T>(values_ + query * vectors_, 1 / totals_[query], dim, to);
+  // These two are for after the last results. A sink joins only here, so it counts once however many were merged.
+  template <class T> INLINE void write_average(T*, const Attention& job, int query, int head, float* to) const {
+    const float sunk = job.sinks ? __builtin_exp2f(job.sinks[head] * kLog2E - mosts_[query]) : 0;
+    from_pair_order<T>(values_ + query * vectors_, 1 / (totals_[query] + sunk), job.heads.dim, to);
   }
 
   INLINE void write_partial(int query, float* to) const {
@@ -114,11 +115,7 @@ void merge(const Attention& job, int row, const Part* parts, int count) {
     }
     for (int query = 0; query < queries; ++query) {
       float* const to = job.output + (size_t(row) * heads + first + query) * dim;
-      if (job.pool.dtype == Dtype::bfloat16) {
-        tree.write_average<Bfloat16>(query, dim, to);
-      } else {
-        tree.write_average<float>(query, dim, to);  // float16 has the same order
-      }
+      with_type(job.pool.dtype, [&](auto* type) { tree.write_average(type, job, query, first + query, to); });
     }
   }
 }

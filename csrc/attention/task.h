@@ -132,7 +132,8 @@ template <class T> class TaskAttention {
   INLINE void hand_over(int query) const {
     if (task_.first_part < 0) {
       prefetch_head(job_.output + index_of(task_.first_row, query + kQueriesAhead) * dim_);
-      results_.write_average<T>(query, dim_, job_.output + index_of(task_.first_row, query) * dim_);
+      float* const to = job_.output + index_of(task_.first_row, query) * dim_;
+      results_.write_average<T>(nullptr, job_, query, task_.head * group_ + query % group_, to);
     } else {
       results_.write_partial(query, job_.parts + index_of(task_.first_part, query) * partial_size(dim_));
     }

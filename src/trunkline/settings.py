@@ -170,16 +170,14 @@ class Settings:
     eviction: Literal["adaptive", "lru"] = flag("adaptive", "What leaves a full cache first.")
 
     quantize: Literal["off", "int8", "int4"] = flag("off", "Rounds the weights at load.")
-    speculate: Literal["off", "lookup", "draft", "eagle3"] = flag("off", "What drafts tokens ahead.")
+    speculate: Literal["off", "lookup", "draft", "eagle3", "mtp"] = flag("off", "What drafts tokens ahead.")
     draft_model: str | None = flag(
         None, "An EAGLE-3 head, or a small model with the same tokenizer.", "MODEL"
     )
     draft_steps: int | None = flag(
         None, "Fixes a draft's depth.", shown="whatever is fastest", limits=(1, 32)
     )
-    draft_topk: int | None = flag(
-        None, "Branches at each step of an EAGLE-3 draft.", shown="1", limits=(1, 16)
-    )
+    draft_topk: int | None = flag(None, "Branches at each step of a head's draft.", shown="1", limits=(1, 16))
     draft_tokens: int | None = flag(
         None, "Fixes the tokens verified in a step: the draft and one more.", limits=(2, 64)
     )
@@ -195,8 +193,8 @@ class Settings:
         if self.speculate == "off" and (self.draft_steps or self.draft_topk or self.draft_tokens):
             raise StartupError("--draft-steps, --draft-topk and --draft-tokens need --speculate")
         topk = self.draft_topk or 1
-        if topk > 1 and self.speculate != "eagle3":
-            raise StartupError("--draft-topk above 1 needs --speculate eagle3")
+        if topk > 1 and self.speculate not in ("eagle3", "mtp"):
+            raise StartupError("--draft-topk above 1 needs --speculate eagle3 or mtp")
         if topk == 1 and self.draft_steps and self.draft_tokens not in (None, self.draft_steps + 1):
             raise StartupError(
                 f"a chain of {self.draft_steps} --draft-steps is {self.draft_steps + 1} --draft-tokens, "

@@ -9,7 +9,7 @@ from tests.kernels.reference import ReferenceKernels
 from tests.kernels.rig import TensorWeights
 from trunkline.kernels.cuda import dense
 from trunkline.kernels.interface import Filters, HeadNorms, Read
-from trunkline.sources.config import Heads
+from trunkline.sources.shapes import Heads
 
 pytestmark = needs_triton
 

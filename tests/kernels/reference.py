@@ -1,15 +1,35 @@
 """The kernel interface in plain torch: slow, and the definition that the other back ends are tested by."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from trunkline.kernels.formats import ExpertParts, StoredPart
-from trunkline.kernels.interface import NOWHERE, DeltaWeights, Filters, HeadNorms, Read, StateUpdate
+from trunkline.kernels.interface import (
+    GELU,
+    NOWHERE,
+    SILU,
+    Activation,
+    DeltaWeights,
+    ExpertBiases,
+    Filters,
+    HeadNorms,
+    MambaWeights,
+    Read,
+    Routing,
+    StateUpdate,
+)
 from trunkline.kernels.torch_ops import TorchOps
-from trunkline.sources.config import Heads
+from trunkline.sources.shapes import Heads
+
+
+class ReferenceExperts(NamedTuple):
+    weights: list[tuple[Tensor, Tensor]]  # each expert's gate and up, and its down
+    activation: Activation = SILU
+    biases: ExpertBiases | None = None
 
 
 class ReferenceKernels(TorchOps):
@@ -23,38 +43,53 @@ class ReferenceKernels(TorchOps):
     def pack(self, parts: Sequence[StoredPart], gated: bool = False) -> Tensor:
         return torch.cat([part.decode().to(self.device, self.dtype) for part in parts])
 
-    def pack_experts(self, experts: Iterable[ExpertParts]) -> list[tuple[Tensor, Tensor]]:
-        return [(self.pack([gate, up]), self.pack([down])) for gate, up, down in experts]
+    def pack_by_head(self, parts: Sequence[StoredPart]) -> Tensor:
+        return torch.stack([self.pack([part]) for part in parts])
 
-    def embed(self, table: Tensor, tokens: Tensor, scale: float = 1) -> Tensor:
-        return table[tokens].float() * scale
+    def pack_experts(
+        self,
+        experts: Iterable[ExpertParts],
+        activation: Activation = SILU,
+        biases: ExpertBiases | None = None,
+    ) -> "ReferenceExperts":
+        weights = [(self.pack([gate, up] if gate else [up]), self.pack([down])) for gate, up, down in experts]
+        return ReferenceExperts(weights, activation, biases)
+
+    def embed(self, table: Tensor, tokens: Tensor) -> Tensor:
+        return table[tokens].float()
 
     def linear(self, x: Tensor, weight: Tensor) -> Tensor:
         return x.float() @ weight.float().T
 
     def gated_linear(self, x: Tensor, weight: Tensor, gelu: bool = False) -> Tensor:
-        return self.activate(self.linear(x, weight), gelu)
+        return self.activate(self.linear(x, weight), GELU if gelu else SILU)
 
-    def activate(self, gate_up: Tensor, gelu: bool = False) -> Tensor:
-        gate, up = gate_up.chunk(2, dim=1)
-        return (functional.gelu(gate, approximate="tanh") if gelu else functional.silu(gate)) * up
+    def linear_by_head(self, x: Tensor, weights: Tensor, keeps_rest: bool) -> Tensor:
+        rest, inputs = x.float().unflatten(1, (len(weights), -1)).tensor_split([-weights.shape[2]], dim=2)
+        products = torch.einsum("rhi,hoi->rho", inputs, weights.float())
+        return (torch.cat([rest, products], dim=2) if keeps_rest else products).flatten(1)
+
+    def activate(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        kind, sharpness, limit = activation
+        if kind == "squared_relu":
+            return gate_up.float().relu().square()
+        gate, up = gate_up.float().chunk(2, dim=1)
+        if kind == "clamped_silu":
+            gate = gate.clamp(max=limit)
+            return gate * (sharpness * gate).sigmoid() * (up.clamp(-limit, limit) + 1)
+        return (functional.gelu(gate, approximate="tanh") if kind == "gelu" else functional.silu(gate)) * up
 
     def mix_experts(
-        self,
-        x: Tensor,
-        router_logits: Tensor,
-        experts: list[tuple[Tensor, Tensor]],
-        top_k: int,
-        rescale: bool,
+        self, x: Tensor, router_logits: Tensor, experts: "ReferenceExperts", routing: Routing
     ) -> Tensor:
-        winners = router_logits.argsort(dim=1, descending=True, stable=True)[:, :top_k]
-        shares = router_logits.float().softmax(dim=1).gather(1, winners)
-        if rescale:
-            shares /= shares.sum(dim=1, keepdim=True)
-        mixed = torch.zeros_like(x, dtype=torch.float32)
-        for index, (gate_up, down) in enumerate(experts):
+        winners, shares = _route(router_logits.float(), routing)
+        mixed, biases = torch.zeros_like(x, dtype=torch.float32), experts.biases
+        for index, (gate_up, down) in enumerate(experts.weights):
             rows, ranks = torch.where(winners == index)
-            mixed[rows] += shares[rows, ranks, None] * self.linear(self.gated_linear(x[rows], gate_up), down)
+            first_bias = torch.cat([biases.gate[index], biases.up[index]]) if biases else 0
+            hidden = self.activate(self.linear(x[rows], gate_up) + first_bias, experts.activation)
+            result = self.linear(hidden, down) + (biases.down[index] if biases else 0)
+            mixed[rows] += shares[rows, ranks, None] * result
         return mixed
 
     def rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
@@ -77,12 +112,25 @@ class ReferenceKernels(TorchOps):
         if norms is not None:
             query = functional.rms_norm(query, [dim], norms.query, norms.eps)
             key = functional.rms_norm(key, [dim], norms.key, norms.eps)
+            if norms.value is not None:
+                value = functional.rms_norm(value, [dim], norms.value, norms.eps)
         if rotation is not None:
             query, key = _rotate(query, rotation), _rotate(key, rotation)
         written = write_slots >= 0
         keys[:, write_slots[written]] = key[written].transpose(0, 1).to(keys.dtype)
         values[:, write_slots[written]] = value[written].transpose(0, 1).to(values.dtype)
         return query
+
+    def rotate(
+        self, x: Tensor, rotation: Tensor, dim: int, norm: Tensor | None = None, eps: float = 0
+    ) -> None:
+        heads = x.float().unflatten(1, (-1, dim))
+        heads = heads if norm is None else functional.rms_norm(heads, [dim], norm, eps)
+        x.copy_(_rotate(heads, rotation).flatten(1))
+
+    def store_keys(self, x: Tensor, write_slots: Tensor, keys: Tensor) -> None:
+        written = write_slots >= 0
+        keys[0, write_slots[written]] = x[written].to(keys.dtype)
 
     def plan_attention(self, reads: Sequence[Read], rows: int, heads: Heads) -> list[Tensor]:
         """The slots that each row sees."""
@@ -102,20 +150,28 @@ class ReferenceKernels(TorchOps):
         values: Tensor,
         plan: list[Tensor],
         scale: float | None = None,
-        gate: Tensor | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         kv_heads, _, dim = keys.shape
         rows = []
         for query, slots in zip(queries.float(), plan, strict=True):
             scores = query.reshape(kv_heads, -1, dim) @ keys[:, slots].float().mT * (scale or dim**-0.5)
-            rows.append((scores.softmax(dim=2) @ values[:, slots].float()).flatten())
-        return torch.stack(rows) if gate is None else torch.stack(rows) * gate.float().sigmoid()
+            if sinks is not None:
+                scores = torch.cat([scores, sinks.view(kv_heads, -1, 1)], dim=2)
+            rows.append((scores.softmax(dim=2)[..., : len(slots)] @ values[:, slots].float()).flatten())
+        return torch.stack(rows)
 
     def plan_state_updates(self, updates: Sequence[StateUpdate]) -> list[StateUpdate]:
         return list(updates)
 
     def convolve(
-        self, x: Tensor, weight: Tensor, tails: Tensor, plan: list[StateUpdate], gated: bool
+        self,
+        x: Tensor,
+        weight: Tensor,
+        tails: Tensor,
+        plan: list[StateUpdate],
+        gated: bool,
+        bias: Tensor | None = None,
     ) -> Tensor:
         inputs = x.float()
         if gated:
@@ -126,6 +182,7 @@ class ReferenceKernels(TorchOps):
             history = torch.cat([tail, inputs[rows]])
             sums[rows] = (history.unfold(0, len(weight), 1) * weight.T).sum(dim=2)
             tail.copy_(history[-len(tail) :])
+        sums += 0 if bias is None else bias
         return out_gate * sums if gated else functional.silu(sums)
 
     def delta_rule(
@@ -154,6 +211,31 @@ class ReferenceKernels(TorchOps):
         normed = functional.rms_norm(outputs, [value_dim], weights.norm, weights.eps)
         return normed.flatten(1) * functional.silu(z.float())
 
+    def mamba_scan(
+        self,
+        xbc: Tensor,
+        steps: Tensor,
+        z: Tensor,
+        weights: MambaWeights,
+        states: Tensor,
+        plan: list[StateUpdate],
+    ) -> Tensor:
+        _, heads, state_dim, head_dim = states.shape
+        x, bc = xbc.float().tensor_split([heads * head_dim], dim=1)
+        x, bc = x.reshape(len(x), heads, 1, head_dim), bc.reshape(len(x), 2, -1, 1, state_dim)
+        groups = bc.shape[2]
+        b, c = bc.repeat_interleave(heads // groups, dim=2).unbind(1)
+        sizes = functional.softplus(steps.float() + weights.step_bias)
+        sizes = sizes.clamp(weights.least_step, weights.most_step)[..., None, None]
+        outputs = x * weights.skip[:, None, None]
+        for rows, state in _advancing(plan, states):
+            for row in range(rows.start, rows.stop):
+                state *= (-weights.decay_rate[:, None, None] * sizes[row]).exp()
+                state += b[row].mT * sizes[row] * x[row]
+                outputs[row] += c[row] @ state
+        gated = (outputs.flatten(1) * functional.silu(z.float())).unflatten(1, (groups, -1))
+        return functional.rms_norm(gated, gated.shape[2:], eps=weights.eps).flatten(1) * weights.norm
+
     def sample(self, logits: Tensor, filters: Filters | None) -> Tensor:
         best, tokens = logits.max(dim=1)
         if filters is not None:
@@ -165,6 +247,23 @@ class ReferenceKernels(TorchOps):
 
     def scatter_slots(self, pool: Tensor, slots: Tensor, packed: Tensor) -> None:
         pool[:, slots] = packed.transpose(0, 1)
+
+
+def _route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    """Each row's experts, and their shares."""
+    shares, preferences = logits.softmax(dim=1), logits
+    if routing.sigmoid_bias is not None:
+        shares = logits.sigmoid()
+        preferences = shares + routing.sigmoid_bias
+    if routing.groups > 1:
+        grouped = preferences.unflatten(1, (routing.groups, -1))
+        ranked = grouped.topk(2).values.sum(dim=2).argsort(dim=1, descending=True, stable=True)
+        grouped[torch.arange(len(logits))[:, None], ranked[:, routing.top_groups :]] = -torch.inf
+    winners = preferences.argsort(dim=1, descending=True, stable=True)[:, : routing.top_k]
+    shares = shares.gather(1, winners)
+    if routing.rescale:
+        shares /= shares.sum(dim=1, keepdim=True) + 1e-20
+    return winners, shares if routing.scales is None else shares * routing.scales[winners]
 
 
 def _rotate(heads: Tensor, rotation: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from tests.kernels.rig import TensorWeights
 from trunkline.kernels.cpu.backend import CpuKernels
 from trunkline.kernels.interface import Read, StateUpdate
-from trunkline.sources.config import Heads
+from trunkline.sources.shapes import Heads
 
 
 def ints(*values):

@@ -10,7 +10,7 @@ import torch
 from tests.kernels.reference import ReferenceKernels
 from trunkline.kernels.cpu.backend import VARIANTS, CpuKernels
 from trunkline.kernels.interface import Read
-from trunkline.sources.config import Heads
+from trunkline.sources.shapes import Heads
 
 TOKENS = 1200
 BLOCK = CpuKernels.attention_block_keys

@@ -8,7 +8,7 @@ from tests.kernels.reference import ReferenceKernels
 from tests.kernels.rig import TensorWeights
 from trunkline.kernels.cpu.backend import VARIANTS, CpuKernels
 from trunkline.kernels.interface import Read
-from trunkline.sources.config import Heads
+from trunkline.sources.shapes import Heads
 
 REFERENCE = TensorWeights(ReferenceKernels(torch.float32))
 SCALES = [8192, 1 / 8192, 3e9]

@@ -27,8 +27,8 @@ from trunkline.runner.cuda.copier import LastUsers
 from trunkline.runner.loading import open_runner
 from trunkline.runner.runner import Runner
 from trunkline.settings import Settings
-from trunkline.sources.config import Heads
 from trunkline.sources.folder import FolderSource
+from trunkline.sources.shapes import Heads
 
 H100 = Card("H100", 132, hopper=True)
 H100_SHARED_BYTES = 227 * 1024

@@ -18,7 +18,7 @@ from trunkline.kernels.cuda.experts import StackedExperts
 from trunkline.kernels.cuda.quantization import CudaMatrix, Scales
 from trunkline.kernels.cuda.tuning import Card
 from trunkline.kernels.interface import DeltaWeights, HeadNorms, Read, StateUpdate
-from trunkline.sources.config import Heads
+from trunkline.sources.shapes import Heads
 
 # Ampere's kernels must also fit sm_86 and sm_89, which have the least.
 SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}

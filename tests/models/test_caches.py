@@ -10,13 +10,14 @@ from tests.models.rig import BACK_ENDS, random_tokens
 from trunkline.models.caches import KvCache, KvLayout, PoolShape
 from trunkline.models.decoder import Decoder, DecoderLayer
 from trunkline.models.layers.attention import Attention
-from trunkline.models.layers.feed_forward import GatedMlp, RmsNorm
+from trunkline.models.layers.feed_forward import Mlp, RmsNorm
 from trunkline.models.layers.rope import Rope
 from trunkline.models.loader import LayerLoader
 from trunkline.models.weights import DummyWeights
 from trunkline.plan import Span, StateUse
 from trunkline.runner.runner import Runner
-from trunkline.sources.config import Heads, read_config
+from trunkline.sources.config import read_config
+from trunkline.sources.shapes import Heads
 
 
 class LoudWeights(DummyWeights):
@@ -41,7 +42,7 @@ def uneven_runner(folder, back_end):
             RmsNorm(load, "norm"),
             Attention(load, f"{index}", Rope(load.config.rope, cache.heads.dim, kernels), cache=cache),
             RmsNorm(load, "norm"),
-            GatedMlp(load, f"{index}"),
+            Mlp(load, f"{index}"),
         )
         for index, cache in enumerate(caches)
     ]

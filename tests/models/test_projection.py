@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from tests.models.rig import BACK_ENDS, assert_close
 from trunkline.kernels.formats import FORMATS, StoredPart, WeightFormat
-from trunkline.models.layers.feed_forward import GatedMlp
+from trunkline.models.layers.feed_forward import Mlp
 from trunkline.models.layers.projection import LowRankDelta, Projection, Shard
 from trunkline.models.loader import LayerLoader
 from trunkline.models.weights import SafetensorsWeights
@@ -73,7 +73,7 @@ def test_the_shards_of_an_mlp_add_up_to_it(kernels, tiny):
     config, weights = read_config(folder, ["llama"]), SafetensorsWeights(folder)
     loaders = [LayerLoader(config, weights, kernels, shard=(rank, 3)) for rank in range(3)]
     x = torch.randn(4, config.hidden_size)
-    shares = [GatedMlp(load, "model.layers.0.mlp")(x) for load in loaders]
+    shares = [Mlp(load, "model.layers.0.mlp")(x) for load in loaders]
     assert_close(sum(shares), oracle.model.model.layers[0].mlp(x))
 
 

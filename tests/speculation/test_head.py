@@ -12,9 +12,9 @@ from tests.tiny import VOCAB_SIZE, save_tiny
 from trunkline.errors import StartupError
 from trunkline.runner.loading import read_model_config
 from trunkline.sources.folder import FolderSource
-from trunkline.speculation.eagle import Eagle
 from trunkline.speculation.head import EagleHead
 from trunkline.speculation.head_config import read_head_config
+from trunkline.speculation.head_drafter import HeadDrafter
 
 REDUCED = list(range(3, VOCAB_SIZE, 5))
 AUTHORS = {"vocabulary": REDUCED, "theta": 10000.0, "dtype": torch.float16}
@@ -57,7 +57,7 @@ def test_logits_at_every_depth_of_every_draft(folder, oracle, tmp_path, monkeypa
     layout, options, config = HEADS[case]
     plain = PlainHead(oracle.model, **options)
     logits, wanted = [], []
-    step, grow = EagleHead.step, Eagle.grow
+    step, grow = EagleHead.step, HeadDrafter.grow
 
     def recording_step(self, *arguments):
         states, found = step(self, *arguments)
@@ -82,7 +82,7 @@ def test_logits_at_every_depth_of_every_draft(folder, oracle, tmp_path, monkeypa
     head = str(plain.save(tmp_path, layout, **config))
     rig = Rig(folder, speculate="eagle3", draft_model=head, draft_steps=3, draft_topk=topk)
     monkeypatch.setattr(EagleHead, "step", recording_step)
-    monkeypatch.setattr(Eagle, "grow", recording_grow)
+    monkeypatch.setattr(HeadDrafter, "grow", recording_grow)
     rig.ask(random_tokens(70, 0), 6).assert_matches(oracle)
     assert len(logits) >= 6
     torch.testing.assert_close(torch.stack(logits), torch.stack(wanted), atol=1e-3, rtol=0)

@@ -10,7 +10,7 @@ from tests.speculation.conftest import FEW_TOKENS
 from tests.speculation.heads import PlainHead
 from trunkline.cache.tree import slots_of
 from trunkline.records import Namespace
-from trunkline.speculation.eagle import Eagle
+from trunkline.speculation.head_drafter import HeadDrafter
 from trunkline.speculation.sizing import FixedSizer
 
 PROMPT = random_tokens(700, 0)  # more than one chunk
@@ -100,7 +100,7 @@ def test_prompts_may_part_at_the_very_next_token(folder, drafters, plain_head, p
 
 def test_these_checks_notice_a_row_under_the_wrong_key(folder, drafters, plain_head, oracle, monkeypatch):
     """Each row is put in its first token's slot, so that the key lacks its second. The text shows nothing."""
-    after_step = Eagle.after_step
+    after_step = HeadDrafter.after_step
 
     def one_slot_early(self, spans, trace):
         (span,), rows = spans, rig.runner.pools[2]
@@ -110,7 +110,7 @@ def test_these_checks_notice_a_row_under_the_wrong_key(folder, drafters, plain_h
         rows[:, span.slots[first - 1 : -1].tolist()] = rows[:, span.slots[first:].tolist()]
 
     rig = Rig(folder, **drafters["chain"])
-    monkeypatch.setattr(Eagle, "after_step", one_slot_early)
+    monkeypatch.setattr(HeadDrafter, "after_step", one_slot_early)
     reply = part_right_after_a_match(rig)
     reply.assert_matches(oracle)
     with pytest.raises(AssertionError, match="not close"):

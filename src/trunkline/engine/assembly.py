@@ -32,7 +32,7 @@ def assemble(
     if settings.speculate == "off":
         allocate_cache(settings, runner)
     else:
-        speculator = load_speculator(settings, runner, drafter)
+        speculator = load_speculator(settings, runner, model, drafter)
     config, states = runner.model.config, runner.state_needs
     cache_tokens = runner.pools[0].shape[1]
     info = EngineInfo(

@@ -4,12 +4,14 @@ from trunkline.errors import StartupError
 from trunkline.models.families.table import check_without_weights
 from trunkline.runner.loading import read_model_config
 from trunkline.settings import Settings
-from trunkline.sources.config import FULL, ModelConfig, check_context
+from trunkline.sources.config import ModelConfig, check_context
 from trunkline.sources.folder import FolderSource
 from trunkline.sources.opening import open_source
+from trunkline.sources.shapes import FULL
 from trunkline.sources.source import ModelSource
 from trunkline.sources.vocabularies import check_borrowed_tokenizer, is_same_vocabulary
 from trunkline.speculation.head_config import read_head_config
+from trunkline.speculation.mtp import check_has_head
 
 
 def fetch_models(settings: Settings, model: ModelSource) -> ModelSource | None:
@@ -21,6 +23,8 @@ def fetch_models(settings: Settings, model: ModelSource) -> ModelSource | None:
     config = read_model_config(model)
     check_context(config, settings.max_model_len)
     check_borrowed_tokenizer(model, config.vocab_size)
+    if settings.speculate == "mtp":
+        check_has_head(settings.model, config)
     configs, drafter = {model: config}, None
     needs_weights = settings.load_format != "dummy"
     if settings.draft_model and settings.speculate == "eagle3":

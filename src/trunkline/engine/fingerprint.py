@@ -4,8 +4,6 @@ from trunkline.kernels.quantizing import ROUNDING_REVISION
 from trunkline.kernels.widening import WIDENED_FORMATS
 from trunkline.runner.loading import read_model_config
 from trunkline.settings import Settings
-from trunkline.sources.gguf.source import GgufSource
-from trunkline.sources.gguf.types import BLOCK_SIZES
 from trunkline.sources.revisions import family_revisions, weight_file_revisions
 from trunkline.sources.source import ModelSource
 from trunkline.speculation.head_weights import head_revisions
@@ -20,11 +18,14 @@ def kv_fingerprint(
         depends_on["device"] = device
     if settings.quantize != "off":  # and each rounds weights in its own way
         depends_on["quantize"] = f"{settings.quantize} on {device}"
-    formats = _gguf_formats(model) | _gguf_formats(drafter)
-    if formats.intersection(BLOCK_SIZES):  # a CPU multiplies the blocks, and a GPU decodes them
+    uses_own_head = settings.speculate == "mtp"
+    formats = model.block_formats(uses_own_head) | (drafter.block_formats() if drafter else set())
+    if formats:  # a CPU multiplies the blocks, and a GPU decodes them
         depends_on["blocks"] = device
     if settings.quantize == "int4" or formats.intersection(WIDENED_FORMATS):
         depends_on["rounding"] = str(ROUNDING_REVISION)
+    if uses_own_head:
+        depends_on["mtp"] = "the model's own"
     if drafter:
         depends_on[settings.speculate] = drafter.fingerprint({}).hex()
     return model.fingerprint(depends_on | revisions(settings, model, drafter))
@@ -39,9 +40,3 @@ def revisions(settings: Settings, model: ModelSource, drafter: ModelSource | Non
     elif drafter:
         found["drafter"] = drafter.revisions() + family_revisions(read_model_config(drafter).family)
     return {f"{part} revisions": ", ".join(names) for part, names in found.items() if names}
-
-
-def _gguf_formats(source: ModelSource | None) -> set[str]:
-    if not isinstance(source, GgufSource):
-        return set()
-    return {place.tensor.format for place in source.weight_places.values()}

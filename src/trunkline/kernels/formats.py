@@ -103,6 +103,9 @@ class StoredPart(NamedTuple):
     def select_outputs(self, outputs: Tensor | slice) -> "StoredPart":
         return self._replace(data=self.data[outputs])
 
+    def split_outputs(self, parts: int) -> list["StoredPart"]:
+        return [self._replace(data=rows) for rows in self.data.tensor_split(parts)]
+
     def select_inputs(self, inputs: slice) -> "StoredPart":
         block_weights, block_bytes, _ = FORMATS[self.format]
         if inputs.start % block_weights or inputs.stop % block_weights:
@@ -112,6 +115,6 @@ class StoredPart(NamedTuple):
 
 
 class ExpertParts(NamedTuple):
-    gate: StoredPart
+    gate: StoredPart | None  # None if the activation has none
     up: StoredPart
     down: StoredPart

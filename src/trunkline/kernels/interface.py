@@ -11,18 +11,20 @@ On a CPU, every operation is batch-invariant: a row's result has the same bits w
 however its keys are divided between reads, and with any number of threads.
 """
 
+import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import torch
 from torch import Tensor
 
 from trunkline.kernels.formats import ExpertParts, StoredPart
 from trunkline.records import Slots
-from trunkline.sources.config import Heads
+from trunkline.sources.shapes import Heads
 
 # Handles, which only the back end that made them can look into.
 Matrix: TypeAlias = Any
+HeadMatrices: TypeAlias = Any
 Experts: TypeAlias = Any
 AttentionPlan: TypeAlias = Any
 StateUpdatePlan: TypeAlias = Any
@@ -49,11 +51,62 @@ MAX_SHARED_READS = 3
 
 
 class HeadNorms(NamedTuple):
-    """An RMS norm over each query head and each key head. The weights are float32 [dim]."""
+    """An RMS norm over each head of queries, of keys and perhaps of values. Weights are float32 [dim]."""
 
     query: Tensor
     key: Tensor
     eps: float
+    value: Tensor | None = None
+
+
+class Activation(NamedTuple):
+    """What an MLP makes of its gate and its up projection.
+
+    silu           silu(gate) * up
+    gelu           gelu(gate) * up, with GELU in its tanh form
+    clamped_silu   g * sigmoid(sharpness * g) * (u + 1); g is min(gate, limit), and u is up within ±limit
+    squared_relu   relu(up) ** 2; there is no gate
+    """
+
+    kind: Literal["silu", "gelu", "clamped_silu", "squared_relu"]
+    sharpness: float = 1
+    limit: float = math.inf
+
+    @property
+    def has_gate(self) -> bool:
+        return self.kind != "squared_relu"
+
+    @property
+    def can_fuse(self) -> bool:
+        """Whether `Kernels.gated_linear` applies it."""
+        return self.kind in ("silu", "gelu")
+
+
+SILU, GELU, SQUARED_RELU = Activation("silu"), Activation("gelu"), Activation("squared_relu")
+
+
+class ExpertBiases(NamedTuple):
+    """Each is float32 [experts, outputs]."""
+
+    gate: Tensor
+    up: Tensor
+    down: Tensor
+
+
+class Routing(NamedTuple):
+    """How a row's logits choose its `top_k` experts, and their shares. The first of equals wins.
+
+    The largest logits win, and the shares are their softmax over all experts. With a `sigmoid_bias`, the
+    shares are instead the logits' sigmoids, and the largest sums of share and bias win. Those experts may
+    form equal `groups`, each worth its two largest sums, of which only the `top_groups` take part.
+    """
+
+    top_k: int
+    rescale: bool  # whether the winners' shares are scaled to sum to 1
+    scales: Tensor | None = None  # float32 [experts]; what each expert's share is then multiplied by
+    sigmoid_bias: Tensor | None = None  # float32 [experts]
+    groups: int = 1
+    top_groups: int = 1
 
 
 class StateUpdate(NamedTuple):
@@ -99,6 +152,18 @@ class DeltaWeights(NamedTuple):
     tiled_heads: bool = False  # the order of value heads in a GGUF file
 
 
+class MambaWeights(NamedTuple):
+    """The small parameters of a Mamba-2 layer, in float32."""
+
+    decay_rate: Tensor  # [heads], positive
+    step_bias: Tensor  # [heads]
+    skip: Tensor  # [heads]
+    norm: Tensor  # [heads * head_dim]
+    eps: float
+    least_step: float = 0
+    most_step: float = math.inf
+
+
 class Filters(NamedTuple):
     """Sampling's settings: float32 tensors with a value for each row."""
 
@@ -130,7 +195,15 @@ class Kernels(Protocol):
     def pack(self, parts: Sequence[StoredPart], gated: bool = False) -> Matrix:
         """Stacks parts of one format in the back end's own layout. A `gated` pair is a gate and an up."""
 
-    def pack_experts(self, experts: Iterable[ExpertParts]) -> Experts: ...
+    def pack_by_head(self, parts: Sequence[StoredPart]) -> HeadMatrices:
+        """A weight for each head. All have one shape and format."""
+
+    def pack_experts(
+        self,
+        experts: Iterable[ExpertParts],
+        activation: Activation = SILU,
+        biases: ExpertBiases | None = None,
+    ) -> Experts: ...
 
     def record(self, function: Recordable) -> Recordable:
         """Returns a stand-in that may replay the function's kernel calls without running its Python.
@@ -139,7 +212,7 @@ class Kernels(Protocol):
         or None. Which calls it makes may depend only on the options, and on which inputs are None.
         """
 
-    def embed(self, table: Matrix, tokens: Tensor, scale: float = 1) -> Tensor:
+    def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
         """Rows of a packed matrix, so that tied embeddings are stored once."""
 
     def linear(self, x: Tensor, weight: Matrix) -> Tensor: ...
@@ -147,25 +220,39 @@ class Kernels(Protocol):
     def gated_linear(self, x: Tensor, weight: Matrix, gelu: bool = False) -> Tensor:
         """silu(x @ gate.T) * (x @ up.T), or with GELU in its tanh form in place of SiLU."""
 
-    def activate(self, gate_up: Tensor, gelu: bool = False) -> Tensor:
-        """The second half of `gated_linear`, for rows that hold their gates and then their up projections."""
+    def linear_by_head(self, x: Tensor, weights: HeadMatrices, keeps_rest: bool) -> Tensor:
+        """Multiplies the last elements of each of a row's heads by that head's own weight.
+
+        The head's other elements come before its product if `keeps_rest`, and are otherwise dropped.
+        """
+
+    def activate(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        """For rows that hold their gates, if the activation has any, and then their up projections."""
 
     def add(self, x: Tensor, addend: Tensor) -> None:
-        """Adds activations, or one float32 vector, to `x` in place."""
+        """Adds activations, or one float32 vector, to `x`. This and the next three work in place."""
+
+    def scale(self, x: Tensor, factor: float) -> None: ...
+
+    def gate(self, x: Tensor, gates: Tensor) -> None:
+        """Multiplies `x` by sigmoid(`gates`), which has its shape, or one column."""
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        """Makes `x` into cap * tanh(x / cap)."""
+
+    def select_columns(self, x: Tensor, start: int, stop: int) -> Tensor:
+        """A copy."""
 
     def select_rows(self, x: Tensor, rows: Tensor) -> Tensor: ...
 
     def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
         """A copy of the parts, side by side."""
 
-    def mix_experts(
-        self, x: Tensor, router_logits: Tensor, experts: Experts, top_k: int, rescale: bool
-    ) -> Tensor:
-        """The weighted sum, [rows, hidden], of each row's `top_k` experts: (silu(gate x) * up x) @ down.T.
+    def mix_experts(self, x: Tensor, router_logits: Tensor, experts: Experts, routing: Routing) -> Tensor:
+        """The sum, by their shares, of each row's experts: activation(gate x, up x) @ down.T, with biases.
 
-        `router_logits` are activations, [rows, experts]. The largest win, and the first of equals. Weights
-        are their float32 softmax over all experts; with `rescale`, the winners' are scaled to sum to 1.
-        A row that holds NaN may give anything, but must choose experts that exist.
+        `router_logits` are activations, [rows, experts], and routing is in float32. A row that holds NaN may
+        give anything, but must choose experts that exist.
         """
 
     def rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
@@ -191,6 +278,14 @@ class Kernels(Protocol):
         is [rows, query, dim], and is for `attend` alone.
         """
 
+    def rotate(
+        self, x: Tensor, rotation: Tensor, dim: int, norm: Tensor | None = None, eps: float = 0
+    ) -> None:
+        """Does in place, to heads of `dim` elements, what `rotate_and_store` does to queries."""
+
+    def store_keys(self, x: Tensor, write_slots: Tensor, keys: Tensor) -> None:
+        """Writes each row to its slot, unless that is negative. `keys` has one head."""
+
     def plan_attention(self, reads: Sequence[Read], rows: int, heads: Heads) -> AttentionPlan:
         """Divides a step's attention into work, once for all layers. Several plans may be in use at once."""
 
@@ -201,17 +296,18 @@ class Kernels(Protocol):
         values: Tensor,
         plan: AttentionPlan,
         scale: float | None = None,
-        gate: Tensor | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        """Returns [rows, query * dim], times sigmoid(`gate`), which has that shape too.
+        """Returns [rows, query * dim]. `queries` may have that shape too, and `values` may be `keys`.
 
-        Scores are scaled by `scale`, or else by dim ** -0.5. Slots that no read lists may hold NaN.
+        Scores are scaled by `scale`, or else by dim ** -0.5. `sinks`, float32 [query], is one more score in
+        each of a head's softmaxes, with a value of zero. Slots that no read lists may hold NaN.
         """
 
     def plan_state_updates(self, updates: Sequence[StateUpdate]) -> StateUpdatePlan:
-        """Prepares a step's updates, in row order and none empty, once for all calls of the next two.
+        """Prepares a step's updates, in row order and none empty, once for all calls of the next three.
 
-        Both act as if they took the updates one by one: start from the source's state, or at position 0
+        They act as if they took the updates one by one: start from the source's state, or at position 0
         from zeros, whatever the source; go through the rows; store the whole state in the target, unless
         that is NOWHERE. No other slot changes, and unread slots may hold NaN. See `chains` for what may run
         at once. Rows may lie in no update, and their results are then undefined. States are float32; each
@@ -219,9 +315,15 @@ class Kernels(Protocol):
         """
 
     def convolve(
-        self, x: Tensor, weight: Tensor, tails: Tensor, plan: StateUpdatePlan, gated: bool
+        self,
+        x: Tensor,
+        weight: Tensor,
+        tails: Tensor,
+        plan: StateUpdatePlan,
+        gated: bool,
+        bias: Tensor | None = None,
     ) -> Tensor:
-        """A short causal convolution of each channel: c[t] = sum(weight[j] * u[t - (taps - 1) + j]).
+        """A short causal convolution of each channel: c[t] = bias + sum(weight[j] * u[t - (taps - 1) + j]).
 
         `weight` is float32 [taps, channels], with 2 to 4 taps. `tails` is [slots, taps - 1, channels]: the
         latest rows of u, oldest first. Returns [rows, channels]. If not `gated`, u is `x` and the result is
@@ -251,6 +353,27 @@ class Kernels(Protocol):
             S = S + outer(k, sigmoid(b) * (v - k @ S))
             o = q @ S
             result = o * rsqrt(mean(o * o) + eps) * norm * silu(z)
+        """
+
+    def mamba_scan(
+        self,
+        xbc: Tensor,
+        steps: Tensor,
+        z: Tensor,
+        weights: MambaWeights,
+        states: Tensor,
+        plan: StateUpdatePlan,
+    ) -> Tensor:
+        """Mamba-2's scan and its gated norm. Returns [rows, heads * head_dim], the shape of `z`.
+
+        `states` is [slots, heads, state_dim, head_dim], and `steps` [rows, heads]. A row of `xbc` is all x,
+        all B, then all C: heads * head_dim + 2 * groups * state_dim wide. Head h uses B and C of group
+        h // (heads // groups). For each row and head, in float32, with S its state:
+
+            step = clamp(softplus(steps + step_bias), least_step, most_step)
+            S = S * exp(-decay_rate * step) + outer(B, step * x)
+            y = (C @ S + skip * x) * silu(z)
+            result = y * rsqrt(mean(y * y) + eps) * norm            the mean is over the group's heads
         """
 
     def sample(self, logits: Tensor, filters: Filters | None) -> Tensor:

@@ -23,6 +23,18 @@ class TorchOps:
     def add(self, x: Tensor, addend: Tensor) -> None:
         x.add_(addend)
 
+    def scale(self, x: Tensor, factor: float) -> None:
+        x.mul_(factor)
+
+    def gate(self, x: Tensor, gates: Tensor) -> None:
+        x.mul_(gates.sigmoid())
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        x.copy_(x.float().div(cap).tanh_().mul_(cap))
+
+    def select_columns(self, x: Tensor, start: int, stop: int) -> Tensor:
+        return x[:, start:stop].clone(memory_format=torch.contiguous_format)
+
     def select_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         return x.index_select(0, rows)
 

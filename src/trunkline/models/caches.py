@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from trunkline.sources.config import Heads
+from trunkline.sources.shapes import Heads
 
 
 class PoolShape(NamedTuple):

@@ -17,8 +17,6 @@ from trunkline.sources.gguf.header import TensorInfo
 from trunkline.sources.gguf.tensors import WeightPlace
 
 _EXPERT_NUMBER = re.compile(r"(?<=\.experts)\.(\d+)")
-# Routers and the delta rule's gates. They are small, and too sensitive for the quantized kernels' rounding.
-_FLOAT_PROJECTIONS = (".mlp.gate.weight", ".in_proj_a.weight", ".in_proj_b.weight")
 
 
 class GgufWeights(Weights):
@@ -33,7 +31,7 @@ class GgufWeights(Weights):
     def get(self, name: str, *shape: int) -> Tensor:
         tensor, first_output = self._places[name]
         values = _map_rows(tensor, 0, math.prod(tensor.shape[:-1])).decode().float()
-        values = values.reshape(tensor.shape)[first_output : first_output + shape[0]]
+        values = values.reshape(-1, *shape[1:])[first_output : first_output + shape[0]]
         if name.endswith(".A_log"):
             values = (-values).log()
         elif self._has_one_added(name):
@@ -41,8 +39,6 @@ class GgufWeights(Weights):
         return self._in_rope_halves(name, values).reshape(shape)
 
     def part(self, name: str, outputs: int, inputs: int) -> StoredPart:
-        if name.endswith(_FLOAT_PROJECTIONS):
-            return StoredPart.of(self.get(name, outputs, inputs))
         tensor, first_row = self._places[_EXPERT_NUMBER.sub("", name)]
         if expert := _EXPERT_NUMBER.search(name):
             first_row += int(expert[1]) * tensor.shape[1]
@@ -52,12 +48,14 @@ class GgufWeights(Weights):
 
     def _has_one_added(self, name: str) -> bool:
         """These families scale by one plus a norm's weight, and their files hold that sum."""
-        is_offset = self._config.family in ("gemma3_text", "qwen3_5_text")
+        is_offset = self._config.family in ("gemma3_text", "qwen3_5_text", "qwen3_5_moe_text")
         return is_offset and name.endswith("norm.weight") and not name.endswith(".linear_attn.norm.weight")
 
     def _in_rope_halves(self, name: str, rows: Tensor) -> Tensor:
-        """Rows that RoPE turns together are neighbours in a Llama's file, and half a head apart here."""
-        if self._config.family != "llama" or not (".q_proj." in name or ".k_proj." in name):
+        """Rows that RoPE turns together are neighbours in these files, and half a head apart here."""
+        if self._config.family not in ("llama", "granitemoehybrid") or not (
+            ".q_proj." in name or ".k_proj." in name
+        ):
             return rows
         pairs = rows.view(-1, self._config.heads.dim // 2, 2, *rows.shape[1:])
         return pairs.transpose(1, 2).reshape(rows.shape)

@@ -11,6 +11,14 @@ from trunkline.models.state import SequenceState, StatePlan
 from trunkline.sources.config import ModelConfig
 
 
+class KeptRows(NamedTuple):
+    """Lets the layers that only read shared KV skip the rows whose results are not wanted."""
+
+    rows: Tensor  # the distinct output rows, in ascending order
+    output_rows: Tensor  # as in Batch, but counted among `rows`
+    attention: Sequence[Any]  # for `rows`: a plan for each of the model's shapes, and then the state's
+
+
 @dataclass(slots=True)
 class Batch:
     """One step's rows. Tensors are int32, on the device."""
@@ -24,6 +32,7 @@ class Batch:
     state: StatePlan | None = None  # if the model has sequence state
     long_rope: Tensor | None = None  # bool for each row: is its sequence long for LongRoPE? None if none is
     wants_logits: bool = False  # of all the output rows
+    kept: KeptRows | None = None
 
 
 class Activations(NamedTuple):
@@ -37,6 +46,7 @@ class Model(Protocol):
     pool_shapes: tuple[PoolShape, ...]  # at least one
     attention_shapes: tuple[AttentionShape, ...]  # of the layers that read those pools
     state: SequenceState | None
+    shares_kv: bool  # whether it can use `Batch.kept`
     capturable: bool  # whether a forward pass is kernel calls alone, as a CUDA graph needs
 
     def bind(self, pools: Sequence[Tensor]) -> None:

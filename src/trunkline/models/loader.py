@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from trunkline.kernels.formats import StoredPart
-from trunkline.kernels.interface import Kernels
+from trunkline.kernels.interface import Activation, Kernels
 from trunkline.kernels.quantizing import quantized
 from trunkline.kernels.widening import WIDENED_FORMATS, widened
 from trunkline.models.layers.projection import Projection, Shard
@@ -43,9 +43,11 @@ class LayerLoader:
 
     def prepare(self, name: str, part: StoredPart, *, exact: bool = False) -> StoredPart:
         """The part as the back end is to pack it. An `exact` weight, such as a router's, is never rounded."""
+        if exact:
+            return StoredPart.of(part.decode()) if part.is_quantized else part
         if part.is_quantized and self.kernels.keeps_blocks:
-            return self._widen(part, exact) if part.format in WIDENED_FORMATS else part
-        if exact or not self.quantize:
+            return self._widen(part) if part.format in WIDENED_FORMATS else part
+        if not self.quantize:
             return part
         if self.quantize == "int8":
             return part._replace(quantize="int8")
@@ -60,8 +62,8 @@ class LayerLoader:
         wide, narrow = _INT4_FORMATS.get(role, ("Q4_K", "Q5_0"))
         return narrow if inputs % 256 else wide
 
-    def _widen(self, part: StoredPart, exact: bool) -> StoredPart:
-        wider = widened(part, exact=exact or self.kernels.dtype == torch.float32)
+    def _widen(self, part: StoredPart) -> StoredPart:
+        wider = widened(part, exact=self.kernels.dtype == torch.float32)
         self.widened_bytes[part.format, wider.format] += wider.data.nbytes - part.data.nbytes
         return wider
 
@@ -73,7 +75,7 @@ class LayerLoader:
         split: Literal["columns", "rows"] | None = None,
         bias: bool = False,
         exact: bool = False,
-        activation: Literal["silu", "gelu"] | None = None,
+        activation: Activation | None = None,
     ) -> Projection:
         """`outputs` maps each part's name to its width. Without a `split`, every device has all of it."""
         shard = Shard(split, *self.shard) if split else Shard()

@@ -4,45 +4,63 @@ import re
 
 from torch import Tensor
 
-from trunkline.errors import StartupError
-from trunkline.models.weights import StoredWeights, Weights
+from trunkline.kernels.formats import StoredPart
+from trunkline.models.fused_experts import FusedExperts
+from trunkline.models.multi_token import head_name
+from trunkline.models.weights import StoredWeights
 from trunkline.sources.config import ModelConfig
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
+_EXPERT_BIASES = re.compile(r"(.+\.experts)\.(gate|up|down)_proj\.bias")
+_GATE_OR_UP = re.compile(r"(.+)\.(gate|up)_proj\.weight")
+# Parts of published names, and what takes their place, in order. HEAD is the multi-token head's name.
+_RENAMES = {
+    "backbone.": "model.",
+    "model.embeddings.": "model.embed_tokens.",
+    "block_sparse_moe.input_linear.weight": "block_sparse_moe.experts.gate_up_proj",
+    "block_sparse_moe.output_linear.weight": "block_sparse_moe.experts.down_proj",
+    "router.layer.": "router.",
+    "shared_mlp.input_linear.": "shared_mlp.gate_up_proj.",
+    "shared_mlp.output_linear.": "shared_mlp.down_proj.",
+    "model.mtp.": "mtp.",
+    "mtp.layers.0.": "HEAD.",
+    "mtp.fc.": "HEAD.eh_proj.",
+    "mtp.pre_fc_norm_embedding.": "HEAD.enorm.",
+    "mtp.pre_fc_norm_hidden.": "HEAD.hnorm.",
+    "mtp.norm.": "HEAD.shared_head.norm.",
+}
 
 
-class StandardNames(Weights):
+class StandardNames(StoredWeights):
     def __init__(self, weights: StoredWeights, config: ModelConfig) -> None:
-        self._weights, self._config = weights, config
+        self.folder, self._weights, self._config = weights.folder, weights, config
+        renamed = {_renamed(name, config): name for name in weights.names}
         # A decoder that was saved without its head lacks the prefix.
-        self._names = {f"model.{name}": name for name in weights.names}
-        self._names |= {name: name for name in weights.names}
+        self._stored_names = {f"model.{name}": stored for name, stored in renamed.items()} | renamed
+        self.names = self._stored_names.keys()
         # safetensors keeps one of two tied tensors, and not always the embedding.
         if config.tied_embeddings and _EMBEDDING not in self and _HEAD in self:
-            self._names[_EMBEDDING] = self._names.pop(_HEAD)
+            self._stored_names[_EMBEDDING] = self._stored_names.pop(_HEAD)
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._names
+    def _read(self, name: str) -> Tensor:
+        return self._weights.stored(self._stored_names[name])
 
     def get(self, name: str, *shape: int) -> Tensor:
-        if name not in self and (expert := _EXPERT.fullmatch(name)):
-            experts, index, part = expert.groups()
-            if f"{experts}.gate_up_proj" in self:
-                return self._fused_experts(experts)[part][int(index)]
-        return self._weights.get(self._names.get(name, name), *shape)
+        if name not in self and (found := _EXPERT_BIASES.fullmatch(name)):
+            return FusedExperts(self, found[1], self._config).biases(found[2])
+        if (found := _GATE_OR_UP.fullmatch(name)) and (fused := f"{found[1]}.gate_up_proj.weight") in self:
+            return super().get(fused, 2 * shape[0], shape[1]).chunk(2)[found[2] == "up"]
+        return super().get(name, *shape)
 
-    def _fused_experts(self, name: str) -> dict[str, Tensor]:
-        """Each part as [experts, outputs, inputs]. Some checkpoints hold inputs before outputs."""
-        options, hidden = self._config.options, self._config.hidden_size
-        count, inner = options["num_experts"], options["moe_intermediate_size"]
-        names = [self._names.get(each, each) for each in (f"{name}.gate_up_proj", f"{name}.down_proj")]
-        found = [tuple(self._weights.stored(each).shape) for each in names]
-        usual = [(count, 2 * inner, hidden), (count, hidden, inner)]
-        # One of the two may be square, but never both, so together they tell the layout.
-        if found not in (usual, [(count, hidden, 2 * inner), (count, inner, hidden)]):
-            raise StartupError(f"{' and '.join(names)} have shapes {found}, but config.json implies {usual}")
-        gate_up, down = (self._weights.get(each, *shape) for each, shape in zip(names, found, strict=True))
-        if found != usual:
-            gate_up, down = gate_up.mT, down.mT
-        return {"gate": gate_up[:, :inner], "up": gate_up[:, inner:], "down": down}
+    def part(self, name: str, outputs: int, inputs: int) -> StoredPart:
+        found = None if name in self else _EXPERT.fullmatch(name)
+        if found and (experts := FusedExperts(self, found[1], self._config)).exist:
+            return experts.part(int(found[2]), found[3])
+        return super().part(name, outputs, inputs)
+
+
+def _renamed(name: str, config: ModelConfig) -> str:
+    for published, ours in _RENAMES.items():
+        name = name.replace(published, ours.replace("HEAD", head_name(config)))
+    return name

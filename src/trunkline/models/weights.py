@@ -1,5 +1,6 @@
 """Where a model's tensors come from: files, or a seeded generator."""
 
+import re
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Collection
@@ -119,7 +120,7 @@ class DummyWeights(Weights):
         return False
 
     def get(self, name: str, *shape: int) -> Tensor:
-        if name.endswith("norm.weight"):
+        if re.search(r"(norm(_\w)?\.weight|scale|scalar)$", name):
             return torch.ones(shape, device=self._device)
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
         weight = torch.empty(shape, dtype=torch.bfloat16, device=self._device)

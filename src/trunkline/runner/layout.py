@@ -1,9 +1,10 @@
 """Lays a step's spans out as rows. This runs on the CPU, and is the same for every device."""
 
 from array import array
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, groupby
 
 import numpy as np
 from numpy.typing import NDArray
@@ -66,3 +67,18 @@ def lay_out(spans: Sequence[Span], block_keys: int) -> StepLayout:
     if any(span.long_rope for span in spans):
         layout.long_rope = np.repeat([spans[index].long_rope for index in order], np.diff(row_starts))
     return layout
+
+
+def reads_of_rows(reads: Sequence[Read], rows: Sequence[int]) -> list[Read]:
+    """The reads of a step that has only `rows`, which are in ascending order, and sees the same slots."""
+    narrowed = []
+    for read in reads:
+        end_row = read.first_row + read.rows
+        covered = range(bisect_left(rows, read.first_row), bisect_left(rows, end_row))
+        # A causal read's rows are consecutive, so it is cut at each gap.
+        for _, run in groupby(covered, key=lambda at: read.causal and rows[at] - at):
+            places = list(run)
+            unseen = end_row - 1 - rows[places[-1]] if read.causal else 0
+            slots = read.slots[: len(read.slots) - unseen]
+            narrowed.append(read._replace(first_row=places[0], rows=len(places), slots=slots))
+    return narrowed

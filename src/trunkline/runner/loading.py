@@ -67,9 +67,10 @@ def _report_widening(source: ModelSource, added_bytes: Counter[tuple[str, str]])
     logger.warning(message, source.path.name, changes, added_bytes.total() / 2**20)
 
 
-def stored_weights(source: ModelSource, config: ModelConfig) -> Weights:
+def stored_weights(source: ModelSource, config: ModelConfig, with_head: bool = False) -> Weights:
+    """Only `with_head` are the multi-token head's sure to be among them."""
     if isinstance(source, GgufSource):
-        return GgufWeights(source.weight_places, config)
+        return GgufWeights(source.weight_places | (source.head_places() if with_head else {}), config)
     return SafetensorsWeights(source.path)
 
 

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from trunkline.kernels.interface import Kernels, StateUpdate
 from trunkline.models.caches import PoolShape
-from trunkline.models.interface import Activations, Batch, Model
+from trunkline.models.interface import Activations, Batch, KeptRows, Model
 from trunkline.plan import MAX_RUNNING, MAX_SPAN_CHECKPOINTS, Masker, Span, StateNeeds, StepBudget, StepResult
-from trunkline.runner.layout import StepLayout, lay_out
+from trunkline.runner.layout import StepLayout, lay_out, reads_of_rows
 from trunkline.runner.machine import available_memory_bytes
 from trunkline.runner.sampling import Sampler, Scores, score
 from trunkline.runner.state_manager import StateManager, filler_pools
@@ -178,6 +178,8 @@ class Runner:
         batch.aux_layers, batch.wants_logits = self.aux_layers, wants_logits
         if self.model.state:
             batch.state = self.model.state.plan(updates)
+        if self.model.shares_kv:
+            batch.kept = self._kept_rows(layout, updates)
         if layout.long_rope is not None:
             batch.long_rope = self.upload(layout.long_rope)
         if self.lookahead:
@@ -187,6 +189,18 @@ class Runner:
     def _output_rows(self, layout: StepLayout) -> Tensor | None:
         wants_all = layout.output_rows == list(range(layout.rows))
         return None if wants_all else self.upload(np.array(layout.output_rows, np.int32))
+
+    def _kept_rows(self, layout: StepLayout, updates: Sequence[StateUpdate]) -> KeptRows | None:
+        kept, outputs = np.unique(np.array(layout.output_rows, np.int32), return_inverse=True)
+        if len(kept) in (0, layout.rows):
+            return None
+        model, rows = self.model, kept.tolist()
+        all_reads = [(layout.reads, shape) for shape in model.attention_shapes]
+        if model.state:
+            all_reads += zip(model.state.window_reads(updates), model.state.attention_shapes, strict=True)
+        plan = self.kernels.plan_attention
+        plans = [plan(reads_of_rows(reads, rows), len(rows), shape.heads) for reads, shape in all_reads]
+        return KeptRows(self.upload(kept), self.upload(outputs.astype(np.int32)), plans)
 
     def _score(self, hidden: Tensor, span: Span) -> list[Scores]:
         targets = self.upload(np.array(span.score_targets, np.int32))

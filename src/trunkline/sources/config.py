@@ -1,17 +1,36 @@
 """A model's shape, read from its config.json."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from trunkline.errors import StartupError
+from trunkline.sources.family_options import options_of
 from trunkline.sources.files import read_json
+from trunkline.sources.shapes import (
+    FULL,
+    SLIDING,
+    ExpertsShape,
+    Heads,
+    LatentShape,
+    LayerShapes,
+    MambaShape,
+    taps_fault,
+)
 
 GENERIC = "generic"  # the family of every decoder that has no wiring of its own
-FULL, SLIDING = "full_attention", "sliding_attention"
 
 # Checkpoints that hold a vision tower too, and the model_type of their text part unless it names one.
-_TEXT_PARTS = {"gemma3": "gemma3_text", "qwen3_5": "qwen3_5_text", "mistral3": "mistral", "lfm2_vl": "lfm2"}
+_TEXT_PARTS = {
+    "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "gemma4_unified": "gemma4_unified_text",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
+    "mistral3": "mistral",
+    "lfm2_vl": "lfm2",
+}
 # Options that no family implements, and the values at which they do nothing.
 _NEUTRAL = {
     "attn_logit_softcapping": None,
@@ -24,33 +43,17 @@ _NEUTRAL = {
     "configuration_files": None,
 }
 _NEUTRAL_IF_WIRED = {"hidden_act": "silu", "mlp_bias": False, "conv_bias": False, "per_layer_config": None}
-# Published configs hold options that transformers' layers of their family never read. Nor do ours.
-_UNREAD = {
-    "llama": ("sliding_window", "layer_types"),
-    "mistral": ("attention_bias", "mlp_bias", "layer_types"),
-    "ministral": ("attention_bias", "mlp_bias"),
-    "qwen2": ("attention_bias", "mlp_bias"),
-    "qwen3_moe": ("layer_types",),
-    "gemma3_text": ("hidden_act",),
-    "lfm2": ("attention_bias", "hidden_act", "sliding_window"),
-}
 # The kinds of RoPE scaling that wired families run, and the options that each requires.
 _ROPE_OPTIONS = {
     "default": (),
     "linear": ("factor",),
+    "proportional": (),
     "llama3": ("factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"),
     "yarn": ("factor", "original_max_position_embeddings"),
 }
-_LAYER_TYPES = {"lfm2": {FULL, "conv"}, "qwen3_5_text": {FULL, "linear_attention"}}
 # How exporters say that weights are quantized: by a key of config.json, or by a file beside it.
 _QUANTIZED_KEYS = ("quantization_config", "compression_config", "quantization")
 _QUANTIZED_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
-
-
-class Heads(NamedTuple):
-    query: int
-    key_value: int
-    dim: int
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,15 @@ class ModelConfig:
     window: int | None = None  # of SLIDING layers; None if it would hide nothing
     options: dict[str, Any] = field(default_factory=dict)  # all of the text model's, with defaults filled in
     long_rope_after: int | None = None  # LongRoPE: all of a sequence of more tokens takes the long factors
+    experts: ExpertsShape | None = None
+    latent: LatentShape | None = None
+    mamba: MambaShape | None = None
+
+    def heads_of(self, layer: int) -> Heads:
+        return read_heads(self.options | self.options.get("heads_by_layer", {}).get(layer, {}))
+
+    def has_experts(self, layer: int) -> bool:
+        return self.experts is not None and layer not in self.experts.dense_layers
 
 
 def read_config(folder: Path, families: list[str]) -> ModelConfig:
@@ -84,9 +96,11 @@ def read_config(folder: Path, families: list[str]) -> ModelConfig:
         family = options["model_type"] if options["model_type"] in families else GENERIC
         if family not in families:
             raise StartupError(f"{path} has model_type {raw['model_type']!r}, not {' or '.join(families)}")
-        options |= dict.fromkeys(_UNREAD.get(family, ()))
+        rules = options_of(family)
+        options |= dict.fromkeys(rules.unread) | rules.standardize(options)
         refuse_options(path, options, _NEUTRAL)
-        config = _parse(family, options, raw, read_json(generation) if generation.is_file() else {})
+        defaults = read_json(generation) if generation.is_file() else {}
+        config = _parse(family, options, rules.shapes(options), raw, defaults)
         if family != GENERIC:
             _check_wired(path, config)
         return config
@@ -94,10 +108,10 @@ def read_config(folder: Path, families: list[str]) -> ModelConfig:
         raise StartupError(f"{path} has a missing or unusable value: {error}") from None
 
 
-def wired_config(path: Path, options: dict[str, Any]) -> ModelConfig:
+def wired_config(path: Path, options: dict[str, Any], shapes: LayerShapes) -> ModelConfig:
     """From options that have transformers' names and lack none of its defaults, but are from another file."""
     try:
-        config = _parse(options["model_type"], options, {}, {})
+        config = _parse(options["model_type"], options, shapes, {}, {})
         _check_wired(path, config)
     except (ValueError, OverflowError) as error:
         raise StartupError(f"{path} has an unusable value: {error}") from None
@@ -122,10 +136,16 @@ def check_context(config: ModelConfig, max_model_len: int | None) -> None:
         )
 
 
+def has_mxfp4_experts(raw: dict[str, Any]) -> bool:
+    """Whether a config.json is that of gpt-oss as it was published."""
+    method = (raw.get("quantization_config") or {}).get("quant_method")
+    return (raw.get("model_type"), method) == ("gpt_oss", "mxfp4")
+
+
 def refuse_quantized(folder: Path, raw: dict[str, Any]) -> None:
     signs = [key for key in _QUANTIZED_KEYS if raw.get(key) or (raw.get("text_config") or {}).get(key)]
     signs += [name for name in _QUANTIZED_FILES if (folder / name).is_file()]
-    if signs:
+    if signs and not (signs == ["quantization_config"] and has_mxfp4_experts(raw)):
         raise StartupError(
             f"{folder} holds quantized weights ({signs[0]}); Trunkline loads 16- and 32-bit floats"
         )
@@ -133,31 +153,40 @@ def refuse_quantized(folder: Path, raw: dict[str, Any]) -> None:
 
 def _check_wired(path: Path, config: ModelConfig) -> None:
     """All that the wiring cannot run is refused here, where no weight has been downloaded yet."""
-    family, options = config.family, config.options
-    refuse_options(path, options, _NEUTRAL_IF_WIRED)
-    if unknown := set(config.layer_types) - _LAYER_TYPES.get(family, {FULL, SLIDING}):
+    family, rules = config.family, options_of(config.family)
+    refuse_options(path, config.options, _NEUTRAL_IF_WIRED | rules.required)
+    if unknown := set(config.layer_types).difference(rules.layer_types):
         raise StartupError(f"{path} has {min(unknown)} layers, which {family} models lack")
-    if family == "gemma3_text":
-        refuse_options(path, options, {"hidden_activation": "gelu_pytorch_tanh"})
-    for rope in [config.rope[FULL], config.rope[SLIDING]] if family == "gemma3_text" else [config.rope]:
+    for rope in [config.rope[FULL], config.rope[SLIDING]] if family.startswith("gemma") else [config.rope]:
         check_rope(rope)
-    if family == "qwen3_moe":
-        top_k, count = options["num_experts_per_tok"], options["num_experts"]
-        if count and not 0 < top_k <= count:
-            raise StartupError(f"{path} sends each token to {top_k} of {count} experts")
-    if family in ("lfm2", "qwen3_5_text"):
-        taps = options["conv_L_cache" if family == "lfm2" else "linear_conv_kernel_dim"]
-        if not 2 <= taps <= 4:
-            raise StartupError(f"{path} has convolutions of {taps} taps; Trunkline runs 2 to 4")
-    if family == "qwen3_5_text":
+    if fault := next(filter(None, _faults(config)), None):
+        raise StartupError(f"{path} {fault}")
+
+
+def _faults(config: ModelConfig) -> Iterator[str | None]:
+    options = config.options
+    yield from (shape.fault() for shape in (config.experts, config.latent, config.mamba) if shape)
+    if config.family == "lfm2":
+        yield taps_fault(options["conv_L_cache"])
+    if config.family.startswith("qwen3_5"):
+        yield taps_fault(options["linear_conv_kernel_dim"])
         keys, values = options["linear_num_key_heads"], options["linear_num_value_heads"]
         if values % keys:
-            raise StartupError(f"{path} has {values} linear value heads for {keys} key heads")
+            yield f"has {values} linear value heads for {keys} key heads"
+    if config.family.startswith("gemma4"):
+        kinds, shared = options["layer_types"], options["num_kv_shared_layers"]
+        if shared < 0 or set(kinds[: max(0, config.layers - shared)]) != set(kinds):
+            yield f"has {shared} layers that share KV, and not for each a layer of its type to share it with"
+        for overrides in options["heads_by_layer"].values():
+            for name in sorted(overrides.keys() - {"head_dim", "num_key_value_heads"}):
+                yield f"sets {name} for single layers, which Trunkline does not support"
 
 
 def check_rope(options: dict[str, Any]) -> None:
     if (kind := rope_type(options)) not in _ROPE_OPTIONS:
-        raise StartupError(f"RoPE scaling {kind!r} is not supported; default, linear, llama3 and yarn are")
+        raise StartupError(
+            f"RoPE scaling {kind!r} is not supported; default, linear, llama3, proportional and yarn are"
+        )
     for name in ("rope_theta", *_ROPE_OPTIONS[kind]):
         if name not in options:
             raise StartupError(f"the RoPE settings in config.json lack {name!r}")
@@ -210,7 +239,7 @@ def _llama_rope(raw: dict[str, Any]) -> dict[str, Any]:
 
 
 def _parse(
-    family: str, options: dict[str, Any], raw: dict[str, Any], generation: dict[str, Any]
+    family: str, options: dict[str, Any], shapes: LayerShapes, raw: dict[str, Any], generation: dict[str, Any]
 ) -> ModelConfig:
     if family == GENERIC:  # its heads are found by running the model
         heads, inner = Heads(0, 0, 0), 0
@@ -242,6 +271,7 @@ def _parse(
         window=window,
         options=options,
         long_rope_after=_long_rope_after(rope, max_positions),
+        **shapes._asdict(),
     )
 
 

@@ -24,9 +24,14 @@ def read_text(path: Path, max_bytes: float = math.inf) -> str:
     return text
 
 
+def _untagged(content: dict[str, Any]) -> Any:
+    """transformers writes a float that JSON lacks as {"__float__": "Infinity"}."""
+    return float(str(content["__float__"])) if content.keys() == {"__float__"} else content
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes(), object_hook=_untagged)
     except (OSError, ValueError) as error:
         raise StartupError(f"cannot read {path}: {error}") from None
     if not isinstance(content, dict):

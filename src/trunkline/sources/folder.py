@@ -8,7 +8,7 @@ from typing import Any
 
 from trunkline.errors import StartupError
 from trunkline.sources import hub
-from trunkline.sources.config import ModelConfig, is_head, read_config
+from trunkline.sources.config import ModelConfig, has_mxfp4_experts, is_head, read_config
 from trunkline.sources.files import read_json, read_text
 from trunkline.sources.revisions import folder_revisions
 from trunkline.sources.source import ModelSource, TokenizerJson
@@ -28,6 +28,9 @@ class FolderSource(ModelSource):
 
     def is_eagle_head(self) -> bool:
         return is_head(self._json("config.json"))
+
+    def block_formats(self, with_head: bool = False) -> set[str]:
+        return {"MXFP4"} if has_mxfp4_experts(self._json("config.json")) else set()
 
     def missing_weights(self) -> list[str]:
         return hub.missing_weights(self.repository or str(self.path), self.path, pickles=self.pickles)

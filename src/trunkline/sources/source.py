@@ -29,6 +29,9 @@ class ModelSource(Protocol):
 
     def is_eagle_head(self) -> bool: ...
 
+    def block_formats(self, with_head: bool = False) -> set[str]:
+        """The quantized types among the weights, and `with_head` among those of the multi-token head."""
+
     def missing_weights(self) -> list[str]:
         """The weight files that are still to be downloaded."""
 

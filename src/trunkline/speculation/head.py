@@ -1,5 +1,6 @@
 """The network of an EAGLE-3 head: one decoder layer over a token and the state before it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from trunkline.models.caches import KvCache
 from trunkline.models.interface import Model
 from trunkline.models.layers.attention import head_norms
-from trunkline.models.layers.feed_forward import GatedMlp, RmsNorm
+from trunkline.models.layers.feed_forward import Mlp, RmsNorm
 from trunkline.models.layers.rope import Rope
 from trunkline.models.loader import LayerLoader
 from trunkline.speculation.head_config import HeadConfig
@@ -20,8 +21,9 @@ class EagleHead:
         query_width, kv_width = heads.query * heads.dim, heads.key_value * heads.dim
         attention, bias = f"{name}.self_attn", config.layer.attention_bias
         self.config = config
-        self.vocabulary = vocabulary  # the model's id for each of the head's logits
-        self.fuse = _Fusion(config, load, model.config.hidden_size)
+        self.width, self.window, self.aux_layers = width, config.layer.window, config.aux_layers
+        self.vocabulary: Sequence[int] = vocabulary
+        self._fusion = _Fusion(config, load, model.config.hidden_size)
         self._kernels = kernels = load.kernels
         self.cache = KvCache(heads, heads.dim, kernels.dtype)
         self._rope = Rope(config.layer.rope, config.rotary_dim, kernels)
@@ -35,7 +37,7 @@ class EagleHead:
         self._head_norms = head_norms(load, *norms) if f"{norms[1]}.weight" in load.weights else None
         self._output = load.projection({f"{attention}.o_proj": width}, query_width, bias=bias)
         self._mlp_norm = RmsNorm(load, f"{name}.post_attention_layernorm")
-        self._mlp = GatedMlp(load, f"{name}.mlp")
+        self._mlp = Mlp(load, f"{name}.mlp")
         self._norm = RmsNorm(load, "norm")
         self._embed, self._score = model.embed, model.logits
         self.activations = model.embed(torch.zeros(1, dtype=torch.int32, device=kernels.device)).dtype
@@ -46,6 +48,9 @@ class EagleHead:
         if "lm_head.weight" in load.weights or not can_borrow:
             lm_head = load.projection({"lm_head": len(vocabulary)}, width)
             self._score = lambda hidden: lm_head(hidden).float()
+
+    def fuse(self, features: Tensor) -> Tensor:
+        return self._fusion(features)
 
     def store(self, states: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """Writes keys and values, and returns queries and the residual. `inputs` are as a StepLayout's."""

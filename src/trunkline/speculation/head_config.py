@@ -7,7 +7,6 @@ from typing import Any
 from trunkline.errors import StartupError
 from trunkline.sources.config import (
     GENERIC,
-    SLIDING,
     ModelConfig,
     check_rope,
     is_head,
@@ -18,6 +17,7 @@ from trunkline.sources.config import (
     refuse_quantized,
 )
 from trunkline.sources.files import read_json
+from trunkline.sources.shapes import SLIDING
 
 LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 # Options that would make it a different network, each with the only value that is supported.

@@ -6,9 +6,10 @@ from torch import Tensor
 
 from trunkline.errors import StartupError
 from trunkline.models.weights import PickledWeights, SafetensorsWeights, StoredWeights
-from trunkline.sources.config import SLIDING, ModelConfig
+from trunkline.sources.config import ModelConfig
 from trunkline.sources.files import read_json
 from trunkline.sources.hub import weight_files
+from trunkline.sources.shapes import SLIDING
 from trunkline.speculation.head_config import LAYER_IDS, HeadConfig, read_head_config
 
 _OTHER_NAMES = {

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention, silu
 
-from trunkline.sources.config import Heads
+from trunkline.sources.shapes import Heads
 from trunkline.training.basis import normalize
 from trunkline.training.products import DifferentiableLinear
 from trunkline.training.teacher import Sample, Teacher

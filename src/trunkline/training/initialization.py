@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from trunkline.sources.config import Heads, ModelConfig
+from trunkline.sources.config import ModelConfig
+from trunkline.sources.shapes import Heads
 from trunkline.training.basis import Basis, Vocabulary, normalize
 from trunkline.training.head import HeadShape
 from trunkline.training.teacher import Sample, Teacher

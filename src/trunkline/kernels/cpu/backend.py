@@ -1,5 +1,6 @@
 """The CPU back end. Activations are contiguous float32."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -8,19 +9,24 @@ from torch import Tensor
 
 from trunkline.kernels.cpu import handles
 from trunkline.kernels.cpu.handles import buffer, check, indices, native, vector
-from trunkline.kernels.cpu.packing import CpuExperts, CpuMatrix, Packer, huge_pages
+from trunkline.kernels.cpu.packing import CpuExperts, CpuHeadMatrices, CpuMatrix, Packer, huge_pages
 from trunkline.kernels.cpu.recording import Recorder
 from trunkline.kernels.formats import ExpertParts, StoredPart
 from trunkline.kernels.interface import (
+    SILU,
+    Activation,
     DeltaWeights,
+    ExpertBiases,
     Filters,
     HeadNorms,
+    MambaWeights,
     Read,
     Recordable,
+    Routing,
     StateUpdate,
     chains,
 )
-from trunkline.sources.config import Heads
+from trunkline.sources.shapes import Heads
 
 # The instruction sets that this processor can run, best first.
 VARIANTS: dict[str, Any] = {variant.name: variant for variant in native.runnable_variants()}
@@ -47,14 +53,22 @@ class CpuKernels:
     def pack(self, parts: Sequence[StoredPart], gated: bool = False) -> CpuMatrix:
         return self._packer.pack(parts, gated)
 
-    def pack_experts(self, experts: Iterable[ExpertParts]) -> CpuExperts:
-        return self._packer.pack_experts(experts)
+    def pack_by_head(self, parts: Sequence[StoredPart]) -> CpuHeadMatrices:
+        return self._packer.pack_by_head(parts)
+
+    def pack_experts(
+        self,
+        experts: Iterable[ExpertParts],
+        activation: Activation = SILU,
+        biases: ExpertBiases | None = None,
+    ) -> CpuExperts:
+        return self._packer.pack_experts(experts, activation, biases)
 
     def record(self, function: Recordable) -> Recordable:
         return self._recorder.replayed(function)
 
-    def embed(self, table: CpuMatrix, tokens: Tensor, scale: float = 1) -> Any:
-        return self._call("embed", table.native, indices(tokens), scale, result=(table.inputs,))
+    def embed(self, table: CpuMatrix, tokens: Tensor) -> Any:
+        return self._call("embed", table.native, indices(tokens), result=(table.inputs,))
 
     def linear(self, x: Tensor, weight: CpuMatrix, gelu: bool = False) -> Any:
         return self._call("linear", weight.native, buffer(x, weight.inputs), gelu, result=(weight.outputs,))
@@ -62,22 +76,45 @@ class CpuKernels:
     def gated_linear(self, x: Tensor, weight: CpuMatrix, gelu: bool = False) -> Any:
         return self.linear(x, weight, gelu)  # the matrix knows that it is gated
 
-    def activate(self, gate_up: Tensor, gelu: bool = False) -> Any:
-        width = gate_up.shape[1] // 2
-        return self._call("activate", buffer(gate_up, 2 * width), gelu, result=(width,))
+    def linear_by_head(self, x: Tensor, weights: CpuHeadMatrices, keeps_rest: bool) -> Any:
+        heads, first = len(weights.matrices), weights.matrices[0]
+        rest = max(0, x.shape[1] // heads - first.inputs)
+        inputs, kept = buffer(x, heads * (rest + first.inputs)), rest if keeps_rest else 0
+        width = heads * (kept + first.outputs)
+        return self._call("linear_by_head", weights.native, inputs, kept, result=(width,))
 
-    def mix_experts(
-        self, x: Tensor, router_logits: Tensor, experts: CpuExperts, top_k: int, rescale: bool
-    ) -> Any:
+    def activate(self, gate_up: Tensor, activation: Activation) -> Any:
+        halves = 2 if activation.has_gate else 1
+        width = gate_up.shape[1] // halves
+        inputs = buffer(gate_up, halves * width), handles.activation(activation)
+        return self._call("activate", *inputs, result=(width,))
+
+    def mix_experts(self, x: Tensor, router_logits: Tensor, experts: CpuExperts, routing: Routing) -> Any:
         hidden, count = experts.downs[0].outputs, len(experts.downs)
-        inputs = buffer(x, hidden), buffer(router_logits, count)
-        return self._call(
-            "mix_experts", experts.native, *inputs, min(top_k, count), rescale, result=(hidden,)
-        )
+        top_k, rescale, scales, bias, groups, top_groups = routing
+        if not 0 < top_groups <= groups or (groups > 1 and (count % groups or count < 2 * groups)):
+            raise ValueError(f"{count} experts cannot form {groups} groups, of which {top_groups} are chosen")
+        inputs = buffer(x, hidden), buffer(router_logits, count), min(top_k, count), rescale
+        rest = vector(scales, count), vector(bias, count), groups, top_groups
+        return self._call("mix_experts", experts.native, *inputs, *rest, result=(hidden,))
 
     def add(self, x: Tensor, addend: Tensor) -> None:
         width, is_vector = x.shape[1], len(addend.shape) == 1
         self._call("add", buffer(x, width), (vector if is_vector else buffer)(addend, width), is_vector)
+
+    def scale(self, x: Tensor, factor: float) -> None:
+        self._call("scale", buffer(x, x.shape[1]), factor)
+
+    def gate(self, x: Tensor, gates: Tensor) -> None:
+        width = x.shape[1]
+        self._call("gate", buffer(x, width), buffer(gates, 1 if gates.shape[1] == 1 else width))
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        self._call("soft_cap", buffer(x, x.shape[1]), cap)
+
+    def select_columns(self, x: Tensor, start: int, stop: int) -> Any:
+        columns = range(x.shape[1])[start:stop]
+        return self._call("select_columns", buffer(x, x.shape[1]), columns.start, result=(len(columns),))
 
     def select_rows(self, x: Tensor, rows: Tensor) -> Any:
         width = x.shape[1]
@@ -110,9 +147,20 @@ class CpuKernels:
         kv_heads, _, dim = keys.shape
         query_heads = max(1, qkv.shape[1] // dim - 2 * kv_heads)
         angles = None if rotation is None else buffer(rotation, min(rotation.shape[1], dim))
-        norm = (vector(norms.query, dim), vector(norms.key, dim), norms.eps) if norms else (None, None, 0)
+        weights = (norms.query, norms.key, norms.value) if norms else (None, None, None)
+        norm = *(vector(weight, dim) for weight in weights), norms.eps if norms else 0
         inputs = buffer(qkv, (query_heads + 2 * kv_heads) * dim), angles, *norm, indices(write_slots)
         return self._call("rotate_and_store", *inputs, handles.pool(keys, values), result=(query_heads, dim))
+
+    def rotate(
+        self, x: Tensor, rotation: Tensor, dim: int, norm: Tensor | None = None, eps: float = 0
+    ) -> None:
+        heads, angles = buffer(x, x.shape[1] // dim * dim), buffer(rotation, min(rotation.shape[1], dim))
+        self._call("rotate", heads, angles, dim, vector(norm, dim), eps)
+
+    def store_keys(self, x: Tensor, write_slots: Tensor, keys: Tensor) -> None:
+        check(keys, keys.dtype, len(keys) == 1)
+        self._call("store_keys", buffer(x, keys.shape[2]), indices(write_slots), handles.pool(keys, keys))
 
     def plan_attention(self, reads: Sequence[Read], rows: int, heads: Heads) -> Any:
         return native.AttentionPlan(reads, rows, *heads)
@@ -124,11 +172,17 @@ class CpuKernels:
         values: Tensor,
         plan: Any,
         scale: float | None = None,
-        gate: Tensor | None = None,
+        sinks: Tensor | None = None,
     ) -> Any:
-        _, query_heads, dim = queries.shape
-        width, divisor = query_heads * dim, 1 / scale if scale else dim**0.5
-        inputs = buffer(queries, width), handles.pool(keys, values), plan, divisor, buffer(gate, width)
+        width, dim = math.prod(queries.shape[1:]), keys.shape[2]
+        divisor = 1 / scale if scale else dim**0.5
+        inputs = (
+            buffer(queries, width),
+            handles.pool(keys, values),
+            plan,
+            divisor,
+            vector(sinks, width // dim),
+        )
         return self._call("attend", *inputs, result=(width,))
 
     def plan_state_updates(self, updates: Sequence[StateUpdate]) -> Any:
@@ -137,10 +191,12 @@ class CpuKernels:
             plan.add_chain(chain)
         return plan
 
-    def convolve(self, x: Tensor, weight: Tensor, tails: Tensor, plan: Any, gated: bool) -> Any:
+    def convolve(
+        self, x: Tensor, weight: Tensor, tails: Tensor, plan: Any, gated: bool, bias: Tensor | None = None
+    ) -> Any:
         taps, channels = weight.shape
         check(weight, torch.float32, 2 <= taps <= 4)
-        inputs = buffer(x, channels * (3 if gated else 1)), buffer(weight, channels)
+        inputs = buffer(x, channels * (3 if gated else 1)), buffer(weight, channels), vector(bias, channels)
         states = handles.states(tails, taps - 1, channels)
         return self._call("convolve", *inputs, states, plan, gated, result=(channels,))
 
@@ -162,6 +218,19 @@ class CpuKernels:
             plan,
         )
         return self._call("delta_rule", *inputs, *decay, *norm, *state, result=(width,))
+
+    def mamba_scan(
+        self, xbc: Tensor, steps: Tensor, z: Tensor, weights: MambaWeights, states: Tensor, plan: Any
+    ) -> Any:
+        _, heads, state_dim, head_dim = states.shape
+        width = heads * head_dim
+        groups = max(1, (xbc.shape[1] - width) // (2 * state_dim))
+        check(states[0], torch.float32, heads % groups == 0)
+        inputs = buffer(xbc, width + 2 * groups * state_dim), buffer(steps, heads), buffer(z, width)
+        by_head = (vector(each, heads) for each in (weights.decay_rate, weights.step_bias, weights.skip))
+        rest = vector(weights.norm, width), weights.eps, weights.least_step, weights.most_step
+        state = groups, state_dim, handles.states(states, heads, state_dim, head_dim), plan
+        return self._call("mamba_scan", *inputs, *by_head, *rest, *state, result=(width,))
 
     def sample(self, logits: Tensor, filters: Filters | None) -> Tensor:
         rows, vocabulary = logits.shape

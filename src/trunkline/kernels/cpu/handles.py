@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trunkline.kernels.interface import Activation
+
 native: Any = import_module("trunkline.kernels._native")
 DTYPES = {getattr(torch, dtype.name): dtype for dtype in native.Dtype}
 
@@ -42,7 +44,9 @@ def buffer(x: Tensor | Placeholder | None, width: int) -> Any:
     return native.Buffer(x, x.data_ptr(), x.shape[0], width)
 
 
-def vector(values: Tensor, width: int) -> Any:
+def vector(values: Tensor | None, width: int) -> Any:
+    if values is None:
+        return None
     check(values, torch.float32, values.shape == (width,))
     return native.Buffer(values, values.data_ptr(), 1, width)
 
@@ -59,6 +63,10 @@ def indices(values: Tensor | Any) -> Any:
 def fill_indices(handle: Any, values: Tensor) -> None:
     check(values, torch.int32)
     handle.fill(values.data_ptr(), values.numel())
+
+
+def activation(given: Activation) -> Any:
+    return native.Activation(native.ActivationKind[given.kind], given.sharpness, given.limit)
 
 
 def pool(keys: Tensor, values: Tensor) -> Any:

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from trunkline.kernels.cpu import handles
 from trunkline.kernels.cpu.handles import DTYPES, check, native
 from trunkline.kernels.formats import ExpertParts, StoredPart
-from trunkline.kernels.interface import stacked_shape
+from trunkline.kernels.interface import Activation, ExpertBiases, stacked_shape
 
 _ARENA_BYTES = 256 * 2**20
 _PIECE_BYTES = 16 * 2**20  # of a file that are resident at once
@@ -24,11 +25,17 @@ class CpuMatrix(NamedTuple):
     memory: Tensor  # that `native` points into
 
 
+class CpuHeadMatrices(NamedTuple):
+    native: Any
+    matrices: Sequence[CpuMatrix]  # that `native` points into
+
+
 class CpuExperts(NamedTuple):
     native: Any
-    gates: Sequence[CpuMatrix]  # these three are what `native` points into
+    gates: Sequence[CpuMatrix]  # these four are what `native` points into
     ups: Sequence[CpuMatrix]
     downs: Sequence[CpuMatrix]
+    biases: ExpertBiases | None
 
 
 class Packer:
@@ -50,20 +57,34 @@ class Packer:
         self._last_packed = matrix
         return CpuMatrix(matrix, outputs, inputs, memory)
 
-    def pack_experts(self, experts: Iterable[ExpertParts]) -> CpuExperts:
+    def pack_by_head(self, parts: Sequence[StoredPart]) -> CpuHeadMatrices:
+        if len({(part.format, part.shape) for part in parts}) != 1:
+            raise ValueError("the heads' weights differ in shape or format")
+        matrices = [self.pack([part]) for part in parts]
+        return CpuHeadMatrices(native.HeadMatrices([matrix.native for matrix in matrices]), matrices)
+
+    def pack_experts(
+        self, experts: Iterable[ExpertParts], activation: Activation, biases: ExpertBiases | None
+    ) -> CpuExperts:
         gates, ups, downs, kinds = [], [], [], set()
         for gate, up, down in experts:
-            kinds.add(tuple((part.format, part.shape) for part in (gate, up, down)))
-            if len(kinds) > 1 or not gate.shape == up.shape == down.shape[::-1]:
+            kinds.add(tuple((part.format, part.shape) for part in (gate, up, down) if part))
+            if len(kinds) > 1 or not (gate or up).shape == up.shape == down.shape[::-1]:
                 raise ValueError("the experts' weights differ in shape or format")
-            if gate.format == up.format:
-                gates.append(self.pack([gate, up], gated=True))
+            if gate and gate.format == up.format and activation.can_fuse and not biases:
+                ups.append(self.pack([gate, up], gated=True))
             else:
-                gates.append(self.pack([gate]))
                 ups.append(self.pack([up]))
+                gates += [self.pack([gate])] if gate else []
             downs.append(self.pack([down]))
-        handle = native.Experts(*([each.native for each in matrices] for matrices in (gates, ups, downs)))
-        return CpuExperts(handle, gates, ups, downs)
+        addresses = [0, 0, 0]
+        if biases:
+            for bias, matrices in zip(biases, (ups, ups, downs), strict=True):
+                check(bias, torch.float32, bias.shape == (len(matrices), matrices[0].outputs))
+            addresses = [bias.data_ptr() for bias in biases]
+        natives = ([matrix.native for matrix in matrices] for matrices in (gates, ups, downs))
+        handle = native.Experts(*natives, handles.activation(activation), *addresses)
+        return CpuExperts(handle, gates, ups, downs, biases)
 
     def _allocate(self, size: int) -> Tensor:
         """Zeroed bytes. Weights lie end to end, so that small matrices get huge pages too."""

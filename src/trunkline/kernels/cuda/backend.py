@@ -26,7 +26,7 @@ from trunkline.kernels.cuda.tuning import cdiv, next_power_of_2
 from trunkline.kernels.formats import ExpertParts, StoredPart
 from trunkline.kernels.interface import DeltaWeights, Filters, HeadNorms, Read, StateUpdate
 from trunkline.kernels.torch_ops import TorchOps
-from trunkline.sources.config import Heads
+from trunkline.sources.shapes import Heads
 
 _DECODING_THREADS = 4
 _BLOCK_CHANNELS = 128  # of the convolution

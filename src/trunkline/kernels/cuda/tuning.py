@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from trunkline.kernels.cuda.planning import TileShape
-from trunkline.sources.config import Heads
+from trunkline.sources.shapes import Heads
 
 
 class Card(NamedTuple):

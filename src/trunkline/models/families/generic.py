@@ -18,7 +18,8 @@ from trunkline.models.layers.projection import Projection
 from trunkline.models.loader import LayerLoader
 from trunkline.models.state import SequenceState
 from trunkline.models.weights import SafetensorsWeights
-from trunkline.sources.config import FULL, SLIDING, Heads, ModelConfig, rope_type
+from trunkline.sources.config import ModelConfig, rope_type
+from trunkline.sources.shapes import FULL, SLIDING, Heads
 
 # What models pass to their attention that we apply, refuse by name, or may ignore.
 _KNOWN = {"scaling", "sliding_window", "dropout", "position_ids", "cache_position", "use_cache"}
@@ -29,6 +30,7 @@ class Generic:
     """A step's rows go through as one sequence. `_probe` checks that they meet only in attention."""
 
     state: SequenceState | None = None
+    shares_kv = False
     capturable = False
 
     def __init__(self, load: LayerLoader) -> None:

@@ -6,40 +6,49 @@ from torch import Tensor
 from trunkline.kernels.interface import HeadNorms
 from trunkline.models.caches import KvCache
 from trunkline.models.layers.context import ForwardContext
+from trunkline.models.layers.mixer import Mixer
 from trunkline.models.layers.projection import Projection
 from trunkline.models.layers.rope import Rope
 from trunkline.models.loader import LayerLoader
+from trunkline.sources.shapes import Heads
 
 
-def head_norms(load: LayerLoader, query: str, key: str, offset: float = 0) -> HeadNorms:
-    q, k = (load.vector(f"{name}.weight", load.config.heads.dim) + offset for name in (query, key))
+def head_norms(
+    load: LayerLoader, query: str, key: str, offset: float = 0, dim: int | None = None
+) -> HeadNorms:
+    q, k = (load.vector(f"{name}.weight", dim or load.config.heads.dim) + offset for name in (query, key))
     return HeadNorms(q, k, load.config.norm_eps)
 
 
-class Attention:
+class Attention(Mixer):
+    cache: KvCache
+
     def __init__(
         self,
         load: LayerLoader,
         name: str,
-        rope: Rope,
+        rope: Rope | None,
         *,
         sliding: bool = False,
+        heads: Heads | None = None,
         norms: HeadNorms | None = None,
         scale: float | None = None,
         qkv_bias: bool = False,
         gated: bool = False,
+        keys_as_values: bool = False,
+        has_sinks: bool = False,
         output: str = "o_proj",
         cache: KvCache | None = None,
     ) -> None:
         """If `gated`, q_proj gives each head its query and then as many gates for its result.
 
-        A layer whose heads, window or KV dtype differ from the config's declares its own `cache`.
+        With `keys_as_values`, k_proj gives the values too, before its keys are normalized and rotated.
         """
         config, kernels = load.config, load.kernels
-        window = config.window if sliding else None
-        self.cache = cache or KvCache(config.heads, config.heads.dim, kernels.dtype, window)
-        self.rope = rope
-        self._kernels, self._norms, self._scale = kernels, norms, scale
+        heads, window = heads or config.heads, config.window if sliding else None
+        self.cache = cache or KvCache(heads, heads.dim, kernels.dtype, window)
+        self.rope, self.scale = rope, scale
+        self._kernels, self._norms = kernels, norms
         heads, hidden, has_bias = self.cache.heads, config.hidden_size, config.attention_bias or qkv_bias
         query_width, kv_width = heads.query * heads.dim, heads.key_value * heads.dim
         q, k, v = (f"{name}.{part}_proj" for part in "qkv")
@@ -48,29 +57,65 @@ class Attention:
             widths = {q: 2 * query_width, k: kv_width, v: kv_width}
             self._qkv, self._gate = _split_off_gates(load, widths, heads.dim, has_bias)
         else:
-            widths = {q: query_width, k: kv_width, v: kv_width}
+            widths = {q: query_width, k: kv_width} | ({} if keys_as_values else {v: kv_width})
             self._qkv = load.projection(widths, hidden, split="columns", bias=has_bias)
-        self.output = load.projection(
-            {f"{name}.{output}": hidden}, query_width, split="rows", bias=config.attention_bias
-        )
+        self._value_columns = (query_width, query_width + kv_width) if keys_as_values else None
+        self._sinks = load.vector(f"{name}.sinks", heads.query) if has_sinks else None
+        self.output = _output_projection(load, f"{name}.{output}", heads)
 
     def update_cache(self, x: Tensor, step: ForwardContext) -> Tensor:
         """Writes the rows' keys and values, and returns their queries."""
-        cache = self.cache
+        kernels, cache, qkv = self._kernels, self.cache, self._qkv(x)
+        if self._value_columns:
+            qkv = kernels.concatenate([qkv, kernels.select_columns(qkv, *self._value_columns)])
         slots = step.window_slots if cache.window else step.write_slots
         assert slots is not None
-        rotation = step.rotations[self.rope]
-        return self._kernels.rotate_and_store(
-            self._qkv(x), rotation, slots, cache.keys, cache.values, self._norms
-        )
+        rotation = step.rotations[self.rope] if self.rope else None
+        return kernels.rotate_and_store(qkv, rotation, slots, cache.keys, cache.values, self._norms)
 
-    def __call__(self, x: Tensor, step: ForwardContext) -> Tensor:
-        """Returns the input of `output`."""
+    def mix(self, x: Tensor, step: ForwardContext) -> Tensor:
         # Every row is stored before any is read, so a span may follow its parent in the same step.
         queries, cache = self.update_cache(x, step), self.cache
-        gate = self._gate(x) if self._gate else None
+        gates = self._gate(x) if self._gate else None
         plan = step.attention[cache.shape]
-        return self._kernels.attend(queries, cache.keys, cache.values, plan, self._scale, gate)
+        attended = self._kernels.attend(queries, cache.keys, cache.values, plan, self.scale, self._sinks)
+        if gates is not None:
+            self._kernels.gate(attended, gates)
+        return attended
+
+
+class SharedKvAttention(Mixer):
+    """Has normalized queries of its own, and the keys and values of an earlier layer."""
+
+    cache: KvCache
+    rope: Rope
+    owns_cache = False
+
+    def __init__(self, load: LayerLoader, name: str, source: Attention) -> None:
+        assert source.rope is not None
+        config, heads = load.config, source.cache.heads
+        self.cache, self.rope, self._scale = source.cache, source.rope, source.scale
+        self._kernels, self._eps = load.kernels, config.norm_eps
+        widths = {f"{name}.q_proj": heads.query * heads.dim}
+        self._queries = load.projection(
+            widths, config.hidden_size, split="columns", bias=config.attention_bias
+        )
+        self._norm = load.vector(f"{name}.q_norm.weight", heads.dim)
+        self.output = _output_projection(load, f"{name}.o_proj", heads)
+
+    def mix(self, x: Tensor, step: ForwardContext) -> Tensor:
+        queries, cache = self._queries(x), self.cache
+        self._kernels.rotate(queries, step.rotations[self.rope], cache.heads.dim, self._norm, self._eps)
+        return self._kernels.attend(
+            queries, cache.keys, cache.values, step.attention[cache.shape], self._scale
+        )
+
+
+def _output_projection(load: LayerLoader, name: str, heads: Heads) -> Projection:
+    config = load.config
+    return load.projection(
+        {name: config.hidden_size}, heads.query * heads.dim, split="rows", bias=config.attention_bias
+    )
 
 
 def _split_off_gates(

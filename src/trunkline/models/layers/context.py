@@ -14,8 +14,9 @@ class ForwardContext:
     rotations: dict[Rope, Tensor]
     write_slots: Tensor
     attention: dict[AttentionShape, Any]  # from Kernels.plan_attention
-    # The rest is as in StatePlan.
-    window_slots: Tensor | None
-    state_updates: Any
-    draft_rows: Tensor | None
+    # These three are as in StatePlan.
+    window_slots: Tensor | None = None
+    state_updates: Any = None
+    draft_rows: Tensor | None = None
+    layer_embeddings: tuple[Tensor, ...] = ()  # from LayerEmbeddings
     draft_inputs: list[Tensor] = field(default_factory=list)  # each recurrent layer's, for `draft_rows`

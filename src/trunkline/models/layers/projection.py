@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from torch import Tensor
 
 from trunkline.kernels.formats import StoredPart
-from trunkline.kernels.interface import Kernels
+from trunkline.kernels.interface import GELU, Activation, Kernels
 
 
 class Shard(NamedTuple):
@@ -38,7 +38,7 @@ class Shard(NamedTuple):
 class Projection:
     """x @ weight.T + bias + delta(x), for parts that share an input and whose outputs lie side by side.
 
-    With an `activation`, the parts are a gate and an up projection, and the result is activation(gate) * up.
+    With an `activation`, the parts are its gate, if it has one, and its up projection.
     """
 
     def __init__(
@@ -47,26 +47,27 @@ class Projection:
         parts: Sequence[StoredPart],
         *,
         bias: Tensor | None = None,
-        activation: Literal["silu", "gelu"] | None = None,
+        activation: Activation | None = None,
         delta: "LowRankDelta | None" = None,
     ) -> None:
         self._kernels, self._bias, self._activation, self._delta = kernels, bias, activation, delta
         # Neighbours in one format make one matrix, and so one matmul.
         groups = [list(group) for _, group in groupby(parts, key=lambda part: (part.format, part.quantize))]
-        self._is_fused = activation is not None and len(groups) == 1 and bias is None and delta is None
+        is_one_matmul = len(groups) == 1 and bias is None and delta is None
+        self._is_fused = activation is not None and activation.can_fuse and is_one_matmul
         self.matrices = [kernels.pack(group, gated=self._is_fused) for group in groups]
 
     def __call__(self, x: Tensor) -> Tensor:
-        kernels, gelu = self._kernels, self._activation == "gelu"
+        kernels, activation = self._kernels, self._activation
         if self._is_fused:
-            return kernels.gated_linear(x, self.matrices[0], gelu)
+            return kernels.gated_linear(x, self.matrices[0], gelu=activation == GELU)
         products = [kernels.linear(x, matrix) for matrix in self.matrices]
         result = kernels.concatenate(products) if len(products) > 1 else products[0]
         if self._bias is not None:
             kernels.add(result, self._bias)
         if self._delta:
             kernels.add(result, self._delta.expand(self._delta.shrink(x)))
-        return kernels.activate(result, gelu) if self._activation else result
+        return kernels.activate(result, activation) if activation else result
 
 
 class LowRankDelta(NamedTuple):

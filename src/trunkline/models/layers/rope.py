@@ -23,10 +23,20 @@ class Rope:
         return self._kernels.rotation(positions, self._frequencies, self._gain)
 
 
+def yarn_score_gain(options: dict[str, Any]) -> float:
+    """DeepSeek lengthens the elements that do not turn as well, by scaling whole scores."""
+    if rope_type(options) == "default" or not options.get("mscale_all_dim"):
+        return 1
+    return float(1 + 0.1 * options["mscale_all_dim"] * math.log(max(options["factor"], 1))) ** 2
+
+
 def _frequencies(kind: str, options: dict[str, Any], dim: int) -> Tensor:
     plain: Tensor = 1.0 / options["rope_theta"] ** (torch.arange(0, dim, 2).float() / dim)
     if kind == "default":
         return plain
+    if kind == "proportional":  # only the fastest pairs turn
+        plain[int(options.get("partial_rotary_factor", 1) * dim // 2) :] = 0
+        return plain / float(options.get("factor", 1))
     slowed = plain / float(options["factor"])
     if kind == "linear":
         return slowed

@@ -19,6 +19,19 @@ _KEYS = {
     "rope.scaling_beta": "attention.temperature_scale",
     "norm_top_k_prob": "expert_weights_norm",
 }
+_ARCHITECTURES = {"gptoss": "gpt-oss", "glm4moelite": "deepseek2"}
+_TENSOR_ENDINGS = {
+    "ssm_dt": "ssm_dt.bias",
+    "ffn_gate_inp.per_expert_scale": "ffn_down_exps.scale",
+    "ffn_latent_in.weight": "ffn_latent_down.weight",
+    "ffn_latent_out.weight": "ffn_latent_up.weight",
+}
+_GPT_OSS_ENDINGS = {
+    "attn_out.weight": "attn_output.weight",
+    "attn_out.bias": "attn_output.bias",
+    "attn_sinks": "attn_sinks.weight",
+    "ffn_norm.weight": "post_attention_norm.weight",
+}
 _GEMMA3_SIGNS = (
     "gemma3.mm.tokens_per_image",
     "gemma3.vision.block_count",
@@ -37,7 +50,7 @@ def is_blob(path: Path) -> bool:
 
 def repaired(header: Header) -> Header:
     """As llama.cpp's converter would have written it. Files from that converter need no repair."""
-    metadata, tensors = header
+    metadata, tensors = header = _under_usual_architecture(header)
     architecture = metadata.get("general.architecture")
     changes = {
         f"{architecture}.{usual}": metadata[f"{architecture}.{key}"]
@@ -48,14 +61,39 @@ def repaired(header: Header) -> Header:
         changes["tokenizer.ggml.add_space_prefix"] = False  # unlike most SentencePiece models
     if architecture == "gemma3" and _is_ollamas_gemma3(header):
         changes |= _gemma3_repairs(metadata)
+    if architecture == "gpt-oss" and metadata.get("gpt-oss.rope.scaling.type") is None:
+        changes["gpt-oss.rope.scaling.type"] = "yarn"
+    narrowing = next((tensors[name] for name in tensors if name.endswith(".ffn_latent_in.weight")), None)
+    if narrowing:
+        changes[f"{architecture}.moe_latent_size"] = narrowing.shape[0]
     if metadata.get("tokenizer.ggml.pre") in (None, "", "default") and (rule := _pre_tokenizer(metadata)):
         changes["tokenizer.ggml.pre"] = rule
-    names = {name: f"{name}.bias" for name in tensors if name.endswith(".ssm_dt")}
+    names = {name: _usual_name(name, str(architecture)) for name in tensors}
     if architecture == "lfm2":
         names["output_norm.weight"] = "token_embd_norm.weight"
     names = {name: usual for name, usual in names.items() if usual not in tensors}
     renamed = {names.get(name, name): tensor for name, tensor in tensors.items()}
     return Header(ChainMap(changes, metadata), renamed)  # type: ignore[arg-type]  # it is never written to
+
+
+def _under_usual_architecture(header: Header) -> Header:
+    metadata, tensors = header
+    own = str(metadata.get("general.architecture"))
+    if (usual := _ARCHITECTURES.get(own)) is None:
+        return header
+    changes = {usual + key.removeprefix(own): metadata[key] for key in metadata if key.startswith(f"{own}.")}
+    if own == "glm4moelite":  # its plain keys hold what the `_mla` ones usually do
+        for key in ("attention.key_length", "attention.value_length"):
+            changes[f"{usual}.{key}_mla"] = metadata.get(f"{own}.{key}")
+        changes["tokenizer.ggml.pre"] = "glm4"
+    changes["general.architecture"] = usual
+    return Header(ChainMap(changes, metadata), tensors)  # type: ignore[arg-type]  # it is never written to
+
+
+def _usual_name(tensor: str, architecture: str) -> str:
+    endings = _TENSOR_ENDINGS | (_GPT_OSS_ENDINGS if architecture == "gpt-oss" else {})
+    own = next((ending for ending in endings if tensor.endswith(f".{ending}")), None)
+    return tensor.removesuffix(own) + endings[own] if own else tensor
 
 
 def _is_ollamas_gemma3(header: Header) -> bool:
@@ -82,8 +120,8 @@ def _pre_tokenizer(metadata: Mapping[str, Any]) -> str | None:
     architecture = metadata.get("general.architecture")
     if metadata.get("tokenizer.ggml.model") != "gpt2":
         return None
-    if architecture == "mistral3":
-        return "tekken"
+    if rule := {"mistral3": "tekken", "gpt-oss": "gpt-4o"}.get(str(architecture)):
+        return rule
     tokens = metadata.get("tokenizer.ggml.tokens") if architecture == "llama" else None
     is_llama3 = isinstance(tokens, list) and tokens[_LLAMA3_END_OF_TURN:][:1] == ["<|eot_id|>"]
     return "llama-bpe" if is_llama3 else None

@@ -10,7 +10,8 @@ from trunkline.sources.config import ModelConfig
 from trunkline.sources.gguf import ollama, vocabulary
 from trunkline.sources.gguf.config import read_config
 from trunkline.sources.gguf.shards import read_shards
-from trunkline.sources.gguf.tensors import locate_weights
+from trunkline.sources.gguf.tensors import WeightPlace, locate_head, locate_weights
+from trunkline.sources.gguf.types import BLOCK_SIZES
 from trunkline.sources.source import ModelSource, TokenizerJson
 
 logger = logging.getLogger(__name__)
@@ -38,12 +39,20 @@ class GgufSource(ModelSource):
         self._shards, header = read_shards(path)
         self.path, self.tokenizer = self._shards[0], tokenizer
         header = ollama.repaired(header)
-        self._metadata = header.metadata
+        self._metadata, self._tensors = header.metadata, header.tensors
         self._shape = read_config(self.path, header)
         self.weight_places = locate_weights(self.path, header.tensors, self._shape)
 
     def config(self, families: list[str]) -> ModelConfig:
         return replace(self._shape, eos_tokens=self._end_tokens)
+
+    def head_places(self) -> dict[str, WeightPlace]:
+        """As `weight_places`, for the multi-token head. A head that we cannot run is refused only here."""
+        return locate_head(self.path, self._tensors, self._shape)
+
+    def block_formats(self, with_head: bool = False) -> set[str]:
+        places = self.weight_places | (self.head_places() if with_head else {})
+        return {place.tensor.format for place in places.values()}.intersection(BLOCK_SIZES)
 
     def is_eagle_head(self) -> bool:
         return False

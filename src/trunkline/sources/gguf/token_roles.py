@@ -67,6 +67,8 @@ class TokenRoles:
 
     def ends(self) -> list[int]:
         named = {token for token in map(self.named, _ENDING_ROLES) if token is not None}
+        if isinstance(listed := self._metadata.get("tokenizer.ggml.eos_token_ids"), list):  # Ollama's
+            named |= {token for token in listed if type(token) is int and token >= 0}
         ends = named.union(self._ends_by_spelling(), *map(self._infill_by_spelling, _ENDING_ROLES))
         known = self._known.keys()
         if known & {"<|call|>", "<|calls|>"} and known & {"<|return|>", "<|flush|>"}:

@@ -1,69 +1,13 @@
-// Layers that update a state along a sequence. A task takes one part of the state through a whole chain of
-// updates, so the part stays in the cache and a row's result does not depend on how rows were chunked.
+// The gated delta rule.
 #pragma once
 
+#include "recurrent/chain.h"
 #include "rowwise.h"
 
 namespace trunkline {
 namespace {
 
-struct Chain {
-  const Recurrence& step;
-  const int index;
-
-  const StateUpdate* begin() const { return step.updates + step.chain_starts[index]; }
-  const StateUpdate* end() const { return step.updates + step.chain_starts[index + 1]; }
-  int first_row() const { return begin()->first_row; }
-  int rows() const { return end()[-1].first_row + end()[-1].rows - first_row(); }
-
-  // Null for a state of zeros, and for one that is not kept.
-  const float* source(size_t offset) const { return begin()->position ? slot(begin()->source) + offset : nullptr; }
-  float* target(const StateUpdate& update, size_t offset) const {
-    return update.target >= 0 ? slot(update.target) + offset : nullptr;
-  }
-  float* slot(int number) const { return step.states.data + number * step.states.stride; }
-};
-
-constexpr int kMostTaps = 4;
-constexpr int kChannelsPerTask = 512;
-
-template <int Taps> void convolve_channels(const Convolution job, const Chain& chain, int first) {
-  const int count = min(kChannelsPerTask, job.channels - first);
-  const size_t channels = job.channels;
-  alignas(64) float tail[Taps][kChannelsPerTask] = {};  // its last row is for the newest input
-  if (const float* source = chain.source(first)) {
-    for (int tap = 0; tap < Taps - 1; ++tap) memcpy(tail[tap], source + tap * channels, count * sizeof(float));
-  }
-  for (const StateUpdate& update : chain) {
-    for (int row = update.first_row; row < update.first_row + update.rows; ++row) {
-      const float* const input = job.input + row * channels * (job.gated ? 3 : 1) + first;
-      for (int at = 0; at < count; at += kLanes) {
-        const auto part = [=](const float* rows, int index) { return load(rows + index * channels + at, count - at); };
-        store(tail[Taps - 1] + at, job.gated ? part(input, 0) * part(input, 2) : part(input, 0));
-        Floats sum{};
-        UNROLL for (int tap = 0; tap < Taps; ++tap) {
-          sum = fma(part(job.weight + first, tap), load(tail[tap] + at), sum);
-          if (tap) store(tail[tap - 1] + at, load(tail[tap] + at));
-        }
-        store(job.output + row * channels + first + at, job.gated ? part(input, 1) * sum : silu(sum), count - at);
-      }
-    }
-    if (float* target = chain.target(update, first)) {
-      for (int tap = 0; tap < Taps - 1; ++tap) memcpy(target + tap * channels, tail[tap], count * sizeof(float));
-    }
-  }
-}
-
-void convolve(const Convolution& job, const Recurrence& step) {
-  const int parts = ceil_div(job.channels, kChannelsPerTask);
-  parallel_for(parts * step.chains, [&](int task) {
-    with_count<kMostTaps>(job.taps, [&](auto taps) {
-      convolve_channels<decltype(taps)::value>(job, {step, task % step.chains}, task / step.chains * kChannelsPerTask);
-    });
-  });
-}
-
-// The gated delta rule for one head. The columns of its state are independent, so a strip of them that fits
+// One head. The columns of its state are independent, so a strip of them that fits
 // the L1 cache goes through all the rows, in one pass a row: decay, correct, answer the query, and recall
 // the next row's key. The rule's matmul form would save at most a quarter of the arithmetic.
 class DeltaHead {
@@ -115,43 +59,24 @@ class DeltaHead {
     copy_with_length(key(row), given + keys_width, 1);
     memcpy(value(row), qkv + 2 * keys_width + head_ * job_.value_dim, job_.value_dim * sizeof(float));
     const float* const gates = job_.gates + index * 2 * heads + head_;
-    const float a = gates[heads] + job_.decay_bias[head_];
-    const float exponent = -job_.decay_rate[head_] * (a > 20 ? a : __builtin_log1pf(__builtin_expf(a)));
-    // A fainter decay would only make subnormal numbers, which are slow.
-    gates_[row] = {exponent < -40 ? 0 : __builtin_expf(exponent), 1 / (1 + __builtin_expf(-gates[0]))};
+    const float exponent = -job_.decay_rate[head_] * softplus(gates[heads] + job_.decay_bias[head_]);
+    gates_[row] = {decay_factor(exponent), 1 / (1 + __builtin_expf(-gates[0]))};
   }
 
-  // The first row reads the source and a update's last row writes its target, so decoding copies nothing.
   template <bool Whole> NOINLINE void run_strip(int column) const {
     const int dim = job_.key_dim, width = Whole ? kStrip : job_.value_dim - column;
-    const auto stride_of = [&](const float* strip) { return strip == local_ ? kStrip : job_.value_dim; };
-    const float* from = chain_.source(state_offset_ + column);
-    if (!from) from = static_cast<float*>(memset(local_, 0, dim * kStrip * sizeof(float)));
+    const Strip<kStrip> strip{chain_, state_offset_ + column, dim, job_.value_dim, local_};
     Floats recalled[2] = {};
-    for (int at = 0, stride = stride_of(from); at < dim; ++at) {
+    for (int at = 0, stride = strip.stride_of(strip.first); at < dim; ++at) {
       UNROLL for (int v = 0; v < 2; ++v) {
-        recalled[v] = fma(splat(key(0)[at]), load(from + at * stride + v * kLanes, width - v * kLanes), recalled[v]);
+        const Floats state = load(strip.first + at * stride + v * kLanes, width - v * kLanes);
+        recalled[v] = fma(splat(key(0)[at]), state, recalled[v]);
       }
     }
-    int row = 0;
-    for (const StateUpdate& update : chain_) {
-      float* const target = chain_.target(update, state_offset_ + column);
-      for (int left = update.rows; left--; ++row) {
-        float* const to = target && !left ? target : local_;
-        advance(row, column, width, {from, stride_of(from), to, stride_of(to)}, recalled);
-        from = to;
-      }
-    }
+    strip.for_each_row([&](int row, StripMove move) INLINED { advance(row, column, width, move, recalled); });
   }
 
-  struct Move {
-    const float* from;
-    int from_stride;
-    float* to;
-    int to_stride;
-  };
-
-  INLINE void advance(int row, int column, int width, Move move, Floats* recalled) const {
+  INLINE void advance(int row, int column, int width, StripMove move, Floats* recalled) const {
     const float *const q = query(row), *const k = key(row), *const next_k = key(min(row + 1, rows_ - 1));
     const Gates gates = gates_[row];
     Floats correction[2], answer[2] = {};

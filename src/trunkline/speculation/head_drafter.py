@@ -1,4 +1,4 @@
-"""Drafts with an EAGLE-3 head.
+"""Drafts with a head that reads the model's hidden states: EAGLE-3, or the model's own multi-token head.
 
 Slot i holds the model's fused features at token i, and the head's keys and values for token i with the
 features at i - 1. Both depend only on tokens up to i, so the cache's ordinary key is right for them, and
@@ -8,7 +8,7 @@ pair: the head never attends to it, and numbers its positions from token 1.
 
 from array import array
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -16,15 +16,34 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from trunkline.kernels.interface import Read
-from trunkline.models.caches import KvLayout, PoolShape
+from trunkline.models.caches import KvCache, KvLayout, PoolShape
 from trunkline.plan import Span
 from trunkline.records import Slots
 from trunkline.runner.layout import StepLayout
 from trunkline.runner.runner import Runner, Trace
-from trunkline.speculation.head import EagleHead
 from trunkline.speculation.interface import Draft, Drafter, DraftToken
 
 _MOST_DEFERRED_STEPS = 16
+
+
+class DraftHead(Protocol):
+    """One layer over a token and the state before it. `inputs` are as a StepLayout's."""
+
+    cache: KvCache
+    width: int  # of a state
+    window: int | None
+    aux_layers: tuple[int, ...]  # the model's layers whose inputs are its features
+    activations: torch.dtype
+    vocabulary: Sequence[int]  # the model's id for each of its logits
+
+    def fuse(self, features: Tensor) -> Tensor:
+        """Makes states of the model's features."""
+
+    def store(self, states: Tensor, inputs: Tensor) -> object:
+        """Only writes keys and values."""
+
+    def step(self, states: Tensor, inputs: Tensor, attention: Any) -> tuple[Tensor, Tensor]:
+        """The next states, and float32 logits. It may overwrite `states`."""
 
 
 class _Memo(NamedTuple):
@@ -35,14 +54,14 @@ class _Memo(NamedTuple):
     likelihood: float  # the product of the confidences down to it
 
 
-class Eagle(Drafter):
+class HeadDrafter(Drafter):
     _features: Tensor
 
-    def __init__(self, head: EagleHead, runner: Runner, branches: int) -> None:
+    def __init__(self, head: DraftHead, runner: Runner, branches: int) -> None:
         self._kv = KvLayout([head.cache])
-        features = PoolShape(1, head.config.layer.hidden_size, runner.kernels.dtype)
+        features = PoolShape(1, head.width, runner.kernels.dtype)
         self.pool_shapes = (features, *self._kv.pool_shapes)
-        self.aux_layers = head.config.aux_layers
+        self.aux_layers = head.aux_layers
         self._head = head
         self._runner = runner
         self._branches = min(branches, len(head.vocabulary))
@@ -90,13 +109,11 @@ class Eagle(Drafter):
         layout, runner = self._runner.lay_out(spans), self._runner
         by_row = np.argsort(layout.first_rows).tolist()
         inputs = runner.upload(layout.inputs)
-        layer, reads = self._head.config.layer, layout.reads
-        if layer.window and any(len(span.slots) > layer.window for span in spans):
+        window, reads = self._head.window, layout.reads
+        if window and any(len(span.slots) > window for span in spans):
             # Each row sees its own last slots, so none shares a read.
-            reads = [
-                Read(row, 1, spans[index].slots[-layer.window :], True) for row, index in enumerate(by_row)
-            ]
-        attention = runner.kernels.plan_attention(reads, layout.rows, layer.heads)
+            reads = [Read(row, 1, spans[index].slots[-window:], True) for row, index in enumerate(by_row)]
+        attention = runner.kernels.plan_attention(reads, layout.rows, self._head.cache.heads)
         states = torch.stack([self._state_before(*parents[index]) for index in by_row])
         states, logits = self._head.step(states.to(self._head.activations), inputs, attention)
         probabilities = logits.softmax(dim=1).nan_to_num_()
