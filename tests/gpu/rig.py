@@ -21,6 +21,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import interpreter
 
 from tests.kernels.rig import TensorWeights
+from tests.tiny import save_tiny
 from trunkline.kernels.cuda import dense, tuning
 from trunkline.kernels.cuda.backend import CudaKernels
 from trunkline.kernels.cuda.tuning import Card
@@ -37,10 +38,35 @@ DEVICE = torch.device("cuda" if HAS_CARD else "cpu")
 DTYPES = [torch.float32, torch.float16] + [torch.bfloat16] * HAS_CARD
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 
+# The interpreter's time goes with layers, heads and experts. These still hold one layer of each kind.
+_SMALL = {"num_hidden_layers": 2, "num_attention_heads": 3, "num_key_value_heads": 1}
+_DELTA = {"full_attention_interval": 2, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+_LATENT = {"num_attention_heads": 2, "num_key_value_heads": 2}
+_TWO_TYPES = ["sliding_attention", "full_attention"]
+_OVERRIDES = {
+    "gemma3": {"sliding_window_pattern": 2},
+    "lfm2": {"full_attn_idxs": [1]},
+    "qwen3_5": _DELTA,
+    "qwen3_5_moe": _DELTA | {"num_experts": 4},
+    "gemma4_small": {"num_hidden_layers": 4, "layer_types": _TWO_TYPES * 2, "num_kv_shared_layers": 2},
+    "gemma4_moe": {"layer_types": _TWO_TYPES, "num_experts": 4},
+    "gpt_oss": {"num_local_experts": 4},
+    "deepseek_v3": _LATENT | {"first_k_dense_replace": 1, "n_routed_experts": 6, "n_group": 3},
+    "glm4_moe_lite": _LATENT | {"n_routed_experts": 4},
+    "granite4": {"layer_types": ["mamba", "attention"], "num_local_experts": 4},
+    "nemotron_h": {"num_hidden_layers": None, "hybrid_override_pattern": "M*E", "n_routed_experts": 4},
+    "gpt2": {"num_attention_heads": 1, "num_key_value_heads": None},
+}
+
 needs_card = pytest.mark.skipif(not HAS_CARD, reason="needs a CUDA device")
 needs_triton = pytest.mark.skipif(
     not (HAS_CARD or INTERPRETED), reason="needs a CUDA device, or is run by tests/kernels/test_cuda.py"
 )
+
+
+def card_only(*values):
+    """A case that adds too little to the others to be worth the interpreter's time."""
+    return pytest.param(*values, marks=needs_card)
 
 
 def _mend_interpreter():
@@ -54,8 +80,25 @@ def _mend_interpreter():
     interpreter._patch_lang_tensor = patch_tensor_and_index
 
 
+def _hasten_interpreter():
+    """It patches the whole language again at every call within a kernel, which is much of its time."""
+    patch_language, launch, scopes = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+
+    def patch_once_for_each_module(function):
+        if function.__module__ not in scopes:
+            scopes[function.__module__] = patch_language(function)
+        return scopes[function.__module__]
+
+    def launch_afresh(*arguments, **options):
+        scopes.clear()  # the last launch undid its patches
+        return launch(*arguments, **options)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once_for_each_module, launch_afresh
+
+
 if INTERPRETED:
     _mend_interpreter()
+    _hasten_interpreter()
     # Outside its debug mode, it would work out these checks and then ignore them.
     _builder = interpreter.interpreter_builder
     _builder.options = replace(_builder.options, sanitize_overflow=False)
@@ -81,15 +124,39 @@ def widen_interpreted_tiles(monkeypatch):
         monkeypatch.setattr(tuning, "matmul_tile", wider)
 
 
-@contextmanager
-def compile_only(capability):
-    """Launches compile for that kind of card and stop there. Gives a dict that ends with binaries by hash."""
-    launched, binaries = [], {}
-    driver = SimpleNamespace(
-        get_current_device=lambda: f"sm_{capability}",
+def _made_up_driver(capability, device):
+    """Triton keeps each `device`'s binaries apart."""
+    return SimpleNamespace(
+        get_current_device=lambda: device,
         get_current_stream=lambda device: 0,
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
     )
+
+
+def _skip_cudnn(queries, keys, values, scale):
+    return queries.contiguous(), torch.empty(queries.shape[1], len(queries))
+
+
+@contextmanager
+def noting_variants():
+    """Launches neither compile nor run. Gives the set of the variants that they would have compiled."""
+    variants = set()
+
+    def note(*, key, fn, **details):
+        variants.add((fn.module, fn.name, str(key)))
+        return True  # in place of compiling
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(triton.runtime.driver, "_active", _made_up_driver(90, "nothing compiled"))
+        patch.setattr(triton.knobs.runtime, "jit_cache_hook", note)
+        patch.setattr(dense, "attend", _skip_cudnn)
+        yield variants
+
+
+@contextmanager
+def compile_only(capability):
+    """Launches compile for that kind of card and stop there. Gives a dict that ends with binaries by hash."""
+    launched, binaries, driver = [], {}, _made_up_driver(capability, f"sm_{capability}")
     run, parse, parsing = triton.JITFunction.run, ast.parse, threading.RLock()
 
     def parse_in_turn(*args, **options):
@@ -100,14 +167,11 @@ def compile_only(capability):
     def compile_kernel(self, *args, grid, warmup, **options):
         launched.append(run(self, *args, grid=grid, warmup=True, **options))
 
-    def attend_densely(queries, keys, values, scale):
-        return queries.contiguous(), torch.empty(queries.shape[1], len(queries))
-
     with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(2) as threads:
         patch.setattr(ast, "parse", parse_in_turn)
         patch.setattr(triton.runtime.driver, "_active", driver)
         patch.setattr(triton.JITFunction, "run", compile_kernel)
-        patch.setattr(dense, "attend", attend_densely)
+        patch.setattr(dense, "attend", _skip_cudnn)
         with triton.AsyncCompileMode(threads):
             yield binaries
     for kernel in launched:
@@ -147,6 +211,10 @@ def round_llama(model):
         rounded = unpacked(kernels.pack(torch.cat(weights)))[0]
         for weight, part in zip(weights, rounded.split([len(weight) for weight in weights]), strict=True):
             weight.copy_(part)
+
+
+def save_small(family, folder):
+    return save_tiny(family, folder, **_SMALL | _OVERRIDES.get(family, {}))
 
 
 def load_model(path, kernels, quantize="off"):

@@ -11,6 +11,7 @@ from tests.gpu.rig import (
     DEVICE,
     DTYPES,
     assert_near,
+    card_only,
     cuda_kernels,
     load_model,
     needs_triton,
@@ -26,6 +27,7 @@ from tests.models.rig import random_tokens
 from trunkline.errors import StartupError
 from trunkline.kernels import formats
 from trunkline.kernels.formats import ExpertParts
+from trunkline.kernels.interface import SILU, Routing
 from trunkline.models.layers.projection import Projection
 from trunkline.plan import StateUse
 from trunkline.runner.runner import Runner
@@ -58,7 +60,7 @@ def test_a_gate_and_an_up_projection_of_one_type_or_two(kernels, up_format):
     gate, up = random_blocks("Q4_K", 24, 256), random_blocks(up_format, 24, 256, seed=1)
     x = noise(kernels, 3, 256) / 2
     expected = REFERENCE.gated_linear(x, REFERENCE.pack_gated(values(gate), values(up)))
-    assert_near(Projection(kernels, [gate, up], activation="silu")(x), expected)
+    assert_near(Projection(kernels, [gate, up], activation=SILU)(x), expected)
 
 
 def test_int8_takes_a_byte_a_weight(kernels):
@@ -82,14 +84,14 @@ def test_an_experts_three_parts_may_each_have_another_type(kernels, quantize):
         *([values(part) for part in parts] for parts in zip(*experts, strict=True))
     )
     x, logits = noise(kernels, 2, 256), noise(kernels, 2, 3)
-    found = kernels.mix_experts(x, logits, kernels.pack_experts(experts), 2, True)
-    expected = REFERENCE.mix_experts(x, logits, theirs, 2, True)
+    found = kernels.mix_experts(x, logits, kernels.pack_experts(experts), Routing(2, True))
+    expected = REFERENCE.mix_experts(x, logits, theirs, Routing(2, True))
     assert relative_error(found, expected) < (0.03 if quantize or kernels.dtype == torch.bfloat16 else 0.003)
 
 
 @pytest.mark.parametrize(
     ("family", "quantize", "tolerance"),
-    [("qwen3_5", "off", 1e-3), ("qwen3_moe", "off", 1e-3), ("llama", "int8", 0.1)],
+    [("qwen3_5", "off", 1e-3), card_only("qwen3_moe", "off", 1e-3), ("llama", "int8", 0.1)],
 )
 def test_a_whole_file_of_mixed_types(family, quantize, tolerance, tmp_path, monkeypatch):
     widen_interpreted_tiles(monkeypatch)

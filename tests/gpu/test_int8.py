@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.gpu.rig import DEVICE, DTYPES, assert_near, cuda_kernels, needs_triton, noise, unpacked
+from tests.gpu.rig import DEVICE, DTYPES, assert_near, card_only, cuda_kernels, needs_triton, noise, unpacked
 from tests.kernels.reference import ReferenceKernels
 from tests.kernels.rig import TensorWeights
 from trunkline.kernels.cuda import quantization
@@ -34,7 +34,18 @@ def test_matmuls(kernels, rows, outputs, inputs):
     assert_near(kernels.gated_linear(x, gated), REFERENCE.gated_linear(x, unpacked(gated)[0]))
 
 
-@pytest.mark.parametrize("rows", [1, 3, 257])
+def test_each_head_has_its_own_outlier_channels(kernels):
+    x, weights = noise(kernels, 3, 2 * 96), uneven_rows(2 * 20, 80).float().view(2, 20, 80).to(DEVICE)
+    x[:, 16 + 3] /= 300
+    weights[0, :, 3] *= 300
+    packed = kernels.pack_by_head(weights)
+    found, expected = kernels.linear_by_head(x, packed, False), REFERENCE.linear_by_head(x, weights, False)
+    assert packed.matrix.values.dtype == torch.int8
+    assert_near(found, REFERENCE.linear_by_head(x, unpacked(packed.matrix), False))
+    assert (found - expected).norm() < 0.015 * expected.norm()
+
+
+@pytest.mark.parametrize("rows", [card_only(1), 3, card_only(257)])
 @pytest.mark.parametrize("scale", [3000, 1 / 3000])
 def test_outlier_channels_cost_no_precision(kernels, rows, scale):
     x, weight = noise(kernels, rows, 96), uneven_rows(70, 96).float().to(DEVICE)

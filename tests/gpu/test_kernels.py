@@ -4,11 +4,21 @@ import numpy as np
 import pytest
 import torch
 
-from tests.gpu.rig import DEVICE, DTYPES, HAS_CARD, assert_near, cuda_kernels, needs_card, needs_triton, noise
+from tests.gpu.rig import (
+    DEVICE,
+    DTYPES,
+    HAS_CARD,
+    assert_near,
+    card_only,
+    cuda_kernels,
+    needs_card,
+    needs_triton,
+    noise,
+)
 from tests.kernels.reference import ReferenceKernels
 from tests.kernels.rig import TensorWeights
 from trunkline.kernels.cuda import dense
-from trunkline.kernels.interface import Filters, HeadNorms, Read
+from trunkline.kernels.interface import GELU, SILU, SQUARED_RELU, Activation, Filters, HeadNorms, Read
 from trunkline.sources.shapes import Heads
 
 pytestmark = needs_triton
@@ -25,8 +35,8 @@ def reference(kernels):
     return TensorWeights(ReferenceKernels(kernels.dtype, DEVICE))
 
 
-@pytest.mark.parametrize("rows", [1, 3, 19, 64, 65])
-@pytest.mark.parametrize(("outputs", "inputs"), [(70, 96), (5, 2048), (9, 1160)])
+@pytest.mark.parametrize("rows", [1, 3, 19, card_only(64), 65])
+@pytest.mark.parametrize(("outputs", "inputs"), [(70, 96), card_only(5, 2048), (9, 1160)])
 def test_matmuls(kernels, reference, rows, outputs, inputs):
     x = noise(kernels, rows, inputs)
     gate, up = noise(kernels, 2, outputs, inputs) * inputs**-0.5
@@ -42,6 +52,25 @@ def test_a_gelu_gate(kernels, reference, rows):
     assert_near(kernels.gated_linear(x, kernels.pack_gated(gate, up), gelu=True), expected)
 
 
+@pytest.mark.parametrize(
+    "activation", [SILU, GELU, SQUARED_RELU, Activation("clamped_silu", 1.702, 1.5)], ids=str
+)
+def test_activations(kernels, reference, activation):
+    x = noise(kernels, 2, 2 * 2100)
+    x[0, 5] = x[1, -5] = torch.nan
+    assert_near(kernels.activate(x, activation), reference.activate(x, activation))
+
+
+@pytest.mark.parametrize(
+    ("rows", "dim", "outputs", "inputs", "keeps_rest"),
+    [(1, 44, 70, 32, True), (19, 200, 9, 136, False), (65, 16, 20, 16, True)],
+)
+def test_a_matmul_for_each_head(kernels, reference, rows, dim, outputs, inputs, keeps_rest):
+    x, weights = noise(kernels, rows, 3 * dim), noise(kernels, 3, outputs, inputs) * inputs**-0.5
+    found = kernels.linear_by_head(x, kernels.pack_by_head(weights), keeps_rest)
+    assert_near(found, reference.linear_by_head(x, weights, keeps_rest))
+
+
 @pytest.mark.parametrize("updated", [False, True])
 def test_norm_adds_in_place(kernels, reference, updated):
     residual, update = noise(kernels, 2, 5, 200)
@@ -55,12 +84,13 @@ def test_norm_adds_in_place(kernels, reference, updated):
 @pytest.mark.parametrize(
     ("heads", "turned", "normed"),
     [
-        (Heads(32, 8, 128), 128, False),
-        (Heads(9, 3, 10), 10, False),
-        (Heads(9, 3, 10), 10, True),
-        (Heads(8, 2, 256), 64, True),
-        (Heads(3, 1, 10), 6, False),
-        (Heads(3, 3, 10), 0, False),
+        (Heads(32, 8, 128), 128, ""),
+        (Heads(9, 3, 10), 10, ""),
+        (Heads(9, 3, 10), 10, "qk"),
+        (Heads(8, 2, 256), 64, "qk"),
+        (Heads(8, 1, 512), 512, "qkv"),
+        (Heads(3, 1, 10), 6, "qkv"),
+        (Heads(3, 3, 10), 0, ""),
     ],
     ids=str,
 )
@@ -68,7 +98,8 @@ def test_rotation_stores_all_but_replayed_rows(kernels, reference, heads, turned
     qkv = noise(kernels, 4, (heads.query + 2 * heads.key_value) * heads.dim)
     angles = torch.rand(4, turned // 2, device=DEVICE) * 7
     rotation = torch.cat([angles.cos(), angles.sin()], dim=1) if turned else None
-    norms = HeadNorms(*torch.randn(2, heads.dim, device=DEVICE), 0.1) if normed else None
+    query, key, value = torch.randn(3, heads.dim, device=DEVICE)
+    norms = HeadNorms(query, key, 0.1, value if "v" in normed else None) if normed else None
     slots = torch.tensor([5, -1, 0, 8], dtype=torch.int32, device=DEVICE)
     pool = noise(kernels, 2, heads.key_value, 9, heads.dim)
     expected_pool = pool.clone()
@@ -77,7 +108,26 @@ def test_rotation_stores_all_but_replayed_rows(kernels, reference, heads, turned
     assert_near(pool, expected_pool)
 
 
-def check_attention(kernels, reference, heads, shapes, scale=None, gated=False):
+@pytest.mark.parametrize(
+    ("heads", "dim", "turned", "normed"), [(20, 48, 16, False), (1, 10, 10, True), (2, 11, 4, False)]
+)
+def test_rotation_in_place(kernels, reference, heads, dim, turned, normed):
+    x, rotation = noise(kernels, 3, heads * dim), torch.rand(3, turned, device=DEVICE)
+    norm, expected = torch.randn(dim, device=DEVICE) if normed else None, x.clone()
+    reference.rotate(expected, rotation, dim, norm, 0.1)
+    kernels.rotate(x, rotation, dim, norm, 0.1)
+    assert_near(x, expected)
+
+
+def test_keys_are_stored_for_all_but_replayed_rows(kernels, reference):
+    x, pool = noise(kernels, 3, 576), noise(kernels, 2, 5, 576)
+    slots, expected = torch.tensor([4, -1, 0], dtype=torch.int32, device=DEVICE), pool.clone()
+    reference.store_keys(x, slots, expected[1:])
+    kernels.store_keys(x, slots, pool[1:])
+    assert torch.equal(pool, expected)
+
+
+def check_attention(kernels, reference, heads, shapes, scale=None, has_sinks=False, latent=False):
     """`shapes` are reads with a count in place of their slots. Slots are scattered, and the rest hold NaN."""
     used = sum(shape[2] for shape in shapes)
     order = np.random.default_rng(0).permutation(np.arange(1, used + 50, dtype=np.int32))
@@ -88,12 +138,14 @@ def check_attention(kernels, reference, heads, shapes, scale=None, gated=False):
     rows = max(read.first_row + read.rows for read in reads)
     queries = (2 * noise(kernels, rows, heads.query + 2, heads.dim))[:, : heads.query]
     plan = kernels.plan_attention(reads, rows, heads)
-    gate = noise(kernels, rows, heads.query * heads.dim) if gated else None
+    if latent:
+        queries, values = queries.flatten(1).contiguous(), keys
+    sinks = torch.linspace(9, -2, heads.query, device=DEVICE) if has_sinks else None
     expected = reference.attend(
-        queries, keys, values, reference.plan_attention(reads, rows, heads), scale, gate
+        queries, keys, values, reference.plan_attention(reads, rows, heads), scale, sinks
     )
     assert expected.isfinite().all()
-    assert_near(kernels.attend(queries, keys, values, plan, scale, gate), expected)
+    assert_near(kernels.attend(queries, keys, values, plan, scale, sinks), expected)
     return plan
 
 
@@ -116,9 +168,31 @@ STEPS = {
 
 
 @pytest.mark.parametrize("step", STEPS)
-@pytest.mark.parametrize("heads", [Heads(6, 2, 32), Heads(1, 1, 10)], ids=str)
+@pytest.mark.parametrize("heads", [Heads(6, 2, 32), card_only(Heads(1, 1, 10))], ids=str)
 def test_attention(kernels, reference, heads, step):
     check_attention(kernels, reference, heads, STEPS[step])
+
+
+@pytest.mark.parametrize("step", ["decode split by keys", "nested prefixes", "windows"])
+def test_a_sink_counts_once_however_a_row_is_split(kernels, reference, step):
+    assert check_attention(kernels, reference, Heads(1, 1, 10), STEPS[step], has_sinks=True).extent.merges
+
+
+@pytest.mark.parametrize(
+    ("heads", "latent"),
+    [
+        (Heads(16, 1, 576), True),
+        card_only(Heads(20, 1, 576), True),
+        (Heads(35, 1, 576), True),  # in blocks of heads, the last of them short
+        (Heads(16, 2, 512), False),
+        (Heads(66, 2, 512), False),
+        (Heads(4, 2, 96), False),
+    ],
+    ids=str,
+)
+def test_heads_in_two_tiles_and_groups_in_several(kernels, reference, heads, latent):
+    reads = [(0, 1, 40, False), (0, 1, 1, True), (1, 2, 9, True)]
+    check_attention(kernels, reference, heads, reads, 0.04, has_sinks=not latent, latent=latent)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's NumPy, about NaN
@@ -141,17 +215,34 @@ def test_a_broken_slot_spoils_only_the_rows_that_see_it(
     assert_near(found[whole], expected[whole])
 
 
-def test_wide_heads_with_their_own_scale_and_a_gate(kernels, reference):
-    check_attention(
-        kernels, reference, Heads(4, 1, 256), [(0, 20, 50, True), (20, 1, 140, True)], 0.04, gated=True
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's NumPy, about NaN
+@pytest.mark.parametrize("element", [3, 40])
+@pytest.mark.parametrize("latent", [False, True])
+def test_a_broken_value_in_either_tile_spoils_no_earlier_row(kernels, reference, latent, element):
+    heads, reads = Heads(2, 1, 48), [Read(0, 3, np.arange(5, dtype=np.int32), True)]
+    queries, (keys, values) = noise(kernels, 3, 2, 48), noise(kernels, 2, 1, 5, 48)
+    values[0, 4, element] = torch.nan
+    found, expected = (
+        each.attend(queries, values if latent else keys, values, each.plan_attention(reads, 3, heads))
+        for each in (kernels, reference)
     )
+    assert found.isfinite().all(dim=1).tolist() == [True, True, False]
+    assert_near(found[:2], expected[:2])
+
+
+def test_wide_heads_with_their_own_scale(kernels, reference):
+    check_attention(kernels, reference, Heads(4, 1, 256), [(0, 20, 50, True), (20, 1, 140, True)], 0.04)
 
 
 @needs_card
-@pytest.mark.parametrize("heads", [Heads(32, 8, 128), Heads(40, 1, 80), Heads(4, 2, 256)], ids=str)
+@pytest.mark.parametrize(
+    "heads",
+    [Heads(32, 8, 128), Heads(40, 1, 80), Heads(4, 2, 256), Heads(32, 2, 512), Heads(128, 1, 576)],
+    ids=str,
+)
 def test_attention_at_full_width(kernels, reference, heads):
-    check_attention(kernels, reference, heads, STEPS["nested prefixes"])
-    plan = check_attention(kernels, reference, heads, [(0, 1, 9000, True)])
+    check_attention(kernels, reference, heads, STEPS["nested prefixes"], latent=heads.dim == 576)
+    plan = check_attention(kernels, reference, heads, [(0, 1, 9000, True)], latent=heads.dim == 576)
     assert plan.extent.partials > 32  # more than the merge takes at once
 
 
@@ -165,8 +256,10 @@ def test_long_prefill_is_shared_with_cudnn(kernels, reference, monkeypatch):
         monkeypatch.setattr(dense, "KEY_COUNTS", (64, 32))
         monkeypatch.setattr(dense, "attend", attend_densely)
     monkeypatch.setattr(kernels.kernels, "uses_cudnn", lambda heads: True)
-    for scale in (None, 0.05):
-        plan = check_attention(kernels, reference, heads, [(0, 2, 9, True), (2, rows, keys, True)], scale)
+    for scale, has_sinks in [(None, False), (0.05, True)]:
+        plan = check_attention(
+            kernels, reference, heads, [(0, 2, 9, True), (2, rows, keys, True)], scale, has_sinks
+        )
         assert [len(blocks) for blocks, _ in plan.rectangles] == [2, 2]
     assert not check_attention(kernels, reference, heads, [(0, rows, keys, True, keys // 2)]).rectangles
 

@@ -14,7 +14,7 @@ pytest.importorskip("triton")
 
 import triton
 
-from tests.gpu.rig import compile_only, load_model, varied_steps
+from tests.gpu.rig import compile_only, load_model, noting_variants, save_small, varied_steps
 from tests.tiny import save_tiny_llama
 from trunkline.errors import StartupError
 from trunkline.kernels.cuda import attention, elementwise, matmul, sampling
@@ -22,8 +22,11 @@ from trunkline.kernels.cuda.backend import CudaKernels
 from trunkline.kernels.cuda.planning import divide, roomy_extent
 from trunkline.kernels.cuda.tuning import Card
 from trunkline.kernels.interface import Read
+from trunkline.plan import StateUse
 from trunkline.runner.cuda import warming
 from trunkline.runner.cuda.copier import LastUsers
+from trunkline.runner.cuda.graphs import FixedBatches
+from trunkline.runner.cuda.runner import CudaRunner
 from trunkline.runner.loading import open_runner
 from trunkline.runner.runner import Runner
 from trunkline.settings import Settings
@@ -63,7 +66,7 @@ def test_warming_up_compiles_every_kernel_for_sm_90_and_leaves_nothing_to_compil
         for spans in (*warming.small_steps(), next(warming.long_prefills())):
             runner.launch(spans)
     modules = attention, elementwise, matmul, sampling
-    for_other_models = {"widen", "grouped_matmul"}
+    for_other_models = {"widen", "grouped_matmul", "head_matmul", "store_keys"}
     assert {binary.name for binary in warmed.values()} | for_other_models == {
         name
         for module in modules
@@ -75,6 +78,40 @@ def test_warming_up_compiles_every_kernel_for_sm_90_and_leaves_nothing_to_compil
         for spans in varied_steps(25):
             runner.launch(spans)
     assert set() < set(used) <= set(warmed)
+
+
+@pytest.mark.parametrize("family", ["gemma4_small", "gpt_oss", "deepseek_v3", "nemotron_h"])
+def test_warming_up_reaches_every_variant_of_a_family(family, tmp_path):
+    kernels = CudaKernels(torch.bfloat16, torch.device("cpu"), H100)
+    kernels.sample = lambda logits, filters: torch.zeros(len(logits), dtype=torch.int32)
+    runner = Runner(load_model(save_small(family, tmp_path), kernels), kernels)
+    runner.budget, runner.state_slots = CudaRunner.budget, 17
+    runner.allocate(64)
+
+    def launch(steps):
+        for spans in steps:
+            for slot, span in enumerate(spans if runner.model.state else ()):
+                span.state = StateUse(slot)
+            runner.launch(spans)
+
+    with noting_variants() as warmed:
+        launch([*warming.small_steps(), next(warming.long_prefills())])
+        for batch in FixedBatches(runner.model, kernels, 64).batches[:10]:  # as capturing the graphs does
+            runner.model.forward(batch)
+    with noting_variants() as used:
+        launch(varied_steps(12))
+    assert set() < used <= warmed
+
+
+@pytest.mark.parametrize(
+    "heads", [Heads(16, 2, 512), Heads(16, 1, 576), Heads(20, 1, 576), Heads(128, 1, 576)], ids=str
+)
+@pytest.mark.parametrize("users", [1, 32, 512])
+def test_decoding_with_the_widest_heads_fits_a_graph(heads, users):
+    shapes = CudaKernels(torch.bfloat16, torch.device("cpu"), H100).tile_shapes(heads)
+    slots = np.arange(100_000, dtype=np.int32)
+    reads = [Read(0, users, slots, causal=False), *(Read(row, 1, slots[:90], True) for row in range(users))]
+    assert roomy_extent(users, shapes).holds(divide(reads, users, shapes).extent)
 
 
 @pytest.mark.parametrize("users", [1, 4, 5, 32, 256])

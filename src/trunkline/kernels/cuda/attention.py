@@ -2,7 +2,10 @@
 
 `planning` cuts a step's reads into items and describes them in one int32 table. A row that one item
 covers is written at once; the others leave partial results, which `merge` combines. Scores and
-log-sum-exps are in base 2.
+log-sum-exps are in base 2. A sink joins a row's softmax where its result is written, which happens once.
+
+A tile's width is a power of two. So a head such as latent attention's is held in two tiles: its first
+`LEAD` elements, and the rest. `values` is None where a slot's key is its value too, and is loaded once.
 """
 
 import triton
@@ -20,21 +23,30 @@ _CAREFUL_KEYS = tl.constexpr(16)  # the fewest that tl.dot takes, so that a rare
 
 
 @triton.jit
-def _load_slots(plane, slot, present, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr):
-    element = tl.arange(0, BLOCK_DIM)[None, :]
+def _load_slots(plane, slot, present, DIM: tl.constexpr, START: tl.constexpr, WIDTH: tl.constexpr):
+    element = START + tl.arange(0, WIDTH)[None, :]
     pointers = plane + slot.to(tl.int64)[:, None] * DIM + element
     if present is not None:
         return tl.load(pointers, present[:, None] & (element < DIM), 0.0)
-    elif DIM < BLOCK_DIM:
+    elif DIM < START + WIDTH:
         return tl.load(pointers, element < DIM, 0.0)
     else:
         return tl.load(pointers)
 
 
 @triton.jit
+def _empty_state(query, LEAD: tl.constexpr):
+    """The weighted sums of the values' rest and lead, the best score, and the sum of the weights."""
+    best = tl.full((query.shape[0],), _LOWEST_SCORE, tl.float32)
+    lead_mixed = tl.zeros((query.shape[0], LEAD if LEAD > 0 else 1), tl.float32)
+    return tl.zeros(query.shape, tl.float32), lead_mixed, best, tl.zeros_like(best)
+
+
+@triton.jit
 def _accumulate(
     state,
     query,
+    lead_query,
     keys,
     values,
     slots,
@@ -44,13 +56,14 @@ def _accumulate(
     passed,
     SCORE_SCALE: tl.constexpr,
     DIM: tl.constexpr,
+    LEAD: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ):
     """Online softmax over a range of keys. A row sees those from `passed` on and before `seen`.
 
     Either may be None. Without `seen`, the range is of full blocks.
     """
-    mixed, best, total = state
+    mixed, lead_mixed, best, total = state
     SCALE: tl.constexpr = SCORE_SCALE * _LOG2_E
     for first in range(start, end, BLOCK_KEYS):
         index = first + tl.arange(0, BLOCK_KEYS)
@@ -60,8 +73,11 @@ def _accumulate(
         else:
             present = index < end
             slot = tl.load(slots + index, present, 0)
-        key = _load_slots(keys, slot, present, DIM, query.shape[1])
+        key = _load_slots(keys, slot, present, DIM, LEAD, query.shape[1])
         scores = tl.dot(query, tl.trans(key), input_precision="ieee")
+        if LEAD > 0:
+            lead = _load_slots(keys, slot, present, DIM, 0, LEAD)
+            scores = tl.dot(lead_query, tl.trans(lead), scores, input_precision="ieee")
         if seen is not None:
             scores = tl.where(index[None, :] < seen[:, None], scores, float("-inf"))
         if passed is not None:
@@ -70,15 +86,28 @@ def _accumulate(
         weights = tl.exp2(scores * SCALE - new_best[:, None])
         decay = tl.exp2(best - new_best)
         total = total * decay + tl.sum(weights, 1)
-        value = _load_slots(values, slot, present, DIM, query.shape[1])
-        mixed = tl.dot(weights.to(value.dtype), value, mixed * decay[:, None], input_precision="ieee")
+        value = key if values is None else _load_slots(values, slot, present, DIM, LEAD, query.shape[1])
+        weights = weights.to(value.dtype)
+        mixed = tl.dot(weights, value, mixed * decay[:, None], input_precision="ieee")
+        if LEAD > 0:
+            if values is not None:
+                lead = _load_slots(values, slot, present, DIM, 0, LEAD)
+            lead_mixed = tl.dot(weights, lead, lead_mixed * decay[:, None], input_precision="ieee")
         best = new_best
-    return mixed, best, total
+    return mixed, lead_mixed, best, total
+
+
+@triton.jit
+def _finite_part(value):
+    """Zeros in place of what is not finite, and whether each row was finite throughout."""
+    finite = tl.abs(value) < float("inf")
+    return tl.where(finite, value, tl.zeros_like(value)), tl.min(finite.to(tl.int32), 1) == 1
 
 
 @triton.jit
 def _accumulate_around_broken_values(
     query,
+    lead_query,
     keys,
     values,
     slots,
@@ -87,28 +116,59 @@ def _accumulate_around_broken_values(
     passed,
     SCORE_SCALE: tl.constexpr,
     DIM: tl.constexpr,
+    LEAD: tl.constexpr,
 ):
     """As `_accumulate` from the start, but a value that is not finite spoils only the rows that see it."""
-    best = tl.full((query.shape[0],), _LOWEST_SCORE, tl.float32)
-    mixed, total = tl.zeros(query.shape, tl.float32), tl.zeros_like(best)
+    mixed, lead_mixed, best, total = _empty_state(query, LEAD)
     for first in tl.range(0, end, _CAREFUL_KEYS, num_stages=1):
         index = first + tl.arange(0, _CAREFUL_KEYS)
-        slot = tl.load(slots + index, index < end, 0)
-        key = _load_slots(keys, slot, index < end, DIM, query.shape[1])
-        value = _load_slots(values, slot, index < end, DIM, query.shape[1])
-        finite = tl.abs(value) < float("inf")
-        scores = tl.dot(query, tl.trans(key), input_precision="ieee") * (SCORE_SCALE * _LOG2_E)
-        scores = tl.where(tl.min(finite.to(tl.int32), 1)[None, :] == 1, scores, float("nan"))
+        present = index < end
+        slot = tl.load(slots + index, present, 0)
+        key = _load_slots(keys, slot, present, DIM, LEAD, query.shape[1])
+        scores = tl.dot(query, tl.trans(key), input_precision="ieee")
+        value = key if values is None else _load_slots(values, slot, present, DIM, LEAD, query.shape[1])
+        value, whole = _finite_part(value)
+        if LEAD > 0:
+            lead = _load_slots(keys, slot, present, DIM, 0, LEAD)
+            scores = tl.dot(lead_query, tl.trans(lead), scores, input_precision="ieee")
+            if values is not None:
+                lead = _load_slots(values, slot, present, DIM, 0, LEAD)
+            lead, whole_lead = _finite_part(lead)
+            whole &= whole_lead
+        scores = tl.where(whole[None, :], scores * (SCORE_SCALE * _LOG2_E), float("nan"))
         scores = tl.where(index[None, :] < seen[:, None], scores, float("-inf"))
         if passed is not None:
             scores = tl.where(index[None, :] >= passed[:, None], scores, float("-inf"))
         new_best = tl.maximum(best, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - new_best[:, None]), tl.exp2(best - new_best)
         total = total * decay + tl.sum(weights, 1)
-        value = tl.where(finite, value, tl.zeros_like(value))
-        mixed = tl.dot(weights.to(value.dtype), value, mixed * decay[:, None], input_precision="ieee")
+        weights = weights.to(value.dtype)
+        mixed = tl.dot(weights, value, mixed * decay[:, None], input_precision="ieee")
+        if LEAD > 0:
+            lead_mixed = tl.dot(weights, lead, lead_mixed * decay[:, None], input_precision="ieee")
         best = new_best
-    return mixed, best, total
+    return mixed, lead_mixed, best, total
+
+
+@triton.jit
+def _store_state(results, log_sums, at, state, active, DIM: tl.constexpr, LEAD: tl.constexpr):
+    mixed, lead_mixed, best, total = state
+    total = tl.where(total == 0, 1.0, total)
+    results += at[:, None] * DIM
+    element = LEAD + tl.arange(0, mixed.shape[1])[None, :]
+    tl.store(results + element, mixed / total[:, None], active[:, None] & (element < DIM))
+    if LEAD > 0:
+        tl.store(results + tl.arange(0, LEAD)[None, :], lead_mixed / total[:, None], active[:, None])
+    tl.store(log_sums + at, best + tl.log2(total), active)
+
+
+@triton.jit
+def _with_sinks(state, sinks):
+    mixed, lead_mixed, best, total = state
+    new_best = tl.maximum(best, sinks * _LOG2_E)
+    decay = tl.exp2(best - new_best)
+    total = total * decay + tl.exp2(sinks * _LOG2_E - new_best)
+    return mixed * decay[:, None], lead_mixed * decay[:, None], new_best, total
 
 
 @triton.jit(do_not_specialize=["items_at", "pool_slots"], do_not_specialize_on_alignment=["table"])
@@ -116,6 +176,7 @@ def attend(
     queries,
     keys,
     values,
+    sinks,
     out,
     out_sums,
     partials,
@@ -128,65 +189,99 @@ def attend(
     QUERY_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
+    TILE_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    LEAD: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     LANES: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     CHAINED: tl.constexpr,
 ):
-    """Grid: key-value heads, items. A tile's lanes are rows times the query heads that share the keys."""
+    """Grid: blocks of query heads, items. A tile's lanes are rows times a block's heads, which share keys."""
     follow_previous(CHAINED)
     item = table + items_at + tl.program_id(1) * _ITEM_WORDS
     key_count, slots_at, first_row = tl.load(item), tl.load(item + 1), tl.load(item + 2)
     rows, first_seen, targets_at = tl.load(item + 3), tl.load(item + 4), tl.load(item + 5)
     if key_count == 0:
         return
-    lane = tl.arange(0, LANES)
-    row, head = lane // GROUP, tl.program_id(0) * GROUP + lane % GROUP
-    element = tl.arange(0, BLOCK_DIM)[None, :]
-    inside = (row < rows)[:, None] & (element < DIM)
-    query_at = (first_row + row).to(tl.int64) * QUERY_STRIDE + head * DIM
-    query = tl.load(queries + query_at[:, None] + element, inside, 0.0)
-    plane = tl.program_id(0).to(tl.int64) * pool_slots * DIM
-    keys, values, slots = keys + plane, values + plane, table + slots_at
+    BLOCKS: tl.constexpr = (GROUP + TILE_HEADS - 1) // TILE_HEADS  # in a group
+    lane, kv_head = tl.arange(0, LANES), tl.program_id(0) // BLOCKS
+    row, member = lane // TILE_HEADS, tl.program_id(0) % BLOCKS * TILE_HEADS + lane % TILE_HEADS
+    head, active = kv_head * GROUP + member, (row < rows) & (member < GROUP)
+    element = LEAD + tl.arange(0, BLOCK_DIM)[None, :]
+    queries += ((first_row + row).to(tl.int64) * QUERY_STRIDE + head * DIM)[:, None]
+    query, lead_query = tl.load(queries + element, active[:, None] & (element < DIM), 0.0), None
+    if LEAD > 0:
+        lead_query = tl.load(queries + tl.arange(0, LEAD)[None, :], active[:, None], 0.0)
+    plane = kv_head.to(tl.int64) * pool_slots * DIM
+    keys, slots = keys + plane, table + slots_at
+    if values is not None:
+        values += plane
 
-    best = tl.full((LANES,), _LOWEST_SCORE, tl.float32)
-    state = tl.zeros((LANES, BLOCK_DIM), tl.float32), best, tl.zeros_like(best)
+    state = _empty_state(query, LEAD)
     unmasked, passed = 0, None
     if WINDOWED:
         passed = first_seen + row - tl.load(item + 6)
     elif LANES >= 64:  # smaller tiles wait on memory, and a second loop would only add to that
         unmasked = tl.maximum(tl.minimum(first_seen, key_count), 0) // BLOCK_KEYS * BLOCK_KEYS
         state = _accumulate(
-            state, query, keys, values, slots, 0, unmasked, None, None, SCALE, DIM, BLOCK_KEYS
+            state,
+            query,
+            lead_query,
+            keys,
+            values,
+            slots,
+            0,
+            unmasked,
+            None,
+            None,
+            SCALE,
+            DIM,
+            LEAD,
+            BLOCK_KEYS,
         )
     seen = tl.minimum(first_seen + row, key_count)
-    mixed, best, total = _accumulate(
-        state, query, keys, values, slots, unmasked, key_count, seen, passed, SCALE, DIM, BLOCK_KEYS
+    state = _accumulate(
+        state,
+        query,
+        lead_query,
+        keys,
+        values,
+        slots,
+        unmasked,
+        key_count,
+        seen,
+        passed,
+        SCALE,
+        DIM,
+        LEAD,
+        BLOCK_KEYS,
     )
     # A hidden key's weight is zero, and zero times NaN is NaN. The row that suffers may be in a prefix that
     # other requests share. Starting again keeps the check out of the loops above.
-    if tl.max(tl.where(tl.abs(mixed) < float("inf"), 0, rows)) > 1:
-        mixed, best, total = _accumulate_around_broken_values(
-            query, keys, values, slots, key_count, seen, passed, SCALE, DIM
+    rows_at_risk = tl.max(tl.where(tl.abs(state[0]) < float("inf"), 0, rows))
+    if LEAD > 0:
+        rows_at_risk |= tl.max(tl.where(tl.abs(state[1]) < float("inf"), 0, rows))
+    if rows_at_risk > 1:
+        state = _accumulate_around_broken_values(
+            query, lead_query, keys, values, slots, key_count, seen, passed, SCALE, DIM, LEAD
         )
 
-    total = tl.where(total == 0, 1.0, total)
-    mixed, log_sum = mixed / total[:, None], best + tl.log2(total)
     if targets_at < 0:
+        if sinks is not None:
+            state = _with_sinks(state, tl.load(sinks + head, active, 0.0))
         at = (first_row + row).to(tl.int64) * HEADS + head
-        tl.store(out + at[:, None] * DIM + element, mixed, inside)
-        tl.store(out_sums + at, log_sum, row < rows)
+        _store_state(out, out_sums, at, state, active, DIM, LEAD)
     else:
-        at = tl.load(table + targets_at + row, row < rows, 0).to(tl.int64) * HEADS + head
-        tl.store(partials + at[:, None] * DIM + element, mixed, inside)
-        tl.store(partial_sums + at, log_sum, row < rows)
+        at = tl.load(table + targets_at + row, active, 0).to(tl.int64) * HEADS + head
+        _store_state(partials, partial_sums, at, state, active, DIM, LEAD)
 
 
 @triton.jit(do_not_specialize=["merges_at"], do_not_specialize_on_alignment=["table"])
 def merge(
     partials,
     partial_sums,
+    sinks,
     out,
     out_sums,
     table,
@@ -197,16 +292,20 @@ def merge(
     BLOCK_PARTS: tl.constexpr,
     CHAINED: tl.constexpr,
 ):
-    """Grid: merges, query heads. A row's partial results are consecutive."""
+    """Grid: merges, query heads, blocks of a head. A row's partial results are consecutive."""
     follow_previous(CHAINED)
     entry = table + merges_at + tl.program_id(0) * _MERGE_WORDS
     parts, first_part, row = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
     if parts == 0:
         return
-    element = tl.arange(0, BLOCK_DIM)
+    element = tl.program_id(2) * BLOCK_DIM + tl.arange(0, BLOCK_DIM)
     mixed = tl.zeros((BLOCK_DIM,), tl.float32)
     best = tl.full((), _LOWEST_SCORE, tl.float32)
     total = tl.zeros((), tl.float32)
+    if sinks is not None:
+        sink = tl.load(sinks + tl.program_id(1)) * _LOG2_E
+        best = tl.maximum(best, sink)
+        total = tl.exp2(sink - best)
     for start in range(0, parts, BLOCK_PARTS):
         part = start + tl.arange(0, BLOCK_PARTS)
         at = (first_part + part).to(tl.int64) * HEADS + tl.program_id(1)
@@ -220,7 +319,7 @@ def merge(
         best = new_best
     target = row.to(tl.int64) * HEADS + tl.program_id(1)
     tl.store(out + target * DIM + element, mixed / total, element < DIM)
-    tl.store(out_sums + target, best + tl.log2(total))
+    tl.store(out_sums + target, best + tl.log2(total), tl.program_id(2) == 0)
 
 
 @triton.jit(do_not_specialize=["first_row", "rows"])

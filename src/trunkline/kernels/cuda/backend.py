@@ -14,6 +14,7 @@ from trunkline.kernels.cuda import (
     delta,
     dense,
     elementwise,
+    mamba,
     matrices,
     sampling,
     tuning,
@@ -24,13 +25,28 @@ from trunkline.kernels.cuda.quantization import CudaMatrix, quantize
 from trunkline.kernels.cuda.state_updates import CHUNK_ROWS, TILE_ROWS, StateUpdateTables, tabulate
 from trunkline.kernels.cuda.tuning import cdiv, next_power_of_2
 from trunkline.kernels.formats import ExpertParts, StoredPart
-from trunkline.kernels.interface import DeltaWeights, Filters, HeadNorms, Read, StateUpdate
+from trunkline.kernels.interface import (
+    GELU,
+    SILU,
+    Activation,
+    DeltaWeights,
+    ExpertBiases,
+    Filters,
+    HeadNorms,
+    MambaWeights,
+    Read,
+    Routing,
+    StateUpdate,
+)
 from trunkline.kernels.torch_ops import TorchOps
 from trunkline.sources.shapes import Heads
 
 _DECODING_THREADS = 4
 _BLOCK_CHANNELS = 128  # of the convolution
-_BLOCK_VALUES = 32  # of the delta rule's scan
+_BLOCK_VALUES = 32  # of the recurrences' scans
+_BLOCK_STEPPED = 64  # of a head in Mamba-2's step
+_BLOCK_MERGED = 256  # of a head in attention's merge
+_MOST_TILE_ELEMENTS = 4096  # of the kernels that take several heads at once, so that they stay in registers
 
 
 class CudaAttentionPlan(NamedTuple):
@@ -66,12 +82,25 @@ class CudaKernels(TorchOps):
     def pack(self, parts: Sequence[StoredPart], gated: bool = False) -> CudaMatrix:
         return self._pack(self._stack(parts)[None], parts[0], center=not gated)
 
-    def pack_experts(self, experts: Iterable[ExpertParts]) -> StackedExperts:
+    def pack_by_head(self, parts: Sequence[StoredPart]) -> matrices.StackedHeads:
+        weights = self._stack(parts).view(len(parts), *parts[0].shape)
+        return matrices.StackedHeads(self._pack(weights, parts[0]), len(parts))
+
+    def pack_experts(
+        self,
+        experts: Iterable[ExpertParts],
+        activation: Activation = SILU,
+        biases: ExpertBiases | None = None,
+    ) -> StackedExperts:
         gate_ups, downs = [], []
         for gate, up, down in experts:
-            gate_ups.append(self._stack([gate, up]))
+            gate_ups.append(self._stack([gate, up] if gate else [up]))
             downs.append(self._stack([down]))
-        return StackedExperts(self._pack(torch.stack(gate_ups), gate), self._pack(torch.stack(downs), down))
+        packed = self._pack(torch.stack(gate_ups), up), self._pack(torch.stack(downs), down)
+        if biases is None:
+            return StackedExperts(*packed, activation)
+        first = torch.cat([biases.gate, biases.up], dim=1) if activation.has_gate else biases.up
+        return StackedExperts(*packed, activation, first.to(self.device), biases.down.to(self.device))
 
     def _stack(self, parts: Sequence[StoredPart]) -> Tensor:
         floats = (
@@ -85,14 +114,14 @@ class CudaKernels(TorchOps):
             return quantize(weights, self.dtype, center=center)
         return CudaMatrix(weights.flatten(0, 1).to(self.dtype).contiguous())
 
-    def embed(self, table: CudaMatrix, tokens: Tensor, scale: float = 1) -> Tensor:
+    def embed(self, table: CudaMatrix, tokens: Tensor) -> Tensor:
         if table.scales is None:
             rows = table.values.index_select(0, tokens)
         else:
             rows = matrices.widen(table, tokens, self.dtype)
         if mean := table.mean:
             rows.addcmul_(mean.times.index_select(0, tokens)[:, None], mean.direction)
-        return rows if scale == 1 else rows.mul_(scale)
+        return rows
 
     def linear(self, x: Tensor, weight: CudaMatrix) -> Tensor:
         if tile := tuning.matmul_tile(self._card, x, weight.values):
@@ -106,19 +135,22 @@ class CudaKernels(TorchOps):
     def gated_linear(self, x: Tensor, weight: CudaMatrix, gelu: bool = False) -> Tensor:
         if tile := tuning.matmul_tile(self._card, x, weight.values):
             return matrices.stream(x, weight, tile, "gelu" if gelu else "silu", self._chained)
-        return self.activate(matrices.multiply(x, weight), gelu)
+        return self.activate(matrices.multiply(x, weight), GELU if gelu else SILU)
 
-    def activate(self, gate_up: Tensor, gelu: bool = False) -> Tensor:
-        rows, width, block = len(gate_up), gate_up.shape[1] // 2, 2048
+    def linear_by_head(self, x: Tensor, weights: matrices.StackedHeads, keeps_rest: bool) -> Tensor:
+        return matrices.multiply_by_head(x, weights, keeps_rest, self._chained)
+
+    def activate(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        rows, width, block = len(gate_up), gate_up.shape[1] // (2 if activation.has_gate else 1), 2048
         out = gate_up.new_empty(rows, width)
         launch = elementwise.activate[rows, cdiv(width, block)]
-        launch(gate_up, out, width, "gelu" if gelu else "silu", block, **self._chained)
+        launch(gate_up, out, width, activation.has_gate, *activation, block, **self._chained)
         return out
 
     def mix_experts(
-        self, x: Tensor, router_logits: Tensor, experts: StackedExperts, top_k: int, rescale: bool
+        self, x: Tensor, router_logits: Tensor, experts: StackedExperts, routing: Routing
     ) -> Tensor:
-        return mix(x, router_logits, experts, top_k, rescale, self._chained)
+        return mix(x, router_logits, experts, routing, self._chained)
 
     def rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         rows, width = residual.shape
@@ -138,14 +170,36 @@ class CudaKernels(TorchOps):
         norms: HeadNorms | None = None,
     ) -> Tensor:
         kv_heads, pool_slots, dim = keys.shape
-        all_heads, block_heads = qkv.shape[1] // dim, 16
-        heads = Heads(all_heads - 2 * kv_heads, kv_heads, dim)
-        turned = 0 if rotation is None else rotation.shape[1]
-        sizes = turned, *heads, block_heads, next_power_of_2(dim // 2)
-        elementwise.rotate_and_store[len(qkv), cdiv(all_heads, block_heads)](
-            qkv, rotation, write_slots, keys, values, pool_slots, norms, *sizes, **self._chained
+        heads = Heads(qkv.shape[1] // dim - 2 * kv_heads, kv_heads, dim)
+        self._rotate(qkv, rotation, heads, norms, (write_slots, keys, values, pool_slots))
+        return qkv.view(len(qkv), -1, dim)[:, : heads.query]
+
+    def rotate(
+        self, x: Tensor, rotation: Tensor, dim: int, norm: Tensor | None = None, eps: float = 0
+    ) -> None:
+        norms = None if norm is None else HeadNorms(norm, norm, eps)
+        self._rotate(x, rotation, Heads(x.shape[1] // dim, 0, dim), norms, (None, None, None, 0))
+
+    def _rotate(
+        self,
+        x: Tensor,
+        rotation: Tensor | None,
+        heads: Heads,
+        norms: HeadNorms | None,
+        cache: tuple[Any, ...],
+    ) -> None:
+        """`cache` is the write slots, the keys, the values, and how many slots those have."""
+        block_half = next_power_of_2(heads.dim // 2)
+        block_heads = min(16, cdiv(_MOST_TILE_ELEMENTS, 2 * block_half))
+        weights = (norms.query, norms.key, norms.value, float(norms.eps)) if norms else (None,) * 4
+        sizes = 0 if rotation is None else rotation.shape[1], *heads, block_heads, block_half
+        elementwise.rotate_and_store[len(x), cdiv(x.shape[1] // heads.dim, block_heads)](
+            x, rotation, *cache, *weights, *sizes, **self._chained
         )
-        return qkv.view(len(qkv), all_heads, dim)[:, : heads.query]
+
+    def store_keys(self, x: Tensor, write_slots: Tensor, keys: Tensor) -> None:
+        rows, dim = x.shape
+        elementwise.store_keys[(rows,)](x, write_slots, keys, dim, next_power_of_2(dim), **self._chained)
 
     def tile_shapes(self, heads: Heads) -> list[TileShape]:
         tiles = tuning.attention_tiles(self._card, heads, self.dtype)
@@ -170,28 +224,34 @@ class CudaKernels(TorchOps):
         values: Tensor,
         plan: CudaAttentionPlan,
         scale: float | None = None,
-        gate: Tensor | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
+        if queries.ndim == 2:  # a view of the others would give a lone row a new stride, and so a new variant
+            queries = queries.view(len(queries), -1, keys.shape[2])
         rows, query_heads, dim = queries.shape
         heads = Heads(query_heads, len(keys), dim)
         out = queries.new_empty(rows, query_heads * dim)
         out_sums = queries.new_empty(rows, query_heads, dtype=torch.float32)
         partial_sums = out_sums.new_empty(plan.extent.partials + 1, query_heads)
         partials = out_sums.new_empty(*partial_sums.shape, dim)
-        tensors = queries, keys, values, out, out_sums, partials, partial_sums, plan.table
-        sizes = {"HEADS": query_heads, "DIM": dim, "BLOCK_DIM": tuning.block_dim(dim), **self._chained}
+        inputs = queries, keys, None if values is keys else values, sinks
+        tensors = *inputs, out, out_sums, partials, partial_sums, plan.table
+        sizes, lead = {"HEADS": query_heads, "DIM": dim, **self._chained}, tuning.lead_dim(dim)
         at = 0
         tiles = tuning.attention_tiles(self._card, heads, self.dtype)
         for tile, items in zip(tiles, plan.extent.items, strict=True):
             if items:
-                attention.attend[heads.key_value, items](
+                attention.attend[tile.programs(heads), items](
                     *tensors,
                     items_at=at,
                     pool_slots=keys.shape[1],
-                    SCALE=scale or dim**-0.5,
+                    SCALE=float(scale or dim**-0.5),
                     WINDOWED=plan.windowed,
                     QUERY_STRIDE=queries.stride(0),
                     GROUP=query_heads // heads.key_value,
+                    TILE_HEADS=tile.tile_heads(heads),
+                    LEAD=lead,
+                    BLOCK_DIM=tuning.block_dim(dim - lead),
                     LANES=tile.lanes,
                     BLOCK_KEYS=tile.block_keys,
                     num_warps=tile.warps,
@@ -200,11 +260,22 @@ class CudaKernels(TorchOps):
                 )
             at += items * ITEM_WORDS
         if plan.extent.merges:
-            launch = attention.merge[plan.extent.merges, query_heads]
-            launch(partials, partial_sums, out, out_sums, plan.table, at, BLOCK_PARTS=32, **sizes)
+            block = min(_BLOCK_MERGED, tuning.block_dim(dim))
+            attention.merge[plan.extent.merges, query_heads, cdiv(dim, block)](
+                partials,
+                partial_sums,
+                sinks,
+                out,
+                out_sums,
+                plan.table,
+                at,
+                BLOCK_DIM=block,
+                BLOCK_PARTS=32,
+                **sizes,
+            )
         for blocks, slots in plan.rectangles:
             self._fold_rectangle(queries, keys, values, blocks, slots, scale, out, out_sums)
-        return out if gate is None else out.mul_(gate.sigmoid())
+        return out
 
     def _fold_rectangle(
         self,
@@ -234,13 +305,19 @@ class CudaKernels(TorchOps):
         return StateUpdateTables(*(part.view(table.shape) for part, table in zip(parts, tables, strict=True)))
 
     def convolve(
-        self, x: Tensor, weight: Tensor, tails: Tensor, plan: StateUpdateTables[Tensor], gated: bool
+        self,
+        x: Tensor,
+        weight: Tensor,
+        tails: Tensor,
+        plan: StateUpdateTables[Tensor],
+        gated: bool,
+        bias: Tensor | None = None,
     ) -> Tensor:
         _, tail, channels = tails.shape
         out = x.new_empty(len(x), channels)
         sizes = tails.stride(0), tail, channels, gated, TILE_ROWS, _BLOCK_CHANNELS
         convolution.convolve[len(plan.tiles), cdiv(channels, _BLOCK_CHANNELS)](
-            x, weight, tails, out, plan.updates, plan.tiles, *sizes, **self._chained
+            x, weight, bias, tails, out, plan.updates, plan.tiles, *sizes, **self._chained
         )
         return out
 
@@ -265,7 +342,7 @@ class CudaKernels(TorchOps):
         if len(plan.chunked):
             scratch = states.new_empty(len(plan.chunks), heads, 2 * CHUNK_ROWS + 4, CHUNK_ROWS)
             mixed, block = states.new_empty(z.shape), min(_BLOCK_VALUES, shape.block_value)
-            sizes = shape, CHUNK_ROWS, "tf32" if qkv.itemsize == 2 else "tf32x3"
+            sizes = shape, CHUNK_ROWS, _scan_precision(qkv)
             each_chunk = len(plan.chunks), heads
             delta.prepare[each_chunk](
                 qkv, gates, weights.decay_rate, weights.decay_bias, scratch, plan.chunks, *sizes
@@ -274,6 +351,47 @@ class CudaKernels(TorchOps):
                 qkv, scratch, states, mixed, plan.updates, plan.chunked, *sizes, block, num_stages=2
             )
             delta.finish[each_chunk](mixed, z, weights.norm, weights.eps, out, plan.chunks, shape, CHUNK_ROWS)
+        return out
+
+    def mamba_scan(
+        self,
+        xbc: Tensor,
+        steps: Tensor,
+        z: Tensor,
+        weights: MambaWeights,
+        states: Tensor,
+        plan: StateUpdateTables[Tensor],
+    ) -> Tensor:
+        (rows, inner), (_, heads, state_dim, head_dim) = z.shape, states.shape
+        groups = (xbc.shape[1] - inner) // (2 * state_dim)
+        shape = mamba.ScanShape(
+            heads, groups, state_dim, head_dim, tuning.block_dim(state_dim), states.stride(0)
+        )
+        limits = float(weights.least_step), float(weights.most_step)
+        head_weights = mamba.HeadWeights(weights.decay_rate, weights.step_bias, weights.skip, *limits)
+        mixed, out = states.new_empty(z.shape), torch.empty_like(z)
+        arguments = xbc, steps, head_weights, states, mixed, plan.updates
+        if len(plan.stepped):
+            block = min(_BLOCK_STEPPED, tuning.block_dim(head_dim))
+            mamba.step[len(plan.stepped), heads, cdiv(head_dim, block)](
+                *arguments, plan.stepped, shape, block, num_warps=8, **self._chained
+            )
+        if len(plan.chunked):
+            block = min(_BLOCK_VALUES, tuning.block_dim(head_dim))
+            mamba.scan[len(plan.chunked), heads, cdiv(head_dim, block)](
+                *arguments,
+                plan.chunked,
+                shape,
+                block,
+                CHUNK_ROWS,
+                _scan_precision(xbc),
+                num_warps=8,
+                num_stages=2,
+            )
+        sizes = groups, inner // groups, next_power_of_2(inner // groups)
+        mamba.finish[rows, groups](
+            mixed, z, weights.norm, weights.eps, out, *sizes, num_warps=8, **self._chained
+        )
         return out
 
     def sample(self, logits: Tensor, filters: Filters | None) -> Tensor:
@@ -292,7 +410,11 @@ class CudaKernels(TorchOps):
 
     def _move_slots(self, pool: Tensor, slots: Tensor, rows: Tensor, *, to_pool: bool) -> None:
         planes, pool_slots, dim = pool.shape
-        block_planes = min(32, next_power_of_2(planes))
+        block_planes = min(32, next_power_of_2(planes), cdiv(_MOST_TILE_ELEMENTS, next_power_of_2(dim)))
         elementwise.move_slots[len(slots), cdiv(planes, block_planes)](
             pool, slots, rows, pool_slots, planes, to_pool, dim, block_planes, next_power_of_2(dim)
         )
+
+
+def _scan_precision(activations: Tensor) -> str:
+    return "tf32" if activations.itemsize == 2 else "tf32x3"

@@ -47,6 +47,7 @@ def _inputs(
 def convolve(
     x,
     weight,
+    bias,
     tails,
     out,
     updates,
@@ -74,6 +75,8 @@ def convolve(
             x, tails, row - TAIL + tap, inside, origin, source, SLOT_STRIDE, TAIL, CHANNELS, GATED
         )
         sums += inputs * tl.load(weight + tap * CHANNELS + channel, channel < CHANNELS, 0.0)
+    if bias is not None:
+        sums += tl.load(bias + channel, channel < CHANNELS, 0.0)
     if GATED:
         sums *= tl.load(x + (row.to(tl.int64) * 3 + 1) * CHANNELS, inside, 0.0).to(tl.float32)
     else:

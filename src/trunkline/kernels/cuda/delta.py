@@ -19,6 +19,7 @@ import triton.language as tl
 
 from trunkline.kernels.cuda.chaining import follow_previous
 from trunkline.kernels.cuda.convolution import if_slot, load_update
+from trunkline.kernels.cuda.elementwise import softplus
 
 
 class DeltaShape(NamedTuple):
@@ -56,11 +57,7 @@ def _load_gates(gates, decay_rate, decay_bias, row, present, head, S: tl.constex
     gates += row.to(tl.int64) * 2 * S.heads + head
     beta = tl.sigmoid(tl.load(gates, present, 0.0).to(tl.float32))
     a = tl.load(gates + S.heads, present, 0.0).to(tl.float32) + tl.load(decay_bias + head)
-    small = tl.exp(-tl.abs(a))
-    # 1 + small would round away most of a slow decay.
-    series = small * (1 - small * (0.5 - small / 3))
-    softplus = tl.maximum(a, 0.0) + tl.where(small < 1e-2, series, tl.log(1 + small))
-    return tl.where(present, beta, 0.0), tl.where(present, -tl.load(decay_rate + head) * softplus, 0.0)
+    return tl.where(present, beta, 0.0), tl.where(present, -tl.load(decay_rate + head) * softplus(a), 0.0)
 
 
 @triton.jit

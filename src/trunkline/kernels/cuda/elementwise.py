@@ -27,9 +27,28 @@ def add_and_normalize(
 
 
 @triton.jit
-def gated(gate, up, GATE: tl.constexpr):
-    """`GATE` is "silu" or "gelu"."""
-    if GATE == "gelu":  # (1 + tanh(y)) / 2 is sigmoid(2 * y)
+def clamped(x, least, most):
+    """Unlike tl.minimum and tl.maximum, it keeps NaN."""
+    return tl.where(x < least, least, tl.where(x > most, most, x))
+
+
+@triton.jit
+def softplus(x):
+    small = tl.exp(-tl.abs(x))
+    # 1 + small would round away most of a slow decay.
+    series = small * (1 - small * (0.5 - small / 3))
+    return tl.maximum(x, 0.0) + tl.where(small < 1e-2, series, tl.log(1 + small))
+
+
+@triton.jit
+def activated(gate, up, KIND: tl.constexpr, SHARPNESS: tl.constexpr, LIMIT: tl.constexpr):
+    """The constants are the fields of an `interface.Activation`. `gate` is None if it has none."""
+    if KIND == "squared_relu":
+        return tl.where(up < 0, 0.0, up * up)
+    elif KIND == "clamped_silu":
+        gate = tl.where(gate > LIMIT, LIMIT, gate)
+        return gate * tl.sigmoid(SHARPNESS * gate) * (clamped(up, -LIMIT, LIMIT) + 1)
+    elif KIND == "gelu":  # (1 + tanh(y)) / 2 is sigmoid(2 * y)
         return gate * tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)) * up
     else:
         return gate * tl.sigmoid(gate) * up
@@ -37,16 +56,28 @@ def gated(gate, up, GATE: tl.constexpr):
 
 @triton.jit
 def activate(
-    gate_up, out, WIDTH: tl.constexpr, GATE: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr
+    gate_up,
+    out,
+    WIDTH: tl.constexpr,
+    GATED: tl.constexpr,
+    KIND: tl.constexpr,
+    SHARPNESS: tl.constexpr,
+    LIMIT: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ):
     """Grid: rows, blocks of columns."""
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = column < WIDTH
     follow_previous(CHAINED)
-    gate = tl.load(gate_up + row * 2 * WIDTH + column, inside).to(tl.float32)
-    up = tl.load(gate_up + (row * 2 + 1) * WIDTH + column, inside).to(tl.float32)
-    tl.store(out + row * WIDTH + column, gated(gate, up, GATE), inside)
+    if GATED:
+        gate = tl.load(gate_up + row * 2 * WIDTH + column, inside).to(tl.float32)
+        up = tl.load(gate_up + (row * 2 + 1) * WIDTH + column, inside).to(tl.float32)
+    else:
+        gate = None
+        up = tl.load(gate_up + row * WIDTH + column, inside).to(tl.float32)
+    tl.store(out + row * WIDTH + column, activated(gate, up, KIND, SHARPNESS, LIMIT), inside)
 
 
 @triton.jit(do_not_specialize_on_alignment=["rows"])
@@ -63,12 +94,24 @@ def widen(values, scales, rows, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _normalized(x, scale, norms, head, element, inside, HEADS: tl.constexpr, KV_HEADS: tl.constexpr):
+def _normalized(
+    x,
+    scale,
+    query_norm,
+    key_norm,
+    value_norm,
+    head,
+    element,
+    inside,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+):
     element = tl.broadcast_to(element, x.shape)
     weight = tl.where(
-        head < HEADS, tl.load(norms.query + element, inside), tl.load(norms.key + element, inside)
+        head < HEADS, tl.load(query_norm + element, inside), tl.load(key_norm + element, inside)
     )
-    return tl.where(head < HEADS + KV_HEADS, x * scale * weight, x)
+    value = x if value_norm is None else x * scale * tl.load(value_norm + element, inside)
+    return tl.where(head < HEADS + KV_HEADS, x * scale * weight, value)
 
 
 @triton.jit(do_not_specialize=["pool_slots"], do_not_specialize_on_alignment=["write_slots"])
@@ -79,7 +122,10 @@ def rotate_and_store(
     keys,
     values,
     pool_slots,
-    norms,
+    query_norm,
+    key_norm,
+    value_norm,
+    eps,
     TURNED: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -88,7 +134,10 @@ def rotate_and_store(
     BLOCK_HALF: tl.constexpr,
     CHAINED: tl.constexpr,
 ):
-    """Grid: rows, blocks of `qkv`'s heads. Queries are rotated where they lie. `norms` may be None."""
+    """Grid: rows, blocks of `qkv`'s heads. Queries are rotated where they lie.
+
+    The norms may be None, or that of values alone. With no KV_HEADS, nothing is stored.
+    """
     HALF: tl.constexpr = DIM // 2
     row = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
@@ -101,31 +150,45 @@ def rotate_and_store(
         gap = tl.where(element < TURNED // 2, TURNED // 2, HALF - TURNED // 2)
     source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * DIM + low_at
     follow_previous(CHAINED)
-    slot = tl.load(write_slots + row)[None, None]
+    if KV_HEADS > 0:
+        slot = tl.load(write_slots + row)[None, None]
     cos, sin = 1.0, 0.0
     if TURNED > 0:
         cos = tl.load(rotation + row * TURNED + element, element < TURNED // 2, 1.0)
         sin = tl.load(rotation + row * TURNED + TURNED // 2 + element, element < TURNED // 2, 0.0)
     low = tl.load(source, inside).to(tl.float32)
     high = tl.load(source + gap, inside).to(tl.float32)
-    if norms is not None:
+    if query_norm is not None:
         squares = tl.sum(tl.where(inside, low * low + high * high, 0.0), 1, keep_dims=True)
-        scale = tl.rsqrt(squares / DIM + norms.eps)
-        low = _normalized(low, scale, norms, head, low_at, inside, HEADS, KV_HEADS)
-        high = _normalized(high, scale, norms, head, low_at + gap, inside, HEADS, KV_HEADS)
+        scale = tl.rsqrt(squares / DIM + eps)
+        low = _normalized(low, scale, query_norm, key_norm, value_norm, head, low_at, inside, HEADS, KV_HEADS)
+        high = _normalized(
+            high, scale, query_norm, key_norm, value_norm, head, low_at + gap, inside, HEADS, KV_HEADS
+        )
     turned_low, turned_high = low * cos - high * sin, high * cos + low * sin
 
     is_query = inside & (head < HEADS)
     tl.store(source, turned_low, is_query)
     tl.store(source + gap, turned_high, is_query)
-    is_key = inside & (head >= HEADS) & (head < HEADS + KV_HEADS) & (slot >= 0)
-    key = keys + ((head - HEADS).to(tl.int64) * pool_slots + slot) * DIM + low_at
-    tl.store(key, turned_low, is_key)
-    tl.store(key + gap, turned_high, is_key)
-    is_value = inside & (head >= HEADS + KV_HEADS) & (slot >= 0)
-    value = values + ((head - HEADS - KV_HEADS).to(tl.int64) * pool_slots + slot) * DIM + low_at
-    tl.store(value, low, is_value)
-    tl.store(value + gap, high, is_value)
+    if KV_HEADS > 0:
+        is_key = inside & (head >= HEADS) & (head < HEADS + KV_HEADS) & (slot >= 0)
+        key = keys + ((head - HEADS).to(tl.int64) * pool_slots + slot) * DIM + low_at
+        tl.store(key, turned_low, is_key)
+        tl.store(key + gap, turned_high, is_key)
+        is_value = inside & (head >= HEADS + KV_HEADS) & (slot >= 0)
+        value = values + ((head - HEADS - KV_HEADS).to(tl.int64) * pool_slots + slot) * DIM + low_at
+        tl.store(value, low, is_value)
+        tl.store(value + gap, high, is_value)
+
+
+@triton.jit(do_not_specialize_on_alignment=["write_slots"])
+def store_keys(x, write_slots, keys, DIM: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr):
+    """Grid: rows."""
+    follow_previous(CHAINED)
+    row, element = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    slot = tl.load(write_slots + row).to(tl.int64)
+    if slot >= 0:
+        tl.store(keys + slot * DIM + element, tl.load(x + row * DIM + element, element < DIM), element < DIM)
 
 
 @triton.jit(do_not_specialize=["pool_slots", "planes"], do_not_specialize_on_alignment=["slots"])

@@ -9,6 +9,7 @@ from trunkline.kernels.cuda import matmul, routing, tuning
 from trunkline.kernels.cuda.chaining import Options
 from trunkline.kernels.cuda.quantization import CudaMatrix
 from trunkline.kernels.cuda.tuning import cdiv, next_power_of_2
+from trunkline.kernels.interface import SILU, Activation, Routing
 
 _BLOCK = 1024
 # So few rows seldom share an expert, and each pair is a tile of its own.
@@ -20,34 +21,51 @@ class StackedExperts(NamedTuple):
 
     gate_up: CudaMatrix
     down: CudaMatrix
+    activation: Activation = SILU
+    gate_up_bias: Tensor | None = None  # float32, one for each row of the matrix
+    down_bias: Tensor | None = None
 
 
-def mix(
-    x: Tensor, logits: Tensor, experts: StackedExperts, top_k: int, rescale: bool, chained: Options
-) -> Tensor:
-    (rows, count), hidden, inner = logits.shape, x.shape[1], experts.down.values.shape[1]
+def mix(x: Tensor, logits: Tensor, experts: StackedExperts, rule: Routing, chained: Options) -> Tensor:
+    (rows, count), hidden, top_k = logits.shape, x.shape[1], rule.top_k
     pairs, tile = rows * top_k, tuning.expert_tile(x)
-    chosen, shares = x.new_empty(pairs, dtype=torch.int32), x.new_empty(pairs, dtype=torch.float32)
-    routing.choose[(rows,)](
-        logits, chosen, shares, count, top_k, rescale, next_power_of_2(count), num_warps=1, **chained
-    )
+    chosen, shares = _choose(logits, rule, chained)
     order, tiles = None, chosen
     if rows > _MOST_UNSORTED_ROWS:
         order, tiles = torch.empty_like(chosen), chosen.new_empty(pairs // tile.rows + count, 3)
         routing.group[(count,)](chosen, order, tiles, pairs, tile.rows, _BLOCK, **chained)
 
     def multiply(
-        source: Tensor, weight: CudaMatrix, outputs: int, pairs_a_row: int, gate: str | None
+        source: Tensor,
+        weight: CudaMatrix,
+        bias: Tensor | None,
+        pairs_a_row: int,
+        activation: Activation | None,
     ) -> Tensor:
-        out = x.new_empty(pairs, outputs)
-        blocks = cdiv(len(weight.values) // count, tile.outputs)
-        sizes = pairs_a_row, source.shape[1], outputs, gate, tile.rows, tile.outputs, tile.inputs
-        matmul.grouped_matmul[(blocks, len(tiles))](
-            source, weight.values, weight.scales, out, order, tiles, *sizes, num_stages=tile.stages, **chained
+        gated, weight_rows = bool(activation and activation.has_gate), len(weight.values) // count
+        out = x.new_empty(pairs, weight_rows // (2 if gated else 1))
+        tensors = source, weight.values, weight.scales, bias, out, order, tiles
+        sizes = pairs_a_row, source.shape[1], out.shape[1], gated, *(activation or (None, None, None))
+        matmul.grouped_matmul[cdiv(weight_rows, tile.outputs), len(tiles)](
+            *tensors, *sizes, tile.rows, tile.outputs, tile.inputs, num_stages=tile.stages, **chained
         )
         return out
 
-    results = multiply(multiply(x, experts.gate_up, inner, top_k, "silu"), experts.down, hidden, 1, None)
+    inner = multiply(x, experts.gate_up, experts.gate_up_bias, top_k, experts.activation)
+    results = multiply(inner, experts.down, experts.down_bias, 1, None)
     out = torch.empty_like(x)
     routing.combine[rows, cdiv(hidden, _BLOCK)](results, shares, out, hidden, top_k, _BLOCK, **chained)
     return out
+
+
+def _choose(logits: Tensor, rule: Routing, chained: Options) -> tuple[Tensor, Tensor]:
+    """Each pair's expert, and its share."""
+    rows, count = logits.shape
+    chosen = logits.new_empty(rows * rule.top_k, dtype=torch.int32)
+    shares = torch.empty_like(chosen, dtype=torch.float32)
+    sizes = count, rule.top_k, rule.rescale, rule.groups, rule.top_groups
+    blocks = next_power_of_2(count), next_power_of_2(rule.groups)
+    routing.choose[(rows,)](
+        logits, rule.sigmoid_bias, rule.scales, chosen, shares, *sizes, *blocks, num_warps=1, **chained
+    )
+    return chosen, shares

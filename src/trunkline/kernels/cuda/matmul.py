@@ -1,13 +1,13 @@
-"""Matmuls of so few rows that reading the weights is all their cost, and those of routed experts.
+"""Matmuls of so few rows that reading the weights is all their cost, and those by expert or by head.
 
-`scales` is a `quantization.Scales`, or None unless the weight is int8. `GATE` is None, or as in `gated`.
+`scales` is a `quantization.Scales`, or None unless the weight is int8. `GATE` is None, "silu" or "gelu".
 """
 
 import triton
 import triton.language as tl
 
 from trunkline.kernels.cuda.chaining import follow_previous
-from trunkline.kernels.cuda.elementwise import GROUP, gated
+from trunkline.kernels.cuda.elementwise import GROUP, activated
 
 
 @triton.jit
@@ -28,10 +28,10 @@ def _widened(weights):
 
 
 @triton.jit
-def _weight_rows(OUTPUTS: tl.constexpr, GATE: tl.constexpr, BLOCK_OUT: tl.constexpr):
+def _weight_rows(OUTPUTS: tl.constexpr, GATED: tl.constexpr, BLOCK_OUT: tl.constexpr):
     """This program's rows of the weight. A gated weight's come in pairs: gate, then up."""
     lane = tl.arange(0, BLOCK_OUT)
-    if GATE is not None:
+    if GATED:
         output = tl.program_id(0) * (BLOCK_OUT // 2) + lane // 2
         row = tl.minimum(output, OUTPUTS - 1) + lane % 2 * OUTPUTS
     else:
@@ -40,17 +40,26 @@ def _weight_rows(OUTPUTS: tl.constexpr, GATE: tl.constexpr, BLOCK_OUT: tl.conste
 
 
 @triton.jit
-def _store_outputs(out, sums, scales, weight_rows, row, present, OUTPUTS: tl.constexpr, GATE: tl.constexpr):
-    """`sums` is [rows, rows of the weight]. `row` is a column that says where in `out` each goes."""
-    if scales is not None:
-        sums *= tl.load(scales.rows + weight_rows)[None, :]
+def _scaled(sums, scales, weight_rows):
+    """`sums` is [rows, rows of the weight]."""
+    return sums if scales is None else sums * tl.load(scales.rows + weight_rows)[None, :]
+
+
+@triton.jit
+def _gates_and_ups(sums):
+    return tl.split(tl.reshape(sums, (sums.shape[0], sums.shape[1] // 2, 2)))
+
+
+@triton.jit
+def _store_outputs(targets, sums, present, OUTPUTS: tl.constexpr, GATE: tl.constexpr):
+    """`targets` is a column of row pointers."""
     if GATE is not None:
-        gate, up = tl.split(tl.reshape(sums, (sums.shape[0], sums.shape[1] // 2, 2)))
-        result = gated(gate, up, GATE)
+        gate, up = _gates_and_ups(sums)
+        result = activated(gate, up, GATE, None, None)
     else:
         result = sums
     output = tl.program_id(0) * result.shape[1] + tl.arange(0, result.shape[1])[None, :]
-    tl.store(out + row * OUTPUTS + output, result, present & (output < OUTPUTS))
+    tl.store(targets + output, result, present & (output < OUTPUTS))
 
 
 @triton.jit
@@ -77,7 +86,7 @@ def one_row_matmul(
     CHAINED: tl.constexpr,
 ):
     """Grid: blocks of the weight's rows."""
-    weight_rows = _weight_rows(OUTPUTS, GATE, BLOCK_OUT)
+    weight_rows = _weight_rows(OUTPUTS, GATE is not None, BLOCK_OUT)
     weights = weight + weight_rows[:, None] * INPUTS
     # Eight to a thread in int8 too, as of `x`: otherwise the two would meet through shared memory.
     column = tl.max_contiguous(tl.arange(0, BLOCK_IN), 8)[None, :]
@@ -89,7 +98,7 @@ def one_row_matmul(
         block = _load_inputs(weights, start + column, INPUTS, BLOCK_IN)
         sums += _row_products(block, x, scales, weight_rows, start + column, INPUTS, BLOCK_IN)
     row = tl.arange(0, 1)[:, None]
-    _store_outputs(out, tl.sum(sums, 1)[None, :], scales, weight_rows, row, row < 1, OUTPUTS, GATE)
+    _store_outputs(out + row, _scaled(tl.sum(sums, 1)[None, :], scales, weight_rows), row < 1, OUTPUTS, GATE)
 
 
 @triton.jit
@@ -116,7 +125,7 @@ def _products(weight, scales, expert, weight_rows, inputs, INPUTS: tl.constexpr,
             block = _times_group_scales(block, scales, weight_rows, start, INPUTS)
             block *= _load_inputs(scales.channels + expert * INPUTS, start + column, INPUTS, BLOCK_IN)
         sums = tl.dot(block, tl.trans(factors), sums, input_precision="ieee")
-    return tl.trans(sums)
+    return _scaled(tl.trans(sums), scales, weight_rows)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -135,12 +144,12 @@ def few_row_matmul(
     CHAINED: tl.constexpr,
 ):
     """Grid: blocks of the weight's rows."""
-    weight_rows = _weight_rows(OUTPUTS, GATE, BLOCK_OUT)
+    weight_rows = _weight_rows(OUTPUTS, GATE is not None, BLOCK_OUT)
     inputs = x + tl.minimum(tl.arange(0, BLOCK_ROWS), rows - 1)[:, None] * INPUTS
     follow_previous(CHAINED)
     sums = _products(weight, scales, 0, weight_rows, inputs, INPUTS, BLOCK_IN)
     row = tl.arange(0, BLOCK_ROWS)[:, None]
-    _store_outputs(out, sums, scales, weight_rows, row, row < rows, OUTPUTS, GATE)
+    _store_outputs(out + row * OUTPUTS, sums, row < rows, OUTPUTS, GATE)
 
 
 @triton.jit
@@ -148,19 +157,26 @@ def grouped_matmul(
     x,
     weight,
     scales,
+    biases,
     out,
     order,
     tiles,
     PAIRS_A_ROW: tl.constexpr,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
-    GATE: tl.constexpr,
+    GATED: tl.constexpr,
+    KIND: tl.constexpr,
+    SHARPNESS: tl.constexpr,
+    LIMIT: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_OUT: tl.constexpr,
     BLOCK_IN: tl.constexpr,
     CHAINED: tl.constexpr,
 ):
-    """Grid: blocks of an expert's rows, tiles as in `routing`. Without `order`, each pair's expert."""
+    """Grid: blocks of an expert's rows, tiles as in `routing`. Without `order`, each pair's expert.
+
+    `biases` has one for each row of the weight, or is None. So is `KIND` if there is no activation.
+    """
     follow_previous(CHAINED)
     lane = tl.arange(0, BLOCK_ROWS)[:, None]
     if order is None:
@@ -172,7 +188,48 @@ def grouped_matmul(
             return
         pair, present = tl.load(order + tl.minimum(start + lane, end - 1)), start + lane < end
     pair = pair.to(tl.int64)
-    weight_rows = expert * (OUTPUTS if GATE is None else 2 * OUTPUTS) + _weight_rows(OUTPUTS, GATE, BLOCK_OUT)
+    weight_rows = expert * (2 * OUTPUTS if GATED else OUTPUTS) + _weight_rows(OUTPUTS, GATED, BLOCK_OUT)
     inputs = x + pair // PAIRS_A_ROW * INPUTS
     sums = _products(weight, scales, expert, weight_rows, inputs, INPUTS, BLOCK_IN)
-    _store_outputs(out, sums, scales, weight_rows, pair, present, OUTPUTS, GATE)
+    if biases is not None:
+        sums += tl.load(biases + weight_rows)[None, :]
+    if GATED:
+        gate, up = _gates_and_ups(sums)
+        result = activated(gate, up, KIND, SHARPNESS, LIMIT)
+    elif KIND is not None:
+        result = activated(None, sums, KIND, SHARPNESS, LIMIT)
+    else:
+        result = sums
+    _store_outputs(out + pair * OUTPUTS, result, present, OUTPUTS, None)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def head_matmul(
+    x,
+    weight,
+    scales,
+    out,
+    rows,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    KEPT: tl.constexpr,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    BLOCK_KEPT: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_OUT: tl.constexpr,
+    BLOCK_IN: tl.constexpr,
+    CHAINED: tl.constexpr,
+):
+    """Grid: blocks of a head's outputs, heads, blocks of rows. A head's first KEPT elements are copied."""
+    head, row = tl.program_id(1), tl.program_id(2) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    at = tl.minimum(row, rows - 1).to(tl.int64) * HEADS + head
+    sources, targets = x + at * DIM, out + at * (KEPT + OUTPUTS)
+    weight_rows = head * OUTPUTS + _weight_rows(OUTPUTS, False, BLOCK_OUT)
+    follow_previous(CHAINED)
+    sums = _products(weight, scales, head, weight_rows, sources + (DIM - INPUTS), INPUTS, BLOCK_IN)
+    _store_outputs(targets + KEPT, sums, row < rows, OUTPUTS, None)
+    if KEPT > 0 and tl.program_id(0) == 0:
+        element = tl.arange(0, BLOCK_KEPT)[None, :]
+        inside = (row < rows) & (element < KEPT)
+        tl.store(targets + element, tl.load(sources + element, inside), inside)

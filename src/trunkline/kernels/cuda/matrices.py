@@ -1,5 +1,7 @@
 """Multiplies by weights that are in the model's dtype or in 8 bits."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -7,9 +9,16 @@ from torch.nn import functional
 from trunkline.kernels.cuda import elementwise, matmul, tuning
 from trunkline.kernels.cuda.chaining import Options
 from trunkline.kernels.cuda.quantization import CudaMatrix, slabs
-from trunkline.kernels.cuda.tuning import cdiv
+from trunkline.kernels.cuda.tuning import cdiv, next_power_of_2
 
 _BLOCK = 2048
+
+
+class StackedHeads(NamedTuple):
+    """The heads' matrices, one below the other."""
+
+    matrix: CudaMatrix
+    heads: int
 
 
 def stream(
@@ -41,6 +50,18 @@ def multiply(x: Tensor, weight: CudaMatrix) -> Tensor:
         scales = weight.scales._replace(rows=weight.scales.rows[rows], groups=weight.scales.groups[rows])
         slab = CudaMatrix(weight.values[rows], scales)
         torch.mm(x, widen(slab, None, x.dtype).T, out=out[:, rows])
+    return out
+
+
+def multiply_by_head(x: Tensor, weights: StackedHeads, keeps_rest: bool, chained: Options) -> Tensor:
+    (matrix, heads), rows, tile = weights, len(x), tuning.expert_tile(x)
+    dim, inputs, outputs = x.shape[1] // heads, matrix.values.shape[1], len(matrix.values) // heads
+    kept = dim - inputs if keeps_rest else 0
+    out = x.new_empty(rows, heads * (kept + outputs))
+    sizes = heads, dim, kept, inputs, outputs, next_power_of_2(kept), tile.rows, tile.outputs, tile.inputs
+    matmul.head_matmul[cdiv(outputs, tile.outputs), heads, cdiv(rows, tile.rows)](
+        x, matrix.values, matrix.scales, out, rows, *sizes, num_stages=tile.stages, **chained
+    )
     return out
 
 

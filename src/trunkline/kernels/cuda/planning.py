@@ -96,6 +96,7 @@ def roomy_extent(rows: int, shapes: Sequence[TileShape]) -> Extent:
     least_rows = 1
     for shape in shapes:
         tiles = rows // least_rows * 3 // 2  # each row's own read, and some shared ones
+        tiles = max(tiles, 2 * rows // shape.rows)  # in tiles of one row, a shared read takes as many again
         items.append(tiles + shape.most_items(rows) if tiles else 0)
         least_rows = shape.rows + 1
     partials = sum(shape.most_items(rows) * min(shape.rows, rows) for shape in shapes) + 4 * rows

@@ -7,22 +7,49 @@ from trunkline.kernels.cuda.chaining import follow_previous
 
 
 @triton.jit
+def _in_top_groups(x, SIZE: tl.constexpr, TOP_GROUPS: tl.constexpr, BLOCK_GROUPS: tl.constexpr):
+    """For each expert, whether its group of SIZE is among those whose two largest `x` sum highest."""
+    expert, index = tl.arange(0, x.shape[0])[None, :], tl.arange(0, BLOCK_GROUPS)
+    belongs = expert // SIZE == index[:, None]
+    members = tl.where(belongs, x[None, :], float("-inf"))
+    best = tl.max(members, 1)
+    best_at = tl.min(tl.where(members == best[:, None], expert, x.shape[0]), 1)
+    worth = best + tl.max(tl.where(expert == best_at[:, None], float("-inf"), members), 1)
+    ours, theirs = worth[:, None], worth[None, :]
+    beaten = (theirs > ours) | ((theirs == ours) & (index[None, :] < index[:, None]))
+    is_top = tl.sum(beaten.to(tl.int32), 1) < TOP_GROUPS
+    return tl.max((belongs & is_top[:, None]).to(tl.int32), 0) == 1
+
+
+@triton.jit
 def choose(
     logits,
+    sigmoid_bias,
+    scales,
     chosen,
     shares,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     RESCALE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
     BLOCK: tl.constexpr,
+    BLOCK_GROUPS: tl.constexpr,
     CHAINED: tl.constexpr,
 ):
-    """Grid: rows. Writes each pair's expert and share."""
+    """Grid: rows. Writes each pair's expert and share, as an `interface.Routing` says."""
     follow_previous(CHAINED)
     row, expert = tl.program_id(0), tl.arange(0, BLOCK)
     x = tl.load(logits + row * EXPERTS + expert, expert < EXPERTS, float("-inf")).to(tl.float32)
-    weights = tl.exp(x - tl.max(x))
+    if sigmoid_bias is None:
+        weights = tl.exp(x - tl.max(x))
+        weights /= tl.sum(weights)
+    else:
+        weights = tl.sigmoid(x)
+        x = weights + tl.load(sigmoid_bias + expert, expert < EXPERTS, float("-inf"))
     x = tl.where(x == x, x, float("inf"))
+    if TOP_GROUPS < GROUPS:
+        x = tl.where(_in_top_groups(x, EXPERTS // GROUPS, TOP_GROUPS, BLOCK_GROUPS), x, float("-inf"))
     rank = tl.full((BLOCK,), TOP_K, tl.int32)
     for place in range(TOP_K):
         left = rank == TOP_K
@@ -30,9 +57,11 @@ def choose(
         rank = tl.where(expert == tl.min(tl.where(left & (x == best), expert, BLOCK)), place, rank)
     won = rank < TOP_K
     if RESCALE:
-        weights = tl.where(won, weights, 0.0)
+        weights /= tl.sum(tl.where(won, weights, 0.0)) + 1e-20
+    if scales is not None:
+        weights *= tl.load(scales + expert, won, 0.0)
     tl.store(chosen + row * TOP_K + rank, expert, won)
-    tl.store(shares + row * TOP_K + rank, weights / tl.sum(weights), won)
+    tl.store(shares + row * TOP_K + rank, weights, won)
 
 
 @triton.jit(do_not_specialize=["pairs"])

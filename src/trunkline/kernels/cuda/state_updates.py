@@ -1,4 +1,4 @@
-"""Writes a step's state updates as tables for the kernels in `convolution` and `delta`.
+"""Writes a step's state updates as tables for the kernels in `convolution`, `delta` and `mamba`.
 
 A chain's rows are consecutive and start from one state, so a program follows it with that state in
 registers, and leaves a copy at each update's end.
@@ -9,7 +9,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from trunkline.kernels.interface import StateUpdate, chains
 
-CHUNK_ROWS = 32  # of the delta rule's matmul form
+CHUNK_ROWS = 32  # of the matmul forms
 TILE_ROWS = 16  # of the convolution: no fewer than a tail, so that only a chain's first tile reads one
 MOST_STEPPED_ROWS = 15  # longer chains take the matmul form
 ZEROS = -1  # in place of a source

@@ -1,6 +1,7 @@
 """Tile sizes. They were swept on Hopper, and shrink where wider elements or a smaller card demand it.
 
-Those for int8 weights and for experts were derived from the others, not swept.
+Those for int8 weights and for experts were derived from the others, not swept. Those for heads of over 256
+elements were chosen by the registers and shared memory that they compile to.
 """
 
 from functools import cache
@@ -25,7 +26,7 @@ class Card(NamedTuple):
 
 
 class AttentionTile(NamedTuple):
-    lanes: int  # rows times the query heads of a group
+    lanes: int  # rows times `tile_heads`
     block_keys: int
     warps: int
     stages: int
@@ -33,9 +34,18 @@ class AttentionTile(NamedTuple):
     least_keys: int
     turns: int
 
+    def tile_heads(self, heads: Heads) -> int:
+        """The query heads that share a KV head, or an even share of them if they outnumber the lanes."""
+        group = heads.query // heads.key_value
+        return cdiv(group, cdiv(group, self.lanes))
+
+    def programs(self, heads: Heads) -> int:
+        """For each item."""
+        return heads.key_value * cdiv(heads.query // heads.key_value, self.tile_heads(heads))
+
     def shape(self, card: Card, heads: Heads) -> TileShape:
-        items = max(1, card.processors * self.per_processor // heads.key_value)
-        rows = self.lanes // (heads.query // heads.key_value)
+        items = max(1, card.processors * self.per_processor // self.programs(heads))
+        rows = self.lanes // self.tile_heads(heads)
         return TileShape(rows, items, self.least_keys, self.block_keys, self.turns)
 
 
@@ -66,17 +76,30 @@ def block_dim(dim: int) -> int:
     return max(16, next_power_of_2(dim))
 
 
+def lead_dim(dim: int) -> int:
+    """The smaller of two tiles that hold a head exactly, as 64 and 512 hold 576; or 0 if no two do."""
+    lead = dim & -dim
+    return lead if dim.bit_count() == 2 and lead >= 16 else 0
+
+
 @cache
 def attention_tiles(card: Card, heads: Heads, dtype: torch.dtype) -> tuple[AttentionTile, ...]:
     narrow, wide = NARROW, WIDE
-    if heads.dim > 128 or dtype.itemsize > 2:
+    if heads.dim > 256:
+        # A lane's sums take 2 KB of registers, so tiles have fewer lanes, and more warps to hold them.
+        roomy = card.hopper and dtype.itemsize == 2
+        narrow = narrow._replace(block_keys=32 if roomy else 16, warps=8, per_processor=2)
+        wide = wide._replace(lanes=32 if roomy else 16, block_keys=narrow.block_keys, stages=2)
+    elif heads.dim > 128 or dtype.itemsize > 2:
         keys = 16 if heads.dim * dtype.itemsize > 512 and not card.hopper else 32
         narrow = narrow._replace(block_keys=keys)
         wide = wide._replace(lanes=128 // dtype.itemsize, block_keys=keys, stages=2, per_processor=2)
     elif not card.hopper:
         wide = wide._replace(lanes=64, block_keys=64, warps=4, stages=3, per_processor=2)
     group = next_power_of_2(heads.query // heads.key_value)
-    return tuple(tile._replace(lanes=max(tile.lanes, group)) for tile in (narrow, wide))
+    if max(narrow.lanes, group) >= wide.lanes:
+        return (wide,)
+    return narrow._replace(lanes=max(narrow.lanes, group)), wide
 
 
 def matmul_tile(card: Card, x: Tensor, weight: Tensor) -> MatmulTile | None:
@@ -100,7 +123,7 @@ def matmul_tile(card: Card, x: Tensor, weight: Tensor) -> MatmulTile | None:
 
 
 def expert_tile(x: Tensor) -> MatmulTile:
-    """Fits the shared memory of every card."""
+    """Fits the shared memory of every card. The matmuls by head use it too."""
     inputs = 128 // x.itemsize
     if len(x) <= FEW_ROWS[-1]:
         return MatmulTile(FEW_ROWS[0], outputs=64, inputs=2 * inputs, stages=4)
