@@ -12,6 +12,7 @@ from gguf import GGMLQuantizationType as Type
 from tokenizers import pre_tokenizers
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from tests.gguf_metadata import metadata_of
 from tests.text.vocabulary import BOS, EOS, SPECIAL_TOKENS, TEMPLATE
 from tests.tiny import VOCAB_SIZE, Oracle, save_tiny
 
@@ -22,6 +23,26 @@ _ARCHITECTURES = {
     "qwen3_moe": "qwen3moe",
     "gemma3_text": "gemma3",
     "qwen3_5_text": "qwen35",
+    "qwen3_5_moe_text": "qwen35moe",
+    "gemma4_text": "gemma4",
+    "gpt_oss": "gpt-oss",
+    "deepseek_v3": "deepseek2",
+    "glm4_moe_lite": "deepseek2",
+    "granitemoehybrid": "granitehybrid",
+}
+# The ends of the names that the converter treats by hand, or that transformers changes as it loads them.
+_STORED_NAMES = {
+    r"experts\.(\w+)_proj": r"ffn_\2_exps.weight",
+    r"experts\.(\w+)_proj_bias": r"ffn_\2_exps.bias",
+    r"shared_mlp\.(\w+)_proj\.weight": r"ffn_\2SHARED.weight",
+    r"shared_mlp\.output_linear\.weight": "ffn_downSHARED.weight",
+    r"block_sparse_moe\.router\.weight": "ffn_gate_inp.weight",
+    r"router\.scale": "ffn_gate_inp.scale",
+    "per_expert_scale": "ffn_down_exps.scale",
+    "e_score_correction_bias": "exp_probs_b.bias",
+    "layer_scalar": "layer_output_scale.weight",
+    "sinks": "attn_sinks.weight",
+    "dt_bias": "ssm_dt.bias",
 }
 # A file cannot state Gemma 3's scale, nor dense layers among experts, and its rows are whole blocks.
 _OVERRIDES = {
@@ -32,28 +53,42 @@ _OVERRIDES = {
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8, "num_hidden_layers": 2}
 
 
+def architecture_of(config):
+    if config.model_type == "nemotron_h" and "moe" in config.layer_types:
+        return "nemotron_h_moe"
+    return _ARCHITECTURES.get(config.model_type, config.model_type)
+
+
 class TinyGguf:
     """A file's contents, which a test may edit before it saves them, and transformers' model of its values.
 
     The matrices take the given `types` in turn.
     """
 
-    def __init__(self, family="llama", types=("Q8_0",), *, seed=0, **overrides):
+    def __init__(self, family="llama", types=("Q8_0",), *, seed=0, splits_expansions=True, **overrides):
         with TemporaryDirectory() as folder:
             self.oracle = Oracle(
                 save_tiny(family, folder, seed=seed, **_OVERRIDES.get(family, {}) | overrides)
             )
         self._config = config = self.oracle.model.config
-        self.architecture = _ARCHITECTURES.get(config.model_type, config.model_type)
-        self.metadata = _vocabulary() | {f"{self.architecture}.{key}": value for key, value in self._shape()}
+        self._splits_expansions = splits_expansions
+        self.architecture = architecture_of(config)
+        self.metadata = _vocabulary() | {
+            f"{self.architecture}.{key}": value
+            for key, value in metadata_of(config, self.architecture).items()
+        }
         self.tensors = {}  # name to (array, type); an array of a quantized type holds bytes
         self._types, self._random = cycle(types), np.random.default_rng(seed)
         (architecture,) = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == self.architecture)
         self._names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
-        for name, weight in self.oracle.model.named_parameters():
-            weight.data = weight.data.clone()  # it may be mapped from its file
-            self._add(name, weight.data)
-        if config.rope_parameters.get("rope_type") == "llama3":
+        for name, weight in self.oracle.model.state_dict(keep_vars=True).items():
+            if not (config.tie_word_embeddings and name == "lm_head.weight"):
+                weight.data = weight.data.clone()  # it may be mapped from its file
+                self._add_all(name, weight.data)
+        if self.architecture == "gemma4":
+            turns = self.oracle.model.model.rotary_emb.full_attention_inv_freq > 0
+            self.add("rope_freqs.weight", torch.where(turns, 1, 1e30))
+        elif getattr(config, "rope_parameters", {}).get("rope_type") == "llama3":
             plain = config.rope_parameters["rope_theta"] ** -(torch.arange(0, 32, 2) / 32)
             self.add("rope_freqs.weight", plain / ROPE_INIT_FUNCTIONS["llama3"](config)[0])
 
@@ -87,65 +122,54 @@ class TinyGguf:
         writer.close()
         return first
 
-    def _shape(self):
-        config, architecture = self._config, self.architecture
-        rope = config.rope_parameters.get("full_attention", config.rope_parameters)
-        kinds, kv_heads = getattr(config, "layer_types", None), config.num_key_value_heads
-        yield "block_count", config.num_hidden_layers
-        yield "context_length", config.max_position_embeddings
-        yield "embedding_length", config.hidden_size
-        yield "feed_forward_length", config.intermediate_size
-        yield "attention.head_count", config.num_attention_heads
-        yield "attention.head_count_kv", kv_heads
-        yield "attention.key_length", config.head_dim
-        yield "attention.layer_norm_rms_epsilon", getattr(config, "rms_norm_eps", None) or config.norm_eps
-        yield "rope.freq_base", float(rope["rope_theta"])
-        yield "rope.dimension_count", int(config.head_dim * rope.get("partial_rotary_factor", 1))
-        if rope["rope_type"] in ("linear", "yarn"):
-            yield "rope.scaling.type", rope["rope_type"]
-            yield "rope.scaling.factor", rope["factor"]
-            yield "rope.scaling.original_context_length", rope.get("original_max_position_embeddings")
-            yield "rope.scaling.yarn_beta_fast", rope.get("beta_fast")
-            yield "rope.scaling.yarn_attn_factor", rope.get("attention_factor")
-            yield "rope.scaling.yarn_log_multiplier", rope.get("mscale_all_dim")
-            yield "attention.temperature_scale", rope.get("llama_4_scaling_beta")
-        if window := getattr(config, "sliding_window", None):
-            yield "attention.sliding_window", window
-            yield (
-                "attention.sliding_window_pattern",
-                kinds and [kind == "sliding_attention" for kind in kinds],
-            )
-        if architecture == "qwen3moe":
-            yield "expert_count", config.num_experts
-            yield "expert_used_count", config.num_experts_per_tok
-            yield "expert_feed_forward_length", config.moe_intermediate_size
-        if architecture == "lfm2":
-            yield "attention.head_count_kv", [0 if kind == "conv" else kv_heads for kind in kinds]
-            yield "shortconv.l_cache", config.conv_L_cache
-        if architecture == "qwen35":
-            yield "ssm.conv_kernel", config.linear_conv_kernel_dim
-            yield "ssm.state_size", config.linear_key_head_dim
-            yield "ssm.group_count", config.linear_num_key_heads
-            yield "ssm.time_step_rank", config.linear_num_value_heads
-            yield "ssm.inner_size", config.linear_num_value_heads * config.linear_value_head_dim
+    def _add_all(self, name, weight):
+        """A file holds some weights in several tensors. Each gets a view, so the model follows the file."""
+        config, is_gpt_oss = self._config, self.architecture == "gpt-oss"
+        if is_gpt_oss and re.search(r"experts\.\w+_proj$", name):
+            weight = weight.mT
+        if "gate_up_proj" in name:
+            halves = (weight[:, 0::2], weight[:, 1::2]) if is_gpt_oss else weight.chunk(2, dim=1)
+            parts = {
+                name.replace("gate_up", part): half for part, half in zip(("gate", "up"), halves, strict=True)
+            }
+        elif "shared_mlp.input_linear" in name:
+            parts = {
+                name.replace("input_linear", f"{part}_proj"): half
+                for part, half in zip(("gate", "up"), weight.chunk(2), strict=True)
+            }
+        elif "kv_b_proj" in name and self._splits_expansions:
+            by_head = weight.unflatten(0, (config.num_attention_heads, -1))
+            keys, values = by_head.tensor_split([config.qk_nope_head_dim], dim=1)
+            parts = {name.replace("kv_b", "k_b"): keys.mT, name.replace("kv_b", "v_b"): values}
+        else:
+            parts = {name: weight}
+        for part in parts.items():
+            self._add(*part)
+
+    def _stored_name(self, name):
+        shared = "_shexp" if getattr(self._config, "num_local_experts", 0) else ""
+        for pattern, stored in _STORED_NAMES.items():
+            if found := re.fullmatch(rf"model\.layers\.(\d+)\..*{pattern}", name):
+                return f"blk.{found[1]}.{found.expand(stored).replace('SHARED', shared)}"
+        if self.architecture.startswith("nemotron"):
+            name = name.replace("model.", "backbone.")
+        return self._names.get_name(name, (".weight", ".bias"))
 
     def _add(self, name, weight):
         """Also puts the values that the file then holds back into `weight`."""
-        if name.endswith("experts.gate_up_proj"):
-            for part, half in zip(("gate_proj", "up_proj"), weight.chunk(2, dim=1), strict=True):
-                self._add(name.replace("gate_up_proj", part), half)
-            return
-        stored = self._names.get_name(name.replace("dt_bias", "dt_proj.bias"), (".weight", ".bias"))
-        if experts := re.search(r"(\d+)\.mlp\.experts\.(\w+)_proj", name):
-            stored = f"blk.{experts[1]}.ffn_{experts[2]}_exps.weight"
+        stored = self._stored_name(name)
         order = self._order(name, weight)
         values = weight[order]
         if name.endswith("A_log"):
             self.add(stored, -values.exp())
         elif "norm" in name:
-            is_offset = self.architecture in ("gemma3", "qwen35") and "linear_attn" not in name
+            if "ssm_norm" in stored and self.architecture.startswith("nemotron"):
+                values = values.view(self._config.n_groups, -1)
+            is_offset = self.architecture in ("gemma3", "qwen35", "qwen35moe") and "linear_attn" not in name
             self.add(stored, values + is_offset)
-        elif values.ndim == 1 or re.search(r"conv(1d)?\.weight", name):
+        elif values.ndim == 1 or name.endswith("bias"):
+            self.add(stored, values)
+        elif re.search(r"(conv|conv1d|shared_expert_gate)\.weight", name):
             self.add(stored, values.squeeze())
         else:
             kind = Type[next(self._types)]
@@ -156,7 +180,7 @@ class TinyGguf:
     def _order(self, name, weight):
         """An index that puts the weight's rows, or its columns, in the file's order."""
         config, rows = self._config, torch.arange(len(weight))
-        if self.architecture in ("llama", "mistral3") and re.search(r"\.[qk]_proj", name):
+        if self.architecture in ("llama", "mistral3", "granitehybrid") and re.search(r"\.[qk]_proj", name):
             return rows.view(-1, 2, config.head_dim // 2).mT.flatten()
         if "linear_attn" not in name or "norm" in name:
             return rows

@@ -47,7 +47,7 @@ _LATENT = _EXPERTS | {
     "kv_lora_rank": 64,
     "qk_nope_head_dim": 32,
     "qk_rope_head_dim": 16,
-    "v_head_dim": 48,
+    "v_head_dim": 16,
 }
 # A common option of None is left out. `model_type` is the family's name unless it is given.
 _OPTIONS = {
@@ -129,7 +129,7 @@ _OPTIONS = {
         "rope_parameters": _YARN | {"mscale": 0.8, "mscale_all_dim": 0.8},
     },
     "glm4_moe_lite": _LATENT | {"n_routed_experts": 8},
-    "granite": {
+    "granite4": {
         "model_type": "granitemoehybrid",
         "layer_types": ["mamba", "attention", "mamba", "mamba", "attention"],
         "num_attention_heads": 3,
@@ -167,7 +167,7 @@ STATEFUL_FAMILIES = [
     "gemma4_small",
     "gemma4_moe",
     "gpt_oss",
-    "granite",
+    "granite4",
     "nemotron_h",
 ]
 # Not among FAMILIES, since its answers need a word on each sequence's length. Shaped as Phi-4-mini is.

@@ -24,7 +24,10 @@ def random_tokens(length, seed):
 def poison_token(folder, token):
     """Makes a saved model's state NaN from wherever that token stands."""
     weights = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
-    weights["model.embed_tokens.weight"][token, 0] = torch.nan
+    table = (
+        "backbone.embeddings.weight" if "backbone.norm_f.weight" in weights else "model.embed_tokens.weight"
+    )
+    weights[table][token, 0] = torch.nan
     (folder / "model.safetensors").unlink()  # whoever has it mapped keeps the sound one
     save_file(weights, folder / "model.safetensors")
     return folder

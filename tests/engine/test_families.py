@@ -10,6 +10,7 @@ from tests.speculation.conftest import FEW_TOKENS
 from tests.speculation.heads import PlainHead
 from tests.tiny import FAMILIES, STATEFUL_FAMILIES, WINDOW, Oracle, save_tiny
 from trunkline.cache.tree import slots_of
+from trunkline.models.layers.attention import SharedKvAttention
 from trunkline.records import Namespace, PinRequest
 from trunkline.tier_jobs import Locate
 
@@ -99,6 +100,22 @@ def test_branches_around_a_checkpoint_and_the_windows_edge(family, folder, oracl
         assert (first.cache.device, second.cache.device) == (resumed, branch)
         first.assert_matches(oracle)
         second.assert_matches(oracle)
+
+
+def test_layers_that_share_kv_run_only_the_rows_whose_results_are_wanted(tmp_path, monkeypatch):
+    folder, rows = save_tiny("gemma4_small", tmp_path), []
+    rig, mix = Rig(folder), SharedKvAttention.mix
+    rig.runner.model._replay = rig.runner.model._run_layers  # a recording would hide the rows
+    monkeypatch.setattr(
+        SharedKvAttention, "mix", lambda self, x, step: rows.append(len(x)) or mix(self, x, step)
+    )
+    decoding = [rig.submit(question(seed, 300), 8, choices=2, temperature=1.0) for seed in (0, 1)]
+    rig.step(3)
+    beside = rig.submit(DOCUMENT[300:], 2)
+    rig.finish()
+    assert 1 < max(rows) <= 5
+    for reply in (*decoding, beside):
+        reply.assert_matches(Oracle(folder))
 
 
 def test_a_checkpoint_holds_nothing_of_an_earlier_request(tmp_path):

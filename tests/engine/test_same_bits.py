@@ -11,6 +11,7 @@ from tests.engine.rig import Rig, random_tokens
 from tests.gguf_files import WIDE, TinyGguf
 from tests.speculation.conftest import FEW_TOKENS
 from tests.speculation.heads import PlainHead
+from tests.speculation.own_heads import save_with_head
 from tests.tiers.shared_rig import Store
 from tests.tiny import FAMILIES, Oracle, save_tiny
 from trunkline.kernels.cpu import backend
@@ -39,6 +40,8 @@ MODELS = {
     "GGUF": Case(
         "qwen3_moe", "draft", gguf_types=("Q8_0", "Q4_0", "Q5_1", "IQ4_NL", "MXFP4", "Q4_1", "Q5_0")
     ),
+    "own head": Case("qwen3_5_moe", "mtp"),
+    "own head, latent": Case("deepseek_v3", "mtp", tier="shared"),
     "K-quants": Case(
         "llama", "lookup", shape=WIDE, gguf_types=("Q4_K", "Q6_K", "Q5_K", "Q3_K", "Q2_K", "IQ4_XS")
     ),
@@ -72,7 +75,11 @@ def case(request):
 def model(case, tmp_path_factory):
     """Its path, and the settings that add its drafter."""
     folder, shape = tmp_path_factory.mktemp("model"), {"num_hidden_layers": 4} | (case.shape or {})
-    if case.gguf_types:
+    if case.family.startswith(("gemma4", "granite", "nemotron")):  # whose configs list their layers
+        del shape["num_hidden_layers"]
+    if case.drafter == "mtp":
+        path, oracle = folder, save_with_head(case.family, folder).oracle
+    elif case.gguf_types:
         file = TinyGguf(case.family, case.gguf_types, **shape)
         path, oracle = file.save(folder / "model.gguf"), file.oracle
     else:

@@ -1,6 +1,7 @@
 """Lets a kernel's test give its weights as plain tensors."""
 
 from trunkline.kernels.formats import ExpertParts, StoredPart
+from trunkline.kernels.interface import SILU
 
 
 class TensorWeights:
@@ -19,9 +20,13 @@ class TensorWeights:
     def pack_gated(self, gate, up):
         return self.kernels.pack(self._parts(gate, up), gated=True)
 
-    def pack_experts(self, gates, ups, downs):
-        experts = zip(gates, ups, downs, strict=True)
-        return self.kernels.pack_experts(ExpertParts(*self._parts(*weights)) for weights in experts)
+    def pack_experts(self, gates, ups, downs, activation=SILU, biases=None):
+        experts = zip([None] * len(ups) if gates is None else gates, ups, downs, strict=True)
+        parts = (ExpertParts(*self._parts(*weights)) for weights in experts)
+        return self.kernels.pack_experts(parts, activation, biases)
+
+    def pack_by_head(self, weights):
+        return self.kernels.pack_by_head(self._parts(*weights))
 
     def _parts(self, *weights):
-        return [StoredPart.of(weight, self._quantize) for weight in weights]
+        return [None if weight is None else StoredPart.of(weight, self._quantize) for weight in weights]

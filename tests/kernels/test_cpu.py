@@ -9,7 +9,16 @@ import torch
 from tests.kernels.reference import ReferenceKernels
 from tests.kernels.rig import TensorWeights
 from trunkline.kernels.cpu.backend import VARIANTS, CpuKernels
-from trunkline.kernels.interface import Filters, HeadNorms, Read
+from trunkline.kernels.interface import (
+    GELU,
+    SQUARED_RELU,
+    Activation,
+    ExpertBiases,
+    Filters,
+    HeadNorms,
+    Read,
+    Routing,
+)
 from trunkline.sources.shapes import Heads
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -64,16 +73,66 @@ def test_experts_mix_by_their_routing(kernels, reference, top_k, rescale):
     for rows in (1, 5, 300):
         x, logits = torch.randn(rows, 72), (2 * torch.randn(rows, 7)).round()  # with ties
         logits[:, 2] = -50  # an expert that is idle unless all are chosen
-        expected = reference.mix_experts(x, logits, theirs, top_k, rescale)
-        assert_rows_close(kernels, kernels.mix_experts(x, logits, ours, top_k, rescale), expected)
+        expected = reference.mix_experts(x, logits, theirs, Routing(top_k, rescale))
+        assert_rows_close(kernels, kernels.mix_experts(x, logits, ours, Routing(top_k, rescale)), expected)
 
 
-def test_a_row_with_broken_routing_leaves_the_others_alone(kernels):
+CLAMPED = Activation("clamped_silu", 1.702, 1.5)
+GROUPED = Routing(4, True, torch.linspace(1, 3, 40), torch.linspace(-0.3, 0.3, 40), groups=8, top_groups=3)
+
+
+@pytest.mark.parametrize("activation", [GELU, CLAMPED, SQUARED_RELU], ids=lambda each: each.kind)
+def test_experts_with_other_activations_and_sigmoid_routing(kernels, reference, activation):
+    gates, *rest = expert_weights(40, 21, 24)
+    biases = (
+        ExpertBiases(*(torch.randn(40, size) for size in (21, 21, 24))) if activation == CLAMPED else None
+    )
+    weights = gates if activation.has_gate else None, *rest, activation, biases
+    ours, theirs = kernels.pack_experts(*weights), reference.pack_experts(*weights)
+    x, logits = torch.randn(70, 24), torch.randn(70, 40)
+    for routing in (GROUPED, GROUPED._replace(rescale=False, groups=1, top_groups=1)):
+        expected = reference.mix_experts(x, logits, theirs, routing)
+        assert_rows_close(kernels, kernels.mix_experts(x, logits, ours, routing), expected)
+    x[0] = torch.nan
+    assert kernels.mix_experts(x, logits, ours, GROUPED)[0].isnan().all()
+
+
+@pytest.mark.parametrize("keeps_rest", [False, True])
+def test_a_matmul_for_each_head(kernels, reference, keeps_rest):
+    weights = torch.randn(5, 19, 40).to(kernels.dtype)
+    for rows in (1, 50):
+        x = torch.randn(rows, 5 * 46)
+        expected = reference.linear_by_head(x, reference.pack_by_head(weights), keeps_rest)
+        assert_rows_close(
+            kernels, kernels.linear_by_head(x, kernels.pack_by_head(weights), keeps_rest), expected
+        )
+
+
+def test_operations_in_place(kernels, reference):
+    x, gates, angles = 40 * torch.randn(20, 36), torch.randn(20, 36), torch.randn(20, 8)
+    x[3, 5] = torch.nan
+    operations = [
+        ("scale", 0.3),
+        ("soft_cap", 30),
+        ("gate", gates),
+        ("gate", gates[:, :1].contiguous()),
+        ("rotate", angles, 12),
+        ("rotate", angles, 18, torch.randn(18), 0.5),
+    ]
+    for name, *arguments in operations:
+        ours, theirs = x.clone(), x.clone()
+        getattr(kernels, name)(ours, *arguments)
+        getattr(reference, name)(theirs, *arguments)
+        torch.testing.assert_close(ours, theirs, equal_nan=True, rtol=1e-5, atol=2e-5, msg=name)
+
+
+@pytest.mark.parametrize("routing", [Routing(4, False), GROUPED], ids=["softmax", "sigmoid"])
+def test_a_row_with_broken_routing_leaves_the_others_alone(kernels, routing):
     experts = kernels.pack_experts(*expert_weights(40, 16, 16))
     x, logits = torch.randn(4, 16), torch.randn(4, 40)
-    clean = kernels.mix_experts(x, logits, experts, 4, False)
+    clean = kernels.mix_experts(x, logits, experts, routing)
     logits[0], logits[1, ::2] = torch.nan, torch.nan
-    assert torch.equal(kernels.mix_experts(x, logits, experts, 4, False)[2:], clean[2:])
+    assert torch.equal(kernels.mix_experts(x, logits, experts, routing)[2:], clean[2:])
 
 
 def test_matmul_survives_the_inputs_that_strain_a_fixed_range(kernels, reference):
@@ -134,7 +193,7 @@ def test_rotation_writes_only_the_slots_that_it_is_given(kernels, reference, dim
 def test_head_norms_and_partial_rotation(kernels, reference, dim, turned, normed):
     qkv, slots = 3 * torch.randn(20, 7 * dim), torch.randperm(20).int()
     rotation = torch.randn(20, turned) if turned else None
-    norms = HeadNorms(torch.randn(dim), torch.randn(dim), 0.5) if normed else None
+    norms = HeadNorms(torch.randn(dim), torch.randn(dim), 0.5, torch.randn(dim)) if normed else None
     ours, theirs = torch.empty(2, 2, 2, 20, dim, dtype=kernels.dtype)
     expected = reference.rotate_and_store(qkv.clone(), rotation, slots, *theirs, norms)
     torch.testing.assert_close(kernels.rotate_and_store(qkv, rotation, slots, *ours, norms), expected)
@@ -180,18 +239,32 @@ def test_attention_through_scattered_slots(kernels, reference, heads):
         assert_rows_close(kernels, attend(kernels, heads, *inputs), attend(reference, heads, *inputs))
 
 
+def test_a_sink_counts_once_however_many_reads_are_merged(kernels, reference):
+    heads, sinks = Heads(6, 2, 32), torch.tensor([-200, 0, 7, 9, 12, 200.0])
+    inputs = attention_inputs(kernels, heads, ATTENTION_STEPS["shared prefix"])
+    found, expected = (attend(each, heads, *inputs, sinks=sinks) for each in (kernels, reference))
+    assert_rows_close(kernels, found.view(-1, 32), expected.view(-1, 32))
+
+
+def test_attention_to_latents_that_are_both_keys_and_values(kernels, reference):
+    heads = Heads(20, 1, 576)
+    reads, queries, (latents, _) = attention_inputs(kernels, heads, [(0, 1, 300, True), (1, 15, 270, True)])
+    inputs = heads, reads, queries.flatten(1), (latents, latents)
+    assert_rows_close(kernels, attend(kernels, *inputs), attend(reference, *inputs))
+
+
 @pytest.mark.parametrize(
     ("heads", "window"),
     [(Heads(1, 1, 32), 1), (Heads(2, 1, 64), 33), (Heads(4, 1, 256), 150), (Heads(3, 1, 10), 400)],
     ids=str,
 )
-def test_attention_in_a_window_with_a_scale_and_a_gate(kernels, reference, heads, window):
+def test_attention_in_a_window_with_a_scale_and_sinks(kernels, reference, heads, window):
     shapes = [(0, 1, 600, True), (1, 2, 500, True), (3, 4, 35, True), (7, 9, 450, True), (16, 200, 480, True)]
     reads, queries, pool = attention_inputs(kernels, heads, [*shapes, (216, 40, 40, True)])
     reads = [read._replace(window=window) for read in reads]
     for read in reads:  # which shows that they are skipped, and not only masked
         pool[:, :, read.slots[: max(0, len(read.slots) - read.rows + 1 - window)]] = torch.nan
-    options = {"scale": 0.05, "gate": 3 * torch.randn(len(queries), heads.query * heads.dim)}
+    options = {"scale": 0.05, "sinks": 2 + 2 * torch.randn(heads.query)}
     expected = attend(reference, heads, reads, queries, pool, **options)
     assert_rows_close(kernels, attend(kernels, heads, reads, queries, pool, **options), expected)
 

@@ -8,6 +8,7 @@ from tests.kernels.reference import ReferenceKernels
 from trunkline.kernels.cpu import packing
 from trunkline.kernels.cpu.backend import VARIANTS, CpuKernels
 from trunkline.kernels.formats import FORMATS, ExpertParts, StoredPart
+from trunkline.kernels.interface import Routing
 
 # Where each type's block has its float16 fields.
 HALVES = {
@@ -152,9 +153,9 @@ def test_experts_mix_types_freely(kernels, names, inner):
     reference = ReferenceKernels(torch.float32)
     ours, theirs = kernels.pack_experts(experts), reference.pack_experts(experts)
     x, logits = torch.randn(30, 512), torch.randn(30, 4)
-    together = kernels.mix_experts(x, logits, ours, 2, True)
-    assert_close(kernels, together, reference.mix_experts(x, logits, theirs, 2, True), matmuls=3)
-    assert torch.equal(kernels.mix_experts(x[:1], logits[:1], ours, 2, True), together[:1])
+    together = kernels.mix_experts(x, logits, ours, Routing(2, True))
+    assert_close(kernels, together, reference.mix_experts(x, logits, theirs, Routing(2, True)), matmuls=3)
+    assert torch.equal(kernels.mix_experts(x[:1], logits[:1], ours, Routing(2, True)), together[:1])
 
 
 def test_a_large_weight_is_packed_in_pieces_whose_pages_are_dropped(kernels, monkeypatch):

@@ -3,9 +3,10 @@
 import pytest
 import torch
 
-from tests.kernels.reference import ReferenceKernels
+from tests.kernels.reference import ReferenceExperts, ReferenceKernels
 from tests.kernels.rig import TensorWeights
 from trunkline.kernels.cpu.backend import VARIANTS, CpuKernels
+from trunkline.kernels.interface import Routing
 
 REFERENCE = TensorWeights(ReferenceKernels(torch.float32))
 
@@ -87,5 +88,7 @@ def test_experts_are_quantized_too(kernels):
     ]
     for rows in (1, 150):
         inputs = torch.randn(rows, 72), torch.randn(rows, 5)
-        expected = REFERENCE.mix_experts(*inputs, rounded, 2, True)
-        assert_close(kernels, kernels.mix_experts(*inputs, kernels.pack_experts(*weights), 2, True), expected)
+        expected = REFERENCE.mix_experts(*inputs, ReferenceExperts(rounded), Routing(2, True))
+        assert_close(
+            kernels, kernels.mix_experts(*inputs, kernels.pack_experts(*weights), Routing(2, True)), expected
+        )

@@ -32,13 +32,14 @@ class Sequence:
         self.slots = torch.randperm(TOKENS).int().numpy()
         self.queries = 2 * torch.randn(TOKENS, heads.query, heads.dim)
         self.queries[::37, 0] *= 300
+        self.sinks = torch.linspace(0, 6, heads.query)
         self.pool = torch.randn(2, heads.key_value, TOKENS, heads.dim).to(dtype)
         self.pool[0, :, self.slots[300], 1] = self.pool[1, :, self.slots[700], 2] = 5000
 
     def attend(self, positions, reads, threads=1, kernels=None):
         kernels = kernels or CpuKernels(self.dtype, threads, self.variant)
         plan = kernels.plan_attention(reads, len(positions), self.heads)
-        return kernels.attend(self.queries[list(positions)], *self.pool, plan)
+        return kernels.attend(self.queries[list(positions)], *self.pool, plan, sinks=self.sinks)
 
     def chunk(self, start, end, window=None, **options):
         first = max(0, start + 1 - (window or TOKENS))

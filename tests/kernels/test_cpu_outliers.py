@@ -7,7 +7,7 @@ import torch
 from tests.kernels.reference import ReferenceKernels
 from tests.kernels.rig import TensorWeights
 from trunkline.kernels.cpu.backend import VARIANTS, CpuKernels
-from trunkline.kernels.interface import Read
+from trunkline.kernels.interface import Read, Routing
 from trunkline.sources.shapes import Heads
 
 REFERENCE = TensorWeights(ReferenceKernels(torch.float32))
@@ -68,10 +68,10 @@ def test_the_one_weight_of_a_faint_channel_costs_the_rest_of_its_row_no_bits(ker
 def test_each_expert_may_have_its_own_outlier_channels(kernels, int8):
     gate, up, down = torch.randn(3, 4, 64, 64) / 8
     x, logits = torch.randn(30, 64), torch.randn(30, 4)
-    expected = REFERENCE.mix_experts(x, logits, REFERENCE.pack_experts(gate, up, down), 2, True)
+    expected = REFERENCE.mix_experts(x, logits, REFERENCE.pack_experts(gate, up, down), Routing(2, True))
     inner, hidden = torch.stack([factors(64, 5000, False) for _ in up]), factors(64, 5000, False)
     experts = kernels.pack_experts(gate / hidden, up * inner[:, :, None] / hidden, down / inner[:, None])
-    found = kernels.mix_experts(x * hidden, logits, experts, 2, True)
+    found = kernels.mix_experts(x * hidden, logits, experts, Routing(2, True))
     assert worst_row(found, expected) < 2.5 * (INT8_ERROR if int8 else BFLOAT16_ERROR)  # three matmuls
 
 

@@ -5,7 +5,7 @@ import torch
 
 from tests.kernels.reference import ReferenceKernels
 from trunkline.kernels.cpu.backend import VARIANTS, CpuKernels
-from trunkline.kernels.interface import NOWHERE, DeltaWeights, StateUpdate
+from trunkline.kernels.interface import NOWHERE, DeltaWeights, MambaWeights, StateUpdate
 
 REFERENCE = ReferenceKernels(torch.float32)
 SLOTS, UNREAD_SLOTS, ROWS = 10, [0, 4, 5, 6, 9], 90
@@ -40,8 +40,9 @@ def assert_matches_reference(kernels, shape, run):
 
 def convolution(taps, channels, gated):
     x, weight = torch.randn(ROWS, channels * (3 if gated else 1)), torch.randn(taps, channels)
+    bias = None if gated else torch.randn(channels)
     return (taps - 1, channels), lambda kernels, tails, updates: kernels.convolve(
-        x, weight, tails, kernels.plan_state_updates(updates), gated
+        x, weight, tails, kernels.plan_state_updates(updates), gated, bias
     )
 
 
@@ -55,6 +56,22 @@ def delta_layer(key_heads, key_dim, value_heads, value_dim, tiled_heads=False):
     return (value_heads, key_dim, value_dim), lambda kernels, states, updates: kernels.delta_rule(
         qkv, gates, z, weights, states, kernels.plan_state_updates(updates)
     )
+
+
+def mamba_layer(heads, head_dim, groups, state_dim):
+    z, steps = torch.randn(ROWS, heads * head_dim), 2 * torch.randn(ROWS, heads)
+    xbc = torch.randn(ROWS, z.shape[1] + 2 * groups * state_dim)
+    steps[20], steps[30] = 200, -200
+    rates, norm = torch.logspace(-2, 1, heads), torch.randn(z.shape[1])
+    weights = MambaWeights(rates, *torch.randn(2, heads), norm, 1e-5, least_step=0.01, most_step=1.5)
+    return (heads, state_dim, head_dim), lambda kernels, states, updates: kernels.mamba_scan(
+        xbc, steps, z, weights, states, kernels.plan_state_updates(updates)
+    )
+
+
+@pytest.mark.parametrize("sizes", [(2, 64, 1, 128), (6, 80, 3, 16), (4, 7, 2, 9)], ids=str)
+def test_mamba_keeps_its_state(kernels, sizes):
+    assert_matches_reference(kernels, *mamba_layer(*sizes))
 
 
 @pytest.mark.parametrize(("taps", "channels"), [(2, 5), (3, 64), (4, 1101)])
@@ -89,7 +106,10 @@ def test_tiled_heads_are_grouped_heads_in_another_order():
     torch.testing.assert_close(run(tiled, True), run(list(range(6)), False)[:, tiled])
 
 
-@pytest.mark.parametrize(("layer", "sizes"), [(convolution, (4, 50, False)), (delta_layer, (1, 32, 2, 32))])
+@pytest.mark.parametrize(
+    ("layer", "sizes"),
+    [(convolution, (4, 50, False)), (delta_layer, (1, 32, 2, 32)), (mamba_layer, (2, 40, 1, 16))],
+)
 def test_a_step_for_each_row_gives_exactly_what_one_chunk_does(kernels, layer, sizes):
     shape, run = layer(*sizes)
     states = torch.empty(2, *shape)

@@ -8,8 +8,9 @@ import torch
 
 from tests.models.rig import BACK_ENDS, random_tokens
 from trunkline.models.caches import KvCache, KvLayout, PoolShape
-from trunkline.models.decoder import Decoder, DecoderLayer
+from trunkline.models.decoder import Decoder
 from trunkline.models.layers.attention import Attention
+from trunkline.models.layers.block import Block
 from trunkline.models.layers.feed_forward import Mlp, RmsNorm
 from trunkline.models.layers.rope import Rope
 from trunkline.models.loader import LayerLoader
@@ -37,16 +38,18 @@ def uneven_runner(folder, back_end):
         KvCache(Heads(3, 1, 16), 16, torch.float16, window=9),
         KvCache(Heads(3, 3, 16), 16, torch.float32),
     ]
+    norm = RmsNorm(load, "norm")
     layers = [
-        DecoderLayer(
-            RmsNorm(load, "norm"),
-            Attention(load, f"{index}", Rope(load.config.rope, cache.heads.dim, kernels), cache=cache),
-            RmsNorm(load, "norm"),
-            Mlp(load, f"{index}"),
-        )
+        [
+            Block(
+                norm,
+                Attention(load, f"{index}", Rope(load.config.rope, cache.heads.dim, kernels), cache=cache),
+            ),
+            Block(norm, Mlp(load, f"{index}")),
+        ]
         for index, cache in enumerate(caches)
     ]
-    runner = Runner(Decoder(load, layers, RmsNorm(load, "norm")), kernels)
+    runner = Runner(Decoder(load, layers, norm), kernels)
     runner.state_slots = 2
     runner.allocate(64)
     return runner

@@ -7,6 +7,7 @@ import torch
 from tests.gguf_files import WIDE, TinyGguf
 from tests.models.rig import BACK_ENDS, ModelRig, Piece, assert_close, random_tokens
 from tests.tiny import FAMILIES, WINDOW
+from trunkline.errors import StartupError
 from trunkline.models.gguf_weights import GgufWeights
 from trunkline.sources.gguf.source import GgufSource
 from trunkline.sources.gguf.types import BLOCK_SIZES
@@ -94,13 +95,68 @@ def test_multi_token_layers_are_counted_as_blocks_and_not_run(tmp_path):
     assert_matches(file, file.save(tmp_path / "model.gguf", changes))
 
 
+def test_early_latent_attention_has_one_tensor_for_its_expansions_and_fewer_keys(tmp_path):
+    file = TinyGguf("glm4_moe_lite", splits_expansions=False)
+    changes = dict.fromkeys(["attention.key_length_mla", "attention.value_length_mla", "expert_gating_func"])
+    changes |= {"attention.key_length": 48, "attention.value_length": 16, "attention.head_count_kv": 6}
+    assert "blk.0.attn_kv_b.weight" in file.tensors
+    assert_matches(
+        file, file.save(tmp_path / "model.gguf", {f"deepseek2.{key}": changes[key] for key in changes})
+    )
+
+
+def test_deepseek_v2_is_refused_for_its_softmax(tmp_path):
+    file = TinyGguf("glm4_moe_lite", num_hidden_layers=2)
+    with pytest.raises(StartupError, match="expert_gating_func 1"):
+        GgufSource(file.save(tmp_path / "said.gguf", {"deepseek2.expert_gating_func": 1}))
+    del file.tensors["blk.1.exp_probs_b.bias"]
+    with pytest.raises(StartupError, match=r"lacks the tensor blk\.1\.exp_probs_b"):
+        GgufSource(file.save(tmp_path / "unsaid.gguf", {"deepseek2.expert_gating_func": None}))
+
+
+def test_gemma_4_may_hold_unused_weights_in_the_layers_that_share_kv(tmp_path):
+    file = TinyGguf("gemma4_small")
+    for name in ("attn_k.weight", "attn_v.weight", "attn_k_norm.weight"):
+        file.tensors[f"blk.4.{name}"] = file.tensors[f"blk.1.{name}"]
+    assert_matches(file, file.save(tmp_path / "model.gguf"))
+
+
 def test_any_shard_stands_for_a_split_model(tmp_path):
     file = TinyGguf()
     file.save(tmp_path / "model.gguf", tensors_per_shard=20)
     assert_matches(file, tmp_path / "model-00002-of-00003.gguf")
 
 
+def respelled(file, architecture, tensor_endings=()):
+    file.metadata = {
+        key.replace(file.architecture, architecture): value for key, value in file.metadata.items()
+    }
+    file.architecture = architecture
+    for usual, own in dict(tensor_endings).items():
+        assert any(name.endswith(usual) for name in file.tensors)
+        file.tensors = {name.replace(usual, own): tensor for name, tensor in file.tensors.items()}
+    return file
+
+
 class TestOllamasFiles:
+    def test_gpt_oss_has_other_names_and_does_not_say_yarn(self, tmp_path):
+        endings = {"attn_output.weight": "attn_out.weight", "attn_output.bias": "attn_out.bias"}
+        endings |= {"attn_sinks.weight": "attn_sinks", "post_attention_norm.weight": "ffn_norm.weight"}
+        file = respelled(TinyGguf("gpt_oss"), "gptoss", endings)
+        absent = ("rope.scaling.type", "expert_feed_forward_length", "attention.sliding_window_pattern")
+        assert_matches(file, file.save(tmp_path / "blob", {f"gptoss.{key}": None for key in absent}))
+
+    def test_glm_swaps_the_sizes_of_its_heads_and_its_latent(self, tmp_path):
+        file = respelled(TinyGguf("glm4_moe_lite"), "glm4moelite")
+        sizes = {"key_length": 48, "value_length": 16, "key_length_mla": 80, "value_length_mla": 64}
+        changes = {f"glm4moelite.attention.{key}": size for key, size in sizes.items()}
+        assert_matches(file, file.save(tmp_path / "blob", changes))
+
+    def test_nemotron_does_not_state_the_width_of_its_narrowed_experts(self, tmp_path):
+        endings = {"latent_down.weight": "latent_in.weight", "latent_up.weight": "latent_out.weight"}
+        file = respelled(TinyGguf("nemotron_h", moe_latent_size=32), "nemotron_h_moe", endings)
+        assert_matches(file, file.save(tmp_path / "blob", {"nemotron_h_moe.moe_latent_size": None}))
+
     def test_gemma_3_leaves_out_its_scaling_and_holds_a_vision_tower(self, tmp_path):
         file = TinyGguf("gemma3", max_position_embeddings=131072, rope_local_base_freq=500.0)
         for name in ("v.blk.0.attn_output.bias", "mm.mm_soft_emb_norm.weight"):

@@ -10,7 +10,7 @@ from tests.kernels.stored_blocks import dequantized, random_blocks
 from tests.models.rig import ModelRig, Piece, assert_close, random_tokens
 from tests.server.support import Server
 from tests.speculation.heads import PlainHead
-from tests.tiny import FAMILIES, Oracle, save_tiny, save_tiny_llama, tiny_config
+from tests.tiny import Oracle, save_tiny, save_tiny_llama, tiny_config
 from trunkline.errors import StartupError
 from trunkline.kernels.formats import StoredPart
 from trunkline.kernels.quantizing import quantized
@@ -85,7 +85,9 @@ def test_a_gpu_widens_nothing_applies_int8_to_every_type_and_refuses_int4(loader
         loader("int4", on_gpu=True)
 
 
-@pytest.mark.parametrize("family", [name for name in FAMILIES if not name.startswith("mistral")])
+@pytest.mark.parametrize(
+    "family", ["llama", "qwen2", "qwen3", "qwen3_moe", "gemma3", "lfm2", "qwen3_5", "qwen3_5_moe", "gpt2"]
+)
 def test_int4_computes_what_transformers_does_with_the_rounded_weights(family, tmp_path, monkeypatch):
     sizes = {"hidden_size": 256, "num_attention_heads": 4, "num_hidden_layers": 4, "initializer_range": 0.05}
     folder = save_tiny(family, tmp_path, **sizes | ({"moe_intermediate_size": 64} if "moe" in family else {}))
@@ -109,6 +111,18 @@ def test_int4_computes_what_transformers_does_with_the_rounded_weights(family, t
         weight = weight_of(oracle.model, name)
         weight.copy_(dequantized(quantized(StoredPart.of(weight), format)))
     assert_close(found, oracle.logprobs(tokens))
+
+
+@pytest.mark.parametrize(
+    "family", ["gemma4_small", "gemma4_moe", "gpt_oss", "glm4_moe_lite", "granite4", "nemotron_h"]
+)
+def test_int8_errs_about_as_much_as_transformers_bfloat16_and_int4_more(tiny, family):
+    (folder, oracle), tokens = tiny(family), random_tokens(100)
+    answers = [ModelRig(folder, quantize=each).logprobs(Piece(tokens)) for each in ("int8", "int4")]
+    answers.append(Oracle(folder, torch.bfloat16).logprobs(tokens))
+    int8, int4, theirs = ((answer - oracle.logprobs(tokens)).abs().median() for answer in answers)
+    assert theirs / 10 < int8 < 2.5 * theirs
+    assert int8 < int4 < 25 * theirs
 
 
 def test_drafters_are_rounded_too(tmp_path):

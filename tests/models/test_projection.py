@@ -6,6 +6,7 @@ from torch.nn import functional
 
 from tests.models.rig import BACK_ENDS, assert_close
 from trunkline.kernels.formats import FORMATS, StoredPart, WeightFormat
+from trunkline.kernels.interface import GELU, SILU
 from trunkline.models.layers.feed_forward import Mlp
 from trunkline.models.layers.projection import LowRankDelta, Projection, Shard
 from trunkline.models.loader import LayerLoader
@@ -45,11 +46,11 @@ def test_parts_may_differ_in_format(kernels, in_blocks):
     assert_close(projection(x), x @ torch.cat([q_weight, k_weight, v.float()]).T + bias)
 
 
-@pytest.mark.parametrize("activation", ["silu", "gelu"])
+@pytest.mark.parametrize("activation", [SILU, GELU], ids=["silu", "gelu"])
 def test_a_gate_and_its_up_projection_may_differ_in_format(kernels, in_blocks, activation):
     (gate, gate_weight), up, x = in_blocks(21, 48), torch.randn(21, 48) / 7, torch.randn(5, 48)
     gates = x @ gate_weight.T
-    gates = functional.silu(gates) if activation == "silu" else functional.gelu(gates, approximate="tanh")
+    gates = functional.silu(gates) if activation == SILU else functional.gelu(gates, approximate="tanh")
     assert_close(Projection(kernels, [gate, StoredPart.of(up)], activation=activation)(x), gates * (x @ up.T))
 
 
@@ -61,9 +62,7 @@ def test_a_low_rank_delta_is_added_before_the_activation(kernels):
         torch.randn(3, 16) / 4,
     )
     delta = LowRankDelta(*(Projection(kernels, [StoredPart.of(thin)]) for thin in (shrink, expand)))
-    projection = Projection(
-        kernels, list(map(StoredPart.of, weight.chunk(2))), activation="silu", delta=delta
-    )
+    projection = Projection(kernels, list(map(StoredPart.of, weight.chunk(2))), activation=SILU, delta=delta)
     gate, up = (x @ (weight + expand @ shrink).T).chunk(2, dim=1)
     assert_close(projection(x), functional.silu(gate) * up)
 

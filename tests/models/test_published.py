@@ -8,9 +8,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
+from tests.gguf_files import TinyGguf
 from tests.models.rig import ModelRig, Piece, assert_close, edit_config, random_tokens
 from tests.tiny import Oracle, save_tiny, save_tiny_llama, tiny_config
 from trunkline.errors import StartupError
+from trunkline.sources.folder import FolderSource
 from trunkline.sources.hub import locate_model
 
 TOKENS = random_tokens(60)
@@ -178,3 +180,78 @@ def test_a_folder_that_also_holds_an_adapter_is_refused(tmp_path):
     (save_tiny_llama(tmp_path) / "adapter_config.json").write_text('{"peft_type": "LORA"}')
     with pytest.raises(StartupError, match=r"adapter_config\.json.*merge_and_unload"):
         locate_model(str(tmp_path))
+
+
+# Each is how some published model differs from its family's tiny one.
+VARIATIONS = {
+    "Moonlight": (
+        "deepseek_v3",
+        {"q_lora_rank": None, "n_group": 1, "topk_group": 1, "rope_parameters": None},
+    ),
+    "RoPE in halves": ("deepseek_v3", {"rope_interleave": False, "norm_topk_prob": False}),
+    "Granite without experts": ("granite4", {"num_local_experts": 0, "mamba_conv_bias": False}),
+    "Granite without Mamba": (
+        "granite4",
+        {"layer_types": ["attention"] * 5, "position_embedding_type": "rope"},
+    ),
+    "Nemotron with MLPs": ("nemotron_h", {"hybrid_override_pattern": "M-*-M"}),
+    "Nemotron with narrowed experts": ("nemotron_h", {"moe_latent_size": 32}),
+    "a tied Gemma 4": ("gemma4_moe", {"tie_word_embeddings": True, "use_bidirectional_attention": "vision"}),
+}
+
+
+@pytest.mark.parametrize("case", VARIATIONS)
+def test_variations_within_a_family_from_a_folder_and_from_gguf(tmp_path, case):
+    family, options = VARIATIONS[case]
+    assert_as_in_transformers(save_tiny(family, tmp_path / "folder", **options))
+    if case != "RoPE in halves":  # which a file cannot state
+        file = TinyGguf(family, **options)
+        found = ModelRig(file.save(tmp_path / "model.gguf")).logprobs(Piece(TOKENS))
+        assert_close(found, file.oracle.logprobs(TOKENS))
+
+
+def test_gemma_4_without_embeddings_for_each_layer_has_a_type_of_its_own(tmp_path):
+    options = {"sliding_window": 16, "global_head_dim": 64, "attention_k_eq_v": True, "num_hidden_layers": 3}
+    assert_as_in_transformers(save_tiny("gemma4_unified_text", tmp_path, **options))
+
+
+def test_gemma_4_as_first_published_names_its_full_layers_heads_once(tmp_path):
+    expected = Oracle(save_tiny("gemma4_moe", tmp_path)).logprobs(TOKENS)
+    edit_config(tmp_path, per_layer_config=None, global_head_dim=64, num_global_key_value_heads=1)
+    assert_close(ModelRig(tmp_path).logprobs(Piece(TOKENS)), expected)
+
+
+@pytest.mark.parametrize(
+    "limit", [[0.0, {"__float__": "Infinity"}], [0.0, float("inf")], [0.9, 1.2]], ids=str
+)
+def test_mambas_limits_on_its_step_however_infinity_is_written(tmp_path, limit):
+    edit_config(save_tiny("granite4", tmp_path), time_step_limit=limit)
+    assert_as_in_transformers(tmp_path)
+
+
+def test_gpt_oss_keeps_its_experts_in_mxfp4(tmp_path):
+    oracle = Oracle(save_tiny("gpt_oss", tmp_path, num_hidden_layers=2))
+    levels = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+
+    def quantize(tensors):
+        for name, weight in oracle.model.named_parameters():
+            if name.endswith(("gate_up_proj", "down_proj")):
+                count, inputs, outputs = weight.shape
+                codes = torch.randint(16, (count, outputs, inputs // 32, 32), dtype=torch.uint8)
+                scales = torch.randint(120, 124, codes.shape[:3], dtype=torch.uint8)
+                values = torch.cat([levels, -levels])[codes.long()] * 2.0 ** (scales[..., None] - 127.0)
+                weight.data = values.flatten(2).mT
+                tensors |= {
+                    f"{name}_blocks": codes[..., 0::2] | codes[..., 1::2] << 4,
+                    f"{name}_scales": scales,
+                }
+                del tensors[name]
+        return tensors
+
+    edit_weights(tmp_path, quantize)
+    edit_config(tmp_path, quantization_config={"quant_method": "mxfp4"})
+    assert_close(ModelRig(tmp_path).logprobs(Piece(TOKENS)), oracle.logprobs(TOKENS))
+    assert FolderSource(tmp_path).block_formats() == {"MXFP4"}
+    edit_weights(tmp_path, lambda tensors: {name: each.float() for name, each in tensors.items()})
+    with pytest.raises(StartupError, match=r"gate_up_proj_blocks is torch\.float32 .* implies bytes"):
+        ModelRig(tmp_path)

@@ -7,19 +7,22 @@ import torch
 from tests.engine.rig import Rig, poison_token
 from tests.gguf_files import TinyGguf
 from tests.speculation.heads import PlainHead
+from tests.speculation.own_heads import FAMILIES_WITH_HEADS, save_with_head
 from tests.text.vocabulary import save_byte_tokenizer
 from tests.tiny import VOCAB_SIZE, Oracle, save_tiny
 
-FEW_LETTERS = "abc"  # all that the EAGLE head knows, so that its random drafts are often right
+FEW_LETTERS = "abc"  # all that a head knows or favours, so that its random drafts are often right
 POISON = VOCAB_SIZE - 1  # no text has this token, whose embedding is NaN
 _DTYPES = {"dense": "bfloat16", "hybrid": "float32"}  # the default's integers, and the other arithmetic
 _TOLERANCES = {"bfloat16": 1.0, "float32": 1e-3}  # from transformers, in a log-probability
 _DISK_BYTES = {"dense": "8MiB", "hybrid": "4MiB"}  # a few thousand tokens, so that the store has more
 
 
-def _save_dense(folder, seed):
+def _save_dense(folder, seed, family):
     """A GGUF file of mixed types. Its judge has the dequantized weights."""
-    file = TinyGguf("llama", ("Q8_0", "Q4_0", "Q5_1"), seed=seed, num_hidden_layers=3)
+    # In bfloat16 a router's choice may flip, and the judge allows for no such leap.
+    no_experts = {"first_k_dense_replace": 3} if family == "deepseek_v3" else {}
+    file = TinyGguf(family, ("Q8_0", "Q4_0", "Q5_1"), seed=seed, num_hidden_layers=3, **no_experts)
     embeddings, _ = file.tensors["token_embd.weight"]
     embeddings[POISON, :2] = 0xFF  # the first block's scale
     # A file needs a merge. No text has these bytes, so each letter stays a token.
@@ -29,19 +32,31 @@ def _save_dense(folder, seed):
     return path, file.oracle, save_byte_tokenizer(folder)
 
 
-def _save_hybrid(folder, seed):
-    save_tiny("qwen3_5", folder, seed=seed, num_hidden_layers=3)
-    oracle = Oracle(folder)
-    return poison_token(folder, POISON), oracle, save_byte_tokenizer(folder)
+def _save_hybrid(folder, seed, family):
+    folder.mkdir()
+    tokenizer = save_byte_tokenizer(folder)
+    if family in FAMILIES_WITH_HEADS:
+        oracle = save_with_head(family, folder, seed, list(map(tokenizer.token_to_id, FEW_LETTERS))).oracle
+    else:
+        oracle = Oracle(save_tiny(family, folder, seed=seed))
+    return poison_token(folder, POISON), oracle, tokenizer
 
 
 _SAVERS = {"dense": _save_dense, "hybrid": _save_hybrid}
+# Seeds take these in turn: a family and a drafter for the dense model, and the same for the hybrid one.
+_CASTS = [
+    [("llama", "eagle3"), ("qwen3_5_moe", "mtp")],
+    [("deepseek_v3", "lookup"), ("gemma4_small", "eagle3")],
+    [("deepseek_v3", "eagle3"), ("nemotron_h", "lookup")],
+    [("llama", "lookup"), ("gpt_oss", "eagle3")],
+    [("llama", "lookup"), ("granite4", "eagle3")],
+]
 
 
 class Model:
-    def __init__(self, name, folder, seed, drafter):
+    def __init__(self, name, folder, seed, family, drafter):
         self.name = name
-        self.path, self._oracle, self._tokenizer = _SAVERS[name](folder / name, seed)
+        self.path, self._oracle, self._tokenizer = _SAVERS[name](folder / name, seed, family)
         self._alone = Rig(self.path, threads=1, dtype=_DTYPES[name])
         self._tolerance = _TOLERANCES[_DTYPES[name]]
         self.worst_error = 0.0
@@ -96,6 +111,5 @@ class Model:
 
 
 def make_models(folder, seed):
-    """Odd and even seeds swap the drafters."""
-    drafters = ("lookup", "eagle3") if seed % 2 else ("eagle3", "lookup")
-    return [Model(name, folder, seed, drafter) for name, drafter in zip(_SAVERS, drafters, strict=True)]
+    cast = _CASTS[seed % len(_CASTS)]
+    return [Model(name, folder, seed, *roles) for name, roles in zip(_SAVERS, cast, strict=True)]

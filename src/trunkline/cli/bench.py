@@ -12,6 +12,7 @@ import rich
 import typer
 
 from trunkline.bench import report
+from trunkline.bench.agent import Agent
 from trunkline.bench.client import Server
 from trunkline.bench.cold import Cold
 from trunkline.bench.comparison import compare
@@ -130,4 +131,5 @@ _add_command("knowledge-base", KnowledgeBase, *_RANDOM_PROMPTS, repeats=3)
 _add_command("pinned", Pinned, *_RANDOM_PROMPTS, repeats=1)
 _add_command("multiturn", Multiturn, _PLOT, *_RANDOM_PROMPTS, repeats=1)
 _add_command("speculation", SpeculationWorkload, repeats=3)
+_add_command("agent", Agent, repeats=1)
 _add_command("consistency", Consistency, repeats=1)

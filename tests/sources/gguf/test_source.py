@@ -168,7 +168,7 @@ def test_a_draft_model_needs_the_same_vocabulary_in_either_format(llama, tmp_pat
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"general.architecture": "gptoss"}, "architecture 'gptoss'.*runs llama, "),
+        ({"general.architecture": "mamba"}, "architecture 'mamba'.*runs llama, "),
         ({"general.architecture": "a\nb"}, r"architecture 'a\\nb'"),
         ({"general.architecture": "clip"}, "not a language model.*projector"),
         ({"general.type": "adapter"}, "not a language model.*adapter"),

@@ -108,7 +108,9 @@ def _common_options(given: Metadata) -> dict[str, Any]:
         "num_attention_heads": heads,
         "head_dim": head_dim,
         "max_position_embeddings": given.count("context_length"),
-        "rms_norm_eps": given.number("attention.layer_norm_rms_epsilon"),
+        "rms_norm_eps": given.number(
+            "attention.layer_norm_rms_epsilon", given.number("attention.layer_norm_epsilon", 0) or None
+        ),
         "rope_parameters": read_rope(given, 1e6 if given.architecture.startswith("gemma") else 1e4),
         "tie_word_embeddings": "output.weight" not in given.tensors,
         "attention_bias": any(given.layers_with("attn_output.bias", layers)),
