@@ -10,7 +10,6 @@ row j's step:
 Both leave Y in float32 for `finish`, whose norm spans the heads of a group.
 """
 
-# mypy: disable-error-code="no-untyped-def, untyped-decorator"
 
 from typing import NamedTuple
 
