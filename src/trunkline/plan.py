@@ -133,6 +133,7 @@ class StepResult:
     sample_scores: dict[int, Score] = field(default_factory=dict)  # by sample, where asked for
     span_scores: dict[int, list[Score]] = field(default_factory=dict)  # by span, where asked for
     accepted: dict[int, list[Accepted]] = field(default_factory=dict)  # by span, where a draft was verified
+    wants_drafts: bool = True  # if not, the next step need not offer slots for any
 
 
 NOT_FINITE = -1

@@ -9,6 +9,7 @@ from tests.engine.rig import Rig, random_tokens
 from tests.gpu.rig import needs_card, round_llama
 from tests.speculation.conftest import FEW_TOKENS
 from tests.speculation.heads import PlainHead
+from tests.speculation.own_heads import save_with_head
 from tests.tiny import FAMILIES, STATEFUL_FAMILIES, VOCAB_SIZE, Oracle, save_tiny, save_tiny_llama
 
 pytestmark = needs_card
@@ -147,17 +148,22 @@ def test_a_checkpoint_comes_back_from_the_host(family, tmp_path):
 @pytest.mark.parametrize(
     ("family", "speculate"),
     [("llama", "lookup"), ("llama", "draft"), ("llama", "eagle3"), ("qwen3_5", "eagle3")]
+    + [("qwen3_5_moe", "mtp"), ("glm4_moe_lite", "mtp")]
     + [(family, "lookup") for family in STATEFUL_FAMILIES],
 )
 def test_drafts_are_accepted_and_rejected_without_a_trace(family, speculate, tmp_path):
-    folder = save_tiny(family, tmp_path / "model")
-    oracle, options = Oracle(folder), {}
+    folder, options = tmp_path / "model", {}
+    oracle = (
+        save_with_head(family, folder).oracle if speculate == "mtp" else Oracle(save_tiny(family, folder))
+    )
     if speculate == "eagle3":  # the biased replies keep to tokens that this head knows
         head = PlainHead(oracle.model, aux_layers=[1, 2, 4], vocabulary=FEW_TOKENS).save(tmp_path / "head")
         options = {"draft_model": str(head), "draft_topk": 2}
     how = {"logit_bias": dict.fromkeys(FEW_TOKENS, 30.0), "temperature": 3.0, "seed": 0}
     if speculate == "draft":  # the model itself, which only the penalty makes wrong
         options, how = {"draft_model": str(folder)}, {"presence_penalty": 2.0}
+    if speculate == "mtp":  # which favours a few tokens, as its model does
+        how = {}
     rig = on_card(folder, speculate=speculate, draft_steps=4, **options)
     replies = [rig.submit(random_tokens(length, 0), 48, **how) for length in (5, 240)]
     rig.finish()

@@ -41,13 +41,15 @@ def drafter(monkeypatch):
 
 def run(sizer, drafter, steps, sampled, batch=1, other_rows=0):
     """Returns how many draft tokens each step verified."""
-    verified = []
+    verified, is_offered = [], True
     for _ in range(steps):
         span = Span(
             np.zeros(2, np.int32), 1, array("i", [0]), 1, [SampleRequest(Sampling(9, temperature=0), 0.0)]
         )
         drafts = [Draft(span, DraftSlots(list(range(8)), [0.0] * 8)) for _ in range(batch)]
-        sizer.draft(drafter, drafts, other_rows)
+        if is_offered:
+            sizer.draft(drafter, drafts, other_rows)
+        is_offered = sizer.wants_drafts_after(batch, batch + other_rows)
         verified.append(sum(draft_token.slot is not None for draft in drafts for draft_token in draft.nodes))
         for draft in drafts:
             sizer.learn(draft, draft.root, sampled)
@@ -67,6 +69,13 @@ def test_it_stops_drafting_while_drafts_fail_and_starts_again_when_they_hold(dra
 @pytest.mark.parametrize("crowd", [{"batch": 32}, {"other_rows": 128}])
 def test_nothing_is_verified_once_every_row_costs_as_much_as_a_token(drafter, crowd):
     assert not any(run(AdaptiveSizer(8, COSTS), drafter, 100, sampled=1, **crowd))
+
+
+def test_a_crowd_is_planned_without_drafts_until_it_thins(drafter):
+    sizer = AdaptiveSizer(8, COSTS)
+    run(sizer, drafter, 1, sampled=1, batch=32)
+    assert not sizer.wants_drafts_after(32, 32)
+    assert sizer.wants_drafts_after(31, 31)
 
 
 def test_a_long_context_shortens_the_draft(drafter):

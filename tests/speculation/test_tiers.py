@@ -18,6 +18,7 @@ HOW = {"max_tokens": 60, "logit_bias": dict.fromkeys(FEW_TOKENS, 12.0)}
 
 
 def assert_rows_are_right(rig, reply, plain_head):
+    rig.engine._runner.finish_deferred_writes()
     tokens = reply.prompt + reply.output[:-1]
     match = rig.engine.scheduler.cache.tree.match(Namespace(), array("i", tokens))
     slots = torch.from_numpy(slots_of(match.nodes)[: len(tokens)])

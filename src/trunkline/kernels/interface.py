@@ -275,7 +275,7 @@ class Kernels(Protocol):
         `qkv` is [rows, (query + 2 * key_value) * dim] and may be overwritten. `rotation` is float32
         [rows, turned], with `turned` even and at most dim: cosines, then sines. Element i of a head pairs
         with i + turned / 2, and elements from `turned` on stay as they are; with None, all do. The result
-        is [rows, query, dim], and is for `attend` alone.
+        is [rows, query, dim], and is for `attend` alone. There may be no query heads.
         """
 
     def rotate(

@@ -17,6 +17,7 @@ class DraftSlotPolicy:
     def __init__(self, cache: PrefixCache, needs: DraftNeeds) -> None:
         self._cache = cache
         self._needs = needs
+        self.are_wanted = True  # while drafts would not pay, steps are planned as without speculation
         self._outputs = LRUCache[Namespace, Tokens](_RECALLED_NAMESPACES)  # for drafts by look-up
 
     def reserve(self, sequence: Sequence, path: Path) -> None:

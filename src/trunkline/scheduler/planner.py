@@ -65,7 +65,7 @@ class Planner:
         for sequence, held, last_span in self._states.begin_step():
             step.add(sequence, last_span, 0)
             step.closed.append((sequence, held))
-        states, drafts, copies_finished = self._states, self._drafts, self._transfers.copies_finished
+        states, drafts, copies_finished = self._states, self._wanted_drafts(), self._transfers.copies_finished
         for sequence in sequences:
             path = sequence.path
             assert path is not None
@@ -75,7 +75,9 @@ class Planner:
                 continue
             if sequence.samples_in_flight:
                 _add_awaited_span(step, sequence, path)
-            elif (span := sequence.span) and states.advance_by_last_token(sequence, path, span):
+            elif (
+                not drafts and (span := sequence.span) and states.advance_by_last_token(sequence, path, span)
+            ):
                 _reuse_span(step, sequence, span, path.table, path.length - 1, sequence.tokens[-1])
             else:
                 self._decode_or_queue(step, sequence, path)
@@ -92,6 +94,9 @@ class Planner:
         if path.fence > self._transfers.copies_finished or path.frontier()[1] is not LoadState.NOT_NEEDED:
             return False
         return self._add_chunk(step, sequence, path, most) > 0
+
+    def _wanted_drafts(self) -> DraftSlotPolicy | None:
+        return self._drafts if self._drafts and self._drafts.are_wanted else None
 
     def _decode_or_queue(self, step: PlannedStep, sequence: Sequence, path: Path) -> None:
         """A sequence that lacks one token decodes now. Any other waits for a share of the prefill budget."""
@@ -140,8 +145,8 @@ class Planner:
         step.prompt_tokens += max(0, min(end, request.prompt_length) - start)
         _add(step, sequence, span, _sample_count(sequence) if end == path.length else 0)
         if request.prefilled and start == path.length - 1:
-            if self._drafts:
-                span.draft_slots = self._drafts.slots_for(sequence, path, self._states.interval)
+            if drafts := self._wanted_drafts():
+                span.draft_slots = drafts.slots_for(sequence, path, self._states.interval)
             else:
                 _keep_for_reuse(sequence, span)
         return end - start

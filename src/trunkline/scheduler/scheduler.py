@@ -128,6 +128,8 @@ class Scheduler:
         self.prefill_tokens += step.prompt_tokens
         self.events += [progress for progress in step.progress if progress.request_id in self.requests]
         self._states.step_ended(step.owners, result.accepted)
+        if self._drafts:
+            self._drafts.are_wanted = result.wants_drafts
         for index, found in result.span_scores.items():
             if (prompt_scores := step.owners[index].request.prompt_scores) is not None:
                 prompt_scores.extend(found)

@@ -1,7 +1,9 @@
 """How long this model's steps take on this machine, measured once at start-up."""
 
 import time
+from array import array
 from bisect import bisect_left
+from random import Random
 
 import numpy as np
 
@@ -32,6 +34,8 @@ class StepCosts:
 
 def trial_span(runner: Runner, start: int, rows: int, samples: int = 1) -> Span:
     span = dummy_span(start, rows, [GREEDY] * samples)
+    # Equal tokens would all go to the same experts, and so seem cheap.
+    span.tokens[:] = array("i", Random(rows).choices(range(runner.model.config.vocab_size), k=rows))
     span.state = StateUse(0) if runner.model.state else None
     return span
 

@@ -29,9 +29,11 @@ class EagleHead:
         self._rope = Rope(config.layer.rope, config.rotary_dim, kernels)
         self._token_norm = RmsNorm(load, f"{name}.input_layernorm")
         self._state_norm = RmsNorm(load, f"{name}.hidden_norm")
-        widths = {"q_proj": query_width, "k_proj": kv_width, "v_proj": kv_width}
-        projections = {f"{attention}.{part}": outputs for part, outputs in widths.items()}
-        self._qkv = load.projection(projections, 2 * width, bias=bias)
+        # Apart, since most tokens only have their keys and values stored.
+        self._query = load.projection({f"{attention}.q_proj": query_width}, 2 * width, bias=bias)
+        self._key_value = load.projection(
+            {f"{attention}.{part}_proj": kv_width for part in "kv"}, 2 * width, bias=bias
+        )
         # Only the tensors tell a layer like Qwen3's: its name is also on layers that lack these norms.
         norms = f"{attention}.q_norm", f"{attention}.k_norm"
         self._head_norms = head_norms(load, *norms) if f"{norms[1]}.weight" in load.weights else None
@@ -52,23 +54,27 @@ class EagleHead:
     def fuse(self, features: Tensor) -> Tensor:
         return self._fusion(features)
 
-    def store(self, states: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        """Writes keys and values, and returns queries and the residual. `inputs` are as a StepLayout's."""
-        tokens, positions, write_slots = inputs
-        normed = self._state_norm(states, None)
-        qkv = self._qkv(torch.cat([self._token_norm(self._embed(tokens), None), normed], dim=1))
-        rotation = self._rope.rotation(positions)
-        queries = self._kernels.rotate_and_store(
-            qkv, rotation, write_slots, self.cache.keys, self.cache.values, self._head_norms
-        )
-        return queries, normed if self.config.norm_before_residual else states
+    def store(self, states: Tensor, inputs: Tensor) -> None:
+        self._rotate_and_store(self._key_value(self._beside_tokens(self._state_norm(states), inputs)), inputs)
 
     def step(self, states: Tensor, inputs: Tensor, attention: Any) -> tuple[Tensor, Tensor]:
-        """The next states, and logits over `vocabulary`. Overwrites `states`."""
-        queries, residual = self.store(states, inputs)
+        normed = self._state_norm(states)
+        both = self._beside_tokens(normed, inputs)
+        queries = self._rotate_and_store(torch.cat([self._query(both), self._key_value(both)], dim=1), inputs)
+        residual = normed if self.config.norm_before_residual else states
         update = self._output(self._kernels.attend(queries, self.cache.keys, self.cache.values, attention))
         normed = self._norm(residual, self._mlp(self._mlp_norm(residual, update)))
         return normed if self.config.norm_output else residual, self._score(normed)
+
+    def _beside_tokens(self, normed_states: Tensor, inputs: Tensor) -> Tensor:
+        return torch.cat([self._token_norm(self._embed(inputs[0])), normed_states], dim=1)
+
+    def _rotate_and_store(self, qkv: Tensor, inputs: Tensor) -> Tensor:
+        (_, positions, write_slots), cache = inputs, self.cache
+        rotation = self._rope.rotation(positions)
+        return self._kernels.rotate_and_store(
+            qkv, rotation, write_slots, cache.keys, cache.values, self._head_norms
+        )
 
 
 class _Fusion:

@@ -39,7 +39,7 @@ class DraftHead(Protocol):
     def fuse(self, features: Tensor) -> Tensor:
         """Makes states of the model's features."""
 
-    def store(self, states: Tensor, inputs: Tensor) -> object:
+    def store(self, states: Tensor, inputs: Tensor) -> None:
         """Only writes keys and values."""
 
     def step(self, states: Tensor, inputs: Tensor, attention: Any) -> tuple[Tensor, Tensor]:
@@ -65,34 +65,36 @@ class HeadDrafter(Drafter):
         self._head = head
         self._runner = runner
         self._branches = min(branches, len(head.vocabulary))
-        self._deferred: list[tuple[Sequence[Span], Trace]] = []  # steps whose KV is not written yet
+        self._deferred: list[tuple[NDArray[np.int32], Tensor]] = []  # steps' pairs and features, to write
+        self._owners: list[tuple[int, int] | None] = []  # of the last step's spans
 
     def bind(self, pools: Sequence[Tensor]) -> None:
         (self._features,), *kv_pools = pools
         self._kv.bind(kv_pools)
 
-    def before_step(self, spans: Sequence[Span]) -> None:
+    def before_step(self, spans: Sequence[Span], is_paused: bool) -> None:
         """A sequence that has left may have freed slots for which a write is still deferred."""
-        if self._deferred and _owners(spans) != _owners(self._deferred[-1][0]):
+        owners = _decoding_owners(spans)
+        if owners != self._owners:
             self.finish_deferred_writes()
+        self._owners = owners
 
     def after_step(self, spans: Sequence[Span], trace: Trace) -> None:
         """Writes are batched over several steps, since one row costs nearly as much as many."""
-        self._deferred.append((spans, trace))
-        can_wait = self._runner.on_cpu and all(span.draft_slots for span in spans)
+        if (features := trace.activations.features) is not None:
+            self._deferred.append((_pairs(spans, trace.layout), features))
+        # A rejected draft token's slot is soon used again, and one batch must not write a slot twice.
+        only_decodes = trace.layout.rows == len(spans) and None not in self._owners
+        can_wait = self._runner.on_cpu and only_decodes
         if not can_wait or len(self._deferred) == _MOST_DEFERRED_STEPS:
             self.finish_deferred_writes()
 
     def finish_deferred_writes(self) -> None:
         """Computes the head's KV from the model's true features, over what drafting left in the slots."""
-        deferred, self._deferred = self._deferred, []
-        parts = [
-            trace.activations.features for _, trace in deferred if trace.activations.features is not None
-        ]
-        if not parts:
+        if not self._deferred:
             return
-        features = torch.cat(parts) if len(parts) > 1 else parts[0]
-        table = np.hstack([_pairs(spans, trace.layout) for spans, trace in deferred])
+        (tables, parts), self._deferred = zip(*self._deferred, strict=True), []
+        table, features = np.hstack(tables), torch.cat(parts) if len(parts) > 1 else parts[0]
         written = np.flatnonzero(table[2] >= 0)
         if not len(written):
             return
@@ -154,10 +156,17 @@ def _pairs(spans: Sequence[Span], layout: StepLayout) -> NDArray[np.int32]:
     table[:3] = layout.inputs
     table[1] -= 1
     for span, first_row in zip(spans, layout.first_rows, strict=True):
+        if len(span.tokens) == 1:  # as nearly all are, and much quicker
+            table[3, first_row] = span.slots.item(max(0, span.start - 1))
+            continue
         before = table[3, first_row : first_row + len(span.tokens)]
         before[:1], before[1:] = span.slots[max(0, span.start - 1)], span.slots[span.start : span.end - 1]
     return table
 
 
-def _owners(spans: Sequence[Span]) -> list[tuple[int, int] | None]:
-    return [span.samples[0].owner if span.draft_slots else None for span in spans]
+def _decoding_owners(spans: Sequence[Span]) -> list[tuple[int, int] | None]:
+    """None for a span with a prompt's tokens, which others may be waiting to read."""
+    return [
+        span.samples[0].owner if span.samples and span.start >= span.samples[0].prompt_length else None
+        for span in spans
+    ]

@@ -59,15 +59,15 @@ class Drafter:
     def bind(self, pools: Sequence[Tensor]) -> None:
         """Receives a pool for each of `pool_shapes`."""
 
-    def before_step(self, spans: Sequence[Span]) -> None:
-        """Called with every step as planned, whether or not anything will be drafted."""
+    def before_step(self, spans: Sequence[Span], is_paused: bool) -> None:
+        """Called with every step as planned. While drafting `is_paused`, work that can wait should."""
 
     def grow(self, drafts: Sequence[Draft]) -> None:
         """Adds a level of tokens below each draft's frontier. It may write to the drafts' slots."""
         raise NotImplementedError
 
     def after_step(self, spans: Sequence[Span], trace: Trace) -> None:
-        """Called with every step as run, drafts included."""
+        """Called with every step as run, drafts included. The next step may reuse and change `spans`."""
 
     def finish_deferred_writes(self) -> None:
         """Writes any KV that it has put off computing."""

@@ -12,6 +12,7 @@ _BANDS = 20  # of confidence, each with its own record
 _MEMORY = 0.99  # what is left of a band's record after one more trial
 _PRIOR_TRIALS = 4  # that a drafter's own confidence counts for
 _PROBE_SHARE = 0.004  # of the time, spent while not drafting on seeing whether that is still right
+_OFFER_SECONDS = 2e-5  # what planning a reply's step for a draft adds, even if none is made
 # Draft tokens have costs that are not measured, such as their bookkeeping and the drafter's KV for them.
 _LEAST_GAIN = 0.04  # of a step's tokens
 _COST_MARGIN = 1.25
@@ -19,15 +20,22 @@ _BATCH_COST_MARGIN = 1.7  # in a batch, a draft token helps one reply and delays
 
 
 class Sizer(Protocol):
+    is_paused: bool  # whether drafts do not pay at the present load
+
     def draft(self, drafter: Drafter, drafts: Sequence[Draft], other_rows: int) -> None:
         """Grows the drafts, and gives a slot to each token that is to be verified."""
 
     def learn(self, draft: Draft, node: DraftToken, sampled: int) -> None:
         """The model sampled `sampled` after `node`."""
 
+    def wants_drafts_after(self, decodes: int, rows: int) -> bool:
+        """Called after each step, of `rows` in all. Says whether the next should be offered to `draft`."""
+
 
 class FixedSizer:
     """Drafts as deep as is allowed, and verifies the likeliest `draft_tokens`."""
+
+    is_paused = False
 
     def __init__(self, draft_tokens: int) -> None:
         self._draft_tokens = draft_tokens
@@ -45,6 +53,9 @@ class FixedSizer:
     def learn(self, draft: Draft, node: DraftToken, sampled: int) -> None:
         """A size that the user has set does not adapt."""
 
+    def wants_drafts_after(self, decodes: int, rows: int) -> bool:
+        return True
+
 
 class AdaptiveSizer:
     """Drafts and verifies a token only if that should yield more output than plain decoding in the same time.
@@ -58,22 +69,24 @@ class AdaptiveSizer:
         self._records = [[0.0, 0.0] for _ in range(2 * _BANDS)]  # hits and trials; greedy, then sampled
         self._usual_chance = 1.0  # that a new level's likeliest token follows its parent
         self._level_share = 0.0  # a level's time, over that of the model's step with as many rows
-        self._paused = False
+        self.is_paused = False
+        self._last_load = (0, 0)  # the decodes and rows of the last step that was offered
         self._probe_seconds = 0.0  # that may be spent; negative until the last probe has been made up for
         self._usual_tokens = self._usual_time = 1.0  # of recent steps, each over that of a plain one
 
     def draft(self, drafter: Drafter, drafts: Sequence[Draft], other_rows: int) -> None:
         step = _DraftBudget(self._costs, drafts, other_rows, max(1, self._usual_tokens / self._usual_time))
         growing = self._worth_growing(drafts, step)
-        is_probe, self._paused = not growing, self._paused or not growing
-        growing = growing or self._probe(drafts, step)
+        is_probe, self.is_paused = not growing, self.is_paused or not growing
+        growing = growing or self._probe(drafts)
         while growing:
             self._grow(drafter, growing, step)
             step.choose([(node, d) for d in drafts for node in _likeliest(d, self._draft_tokens)])
             deepened = [d for d in growing if _can_grow(d) and d.frontier[0] in step.chosen]
             growing = self._worth_growing(deepened, step)
-        self._paused = is_probe
-        self._probe_seconds -= is_probe * step.drafting_seconds
+        self.is_paused, self._last_load = is_probe, (len(drafts), len(drafts) + other_rows)
+        if is_probe:
+            self._probe_seconds -= step.drafting_seconds + _OFFER_SECONDS * len(drafts)
         for draft in drafts if step.chosen else ():
             _give_slots(draft, [node for node in draft.nodes if node in step.chosen])
         self._usual_tokens += (1 + step.extra_tokens / len(drafts) - self._usual_tokens) / 16
@@ -84,6 +97,12 @@ class AdaptiveSizer:
             record = self._record(draft, child)
             record[0] = record[0] * _MEMORY + (child.token == sampled)
             record[1] = record[1] * _MEMORY + 1
+
+    def wants_drafts_after(self, decodes: int, rows: int) -> bool:
+        """A pause lasts until the load falls, or there is time to spare for a probe."""
+        self._probe_seconds = min(0, self._probe_seconds + _PROBE_SHARE * self._costs.seconds(rows))
+        last_decodes, last_rows = self._last_load
+        return not self.is_paused or self._probe_seconds >= 0 or decodes < last_decodes or rows < last_rows
 
     def _record(self, draft: Draft, node: DraftToken) -> list[float]:
         sampled = draft.span.samples[0].sampling.temperature > 0
@@ -97,7 +116,7 @@ class AdaptiveSizer:
         share = seconds / self._costs.seconds(len(drafts))
         # Limited, or one pause of the whole process would end drafting for long.
         most = 2 * self._level_share + 0.1
-        if self._paused or not any(draft.nodes for draft in drafts):  # the drafter may be catching up
+        if self.is_paused or not any(draft.nodes for draft in drafts):  # the drafter may be catching up
             most = self._level_share
         self._level_share += (min(share, most) - self._level_share) / 8
         for draft, first in zip(drafts, known, strict=True):
@@ -121,9 +140,8 @@ class AdaptiveSizer:
                 best, best_gain = count, gain
         return drafts[:best]
 
-    def _probe(self, drafts: Sequence[Draft], step: "_DraftBudget") -> Sequence[Draft]:
+    def _probe(self, drafts: Sequence[Draft]) -> Sequence[Draft]:
         """The youngest reply, which a drafter has the least to catch up on."""
-        self._probe_seconds = min(0, self._probe_seconds + _PROBE_SHARE * step.plain_seconds)
         if self._probe_seconds < 0:
             return []
         return [min(drafts, key=lambda draft: draft.span.end - draft.span.samples[0].prompt_length)]

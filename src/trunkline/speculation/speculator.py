@@ -54,33 +54,42 @@ class Speculator:
         self.drafter.finish_deferred_writes()
 
     def launch(self, spans: Sequence[Span]) -> "Verifying":
+        self.drafter.before_step(spans, self.sizer.is_paused)
         drafts = [Draft(span, span.draft_slots) if span.draft_slots else None for span in spans]
-        self.drafter.before_step(spans)
+        to_run, placed, rows = spans, None, [len(span.tokens) for span in spans]
         if growing := [draft for draft in drafts if draft]:
-            other_rows = sum(len(span.tokens) for span in spans if not span.draft_slots)
-            self.sizer.draft(self.drafter, growing, other_rows)
+            self.sizer.draft(self.drafter, growing, sum(rows) - len(growing))
             if self.runner.masker:
                 verify.add_masks(growing, self.runner.masker)
-        to_run, placed = _place(spans, drafts)
+            to_run, placed = _place(spans, drafts)
         outputs = self.runner.launch(to_run)
         self.drafter.after_step(to_run, outputs.trace)
         outputs.await_later_work()
-        return Verifying(self, outputs, placed)
+        return Verifying(self, outputs, placed, self.sizer.wants_drafts_after(rows.count(1), sum(rows)))
 
 
 class Verifying:
-    def __init__(self, speculator: Speculator, outputs: Outputs, placed: list[_Placed]) -> None:
+    def __init__(
+        self, speculator: Speculator, outputs: Outputs, placed: list[_Placed] | None, wants_drafts: bool
+    ) -> None:
+        """`placed` is None if the step ran as it was planned."""
         self._speculator = speculator
         self._outputs = outputs
         self._placed = placed
+        self._wants_drafts = wants_drafts
 
     def ready(self) -> bool:
         return self._outputs.ready()
 
     def result(self) -> StepResult:
-        """In terms of the spans as planned."""
-        ran, result, state_updates = self._outputs.result(), StepResult([]), []
-        for index, (first_span, samples, draft, chains) in enumerate(self._placed):
+        ran = self._outputs.result()
+        result = ran if self._placed is None else self._as_planned(ran, self._placed)
+        result.wants_drafts = self._wants_drafts
+        return result
+
+    def _as_planned(self, ran: StepResult, placed: list[_Placed]) -> StepResult:
+        result, state_updates = StepResult([]), []
+        for index, (first_span, samples, draft, chains) in enumerate(placed):
             for sample in samples:
                 if sample in ran.sample_scores:
                     result.sample_scores[len(result.tokens)] = ran.sample_scores[sample]

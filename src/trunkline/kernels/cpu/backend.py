@@ -145,7 +145,7 @@ class CpuKernels:
         norms: HeadNorms | None = None,
     ) -> Any:
         kv_heads, _, dim = keys.shape
-        query_heads = max(1, qkv.shape[1] // dim - 2 * kv_heads)
+        query_heads = max(0, qkv.shape[1] // dim - 2 * kv_heads)
         angles = None if rotation is None else buffer(rotation, min(rotation.shape[1], dim))
         weights = (norms.query, norms.key, norms.value) if norms else (None, None, None)
         norm = *(vector(weight, dim) for weight in weights), norms.eps if norms else 0

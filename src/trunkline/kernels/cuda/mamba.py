@@ -10,7 +10,6 @@ row j's step:
 Both leave Y in float32 for `finish`, whose norm spans the heads of a group.
 """
 
-
 from typing import NamedTuple
 
 import triton
