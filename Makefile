@@ -15,7 +15,7 @@ fleet: .venv/installed
 
 test: .venv/installed-dev
 	$(BIN)/python scripts/fetch_programs.py redis-server chromium
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -33,9 +33,9 @@ def is_revised(folder, head=None):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_an_ordinary_model_keeps_its_state(tmp_path, family):
+def test_an_ordinary_model_keeps_its_state_unless_it_now_caches_a_latent(tmp_path, family):
     tiny_config(family).save_pretrained(tmp_path)
-    assert not is_revised(tmp_path)
+    assert is_revised(tmp_path) == (family in ("deepseek_v3", "glm4_moe_lite"))
 
 
 @pytest.mark.parametrize(

@@ -173,6 +173,8 @@ def test_the_outer_configs_stop_tokens_count_too(tmp_path):
         ("gemma4_small", {"num_kv_shared_layers": 4}, "4 layers that share KV"),
         ("gemma4_small", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         ("granite4", {"mamba_proj_bias": True}, "mamba_proj_bias"),
+        ("granite4", {"logits_scaling": 0}, "logits_scaling 0, which is not positive"),
+        ("granite4", {"time_step_limit": [5.0, 1.0]}, "which is not a range"),
         ("nemotron_h", {"n_groups": 3}, "4 Mamba heads in 3 groups"),
         ("nemotron_h", {"mlp_hidden_act": "silu"}, "mlp_hidden_act 'silu'"),
         ("qwen3_5", {"linear_num_key_heads": 3}, "4 linear value heads for 3"),

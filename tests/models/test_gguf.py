@@ -114,6 +114,23 @@ def test_deepseek_v2_is_refused_for_its_softmax(tmp_path):
         GgufSource(file.save(tmp_path / "unsaid.gguf", {"deepseek2.expert_gating_func": None}))
 
 
+@pytest.mark.parametrize(
+    ("family", "changes", "message"),
+    [
+        ("gpt_oss", {"gpt-oss.attention.sliding_window": None}, r"lacks gpt-oss\.attention\.sliding_window"),
+        (
+            "gemma4_small",
+            {"gemma4.attention.sliding_window": None},
+            r"lacks gemma4\.attention\.sliding_window",
+        ),
+        ("gemma4_small", {"gemma4.attention.head_count_kv": [2, 2, 4, 4, 5]}, "unusable value.*key_value=4"),
+    ],
+)
+def test_windows_and_heads_that_a_file_misstates_are_refused(tmp_path, family, changes, message):
+    with pytest.raises(StartupError, match=message):
+        GgufSource(TinyGguf(family).save(tmp_path / "model.gguf", changes))
+
+
 def test_gemma_4_may_hold_unused_weights_in_the_layers_that_share_kv(tmp_path):
     file = TinyGguf("gemma4_small")
     for name in ("attn_k.weight", "attn_v.weight", "attn_k_norm.weight"):

@@ -15,6 +15,7 @@ import numpy as np
 from trunkline.errors import GrammarError
 from trunkline.plan import NOT_FINITE, StepResult, awaited_token
 from trunkline.records import CHECKPOINT, Score
+from trunkline.speculation.sizing import FixedSizer
 from trunkline.tier_jobs import (
     ChangePin,
     CheckpointsWanted,
@@ -217,13 +218,24 @@ class FakeRunner:
         return result
 
 
+class PausingSizer(FixedSizer):
+    """After some steps it wants no drafts, so that the next is planned as without speculation."""
+
+    def __init__(self, random, draft_tokens):
+        super().__init__(draft_tokens)
+        self._random = random
+
+    def wants_drafts_after(self, decodes, rows):
+        return self._random.random() < 0.7
+
+
 class FakeDrafter:
     """Random trees. The vocabulary is small enough for many draft tokens to be right."""
 
     def __init__(self, random, pool):
         self._random, self._pool = random, pool
 
-    def before_step(self, spans):
+    def before_step(self, spans, is_crowded):
         pass
 
     def after_step(self, spans, trace):

@@ -13,6 +13,7 @@ from tests.simulation.fakes import (
     FakeRunner,
     FakeStorage,
     InjectedError,
+    PausingSizer,
     choose,
     fake_mask,
     fake_score,
@@ -38,7 +39,6 @@ from trunkline.plan import SampleRequest, StepBudget
 from trunkline.records import NamedPin, Namespace, Sampling
 from trunkline.scheduler.scheduler import Scheduler
 from trunkline.scheduler.sequence import ScheduledRequest, in_its_namespace
-from trunkline.speculation.sizing import FixedSizer
 from trunkline.speculation.speculator import Speculator
 
 
@@ -130,7 +130,7 @@ class World:
         launcher = self.runner
         if drafts:
             launcher = Speculator(
-                self.runner, FakeDrafter(random, self.runner.pool), FixedSizer(drafts.slots)
+                self.runner, FakeDrafter(random, self.runner.pool), PausingSizer(random, drafts.slots)
             )
         self.engine = Engine(scheduler, launcher, self.copier, self.storage, clock=self.busy_seconds)
         self.steps = 0

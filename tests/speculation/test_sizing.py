@@ -60,6 +60,7 @@ def test_it_stops_drafting_while_drafts_fail_and_starts_again_when_they_hold(dra
     sizer = AdaptiveSizer(8, COSTS)
     assert run(sizer, drafter, 50, sampled=1)[-1] >= 3
     run(sizer, drafter, 400, sampled=0)
+    assert not sizer.is_crowded, "or a draft model would skip the prompts, and no probe could succeed"
     before = drafter.levels
     assert sum(run(sizer, drafter, 400, sampled=0)) < 40
     assert 0 < (drafter.levels - before) * 0.1 < 0.01 * 400, "looking costs under a hundredth of the time"
@@ -74,6 +75,7 @@ def test_nothing_is_verified_once_every_row_costs_as_much_as_a_token(drafter, cr
 def test_a_crowd_is_planned_without_drafts_until_it_thins(drafter):
     sizer = AdaptiveSizer(8, COSTS)
     run(sizer, drafter, 1, sampled=1, batch=32)
+    assert sizer.is_crowded
     assert not sizer.wants_drafts_after(32, 32)
     assert sizer.wants_drafts_after(31, 31)
 

@@ -1,6 +1,7 @@
 """A head's rows, and so its drafts, are the same wherever the prompt came from."""
 
 from array import array
+from random import Random
 
 import pytest
 import torch
@@ -157,3 +158,17 @@ def test_rows_of_undrafted_output_are_right_after_a_hang_up(
     assert sequel.cache.cached_tokens == 74
     assert_rows_are_right(rig, sequel, plain_head)
     rig.engine.close()
+
+
+@pytest.mark.parametrize("drafter", ["chain", "draft"])
+def test_pauses_change_neither_the_answer_nor_later_drafts(folder, drafters, cold, monkeypatch, drafter):
+    """Steps without drafts are planned the quick way, and a draft model skips the prompt."""
+    rig, dice = Rig(folder, **drafters[drafter]), Random(0)
+    with monkeypatch.context() as patch:
+        patch.setattr(FixedSizer, "is_crowded", True)
+        patch.setattr(FixedSizer, "wants_drafts_after", lambda *_: dice.random() < 0.3)
+        paused = rig.ask(PROMPT, **HOW)
+    assert paused.output == cold[drafter].output
+    assert 0 < paused.speculation.steps < cold[drafter].speculation.steps
+    again = rig.ask(PROMPT, **HOW)
+    assert (again.cache.device, again.speculation) == (len(PROMPT) - 1, cold[drafter].speculation)

@@ -140,7 +140,10 @@ class Decoder:
         draft_rows: Tensor | None,
         *attention_plans: Any,
     ) -> list[Tensor | None]:
-        """The forward pass. It is recorded, so it may touch tensors only through the kernels."""
+        """The forward pass. It is recorded, so it may touch tensors only through the kernels.
+
+        `kept_rows` go on past the narrowing mixer. The output rows are those, or `outputs_among_kept`.
+        """
         kernels = self._kernels
         shapes = self.attention_shapes + (self.state.attention_shapes if self.state else ())
         plans = dict(zip(shapes, attention_plans[: len(shapes)], strict=True))
@@ -165,7 +168,7 @@ class Decoder:
                 else:
                     block.run(stream, step)
 
-        is_narrow = narrowing and wanted.hidden
+        is_narrow = narrowing is not None and wanted.hidden
         hidden = stream.read(self._norm if wanted.hidden else None)
         aux_states[len(self._layers)] = stream.read()
         if (rows := outputs_among_kept if is_narrow else kept_rows) is not None:

@@ -1,5 +1,7 @@
 """Finds one expert's weights in the tensors that hold those of a whole layer."""
 
+from functools import cached_property
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,7 @@ from trunkline.errors import StartupError
 from trunkline.kernels.formats import StoredPart
 from trunkline.models.weights import StoredWeights
 from trunkline.sources.config import ModelConfig
+from trunkline.sources.family_options import options_of
 
 _MXFP4_WEIGHTS = 32  # in a block
 
@@ -16,7 +19,7 @@ class FusedExperts:
 
     def __init__(self, weights: StoredWeights, name: str, config: ModelConfig) -> None:
         assert config.experts is not None
-        self._weights, self._alternates = weights, config.family == "gpt_oss"
+        self._weights, self._alternates = weights, options_of(config.family).alternates_gates
         self._has_gates = f"{name}.up_proj" not in weights
         self._first, self._down = f"{name}.{'gate_up' if self._has_gates else 'up'}_proj", f"{name}.down_proj"
         self._is_mxfp4 = f"{self._down}_blocks" in weights
@@ -51,7 +54,14 @@ class FusedExperts:
         return whole[:, side::2] if self._alternates else whole.chunk(2, dim=1)[side]
 
     def _floats(self, name: str) -> Tensor:
-        """As [experts, outputs, inputs]. Some checkpoints hold inputs before outputs."""
+        """As [experts, outputs, inputs]."""
+        count, outputs, inputs = self._shapes[name]
+        if self._is_transposed:
+            return self._weights.get(name, count, inputs, outputs).mT
+        return self._weights.get(name, count, outputs, inputs)
+
+    @cached_property
+    def _is_transposed(self) -> bool:
         found = {each: tuple(self._weights.stored(each).shape) for each in self._shapes}
         transposed = {
             each: (count, inputs, outputs) for each, (count, outputs, inputs) in self._shapes.items()
@@ -62,8 +72,7 @@ class FusedExperts:
             raise StartupError(
                 f"{' and '.join(found)} have shapes {list(found.values())}, but config.json implies {implied}"
             )
-        tensor = self._weights.get(name, *found[name])
-        return tensor if found == self._shapes else tensor.mT
+        return found != self._shapes
 
     def _bytes(self, name: str, *shape: int) -> Tensor:
         tensor = self._weights.stored(name)

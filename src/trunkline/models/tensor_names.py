@@ -1,6 +1,7 @@
 """Gives a checkpoint's tensors the names that the wiring asks for, however they were saved."""
 
 import re
+from functools import cache
 
 from torch import Tensor
 
@@ -34,7 +35,8 @@ _RENAMES = {
 
 class StandardNames(StoredWeights):
     def __init__(self, weights: StoredWeights, config: ModelConfig) -> None:
-        self.folder, self._weights, self._config = weights.folder, weights, config
+        self.folder, self._weights = weights.folder, weights
+        self._fused_experts = cache(lambda name: FusedExperts(self, name, config))
         renamed = {_renamed(name, config): name for name in weights.names}
         # A decoder that was saved without its head lacks the prefix.
         self._stored_names = {f"model.{name}": stored for name, stored in renamed.items()} | renamed
@@ -48,14 +50,14 @@ class StandardNames(StoredWeights):
 
     def get(self, name: str, *shape: int) -> Tensor:
         if name not in self and (found := _EXPERT_BIASES.fullmatch(name)):
-            return FusedExperts(self, found[1], self._config).biases(found[2])
+            return self._fused_experts(found[1]).biases(found[2])
         if (found := _GATE_OR_UP.fullmatch(name)) and (fused := f"{found[1]}.gate_up_proj.weight") in self:
             return super().get(fused, 2 * shape[0], shape[1]).chunk(2)[found[2] == "up"]
         return super().get(name, *shape)
 
     def part(self, name: str, outputs: int, inputs: int) -> StoredPart:
         found = None if name in self else _EXPERT.fullmatch(name)
-        if found and (experts := FusedExperts(self, found[1], self._config)).exist:
+        if found and (experts := self._fused_experts(found[1])).exist:
             return experts.part(int(found[2]), found[3])
         return super().part(name, outputs, inputs)
 

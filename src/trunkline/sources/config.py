@@ -1,6 +1,5 @@
 """A model's shape, read from its config.json."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,6 @@ from trunkline.sources.shapes import (
     LatentShape,
     LayerShapes,
     MambaShape,
-    taps_fault,
 )
 
 GENERIC = "generic"  # the family of every decoder that has no wiring of its own
@@ -157,29 +155,13 @@ def _check_wired(path: Path, config: ModelConfig) -> None:
     refuse_options(path, config.options, _NEUTRAL_IF_WIRED | rules.required)
     if unknown := set(config.layer_types).difference(rules.layer_types):
         raise StartupError(f"{path} has {min(unknown)} layers, which {family} models lack")
-    for rope in [config.rope[FULL], config.rope[SLIDING]] if family.startswith("gemma") else [config.rope]:
+    for rope in [config.rope[FULL], config.rope[SLIDING]] if rules.has_rope_by_layer_type else [config.rope]:
         check_rope(rope)
-    if fault := next(filter(None, _faults(config)), None):
+    for layer in range(config.layers) if config.options.get("heads_by_layer") else ():
+        config.heads_of(layer)
+    faults = [shape.fault() for shape in (config.experts, config.latent, config.mamba) if shape]
+    for fault in filter(None, [*faults, *rules.faults(config.options)]):
         raise StartupError(f"{path} {fault}")
-
-
-def _faults(config: ModelConfig) -> Iterator[str | None]:
-    options = config.options
-    yield from (shape.fault() for shape in (config.experts, config.latent, config.mamba) if shape)
-    if config.family == "lfm2":
-        yield taps_fault(options["conv_L_cache"])
-    if config.family.startswith("qwen3_5"):
-        yield taps_fault(options["linear_conv_kernel_dim"])
-        keys, values = options["linear_num_key_heads"], options["linear_num_value_heads"]
-        if values % keys:
-            yield f"has {values} linear value heads for {keys} key heads"
-    if config.family.startswith("gemma4"):
-        kinds, shared = options["layer_types"], options["num_kv_shared_layers"]
-        if shared < 0 or set(kinds[: max(0, config.layers - shared)]) != set(kinds):
-            yield f"has {shared} layers that share KV, and not for each a layer of its type to share it with"
-        for overrides in options["heads_by_layer"].values():
-            for name in sorted(overrides.keys() - {"head_dim", "num_key_value_heads"}):
-                yield f"sets {name} for single layers, which Trunkline does not support"
 
 
 def check_rope(options: dict[str, Any]) -> None:

@@ -1,7 +1,7 @@
 """What each wired family calls its options in config.json, and which values of them we run."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from trunkline.sources.shapes import (
@@ -15,6 +15,7 @@ from trunkline.sources.shapes import (
     LatentShape,
     LayerShapes,
     MambaShape,
+    taps_fault,
 )
 
 Options = dict[str, Any]
@@ -28,6 +29,11 @@ class FamilyOptions(NamedTuple):
     required: Options = {}  # noqa: RUF012  # the only value that each may have, if it is given
     standardize: Callable[[Options], Options] = lambda options: {}  # gives options their usual names
     shapes: Callable[[Options], LayerShapes] = lambda options: LayerShapes()
+    faults: Callable[[Options], Iterable[str | None]] = lambda options: ()  # beyond those of its shapes
+    has_rope_by_layer_type: bool = False
+    alternates_gates: bool = (
+        False  # whether fused experts have a gate in every other row, and not in one half
+    )
 
 
 def _qwen3_experts(options: Options) -> LayerShapes:
@@ -42,6 +48,22 @@ def _qwen3_experts(options: Options) -> LayerShapes:
 def _qwen3_5_experts(options: Options) -> LayerShapes:
     sizes = options["num_experts"], options["num_experts_per_tok"], options["moe_intermediate_size"]
     return LayerShapes(ExpertsShape(*sizes, shared_inner=options["shared_expert_intermediate_size"]))
+
+
+def _delta_rule_faults(options: Options) -> Iterator[str | None]:
+    yield taps_fault(options["linear_conv_kernel_dim"])
+    keys, values = options["linear_num_key_heads"], options["linear_num_value_heads"]
+    if values % keys:
+        yield f"has {values} linear value heads for {keys} key heads"
+
+
+def _gemma4_faults(options: Options) -> Iterator[str]:
+    kinds, shared = options["layer_types"], options["num_kv_shared_layers"]
+    if shared < 0 or set(kinds[: max(0, len(kinds) - shared)]) != set(kinds):
+        yield f"has {shared} layers that share KV, and not for each a layer of its type to share it with"
+    for overrides in options["heads_by_layer"].values():
+        for name in sorted(overrides.keys() - {"head_dim", "num_key_value_heads"}):
+            yield f"sets {name} for single layers, which Trunkline does not support"
 
 
 def _gemma4_options(options: Options) -> Options:
@@ -127,6 +149,12 @@ def _granite_shapes(options: Options) -> LayerShapes:
     )
 
 
+def _granite_faults(options: Options) -> Iterator[str]:
+    for name in ("attention_multiplier", "embedding_multiplier", "residual_multiplier", "logits_scaling"):
+        if not options[name] > 0:
+            yield f"has {name} {options[name]}, which is not positive"
+
+
 def _nemotron_options(options: Options) -> Options:
     kinds = _layer_types(options)
     return {
@@ -149,7 +177,12 @@ def _nemotron_shapes(options: Options) -> LayerShapes:
 
 _GELU = {"hidden_activation": "gelu_pytorch_tanh"}
 _GEMMA4 = FamilyOptions(
-    unread=("hidden_act",), required=_GELU, standardize=_gemma4_options, shapes=_gemma4_experts
+    unread=("hidden_act",),
+    required=_GELU,
+    standardize=_gemma4_options,
+    shapes=_gemma4_experts,
+    faults=_gemma4_faults,
+    has_rope_by_layer_type=True,
 )
 _DEEPSEEK = FamilyOptions(
     layer_types=(FULL,),
@@ -168,15 +201,22 @@ _BY_FAMILY = {
     "ministral": FamilyOptions(unread=("attention_bias", "mlp_bias")),
     "qwen2": FamilyOptions(unread=("attention_bias", "mlp_bias")),
     "qwen3_moe": FamilyOptions(unread=("layer_types",), shapes=_qwen3_experts),
-    "gemma3_text": FamilyOptions(unread=("hidden_act",), required=_GELU),
-    "lfm2": FamilyOptions((FULL, CONVOLUTION), unread=("attention_bias", "hidden_act", "sliding_window")),
-    "qwen3_5_text": FamilyOptions((FULL, LINEAR)),
+    "gemma3_text": FamilyOptions(unread=("hidden_act",), required=_GELU, has_rope_by_layer_type=True),
+    "lfm2": FamilyOptions(
+        (FULL, CONVOLUTION),
+        unread=("attention_bias", "hidden_act", "sliding_window"),
+        faults=lambda options: [taps_fault(options["conv_L_cache"])],
+    ),
+    "qwen3_5_text": FamilyOptions((FULL, LINEAR), faults=_delta_rule_faults),
     "qwen3_5_moe_text": FamilyOptions(
-        (FULL, LINEAR), standardize=lambda options: {"intermediate_size": 0}, shapes=_qwen3_5_experts
+        (FULL, LINEAR),
+        standardize=lambda options: {"intermediate_size": 0},
+        shapes=_qwen3_5_experts,
+        faults=_delta_rule_faults,
     ),
     "gemma4_text": _GEMMA4,
     "gemma4_unified_text": _GEMMA4,
-    "gpt_oss": FamilyOptions(unread=("hidden_act",), shapes=_gpt_oss_experts),
+    "gpt_oss": FamilyOptions(unread=("hidden_act",), shapes=_gpt_oss_experts, alternates_gates=True),
     "deepseek_v3": _DEEPSEEK,
     "glm4_moe_lite": _DEEPSEEK,
     "granitemoehybrid": FamilyOptions(
@@ -184,6 +224,7 @@ _BY_FAMILY = {
         required={"mamba_proj_bias": False, "normalization_function": "rmsnorm"},
         standardize=lambda options: {"layer_types": _layer_types(options)},
         shapes=_granite_shapes,
+        faults=_granite_faults,
     ),
     "nemotron_h": FamilyOptions(
         (FULL, LINEAR, MLP_ONLY, EXPERTS_ONLY),

@@ -14,7 +14,12 @@ from trunkline.sources.files import read_json
 from trunkline.sources.hub import SHARD_INDEX, WHOLE_WEIGHTS
 
 EVERY_MODEL: list[str] = []  # such as "layout 2"
-BY_FAMILY: dict[str, list[str]] = {}  # by `ModelConfig.family`, or "eagle3" for heads
+# By `ModelConfig.family`, or "eagle3" for heads.
+BY_FAMILY: dict[str, list[str]] = {
+    # Those whose keys and values have one size once ran on the generic path, with every head in the cache.
+    "deepseek_v3": ["latent"],
+    "glm4_moe_lite": ["latent"],
+}
 
 
 def family_revisions(family: str) -> list[str]:

@@ -75,6 +75,8 @@ class MambaShape(NamedTuple):
     def fault(self) -> str | None:
         if not 0 < self.groups <= self.heads or self.heads % self.groups:
             return f"has {self.heads} Mamba heads in {self.groups} groups"
+        if not self.step_limits[0] <= self.step_limits[1]:
+            return f"has time_step_limit {list(self.step_limits)}, which is not a range"
         return taps_fault(self.taps)
 
 

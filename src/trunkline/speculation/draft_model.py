@@ -37,9 +37,9 @@ class DraftModel(Drafter):
         self._has_kv = pools[0][0, :, 0]
         self._model.bind(pools[1:])
 
-    def before_step(self, spans: Sequence[Span], is_paused: bool) -> None:
+    def before_step(self, spans: Sequence[Span], is_crowded: bool) -> None:
         self._clear(np.concatenate([span.slots[span.write_from :] for span in spans]))
-        for span in () if is_paused else spans:
+        for span in () if is_crowded else spans:
             # Too long to catch up on later. Spans run one by one, since each may continue the one before.
             if len(span.tokens) > 1 and span.end > _MOST_CATCH_UP_TOKENS:
                 self._run([self._missing(span, len(span.tokens) + _MOST_CATCH_UP_TOKENS)])

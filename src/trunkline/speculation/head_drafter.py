@@ -72,7 +72,7 @@ class HeadDrafter(Drafter):
         (self._features,), *kv_pools = pools
         self._kv.bind(kv_pools)
 
-    def before_step(self, spans: Sequence[Span], is_paused: bool) -> None:
+    def before_step(self, spans: Sequence[Span], is_crowded: bool) -> None:
         """A sequence that has left may have freed slots for which a write is still deferred."""
         owners = _decoding_owners(spans)
         if owners != self._owners:

@@ -59,8 +59,8 @@ class Drafter:
     def bind(self, pools: Sequence[Tensor]) -> None:
         """Receives a pool for each of `pool_shapes`."""
 
-    def before_step(self, spans: Sequence[Span], is_paused: bool) -> None:
-        """Called with every step as planned. While drafting `is_paused`, work that can wait should."""
+    def before_step(self, spans: Sequence[Span], is_crowded: bool) -> None:
+        """Called with every step as planned. If the server `is_crowded`, work that can wait should."""
 
     def grow(self, drafts: Sequence[Draft]) -> None:
         """Adds a level of tokens below each draft's frontier. It may write to the drafts' slots."""

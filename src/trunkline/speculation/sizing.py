@@ -20,7 +20,7 @@ _BATCH_COST_MARGIN = 1.7  # in a batch, a draft token helps one reply and delays
 
 
 class Sizer(Protocol):
-    is_paused: bool  # whether drafts do not pay at the present load
+    is_crowded: bool  # whether drafting has paused for a batch
 
     def draft(self, drafter: Drafter, drafts: Sequence[Draft], other_rows: int) -> None:
         """Grows the drafts, and gives a slot to each token that is to be verified."""
@@ -35,7 +35,7 @@ class Sizer(Protocol):
 class FixedSizer:
     """Drafts as deep as is allowed, and verifies the likeliest `draft_tokens`."""
 
-    is_paused = False
+    is_crowded = False
 
     def __init__(self, draft_tokens: int) -> None:
         self._draft_tokens = draft_tokens
@@ -69,22 +69,25 @@ class AdaptiveSizer:
         self._records = [[0.0, 0.0] for _ in range(2 * _BANDS)]  # hits and trials; greedy, then sampled
         self._usual_chance = 1.0  # that a new level's likeliest token follows its parent
         self._level_share = 0.0  # a level's time, over that of the model's step with as many rows
-        self.is_paused = False
-        self._last_load = (0, 0)  # the decodes and rows of the last step that was offered
+        self.is_crowded = False
+        self._is_paused = False
+        self._last_decodes = self._last_rows = 0  # of the last step that was offered
         self._probe_seconds = 0.0  # that may be spent; negative until the last probe has been made up for
         self._usual_tokens = self._usual_time = 1.0  # of recent steps, each over that of a plain one
 
     def draft(self, drafter: Drafter, drafts: Sequence[Draft], other_rows: int) -> None:
         step = _DraftBudget(self._costs, drafts, other_rows, max(1, self._usual_tokens / self._usual_time))
         growing = self._worth_growing(drafts, step)
-        is_probe, self.is_paused = not growing, self.is_paused or not growing
+        is_probe = not growing
         growing = growing or self._probe(drafts)
         while growing:
-            self._grow(drafter, growing, step)
+            self._grow(drafter, growing, step, may_catch_up=is_probe or self._is_paused)
             step.choose([(node, d) for d in drafts for node in _likeliest(d, self._draft_tokens)])
             deepened = [d for d in growing if _can_grow(d) and d.frontier[0] in step.chosen]
             growing = self._worth_growing(deepened, step)
-        self.is_paused, self._last_load = is_probe, (len(drafts), len(drafts) + other_rows)
+        self._is_paused = is_probe
+        self.is_crowded = is_probe and len(drafts) > 1
+        self._last_decodes, self._last_rows = len(drafts), len(drafts) + other_rows
         if is_probe:
             self._probe_seconds -= step.drafting_seconds + _OFFER_SECONDS * len(drafts)
         for draft in drafts if step.chosen else ():
@@ -101,14 +104,16 @@ class AdaptiveSizer:
     def wants_drafts_after(self, decodes: int, rows: int) -> bool:
         """A pause lasts until the load falls, or there is time to spare for a probe."""
         self._probe_seconds = min(0, self._probe_seconds + _PROBE_SHARE * self._costs.seconds(rows))
-        last_decodes, last_rows = self._last_load
-        return not self.is_paused or self._probe_seconds >= 0 or decodes < last_decodes or rows < last_rows
+        is_lighter = decodes < self._last_decodes or rows < self._last_rows
+        return not self._is_paused or is_lighter or self._probe_seconds >= 0
 
     def _record(self, draft: Draft, node: DraftToken) -> list[float]:
         sampled = draft.span.samples[0].sampling.temperature > 0
         return self._records[sampled * _BANDS + min(int(node.confidence * _BANDS), _BANDS - 1)]
 
-    def _grow(self, drafter: Drafter, drafts: Sequence[Draft], step: "_DraftBudget") -> None:
+    def _grow(
+        self, drafter: Drafter, drafts: Sequence[Draft], step: "_DraftBudget", may_catch_up: bool
+    ) -> None:
         known, began = [len(draft.nodes) for draft in drafts], time.perf_counter()
         drafter.grow(drafts)
         seconds = time.perf_counter() - began
@@ -116,7 +121,7 @@ class AdaptiveSizer:
         share = seconds / self._costs.seconds(len(drafts))
         # Limited, or one pause of the whole process would end drafting for long.
         most = 2 * self._level_share + 0.1
-        if self.is_paused or not any(draft.nodes for draft in drafts):  # the drafter may be catching up
+        if may_catch_up or not any(draft.nodes for draft in drafts):  # such work is not a level's own
             most = self._level_share
         self._level_share += (min(share, most) - self._level_share) / 8
         for draft, first in zip(drafts, known, strict=True):
@@ -141,7 +146,7 @@ class AdaptiveSizer:
         return drafts[:best]
 
     def _probe(self, drafts: Sequence[Draft]) -> Sequence[Draft]:
-        """The youngest reply, which a drafter has the least to catch up on."""
+        """The youngest reply, which has the least output for a drafter to catch up on."""
         if self._probe_seconds < 0:
             return []
         return [min(drafts, key=lambda draft: draft.span.end - draft.span.samples[0].prompt_length)]

@@ -54,7 +54,7 @@ class Speculator:
         self.drafter.finish_deferred_writes()
 
     def launch(self, spans: Sequence[Span]) -> "Verifying":
-        self.drafter.before_step(spans, self.sizer.is_paused)
+        self.drafter.before_step(spans, self.sizer.is_crowded)
         drafts = [Draft(span, span.draft_slots) if span.draft_slots else None for span in spans]
         to_run, placed, rows = spans, None, [len(span.tokens) for span in spans]
         if growing := [draft for draft in drafts if draft]:

@@ -44,7 +44,6 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "rope.scaling.yarn_ext_factor": (-1, 1),
     "ssm.v_head_reordered": (True,),
 }
-_WINDOWED_FAMILIES = ("llama", "gemma3_text", "gemma4_text", "gpt_oss")
 
 
 def read_architecture(path: Path, header: Header) -> str:
@@ -65,17 +64,21 @@ def read_architecture(path: Path, header: Header) -> str:
 
 def read_config(path: Path, header: Header) -> ModelConfig:
     given = Metadata(path, header, read_architecture(path, header))
-    family, own_options, read_shapes = ARCHITECTURES[given.architecture]
-    options = _common_options(given)
-    options |= own_options(given, options)
-    shapes = read_shapes(given, options)
+    architecture, options = ARCHITECTURES[given.architecture], _common_options(given)
+    if architecture.has_uniform_layers:
+        options["intermediate_size"] = given.count("feed_forward_length", 0)
+        options["num_key_value_heads"] = given.count(
+            "attention.head_count_kv", options["num_attention_heads"]
+        )
+    options |= architecture.options(given, options)
+    shapes = architecture.shapes(given, options)
     head_dim = options["head_dim"]
     neutral = _NEUTRAL | {"attention.value_length": (head_dim, 0), "rope.dimension_count": (head_dim,)}
     for key, values in neutral.items():
         if key not in given.read_keys:
             given.require(key, *values)
-    config = wired_config(path, options | {"model_type": family}, shapes)
-    if family not in _WINDOWED_FAMILIES and 0 < options["sliding_window"] < config.max_positions:
+    config = wired_config(path, options | {"model_type": architecture.family}, shapes)
+    if not architecture.has_windows and 0 < options["sliding_window"] < config.max_positions:
         given.refuse("attention.sliding_window")
     if given.number("attention.temperature_scale", 0):
         # Ministral 3 scales up its queries past its original context, which our attention does not do.
@@ -92,13 +95,7 @@ def _common_options(given: Metadata) -> dict[str, Any]:
         raise StartupError(f"{given.path} claims {layers:,} layers, and has {len(given.tensors)} tensors")
     hidden, heads = given.count("embedding_length"), given.count("attention.head_count")
     head_dim = given.count("attention.key_length", 0) or hidden // heads
-    sizes = {
-        "intermediate_size": ("feed_forward_length", 0),
-        "num_key_value_heads": ("attention.head_count_kv", heads),
-    }
-    if given.architecture == "gemma4":  # whose layers differ in these
-        sizes = {}
-    return {name: given.count(*key_and_default) for name, key_and_default in sizes.items()} | {
+    return {
         "vocab_size": embedding.shape[0],
         "hidden_size": hidden,
         "num_hidden_layers": layers,

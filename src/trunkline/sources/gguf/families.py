@@ -29,6 +29,8 @@ class Architecture(NamedTuple):
     family: str
     options: Callable[[Metadata, Options], Options] = lambda given, options: {}  # beyond the common ones
     shapes: Callable[[Metadata, Options], LayerShapes] = lambda given, options: LayerShapes()
+    has_windows: bool = False
+    has_uniform_layers: bool = True  # in the width of their MLPs and the number of their KV heads
 
 
 def _sliding_layers(given: Metadata, options: Options, usual_period: int) -> list[str]:
@@ -98,6 +100,7 @@ def _qwen3_5(given: Metadata, options: Options) -> Options:
 
 def _gemma4(given: Metadata, options: Options) -> Options:
     layers, full_dim = options["num_hidden_layers"], given.count("attention.key_length")
+    given.count("attention.sliding_window")  # or every layer would pass for a full one
     kinds, sliding_dim = _sliding_layers(given, options, 6), given.count("attention.key_length_swa")
     for suffix, dim in (("", full_dim), ("_swa", sliding_dim)):
         given.require(f"attention.value_length{suffix}", dim)
@@ -134,8 +137,10 @@ def _gemma4(given: Metadata, options: Options) -> Options:
 
 
 def _gpt_oss(given: Metadata, options: Options) -> Options:
-    given.require("rope.freq_base_swa", options["rope_parameters"]["rope_theta"])
-    return {"layer_types": _sliding_layers(given, options, 2)}
+    given.count("attention.sliding_window")
+    rope = options["rope_parameters"] | {"truncate": bool(given.get("rope.scaling.yarn_truncate", False))}
+    given.require("rope.freq_base_swa", rope["rope_theta"])
+    return {"layer_types": _sliding_layers(given, options, 2), "rope_parameters": rope}
 
 
 def _deepseek(given: Metadata, options: Options) -> Options:
@@ -154,7 +159,7 @@ def _granite(given: Metadata, options: Options) -> Options:
         "layer_types": [LINEAR if each else FULL for each in is_mamba],
         "position_embedding_type": "rope" if has_rope else None,
         "shared_intermediate_size": given.outputs_of("blk.0.ffn_gate.weight"),
-        "attention_multiplier": given.number("attention.scale", 0),
+        "attention_multiplier": given.number("attention.scale", options["head_dim"] ** -0.5),
         "embedding_multiplier": given.number("embedding_scale", 1),
         "residual_multiplier": given.number("residual_scale", 1),
         "logits_scaling": given.number("logit_scale", 1),
@@ -198,6 +203,9 @@ def _sigmoid_experts(given: Metadata, options: Options) -> ExpertsShape:
     is_v3 = (options["num_hidden_layers"], count) == _DEEPSEEK_V3_LAYERS_AND_EXPERTS
     usual_groups, usual_top_groups = _DEEPSEEK_V3_GROUPS if is_v3 else (1, 1)
     groups = given.count("expert_group_count", 0) or usual_groups
+    top_groups = given.count("expert_group_used_count", 0) or (
+        usual_top_groups if groups == usual_groups else 0
+    )
     shared_inner = inner * given.count("expert_shared_count", 0)
     return ExpertsShape(
         count,
@@ -210,9 +218,7 @@ def _sigmoid_experts(given: Metadata, options: Options) -> ExpertsShape:
         scale=given.number("expert_weights_scale", 1),
         is_sigmoid=True,
         groups=groups,
-        top_groups=given.count(
-            "expert_group_used_count", usual_top_groups if groups == usual_groups else None
-        ),
+        top_groups=top_groups,
     )
 
 
@@ -252,16 +258,18 @@ def _nemotron_shapes(given: Metadata, options: Options) -> LayerShapes:
 _GRANITE = Architecture("granitemoehybrid", _granite, _granite_shapes)
 _NEMOTRON = Architecture("nemotron_h", _nemotron, _nemotron_shapes)
 ARCHITECTURES = {
-    "llama": Architecture("llama", _llama),
-    "mistral3": Architecture("llama", _llama),
+    "llama": Architecture("llama", _llama, has_windows=True),
+    "mistral3": Architecture("llama", _llama, has_windows=True),
     "qwen2": Architecture("qwen2"),
     "qwen3": Architecture("qwen3"),
     "qwen3moe": Architecture("qwen3_moe", shapes=_qwen3_shapes),
     "qwen35": Architecture("qwen3_5_text", _qwen3_5),
     "qwen35moe": Architecture("qwen3_5_moe_text", _qwen3_5, _softmax_experts),
-    "gemma3": Architecture("gemma3_text", _gemma3),
-    "gemma4": Architecture("gemma4_text", _gemma4, _any_softmax_experts),
-    "gpt-oss": Architecture("gpt_oss", _gpt_oss, _softmax_experts),
+    "gemma3": Architecture("gemma3_text", _gemma3, has_windows=True),
+    "gemma4": Architecture(
+        "gemma4_text", _gemma4, _any_softmax_experts, has_windows=True, has_uniform_layers=False
+    ),
+    "gpt-oss": Architecture("gpt_oss", _gpt_oss, _softmax_experts, has_windows=True),
     "deepseek2": Architecture("deepseek_v3", _deepseek, _deepseek_shapes),
     "lfm2": Architecture("lfm2", _lfm2),
     "granite": _GRANITE,

@@ -35,7 +35,7 @@ def _yarn(given: Metadata, factor: float) -> dict[str, Any]:
         "original_max_position_embeddings": given.count("rope.scaling.original_context_length", context),
         "beta_fast": given.number("rope.scaling.yarn_beta_fast", 32),
         "beta_slow": given.number("rope.scaling.yarn_beta_slow", 1),
-        "truncate": bool(given.get("rope.scaling.yarn_truncate", given.architecture != "gpt-oss")),
+        "truncate": bool(given.get("rope.scaling.yarn_truncate", True)),
         "attention_factor": gain if gain and not cancels else None,
         "mscale": 1,
         "mscale_all_dim": given.number("rope.scaling.yarn_log_multiplier", 0),
