@@ -51,12 +51,14 @@ def main(
     model: str,
     speculate: str,
     draft_model: str | None = None,
+    load_format: str = "auto",
     users: str = "1,2,4,12,32",
     output_tokens: int = 64,
     seconds: float = typer.Option(10, help="For each engine at each load."),
 ) -> None:
     """Prints the speed with speculation over the speed without, prompts included."""
-    plain = Settings(model=model, device="cpu", cache_tokens=32768)
+    common: dict[str, Any] = {"device": "cpu", "cache_tokens": 32768, "load_format": load_format}
+    plain = Settings(model=model, **common)
     options: dict[str, Any] = {"speculate": speculate, "draft_model": draft_model}
     contestants = _Contestant(plain), _Contestant(replace(plain, **options))
     prompts = cycle(_chat_prompts(plain))

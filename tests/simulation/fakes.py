@@ -225,7 +225,7 @@ class PausingSizer(FixedSizer):
         super().__init__(draft_tokens)
         self._random = random
 
-    def wants_drafts_after(self, decodes, rows):
+    def wants_drafts_after(self, step):
         return self._random.random() < 0.7
 
 

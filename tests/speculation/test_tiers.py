@@ -11,6 +11,7 @@ from tests.speculation.conftest import FEW_TOKENS
 from tests.speculation.heads import PlainHead
 from trunkline.cache.tree import slots_of
 from trunkline.records import Namespace
+from trunkline.speculation import head_drafter
 from trunkline.speculation.head_drafter import HeadDrafter
 from trunkline.speculation.sizing import FixedSizer
 
@@ -162,7 +163,7 @@ def test_rows_of_undrafted_output_are_right_after_a_hang_up(
 
 @pytest.mark.parametrize("drafter", ["chain", "draft"])
 def test_pauses_change_neither_the_answer_nor_later_drafts(folder, drafters, cold, monkeypatch, drafter):
-    """Steps without drafts are planned the quick way, and a draft model skips the prompt."""
+    """Steps without drafts are planned the quick way, and the drafter's KV is left for later."""
     rig, dice = Rig(folder, **drafters[drafter]), Random(0)
     with monkeypatch.context() as patch:
         patch.setattr(FixedSizer, "is_crowded", True)
@@ -172,3 +173,24 @@ def test_pauses_change_neither_the_answer_nor_later_drafts(folder, drafters, col
     assert 0 < paused.speculation.steps < cold[drafter].speculation.steps
     again = rig.ask(PROMPT, **HOW)
     assert (again.cache.device, again.speculation) == (len(PROMPT) - 1, cold[drafter].speculation)
+
+
+def test_a_head_makes_up_the_rows_that_a_crowd_left_out_also_after_a_restart(
+    folder, drafters, plain_head, tmp_path, monkeypatch
+):
+    options = drafters["chain"] | {"disk_cache": tmp_path}
+    with monkeypatch.context() as patch:
+        patch.setattr(FixedSizer, "is_crowded", True)
+        patch.setattr(FixedSizer, "draft", lambda *_: None)
+        rig = Rig(folder, **options)
+        first = rig.ask(PROMPT, 20)
+        with pytest.raises(AssertionError, match="not close"):
+            assert_rows_are_right(rig, first, plain_head)
+        rig.engine.close()
+    monkeypatch.setattr(head_drafter, "_MOST_CATCH_UP_TOKENS", 300)
+    rig = Rig(folder, **options)
+    sequel = rig.ask(PROMPT + first.output, **HOW)
+    assert sequel.cache.disk == len(PROMPT) + 19
+    assert sequel.speculation.acceptance_length > 1.2
+    assert_rows_are_right(rig, sequel, plain_head)
+    rig.engine.close()

@@ -67,7 +67,7 @@ class EagleHead:
         return normed if self.config.norm_output else residual, self._score(normed)
 
     def _beside_tokens(self, normed_states: Tensor, inputs: Tensor) -> Tensor:
-        return torch.cat([self._token_norm(self._embed(inputs[0])), normed_states], dim=1)
+        return self._kernels.concatenate([self._token_norm(self._embed(inputs[0])), normed_states])
 
     def _rotate_and_store(self, qkv: Tensor, inputs: Tensor) -> Tensor:
         (_, positions, write_slots), cache = inputs, self.cache

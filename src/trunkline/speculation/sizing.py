@@ -7,12 +7,11 @@ from typing import Protocol
 from trunkline.plan import MAX_DRAFTED
 from trunkline.speculation.costs import StepCosts
 from trunkline.speculation.interface import Draft, Drafter, DraftToken
+from trunkline.speculation.ledger import Ledger, StepReport
 
 _BANDS = 20  # of confidence, each with its own record
 _MEMORY = 0.99  # what is left of a band's record after one more trial
 _PRIOR_TRIALS = 4  # that a drafter's own confidence counts for
-_PROBE_SHARE = 0.004  # of the time, spent while not drafting on seeing whether that is still right
-_OFFER_SECONDS = 2e-5  # what planning a reply's step for a draft adds, even if none is made
 # Draft tokens have costs that are not measured, such as their bookkeeping and the drafter's KV for them.
 _LEAST_GAIN = 0.04  # of a step's tokens
 _COST_MARGIN = 1.25
@@ -20,7 +19,9 @@ _BATCH_COST_MARGIN = 1.7  # in a batch, a draft token helps one reply and delays
 
 
 class Sizer(Protocol):
-    is_crowded: bool  # whether drafting has paused for a batch
+    @property
+    def is_crowded(self) -> bool:
+        """Whether drafting has paused for a batch."""
 
     def draft(self, drafter: Drafter, drafts: Sequence[Draft], other_rows: int) -> None:
         """Grows the drafts, and gives a slot to each token that is to be verified."""
@@ -28,8 +29,8 @@ class Sizer(Protocol):
     def learn(self, draft: Draft, node: DraftToken, sampled: int) -> None:
         """The model sampled `sampled` after `node`."""
 
-    def wants_drafts_after(self, decodes: int, rows: int) -> bool:
-        """Called after each step, of `rows` in all. Says whether the next should be offered to `draft`."""
+    def wants_drafts_after(self, step: StepReport) -> bool:
+        """Called after each step. Says whether the next should be offered to `draft`."""
 
 
 class FixedSizer:
@@ -53,7 +54,7 @@ class FixedSizer:
     def learn(self, draft: Draft, node: DraftToken, sampled: int) -> None:
         """A size that the user has set does not adapt."""
 
-    def wants_drafts_after(self, decodes: int, rows: int) -> bool:
+    def wants_drafts_after(self, step: StepReport) -> bool:
         return True
 
 
@@ -69,27 +70,29 @@ class AdaptiveSizer:
         self._records = [[0.0, 0.0] for _ in range(2 * _BANDS)]  # hits and trials; greedy, then sampled
         self._usual_chance = 1.0  # that a new level's likeliest token follows its parent
         self._level_share = 0.0  # a level's time, over that of the model's step with as many rows
-        self.is_crowded = False
-        self._is_paused = False
-        self._last_decodes = self._last_rows = 0  # of the last step that was offered
-        self._probe_seconds = 0.0  # that may be spent; negative until the last probe has been made up for
+        self._ledger = Ledger(costs)
+        self._extra_tokens = 0.0  # expected of the last drafts
+        self._may_be_behind = False  # whether the drafter has missed a step, and may have to catch up
         self._usual_tokens = self._usual_time = 1.0  # of recent steps, each over that of a plain one
+
+    @property
+    def is_crowded(self) -> bool:
+        return self._ledger.paused_at > 1
 
     def draft(self, drafter: Drafter, drafts: Sequence[Draft], other_rows: int) -> None:
         step = _DraftBudget(self._costs, drafts, other_rows, max(1, self._usual_tokens / self._usual_time))
-        growing = self._worth_growing(drafts, step)
-        is_probe = not growing
-        growing = growing or self._probe(drafts)
+        growing = self._worth_growing(drafts, step, self._usual_chance)
+        if not growing and (len(drafts) > 1 or not other_rows):  # a prompt beside one reply soon passes
+            self._ledger.pause(len(drafts))
+            if self._worth_growing(drafts, step, chance=1):  # then better drafts would pay, so go on learning
+                growing = [min(drafts, key=_output_length)]  # which leaves the least to catch up on
         while growing:
-            self._grow(drafter, growing, step, may_catch_up=is_probe or self._is_paused)
+            self._grow(drafter, growing, step)
             step.choose([(node, d) for d in drafts for node in _likeliest(d, self._draft_tokens)])
             deepened = [d for d in growing if _can_grow(d) and d.frontier[0] in step.chosen]
-            growing = self._worth_growing(deepened, step)
-        self._is_paused = is_probe
-        self.is_crowded = is_probe and len(drafts) > 1
-        self._last_decodes, self._last_rows = len(drafts), len(drafts) + other_rows
-        if is_probe:
-            self._probe_seconds -= step.drafting_seconds + _OFFER_SECONDS * len(drafts)
+            growing = self._worth_growing(deepened, step, self._usual_chance)
+        self._extra_tokens = step.extra_tokens
+        self._may_be_behind = not step.drafting_seconds
         for draft in drafts if step.chosen else ():
             _give_slots(draft, [node for node in draft.nodes if node in step.chosen])
         self._usual_tokens += (1 + step.extra_tokens / len(drafts) - self._usual_tokens) / 16
@@ -101,19 +104,15 @@ class AdaptiveSizer:
             record[0] = record[0] * _MEMORY + (child.token == sampled)
             record[1] = record[1] * _MEMORY + 1
 
-    def wants_drafts_after(self, decodes: int, rows: int) -> bool:
-        """A pause lasts until the load falls, or there is time to spare for a probe."""
-        self._probe_seconds = min(0, self._probe_seconds + _PROBE_SHARE * self._costs.seconds(rows))
-        is_lighter = decodes < self._last_decodes or rows < self._last_rows
-        return not self._is_paused or is_lighter or self._probe_seconds >= 0
+    def wants_drafts_after(self, step: StepReport) -> bool:
+        self._may_be_behind |= not step.was_offered
+        return self._ledger.record(step, self._extra_tokens)
 
     def _record(self, draft: Draft, node: DraftToken) -> list[float]:
         sampled = draft.span.samples[0].sampling.temperature > 0
         return self._records[sampled * _BANDS + min(int(node.confidence * _BANDS), _BANDS - 1)]
 
-    def _grow(
-        self, drafter: Drafter, drafts: Sequence[Draft], step: "_DraftBudget", may_catch_up: bool
-    ) -> None:
+    def _grow(self, drafter: Drafter, drafts: Sequence[Draft], step: "_DraftBudget") -> None:
         known, began = [len(draft.nodes) for draft in drafts], time.perf_counter()
         drafter.grow(drafts)
         seconds = time.perf_counter() - began
@@ -121,7 +120,7 @@ class AdaptiveSizer:
         share = seconds / self._costs.seconds(len(drafts))
         # Limited, or one pause of the whole process would end drafting for long.
         most = 2 * self._level_share + 0.1
-        if may_catch_up or not any(draft.nodes for draft in drafts):  # such work is not a level's own
+        if self._may_be_behind or not any(draft.nodes for draft in drafts):  # it may be catching up
             most = self._level_share
         self._level_share += (min(share, most) - self._level_share) / 8
         for draft, first in zip(drafts, known, strict=True):
@@ -133,23 +132,18 @@ class AdaptiveSizer:
                 if draft.frontier and node is draft.frontier[0]:
                     self._usual_chance += (follows - self._usual_chance) / 64
 
-    def _worth_growing(self, drafts: Sequence[Draft], step: "_DraftBudget") -> Sequence[Draft]:
+    def _worth_growing(self, drafts: Sequence[Draft], step: "_DraftBudget", chance: float) -> Sequence[Draft]:
+        """If a new level's token follows its parent by that `chance`."""
         drafts = sorted(drafts, key=lambda draft: -draft.frontier[0].chance)
         tokens, keys = step.extra_tokens, step.keys
         best, best_gain = 0, max(step.least_gain, step.gain(tokens, len(step.chosen), keys))
         for count, draft in enumerate(drafts, 1):
-            tokens += draft.frontier[0].chance * self._usual_chance
+            tokens += draft.frontier[0].chance * chance
             keys += draft.span.end
             level_seconds = self._level_share * self._costs.seconds(count)
             if (gain := step.gain(tokens, len(step.chosen) + count, keys, level_seconds)) > best_gain:
                 best, best_gain = count, gain
         return drafts[:best]
-
-    def _probe(self, drafts: Sequence[Draft]) -> Sequence[Draft]:
-        """The youngest reply, which has the least output for a drafter to catch up on."""
-        if self._probe_seconds < 0:
-            return []
-        return [min(drafts, key=lambda draft: draft.span.end - draft.span.samples[0].prompt_length)]
 
 
 class _DraftBudget:
@@ -192,6 +186,10 @@ class _DraftBudget:
     def _extra_seconds(self, draft_tokens: int, keys: int) -> float:
         matmuls = self._costs.seconds(self._rows + draft_tokens) - self._plain_matmuls
         return matmuls + keys * self._costs.seconds_per_key
+
+
+def _output_length(draft: Draft) -> int:
+    return draft.span.end - draft.span.samples[0].prompt_length
 
 
 def _can_grow(draft: Draft) -> bool:

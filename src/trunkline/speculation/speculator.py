@@ -1,5 +1,6 @@
 """Stands between the engine and the runner: drafts before each step, and verifies in it."""
 
+import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from trunkline.plan import MAX_DRAFTED, Span, StepResult
 from trunkline.runner.runner import Outputs, Runner
 from trunkline.speculation import verify
 from trunkline.speculation.interface import Draft, Drafter, DraftToken
+from trunkline.speculation.ledger import StepReport
 from trunkline.speculation.sizing import Sizer
 
 
@@ -54,29 +56,38 @@ class Speculator:
         self.drafter.finish_deferred_writes()
 
     def launch(self, spans: Sequence[Span]) -> "Verifying":
+        began = time.perf_counter()
         self.drafter.before_step(spans, self.sizer.is_crowded)
         drafts = [Draft(span, span.draft_slots) if span.draft_slots else None for span in spans]
-        to_run, placed, rows = spans, None, [len(span.tokens) for span in spans]
+        to_run, placed, rows = spans, None, sum([len(span.tokens) for span in spans])
+        keys = [len(span.slots) for span in spans if len(span.tokens) == 1]
         if growing := [draft for draft in drafts if draft]:
-            self.sizer.draft(self.drafter, growing, sum(rows) - len(growing))
+            self.sizer.draft(self.drafter, growing, rows - len(growing))
             if self.runner.masker:
                 verify.add_masks(growing, self.runner.masker)
             to_run, placed = _place(spans, drafts)
         outputs = self.runner.launch(to_run)
         self.drafter.after_step(to_run, outputs.trace)
         outputs.await_later_work()
-        return Verifying(self, outputs, placed, self.sizer.wants_drafts_after(rows.count(1), sum(rows)))
+        report = StepReport(len(keys), rows - len(keys), sum(keys), was_offered=bool(growing))
+        return Verifying(self, outputs, placed, report, began)
 
 
 class Verifying:
     def __init__(
-        self, speculator: Speculator, outputs: Outputs, placed: list[_Placed] | None, wants_drafts: bool
+        self,
+        speculator: Speculator,
+        outputs: Outputs,
+        placed: list[_Placed] | None,
+        report: StepReport,
+        began: float,
     ) -> None:
         """`placed` is None if the step ran as it was planned."""
         self._speculator = speculator
         self._outputs = outputs
         self._placed = placed
-        self._wants_drafts = wants_drafts
+        self._report = report
+        self._began = began
 
     def ready(self) -> bool:
         return self._outputs.ready()
@@ -84,7 +95,8 @@ class Verifying:
     def result(self) -> StepResult:
         ran = self._outputs.result()
         result = ran if self._placed is None else self._as_planned(ran, self._placed)
-        result.wants_drafts = self._wants_drafts
+        report = self._report._replace(seconds=time.perf_counter() - self._began)
+        result.wants_drafts = self._speculator.sizer.wants_drafts_after(report)
         return result
 
     def _as_planned(self, ran: StepResult, placed: list[_Placed]) -> StepResult:
