@@ -26,7 +26,7 @@ from trunkline.runner.layout import StepLayout
 from trunkline.runner.runner import Runner, Trace
 from trunkline.speculation.interface import Draft, Drafter, DraftToken
 
-_MOST_DEFERRED_ROWS = 128
+_MOST_DEFERRED_ROWS = 512
 _MOST_CATCH_UP_TOKENS = 1024  # for a sequence in one step
 
 

@@ -13,7 +13,8 @@ from trunkline.speculation.costs import StepCosts
 _ALLOWANCES = (0.012, 0.004, 0.002)  # for one decode, two, and more
 _STAKE = 0.5  # that must be earned back to end a pause
 _MOST_CREDIT = 4.0  # enough for a run of bad luck, and soon spent if drafts stop paying
-_PLANNING_SECONDS = 2e-5  # for each offered reply, which the scheduler spends outside the step
+_PLANNING_SECONDS = 5e-5  # for each offered reply, which the scheduler spends outside the step
+_WORTH_IN_A_BATCH = 0.7  # of a token, since a reply that ends sooner leaves a smaller, less efficient batch
 _BASELINE_STEPS = 48  # after which plain steps are timed again
 
 
@@ -69,7 +70,8 @@ class Ledger:
             self._baselines[step.decodes] = _Baseline(slowness, self._steps)
         elif baseline:
             seconds = step.seconds + _PLANNING_SECONDS * step.decodes
-            gain = 1 + extra_tokens / step.decodes - seconds / (estimate * baseline.slowness)
+            worth = 1 if step.decodes == 1 else _WORTH_IN_A_BATCH
+            gain = 1 + worth * extra_tokens / step.decodes - seconds / (estimate * baseline.slowness)
             self._credit += max(gain, -_MOST_CREDIT / 2)  # or one stall would end drafting for long
             if self._credit < 0:
                 self.pause(step.decodes)

@@ -58,19 +58,28 @@ class Speculator:
     def launch(self, spans: Sequence[Span]) -> "Verifying":
         began = time.perf_counter()
         self.drafter.before_step(spans, self.sizer.is_crowded)
-        drafts = [Draft(span, span.draft_slots) if span.draft_slots else None for span in spans]
-        to_run, placed, rows = spans, None, sum([len(span.tokens) for span in spans])
-        keys = [len(span.slots) for span in spans if len(span.tokens) == 1]
-        if growing := [draft for draft in drafts if draft]:
-            self.sizer.draft(self.drafter, growing, rows - len(growing))
-            if self.runner.masker:
-                verify.add_masks(growing, self.runner.masker)
-            to_run, placed = _place(spans, drafts)
+        decodes = keys = prompt_rows = 0
+        was_offered = False
+        for span in spans:
+            if (rows := len(span.tokens)) == 1:
+                decodes += 1
+                keys += span.start + 1
+                was_offered |= span.draft_slots is not None
+            else:
+                prompt_rows += rows
+        to_run, placed = self._draft(spans) if was_offered else (spans, None)
         outputs = self.runner.launch(to_run)
         self.drafter.after_step(to_run, outputs.trace)
         outputs.await_later_work()
-        report = StepReport(len(keys), rows - len(keys), sum(keys), was_offered=bool(growing))
-        return Verifying(self, outputs, placed, report, began)
+        return Verifying(self, outputs, placed, StepReport(decodes, prompt_rows, keys, was_offered), began)
+
+    def _draft(self, spans: Sequence[Span]) -> tuple[Sequence[Span], list[_Placed]]:
+        drafts = [Draft(span, span.draft_slots) if span.draft_slots else None for span in spans]
+        growing = [draft for draft in drafts if draft]
+        self.sizer.draft(self.drafter, growing, sum(len(span.tokens) for span in spans) - len(growing))
+        if self.runner.masker:
+            verify.add_masks(growing, self.runner.masker)
+        return _place(spans, drafts)
 
 
 class Verifying:
