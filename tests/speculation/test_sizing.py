@@ -86,7 +86,7 @@ def test_drafts_that_cost_more_than_was_measured_lose_under_a_fiftieth_of_the_ti
 
 def test_a_crowd_is_planned_without_drafts_until_it_thins(drafter):
     sizer = AdaptiveSizer(8, COSTS)
-    run(sizer, drafter, 10, sampled=1, batch=32)
+    run(sizer, drafter, 200, sampled=1, batch=32)
     assert sizer.is_crowded
     wanted = [sizer.wants_drafts_after(StepReport(load, 0, 0, False, 5.0)) for load in (32, 40, 20, 16)]
     assert wanted == [False, False, False, True]

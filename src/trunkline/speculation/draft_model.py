@@ -63,9 +63,12 @@ class DraftModel(Drafter):
 
     def _clear(self, slots: Slots) -> None:
         """Clears the KV too, or the slots' old contents would be saved with their new tokens."""
+        if not len(slots):
+            return
         uploaded = self._runner.upload(slots)
         for pool in self._pools:
-            pool[:, uploaded] = 0
+            zeros = pool.new_zeros(len(slots), pool.shape[0], pool.shape[2])
+            self._runner.kernels.scatter_slots(pool, uploaded, zeros)
 
     def _next_span(self, draft: Draft) -> Span:
         node, own = draft.frontier[0], draft.span

@@ -10,9 +10,10 @@ from trunkline.speculation.costs import StepCosts
 
 # Credit is counted in the time of one plain step.
 # Each step earns an allowance, which is all that drafting may lose in the long run. A batch has less to gain.
-_ALLOWANCES = (0.012, 0.004, 0.002)  # for one decode, two, and more
+_ALLOWANCES = (0.008, 0.004, 0.002)  # for one decode, two, and more
 _STAKE = 0.5  # that must be earned back to end a pause
 _MOST_CREDIT = 4.0  # enough for a run of bad luck, and soon spent if drafts stop paying
+_MOST_LOSS = 8.0  # in one step, or a stall of the whole process would end drafting for hours
 _PLANNING_SECONDS = 5e-5  # for each offered reply, which the scheduler spends outside the step
 _WORTH_IN_A_BATCH = 0.7  # of a token, since a reply that ends sooner leaves a smaller, less efficient batch
 _BASELINE_STEPS = 48  # after which plain steps are timed again
@@ -55,7 +56,8 @@ class Ledger:
         allowance = _ALLOWANCES[min(step.decodes, len(_ALLOWANCES)) - 1]
         self._credit = min(self._credit + allowance, _MOST_CREDIT)
         self._compare(step, extra_tokens)
-        if self.paused_at and (self._credit >= _STAKE or step.decodes <= self.paused_at // 2):
+        has_thinned = step.decodes <= self.paused_at // 2
+        if self.paused_at and self._credit >= (0 if has_thinned else _STAKE):
             self.paused_at = 0
             self._credit = max(self._credit, _STAKE)
         return not self.paused_at and self._has_fresh_baseline(step.decodes)
@@ -72,7 +74,7 @@ class Ledger:
             seconds = step.seconds + _PLANNING_SECONDS * step.decodes
             worth = 1 if step.decodes == 1 else _WORTH_IN_A_BATCH
             gain = 1 + worth * extra_tokens / step.decodes - seconds / (estimate * baseline.slowness)
-            self._credit += max(gain, -_MOST_CREDIT / 2)  # or one stall would end drafting for long
+            self._credit += max(gain, -_MOST_LOSS)
             if self._credit < 0:
                 self.pause(step.decodes)
 
