@@ -37,7 +37,8 @@ class StandardNames(StoredWeights):
     def __init__(self, weights: StoredWeights, config: ModelConfig) -> None:
         self.folder, self._weights = weights.folder, weights
         self._fused_experts = cache(lambda name: FusedExperts(self, name, config))
-        renamed = {_renamed(name, config): name for name in weights.names}
+        renames = {published: ours.replace("HEAD", head_name(config)) for published, ours in _RENAMES.items()}
+        renamed = {_renamed(name, renames): name for name in weights.names}
         # A decoder that was saved without its head lacks the prefix.
         self._stored_names = {f"model.{name}": stored for name, stored in renamed.items()} | renamed
         self.names = self._stored_names.keys()
@@ -62,7 +63,7 @@ class StandardNames(StoredWeights):
         return super().part(name, outputs, inputs)
 
 
-def _renamed(name: str, config: ModelConfig) -> str:
-    for published, ours in _RENAMES.items():
-        name = name.replace(published, ours.replace("HEAD", head_name(config)))
+def _renamed(name: str, renames: dict[str, str]) -> str:
+    for published, ours in renames.items():
+        name = name.replace(published, ours)
     return name
