@@ -127,6 +127,10 @@ class Runner:
     def upload(self, values: NDArray[Any]) -> Tensor:
         return torch.from_numpy(values)
 
+    def zero_slots(self, pool: Tensor, slots: Tensor) -> None:
+        planes, _, dim = pool.shape
+        self.kernels.scatter_slots(pool, slots, pool.new_zeros(len(slots), planes, dim))
+
     def lay_out(self, spans: Sequence[Span]) -> StepLayout:
         return lay_out(spans, self.kernels.attention_block_keys)
 

@@ -67,8 +67,7 @@ class DraftModel(Drafter):
             return
         uploaded = self._runner.upload(slots)
         for pool in self._pools:
-            zeros = pool.new_zeros(len(slots), pool.shape[0], pool.shape[2])
-            self._runner.kernels.scatter_slots(pool, uploaded, zeros)
+            self._runner.zero_slots(pool, uploaded)
 
     def _next_span(self, draft: Draft) -> Span:
         node, own = draft.frontier[0], draft.span

@@ -122,8 +122,7 @@ class HeadDrafter(Drafter):
         kernels, pool, states = self._runner.kernels, self._features, fused[:, None].to(self._features.dtype)
         kernels.scatter_slots(pool, inputs[2], states)
         if self._is_crowded:
-            planes, _, dim = self._kv_pool.shape
-            kernels.scatter_slots(self._kv_pool, inputs[2], self._kv_pool.new_zeros(len(fused), planes, dim))
+            self._runner.zero_slots(self._kv_pool, inputs[2])
             self._complete_until.clear()
         else:
             self._store(inputs)
