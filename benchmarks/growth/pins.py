@@ -5,7 +5,7 @@ from pathlib import Path
 
 from benchmarks.growth.disk import open_tier
 from benchmarks.growth.rig import Rig
-from trunkline.messages import Flush, ListPins, Submit, Unpin
+from trunkline.messages import Flush, Submit, Unpin
 from trunkline.records import PinRequest, Sampling, Tokens
 
 _TOKENS_FOR_EACH_PIN_HELD = 1960  # so that a pin of 500,000 tokens is the last of the 256 that are allowed
@@ -23,8 +23,7 @@ def measure(tokens: int, *, disk: bool) -> dict[str, float]:
             rig.longest_step(_pin(str(number), opening + rig.text(_HELD_PIN_TOKENS - len(opening))))
         figures = {"adding the long pin": rig.longest_step(_pin("long", rig.text(tokens)))}
         figures["replacing it"] = rig.longest_step(_pin("long", rig.text(tokens)))
-        assert len(rig.engine.named_pins.of("")) == held + 1
-        figures["listing the pins"] = rig.longest_step(ListPins(0, ""))
+        assert len(rig.engine.named_pins.all()) == held + 1
         figures["a flush beside them"] = rig.longest_step(Flush(0, ""))
         figures["removing it"] = rig.longest_step(Unpin(0, "", "long"))
         figures["removing all"] = rig.longest_step(Unpin(0, "", None))

@@ -39,6 +39,10 @@ class ContextError(RequestError):
         return error
 
 
+class UnknownPinError(RequestError):
+    """A request names a pin that its tenant does not have."""
+
+
 class PinBudgetError(RequestError):
     """A named pin that the budget cannot hold."""
 

@@ -16,9 +16,10 @@ from trunkline.frontend.chat.conversation import CHAT_FIELDS, Conversation, read
 from trunkline.frontend.fields import record
 from trunkline.frontend.flags import make_settings
 from trunkline.frontend.generation import FinishReason, Generation
+from trunkline.frontend.pins.names import ANY_PIN_NAME
+from trunkline.frontend.pins.prefix import read_prefix
 from trunkline.frontend.prepare import PreparedRequest, new_request_id
 from trunkline.frontend.request import (
-    ANY_PIN_NAME,
     OPTION_FIELDS,
     PROMPT,
     Options,
@@ -26,11 +27,10 @@ from trunkline.frontend.request import (
     is_prompt_list,
     labelled_error,
     naming,
-    read_prefix,
 )
 from trunkline.frontend.startup import Frontend, start_frontend
-from trunkline.messages import Event, ListPins, Pins, Stop, Unpin
-from trunkline.records import CacheUsage, Score, SpeculationCounts
+from trunkline.messages import Event, Pins, Stop, Unpin
+from trunkline.records import CacheUsage, Keep, Score, SpeculationCounts
 from trunkline.settings import FLAGS
 from trunkline.text.reply import as_message
 
@@ -135,7 +135,7 @@ class LLM:
         """Answers one chat, or each of a list. Messages are in OpenAI's format.
 
         Takes `generate`'s options, with no default limit on `max_tokens`, and the chat route's own:
-        `tools`, `tool_choice`, `chat_template_kwargs`, `continue_final_message` and so on.
+        `tools`, `tool_choice`, `truncation`, `chat_template_kwargs`, `continue_final_message` and so on.
         """
         chat_options = {name: options.pop(name) for name in CHAT_FIELDS if name in options}
         checked = _read_options(options)
@@ -156,12 +156,13 @@ class LLM:
         messages: _Messages | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         ttl: float | str | None = None,
+        keep: Keep = "device",
         cache_salt: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> int:
         """Computes a prompt or a chat's first messages now, and keeps them. Returns the tokens pinned.
 
-        Raises `RequestError` if the pin budget cannot hold them.
+        `generate` and `chat` then take `prefix=name`. Raises `RequestError` if its tier has no room.
         """
         prefix = read_prefix(dict(locals()))
         (generation,) = self._run([self._frontend.preparer.prepare_pin(prefix, "")])
@@ -181,8 +182,7 @@ class LLM:
 
     def pins(self) -> dict[str, int]:
         """Each named pin's length in tokens."""
-        pins = self._frontend.dispatcher.ask(ListPins(new_request_id(), ""), Pins).result().pins
-        return {pin.name: len(pin.tokens) for pin in pins}
+        return {pin.name: len(pin.tokens) for pin in self._frontend.dispatcher.pins.of("")}
 
     def flush(self) -> None:
         """Erases all unpinned state, from every tier."""
@@ -230,7 +230,8 @@ def _read_options(options: dict[str, Any]) -> Options:
 
 def _read_chat(messages: Any, chat_options: Mapping[str, Any], options: Options, item: str | None) -> Request:
     with naming(item, "messages"):
-        conversation = read_conversation(_CHAT.check({**chat_options, "messages": messages}, ""))
+        checked = _CHAT.check({**chat_options, "messages": messages}, "")
+        conversation = read_conversation({**checked, "prefix": options.prefix})
     return Request(conversation, options, prompt_field="messages", item=item)
 
 

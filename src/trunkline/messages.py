@@ -12,6 +12,7 @@ from trunkline.records import (
     CacheUsage,
     NamedPin,
     Namespace,
+    PinKey,
     PinRequest,
     Sampling,
     Score,
@@ -20,7 +21,9 @@ from trunkline.records import (
 )
 
 MAX_CHOICES = 128
-MAX_PIN_NAMES = 256  # for each tenant. Overlapping pins cost no budget, but a name is stored with its tokens.
+MAX_PIN_NAMES = (
+    256  # on the device, for each tenant. Overlapping pins cost no budget, but each has its tokens.
+)
 MAX_READ_AHEADS = 256  # waiting, for each tenant
 EXCERPT_TOKENS = 48  # of a text that is quoted to people
 
@@ -44,6 +47,7 @@ class Submit:
     pins: tuple[PinRequest, ...] = ()
     boundaries: tuple[int, ...] = ()  # ascending positions at which a later prompt is likely to diverge
     batch_size: int = 1  # the prompts that its caller sent together, this one included
+    prefix: str | None = None  # the named pin that the prompt begins with, if the caller named one
     epoch: int | None = None  # see `FlushEpochs`; if the sender keeps none, the engine stamps it on arrival
 
 
@@ -56,6 +60,9 @@ class ReadAheadRequest:
     follows: int  # the id of the request that produced the reply
     known: int = 0  # leading tokens which that request computed. If they have left memory, this is dropped.
     boundaries: tuple[int, ...] = ()
+    pinned: int = (
+        0  # leading tokens of a named pin. Storage may have them, so they are never computed for this.
+    )
     epoch: int = 0  # that request's
 
 
@@ -83,13 +90,6 @@ class Unpin(NamedTuple):
     tenant: str
     name: str | None
     all_models: bool = False  # also those stored under other fingerprints
-
-
-class ListPins(NamedTuple):
-    """Answered by `Pins`."""
-
-    request_id: int
-    tenant: str
 
 
 class Explain(NamedTuple):
@@ -130,7 +130,7 @@ class Stop:
     """Drop open requests, write what the disk tier lacks, and exit."""
 
 
-Question: TypeAlias = Flush | Unpin | ListPins | Explain | TakeSnapshot | LookUpPrefix | CatchUp
+Question: TypeAlias = Flush | Unpin | Explain | TakeSnapshot | LookUpPrefix | CatchUp
 Command: TypeAlias = Submit | ReadAheadRequest | Abort | Question | Stop
 
 
@@ -185,9 +185,14 @@ class Failed(NamedTuple):
         message = (
             f"a pin of {tokens} tokens does not fit: {used} of the pin budget's {budget} tokens are in use, "
             f"by named pins ({names} of at most {MAX_PIN_NAMES}) "
-            "or by those of prefix_length and cache_control"
+            "or by those of prefix_length and cache_control. "
+            'Raise --pin-budget or --cache-size, or give the pin keep: "disk"'
         )
         return cls(request_id, "pin_budget", message)
+
+    @classmethod
+    def no_room_on_disk(cls, request_id: int, tokens: int, cause: str) -> "Failed":
+        return cls(request_id, "pin_budget", f"a pin of {tokens} tokens cannot be kept on disk: {cause}")
 
     @classmethod
     def not_finite(cls, request_id: int) -> "Failed":
@@ -311,6 +316,7 @@ class PlainTokens(NamedTuple):
 class Report(NamedTuple):
     packed: Sequence[Event | PlainTokens]  # `events` unpacks these
     stats: Stats
+    pins: Sequence[tuple[PinKey, NamedPin | None]] = ()  # the names that have changed; None if removed
 
     @property
     def events(self) -> list[Event]:
@@ -337,3 +343,4 @@ class EngineInfo:
     vocab_size: int
     eos_tokens: frozenset[int]  # from config.json and generation_config.json
     checkpoint_tokens: int = 0  # the slots that one checkpoint takes; 0 if the model needs none
+    has_disk_tier: bool = False

@@ -4,7 +4,7 @@ from array import array
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias, overload
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypeAlias, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,12 +16,18 @@ else:
     Tokens = array  # not subscriptable before Python 3.12
 # Indices into a KV pool, one for each token.
 Slots: TypeAlias = NDArray[np.int32]
+Keep: TypeAlias = Literal["device", "disk"]  # the tier that a named pin is charged to, and never leaves
 
 # In the tree and in storage, a checkpoint is a run of this token, hung where its state was taken.
 CHECKPOINT = -1
 CACHE_SOURCES = ("device", "in_flight", "host", "disk", "shared")  # the fields of `CacheUsage` that add up
+CACHE_COUNTS = (*CACHE_SOURCES, "pinned_tokens", "truncated_messages")
 MAX_SALT_CHARS = 1024
+MAX_PIN_CONTENT_BYTES = 2**26
 MAX_TOP_LOGPROBS = 20  # alternatives for a token
+# A request's system message or tools may be joined to a pinned one, and so replace up to this many of its
+# last tokens: the markup that closes it.
+PIN_CLOSING_TOKENS = 8
 _LONG_ROPE_MARK = "/long-rope".rjust(MAX_SALT_CHARS + 1)  # too long for any caller's salt to end with
 
 
@@ -35,6 +41,10 @@ class Namespace(NamedTuple):
     def long_rope(self) -> bool:
         """Whether its keys are rotated by LongRoPE's long factors, which apply to whole long sequences."""
         return self.salt.endswith(_LONG_ROPE_MARK)
+
+    @property
+    def callers_salt(self) -> str:
+        return self.salt.removesuffix(_LONG_ROPE_MARK)
 
     def with_long_rope(self) -> "Namespace":
         return self if self.long_rope else Namespace(self.tenant, self.salt + _LONG_ROPE_MARK)
@@ -159,6 +169,7 @@ class CacheUsage:
     disk: int = 0
     pinned_tokens: int = 0
     shared: int = 0
+    truncated_messages: int = 0  # left out of the prompt, by the front end
 
     @property
     def newly_pinned_tokens(self) -> int:
@@ -188,7 +199,7 @@ class SpeculationCounts:
 
 @dataclass(frozen=True, slots=True)
 class PinRequest:
-    """Keep a prompt's first `length` tokens on the device.
+    """Keep a prompt's first `length` tokens.
 
     An unnamed pin is advisory, and keeps as much as the budget allows. A named pin is all or nothing,
     and replaces the tenant's pin of that name once its tokens are computed.
@@ -198,6 +209,12 @@ class PinRequest:
     ttl: float | None = 3600.0  # seconds after its last use; None is for ever
     name: str | None = None
     stored: bool = True  # whether a named pin comes back after a restart
+    keep: Keep = "device"
+    content: bytes = b""  # see `NamedPin`
+
+    def named_pin(self, namespace: Namespace, prompt: Tokens) -> "NamedPin":
+        assert self.name is not None
+        return NamedPin(namespace, self.name, prompt[: self.length], self.ttl, self.keep, self.content)
 
 
 @dataclass(frozen=True, slots=True)
@@ -206,6 +223,25 @@ class NamedPin:
     name: str
     tokens: Tokens
     ttl: float | None
+    keep: Keep = "device"
+    content: bytes = b""  # what the tokens were made from. Only the front end reads it, and it may be empty.
+
+    def checkpoint_positions(self, checkpoint_tokens: int) -> list[int]:
+        """Where its checkpoints lie. It needs the first, and the others spare some prompts a prefill."""
+        length = len(self.tokens)
+        positions = [length]
+        if self.keep == "device":  # a restart restores it by a request, whose last token has to run
+            positions.append(length - 1)
+        if self.content and length >= checkpoint_tokens + PIN_CLOSING_TOKENS:  # a short one is not worth it
+            positions.append(length - PIN_CLOSING_TOKENS)
+        return positions
+
+
+PinKey: TypeAlias = tuple[str, str]  # the tenant and the name
+
+
+def key_of_pin(pin: NamedPin) -> PinKey:
+    return pin.namespace.tenant, pin.name
 
 
 def with_checkpoint(tokens: Tokens, checkpoint_tokens: int) -> Tokens:

@@ -139,6 +139,9 @@ class Settings:
     max_model_len: int | None = flag(
         None, "Prompt plus output.", shown="the model's, or the cache's if less", limits=(2, math.inf)
     )
+    truncation: Literal["disabled", "auto"] = flag(
+        "disabled", "auto drops the oldest turns of a chat that is too long."
+    )
     tokenizer: str | None = flag(
         None, "For a GGUF file whose own cannot be rebuilt.", "NAME_OR_FOLDER", shown="the model's"
     )
@@ -151,7 +154,7 @@ class Settings:
     )
     pin_budget: float = flag(0.5, "The share of the device tier that pins may hold.", "F", limits=(0, 1))
     pin: tuple[Path, ...] = flag(
-        (), "A system message to pin, or a /v1/prefixes body in a .json file.", "FILE"
+        (), "A text file or a folder to pin, or a /v1/prefixes body in a .json file.", "PATH"
     )
     host_cache_ratio: float = flag(
         0.0, "Adds a host tier of R times the device tier.", "R", shown="off", limits=(0, 1024)

@@ -7,13 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-from trunkline.records import NamedPin, Namespace, Slots, Tokens
-
-PinKey: TypeAlias = tuple[str, str]  # the tenant and the name
-
-
-def key_of_pin(pin: NamedPin) -> PinKey:
-    return pin.namespace.tenant, pin.name
+from trunkline.records import NamedPin, Namespace, PinKey, Slots, Tokens
 
 
 def hash_of_name(name: str) -> bytes:
@@ -73,7 +67,8 @@ class Save:
     tokens: Tokens
     device_slots: Slots
     host_slots: Slots
-    claim: Claim | None = None  # for a prefill in progress, which no logits have yet shown to be finite
+    in_progress: bool = False  # the prefill goes on, so no logits have yet shown that the KV is finite
+    claim: Claim | None = None  # if it is saved for the replicas that wait. Then the disk does not get it.
 
 
 class KeptPrefix(NamedTuple):
@@ -109,9 +104,17 @@ class ChangePin:
     all_models: bool = False  # whether a removal reaches the pins of other fingerprints
     known_names: Sequence[str] = ()  # the engine's pins that this covers
     stamp: int = 0  # orders it among all replicas' changes; 0 without a shared tier
+    state: Save | None = None  # of a pin that is kept on disk, which is stored whole or not at all
 
     def covers(self, key: PinKey) -> bool:
         return key[0] == self.tenant and self.name in (None, key[1])
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class CheckRoom:
+    """Would the disk take this pin now? Asked before its state is computed."""
+
+    pin: NamedPin
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -132,8 +135,9 @@ class ReadResult(NamedTuple):
 
 
 class WriteResult(NamedTuple):
-    job: Save | Erase | ChangePin | RecordPins
-    refusal: str | None = None  # why an `Erase` or a `ChangePin` failed
+    job: "Save | Erase | PinJob"
+    refusal: str | None = None  # why an `Erase`, a `ChangePin` or a `CheckRoom` failed
+    is_full: bool = False  # whether that is for lack of room, and not a fault
     removed: Sequence[NamedPin] = ()  # by a `ChangePin`, from any tier and under any fingerprint
     undo: RecordPins | None = None  # takes a `ChangePin` back, on the disk
 
@@ -145,7 +149,8 @@ class CheckpointsWanted(NamedTuple):
     positions: Sequence[int]
 
 
-StorageJob: TypeAlias = Load | Locate | Save | Erase | ChangePin | RecordPins
+PinJob: TypeAlias = ChangePin | CheckRoom | RecordPins
+StorageJob: TypeAlias = Load | Locate | Save | Erase | PinJob
 StorageResult: TypeAlias = ReadResult | WriteResult | CheckpointsWanted
 
 

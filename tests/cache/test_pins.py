@@ -81,9 +81,9 @@ def test_a_named_pin_is_all_or_nothing_and_its_replacement_may_use_its_room():
     assert world.runner.tokens_run == computed
     world.submit([8] * 45, 0, pins=(PinRequest(45, None, "manual"),))
     world.step()
-    assert [list(pin.tokens) for pin in world.cache.pins.named("")] == [DOCUMENT[:40]]
+    assert [list(pin.tokens) for pin in world.cache.pins.named().values()] == [DOCUMENT[:40]]
     world.run_until_idle()
-    assert [list(pin.tokens) for pin in world.cache.pins.named("")] == [[8] * 45]
+    assert [list(pin.tokens) for pin in world.cache.pins.named().values()] == [[8] * 45]
     assert world.stats.pinned_tokens == 45
 
 

@@ -4,6 +4,7 @@ import pytest
 
 from tests.simulation.world import World
 from trunkline.messages import Done, Failed, Pins
+from trunkline.plan import StateNeeds
 from trunkline.records import PinRequest
 
 OLD, NEW = [1] * 40, [2] * 45
@@ -107,3 +108,68 @@ def test_the_state_of_a_pin_that_is_computed_during_a_flush_is_saved():
     world.flush()
     world.run_until_idle()
     assert len(world.storage.rows) == len(OLD)
+
+
+STATES = pytest.mark.parametrize("states", [None, StateNeeds(3, 4, 16)], ids=["plain", "recurrent"])
+DOCUMENT = [n % 3 for n in range(200)]
+
+
+@STATES
+@pytest.mark.parametrize("keep", ["device", "disk"])
+def test_a_long_pin_goes_on_from_where_it_was_after_a_kill(states, keep):
+    world = World(pin_tokens=500, storage=True, budget=(16, 16), states=states)
+    world.storage.pin_tokens = 500
+    call = pin(world, DOCUMENT, keep=keep)
+    while not call.progress or call.progress[-1].processed < 150:
+        world.step()
+    world = World(pin_tokens=500, storage=world.storage, states=states)
+    world.storage.pin_tokens = 500
+    assert world.pins() == {}
+    call = pin(world, DOCUMENT, keep=keep)
+    world.run_until_idle()
+    assert (world.pins(), call.cache.disk >= 128) == ({"manual": DOCUMENT}, True)
+
+
+def test_a_long_pin_logs_its_progress(monkeypatch, caplog):
+    world = World(pin_tokens=500, budget=(80, 80))
+    monkeypatch.setattr("trunkline.engine.pin_progress.time.monotonic", lambda: 5.0 * world.steps)
+    caplog.set_level("INFO")
+    pin(world, DOCUMENT)
+    world.run_until_idle()
+    assert caplog.messages == [
+        "pin 'manual': 160 of 200 tokens (80%)",
+        "pin 'manual': all 200 tokens are done",
+    ]
+
+
+def test_a_pin_moves_between_the_device_and_the_disk(world):
+    for keep, charged in (("disk", 0), ("device", len(OLD))):
+        pin(world, OLD, keep=keep)
+        world.run_until_idle()
+        assert (world.stats.pinned_tokens, [each.keep for each in world.storage.pins]) == (charged, [keep])
+
+
+def test_a_pin_that_the_disk_has_no_room_for_leaves_the_old_one_and_computes_nothing(world):
+    computed, call = world.runner.tokens_run, pin(world, NEW, keep="disk")
+    world.run_until_idle()
+    assert (call.failure, world.runner.tokens_run, world.pins()) == ("pin_budget", computed, {"manual": OLD})
+
+
+def test_the_ttl_of_a_pin_on_disk_runs_from_the_last_request_that_named_it(world):
+    pin(world, OLD, ttl=5, keep="disk")
+    for _ in range(3):
+        world.ask([*OLD, 0], prefix="manual")
+        world.now += 4
+        world.run_until_idle()
+        assert world.pins() == {"manual": OLD}
+    world.now += 2
+    world.run_until_idle()
+    assert world.pins() == world.stored_pins() == {}
+
+
+@STATES
+def test_a_pin_on_disk_serves_a_request_that_replaces_its_closing_markup(states):
+    world = World(storage=True, states=states and StateNeeds(3, 4, 256))
+    pin(world, OLD, keep="disk", content=b"messages")
+    world.run_until_idle()
+    assert World(storage=world.storage, states=states).ask([*OLD[:-3], 0, 0, 0, 0]).cache.disk >= len(OLD) - 8

@@ -187,3 +187,19 @@ def test_the_multi_turn_benchmark_runs_through_the_router(fleet):
     report = json.loads(CliRunner().invoke(bench_app, arguments, catch_exceptions=False).stdout)
     figures = report["servers"][0]["figures"]
     assert figures["hit_rate"]["median"] >= figures["ideal_hit_rate"]["median"] > 0.4
+
+
+def test_a_streamed_pin_can_be_named_on_every_replica_and_its_questions_stay_on_one(fleet):
+    messages = [{"role": "system", "content": fresh_text(2000)}]
+    *steps, last = fleet.stream("/v1/prefixes", name="manual", messages=messages)
+    assert steps[-1]["prompt_progress"]["processed"] == last["tokens"]
+    assert fleet.http.get("/v1/prefixes/manual").json()["messages"] == messages
+    assert "prefix:manual" in fleet.http.get("/v1/models").text
+    question = {"model": "prefix:manual", "max_tokens": 1}
+    for url in fleet.replicas:
+        reply = fleet.post("/v1/chat/completions", at=url, messages=[user("?")], **question)
+        assert reply["cache"]["device"] >= last["tokens"]
+    asked = [fleet.send("/v1/chat/completions", messages=[user(fresh_text())], **question) for _ in range(4)]
+    assert len(set(map(served_by, asked))) == 1
+    fleet.http.delete("/v1/prefixes/manual")
+    assert fleet.send("/v1/chat/completions", messages=[user("?")], **question).status_code == 404

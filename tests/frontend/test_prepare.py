@@ -7,8 +7,9 @@ from tests.text.vocabulary import BOS, EOS, TEMPLATE, save_byte_tokenizer
 from trunkline.errors import ContextError, RequestError
 from trunkline.frontend.chat.conversation import CHAT_FIELDS, read_conversation
 from trunkline.frontend.fields import record
+from trunkline.frontend.pins.prefix import read_prefix
 from trunkline.frontend.prepare import Preparer
-from trunkline.frontend.request import Options, Request, read_prefix
+from trunkline.frontend.request import Options, Request
 from trunkline.messages import EngineInfo
 from trunkline.records import common_length
 from trunkline.sources.folder import FolderSource

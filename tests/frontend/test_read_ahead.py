@@ -10,6 +10,7 @@ from tests.text.families import TEMPLATES, THINKING
 from tests.text.vocabulary import EOS, TEMPLATE, save_byte_tokenizer
 from trunkline.frontend import read_ahead
 from trunkline.frontend.dispatcher import EventDispatcher
+from trunkline.frontend.next_turn import prepare_next_turn
 from trunkline.frontend.prepare import Preparer
 from trunkline.frontend.read_ahead import ReadAhead
 from trunkline.messages import (
@@ -205,14 +206,13 @@ def test_a_reply_that_was_open_or_pending_at_its_tenants_flush_is_not_read(tmp_p
 
 def test_a_flush_while_the_next_turn_is_tokenized_erases_that_text_too(tmp_path, monkeypatch):
     rig, calls = Rig(tmp_path), []
-    prepare = rig.preparer.prepare_next_turn
 
     def flush_and_prepare(*arguments, **options):
         rig.flush("ann")
         calls.append("prepared")
-        return prepare(*arguments, **options)
+        return prepare_next_turn(*arguments, **options)
 
-    monkeypatch.setattr(rig.preparer, "prepare_next_turn", flush_and_prepare)
+    monkeypatch.setattr("trunkline.frontend.read_ahead.prepare_next_turn", flush_and_prepare)
     monkeypatch.setattr(rig.tokenizer, "forget", calls.append)
     assert not rig.answer(THOUGHT)
     assert calls == ["ann", "prepared", "ann"]
@@ -221,7 +221,7 @@ def test_a_flush_while_the_next_turn_is_tokenized_erases_that_text_too(tmp_path,
 def test_a_fault_in_one_check_does_not_stop_the_next(tmp_path, monkeypatch, caplog):
     rig = Rig(tmp_path)
     with monkeypatch.context() as patch:
-        patch.setattr(rig.preparer, "prepare_next_turn", None)
+        patch.setattr("trunkline.frontend.read_ahead.prepare_next_turn", None)
         assert not rig.answer(THOUGHT)
     assert "could not be read ahead" in caplog.text
     assert rig.answer(THOUGHT)

@@ -1,8 +1,11 @@
+from pathlib import Path
+
 import pytest
 
 from trunkline.engine.client import EngineClient
 from trunkline.errors import StartupError
-from trunkline.frontend.startup import read_pin_file, start_frontend
+from trunkline.frontend.pins.files import read_pin_file
+from trunkline.frontend.startup import start_frontend
 from trunkline.settings import Settings
 
 
@@ -53,3 +56,41 @@ def test_two_pin_files_cannot_replace_each_other(tmp_path):
         path.write_text("text")
     with pytest.raises(StartupError, match="both be named 'rules'"):
         start_frontend(Settings(model=str(tmp_path), pin=paths), EngineClient())
+
+
+def test_a_folder_is_its_text_files_in_the_order_of_their_names(tmp_path, caplog, monkeypatch):
+    files = {
+        "b.md": b"\xef\xbb\xbftwo\r\n\r\n",
+        "C/d.py": b"three\n",
+        "A.TXT": b"one",
+        "empty.txt": b"\n",
+        "logo.png": b"\x89PNG\0",
+        "paper.pdf": b"%PDF-1.4",
+        ".git/config": b"hidden",
+    }
+    for name, content in files.items():
+        (path := tmp_path / "my.docs" / name).parent.mkdir(exist_ok=True)
+        path.write_bytes(content)
+    monkeypatch.chdir(tmp_path / "my.docs")
+    prefix = read_pin_file(Path())
+    texts = {"A.TXT": "one", "b.md": "two", "C/d.py": "three"}
+    expected = "\n\n".join(f'<document name="{name}">\n{text}\n</document>' for name, text in texts.items())
+    assert (prefix.name, prefix.prompt.chat.messages) == (
+        "my.docs",
+        [{"role": "system", "content": expected}],
+    )
+    assert "'logo.png', 'paper.pdf'" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("content", "problem"),
+    [
+        ("é".encode("latin-1"), "a.txt is not UTF-8"),
+        ("é".encode("utf-16"), "a.txt is not UTF-8"),
+        (b" ", "no text"),
+    ],
+)
+def test_a_folder_whose_text_cannot_all_be_read_is_refused(tmp_path, content, problem):
+    (tmp_path / "a.txt").write_bytes(content)
+    with pytest.raises(StartupError, match=problem):
+        read_pin_file(tmp_path)

@@ -87,7 +87,7 @@ def test_a_pin_whose_checkpoint_does_not_fit_is_refused():
     world = make_world(pin_tokens=100 + SIZE - 1)
     assert world.ask(DOCUMENT[:100], 0, pins=(PinRequest(100, name="a"),)).failure == "pin_budget"
     assert world.ask(DOCUMENT[:99], 0, pins=(PinRequest(99, name="a"),)).failure is None
-    assert [len(pin.tokens) for pin in world.cache.pins.named("")] == [99]
+    assert [len(pin.tokens) for pin in world.cache.pins.named().values()] == [99]
 
 
 def chat(world, turns, seed=0):

@@ -16,7 +16,7 @@ from tests.server.support import Server, cached, fresh_tokens
 HOSTILE = "<img src=x onerror=document.title=1></span><script>document.title=2</script>"
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-gpu"]
 TITLES = "[...document.querySelectorAll('.block')].map((block) => block.title)"
-ACCEPT_ANY_NAME = "from trunkline.frontend import request; request._DOT_SEGMENTS.clear()"  # as it once did
+ACCEPT_ANY_NAME = "from trunkline.frontend.pins import names; names._DOT_SEGMENTS.clear()"
 
 expect.set_options(timeout=60_000)
 

@@ -13,7 +13,7 @@ from openai.types.responses import ResponseInputItemParam
 from tests.server.sdk_samples import samples
 from trunkline.errors import RequestError
 from trunkline.frontend.chat.unknown_blocks import AUDIO_NOTE, MEDIA_NOTE
-from trunkline.frontend.request import read_prefix
+from trunkline.frontend.pins.prefix import read_prefix
 from trunkline.server.anthropic.routes import read_messages
 from trunkline.server.openai.routes import read_chat
 from trunkline.server.responses.routes import read_responses

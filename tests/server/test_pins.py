@@ -49,7 +49,7 @@ def test_a_named_pin_is_computed_listed_replaced_and_removed(server):
     assert pin == {"name": "docs/a b", "tokens": 101}
     assert reuse(old) == 101
     server.post("/v1/prefixes", name="docs/a b", messages=[new], ttl="1h", cache_salt="named")
-    assert listed() == [{**pin, "ttl": 3600}]
+    assert listed() == [{**pin, "ttl": 3600, "keep": "device"}]
     assert (reuse(old), reuse(new)) == (9, 101)
     assert [server.http.delete("/v1/prefixes/docs/a b").status_code for _ in range(2)] == [200, 404]
     assert (listed(), reuse(new)) == ([], 0)
@@ -91,8 +91,8 @@ def test_any_other_name_removes_its_own_pin_alone(actor, name):
 def test_a_stored_pin_comes_back_and_can_be_removed_whatever_its_name(chat_model, tmp_path):
     flags = ["--cache-tokens", 256, "--disk-cache", tmp_path]
     any_name = (
-        "from trunkline.frontend import request\n"
-        "request._DOT_SEGMENTS.clear()"  # as when such names were taken
+        "from trunkline.frontend.pins import names\n"
+        "names._DOT_SEGMENTS.clear()"  # as when such names were taken
     )
     with Server(chat_model, *flags, setup=any_name) as server:
         for name in ("..", "kept"):

@@ -14,23 +14,23 @@ import numpy as np
 
 from trunkline.errors import GrammarError
 from trunkline.plan import NOT_FINITE, StepResult, awaited_token
-from trunkline.records import CHECKPOINT, Score
+from trunkline.records import CHECKPOINT, Score, key_of_pin, with_checkpoint
 from trunkline.speculation.sizing import FixedSizer
 from trunkline.tier_jobs import (
-    ChangePin,
     CheckpointsWanted,
+    CheckRoom,
     Claim,
     Divergence,
     Erase,
     Load,
     Locate,
+    PinJob,
     ReadResult,
     RecordPins,
     Save,
     StoredPin,
     WriteResult,
     hash_of_name,
-    key_of_pin,
 )
 
 VOCABULARY = 3  # small, so that outputs often run into each other and into prompts
@@ -305,6 +305,7 @@ class FakeStorage:
         self.rows = {} if rows is None else rows
         self.fault = None
         self.holds_pin_jobs = False
+        self.pin_tokens = 40  # the room that it has for them
         self.pins_ever_stored = []
         self._pins = {key_of_pin(pin): pin for pin in pins}
         self._has_found_pins = True
@@ -329,7 +330,7 @@ class FakeStorage:
         return bool(self._pin_jobs or self._owed or self._has_found_pins)
 
     def submit(self, job):
-        (self._pin_jobs if isinstance(job, ChangePin | RecordPins) else self._queue).append(job)
+        (self._pin_jobs if isinstance(job, PinJob) else self._queue).append(job)
 
     def collect(self):
         ended = []
@@ -396,7 +397,14 @@ class FakeStorage:
         elif self.fault:
             self.seen[f"pin changes refused, {self.fault}"] += 1
             return WriteResult(job, self.fault)
+        elif job.pin and not self._has_room_for(job.pin):
+            self.seen["pins without room on disk"] += 1
+            return WriteResult(job, "no room", is_full=True)
+        elif isinstance(job, CheckRoom):
+            pass
         elif job.pin:
+            if job.pin.keep == "disk":
+                self._store_state(job.pin, job.state)
             self._pins[key_of_pin(job.pin)] = job.pin
             self.pins_ever_stored.append(job.pin)
         else:
@@ -404,6 +412,17 @@ class FakeStorage:
                 job, removed=[self._pins.pop(key) for key in list(self._pins) if job.covers(key)]
             )
         return WriteResult(job)
+
+    def _has_room_for(self, pin):
+        others = [each for key, each in self._pins.items() if key != key_of_pin(pin)]
+        return pin.keep == "device" or sum(len(each.tokens) for each in (pin, *others)) <= self.pin_tokens
+
+    def _store_state(self, pin, state):
+        assert state.tokens == with_checkpoint(pin.tokens, self.checkpoint_tokens)
+        rows = list(self._copier.device_pool[state.device_slots])
+        assert rows == rows_of(state.tokens), "a pin was stored with wrong or unfinished rows"
+        self.rows |= {(pin.namespace, tuple(state.tokens[:end])): row for end, row in enumerate(rows, 1)}
+        self.seen["pins kept on disk" + " with state" * bool(self.checkpoint_tokens)] += 1
 
     def _do(self, job):
         if isinstance(job, Erase):
@@ -427,8 +446,10 @@ class FakeStorage:
         if isinstance(job, Save):
             rows = [*self._copier.device_pool[job.device_slots], *self._copier.pool[job.host_slots]]
             assert rows == rows_of(job.tokens), "wrong or unfinished rows were saved"
-            assert job.claim in self.claims if job.claim else self._closing or -1 not in rows
-            self.seen["early saves"] += bool(job.claim)
+            assert (
+                job.claim in self.claims if job.claim else self._closing or job.in_progress or -1 not in rows
+            )
+            self.seen["early saves" if job.claim else "saves of a pin's progress"] += job.in_progress
             fails |= -1 in rows or bool(self.fault)
             self.rows.update(() if fails else zip(keys, rows, strict=True))
             return WriteResult(job)

@@ -1,6 +1,7 @@
 """Random arrivals, hang-ups, pins and memory pressure, with slow and failing tiers."""
 
 from collections import Counter
+from dataclasses import replace
 from random import Random
 
 from tests.simulation.fakes import POISON, VOCABULARY
@@ -64,7 +65,9 @@ def submit_at_random(random, world):
         prompt_logprobs=random.choice([None] * 7 + [0]),
     )
     pin = PinRequest(random.randrange(60), random.choice([5, 50, None]), random.choice([None, "x", "y"]))
-    pin_share = 0.4 if world.storage and world.storage.fault else 0.2  # so that enough are refused
+    pin_share = 0.4 if world.storage and world.storage.fault else 0.25  # so that enough are refused
+    if world.storage and pin.name and pin.length and random.random() < 0.5:
+        pin = replace(pin, keep="disk", content=random.choice([b"", b"messages"]))
     world.submit(
         prompt,
         sampling=sampling,
@@ -73,6 +76,7 @@ def submit_at_random(random, world):
         late=random.random() < 0.05,
         use_cache=random.random() > 0.1,
         priority=random.choice([0, 0, -1, 1]),
+        prefix=random.choice([None, None, "x"]),
         pins=(pin,) if random.random() < pin_share else (),
     )
 
@@ -126,6 +130,8 @@ def assert_pins_agree(world):
     if world.storage and not world.storage.is_behind:
         for tenant in set(TENANTS):
             assert world.pins(tenant) == world.stored_pins(tenant)
+        for pin in world.storage.pins:
+            assert pin.keep == "device" or (pin.namespace, tuple(pin.tokens)) in world.storage.rows
 
 
 def assert_flushes_hold(world):

@@ -9,6 +9,8 @@ def test_every_request_ends_with_the_answer_of_no_cache():
     seen = sum(map(simulate, range(96)), Counter())
     happenings = ["preemptions", "pin_budget", "not_finite", "accepted", "waits", "early saves", *SOURCES]
     happenings += ["not_stored", "pin changes refused, full", "pin changes refused, unreadable"]
+    happenings += ["pins kept on disk", "pins kept on disk with state", "pins without room on disk"]
+    happenings += ["saves of a pin's progress"]
     happenings += ["grammar", "internal", "flushes during a reply", "NaN after a cached prefix"]
     happenings += ["steps that read alone", "steps that read beside requests"]
     happenings += ["read-aheads that gave way", "read-aheads shared with a request"]

@@ -23,6 +23,7 @@ from trunkline.cache.eviction.interface import Lru
 from trunkline.cache.placement import host_pool_slots
 from trunkline.cache.prefix_cache import PrefixCache
 from trunkline.engine.engine import Engine
+from trunkline.frontend.pins.directory import PinDirectory
 from trunkline.messages import (
     Abort,
     Failed,
@@ -36,7 +37,7 @@ from trunkline.messages import (
     Unpin,
 )
 from trunkline.plan import SampleRequest, StepBudget
-from trunkline.records import NamedPin, Namespace, Sampling
+from trunkline.records import Namespace, Sampling, key_of_pin
 from trunkline.scheduler.scheduler import Scheduler
 from trunkline.scheduler.sequence import ScheduledRequest, in_its_namespace
 from trunkline.speculation.speculator import Speculator
@@ -127,12 +128,14 @@ class World:
             masker=self.runner.masker,
             long_rope_after=long_rope_after,
         )
+        scheduler.transfers.progress_tokens = 8
         launcher = self.runner
         if drafts:
             launcher = Speculator(
                 self.runner, FakeDrafter(random, self.runner.pool), PausingSizer(random, drafts.slots)
             )
         self.engine = Engine(scheduler, launcher, self.copier, self.storage, clock=self.busy_seconds)
+        self.directory = PinDirectory()
         self.steps = 0
         self.read_aheads = []
         self.calls = {}
@@ -187,7 +190,8 @@ class World:
         self.engine.handle(command)
 
     def pins(self, tenant=""):
-        return {pin.name: list(pin.tokens) for pin in self.engine.named_pins.of(tenant)}
+        """As the front end knows them."""
+        return {pin.name: list(pin.tokens) for pin in self.directory.of(tenant)}
 
     def stored_pins(self, tenant=""):
         return {pin.name: list(pin.tokens) for pin in self.storage.pins if pin.namespace.tenant == tenant}
@@ -199,7 +203,11 @@ class World:
             self.steps += 1
             self._check_reading_is_in_nobodys_way()
             audit(self.cache)
-            for event in self.engine.report().events:
+            report = self.engine.report()
+            self.directory.update(report.pins)
+            listed = {key_of_pin(pin): pin for tenant in ("", "a", "b") for pin in self.directory.of(tenant)}
+            assert listed == dict(self.engine.named_pins.all()), "the front end has missed a change"
+            for event in report.events:
                 self._receive(event)
 
     def run_until_idle(self, limit=20_000):
@@ -259,7 +267,7 @@ class World:
     def _check_pin_is_stored(self, submit):
         for pin in submit.pins if self.storage and submit.use_cache else ():
             if pin.name is not None and pin.stored and pin.length:
-                wanted = NamedPin(submit.namespace, pin.name, submit.prompt[: pin.length], pin.ttl)
+                wanted = pin.named_pin(submit.namespace, submit.prompt)
                 assert wanted in self.storage.pins_ever_stored, (
                     "success was answered for a pin that is not stored"
                 )

@@ -11,7 +11,7 @@ import redis
 from tests.engine.rig import Rig
 from tests.programs import find_program
 from tests.server.support import wait_until
-from trunkline.messages import Done, Failed, Flush, ListPins, Pins, Report, Unpin
+from trunkline.messages import Done, Failed, Flush, Pins, Report, Unpin
 from trunkline.records import PinRequest
 
 PASSWORD = "correct-horse-7391"
@@ -87,7 +87,10 @@ class Replica(Rig):
         return self.command(Unpin, tenant, name, all_models)
 
     def pins(self, tenant=""):
-        return {pin.name: len(pin.tokens) for pin in self.command(ListPins, tenant).pins}
+        self.step()
+        self.finish()
+        listed = self.engine.named_pins.all()
+        return {name: len(pin.tokens) for (owner, name), pin in listed if owner == tenant}
 
     def _receive(self, report):
         self.answers += [event for event in report.events if isinstance(event, Done | Failed | Pins)]

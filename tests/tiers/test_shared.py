@@ -18,9 +18,9 @@ from tests.tiers.shared_rig import TENANTS, run_together
 from tests.tiny import STATEFUL_FAMILIES, Oracle, save_tiny
 from trunkline.messages import Done, Explain, Submit
 from trunkline.records import CacheUsage, Sampling
+from trunkline.tiers.finite import FiniteCheck
 from trunkline.tiers.shared import leases as shared_leases
 from trunkline.tiers.shared import tier as shared
-from trunkline.tiers.shared.finite import FiniteCheck
 from trunkline.tiers.shared.store import SharedStore
 
 DOCUMENT = random_tokens(600, 0)

@@ -10,8 +10,8 @@ from trunkline.cache.eviction.ordering import LowestFirst
 from trunkline.cache.placement import Placement
 from trunkline.cache.tree import Node, Tier
 from trunkline.messages import MAX_PIN_NAMES
-from trunkline.records import NamedPin, Namespace, PinRequest, Tokens, with_checkpoint
-from trunkline.tier_jobs import KeptPrefix, PinKey, key_of_pin
+from trunkline.records import NamedPin, Namespace, PinKey, PinRequest, Tokens, key_of_pin, with_checkpoint
+from trunkline.tier_jobs import KeptPrefix
 
 
 @dataclass(slots=True, eq=False)
@@ -46,7 +46,7 @@ class PinAccounting:
         self.lapsed: list[NamedPin] = []  # those that have expired, for the engine to take
         self._tree = placement.tree
         self._placement = placement
-        self._clock = clock
+        self.clock = clock
         self._by_end: dict[Node, list[_Pin]] = {}
         self._by_name: dict[PinKey, _Pin] = {}
         # A use does not reorder these, so `expire` checks the first one again.
@@ -85,10 +85,10 @@ class PinAccounting:
         if (end := last.checkpoint if self._checkpoint_tokens else last) is None:
             return request.name is None
         ttl = math.inf if request.ttl is None else request.ttl
-        pin = _Pin(end, None, ttl, self._clock())
+        pin = _Pin(end, None, ttl, self.clock())
         if request.name is not None:
             assert (tip.namespace.tenant, request.name) not in self.staged
-            pin.named = NamedPin(tip.namespace, request.name, tokens, request.ttl)
+            pin.named = request.named_pin(tip.namespace, tokens)
             self.staged[tip.namespace.tenant, request.name] = pin
         else:
             if old := next((other for other in self._by_end.get(end, ()) if not other.named), None):
@@ -103,7 +103,7 @@ class PinAccounting:
         if old := self._by_name.get(key):
             self._remove(old)
         pin = self._by_name[key] = self.staged.pop(key)
-        pin.last_used = self._clock()
+        pin.last_used = self.clock()
         self._expiries.add(pin)
 
     def withdraw(self, key: PinKey) -> None:
@@ -129,10 +129,10 @@ class PinAccounting:
             for pin in pins:
                 # An agent moves its pin on at each turn, and each one left behind costs a checkpoint.
                 if pins is passed[-1] or pin.named or not self._checkpoint_tokens:
-                    pin.last_used = self._clock()
+                    pin.last_used = self.clock()
 
     def expire(self) -> None:
-        while (first := self._expiries.lowest()) and first[0] <= (now := self._clock()):
+        while (first := self._expiries.lowest()) and first[0] <= (now := self.clock()):
             pin = first[1]
             if pin.last_used + pin.ttl <= now:
                 if pin.named:
@@ -145,8 +145,11 @@ class PinAccounting:
     def has(self, tenant: str, name: str) -> bool:
         return (tenant, name) in self._by_name
 
-    def named(self, tenant: str) -> list[NamedPin]:
-        return [pin.named for (owner, _), pin in self._by_name.items() if owner == tenant and pin.named]
+    def get(self, key: PinKey) -> NamedPin | None:
+        return self._by_name[key].named if key in self._by_name else None
+
+    def named(self) -> dict[PinKey, NamedPin]:
+        return {key: pin.named for key, pin in self._by_name.items() if pin.named}
 
     def ends_of(self, tenant: str) -> list[Node]:
         return [end for end in self._by_end if end.namespace.tenant == tenant]

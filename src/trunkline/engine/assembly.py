@@ -45,6 +45,7 @@ def assemble(
         vocab_size=config.vocab_size,
         eos_tokens=config.eos_tokens,
         checkpoint_tokens=states.checkpoint_tokens if states else 0,
+        has_disk_tier=settings.disk_cache is not None,
     )
     if info.checkpoint_tokens > cache_tokens // 4:
         message = "one checkpoint of this model takes %d of the cache's %d tokens, so little will be reused"

@@ -48,7 +48,7 @@ class Engine:
     ) -> None:
         """`can_restore` says whether a stored pin is one that this engine could be asked for."""
         self.scheduler = scheduler
-        self.named_pins = NamedPins(scheduler, storage, peers, can_restore)
+        self.named_pins = NamedPins(scheduler, storage, peers, can_restore, runner.finish_deferred_writes)
         self.snapshots = TreeSnapshots(scheduler)
         self._flushes = Flushes(scheduler, self.named_pins, self.snapshots)
         self._relay = Relay(peers, self.named_pins) if peers else None
@@ -95,6 +95,8 @@ class Engine:
             case messages.Submit() if named := [pin for pin in command.pins if pin.name is not None]:
                 self.named_pins.submit(self._with_epoch(command), *named)
             case messages.Submit():
+                if command.prefix is not None:
+                    self.named_pins.renew((command.namespace.tenant, command.prefix))
                 scheduler.submit(self._with_epoch(command))
             case messages.ReadAheadRequest():
                 scheduler.read_ahead.add(in_its_namespace(command, scheduler.long_rope_after))
@@ -105,8 +107,6 @@ class Engine:
                 self._flush(tenant, request_id)
             case messages.Unpin():
                 self.named_pins.unpin(command)
-            case messages.ListPins(request_id, tenant):
-                scheduler.events.append(messages.Pins(request_id, self.named_pins.of(tenant)))
             case messages.Explain(submit):
                 self._explain(in_its_namespace(self._with_epoch(submit), scheduler.long_rope_after))
             case messages.CatchUp() if self._relay:
@@ -139,7 +139,7 @@ class Engine:
 
     def report(self) -> Report:
         events, self.scheduler.events = self.scheduler.events, []
-        return Report(events, self.stats())
+        return Report(events, self.stats(), self.named_pins.take_changes())
 
     def stats(self) -> Stats:
         scheduler, cache, running = self.scheduler, self.scheduler.cache, self.scheduler.count_running()

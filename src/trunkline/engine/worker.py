@@ -9,11 +9,12 @@ import threading
 import time
 from multiprocessing.connection import Connection
 
+from trunkline.engine import pin_progress
 from trunkline.engine.assembly import assemble
 from trunkline.engine.engine import POLL_SECONDS, Engine
 from trunkline.engine.garbage import StepGarbageCollector
 from trunkline.errors import StartupError
-from trunkline.messages import Stats, Stop
+from trunkline.messages import Report, Stats, Stop
 
 _HEARTBEAT_SECONDS = 1.0
 _BACKGROUND_POLL_SECONDS = 0.005
@@ -41,7 +42,7 @@ def run_loop(engine: Engine, connection: Connection, collector: StepGarbageColle
         report, now = engine.report(), time.monotonic()
         # An engine that has requests and makes no progress sends nothing, so the health check fails.
         heartbeat = (advanced or not engine.serving) and now - reported_at >= _HEARTBEAT_SECONDS / 2
-        if report.packed or report.stats != reported or heartbeat:
+        if report.packed or report.pins or report.stats != reported or heartbeat:
             connection.send_bytes(pickle.dumps(report))  # `send` would build a pickler for each step
             reported, reported_at = report.stats, now
         if engine.between_steps:
@@ -64,6 +65,7 @@ def main(connection: Connection) -> None:
     sys.setswitchinterval(GIL_SWITCH_SECONDS)
     collector = StepGarbageCollector()
     connection.send(info)
+    connection.send(Report([], engine.stats(), engine.named_pins.all()))
     run_loop(engine, connection, collector)
     engine.close()
     os._exit(0)  # unpinning a large host tier piece by piece would only delay the exit
@@ -88,6 +90,7 @@ def _end_with(parent_pid: int) -> None:
 
 if __name__ == "__main__":
     logging.basicConfig(format="%(levelname)s: %(message)s")
+    pin_progress.logger.setLevel(logging.INFO)
     descriptor, parent_pid = map(int, sys.argv[1:])
     threading.Thread(target=_end_with, args=[parent_pid], daemon=True).start()
     try:

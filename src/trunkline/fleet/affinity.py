@@ -8,6 +8,7 @@ import xxhash
 from cachetools import FIFOCache
 from sortedcontainers import SortedList
 
+from trunkline.frontend.pins.names import MODEL_MARK
 from trunkline.text.surrogates import mend_escapes
 
 BLOCK_BYTES = 16  # of a prompt, for each hash
@@ -17,6 +18,7 @@ _MAX_VALUES = 2**15
 _PROMPT_FIELDS = ("tools", "system", "instructions", "messages", "input", "prompt", "text", "input_ids")
 # These can differ while the prompt is the same.
 _MARKUP_FIELDS = {"type", "role", "cache_control", "prompt_cache_breakpoint"}
+_PIN_HASHES = 64  # so that a pin that is named weighs as 4 KiB of text would
 _CAPACITY_BYTES = 128 * 2**20
 _ENTRY_BYTES = 400  # Python's overhead for each prompt
 
@@ -26,6 +28,7 @@ class Signature(NamedTuple):
 
     namespace: tuple[str, str]  # the tenant, and a hash of the salt
     hashes: bytes
+    names_pin: bool = False
 
 
 def body_signature(tenant: str, body: bytes | bytearray) -> Signature:
@@ -43,7 +46,16 @@ def body_signature(tenant: str, body: bytes | bytearray) -> Signature:
         for text in _texts([fields.get(name) for name in _PROMPT_FIELDS])
         for start in range(0, len(text), BLOCK_BYTES)
     )
-    return Signature((tenant, xxhash.xxh3_64_hexdigest(str(fields.get("cache_salt") or "").encode())), hashes)
+    namespace = tenant, xxhash.xxh3_64_hexdigest(str(fields.get("cache_salt") or "").encode())
+    if (name := _pin_name(fields)) is None:
+        return Signature(namespace, hashes)
+    return Signature(namespace, xxhash.xxh3_64_digest(name.encode()) * _PIN_HASHES + hashes, names_pin=True)
+
+
+def _pin_name(fields: dict[str, Any]) -> str | None:
+    if isinstance(model := fields.get("model"), str) and model.startswith(MODEL_MARK):
+        return model.removeprefix(MODEL_MARK)
+    return name if isinstance(name := fields.get("prefix"), str) else None
 
 
 def label_signature(tenant: str, label: str) -> Signature:
@@ -87,8 +99,8 @@ class Affinity(FIFOCache[tuple[Hashable, Signature], int]):
             return
         for earlier in self._neighbours(replica, signature):
             if signature.hashes.startswith(earlier):  # the conversation's last turn, which this one covers
-                del self[replica, signature._replace(hashes=earlier)]
-        self[replica, signature] = len(signature.hashes) + _ENTRY_BYTES
+                del self[replica, Signature(signature.namespace, earlier)]
+        self[replica, signature._replace(names_pin=False)] = len(signature.hashes) + _ENTRY_BYTES
         self._sent.setdefault((replica, signature.namespace), SortedList()).add(signature.hashes)
 
     def _neighbours(self, replica: Hashable, signature: Signature) -> list[bytes]:
@@ -99,7 +111,7 @@ class Affinity(FIFOCache[tuple[Hashable, Signature], int]):
 
     def __delitem__(self, key: tuple[Hashable, Signature]) -> None:
         super().__delitem__(key)
-        replica, (namespace, hashes) = key
+        replica, (namespace, hashes, _) = key
         self._sent[replica, namespace].remove(hashes)
         if not self._sent[replica, namespace]:
             del self._sent[replica, namespace]

@@ -55,6 +55,8 @@ class Balancer:
         """Sends the request to one replica after another, until one is neither full nor unavailable."""
         untried = [replica for replica in self.replicas if not replica.is_misconfigured]
         refusal: ReplicaReply | None = None
+        # A replica may lack a pin that others have: it had no room for it, or it expired there.
+        refusals = (404, 429, 503) if signature and signature.names_pin else (429, 503)
         losses = 0
         while untried and losses < _MAX_LOSSES:
             replica = self.choose(untried, signature)
@@ -66,7 +68,7 @@ class Balancer:
             is_handed_over = False
             try:
                 async with replica.open(message) as response:
-                    if response.status not in (429, 503):
+                    if response.status not in refusals:
                         is_handed_over = True
                         yield replica, response
                         return
@@ -76,7 +78,7 @@ class Balancer:
                     raise
                 losses += not isinstance(error.__cause__, aiohttp.ClientConnectorError)
                 continue
-            if not refusal or answer.status == 429:  # a full queue is more informative than a drain
+            if not refusal or answer.status == 429 or refusal.status == 404:  # the most informative one
                 refusal = answer
         raise RefusedError(refusal) if refusal else EngineError(NO_REPLICA)
 

@@ -2,7 +2,6 @@
 
 from collections import ChainMap
 from collections.abc import Sequence
-from typing import Any
 
 from trunkline.fleet.replica import ReplicaReply
 from trunkline.frontend.journal import RECENT_REQUESTS
@@ -10,11 +9,14 @@ from trunkline.frontend.journal import RECENT_REQUESTS
 
 def merge_pins(answers: Sequence[ReplicaReply]) -> ReplicaReply:
     """Takes the union, since a pin with a `ttl` may have expired on replicas that did not use it."""
-    pins: dict[str, Any] = {}
-    for answer in answers:
-        for pin in answer.json()["data"]:
-            pins.setdefault(pin["name"], pin)
-    return answers[0].with_json(answers[0].json() | {"data": list(pins.values())})
+    listings = [answer.json() for answer in answers]
+    merged = {
+        key: list({pin["name"]: pin for listing in reversed(listings) for pin in listing[key]}.values())
+        for key in ("data", "computing")
+        if key in listings[0]
+    }
+    merged["data"].sort(key=lambda pin: pin["name"])
+    return answers[0].with_json(listings[0] | merged)
 
 
 def merge_trees(answers: Sequence[ReplicaReply]) -> ReplicaReply:

@@ -1,5 +1,6 @@
 """One client's request at the router, and the ways to reply to it."""
 
+import json
 import re
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ import aiohttp
 from starlette.requests import Request
 from starlette.types import Send
 
+from trunkline.errors import EngineError
 from trunkline.fleet.replica import Replica, ReplicaReply, ReplicaRequest
 from trunkline.server.errors import answer_error, anthropic_error_body, error_body
 from trunkline.server.replies.encoding import DONE, named_sse, sse
@@ -28,6 +30,8 @@ class RoutedRequest:
     _next_number: int = 0  # the next `sequence_number` of a Responses stream
 
     async def answer(self, answer: ReplicaReply) -> None:
+        if self._has_started:  # by `relay_progress`
+            return await self._end(sse(answer.json()) + DONE)
         await self._start(answer.status, answer.headers)
         await self._end(answer.body)
 
@@ -47,6 +51,19 @@ class RoutedRequest:
                     self._next_number = int(numbers[-1]) + 1
                 tail = window[-_TAIL_BYTES:]
         await self._end(b"")
+
+    async def relay_progress(self, replica: Replica, response: aiohttp.ClientResponse) -> ReplicaReply:
+        """Passes on a pin's progress, if it is streamed. Returns its outcome, for `answer` to end with."""
+        if response.content_type != "text/event-stream":
+            return await replica.read(response)
+        await self._start(response.status, replica.headers_of(response))
+        self._is_between_events = True
+        while event := await response.content.readuntil(b"\n\n"):
+            data = event.removeprefix(b"data: ")
+            if data != event and "prompt_progress" not in (fields := json.loads(data)):
+                return ReplicaReply(replica, 503 if "error" in fields else 200, [], data)
+            await self.send({"type": "http.response.body", "body": event, "more_body": True})
+        raise EngineError("a replica ended its stream early")
 
     async def fail(self, error: Exception) -> None:
         """Reports an error as a server would. In the middle of an event, we can only drop the connection."""

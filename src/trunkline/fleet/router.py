@@ -1,6 +1,7 @@
 """The fleet's routes. A request is forwarded unchanged to one replica, unless it concerns them all."""
 
 import asyncio
+import json
 import re
 import socket
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
@@ -53,6 +54,7 @@ class FleetRouter:
             "POST /(v1/(chat/completions|completions|responses|messages)|generate)": self._forward_by_prompt,
             "POST /v1/cache/explain": partial(self._forward_by_prompt, caches=False),
             "GET /v1/prefixes": self._list_pins,
+            "GET /v1/prefixes/(?s:.*)": self._show_pin,
             "POST /v1/prefixes": self._pin,
             "DELETE /v1/prefixes(/.*)?": self._unpin,
             "POST /flush_cache": self._flush,
@@ -122,27 +124,32 @@ class FleetRouter:
     async def _list_pins(self, call: RoutedRequest) -> None:
         await call.answer(merge_pins(await self._ask_all(call, self._replicas)))
 
+    async def _show_pin(self, call: RoutedRequest) -> None:
+        await call.answer(await self._ask_until_found(call))
+
     async def _pin(self, call: RoutedRequest) -> None:
         """One replica goes first, so that a refusal changes nothing and the state is computed once."""
         with self._not_yet_forwarded():
             signature = await self._signature_of(call)
             async with self._balancer.open(call.message, signature) as (replica, response):
-                first = await replica.read(response)
-            name = _require_success([first])[0].json()["name"]
-            answers = await _run_to_completion(self._broadcaster.pin(call.message, name))
+                first = await call.relay_progress(replica, response)
+            name, message = _require_success([first])[0].json()["name"], call.message
+            if response.content_type == "text/event-stream":
+                message = await asyncio.to_thread(_without_stream, message)
+            answers = await _run_to_completion(self._broadcaster.pin(message, name))
         for answer in _require_success(answers):
             self._balancer.note_sent(answer.replica, signature)
         await call.answer(first)
 
     async def _pin_block(self, call: RoutedRequest) -> None:
         with self._not_yet_forwarded():
-            first = await self._pin_where_cached(call)
+            first = await self._ask_until_found(call)
             name = first.json()["name"]
             await _run_to_completion(self._broadcaster.pass_on_pin(call.message, first.replica, name))
         await call.answer(first)
 
-    async def _pin_where_cached(self, call: RoutedRequest) -> ReplicaReply:
-        """Returns the reply of the first replica that has the dashboard's selected block."""
+    async def _ask_until_found(self, call: RoutedRequest) -> ReplicaReply:
+        """Returns the reply of the first replica that has the pin, or the dashboard's selected block."""
         last = None
         for replica in await _up_to_date(self._replicas, call):
             last = await replica.ask(call.message) or last
@@ -218,6 +225,11 @@ class FleetRouter:
 
 async def _up_to_date(replicas: Sequence[Replica], call: RoutedRequest) -> list[Replica]:
     return [each for each in replicas if await each.is_current(call.message)]
+
+
+def _without_stream(message: ReplicaRequest) -> ReplicaRequest:
+    body = json.dumps(json.loads(message.body) | {"stream": False}, ensure_ascii=False, separators=(",", ":"))
+    return replace(message, body=body.encode(errors="backslashreplace"))  # as JSON writes a lone surrogate
 
 
 def _require_success(answers: list[ReplicaReply]) -> list[ReplicaReply]:

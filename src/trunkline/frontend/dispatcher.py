@@ -13,6 +13,7 @@ from trunkline.errors import EngineError, GenerationError, GrammarError, PinBudg
 from trunkline.frontend.generation import Generation, Listener
 from trunkline.frontend.journal import Journal
 from trunkline.frontend.misses import describe_miss
+from trunkline.frontend.pins.directory import PinDirectory
 from trunkline.frontend.prepare import PreparedRequest, new_request_id
 from trunkline.messages import (
     Abort,
@@ -24,6 +25,7 @@ from trunkline.messages import (
     Flushed,
     Generated,
     Prefilled,
+    Progress,
     Question,
     ReadAheadRequest,
     Report,
@@ -56,6 +58,7 @@ class EventDispatcher:
         self.waiting_by_tenant: Counter[str] = Counter()
         self.epochs = FlushEpochs()
         self.stats = Stats()
+        self.pins = PinDirectory()
         self.on_flush: list[Callable[[str], None]] = []  # each erases what it holds of a tenant's text
         self.last_report_time = time.monotonic()
         self.closed_because: str | None = None
@@ -100,8 +103,15 @@ class EventDispatcher:
         self._call_on_flush(tenant)
         return answer
 
+    def open_pins(self, tenant: str) -> dict[str, Generation]:
+        """The named pins that are being computed."""
+        with self._lock:
+            ours = [each for each in self._generations.values() if each.namespace.tenant == tenant]
+        return {pin.name: each for each in ours for pin in each.job.submit.pins if pin.name is not None}
+
     def dispatch(self, report: Report) -> None:
         events = report.events
+        self.pins.update(report.pins)  # first, so that a pin can be named as soon as its request is answered
         for event in events:
             if isinstance(event, Flushed):  # on another replica
                 with self._lock:
@@ -159,6 +169,8 @@ class EventDispatcher:
                 generation.speculation += SpeculationCounts(1, choice.token_count - before)
             if choice.finish_reason is not None:
                 self._end_choice(generation, event)
+        elif isinstance(event, Progress):
+            generation.progress = event
         elif isinstance(event, Prefilled):
             self._finish_prompt(generation, event)
         elif isinstance(event, Failed):
@@ -168,7 +180,8 @@ class EventDispatcher:
 
     def _finish_prompt(self, generation: Generation, event: Prefilled) -> None:
         job = generation.job
-        generation.cache, generation.prompt_scores = event.cache, event.prompt_scores
+        generation.cache = replace(event.cache, truncated_messages=job.truncated_messages)
+        generation.prompt_scores = event.prompt_scores
         generation.miss = describe_miss(event.miss, job, self._tokenizer)
         # A request for no tokens only sets a pin, and has no time to first token.
         if job.submit.sampling.max_tokens and self.epochs.is_current(generation):

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from trunkline.errors import TrunklineError
 from trunkline.frontend.prepare import PreparedRequest
-from trunkline.messages import Event, Generated
+from trunkline.messages import Event, Generated, Progress
 from trunkline.records import CacheUsage, PackedScores, Score, SpeculationCounts
 from trunkline.text.parsing.parser import ReplyParser
 from trunkline.text.reply import ReplyPart, merge
@@ -148,6 +148,7 @@ class Generation:
         self.namespace = job.submit.namespace
         self.epoch = 0  # see `FlushEpochs`
         self.waiting = True  # in the engine's queue
+        self.progress = Progress(self.id, len(self.prompt), 0, 0)
         self.cache = CacheUsage()
         self.miss: dict[str, Any] | None = None
         self.speculation = SpeculationCounts()

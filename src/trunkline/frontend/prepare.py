@@ -5,60 +5,48 @@ Any thread may run it.
 
 import itertools
 from bisect import bisect_right
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, NoReturn
-
-import numpy as np
+from typing import Any
 
 from trunkline.errors import ContextError, RequestError
 from trunkline.frontend.chat.conversation import Conversation
 from trunkline.frontend.constraints import Constraints
-from trunkline.frontend.request import Options, Prefix, Request
+from trunkline.frontend.encoding import MAX_CACHE_MARKS, EncodedPrompt, MessageEnd, PromptEncoder
+from trunkline.frontend.pins.directory import PinDirectory
+from trunkline.frontend.pins.prefix import Prefix
+from trunkline.frontend.pins.preparing import PinPreparer
+from trunkline.frontend.request import Options, Request
 from trunkline.frontend.sampling import choose_sampling, with_model_stops
-from trunkline.messages import EngineInfo, ReadAheadRequest, Submit
-from trunkline.records import Namespace, PinRequest, Sampling, Tokens, common_length
-from trunkline.text.chat import Chat, ChatPosition, Message
+from trunkline.frontend.truncation import Truncator
+from trunkline.messages import EngineInfo, Submit
+from trunkline.records import Namespace, PinRequest, Sampling, Tokens
 from trunkline.text.reply import ReplySyntax
 from trunkline.text.template import ChatTemplate
 from trunkline.text.tokenizer import Tokenizer
 
-_MAX_CACHE_MARKS = 8
-# Tokens can be very long (white space), so without these a text that fits could cost gigabytes to tokenize.
-_MAX_CHARS, _MAX_CHARS_PER_TOKEN = 2**22, 16
-
 new_request_id = itertools.count().__next__
-
-
-class MessageEnd(NamedTuple):
-    """Where a message or a tool definition ends in the prompt's tokens."""
-
-    tokens: int
-    position: ChatPosition
 
 
 @dataclass(frozen=True)
 class PreparedRequest:
     """A request with the `Submit` message that runs it. Variables of this type are called `job`."""
 
-    request: Request
+    request: Request  # as it is run: after any pin that it names, and truncated
     submit: Submit
     syntax: ReplySyntax = field(default_factory=ReplySyntax)
     ends: Sequence[MessageEnd] = ()  # in the prompt's order
+    whole: Request | None = None  # before truncation, if that is on
+    truncated_messages: int = 0
 
     def place_of(self, token_index: int) -> str:
         """Returns the path of the message or tool that a prompt token, or the markup before it, is in."""
         index = bisect_right(self.ends, token_index, key=lambda end: end.tokens)
+        if token_index < len(self.request.opening):
+            return "prefix"
         if index == len(self.ends) or not isinstance(self.request.prompt, Conversation):
             return self.request.prompt_field
-        return self.request.prompt.sources[self.ends[index].position]
-
-
-class _EncodedPrompt(NamedTuple):
-    tokens: Tokens
-    pins: Sequence[PinRequest] = ()
-    ends: Sequence[MessageEnd] = ()
-    rendered: str = ""  # a chat, with its control tokens marked
+        return self.request.prompt.sources.get(self.ends[index].position, "prefix")
 
 
 class Preparer:
@@ -68,33 +56,43 @@ class Preparer:
         template: ChatTemplate,
         info: EngineInfo,
         sampling_defaults: Mapping[str, Any] | None = None,
+        pins: PinDirectory | None = None,
+        truncation: str = "disabled",
     ) -> None:
+        """`truncation` is for the chats that do not say."""
+        self.info = info
+        self.encoder = PromptEncoder(tokenizer, template, info)
+        self.pins = PinPreparer(self.encoder, pins or PinDirectory())
+        self.truncator = Truncator(self.encoder, info.max_model_len)
         self._defaults = sampling_defaults or {}
-        self._tokenizer = tokenizer
-        self._template = template.for_vocabulary(tokenizer.added_tokens)
-        self._chat_tokenizer = tokenizer.for_markup(self._template.markup)
-        self._max_chars = max(_MAX_CHARS, _MAX_CHARS_PER_TOKEN * info.max_model_len)
-        self._info = info
+        self._truncation = truncation
         self._eos_tokens = info.eos_tokens | tokenizer.eos_tokens
-        self._constraints = Constraints(tokenizer, self._template, self._eos_tokens)
+        self._constraints = Constraints(tokenizer, self.encoder.template, self._eos_tokens)
 
     def forget(self, tenant: str) -> None:
-        """Erases a tenant's cached tokenizations and grammar checks."""
-        self._tokenizer.forget(tenant)
+        """Erases what is cached of a tenant's texts: their tokens, their sizes and their grammars' checks."""
+        self.encoder.tokenizer.forget(tenant)
+        self.truncator.sizer.forget(tenant)
         self._constraints.valid_grammars.forget(tenant)
 
     def prepare(self, request: Request) -> PreparedRequest:
-        request = replace(request, options=with_model_stops(request.options, self._defaults))
-        options, field = request.options, request.prompt_field
-        context = self._info.max_model_len
-        tokens, marked_pins, ends, rendered = self._encode(request, context)
+        options = with_model_stops(request.options, self._defaults)
+        request, whole = self.pins.resolve(replace(request, options=options)), None
+        context, field = self.info.max_model_len, request.prompt_field
+        if (
+            isinstance(request.prompt, Conversation)
+            and (request.prompt.truncation or self._truncation) == "auto"
+        ):
+            request, encoded, left_out, _ = self.truncator.shorten(whole := request)
+        else:
+            encoded, left_out = self.encoder.encode(request, context), 0
+        options, tokens, ends = request.options, encoded.tokens, encoded.ends
         if not tokens:
             raise RequestError(f"{field} is empty", field)
         room = context - len(tokens)
         if room < (0 if options.max_tokens == 0 else 1):
             raise ContextError.of(field, len(tokens), context)
-        pins = [*marked_pins, PinRequest(min(options.prefix_length, len(tokens)), options.prefix_ttl)]
-        syntax = self._constraints.syntax(request, rendered)
+        syntax = self._constraints.syntax(request, encoded.rendered)
         submit = Submit(
             request_id=new_request_id(),
             prompt=tokens,
@@ -103,173 +101,51 @@ class Preparer:
             namespace=Namespace(request.tenant, options.cache_salt),
             use_cache=options.cache_prompt,
             priority=options.priority,
-            pins=tuple(pin for pin in pins if pin.length and pin.ttl and options.cache_prompt),
-            boundaries=self._boundaries(ends),
+            pins=_unnamed_pins(request, encoded),
+            boundaries=self.encoder.boundaries(ends),
+            prefix=options.prefix,
         )
-        return PreparedRequest(request, submit, syntax, ends)
+        return PreparedRequest(request, submit, syntax, ends, whole, left_out)
 
     def prepare_pin(self, prefix: Prefix, tenant: str, *, stored: bool = True) -> PreparedRequest:
-        prompt, field = prefix.prompt, "prompt"
-        if isinstance(prompt, Conversation):
-            prompt, field = self._stable_tokens(prompt.chat), "messages"
-        options = Options(max_tokens=0, cache_salt=prefix.cache_salt)
-        job = self.prepare(Request(prompt, options, tenant, field))
-        pin = PinRequest(len(job.submit.prompt), prefix.ttl, prefix.name, stored)
+        if prefix.keep == "disk" and not self.info.has_disk_tier:
+            raise RequestError('keep: "disk" needs a disk tier: start with --disk-cache DIR', "keep")
+        prompt, content = self.pins.encode(prefix)
+        field = "messages" if isinstance(prefix.prompt, Conversation) else "prompt"
+        job = self.prepare(
+            Request(prompt, Options(max_tokens=0, cache_salt=prefix.cache_salt), tenant, field)
+        )
+        pin = PinRequest(len(job.submit.prompt), prefix.ttl, prefix.name, stored, prefix.keep, content)
         return replace(job, submit=replace(job.submit, pins=(pin,)))
 
-    def prepare_next_turn(
-        self, job: PreparedRequest, reply: Message, output: Tokens, *, ran_on: bool
-    ) -> ReadAheadRequest | None:
-        """Returns what to read ahead after a chat, or None if the next turn hits anyway or cannot fit.
-
-        `ran_on` says that the engine may have generated past `output` before it was stopped.
-        """
-        assert isinstance(job.request.prompt, Conversation)
-        chat, namespace = _with_reply(job.request.prompt.chat, reply), job.submit.namespace
-        longer_chat, text = self._template.render_sequels(chat, thorough=False)[0]
-        self._check_text_size(self._chat_tokenizer, text, "messages", self._info.max_model_len, namespace)
-        computed = job.submit.prompt + output[:-1]  # the last token has not been through the model
-        known = common_length(self._encode_chat(text, {}, namespace)[0], computed)
-        can_rewind = not self._info.checkpoint_tokens  # otherwise only the final checkpoint can be used
-        if known == len(computed) and (can_rewind or not ran_on):
-            return None  # the usual case, at the cost of one rendering and tokenizing the reply
-        last = chat.messages[-1]
-        text_end = ChatPosition(len(chat.messages) - 1, len(last["content"]))
-        is_plain = last["content"].strip() and not last.keys() & {"reasoning_content", "tool_calls"}
-        positions = self._template.locate(longer_chat, text, [text_end] if is_plain else [])
-        tokens, lengths = self._encode_chat(text, positions, namespace)
-        ends = _first_message_ends(lengths, len(chat.messages))
-        length = ends[-1].tokens if ends else 0
-        is_cached = can_rewind and known >= lengths.get(text_end, length)
-        if is_cached or not 0 < length < self._info.max_model_len:
-            return None  # after a stop string, no more than the closing markup may be new
-        self.check_vocabulary(tokens, "messages")
-        known, boundaries = min(known, length), self._boundaries(ends)
-        return ReadAheadRequest(tokens[:length], namespace, job.submit.request_id, known, boundaries)
-
     def count(self, request: Request, limit: int) -> int:
-        return len(self._encode(request, limit, with_positions=False).tokens)
+        return len(self._tokens_of(request, limit))
 
     def tokenize(self, request: Request, limit: int) -> Tokens:
         """Caches nothing. Refuses text that is far over `limit` tokens, without tokenizing all of it."""
-        uncached = replace(request, options=replace(request.options, cache_prompt=False))
-        return self._encode(uncached, limit, with_positions=False).tokens
+        return self._tokens_of(replace(request, options=replace(request.options, cache_prompt=False)), limit)
 
-    def check_vocabulary(self, tokens: Sequence[int], field: str) -> None:
-        if not tokens:
-            return
-        ids, size = np.asarray(tokens), self._info.vocab_size
-        for token in (ids.min(), ids.max()):
-            if not 0 <= token < size:
-                raise RequestError(f"{field} has the token id {token}, outside 0 to {size - 1}", field)
-
-    def _encode(self, request: Request, limit: int, *, with_positions: bool = True) -> _EncodedPrompt:
-        prompt, options, field = request.prompt, request.options, request.prompt_field
-        namespace = request.cache_namespace
-        if isinstance(prompt, Conversation):
-            marks = prompt.marks[-_MAX_CACHE_MARKS:]
-            self._check_chat_size(prompt.chat, field, limit)
-            text = self._template.render(prompt.chat)
-            self._check_text_size(self._chat_tokenizer, text, field, limit, namespace)
-            marked_positions = [mark.position for mark in marks]
-            positions = self._template.locate(prompt.chat, text, marked_positions) if with_positions else {}
-            tokens, lengths = self._encode_chat(text, positions, namespace)
-            pins = [
-                PinRequest(lengths.get(position, 0), options.prefix_ttl if ttl is None else ttl)
-                for position, ttl in marks
-            ]
-            encoded = _EncodedPrompt(tokens, pins, _message_ends(lengths), text)
-        elif isinstance(prompt, str):
-            self._check_text_size(self._tokenizer, prompt, field, limit, namespace)
-            add_special = options.add_special_tokens and bool(prompt)
-            tokens = self._tokenizer.encode(prompt, add_special_tokens=add_special, namespace=namespace)
-            encoded = _EncodedPrompt(tokens)
-        else:
-            encoded = _EncodedPrompt(prompt)
-        self.check_vocabulary(encoded.tokens, field)
-        return encoded
-
-    def _encode_chat(
-        self, text: str, positions: Mapping[ChatPosition, int], namespace: Namespace | None
-    ) -> tuple[Tokens, dict[ChatPosition, int]]:
-        cuts = list(positions.values())
-        tokens, lengths = self._chat_tokenizer.encode_with_cuts(text, cuts, namespace=namespace)
-        return tokens, dict(zip(positions, lengths, strict=True))
-
-    def _check_chat_size(self, chat: Chat, field: str, limit: int) -> None:
-        """Refuses a huge chat before the template has to render it."""
-        if chat.contents.size > self._max_chars:
-            self._refuse_by_size(self._tokenizer, chat.contents.strings, field, limit)
-
-    def _refuse_by_size(self, tokenizer: Tokenizer, texts: Iterable[str], field: str, limit: int) -> NoReturn:
-        """Raises `ContextError` if the text's start overflows the context: agents react to that error."""
-        context = self._info.max_model_len
-        if limit == context:
-            start = _first_chars(texts, max(_MAX_CHARS // 4, _MAX_CHARS_PER_TOKEN * context))
-            if count := tokenizer.count_if_over(start, context):
-                raise ContextError.of(field, count, context, exact=False)
-        raise RequestError(f"{field} is too long: the limit is {self._max_chars} characters", field)
-
-    def _check_text_size(
-        self, tokenizer: Tokenizer, text: str, field: str, limit: int, namespace: Namespace | None
-    ) -> None:
-        if len(text) > self._max_chars:
-            self._refuse_by_size(tokenizer, [text], field, limit)
-        if not (count := tokenizer.count_if_far_over(text, limit, namespace=namespace)):
-            return
-        if limit > self._info.max_model_len:  # a route that only counts has a limit of its own
-            raise RequestError(f"{field} has over {count} tokens, where the limit is {limit}", field)
-        raise ContextError.of(field, count, self._info.max_model_len, exact=False)
-
-    def _stable_tokens(self, chat: Chat) -> Tokens:
-        """Returns the tokens that every continuation of `chat` begins with."""
-        self._check_chat_size(chat, "messages", self._info.max_model_len)
-        starts = []
-        for longer_chat, text in self._template.render_sequels(chat):
-            self._check_text_size(self._chat_tokenizer, text, "messages", self._info.max_model_len, None)
-            tokens, lengths = self._encode_chat(text, self._template.locate(longer_chat, text), None)
-            ends = _first_message_ends(lengths, len(chat.messages))
-            starts.append(tokens[: ends[-1].tokens if ends else 0])
-        return starts[0][: min(common_length(starts[0], start) for start in starts)]
-
-    def _boundaries(self, ends: Sequence[MessageEnd]) -> tuple[int, ...]:
-        """Returns where messages and the reply's header start, for a model that needs checkpoints."""
-        if not self._info.checkpoint_tokens:
-            return ()
-        before_tools = {end for end, following in itertools.pairwise(ends) if following.position.is_tool}
-        return tuple(sorted({end.tokens for end in ends if end not in before_tools} - {0}))
+    def _tokens_of(self, request: Request, limit: int) -> Tokens:
+        """Truncates only if the request itself asks, since agents count to learn when to compact."""
+        request = self.pins.resolve(request)
+        if isinstance(request.prompt, Conversation) and request.prompt.truncation == "auto":
+            return self.truncator.shorten(request).encoded.tokens
+        return self.encoder.encode(request, limit, with_positions=False).tokens
 
     def _sampling(self, options: Options, room: int) -> Sampling:
-        self.check_vocabulary(list(options.logit_bias), "logit_bias")
-        self.check_vocabulary(options.stop_token_ids, "stop_token_ids")
+        self.encoder.check_vocabulary(list(options.logit_bias), "logit_bias")
+        self.encoder.check_vocabulary(options.stop_token_ids, "stop_token_ids")
         return choose_sampling(
-            options, self._defaults, room=room, vocab_size=self._info.vocab_size, eos_tokens=self._eos_tokens
+            options, self._defaults, room=room, vocab_size=self.info.vocab_size, eos_tokens=self._eos_tokens
         )
 
 
-def _message_ends(lengths: dict[ChatPosition, int]) -> list[MessageEnd]:
-    return [MessageEnd(length, position) for position, length in lengths.items() if position.offset is None]
-
-
-def _first_message_ends(lengths: dict[ChatPosition, int], messages: int) -> list[MessageEnd]:
-    """Returns the ends of the tools and of the first `messages`."""
-    ends = _message_ends(lengths)
-    return list(itertools.takewhile(lambda end: end.position.is_tool or end.position.number < messages, ends))
-
-
-def _with_reply(chat: Chat, reply: Message) -> Chat:
-    """Appends the reply. If it continued the final message, the client sends the two back as one."""
-    if not chat.continue_final_message:
-        return replace(chat, messages=[*chat.messages, reply])
-    *earlier, begun = chat.messages
-    keys = {"content", "reasoning_content"} & begun.keys() & reply.keys()
-    joined = {key: begun[key] + reply[key] for key in keys}
-    return replace(chat, messages=[*earlier, {**reply, **begun, **joined}])
-
-
-def _first_chars(texts: Iterable[str], chars: int) -> str:
-    pieces = []
-    for text in texts:
-        pieces.append(text[:chars])
-        chars -= len(pieces[-1])
-    return "".join(pieces).encode(errors="replace").decode()  # they have not been checked for surrogates
+def _unnamed_pins(request: Request, encoded: EncodedPrompt) -> tuple[PinRequest, ...]:
+    options = request.options
+    marks = request.prompt.marks[-MAX_CACHE_MARKS:] if isinstance(request.prompt, Conversation) else ()
+    pins = [
+        PinRequest(encoded.lengths.get(position, 0), options.prefix_ttl if ttl is None else ttl)
+        for position, ttl in marks
+    ]
+    pins.append(PinRequest(min(options.prefix_length, len(encoded.tokens)), options.prefix_ttl))
+    return tuple(pin for pin in pins if pin.length and pin.ttl and options.cache_prompt)

@@ -10,6 +10,7 @@ from trunkline.errors import TrunklineError
 from trunkline.frontend.chat.conversation import Conversation
 from trunkline.frontend.dispatcher import EventDispatcher
 from trunkline.frontend.generation import Choice, Generation
+from trunkline.frontend.next_turn import prepare_next_turn
 from trunkline.frontend.prepare import Preparer
 from trunkline.messages import MAX_READ_AHEADS
 from trunkline.scheduler.round_robin import RoundRobinQueue
@@ -38,7 +39,14 @@ class ReadAhead:
         self._changed = threading.Condition()
         self._pending = RoundRobinQueue[_FinishedReply](MAX_READ_AHEADS)
         self._working = False
+        self._is_reading = False
         dispatcher.on_flush += [self.forget, preparer.forget]
+
+    @property
+    def busy(self) -> bool:
+        """Whether any reply has yet to be checked."""
+        with self._changed:
+            return self._is_reading or bool(self._pending)
 
     def offer(self, generation: Generation, *, parsed_arguments: bool = False) -> None:
         """Takes a generation that has ended well, and returns at once.
@@ -49,9 +57,11 @@ class ReadAhead:
         is_chat = isinstance(generation.request.prompt, Conversation)
         if not (is_chat and submit.use_cache and submit.choices <= _MAX_CHOICES):
             return
-        replies = [
-            _FinishedReply(generation, each, parsed_arguments) for each in generation.choices if each.parts
+        # Even after an empty reply, a chat may be about to be cut.
+        choices = [
+            each for each in generation.choices if each.parts or (each.token_count and generation.job.whole)
         ]
+        replies = [_FinishedReply(generation, choice, parsed_arguments) for choice in choices]
         with self._changed:
             if not replies or not self._dispatcher.epochs.is_current(generation):
                 return
@@ -77,9 +87,11 @@ class ReadAhead:
 
     def _take(self) -> _FinishedReply | None:
         with self._changed:
+            self._is_reading = False
             if not self._changed.wait_for(lambda: self._pending, _IDLE_SECONDS):
                 self._working = False
                 return None
+            self._is_reading = True
             return self._pending.take()
 
     def _read(self, reply: _FinishedReply) -> None:
@@ -87,11 +99,11 @@ class ReadAhead:
         job, output = generation.job, choice.all_tokens
         ran_on = choice.finish_reason != "length" and output[-1] not in job.submit.sampling.stop_tokens
         try:
-            turn = self._preparer.prepare_next_turn(job, _as_sent_back(reply), output, ran_on=ran_on)
+            turns = prepare_next_turn(self._preparer, job, _as_sent_back(reply), output, ran_on=ran_on)
         finally:
             if not self._dispatcher.epochs.is_current(generation):  # the tokenizer has cached its text again
                 self._preparer.forget(generation.request.tenant)
-        if turn:
+        for turn in turns:
             self._dispatcher.read_ahead(generation, turn)
 
 

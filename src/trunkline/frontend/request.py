@@ -1,6 +1,7 @@
 """The internal `Request`, into which every protocol and `LLM` translate theirs, and its fields' checks."""
 
 import re
+from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -10,10 +11,9 @@ import numpy as np
 
 from trunkline.errors import GenerationError, RequestError, TrunklineError
 from trunkline.frontend import fields as ft
-from trunkline.frontend.chat.conversation import CHAT_FIELDS, Conversation, read_conversation
-from trunkline.frontend.chat.reasoning import THINKING_FIELDS
+from trunkline.frontend.chat.conversation import Conversation
 from trunkline.frontend.chat.tools import RESPONSE_FORMAT
-from trunkline.frontend.unsupported import PROMPT_FIELDS
+from trunkline.frontend.pins.names import ANY_PIN_NAME, read_pin_name
 from trunkline.messages import MAX_CHOICES
 from trunkline.records import MAX_SALT_CHARS, MAX_TOP_LOGPROBS, Namespace, Tokens
 
@@ -70,6 +70,7 @@ class Options:
     prompt_logprobs: Annotated[int | None, ft.integer(0, MAX_TOP_LOGPROBS)] = None
     response_format: Annotated[Mapping[str, Any] | None, RESPONSE_FORMAT] = None  # a JSON schema
     priority: Annotated[int, ft.integer(-ft.INT32_MAX - 1)] = 0
+    prefix: Annotated[str | None, ANY_PIN_NAME] = None  # the named pin that comes before the prompt
     cache_salt: Annotated[str, ft.string(0, MAX_SALT_CHARS)] = ""
     cache_prompt: Annotated[bool, ft.BOOLEAN] = True
     prefix_length: Annotated[int, ft.integer(0)] = 0
@@ -78,7 +79,8 @@ class Options:
     @classmethod
     def pick(cls, checked: Mapping[str, Any]) -> Self:
         """Takes the options out of a checked body, which may have other fields too."""
-        return cls(**{name: checked[name] for name in OPTION_FIELDS if checked.get(name) is not None})
+        given = {**checked, "prefix": read_pin_name(checked)}
+        return cls(**{name: given[name] for name in OPTION_FIELDS if given.get(name) is not None})
 
 
 OPTION_FIELDS: dict[str, ft.FieldType] = {
@@ -91,7 +93,7 @@ SHARED_OPTION_FIELDS = {
         *("temperature", "top_k", "top_p", "min_p", "seed", "repetition_penalty", "logit_bias", "ignore_eos"),
         *("presence_penalty", "frequency_penalty", "stop", "stop_token_ids"),
         *("include_stop_str_in_output", "skip_special_tokens"),
-        *("priority", "cache_salt", "cache_prompt", "prefix_length", "prefix_ttl"),
+        *("priority", "prefix", "cache_salt", "cache_prompt", "prefix_length", "prefix_ttl"),
     )
 }
 _LLAMA_CPP_LENGTH = ft.converted(ft.integer(-2, _UNLIMITED), lambda given: _UNLIMITED if given < 0 else given)
@@ -115,6 +117,7 @@ class Request:
     tenant: str = ""
     prompt_field: str = "prompt"  # the prompt's name in the caller's body, for errors
     format_field: str = "response_format"
+    opening: Tokens = field(default_factory=lambda: array("i"))  # a pin's, before a prompt that is no chat
     item: str | None = None  # its path, such as "prompt[2]", if it is one of a list
 
     @property
@@ -167,16 +170,6 @@ def check_batch(requests: Sequence[Request]) -> None:
             raise RequestError(f"{message} must be at most {_MAX_TOTAL_LISTED}", name)
 
 
-@dataclass(frozen=True)
-class Prefix:
-    """A named pin, before it is tokenized."""
-
-    name: str
-    prompt: Prompt
-    ttl: float | None = None
-    cache_salt: str = ""
-
-
 PROMPT = ft.string_or(ft.STRING, ft.TOKEN_IDS)
 _PROMPT_LIST = ft.list_of(PROMPT, 1, MAX_PROMPTS)
 
@@ -194,39 +187,3 @@ def _check_prompts(value: Any, name: str) -> Any:
 
 
 PROMPTS = ft.FieldType(_check_prompts, ft.any_of(PROMPT, _PROMPT_LIST).schema)
-
-ANY_PIN_NAME = ft.string(1, 256)
-_DOT_SEGMENTS = {".", ".."}
-
-
-def _check_new_pin_name(value: Any, name: str) -> Any:
-    if _DOT_SEGMENTS.intersection(ANY_PIN_NAME.check(value, name).split("/")):
-        ft.refuse(name, "a name that a URL's path can hold, without '.' or '..' as a segment", value)
-    return value
-
-
-PIN_NAME = ft.FieldType(_check_new_pin_name, ANY_PIN_NAME.schema)
-_PREFIX_FIELDS = {
-    **PROMPT_FIELDS,
-    **THINKING_FIELDS,
-    "name": PIN_NAME,
-    "add_special_tokens": ft.BOOLEAN,
-    "prompt": PROMPT,
-    "ttl": ft.DURATION,
-    "cache_salt": OPTION_FIELDS["cache_salt"],
-    **{name: CHAT_FIELDS[name] for name in ("messages", "chat_template_kwargs", "tools")},
-}
-PREFIX = ft.with_either("prompt", "messages", ft.record(_PREFIX_FIELDS, required=["name"]))
-
-
-def read_prefix(body: Any) -> Prefix:
-    checked = PREFIX.check(body, "")
-    if checked.get("ttl") == 0:
-        raise RequestError("ttl must be above 0; leave it out for a permanent pin", "ttl")
-    is_text = "prompt" in checked
-    if is_text and checked.get("tools"):
-        ft.refuse_unsupported("tools")
-    if checked.get("add_special_tokens", is_text) != is_text:
-        ft.refuse_unsupported("add_special_tokens")
-    prompt = checked["prompt"] if is_text else read_conversation(checked)
-    return Prefix(checked["name"], prompt, checked.get("ttl"), checked.get("cache_salt", ""))

@@ -211,4 +211,10 @@ class CheckpointedStates(SequenceStates):
     def _pin_ends(self, sequence: Sequence) -> list[int]:
         request, room = sequence.request, self._cache.pins.room
         prompt = request.submit.prompt
-        return sorted({room(request.namespace, prompt[: pin.length], pin.name) for pin in request.pins} - {0})
+        ends = {
+            min(pin.length, len(prompt))
+            if pin.keep == "disk"
+            else room(request.namespace, prompt[: pin.length], pin.name)
+            for pin in request.pins
+        }
+        return sorted(ends - {0})

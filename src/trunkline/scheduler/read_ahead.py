@@ -145,6 +145,8 @@ class ReadAheadScheduler:
 
     def _is_worthwhile(self, turn: ReadAheadRequest) -> bool:
         """Not if the chat has been evicted meanwhile, or if its next turn has already arrived."""
+        if turn.pinned and self._cache.resumable_length(turn.namespace, turn.prompt) < turn.pinned:
+            return False
         match = self._cache.tree.match(turn.namespace, turn.prompt)
         present = sum(match.overlap(node) for node in match.nodes if node.tier is not Tier.NOWHERE)
         if present < len(turn.prompt):

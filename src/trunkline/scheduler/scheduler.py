@@ -21,6 +21,7 @@ from trunkline.scheduler.sequence import ScheduledRequest, Sequence, Status, in_
 from trunkline.scheduler.states import SequenceStates
 from trunkline.scheduler.transfers import Transfers
 
+_NO_CHECKPOINT = "the device tier had no room for the checkpoint at its end"
 _RUNNING = Status.RUNNING  # an enum's member is slow to look up, and this one is read for every token
 
 
@@ -72,7 +73,7 @@ class Scheduler:
             request.arrival_match = self.misses.match_on_arrival(submit)
         self.requests[request.id] = request
         for pin in submit.pins:  # refused now, rather than after its tokens are computed
-            if pin.name is None:
+            if pin.name is None or pin.keep == "disk":
                 continue
             tokens = submit.prompt[: pin.length]
             if self.cache.pins.room(request.namespace, tokens, pin.name) < len(tokens):
@@ -135,6 +136,10 @@ class Scheduler:
                 prompt_scores.extend(found)
         self._take_tokens(step, result)
         self.transfers.claims.publish(step.frontiers)
+        for progress in step.progress:
+            request = self.requests.get(progress.request_id)
+            if request and request.saves_progress and not request.prefilled:
+                self.transfers.save_progress(request.sequences[0], progress)
         self._finish_step(step, seconds)
 
     def fail_step(self, error: Exception) -> None:
@@ -220,7 +225,11 @@ class Scheduler:
             return self._discard(sequence, Failed.not_finite(request.id))
         is_current = self.cache.epochs.is_current(request)
         for pin in request.pins:
-            if (is_current or pin.name is not None) and not self.cache.pins.add(path.tip, pin):
+            if pin.keep == "disk":
+                length = min(pin.length, request.prompt_length)
+                if not self.transfers.hold_pin_state(request.id, path, length):
+                    return self._fail(Failed.no_room_on_disk(request.id, length, _NO_CHECKPOINT))
+            elif (is_current or pin.name is not None) and not self.cache.pins.add(path.tip, pin):
                 return self._refuse_pin(request, pin)
         request.reuse.open = False
         usage = request.prefilled = request.reuse.usage(request.prompt_length, path.pinned_tokens())

@@ -1,11 +1,13 @@
 """The scheduler's side of the tiers: which copies to ask for, and whose KV is still on its way."""
 
 from dataclasses import replace
+from functools import partial
 
 from trunkline.cache.checkpoints import checkpoints_above
 from trunkline.cache.path import Path
 from trunkline.cache.prefix_cache import PrefixCache
-from trunkline.cache.tree import LoadState, Tier
+from trunkline.cache.tree import LoadState, Node, Tier
+from trunkline.messages import Progress
 from trunkline.scheduler.claims import Claims
 from trunkline.scheduler.sequence import Sequence
 from trunkline.tier_jobs import Claim, Load, Locate, ReadResult, Save, StorageJob
@@ -18,10 +20,12 @@ class Transfers:
 
     def __init__(self, cache: PrefixCache, *, has_storage: bool) -> None:
         self.has_storage = has_storage
+        self.progress_tokens = 1024  # the least that is worth saving before a prefill ends
         self.copies_finished = 0
         self.short_of_slots = False  # whether a request lacked slots in the step planned last
-        self.claims = Claims(cache, self._save)
+        self.claims = Claims(cache, partial(self._save, in_progress=True))
         self.new_jobs: list[StorageJob] = []  # for the engine to take
+        self.pin_states: dict[int, Path] = {}  # by request, for the engine to store and release
         self._cache = cache
         self._loads: dict[Load, tuple[Path, Path]] = {}  # its own path, and its request's
         self._saves: dict[Save, Path] = {}
@@ -29,7 +33,7 @@ class Transfers:
 
     @property
     def saving(self) -> bool:
-        return bool(self._saves)
+        return bool(self._saves or self.pin_states)
 
     @property
     def busy(self) -> bool:
@@ -77,6 +81,36 @@ class Transfers:
                 self._save(self._cache.share(path, checkpoint), checkpoint.end)
         self._save(path, length)
 
+    def save_progress(self, sequence: Sequence, progress: Progress) -> None:
+        """Saves what a restart could go on from, now and then. `progress` is from a step that has ended."""
+        request, path, length = sequence.request, sequence.path, progress.processed
+        if not (self.has_storage and path and self._cache.epochs.is_current(path)):
+            return
+        checkpoint = None
+        if self._cache.checkpoint_tokens:
+            found = (
+                each
+                for each in checkpoints_above(path.tip, length)
+                if each.tier is Tier.DEVICE and each.written
+            )
+            checkpoint = next(found, None)
+            length = checkpoint.start if checkpoint else 0
+        is_behind = any(job.in_progress and not job.claim for job in self._saves)
+        if length >= max(request.saved_tokens, progress.cached) + self.progress_tokens and not is_behind:
+            request.saved_tokens = length
+            hold = self._cache.share(path, checkpoint or self._cache.tree.boundary(path.tip, length))
+            self._save(hold, hold.length, in_progress=True)
+
+    def hold_pin_state(self, request_id: int, path: Path, length: int) -> bool:
+        """Holds what a pin on disk is to store. False if it needs a checkpoint, and there was no room."""
+        end: Node | None = self._cache.tree.boundary(path.tip, length)
+        if end and self._cache.checkpoint_tokens:
+            end = end.checkpoint
+        if end is None or end.tier is not Tier.DEVICE or not end.written:
+            return False
+        self.pin_states[request_id] = self._cache.share(path, end)
+        return True
+
     def save_ended(self, job: Save) -> None:
         self._cache.release(self._saves.pop(job))
         if job.claim:
@@ -123,12 +157,14 @@ class Transfers:
         self._loads[load] = hold, path
         self.new_jobs.append(load)
 
-    def _save(self, hold: Path, length: int, claim: Claim | None = None) -> bool:
+    def _save(
+        self, hold: Path, length: int, claim: Claim | None = None, *, in_progress: bool = False
+    ) -> bool:
         if hold.fence > self.copies_finished:
             self._cache.release(hold)
             return False
         tokens, slots = hold.tip.prefix()[:length], hold.table[:length]
-        save = Save(hold.namespace, tokens, slots, slots[:0], claim)
+        save = Save(hold.namespace, tokens, slots, slots[:0], in_progress, claim)
         self._saves[save] = hold
         self.new_jobs.append(save)
         return True

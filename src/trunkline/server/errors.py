@@ -10,11 +10,19 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from trunkline.errors import ContextError, GenerationError, PinBudgetError, RequestError, TrunklineError
+from trunkline.errors import (
+    ContextError,
+    GenerationError,
+    PinBudgetError,
+    RequestError,
+    TrunklineError,
+    UnknownPinError,
+)
 
 _log = logging.getLogger(__name__)
 
 _METHODS = ("GET", "HEAD", "POST", "DELETE")
+_STATUS_BY_ERROR: dict[type, int] = {UnknownPinError: 404, PinBudgetError: 409}
 _CODE_BY_STATUS = {
     401: "invalid_api_key",
     404: "not_found",
@@ -35,7 +43,7 @@ def status_of(error: Exception) -> int:
     if isinstance(error, HTTPException):
         return error.status_code
     if isinstance(error, RequestError):
-        return 409 if isinstance(error, PinBudgetError) else 400
+        return _STATUS_BY_ERROR.get(type(error), 400)
     return 500 if isinstance(error, GenerationError) else 503
 
 
@@ -71,7 +79,7 @@ def _openai_too_long(error: ContextError) -> str:
     if not error.exact:
         text += " The count stopped early, so the true one is higher."
     text += f" With a reply, that exceeds the context window: please shorten {error.item or f'the {field}'}."
-    return " ".join([text, *getattr(error, "__notes__", ())])
+    return text
 
 
 def _anthropic_too_long(error: ContextError) -> str:

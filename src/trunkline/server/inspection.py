@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Mapping, Sized
+from dataclasses import replace
 from typing import Any
 
 from fastapi import APIRouter, Response
@@ -49,10 +50,11 @@ async def explain(call: Authorized) -> dict[str, Any]:
     frontend = call.service.frontend
     job = await call.read_body(lambda body: frontend.preparer.prepare(_read_any_request(body, call)))
     answer = await call.ask_engine(Explain(job.submit), Explained)
+    cache = replace(answer.cache, truncated_messages=job.truncated_messages)
     return {
         "prompt_tokens": len(job.submit.prompt),
         "cached_tokens": answer.cache.cached_tokens,
-        "cache": cache_summary([answer.cache], describe_miss(answer.miss, job, frontend.tokenizer)),
+        "cache": cache_summary([cache], describe_miss(answer.miss, job, frontend.tokenizer)),
     }
 
 
@@ -79,7 +81,7 @@ def detokenize(call: HttpCall, body: Any) -> Response:
     fields = _DETOKENIZE.check(body, "")
     tokens = fields["tokens"]
     _check_count(tokens, "tokens", max(frontend.info.max_model_len, _MAX_TOKENIZED))
-    frontend.preparer.check_vocabulary(tokens, "tokens")
+    frontend.preparer.encoder.check_vocabulary(tokens, "tokens")
     if fields.get("skip_special_tokens"):
         tokens = [token for token in tokens if token not in frontend.tokenizer.special_tokens]
     return json_response({"prompt": frontend.tokenizer.decode(tokens)})

@@ -23,7 +23,7 @@ def operation(
     content, statuses, extra = _json_content(reply), [*errors], {}
     if body and body.schema:
         extra["requestBody"] = {"required": True, "content": _json_content(body)}
-        statuses += [400, 413, 429]
+        statuses += [400, 404, 413, 429]
         if "stream" in body.schema.get("properties", ()):
             content["text/event-stream"] = {"schema": schemas.EVENT.schema}
     statuses += [500, 503] if runs_model else [503]

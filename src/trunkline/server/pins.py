@@ -1,17 +1,22 @@
-"""The routes that create, list and delete named pins: /v1/prefixes."""
+"""The routes that create, show and delete named pins: /v1/prefixes."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from fastapi import APIRouter, HTTPException, Response
 from starlette.convertors import PathConvertor, register_url_convertor
 
 from trunkline.frontend import fields as ft
+from trunkline.frontend.generation import Generation
+from trunkline.frontend.pins.prefix import PREFIX, Prefix, read_prefix
 from trunkline.frontend.prepare import new_request_id
-from trunkline.frontend.request import PREFIX, Prefix, read_prefix
-from trunkline.messages import ListPins, Pins, Unpin
+from trunkline.messages import Pins, Progress, Unpin
+from trunkline.records import NamedPin
 from trunkline.server.openapi import operation
 from trunkline.server.replies import schemas
-from trunkline.server.replies.sending import WholeResponse
+from trunkline.server.replies.encoding import DONE, json_response, sse
+from trunkline.server.replies.sending import generation_response
+from trunkline.server.replies.writer import ReplyWriter, progress_summary
 from trunkline.server.service import Authorized, HttpCall, with_body
 
 router = APIRouter(tags=["Pins"])
@@ -29,19 +34,51 @@ _PINNED = ft.reply(name=ft.STRING, tokens=ft.INTEGER)
 @with_body
 def pin_prefix(call: HttpCall, body: Any) -> Response:
     """Computes a prompt, or a chat's first messages, and keeps it. Replaces any pin of the same name."""
-    return pin_response(call, read_prefix(body))
+    return pin_response(call, read_prefix(body), stream=bool(body.get("stream")))
 
 
-def pin_response(call: HttpCall, prefix: Prefix) -> Response:
+def pin_response(call: HttpCall, prefix: Prefix, *, stream: bool = False) -> Response:
     job = call.service.frontend.preparer.prepare_pin(prefix, call.tenant)
-    return WholeResponse(call, [job], lambda _: {"name": prefix.name, "tokens": len(job.submit.prompt)})
+    return generation_response(call, [job], _PinWriter(prefix.name), {"stream": stream})
+
+
+class _PinWriter(ReplyWriter):
+    """A stream has an event for each step of progress, and then the usual reply."""
+
+    awaits_admission = True
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def whole(self, generations: Sequence[Generation]) -> dict[str, Any]:
+        return {"name": self._name, "tokens": len(generations[0].prompt)}
+
+    def progress(self, position: int, progress: Progress) -> bytes:
+        return sse({"name": self._name, "prompt_progress": progress_summary(progress)})
+
+    def output(self, generations: Sequence[Generation], position: int, choice: int, *, last: bool) -> bytes:
+        return b""
+
+    def ending(self, generations: Sequence[Generation]) -> bytes:
+        return sse(self.whole(generations)) + DONE
 
 
 @router.get("/v1/prefixes", openapi_extra=operation(schemas.PINS))
-async def list_prefixes(call: Authorized) -> dict[str, Any]:
-    """Lists the caller's named pins."""
-    pins = await _ask(call, ListPins(new_request_id(), call.tenant))
-    return {"object": "list", "data": pins}
+def list_prefixes(call: Authorized) -> Response:
+    """Lists the caller's named pins, and how far those that are being computed have come."""
+    dispatcher = call.service.frontend.dispatcher
+    open_pins = dispatcher.open_pins(call.tenant).items()
+    computing = [{"name": name, **progress_summary(generation.progress)} for name, generation in open_pins]
+    pins = list(map(_summary, dispatcher.pins.of(call.tenant)))
+    return json_response({"object": "list", "data": pins, "computing": computing})
+
+
+@router.get("/v1/prefixes/{name:text}", openapi_extra=operation(schemas.PIN, errors=[404]))
+def get_prefix(name: str, call: Authorized) -> Response:
+    """Returns a pin, with the messages or the prompt that it was made from."""
+    frontend = call.service.frontend
+    listed = frontend.dispatcher.pins.find(call.tenant, name)
+    return json_response(_summary(listed.pin) | frontend.preparer.pins.source_of(listed))
 
 
 @router.delete("/v1/prefixes", openapi_extra=operation(schemas.DELETED_PINS, errors=[400, 404]))
@@ -52,7 +89,7 @@ async def unpin_all(call: Authorized, name: str | None = None, all_models: str =
     """
     if name is not None:
         return await unpin_prefix(name, call, all_models)
-    pins = await _ask(call, Unpin(new_request_id(), call.tenant, None, _is_true(all_models)))
+    pins = await _unpin(call, None, all_models)
     return {"object": "list", "data": pins, "deleted": True}
 
 
@@ -62,7 +99,7 @@ async def unpin_prefix(name: str, call: Authorized, all_models: str = "false") -
 
     `all_models=true` also removes it from what other weights, dtypes or quantizations have stored.
     """
-    pins = await _ask(call, Unpin(new_request_id(), call.tenant, name, _is_true(all_models)))
+    pins = await _unpin(call, name, all_models)
     if not pins:
         raise HTTPException(404, f"there is no pin named {name!r}")
     return {**pins[0], "deleted": True}
@@ -73,6 +110,10 @@ def _is_true(all_models: str) -> bool:
     return bool(ft.one_of("true", "false").check(all_models.lower(), "all_models") == "true")
 
 
-async def _ask(call: HttpCall, command: ListPins | Unpin) -> list[dict[str, Any]]:
-    answer = await call.ask_engine(command, Pins)
-    return [{"name": pin.name, "tokens": len(pin.tokens), "ttl": pin.ttl} for pin in answer.pins]
+async def _unpin(call: HttpCall, name: str | None, all_models: str) -> list[dict[str, Any]]:
+    answer = await call.ask_engine(Unpin(new_request_id(), call.tenant, name, _is_true(all_models)), Pins)
+    return list(map(_summary, answer.pins))
+
+
+def _summary(pin: NamedPin) -> dict[str, Any]:
+    return {"name": pin.name, "tokens": len(pin.tokens), "ttl": pin.ttl, "keep": pin.keep}

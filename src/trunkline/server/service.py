@@ -1,6 +1,7 @@
 """The state that routes share (`Service`), and what a route knows of the request it serves (`HttpCall`)."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from trunkline.frontend.request import Request, check_batch
 from trunkline.frontend.startup import Frontend
 from trunkline.messages import Event
 from trunkline.server.http.body import BodyReader
+from trunkline.server.http.cross_site import IS_FOREIGN
 from trunkline.server.http.drain import Drain
 from trunkline.server.http.keys import ApiKeys
 from trunkline.server.metrics import Metrics
@@ -38,6 +40,12 @@ class Service:
         self.model_name = settings.served_model_name or settings.model
         self.started_at = int(time.time())
         self.keys = ApiKeys(settings)
+
+    def find_tenant(self, http: HTTPRequest) -> str | None:
+        """For a route that needs no key. None if the caller would be refused on the others."""
+        with contextlib.suppress(HTTPException):
+            return None if http.scope.get(IS_FOREIGN) else self.keys.find_tenant(http.headers)
+        return None
 
     def check_queue(self, tenant: str, prompts: int) -> None:
         limit = self.frontend.settings.max_queue

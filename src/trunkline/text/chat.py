@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from datetime import date
 from typing import Any, NamedTuple, TypeAlias
 
 from trunkline.errors import RequestError
@@ -41,6 +42,7 @@ class Chat:
     continue_final_message: bool = False
     tools: Sequence[Tool] = ()
     thinking: Thinking = field(default_factory=Thinking)
+    day: date | None = None  # for a template that writes today's date; None is today
 
     @property
     def contents(self) -> ChatContents:

@@ -118,14 +118,11 @@ class ChatTemplate:
         except RequestError:
             return {}
 
-    def render_sequels(self, chat: Chat, *, thorough: bool = True) -> list[tuple[Chat, str]]:
+    def render_sequels(self, chat: Chat) -> list[tuple[Chat, str]]:
         """Several chats that begin with `chat`'s messages, each with its rendering. At least one."""
         alone = replace(chat, add_generation_prompt=True, continue_final_message=False)
         last = chat.messages[-1]
-        results = [
-            {"role": "tool", "content": "r", "tool_call_id": call.id} for call in last.get("tool_calls", ())
-        ]
-        endings = [results] if results else _SEQUELS if thorough else _SEQUELS[:1]
+        endings = [likely_sequel(last)] if last.get("tool_calls") else _SEQUELS
         sequels = [replace(alone, messages=[*chat.messages, *ending]) for ending in endings]
         if last["role"] == "user":
             sequels.append(alone)
@@ -137,6 +134,12 @@ class ChatTemplate:
 
     def _probed_for(self, chat: Chat) -> ProbedTemplate:
         return self.probed if chat.tools else self._default_probed
+
+
+def likely_sequel(last: Message) -> list[Message]:
+    """Stands for what a client sends next: the results of the message's calls, or else a user's turn."""
+    calls = last.get("tool_calls", ())
+    return [{"role": "tool", "content": "r", "tool_call_id": call.id} for call in calls] or _SEQUELS[0]
 
 
 def load_template(model: ModelSource, override: Path | None) -> ChatTemplate:

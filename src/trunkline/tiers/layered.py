@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from trunkline.tier_jobs import (
     ChangePin,
+    CheckRoom,
     Claim,
     Erase,
     Load,
@@ -46,9 +47,9 @@ class LayeredStorage:
             case ChangePin():
                 stamped = replace(job, stamp=self._shared.sync.next_pin_stamp(job.tenant))
                 (self._disk or self._shared).submit(stamped)
-            case RecordPins() if self._disk:
+            case RecordPins() | CheckRoom() | Save(in_progress=True, claim=None) if self._disk:
                 self._disk.submit(job)
-            case RecordPins():
+            case RecordPins() | CheckRoom() | Save(in_progress=True, claim=None):
                 self._ended.append(WriteResult(job))
             # Until the record of flushes has been read, the disk may have missed one.
             case Load() | Locate() if self._disk and self._shared.sync.record.is_read:

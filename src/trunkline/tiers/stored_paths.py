@@ -88,7 +88,7 @@ class StoredPaths:
         """
         yield pin.tokens
         match = replace(self, fingerprint=model).match
-        for end in (len(pin.tokens), len(pin.tokens) - 1):
+        for end in pin.checkpoint_positions(0):
             size, head = SEGMENT_TOKENS, pin.tokens[:end]
             while (matched := end_of(match(pin.namespace, with_checkpoint(head, size)))) == end + size:
                 size *= 4

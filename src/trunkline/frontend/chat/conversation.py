@@ -1,7 +1,7 @@
 """Reads a chat in OpenAI's format into a `Conversation`. The other protocols translate theirs to it."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -10,14 +10,17 @@ from trunkline.frontend import fields as ft
 from trunkline.frontend.chat import content
 from trunkline.frontend.chat.calls import AS_TEXT, CALL, LEGACY_CALL
 from trunkline.frontend.chat.reasoning import THINKING_FIELDS, read_thinking
-from trunkline.frontend.chat.tools import MAX_TOOLS, TOOL, TOOL_CHOICE, ToolUse, read_tool_use
+from trunkline.frontend.chat.tools import MAX_TOOLS, TOOL, TOOL_CHOICE, ToolUse, merge_tools, read_tool_use
 from trunkline.frontend.chat.unknown_blocks import AUDIO_NOTE, MEDIA_NOTE
-from trunkline.text.chat import Chat, ChatPosition
+from trunkline.frontend.pins.abridging import PinnedChat
+from trunkline.frontend.pins.names import read_pin_name
+from trunkline.text.chat import Chat, ChatPosition, Thinking, Tool
 from trunkline.text.surrogates import has_surrogates, mend
 
 MAX_MESSAGES = 2**16
 BREAKPOINT_TTL_SECONDS = 1800.0
 _ROLES = {"developer": "system", "function": "tool"}  # roles that templates know by another name
+_TOOL_FIELDS = ("tools", "tool_choice", "parallel_tool_calls")
 _BREAKPOINTS_BY_MODE = {"implicit": 3, "explicit": 4}  # how many of the latest breakpoints count
 # Some agents open their system prompt with this line, and change it in every request.
 _BILLING_LINE = re.compile(r"\s{0,1024}x-anthropic-billing-header:[^\n]*[\r\n]*", re.IGNORECASE)
@@ -37,6 +40,49 @@ class Conversation:
     tool_use: ToolUse = field(default_factory=ToolUse)
     separate_reasoning: bool = True
     sources: Mapping[ChatPosition, str] = field(default_factory=dict)  # each one's path in the body
+    tool_fields: Mapping[str, Any] = field(default_factory=dict)  # from which `tool_use` is read
+    truncation: str | None = None  # None leaves it to the server
+    pin: PinnedChat | None = None  # Its messages come before `chat`'s, and have negative numbers.
+
+    def after(self, pin: PinnedChat) -> "Conversation":
+        """The request's own tools and template settings replace those of the pin that have the same names."""
+        own_tools, chat, pinned = self.tool_fields.get("tools", []), self.chat, pin.abridged
+        tools = merge_tools(pin.tools, own_tools, lambda tool: tool["function"]["name"])
+        numbers = {tool["function"]["name"]: number for number, tool in enumerate(tools)}
+
+        def moved(position: ChatPosition) -> ChatPosition:
+            if not position.is_tool:
+                return position
+            return position._replace(number=numbers[own_tools[position.number]["function"]["name"]])
+
+        switches = zip(chat.thinking, pinned.thinking, strict=True)
+        chat = replace(
+            chat,
+            tools=_for_template(tools),
+            variables={**pinned.variables, **chat.variables},
+            thinking=Thinking._make(theirs if ours is None else ours for ours, theirs in switches),
+            day=pinned.day,
+        )
+        tool_use = read_tool_use({**self.tool_fields, "tools": tools})
+        return replace(self._renumbered(moved), chat=_mended(chat), tool_use=tool_use, pin=pin)
+
+    def without(self, *runs: range) -> "Conversation":
+        """Leaves out the messages with these numbers."""
+        kept = [number for number in range(len(self.chat.messages)) if not any(number in run for run in runs)]
+        numbers = {old: new for new, old in enumerate(kept)}
+
+        def moved(position: ChatPosition) -> ChatPosition | None:
+            if position.is_tool:
+                return position
+            return position._replace(number=numbers[position.number]) if position.number in numbers else None
+
+        chat = replace(self.chat, messages=[self.chat.messages[number] for number in kept])
+        return replace(self._renumbered(moved), chat=chat)
+
+    def _renumbered(self, moved: Callable[[ChatPosition], ChatPosition | None]) -> "Conversation":
+        marks = [mark._replace(position=to) for mark in self.marks if (to := moved(mark.position))]
+        sources = {to: source for position, source in self.sources.items() if (to := moved(position))}
+        return replace(self, marks=marks, sources=sources)
 
 
 def _merge_side_fields(message: dict[str, Any]) -> dict[str, Any]:
@@ -76,6 +122,7 @@ TEMPLATE_FIELDS = {
     "chat_template_kwargs": ft.at_most(1024, ft.OBJECT, maxProperties=1024),
     "add_generation_prompt": ft.BOOLEAN,
     "continue_final_message": ft.BOOLEAN,
+    "truncation": ft.one_of("auto", "disabled"),
 }
 CHAT_FIELDS = {
     "messages": ft.list_of(_MESSAGE, 1, MAX_MESSAGES),
@@ -131,12 +178,27 @@ def read_conversation(checked: Mapping[str, Any], *, reasoning_turns: int | None
         checked.get("chat_template_kwargs", {}),
         checked.get("add_generation_prompt", True),
         checked.get("continue_final_message", False),
-        [{"type": "function", "function": tool["function"]} for tool in tools],
+        _for_template(tools),
         read_thinking(checked),
     )
-    if any(map(has_surrogates, chat.contents.strings)):  # tools and variables have not been mended yet
-        chat = replace(replace(chat, messages=[]).with_strings(mend), messages=messages)
-    return Conversation(chat, marks, read_tool_use(checked), checked.get("separate_reasoning", True), sources)
+    tool_fields = {name: checked[name] for name in _TOOL_FIELDS if name in checked}
+    # `tool_choice` may name one of a pin's tools, so it is checked once the pin has been found.
+    tool_use = read_tool_use({"tools": tools} if read_pin_name(checked) else tool_fields)
+    separate_reasoning = checked.get("separate_reasoning", True)
+    return Conversation(
+        _mended(chat), marks, tool_use, separate_reasoning, sources, tool_fields, checked.get("truncation")
+    )
+
+
+def _mended(chat: Chat) -> Chat:
+    """Replaces the lone surrogates in tools and variables. Those in messages have been replaced already."""
+    if not any(map(has_surrogates, chat.contents.strings)):
+        return chat
+    return replace(replace(chat, messages=[]).with_strings(mend), messages=chat.messages)
+
+
+def _for_template(tools: Sequence[Mapping[str, Any]]) -> list[Tool]:
+    return [{"type": "function", "function": tool["function"]} for tool in tools]
 
 
 def _drop_old_reasoning(messages: Sequence[dict[str, Any]], kept_turns: int) -> None:

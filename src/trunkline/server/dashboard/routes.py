@@ -15,8 +15,9 @@ from fastapi.responses import FileResponse
 from trunkline import messages
 from trunkline.frontend import fields as ft
 from trunkline.frontend.journal import KEPT_SECONDS, PERIOD_SECONDS
+from trunkline.frontend.pins.names import PIN_NAME
+from trunkline.frontend.pins.prefix import Prefix
 from trunkline.frontend.prepare import new_request_id
-from trunkline.frontend.request import PIN_NAME, Prefix
 from trunkline.records import Tokens
 from trunkline.server.pins import pin_response
 from trunkline.server.replies.encoding import json_response
@@ -109,11 +110,10 @@ async def pin_block(call: Authorized) -> Response:
     if found is None:
         raise HTTPException(404, "those tokens are no longer cached")
     namespace, tokens = found
-    if not fields.get("replace"):
-        listed = await call.ask_engine(messages.ListPins(new_request_id(), call.tenant), messages.Pins)
-        for pin in listed.pins:
-            if pin.name == name and (pin.namespace, pin.tokens, pin.ttl) != (namespace, tokens, None):
-                raise HTTPException(412, f"A pin of {len(pin.tokens):,} tokens has this name")
+    if not fields.get("replace") and (listed := call.service.frontend.dispatcher.pins.get(call.tenant, name)):
+        pin = listed.pin
+        if (pin.namespace, pin.tokens, pin.ttl, pin.keep) != (namespace, tokens, None, "device"):
+            raise HTTPException(412, f"A pin of {len(pin.tokens):,} tokens has this name")
     return pin_response(call, Prefix(name, tokens, None, namespace.salt))
 
 

@@ -15,6 +15,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from trunkline.server.errors import answer_error
 
+IS_FOREIGN = "trunkline.is_foreign"  # in the scope of such a page's request for a public path
 # The paths that need no key even on a server with keys.
 _PUBLIC = re.compile(r"/(|static/.*|health|ready|metrics|server_info|openapi\.json|v1/models(/.*)?)")
 _BROWSER = re.compile(r"AppleWebKit/|Gecko/")
@@ -30,8 +31,10 @@ class CrossSiteGuard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         public = scope["method"] in ("GET", "HEAD") and _PUBLIC.fullmatch(scope["path"])
-        if public or not (problem := self._problem(Headers(scope=scope))):
+        if not (problem := self._problem(Headers(scope=scope))):
             return await self._app(scope, receive, send)
+        if public:
+            return await self._app({**scope, IS_FOREIGN: True}, receive, send)
         refusal = HTTPException(403, f"{problem}, and this server has no --api-key to tell it from an attack")
         await (await answer_error(Request(scope), refusal))(scope, receive, send)
 

@@ -16,7 +16,7 @@ from trunkline.frontend.prepare import PreparedRequest
 from trunkline.messages import Progress
 from trunkline.records import Score
 from trunkline.server.replies.encoding import BATCH, EventBytes, LargeItems, sse, sse_pieces, to_json
-from trunkline.server.replies.writer import ReplyWriter, cache_and_speculation
+from trunkline.server.replies.writer import ReplyWriter, cache_and_speculation, progress_summary
 from trunkline.server.service import Service
 from trunkline.text.reply import ReplyPart, text_of
 from trunkline.text.stream import Detokenizer
@@ -66,8 +66,7 @@ class OpenAIWriter(ReplyWriter):
             return b""
         # With an empty choice, since many clients read choices[0] of every chunk.
         choice = {"index": position * self._n, **self._NO_CONTENT, "logprobs": None, "finish_reason": None}
-        counts = {"total": progress.total, "cache": progress.cached, "processed": progress.processed}
-        return sse({**self._head, "choices": [choice], "prompt_progress": counts})
+        return sse({**self._head, "choices": [choice], "prompt_progress": progress_summary(progress)})
 
     def output(
         self, generations: Sequence[Generation], position: int, choice: int, *, last: bool

@@ -4,7 +4,8 @@ The writers build plain dicts and never run these types' checks, so a reply pays
 """
 
 from trunkline.frontend import fields as ft
-from trunkline.records import CACHE_SOURCES
+from trunkline.frontend.pins.prefix import KEEP
+from trunkline.records import CACHE_COUNTS
 
 
 def _integers(*names: str) -> dict[str, ft.FieldType]:
@@ -23,7 +24,7 @@ ANTHROPIC_ERROR = ft.reply(type=ft.one_of("error"), error=ft.reply(**_ERROR))
 # What every protocol's reply has beside its `usage`.
 _MISS_REASON = ft.one_of("new", "diverged", "evicted", "no_checkpoint")
 _MISS = ft.reply(reason=_MISS_REASON, at_token=ft.INTEGER, detail=ft.STRING)
-_CACHE = ft.reply(**_integers(*CACHE_SOURCES, "pinned_tokens"), miss=ft.nullable(_MISS))
+_CACHE = ft.reply(**_integers(*CACHE_COUNTS), miss=ft.nullable(_MISS))
 _SPECULATION = ft.reply(steps=ft.INTEGER, acceptance_length=ft.nullable(ft.NUMBER))
 _EXTRAS = {"cache": _CACHE, "speculation": _SPECULATION}
 
@@ -139,8 +140,15 @@ SERVER_INFO = ft.reply(
     **_integers("dp_size", "tp_size"),
 )
 EXPLANATION = ft.reply(**_integers("prompt_tokens", "cached_tokens"), cache=_CACHE)
-_PIN = {"name": ft.STRING, "tokens": ft.INTEGER, "ttl": ft.nullable(ft.NUMBER)}
+_PIN = {"name": ft.STRING, "tokens": ft.INTEGER, "ttl": ft.nullable(ft.NUMBER), "keep": KEEP}
 _PINS = {"object": ft.one_of("list"), "data": ft.list_of(ft.reply(**_PIN))}
-PINS = ft.reply(**_PINS)
+_COMPUTING = ft.reply(name=ft.STRING, **_integers("total", "cache", "processed"))
+PINS = ft.reply(**_PINS, computing=ft.list_of(_COMPUTING))
+_PIN_SOURCE = {
+    "prompt": ft.any_of(ft.STRING, _INTEGERS),
+    **dict.fromkeys(["messages", "tools"], _OBJECTS),
+    "chat_template_kwargs": ft.OBJECT,
+}
+PIN = ft.reply(_PIN_SOURCE, **_PIN, **_PIN_SOURCE)
 DELETED_PIN = ft.reply(**_PIN, deleted=ft.BOOLEAN)
 DELETED_PINS = ft.any_of(ft.reply(**_PINS, deleted=ft.BOOLEAN), DELETED_PIN)

@@ -198,6 +198,10 @@ class StreamedResponse(_GenerationResponse):
         self._wakeup.set()
 
     async def _respond(self, send: Send) -> None:
+        if self._writer.awaits_admission:
+            await self._wakeup.wait()
+            if self._error is not None:
+                raise self._error
         await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
         ticker = asyncio.create_task(self._wake_for_keep_alive())
         try:

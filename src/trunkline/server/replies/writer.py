@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from trunkline.errors import TrunklineError
 from trunkline.frontend.generation import Generation
 from trunkline.messages import Progress
-from trunkline.records import CACHE_SOURCES, CacheUsage, SpeculationCounts
+from trunkline.records import CACHE_COUNTS, CacheUsage, SpeculationCounts
 from trunkline.server.errors import error_body
 from trunkline.server.replies.encoding import DONE, EventBytes, named_sse, sse
 from trunkline.text.reply import ReplyPart
@@ -21,6 +21,9 @@ class ReplyWriter(ABC):
 
     keep_alive = b": keep-alive\n\n"
     parses_arguments = False  # whether the protocol gives a call's arguments as an object, and not as text
+    awaits_admission = (
+        False  # whether a stream starts only once the engine has it, so that a refusal has a status
+    )
 
     @abstractmethod
     def whole(self, generations: Sequence[Generation]) -> Any:
@@ -104,6 +107,10 @@ def cache_and_speculation(generations: Sequence[Generation]) -> dict[str, Any]:
     }
 
 
+def progress_summary(progress: Progress) -> dict[str, int]:
+    return {"total": progress.total, "cache": progress.cached, "processed": progress.processed}
+
+
 def cache_summary(usages: Sequence[CacheUsage], miss: dict[str, Any] | None) -> dict[str, Any]:
-    sums = {name: sum(getattr(usage, name) for usage in usages) for name in (*CACHE_SOURCES, "pinned_tokens")}
+    sums = {name: sum(getattr(usage, name) for usage in usages) for name in CACHE_COUNTS}
     return {**sums, "miss": miss}

@@ -5,7 +5,7 @@ from typing import Any
 
 from fastapi import APIRouter, Response
 
-from trunkline.errors import ContextError, RequestError
+from trunkline.errors import RequestError
 from trunkline.frontend import fields as ft
 from trunkline.frontend.chat.conversation import MAX_MESSAGES, TEMPLATE_FIELDS, read_conversation
 from trunkline.frontend.chat.tools import merge_tools
@@ -37,7 +37,6 @@ RESPONSES_BODY = request_body(
         "tools": TOOLS,
         "tool_choice": TOOL_CHOICE,
         "text": TEXT_OPTIONS,
-        "truncation": ft.one_of("auto", "disabled"),
         "metadata": ft.OBJECT,
         "stream": ft.BOOLEAN,
         **TEMPLATE_FIELDS,
@@ -54,12 +53,7 @@ RESPONSES_BODY = request_body(
 def create_response(call: HttpCall, body: Any) -> Response:
     """Answers a conversation that is sent whole."""
     fields, requests = read_responses(body, call.tenant)
-    try:
-        jobs = list(call.prepare(requests))
-    except ContextError as error:
-        if fields.get("truncation") == "auto":  # on a prompt that fits it does nothing
-            error.add_note("truncation: 'auto' is not supported, so nothing was dropped.")
-        raise
+    jobs = list(call.prepare(requests))
     model, echoed = call.service.model_name, _echoed(body, fields)
     writer = ResponseWriter(model, echoed, _functions(fields), prewarm=is_prewarm(fields))
     return generation_response(call, jobs, writer, fields)

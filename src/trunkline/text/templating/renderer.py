@@ -89,6 +89,7 @@ class Renderer:
             messages[-1] = {**messages[-1], "content": f"{messages[-1]['content']}{_END_OF_FINAL} "}
         return {
             **self._special_tokens,
+            **({"strftime_now": lambda format: day.strftime(format)} if (day := chat.day) else {}),
             **chat.variables,
             "messages": messages,
             "tools": list(chat.tools) if chat.tools or self._fills_blanks else None,

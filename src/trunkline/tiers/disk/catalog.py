@@ -51,9 +51,11 @@ class Catalog:
     def __init__(self) -> None:
         self.used_bytes = 0
         self.lock = threading.RLock()
-        self._entries: OrderedDict[bytes, CatalogEntry] = OrderedDict()  # least recently used first
+        self._entries: dict[bytes, CatalogEntry] = {}
+        # Least recently used first. One that serves a pin leaves when its turn comes, until it is unpinned.
+        self._eviction_order: OrderedDict[bytes, CatalogEntry] = OrderedDict()
         self._children: dict[bytes, list[CatalogEntry]] = {}  # sorted by ids: the best match is a neighbour
-        self._pinned: dict[bytes, list[Segment]] = {}  # the pins' segments, stored or not, by parent
+        self._pinned: dict[bytes, set[bytes]] = {}  # the ids of the pins' segments, stored or not, by parent
         self._strays: dict[bytes, dict[bytes, Stray]] = {}  # by first id, and then by key
         self._changed: set[bytes] = set()
         self._clock = 0
@@ -69,6 +71,7 @@ class Catalog:
                 parent.used = max(parent.used, entry.used)
         with self.lock:
             self._entries.clear()
+            self._eviction_order.clear()
             self._children.clear()
             self._strays.clear()
             self.used_bytes = 0
@@ -78,6 +81,11 @@ class Catalog:
 
     def get(self, segment: Segment) -> CatalogEntry | None:
         return self._entries.get(segment.key)
+
+    def covering(self, segment: Segment) -> CatalogEntry | None:
+        """The entry of that segment, or of a longer one that begins with it."""
+        with self.lock:
+            return self._first_beginning_with(segment.parent, segment.ids)
 
     def entries(self) -> list[CatalogEntry]:
         with self.lock:
@@ -130,14 +138,17 @@ class Catalog:
     def checkpoint_hints(self, tenant: str, segments: list[Segment], size: int) -> Iterator[int]:
         for segment in reversed(segments):
             with self.lock:
-                siblings = self._children.get(segment.parent, [])[:]
-            if len(siblings) == 1 and _CHECKPOINT_ID not in _ids(siblings[0]):
-                continue
-            for length in reversed(range(segment.length)):
-                opening = segment.ids[: length * ID_BYTES] + _CHECKPOINT_ID
-                index = bisect.bisect_left(siblings, opening, key=_ids)
-                if index < len(siblings) and _ids(siblings[index]).startswith(opening):
-                    yield segment.start + length
+                siblings = self._children.get(segment.parent, [])
+                if len(siblings) == 1 and _CHECKPOINT_ID not in _ids(siblings[0]):
+                    continue
+                lengths = [
+                    length
+                    for length in reversed(range(segment.length))
+                    if self._first_beginning_with(
+                        segment.parent, segment.ids[: length * ID_BYTES] + _CHECKPOINT_ID
+                    )
+                ]
+            yield from (segment.start + length for length in lengths)
 
     def touch(self, key: bytes) -> None:
         """Counts a use of a segment and its ancestors, which are left the more recent."""
@@ -146,7 +157,8 @@ class Catalog:
             self._changed.add(key)
             while entry := self._entries.get(key):
                 entry.used = self._clock
-                self._entries.move_to_end(key)
+                if key in self._eviction_order:
+                    self._eviction_order.move_to_end(key)
                 key = entry.segment.parent
 
     def add(self, entry: CatalogEntry) -> bool:
@@ -180,22 +192,31 @@ class Catalog:
                 self._unlink(entry)
             return True
 
-    def set_pinned(self, segments: Iterable[Segment]) -> None:
-        pinned: dict[bytes, list[Segment]] = {}
-        for segment in set(segments):
-            pinned.setdefault(segment.parent, []).append(segment)
-        self._pinned = pinned
+    def pin(self, segment: Segment) -> None:
+        """Keeps a segment from eviction, or a longer one that begins with it. It may be yet to come."""
+        with self.lock:
+            self._pinned.setdefault(segment.parent, set()).add(segment.ids)
 
-    def shrink(self, limit_bytes: int, *, keep: bytes = b"", keep_pins: bool = True) -> bool:
+    def unpin(self, segment: Segment) -> None:
+        with self.lock:
+            self._pinned[segment.parent].remove(segment.ids)
+            if not self._pinned[segment.parent]:
+                del self._pinned[segment.parent]
+            if entry := self.covering(segment):
+                self._eviction_order.setdefault(entry.segment.key, entry)
+
+    def shrink(self, limit_bytes: int, *, keep: bytes = b"") -> bool:
         """Evicts strays, then the least recently used leaves except `keep`. True if that was enough."""
         with self.lock:
             while self.used_bytes > limit_bytes and self._strays:
                 self._evict_stray()
-            passed_over = 0
-            while self.used_bytes > limit_bytes and passed_over < len(self._entries):
-                key, entry = next(iter(self._entries.items()))
-                if key == keep or key in self._children or (keep_pins and self._serves_pin(entry)):
-                    self._entries.move_to_end(key)  # or every later eviction would pass over it again
+            passed_over, order = 0, self._eviction_order
+            while self.used_bytes > limit_bytes and passed_over < len(order):
+                key, entry = next(iter(order.items()))
+                if self._serves_pin(entry):
+                    del order[key]
+                elif key == keep or key in self._children:
+                    order.move_to_end(key)  # or every later eviction would pass over it again
                     passed_over += 1
                 else:
                     self._unlink(entry)
@@ -223,9 +244,17 @@ class Catalog:
                 del self._strays[first_id]
 
     def _serves_pin(self, entry: CatalogEntry) -> bool:
+        parent, ids = entry.segment.parent, entry.segment.ids
+        if not (pinned := self._pinned.get(parent)):
+            return False
         # Many siblings may begin with a pin's last tokens. One of them is enough.
-        matches = map(self._closest, self._pinned.get(entry.segment.parent, ()))
-        return any(match and match.segment is entry.segment for match in matches)
+        heads = (ids[:size] for size in range(len(ids), 0, -ID_BYTES))
+        return any(head in pinned and self._first_beginning_with(parent, head) is entry for head in heads)
+
+    def _first_beginning_with(self, parent: bytes, ids: bytes) -> CatalogEntry | None:
+        siblings = self._children.get(parent, [])
+        index = bisect.bisect_left(siblings, ids, key=_ids)
+        return siblings[index] if index < len(siblings) and _ids(siblings[index]).startswith(ids) else None
 
     def _closest(self, segment: Segment) -> SegmentMatch | None:
         if entry := self._entries.get(segment.key):
@@ -237,8 +266,12 @@ class Catalog:
         return max((match for match in matches if match.length), key=lambda match: match.length, default=None)
 
     def _link(self, entry: CatalogEntry) -> None:
-        self._entries[entry.segment.key] = entry
-        bisect.insort(self._children.setdefault(entry.segment.parent, []), entry, key=_ids)
+        siblings = self._children.setdefault(entry.segment.parent, [])
+        index = bisect.bisect(siblings, entry.segment.ids, key=_ids)
+        for following in siblings[index : index + 1]:  # the new one may take over a pin that it served
+            self._eviction_order.setdefault(following.segment.key, following)
+        siblings.insert(index, entry)
+        self._entries[entry.segment.key] = self._eviction_order[entry.segment.key] = entry
         self.used_bytes += footprint(entry.file_bytes)
 
     def _unlink(self, entry: CatalogEntry) -> None:
@@ -248,5 +281,6 @@ class Catalog:
         if not siblings:
             del self._children[segment.parent]
         del self._entries[segment.key]
+        self._eviction_order.pop(segment.key, None)
         self._changed.add(segment.key)
         self.used_bytes -= footprint(entry.file_bytes)

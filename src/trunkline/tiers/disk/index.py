@@ -13,10 +13,9 @@ from typing import Any
 import xxhash
 
 from trunkline.records import NamedPin, Namespace
-from trunkline.tier_jobs import key_of_pin
 from trunkline.tiers.disk.catalog import CatalogEntry
 from trunkline.tiers.disk.folder import private_opener, sync
-from trunkline.tiers.disk.pins import PinTable, StampKey
+from trunkline.tiers.disk.pins import PinChanges, PinId, PinRecord, PinTable, pin_id
 from trunkline.tiers.segments import Segment
 
 LOG_BYTES = 2**18  # about the most that the write-ahead log takes
@@ -26,11 +25,13 @@ _SCHEMA = """
 CREATE TABLE segments (key PRIMARY KEY, parent, start, ids, owner, file_bytes, used, checksum);
 CREATE TABLE fingerprints (fingerprint, checksum);
 CREATE TABLE pins (fingerprint, description, ids, checksum);
+CREATE TABLE pin_details (name PRIMARY KEY, keep, content, checksum);
 CREATE TABLE stamps (name PRIMARY KEY, stamp, is_pinned, checksum);
 """
 _PUT_SEGMENT = "INSERT OR REPLACE INTO segments VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
 _PUT_PIN = "INSERT INTO pins VALUES (?, ?, ?, ?)"
-_PUT_STAMP = "INSERT OR REPLACE INTO stamps VALUES (?, ?, ?, ?)"
+_PUT_DETAILS = "INSERT INTO pin_details VALUES (?, ?, ?, ?)"
+_PUT_STAMP = "INSERT INTO stamps VALUES (?, ?, ?, ?)"
 # Any other error, such as a lock, a lack of memory or of descriptors, says nothing about the file.
 _DAMAGE_CODES = {sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR, sqlite3.SQLITE_TOOBIG}
 
@@ -38,7 +39,7 @@ _DAMAGE_CODES = {sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_E
 @dataclass(slots=True)
 class IndexContents:
     entries: list[CatalogEntry] = field(default_factory=list)
-    pins: PinTable = field(default_factory=PinTable)  # with an entry for each fingerprint that has been used
+    pins: PinTable = field(default_factory=PinTable)
     damage: str | None = None  # why some or all of the rows are missing
 
 
@@ -56,7 +57,7 @@ class Index:
         self._is_damaged = False
         self._connection: sqlite3.Connection | None = None
         self._last_seen: tuple[int, ...] = ()
-        self._written_stamps: dict[StampKey, tuple[int, bool]] = {}
+        self._pin_rows: dict[PinId, int] = {}  # their row ids, since that table has no other key
 
     def read(self) -> IndexContents:
         """The rows that are intact. Raises if the file cannot be read now, which is not damage."""
@@ -73,24 +74,21 @@ class Index:
 
     def rewrite(self, entries: list[CatalogEntry], table: PinTable) -> None:
         """Swaps in a new file, so that neither damage nor a trace of a removed row survives."""
-        stamps = _stamps_of(table)
         self.close()
         self._draft.unlink(missing_ok=True)
         os.close(private_opener(self._draft, os.O_CREAT | os.O_WRONLY))  # SQLite's log copies this mode
         try:
             with closing(_connect(self._draft)) as connection, connection:
                 connection.executescript("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;" + _SCHEMA)
-                fingerprints = [(fingerprint, _checksum((fingerprint,))) for fingerprint in table.by_model]
-                connection.executemany("INSERT INTO fingerprints VALUES (?, ?)", fingerprints)
-                connection.executemany(_PUT_PIN, _pin_rows(table))
-                connection.executemany(_PUT_STAMP, map(_stamp_row, stamps.items()))
+                connection.executemany("INSERT INTO fingerprints VALUES (?, ?)", map(_row, table.models))
+                pin_rows = _insert_pins(connection, table.records)
                 connection.executemany(_PUT_SEGMENT, map(_segment_row, entries))
             sync(self._draft)
             self._draft.replace(self._successor)
         finally:
             self._draft.unlink(missing_ok=True)
         sync(self._path.parent)
-        self._written_stamps = stamps
+        self._pin_rows = pin_rows
         with suppress(OSError, sqlite3.Error):  # it is stored; the next update fails, and leads back here
             self._install_successor()
             self._open()
@@ -110,16 +108,17 @@ class Index:
                 else:
                     connection.execute(_PUT_SEGMENT, _segment_row(entry))
 
-    def replace_pins(self, table: PinTable) -> None:
+    def update_pins(self, changes: PinChanges) -> None:
         """Once this returns, they outlast a power cut."""
-        stamps, written = _stamps_of(table), self._written_stamps
         with self._transaction("FULL") as connection:
-            connection.execute("DELETE FROM pins")
-            connection.executemany(_PUT_PIN, _pin_rows(table))
-            for key in written.keys() - stamps.keys():
-                connection.execute("DELETE FROM stamps WHERE name = ?", [_stamp_name(key)])
-            connection.executemany(_PUT_STAMP, map(_stamp_row, stamps.items() - written.items()))
-        self._written_stamps = stamps
+            for key in changes:
+                connection.execute("DELETE FROM pins WHERE rowid = ?", [self._pin_rows.get(key)])
+                connection.execute("DELETE FROM pin_details WHERE name = ?", [_row_name(key)])
+                connection.execute("DELETE FROM stamps WHERE name = ?", [_row_name(key)])
+            pin_rows = _insert_pins(connection, changes)
+        for key in changes:
+            self._pin_rows.pop(key, None)
+        self._pin_rows |= pin_rows
 
     def close(self) -> None:
         if self._connection is not None:
@@ -181,22 +180,30 @@ def _read(path: Path) -> IndexContents:
     with _noting_damage(contents), closing(_connect(f"{path.as_uri()}?{options}")) as connection:
         connection.text_factory = lambda text: text.decode(errors="replace")
         connection.execute("PRAGMA writable_schema = ON")  # or SQLite refuses all of a truncated file
-        pins = contents.pins.by_model
-        pins |= {row[0]: {} for row in _valid_rows(connection, "fingerprints", contents)}
-        for fingerprint, description, ids in _valid_rows(connection, "pins", contents):
-            namespace, name, ttl = json.loads(description)
-            pin = NamedPin(Namespace(*namespace), name, array("i", ids), ttl)
-            pins.setdefault(fingerprint, {})[key_of_pin(pin)] = pin
+        _read_pins(connection, contents)
         for *segment, owner, file_bytes, used in _valid_rows(connection, "segments", contents):
             contents.entries.append(CatalogEntry(Segment(*segment), owner, file_bytes, used))
-        if connection.execute("PRAGMA table_info(stamps)").fetchall():  # the first release has no such table
-            pinned = contents.pins.by_stamp_key()
-            for name, stamp, is_pinned in _valid_rows(connection, "stamps", contents):
-                model, tenant, name_hash = json.loads(name)
-                key = StampKey(bytes.fromhex(model), tenant, name_hash.encode())
-                if is_pinned == (key in pinned):  # a pin's lost row must not be taken for its removal
-                    contents.pins.stamps[key] = stamp
     return contents
+
+
+def _read_pins(connection: sqlite3.Connection, contents: IndexContents) -> None:
+    def rows_by_name(name: str) -> dict[PinId, list[Any]]:
+        """An index of an earlier release may lack the table."""
+        exists = connection.execute(f"PRAGMA table_info({name})").fetchall()
+        rows = _valid_rows(connection, name, contents) if exists else []
+        return {_read_row_name(key): values for key, *values in rows}
+
+    table, details = contents.pins, rows_by_name("pin_details")
+    table.models |= {model for (model,) in _valid_rows(connection, "fingerprints", contents)}
+    for model, description, ids in _valid_rows(connection, "pins", contents):
+        namespace, name, ttl = json.loads(description)
+        key = pin_id(model, (namespace[0], name))
+        pin = NamedPin(Namespace(*namespace), name, array("i", ids), ttl, *details.get(key, ()))
+        table.records[key] = PinRecord(pin)
+        table.models.add(model)
+    for key, (stamp, is_pinned) in rows_by_name("stamps").items():
+        if is_pinned == (key in table.records):  # a pin's lost row must not be taken for its removal
+            table.records[key] = PinRecord(table[key].pin, stamp)
 
 
 @contextmanager
@@ -215,30 +222,34 @@ def _checksum(values: tuple[object, ...]) -> bytes:
     return xxhash.xxh3_64_digest(repr(values).encode())
 
 
-def _segment_row(entry: CatalogEntry) -> tuple[object, ...]:
-    values = (*entry.segment, entry.owner, entry.file_bytes, entry.used)
+def _row(*values: object) -> tuple[object, ...]:
     return (*values, _checksum(values))
 
 
-def _pin_rows(table: PinTable) -> Iterator[tuple[object, ...]]:
-    for fingerprint, pin in table:
-        values = (fingerprint, json.dumps([pin.namespace, pin.name, pin.ttl]), pin.tokens.tobytes())
-        yield (*values, _checksum(values))
+def _segment_row(entry: CatalogEntry) -> tuple[object, ...]:
+    return _row(*entry.segment, entry.owner, entry.file_bytes, entry.used)
 
 
-def _stamps_of(table: PinTable) -> dict[StampKey, tuple[int, bool]]:
-    pinned = table.by_stamp_key()
-    return {key: (stamp, key in pinned) for key, stamp in table.stamps.items()}
+def _insert_pins(connection: sqlite3.Connection, records: PinChanges) -> dict[PinId, int]:
+    """Returns the ids of the new rows in `pins`."""
+    row_ids = {}
+    for key, (pin, stamp) in records.items():
+        if pin:
+            row = _row(key.model, json.dumps([pin.namespace, pin.name, pin.ttl]), pin.tokens.tobytes())
+            row_ids[key] = connection.execute(_PUT_PIN, row).lastrowid or 0
+            connection.execute(_PUT_DETAILS, _row(_row_name(key), pin.keep, pin.content))
+        if stamp:
+            connection.execute(_PUT_STAMP, _row(_row_name(key), stamp, int(pin is not None)))
+    return row_ids
 
 
-def _stamp_name(key: StampKey) -> str:
+def _row_name(key: PinId) -> str:
     return json.dumps([key.model.hex(), key.tenant, key.name_hash.decode()])
 
 
-def _stamp_row(item: tuple[StampKey, tuple[int, bool]]) -> tuple[object, ...]:
-    key, (stamp, is_pinned) = item
-    values = (_stamp_name(key), stamp, int(is_pinned))
-    return (*values, _checksum(values))
+def _read_row_name(name: str) -> PinId:
+    model, tenant, name_hash = json.loads(name)
+    return PinId(bytes.fromhex(model), tenant, name_hash.encode())
 
 
 def _valid_rows(connection: sqlite3.Connection, table: str, contents: IndexContents) -> list[tuple[Any, ...]]:

@@ -3,92 +3,88 @@
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
-from trunkline.records import NamedPin
-from trunkline.tier_jobs import ChangePin, PinKey, StoredPin, hash_of_name, key_of_pin
+from trunkline.records import NamedPin, PinKey
+from trunkline.tier_jobs import ChangePin, StoredPin, hash_of_name
 
 
-class StampKey(NamedTuple):
-    model: bytes
+class PinId(NamedTuple):
+    model: bytes  # its fingerprint
     tenant: str
     name_hash: bytes
 
 
-def stamp_key(model: bytes, key: PinKey) -> StampKey:
-    return StampKey(model, key[0], hash_of_name(key[1]))
+def pin_id(model: bytes, key: PinKey) -> PinId:
+    return PinId(model, key[0], hash_of_name(key[1]))
 
 
-@dataclass(frozen=True, slots=True)
+class PinRecord(NamedTuple):
+    """A name that other folders may have too has the stamp of its last change, and keeps it once removed."""
+
+    pin: NamedPin | None = None
+    stamp: int = 0
+
+
+PinChanges: TypeAlias = Mapping[PinId, PinRecord]
+
+
+@dataclass(slots=True)
 class PinTable:
-    """Never changed once read, so any thread may read one, and a change that the disk refuses is dropped.
-
-    A name that other folders may have too has the stamp of its last change, and keeps it once it is removed.
-    """
-
-    by_model: dict[bytes, dict[PinKey, NamedPin]] = field(default_factory=dict)
-    stamps: dict[StampKey, int] = field(default_factory=dict)
+    models: set[bytes] = field(default_factory=set)  # with those that have no pins
+    records: dict[PinId, PinRecord] = field(default_factory=dict)  # oldest first
 
     def __iter__(self) -> Iterator[tuple[bytes, NamedPin]]:
-        return ((model, pin) for model, pins in self.by_model.items() for pin in pins.values())
+        return ((key.model, pin) for key, (pin, _) in self.records.items() if pin)
 
-    def stamp(self, fingerprint: bytes, key: PinKey) -> int:
-        return self.stamps.get(stamp_key(fingerprint, key), 0)
+    def __getitem__(self, key: PinId) -> PinRecord:
+        return self.records.get(key, PinRecord())
 
-    def stored_pins(self, fingerprint: bytes) -> list[StoredPin]:
-        pins = self.by_stamp_key()
-        keys = [key for key in pins | self.stamps if key.model == fingerprint]
-        return [StoredPin(key.tenant, key.name_hash, self.stamps.get(key, 0), pins.get(key)) for key in keys]
+    def stored_pins(self, model: bytes) -> list[StoredPin]:
+        """Any thread may call this."""
+        records = self.records.copy().items()
+        return [
+            StoredPin(key.tenant, key.name_hash, at, pin) for key, (pin, at) in records if key.model == model
+        ]
+
+    def update(self, changes: PinChanges) -> None:
+        for key, record in changes.items():
+            if record.pin or record.stamp:
+                self.records[key] = record
+            else:
+                self.records.pop(key, None)
+
+    def updated(self, changes: PinChanges) -> "PinTable":
+        table = PinTable(set(self.models), dict(self.records))
+        table.update(changes)
+        return table
 
     def merged(self, other: "PinTable") -> "PinTable":
         """For each name, the later of the two tables' changes. Ours wins a tie."""
-        pins, stamps, theirs = self.by_stamp_key(), dict(self.stamps), other.by_stamp_key()
-        for key in theirs | other.stamps:
-            stamp = other.stamps.get(key, 0)
-            if stamp > stamps.get(key, 0 if key in pins else -1):
-                stamps[key] = stamp
-                if key in theirs:
-                    pins[key] = theirs[key]
-                else:
-                    pins.pop(key, None)
-        by_model: dict[bytes, dict[PinKey, NamedPin]] = {
-            model: {} for model in self.by_model | other.by_model
+        later = {
+            key: record
+            for key, record in other.records.items()
+            if key not in self.records or record.stamp > self[key].stamp
         }
-        for key, pin in pins.items():
-            by_model[key.model][key_of_pin(pin)] = pin
-        return PinTable(by_model, {key: stamp for key, stamp in stamps.items() if stamp})
+        return PinTable(self.models | other.models, self.records | later)
 
     def without_unstamped(self) -> "PinTable":
         """The pins that other folders may copy. Removing an unstamped one leaves no record to tell them."""
-        kept = {
-            model: {key: pin for key, pin in pins.items() if self.stamp(model, key)}
-            for model, pins in self.by_model.items()
-        }
-        return PinTable(kept, self.stamps)
+        return PinTable(set(self.models), {key: each for key, each in self.records.items() if each.stamp})
 
     def stamped(self, stamp: int) -> "PinTable":
         """Gives `stamp` to the pins that have none."""
-        return PinTable(self.by_model, dict.fromkeys(self.by_stamp_key(), stamp) | self.stamps)
+        return self.updated({key: PinRecord(pin, own or stamp) for key, (pin, own) in self.records.items()})
 
-    def with_changes(
-        self, fingerprint: bytes, changes: Mapping[PinKey, NamedPin | None], stamps: Mapping[PinKey, int]
-    ) -> "PinTable":
-        pins = {**self.by_model.get(fingerprint, {}), **changes}
-        all_stamps = self.stamps | {stamp_key(fingerprint, key): stamp for key, stamp in stamps.items()}
-        return PinTable(
-            self.by_model | {fingerprint: {key: pin for key, pin in pins.items() if pin}},
-            {key: stamp for key, stamp in all_stamps.items() if stamp},
-        )
-
-    def after(self, job: ChangePin, fingerprint: bytes) -> "PinTable":
-        table = self
-        for model in self.by_model if job.all_models and not job.pin else [fingerprint]:
-            keys = [key_of_pin(job.pin)] if job.pin else filter(job.covers, self.by_model.get(model, ()))
-            known = {key: self.stamp(model, key) for key in keys}
-            now = job.stamp or time.time_ns()
-            stamps = {key: max(now, stamp + 1) for key, stamp in known.items() if stamp or job.stamp}
-            table = table.with_changes(model, dict.fromkeys(known, job.pin), stamps)
-        return table
-
-    def by_stamp_key(self) -> dict[StampKey, NamedPin]:
-        return {stamp_key(model, key_of_pin(pin)): pin for model, pin in self}
+    def changes_for(self, job: ChangePin, model: bytes) -> dict[PinId, PinRecord]:
+        models = self.models if job.all_models and not job.pin else {model}
+        if job.name is None:
+            keys = [key for key in self.records if key.tenant == job.tenant and key.model in models]
+        else:
+            keys = [pin_id(each, (job.tenant, job.name)) for each in models]
+        now = job.stamp or time.time_ns()
+        return {
+            key: PinRecord(job.pin, max(now, self[key].stamp + 1) if self[key].stamp or job.stamp else 0)
+            for key in keys
+            if job.pin or self[key].pin
+        }

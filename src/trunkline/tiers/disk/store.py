@@ -8,36 +8,37 @@ nothing in the folder is deleted or overwritten.
 import os
 import sqlite3
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from torch import Tensor
 
 from trunkline.errors import StartupError
-from trunkline.records import NamedPin, Namespace, Tokens, with_checkpoint
+from trunkline.records import CHECKPOINT, NamedPin, Namespace, Tokens, key_of_pin
 from trunkline.tier_jobs import (
     ChangePin,
+    CheckRoom,
     Erase,
     KeptPrefix,
-    PinKey,
     RecordPins,
     Save,
     StoredPin,
     WriteResult,
-    key_of_pin,
 )
 from trunkline.tiers.disk.catalog import Catalog, CatalogEntry, Stray, footprint
 from trunkline.tiers.disk.folder import LOCK_PATIENCE_SECONDS, DiskFolder
 from trunkline.tiers.disk.index import LOG_BYTES, Index
-from trunkline.tiers.disk.pins import PinTable
+from trunkline.tiers.disk.pins import PinChanges, PinId, PinRecord, PinTable, pin_id
+from trunkline.tiers.disk.protection import PinProtection
 from trunkline.tiers.fault_log import FaultLog
+from trunkline.tiers.finite import FiniteCheck
 from trunkline.tiers.interface import KvAccess
 from trunkline.tiers.segments import (
     ID_BYTES,
+    SEGMENT_TOKENS,
     DamagedPayloadError,
     Segment,
-    cut,
     decode,
     encode,
     owner_of,
@@ -46,7 +47,6 @@ from trunkline.tiers.segments import (
 )
 from trunkline.tiers.stored_paths import SegmentMatch, StoredPaths
 
-_STAMP_BYTES = 320  # of the index: a row, and its name again in the primary key
 _FAULTS = (OSError, sqlite3.Error, MemoryError)
 
 
@@ -61,18 +61,25 @@ class DiskStore:
         kv: KvAccess,
         log: FaultLog,
         checkpoint_tokens: int,
+        finite: FiniteCheck | None = None,
+        tenants: int = 1,
     ) -> None:
+        """Without `finite`, a prefill in progress is not saved."""
         self.catalog = Catalog()
         self.paths = StoredPaths(self.catalog, fingerprint, checkpoint_tokens)
         self.has_found_pins = False  # set whenever the index has been read
         self._folder = DiskFolder(folder)
         self._index = Index(self._folder.path)
-        self._max_bytes = self._limit_bytes = max_bytes - min(LOG_BYTES, max_bytes // 4)
+        self._max_bytes = max_bytes - min(LOG_BYTES, max_bytes // 4)
         self._fingerprint = fingerprint
         self._kv = kv
         self._log = log
-        self._pins = PinTable({fingerprint: {}})
-        self._unwritten_pins: dict[PinKey, NamedPin | None] = {}  # these overrule the index's older ones
+        self._finite = finite
+        self._pins = PinTable({fingerprint})
+        self._unwritten_pins: dict[PinId, PinRecord] = {}  # these overrule the index's older ones
+        full_segment = Segment.under(b"", 0, bytes(ID_BYTES * SEGMENT_TOKENS))
+        segment_bytes = footprint(sum(map(len, encode(full_segment, kv.empty(SEGMENT_TOKENS)))))
+        self._protection = PinProtection(self.catalog, self.paths, segment_bytes, self._max_bytes, tenants)
         self._owed_erases: dict[bytes, Sequence[KeptPrefix]] = {}  # what each owner keeps
         self._index_is_read = False
         self._in_sync = False
@@ -81,6 +88,11 @@ class DiskStore:
     def is_healthy(self) -> bool:
         """False while there is something for `repair` to try again."""
         return self._in_sync and not self._owed_erases
+
+    @property
+    def _limit_bytes(self) -> int:
+        """For the segments."""
+        return self._max_bytes - self._protection.index_bytes
 
     def open(self) -> None:
         """Only another server on the folder is an error. Any other fault is left for a later `repair`."""
@@ -121,51 +133,72 @@ class DiskStore:
             return False
         return True
 
-    def save(self, job: Save, may_go_on: Callable[[], bool]) -> None:
-        """`may_go_on` is asked before each piece of work, and may take its time to answer."""
+    def save(self, job: Save, may_go_on: Callable[[], bool] = lambda: True) -> bool:
+        """`may_go_on` is asked before each piece of work, and may take its time. True if all is stored."""
         if self._needs_repair(job.namespace, job.tokens):
             if not may_go_on():
-                return
+                return False
             self.repair()
-        on_device = len(job.device_slots)
-        last_written = None
-        for segment in self._lacks(job.namespace, job.tokens):
+        lacking, last_written = self._lacks(job.namespace, job.tokens), None
+        kv_tokens = len(job.tokens) - self.paths.checkpoint_tokens * (job.tokens[-1] == CHECKPOINT)
+        finite = self._finite if job.in_progress else None
+        if job.in_progress and not (finite and self._has_finite_checkpoint(job, kv_tokens, finite)):
+            return False
+        for segment in lacking:
             if not may_go_on():
                 break
-            host_slots = job.host_slots[max(segment.start - on_device, 0) : max(segment.end - on_device, 0)]
-            state = self._kv.read(job.device_slots[segment.start : segment.end], host_slots)
-            if not self._put(job.namespace.tenant, segment, state):
-                break
+            if not self.catalog.covering(segment):  # or a pin has overtaken this save, and stored it
+                state = self._read_state(job, segment)
+                if finite and not finite.kv([pool[: max(0, kv_tokens - segment.start)] for pool in state]):
+                    break
+                if not self._put(job.namespace.tenant, segment, state):
+                    break
             last_written = segment
         if last_written is not None:
             self.catalog.touch(last_written.key)
             self._commit()
+        return not lacking or last_written is lacking[-1]
 
     def stored_pins(self) -> list[StoredPin]:
         return self._pins.stored_pins(self._fingerprint)
 
-    def change_pin(self, job: ChangePin) -> WriteResult:
-        """If this raises, the pins are as they were."""
+    def check_room(self, job: CheckRoom) -> WriteResult:
         self._read_folder()
-        pins = self._pins.after(job, self._fingerprint)
-        covered = [(model, pin) for model, pin in self._pins if job.covers(key_of_pin(pin))]
-        ours = {key_of_pin(pin): pin for model, pin in covered if model == self._fingerprint}
-        keys = [key_of_pin(job.pin)] if job.pin else list(ours)
-        stamps = {key: self._pins.stamp(self._fingerprint, key) for key in keys}
-        undo = RecordPins({key: ours.get(key) for key in keys}, stamps)
-        if job.pin or pins != self._pins or self._unwritten_pins:
-            self._write_pins(pins)
-        removed = [pin for model, pin in covered if job.all_models or model == self._fingerprint]
-        return WriteResult(job, removed=[] if job.pin else removed, undo=undo)
+        problem = self._protection.why_no_room(pin_id(self._fingerprint, key_of_pin(job.pin)), job.pin)
+        return WriteResult(job, problem, is_full=problem is not None)
+
+    def change_pin(self, job: ChangePin) -> WriteResult:
+        """If this raises or refuses, the pins are as they were."""
+        self._read_folder()
+        if job.pin and job.state and (room := self.check_room(CheckRoom(job.pin))).refusal:
+            return room._replace(job=job)
+        changes = self._pins.changes_for(job, self._fingerprint)
+        before = {key: self._pins[key] for key in changes}
+        try:
+            if job.state:
+                self._protect(changes)  # first, since the new state may need the old one's room
+                if not self.save(job.state):
+                    return WriteResult(job, "the disk is full", is_full=True)
+            if changes or self._unwritten_pins:
+                self._write_pins(changes)
+        finally:
+            self._protect({key: self._pins[key] for key in changes})
+        removed = [] if job.pin else [pin for pin, _ in before.values() if pin]
+        return WriteResult(job, removed=removed, undo=self._undoing(job.pin, before))
 
     def record_pins(self, job: RecordPins) -> None:
         """If this raises, a later `repair` writes them."""
-        pins = self._pins.with_changes(self._fingerprint, job.pins, job.stamps)
-        if pins != self._pins or not self._index_is_read:
-            self._pins = pins
-            self._unwritten_pins |= job.pins
+        changes = {}
+        for key, pin in job.pins.items():
+            old = self._pins[stored_key := pin_id(self._fingerprint, key)]
+            if (new := PinRecord(pin, job.stamps.get(key, old.stamp))) != old or not self._index_is_read:
+                changes[stored_key] = new
+        if changes:
+            self._pins.update(changes)
+            self._unwritten_pins |= changes
+            self._protect(changes)
             self._read_folder()
-            self._write_pins(self._pins)
+            self._write_pins({})
 
     def erase(self, job: Erase) -> None:
         """If this raises, the tenant's state is not used until a later `repair` has erased it."""
@@ -211,6 +244,16 @@ class DiskStore:
             self.catalog.touch(held[-1].segment.key)
         return wanted[len(held) :]
 
+    def _read_state(self, job: Save, segment: Segment) -> list[Tensor]:
+        on_device = len(job.device_slots)
+        host_slots = job.host_slots[max(segment.start - on_device, 0) : max(segment.end - on_device, 0)]
+        return self._kv.read(job.device_slots[segment.start : segment.end], host_slots)
+
+    def _has_finite_checkpoint(self, job: Save, kv_tokens: int, finite: FiniteCheck) -> bool:
+        """True also if it has none."""
+        slots = job.device_slots[kv_tokens:]
+        return not len(slots) or finite.checkpoint(self._kv.read(slots, job.host_slots))
+
     def _needs_repair(self, namespace: Namespace, tokens: Tokens) -> bool:
         """Looks at one file only, which is enough to notice that someone has emptied the folder."""
         path = self.match(namespace, tokens)
@@ -240,14 +283,24 @@ class DiskStore:
             self._log.report("rebuilding the index after a failed update", error)
             self.repair()
 
-    def _write_pins(self, pins: PinTable) -> None:
+    def _write_pins(self, changes: PinChanges) -> None:
         was_in_sync, self._in_sync = self._in_sync, False
         try:
-            self._index.replace_pins(pins)
+            self._index.update_pins({**self._unwritten_pins, **changes})
         except _FAULTS:
-            self._index.rewrite(self.catalog.entries(), pins)
-        self._pins, self._unwritten_pins, self._in_sync = pins, {}, was_in_sync
-        self._protect_pins()
+            self._index.rewrite(self.catalog.entries(), self._pins.updated(changes))
+        self._pins.update(changes)
+        self._unwritten_pins, self._in_sync = {}, was_in_sync
+
+    def _undoing(self, new: NamedPin | None, before: PinChanges) -> RecordPins:
+        """Restores this model's records."""
+        ours = {
+            key_of_pin(named): record
+            for key, record in before.items()
+            if key.model == self._fingerprint and (named := record.pin or new)
+        }
+        pins = {key: record.pin for key, record in ours.items()}
+        return RecordPins(pins, {key: record.stamp for key, record in ours.items()})
 
     def _read_folder(self) -> None:
         """Once, and again whenever another folder has taken its place: what is in that one is unknown."""
@@ -262,26 +315,20 @@ class DiskStore:
         contents = self._index.read()
         if contents.damage is not None:
             self._log.report("going on without what cannot be read from the index", contents.damage)
-        if contents.entries and self._fingerprint not in contents.pins.by_model:
+        if contents.entries and self._fingerprint not in contents.pins.models:
             pins = len(list(contents.pins))
             cause = f"{len(contents.entries)} segments and {pins} named pins stay for them, unused"
             self._log.report("what is stored was computed with other weights or another dtype", cause)
         self._owed_erases = {owner: [] for owner in self._folder.erase_marks()} | self._owed_erases
         self.catalog.restore(contents.entries)
         self._take_in_strays()
-        found = contents.pins
-        unwritten = {
-            key: pin
-            for key, pin in self._unwritten_pins.items()
-            if self._pins.stamp(self._fingerprint, key) >= found.stamp(self._fingerprint, key)
-        }
-        self._pins = self._pins.merged(found).with_changes(self._fingerprint, unwritten, {})
-        self._protect_pins()
+        found, unwritten = contents.pins, self._unwritten_pins.items()
+        self._unwritten_pins = {key: ours for key, ours in unwritten if ours.stamp >= found[key].stamp}
+        self._pins = self._pins.merged(found).updated(self._unwritten_pins)
+        self._protection.clear()
+        self._protect(self._pins.records)
         if not self.catalog.shrink(self._limit_bytes):
-            self._log.report(
-                "--disk-cache-size is below the named pins' state", "some will be computed again"
-            )
-            self.catalog.shrink(self._limit_bytes, keep_pins=False)
+            self._evict_pinned_state()
         self._index_is_read = self.has_found_pins = True
 
     def _take_in_strays(self) -> None:
@@ -295,20 +342,18 @@ class DiskStore:
                 ids = read_ids(file)
             self.catalog.add_stray(key, Stray(ids, sizes[key]))
 
-    def _protect_pins(self) -> None:
-        """Protects them from eviction. The running model's state may be yet to come, checkpoints included."""
-        pinned: list[Segment] = []
-        for model, pin in self._pins:
-            paths: Iterable[Tokens] = [pin.tokens]
-            if model != self._fingerprint:
-                paths = self.paths.of_pin(model, pin)
-            elif size := self.paths.checkpoint_tokens:
-                paths = [with_checkpoint(tokens, size) for tokens in (pin.tokens, pin.tokens[:-1])]
-            pinned += [segment for tokens in paths for segment in cut(model, pin.namespace, tokens)]
-        self.catalog.set_pinned(pinned)
-        pinned_ids = sum(len(pin.tokens) for _, pin in self._pins)
-        self._limit_bytes = self._max_bytes - 2 * ID_BYTES * pinned_ids  # in the index, and again in its log
-        self._limit_bytes -= _STAMP_BYTES * len(self._pins.stamps)
+    def _protect(self, records: PinChanges) -> None:
+        for key, record in records.items():
+            self._protection.set(key, record)
+
+    def _evict_pinned_state(self) -> None:
+        """For a start with too small a size. The pins that are kept on disk lose theirs last."""
+        self._log.report("--disk-cache-size is below the named pins' state", "some will be computed again")
+        limit_bytes, records = self._limit_bytes, self._pins.records
+        for keep in ("device", "disk"):
+            self._protect({key: PinRecord() for key, (pin, _) in records.items() if pin and pin.keep == keep})
+            self.catalog.shrink(limit_bytes)
+        self._protect(records)
 
     def _sweep(self) -> None:
         """Drops entries without a file, then entries past the bound, then files without an entry."""

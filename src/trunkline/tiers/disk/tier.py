@@ -12,12 +12,13 @@ from pathlib import Path
 from trunkline.errors import StartupError
 from trunkline.tier_jobs import (
     ChangePin,
+    CheckRoom,
     Claim,
     Erase,
     Load,
     Locate,
+    PinJob,
     ReadResult,
-    RecordPins,
     Save,
     StorageJob,
     StorageResult,
@@ -28,6 +29,7 @@ from trunkline.tiers.disk import replica_folders
 from trunkline.tiers.disk.loader import DiskLoader
 from trunkline.tiers.disk.store import DiskStore
 from trunkline.tiers.fault_log import FaultLog
+from trunkline.tiers.finite import FiniteCheck
 from trunkline.tiers.interface import SAVE_DEADLINE_SECONDS, KvAccess
 from trunkline.tiers.stored_paths import end_of
 
@@ -50,14 +52,23 @@ class DiskTier:
     """Implements `Storage`."""
 
     def __init__(
-        self, folder: Path, max_bytes: int, fingerprint: bytes, kv: KvAccess, checkpoint_tokens: int = 0
+        self,
+        folder: Path,
+        max_bytes: int,
+        fingerprint: bytes,
+        kv: KvAccess,
+        checkpoint_tokens: int = 0,
+        finite: FiniteCheck | None = None,
+        tenants: int = 1,
     ) -> None:
         self.compute_rate = 0.0
         self.paced = True
         self._log = FaultLog("disk cache")
         self._folder = folder
         replica_folders.reconcile(folder, [folder], self._log)
-        self._store = DiskStore(folder, max_bytes, fingerprint, kv, self._log, checkpoint_tokens)
+        self._store = DiskStore(
+            folder, max_bytes, fingerprint, kv, self._log, checkpoint_tokens, finite, tenants
+        )
         self._store.open()
         self._loader = DiskLoader(self._store, kv, self._log)
         self._ended: deque[StorageResult] = deque()
@@ -67,7 +78,7 @@ class DiskTier:
         self._writes: deque[_Write] = deque()  # the first is in progress
         self._erasing: Counter[str] = Counter()  # by tenant
         self._loads_behind_erases: list[Load] = []
-        self._pin_jobs: deque[ChangePin | RecordPins] = deque()  # the first is in progress
+        self._pin_jobs: deque[PinJob] = deque()  # the first is in progress
         self._closing = False
 
         self._looking_up = ThreadPoolExecutor(1, "disk-look-up")
@@ -79,7 +90,7 @@ class DiskTier:
         if isinstance(job, Load | Locate):
             return self._start_look_up(job)
         with self._changed:
-            if isinstance(job, ChangePin | RecordPins):
+            if isinstance(job, PinJob):
                 self._pin_jobs.append(job)
             else:
                 self._writes.append(_Write(job))
@@ -119,7 +130,7 @@ class DiskTier:
         self._loading.shutdown()
         for job in last:
             with self._log.surviving("cannot save"):
-                self._store.save(job, lambda: True)
+                self._store.save(job)
         with self._log.surviving("cannot write the index"):
             self._store.close()
 
@@ -195,12 +206,15 @@ class DiskTier:
             try:
                 if isinstance(job, ChangePin):
                     result = self._store.change_pin(job)
+                elif isinstance(job, CheckRoom):
+                    result = self._store.check_room(job)
                 else:
                     self._store.record_pins(job)
             except Exception as error:  # someone waits for the answer, whatever went wrong
                 self._log.report("cannot record the named pins", error)
                 result = WriteResult(job, f"the disk cache cannot be written ({_cause(error)})")
             self._pin_jobs.popleft()
+            self._charged_cpu_seconds = time.thread_time()  # or the next save would pause for a pin's state
             self._ended.append(result)
 
     def _pause(self, write: _Write) -> bool:

@@ -13,8 +13,8 @@ import redis
 
 from trunkline.records import CHECKPOINT
 from trunkline.tier_jobs import Load, ReadResult, Save, WriteResult
+from trunkline.tiers.finite import FiniteCheck
 from trunkline.tiers.segments import SEGMENT_TOKENS
-from trunkline.tiers.shared.finite import FiniteCheck
 from trunkline.tiers.shared.leases import Leases
 from trunkline.tiers.shared.store import SharedStore
 from trunkline.tiers.shared.sync import ReplicaSync

@@ -12,7 +12,7 @@ from array import array
 
 import redis
 
-from trunkline.records import NamedPin, Namespace
+from trunkline.records import MAX_PIN_CONTENT_BYTES, NamedPin, Namespace
 from trunkline.tier_jobs import ChangePin, PinNotice, StoredPin, hash_of_name
 from trunkline.tiers.shared.notices import Notices, age_seconds
 
@@ -30,7 +30,7 @@ class PinNotices:
         self.superseded_in_news = 0  # the same, as of the last `take_notices`
         self.last_stamp = 0
         self._tenant = tenant
-        self._most_body_bytes = _MOST_DESCRIPTION_BYTES + 4 * most_tokens
+        self._most_body_bytes = _MOST_DESCRIPTION_BYTES + MAX_PIN_CONTENT_BYTES + 4 * most_tokens
         self._lock = threading.Lock()  # never held across the network
         self._latest: dict[bytes, tuple[int, PinNotice]] = {}
         self._news: dict[bytes, PinNotice] = {}
@@ -72,10 +72,10 @@ class PinNotices:
     def change(self, job: ChangePin) -> list[NamedPin]:
         """Returns the pins removed. Call it after an `exchange`. If it raises, the next one undoes it."""
         names = {*job.known_names, *([job.pin.name] if job.pin else [])}
-        for _, notice in list(self._latest.values()):
-            if job.covers((self._tenant, notice.name)) and (notice.pin or notice.lapsed_ttl is not None):
-                names.add(notice.name)
-        removed = [pin for pin in self.pins() if pin.name in names and not job.pin]
+        fields = list(self._latest) if job.name is None else self._latest.keys() & {hash_of_name(job.name)}
+        covered = [self._latest[field][1] for field in fields]
+        names |= {notice.name for notice in covered if notice.pin or notice.lapsed_ttl is not None}
+        removed = [notice.pin for notice in covered if notice.pin and not job.pin]
         notices = {hash_of_name(name): PinNotice(self._tenant, name, job.pin) for name in names}
         changes = {field: (max(job.stamp, self._stamp(field) + 1), new) for field, new in notices.items()}
         self.last_stamp = max([self.last_stamp, *(stamp + 1 for stamp, _ in changes.values())])
@@ -151,18 +151,26 @@ def _lapsed(notice: PinNotice) -> PinNotice:
 
 
 def _encode(notice: PinNotice) -> bytes:
-    pin = notice.pin
-    description = [notice.name, pin.namespace.salt, pin.ttl] if pin else [notice.name, "", notice.lapsed_ttl]
-    return json.dumps(description).encode() + b"\n" + (pin.tokens.tobytes() if pin else b"")
+    """A line of JSON, then the pin's content, then its token ids."""
+    if (pin := notice.pin) is None:
+        return json.dumps([notice.name, "", notice.lapsed_ttl]).encode() + b"\n"
+    description = [pin.name, pin.namespace.salt, pin.ttl]
+    if pin.content or pin.keep != "device":
+        description += [pin.keep, len(pin.content)]
+    return json.dumps(description).encode() + b"\n" + pin.content + pin.tokens.tobytes()
 
 
 def _decode(tenant: str, body: bytes) -> PinNotice | None:
-    description, _, ids = body.partition(b"\n")
-    with contextlib.suppress(ValueError, RecursionError):
-        tokens = array("i", ids)
-        match json.loads(description):
-            case [str(name), str(salt), None | int() | float() as ttl] if min(tokens, default=0) >= 0:
+    line, _, rest = body.partition(b"\n")
+    with contextlib.suppress(ValueError, TypeError, RecursionError):
+        name, salt, ttl, *details = json.loads(line)
+        keep, content_bytes = details or ("device", 0)
+        content, tokens = rest[:content_bytes], array("i", rest[content_bytes:])
+        match name, salt, ttl, keep:
+            case str(), str(), None | int() | float(), "device" | "disk" if min(tokens, default=0) >= 0:
                 if not tokens:
                     return PinNotice(tenant, name, None, ttl)
-                return PinNotice(tenant, name, NamedPin(Namespace(tenant, salt), name, tokens, ttl))
+                return PinNotice(
+                    tenant, name, NamedPin(Namespace(tenant, salt), name, tokens, ttl, keep, content)
+                )
     return None

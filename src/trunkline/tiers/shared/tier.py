@@ -8,8 +8,8 @@ from contextlib import suppress
 from functools import partial
 
 from trunkline.tier_jobs import ChangePin, Erase, Locate, ReadResult, Save, StorageResult, WriteResult
+from trunkline.tiers.finite import FiniteCheck
 from trunkline.tiers.interface import SAVE_DEADLINE_SECONDS
-from trunkline.tiers.shared.finite import FiniteCheck
 from trunkline.tiers.shared.jobs import AbandonedError, JobQueue, JobRunner, PendingJob
 from trunkline.tiers.shared.leases import Leases
 from trunkline.tiers.shared.sync import ReplicaSync

@@ -1,0 +1,1 @@
+"""Named pins in the front end: reading them, and answering the requests that name them."""
