@@ -14,16 +14,22 @@ from trunkline.bench.client import BenchError, Server
 
 
 @contextmanager
-def serving(model: Path | str, *flags: str) -> Iterator[Server]:
+def started(model: Path | str, *flags: str) -> Iterator[tuple[subprocess.Popen[bytes], str]]:
+    """The server's process and its URL."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "trunkline", "serve", str(model), "--port", str(port), *flags]
     with subprocess.Popen(command, stdout=sys.stderr) as process:
         try:
-            with Server(_url_once_healthy(process, port)) as server:
-                yield server
+            yield process, _url_once_healthy(process, port)
         finally:
             process.terminate()
+
+
+@contextmanager
+def serving(model: Path | str, *flags: str) -> Iterator[Server]:
+    with started(model, *flags) as (_, url), Server(url) as server:
+        yield server
 
 
 def _url_once_healthy(process: subprocess.Popen[bytes], port: int) -> str:

@@ -21,6 +21,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from trunkline.errors import RequestError, TrunklineError
 from trunkline.frontend.generation import Choice
+from trunkline.frontend.pins.abridging import GAP
+from trunkline.frontend.pins.directory import PinDirectory
+from trunkline.frontend.pins.prefix import read_prefix
 from trunkline.frontend.prepare import PreparedRequest, Preparer
 from trunkline.messages import EngineInfo, Generated
 from trunkline.records import common_length
@@ -107,6 +110,10 @@ def as_sent(message: dict[str, Any]) -> dict[str, Any]:
     return {**message, "tool_calls": calls} if calls else message
 
 
+def say(role: str, word: str) -> dict[str, Any]:
+    return {"role": role, "content": f"word-{word}"}
+
+
 class Trial:
     def __init__(self, path: Path, folder: Path) -> None:
         source = path.read_text(encoding="utf-8-sig")
@@ -122,7 +129,8 @@ class Trial:
         self.info = EngineInfo("", "", 2**20, 0, 16, 2**20, vocab_size=size, eos_tokens=frozenset({self.eos}))
         self.folder, self.tokenizer = folder, load_tokenizer(FolderSource(folder), required=True)
         self.template = load_template(FolderSource(folder), None)
-        self.preparer = Preparer(self.tokenizer, self.template, self.info)
+        self.pins = PinDirectory()
+        self.preparer = Preparer(self.tokenizer, self.template, self.info, pins=self.pins)
         self.renderer = Renderer(source, SPECIAL, Markup({}))
 
     @property
@@ -250,9 +258,6 @@ class Trial:
     def check_histories(self) -> None:
         """Any order of turns is shown whole."""
 
-        def say(role: str, word: str) -> dict[str, Any]:
-            return {"role": role, "content": f"word-{word}"}
-
         call = calling(ARGUMENTS, content="", reasoning_content=THOUGHT)
         first, second = ({**result, "content": f"word-{n}"} for n, result in enumerate(results_of(call)))
         user, answer, later = say("user", "a"), say("assistant", "b"), say("user", "c")
@@ -275,6 +280,22 @@ class Trial:
                 words = [each["content"] for each in messages if each["content"].startswith("word")]
                 expect([word for word in words if word in text], words)
 
+    def check_pins(self) -> None:
+        """A question that names a pin has the whole chat's tokens, and is rendered without the document."""
+        opening = [say("system", "A long manual. " * 200 + "/no_think" + " It goes on." * 200)]
+        submit = self.preparer.prepare_pin(read_prefix({"name": "a", "messages": opening}), "").submit
+        self.pins.update([(("", "a"), submit.pins[0].named_pin(submit.namespace, submit.prompt))])
+        for messages in ([USER], [say("system", "s"), USER], [USER, say("assistant", "b"), USER]):
+            for body in ({"tools": [], "enable_thinking": None}, {"tools": [], "enable_thinking": False}, {}):
+                named, whole = (
+                    self.prepare(messages, prefix="a", **body),
+                    self.prepare(opening + messages, **body),
+                )
+                expect(named.submit.prompt == whole.submit.prompt, True)
+        plain = self.prepare([USER], prefix="a", tools=[], enable_thinking=None).request
+        if GAP not in self.preparer.encoder.encode(plain, self.info.max_model_len).rendered:
+            print("    a pin that holds /no_think is rendered whole for each question")
+
 
 def main(folder: Path) -> None:
     checks: dict[str, Callable[[Trial], None]] = {
@@ -283,6 +304,7 @@ def main(folder: Path) -> None:
         "grammar": Trial.check_grammar,
         "loop": Trial.check_loop,
         "histories": Trial.check_histories,
+        "pins": Trial.check_pins,
     }
     counts: Counter[str] = Counter()
     for path in sorted(folder.glob("*.jinja")):

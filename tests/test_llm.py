@@ -116,7 +116,7 @@ def test_an_interrupt_ends_the_requests_and_leaves_the_model_usable(llm):
     with pytest.raises(KeyboardInterrupt):
         llm.generate([5], **ENDLESS)
     signal.signal(signal.SIGUSR1, previous)
-    llm.pins()  # answered after the abort, with the engine's state by then
+    llm.unpin("absent")  # answered after the abort, with the engine's state by then
     assert not running(llm)
     assert len(llm.generate("x", max_tokens=2, ignore_eos=True).token_ids) == 2
 

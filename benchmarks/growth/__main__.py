@@ -104,6 +104,7 @@ CASES = (
     Case("Decoding requests", decoding, (26, 256)),
     Case("Segments on disk", disk.measure, (2000, 20_000)),
     Case("Segments on disk, flushed", disk.flush, (2000, 20_000)),
+    Case("Pins kept on disk", disk.library, (500, 5000)),
     Case("Pinned tokens", partial(pins.measure, disk=False), (50_000, 500_000)),
     Case("Pinned tokens, with a disk", partial(pins.measure, disk=True), (50_000, 500_000)),
 )

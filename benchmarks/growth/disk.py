@@ -12,8 +12,8 @@ from torch import Tensor
 
 from benchmarks.growth.rig import Rig
 from trunkline.messages import Flush
-from trunkline.records import Namespace, Slots, Tokens
-from trunkline.tier_jobs import Erase, Load, Locate, Save, StorageJob
+from trunkline.records import NamedPin, Namespace, Slots, Tokens
+from trunkline.tier_jobs import ChangePin, Erase, Load, Locate, Save, StorageJob
 from trunkline.tiers.disk.catalog import footprint
 from trunkline.tiers.disk.index import LOG_BYTES
 from trunkline.tiers.disk.tier import DiskTier
@@ -74,6 +74,25 @@ def flush(segments: int) -> dict[str, float]:
         longest = rig.longest_step(Flush(0, _NAMESPACE.tenant))
         tier.close()
     return {"a flush's longest step, ms": 1000 * longest}
+
+
+def library(pins: int) -> dict[str, float]:
+    """One change beside that many pins that are kept on disk. Each change is synced."""
+
+    def keeping(number: int) -> ChangePin:
+        tokens = array("i", (_SLOTS + number).tobytes())
+        pin = NamedPin(_NAMESPACE, str(number), tokens, None, "disk", bytes(4 * len(tokens)))
+        return ChangePin(_NAMESPACE.tenant, pin.name, pin, state=_save(tokens))
+
+    with tempfile.TemporaryDirectory() as name:
+        tier, new = open_tier(Path(name), 2**60), range(pins, pins + _TRIES)
+        _milliseconds_each(tier, list(map(keeping, range(pins))))
+        figures = {
+            "adding one, ms": _milliseconds_each(tier, list(map(keeping, new))),
+            "removing one, ms": _milliseconds_each(tier, [ChangePin(_NAMESPACE.tenant, str(n)) for n in new]),
+        }
+        tier.close()
+    return figures
 
 
 def open_tier(folder: Path, max_bytes: int) -> DiskTier:

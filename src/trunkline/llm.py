@@ -182,7 +182,9 @@ class LLM:
 
     def pins(self) -> dict[str, int]:
         """Each named pin's length in tokens."""
-        return {pin.name: len(pin.tokens) for pin in self._frontend.dispatcher.pins.of("")}
+        dispatcher = self._frontend.dispatcher
+        dispatcher.check_open()
+        return {pin.name: len(pin.tokens) for pin in dispatcher.pins.of("")}
 
     def flush(self) -> None:
         """Erases all unpinned state, from every tier."""

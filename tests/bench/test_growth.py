@@ -9,7 +9,7 @@ _SMALL_RUN = """
 from benchmarks.growth import __main__ as growth
 
 sizes = {"Prompt": 2000, "Nodes,": 2000, "Remembered": 50, "Waiting": 5, "Decoding": 3, "Segments": 80}
-sizes["Pinned"] = 4000
+sizes |= {"Pinned": 4000, "Pins": 3}
 growth.CASES = [case._replace(sizes=(sizes[case.name.split()[0]],) * 2) for case in growth.CASES]
 growth.main(as_json=True)
 """
@@ -18,7 +18,7 @@ growth.main(as_json=True)
 def test_every_case_of_growth_runs_on_the_real_engine():
     run = subprocess.run([sys.executable, "-c", _SMALL_RUN], stdout=subprocess.PIPE, check=True)
     rows = json.loads(run.stdout)
-    assert len({row["case"] for row in rows}) == 11
+    assert len({row["case"] for row in rows}) == 12
     assert all(min(row["values"]) > 0 for row in rows if row["figure"].endswith("ms"))
 
 

@@ -150,7 +150,8 @@ def test_no_value_in_any_documented_field_is_a_server_error(server, path):
         if kind == {"type": "null"} or "Not supported." in str(kind.get("anyOf", [{}])[0].get("description")):
             continue  # these share one check, which compares the value and nothing more
         for value in (True, -1, 0, 1e-300, 2**63, float("nan"), "", "é", [], [None], [[0]], {}, {"a": {}}):
-            assert send(server, path, {field: value}).status_code in (200, 400), (field, value)
+            statuses = (400, 404) if field == "prefix" else (200, 400)
+            assert send(server, path, {field: value}).status_code in statuses, (field, value)
     assert server.http.get("/health").status_code == 200
 
 

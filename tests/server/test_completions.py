@@ -60,6 +60,7 @@ def test_a_prefix_is_reused_to_the_token_and_metrics_agree(server):
     assert cached(reply) == 180
     assert reply["cache"].pop("miss")["at_token"] == 180
     assert reply["cache"] == {
+        "truncated_messages": 0,
         "device": 180,
         "in_flight": 0,
         "host": 0,

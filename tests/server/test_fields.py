@@ -75,7 +75,7 @@ def test_what_we_lack_is_refused_by_name_unless_it_does_nothing(server, path, bo
         ("/v1/chat/completions", {"presence_penalty": 1, "repeat_last_n": 64}, "repeat_last_n"),
         ("/v1/responses", {"n": 2}, "n"),
         ("/v1/responses", {"response_format": {"type": "json_object"}}, "response_format"),
-        ("/v1/responses", {"input": "x" * 3000, "truncation": "auto"}, "truncation"),
+        ("/v1/completions", {"truncation": "auto"}, "truncation"),
         ("/v1/messages", {"thread": {"type": "continue"}}, "thread"),
         ("/v1/messages", {"context_management": {"edits": [{"type": "compact"}]}}, "context_management"),
         ("/v1/prefixes", {"name": "a", "messages": [USER], "system": "Be brief."}, "system"),

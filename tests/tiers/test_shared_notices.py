@@ -230,7 +230,7 @@ def test_a_pin_that_is_made_again_comes_back_where_it_had_lapsed(replica):
     one, other = replica(), replica()
     one.pin("manual", DOCUMENT, ttl=3600)
     other.wait_until(lambda: other.stats.pinned_tokens)
-    other.engine.scheduler.cache.pins._clock = lambda: time.monotonic() + 3601
+    other.engine.scheduler.cache.pins.clock = lambda: time.monotonic() + 3601
     assert not other.pins()
     one.pin("manual", DOCUMENT, ttl=3600)
     other.wait_until(lambda: other.stats.pinned_tokens == 600)

@@ -66,7 +66,7 @@ class EventDispatcher:
     def submit(self, job: PreparedRequest, listener: Listener) -> Generation:
         generation = Generation(job, self._tokenizer, listener)
         with self._lock:
-            self._check_open()
+            self.check_open()
             generation.epoch = self.epochs[generation.namespace.tenant]
             self._generations[generation.id] = generation
             self.waiting_by_tenant[job.request.tenant] += 1
@@ -75,7 +75,7 @@ class EventDispatcher:
 
     def read_ahead(self, generation: Generation, turn: ReadAheadRequest) -> None:
         with self._lock:
-            self._check_open()
+            self.check_open()
             if self.epochs.is_current(generation):
                 self._send(replace(turn, epoch=generation.epoch))
 
@@ -91,7 +91,7 @@ class EventDispatcher:
         answer: Future[_Answer] = Future()
         answer.set_running_or_notify_cancel()  # a command that has been sent cannot be cancelled
         with self._lock:
-            self._check_open()
+            self.check_open()
             self._questions[command.request_id] = answer
             if isinstance(command, Flush):  # under the lock, so that no request gets between the two
                 self._next_epoch(command.tenant)
@@ -208,7 +208,7 @@ class EventDispatcher:
         generation.waiting = False
         self.waiting_by_tenant[generation.request.tenant] -= 1
 
-    def _check_open(self) -> None:
+    def check_open(self) -> None:
         if self.closed_because is not None:
             raise EngineError(self.closed_because)
 

@@ -58,6 +58,7 @@ PROMPT_FIELDS = {
     **_refuse("prompt messages input text input_ids system instructions tools functions", *_EMPTY),
     **_refuse("previous_response_id conversation container compaction context_management", *_EMPTY),
     **_refuse("add_special_tokens", False),
+    **_refuse("truncation", "disabled"),
     # llama.cpp
     **_refuse("multimodal_data generation_prompt", *_EMPTY),
     "lora": ft.unsupported([], or_if=_scales_nothing),

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fastapi import APIRouter, HTTPException, Response
+from fastapi.responses import JSONResponse
 from starlette.convertors import PathConvertor, register_url_convertor
 
 from trunkline.frontend import fields as ft
@@ -70,7 +71,7 @@ def list_prefixes(call: Authorized) -> Response:
     open_pins = dispatcher.open_pins(call.tenant).items()
     computing = [{"name": name, **progress_summary(generation.progress)} for name, generation in open_pins]
     pins = list(map(_summary, dispatcher.pins.of(call.tenant)))
-    return json_response({"object": "list", "data": pins, "computing": computing})
+    return JSONResponse({"object": "list", "data": pins, "computing": computing})
 
 
 @router.get("/v1/prefixes/{name:text}", openapi_extra=operation(schemas.PIN, errors=[404]))

@@ -30,7 +30,12 @@ class PinPreparer:
         if not isinstance(prefix.prompt, Conversation):
             return prefix.prompt, PinContent(prefix.source).encode()
         chat = replace(prefix.prompt.chat, day=date.today())
-        tokens = self._encoder.stable_tokens(chat)
+        if not (tokens := self._encoder.stable_tokens(chat)):
+            raise RequestError(
+                "this model's template moves these messages as a chat goes on, so none of their tokens can "
+                "be pinned: pin the text as a user's message, followed by a short answer",
+                "messages",
+            )
         return tokens, PinContent(prefix.source, chat.day, self._abridged_tokens(chat)).encode()
 
     def resolve(self, request: Request) -> Request:

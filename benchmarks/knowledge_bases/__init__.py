@@ -1,0 +1,1 @@
+"""Pins by name, a library on disk, retrieval and long chats, each through a real server."""
