@@ -11,7 +11,8 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.fleet.rig import Router
-from tests.server.support import Server, cached, fresh_tokens
+from tests.server.support import Server, cached, fresh_tokens, wait_until
+from trunkline.frontend.pins.files import read_pin_file
 
 HOSTILE = "<img src=x onerror=document.title=1></span><script>document.title=2</script>"
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-gpu"]
@@ -48,6 +49,27 @@ def unpinned(server):
 
 def pins_of(server):
     return {pin["name"]: pin["tokens"] for pin in server.http.get("/v1/prefixes").json()["data"]}
+
+
+def messages_of(server, name):
+    return server.http.get(f"/v1/prefixes/{name}").json()["messages"]
+
+
+def system(text):
+    return [{"role": "system", "content": text}]
+
+
+def fill_pin_form(page, name, text):
+    button(page, "Add…").click()
+    page.get_by_label("Name", exact=True).fill(name)
+    page.get_by_label("Text", exact=True).fill(text)
+    return page.locator("#pin-form")
+
+
+def choose_files(page, paths):
+    with page.expect_file_chooser() as choosing:
+        button(page, "Choose files…").press("Enter")
+    choosing.value.set_files(paths)
 
 
 def store(server, prompt, **body):
@@ -247,8 +269,9 @@ def test_unpin_takes_one_pin_however_it_is_pressed(unpinned, page):
     expect(rows).to_have_count(2)
     expect(rows.first).to_be_focused()
     page.keyboard.press("Enter")
-    page.keyboard.press("Tab")
-    expect(button(rows.first, "Unpin")).to_be_focused()
+    for name in ("d", "Unpin"):
+        page.keyboard.press("Tab")
+        expect(button(rows.first, name)).to_be_focused()
     assert list(pins_of(unpinned)) == ["d", "e"]
 
 
@@ -267,6 +290,148 @@ def test_pinning_under_a_name_in_use_asks(unpinned, page):
     button(page, "Pin up to here").click()
     button(page, "Replace").click()
     expect(page.locator("#pins li")).to_contain_text("15 tokens")
+
+
+def test_pasted_text_is_pinned_and_read_and_a_refusal_keeps_it(unpinned, page):
+    unpinned.post("/v1/prefixes", name=HOSTILE, prompt=list(range(40, 50)))
+    page.set_viewport_size({"width": 340, "height": 700})
+    page.goto(unpinned.url)
+    button(page, HOSTILE).click()
+    expect(page.locator(".opening div")).to_have_text("EFGHIJKLMN")
+    page.keyboard.press("Escape")
+    expect(button(page, HOSTILE)).to_be_focused()
+
+    form = fill_pin_form(page, HOSTILE, "x" * 1500)
+    expect(form.get_by_label("disk")).to_be_disabled()
+    button(form, "Add").click()
+    button(page, "Replace").click()
+    expect(form.locator(".problem")).to_contain_text("--pin-budget")
+    expect(form.get_by_label("Text")).to_have_value("x" * 1500)
+    form.get_by_label("Text").fill(f"\ufeff{HOSTILE}\n \n")
+    button(form, "Add").dblclick()
+    expect(page.locator("#confirm")).to_contain_text("A pin of 10 tokens has this name")
+    page.keyboard.press("Escape")
+    expect(button(form, "Add")).to_be_enabled()
+    assert pins_of(unpinned) == {HOSTILE: 10}
+    page.keyboard.press("Enter")
+    button(page, "Replace").click()
+    expect(button(page, "Add…")).to_be_focused()
+    assert messages_of(unpinned, HOSTILE) == system(HOSTILE)
+    button(page, HOSTILE).click()
+    expect(page.locator(".opening > *")).to_have_text(["system", HOSTILE])
+    assert (page.title(), page.locator("main img, dialog img").count()) == ("Trunkline", 0)
+    assert page.evaluate("document.documentElement.scrollWidth") == 340
+
+
+def test_chosen_files_make_the_pin_that_the_flag_makes(unpinned, page, tmp_path):
+    texts = {"b.md": "\ufeffone\r\ntwo\rthree \r\n\r\n", 'C "é".txt': "\n four\x85\n\x1c", "a.json": "{}"}
+    texts |= {"ß": "5", "st": "6", "🎉": "7", "\uff41": "8", "empty.txt": " \n", ".hidden": "9"}
+    for name, text in texts.items():
+        (tmp_path / name).write_bytes(text.encode())
+    page.goto(unpinned.url)
+    for name, source, paths in (("all", "", texts), ("", "b.md", ["b.md"])):
+        form = fill_pin_form(page, name, "pasted")
+        for encoding in ("latin-1", "utf-16-le"):
+            unreadable = {"name": f"{encoding}.txt", "mimeType": "text/plain"}
+            choose_files(
+                page, [unreadable | {"buffer": ("é" if encoding == "latin-1" else "e").encode(encoding)}]
+            )
+            expect(form.locator(".problem")).to_contain_text(f'"{encoding}.txt" is not UTF-8 text')
+        choose_files(page, [tmp_path / path for path in paths])
+        expect(form.locator("#chosen-files")).to_contain_text("b.md")
+        button(form, "Add").click()
+        expect(form).to_be_hidden()
+        expected = read_pin_file(tmp_path / source).source["messages"]
+        assert messages_of(unpinned, name or "b") == expected
+
+
+def test_a_pin_being_computed_is_listed_and_can_be_cancelled(unpinned, page):
+    def computing():
+        return [pin["name"] for pin in unpinned.http.get("/v1/prefixes").json()["computing"]]
+
+    page.goto(unpinned.url)
+    form = fill_pin_form(page, "slow", "some text")
+    with stopped(unpinned.engine):
+        button(form, "Add").click()
+        wait_until(computing)
+        button(form, "Close").click()
+        expect(page.locator("#pins li")).to_contain_text("0 of 20 tokens")
+        expect(button(page, "Unpin")).to_have_count(0)
+        button(page, "Add…").click()
+        button(form, "Cancel").click()
+        wait_until(lambda: not computing())
+    expect(page.locator("#pins li")).to_have_count(0)
+    expect(form.get_by_label("Text")).to_have_value("some text")
+    assert pins_of(unpinned) == {}
+
+    failure = 'data: {"error": {"message": "the disk is full"}}\n\ndata: [DONE]\n\n'
+    page.route(
+        "**/v1/prefixes",
+        lambda route: route.fulfill(body=failure) if route.request.post_data else route.fallback(),
+    )
+    button(form, "Add").click()
+    expect(form.locator(".problem")).to_have_text("the disk is full")
+
+
+def test_thousands_of_pins_are_filtered_and_a_poll_redraws_none(server, page):
+    data = [{"name": f"Doc {n:04}", "tokens": 9, "ttl": None, "keep": "disk"} for n in range(3000)]
+    computing = [{"name": "new", "total": 2000, "cache": 0, "processed": 500}]
+    page.route("**/v1/prefixes", lambda route: route.fulfill(json={"data": data, "computing": computing}))
+    page.goto(server.url)
+    rows = page.locator("#pins li")
+    expect(page.locator("#pin-count")).to_contain_text("50 of 3,001")
+    expect(rows).to_have_count(50)
+    expect(rows.first.get_by_role("progressbar")).to_have_attribute("value", "0.25")
+    page.evaluate("""() => {
+        window.changes = [];
+        const observer = new MutationObserver((records) => changes.push(...records));
+        for (const part of document.querySelectorAll("#pins ul, #trial select")) {
+            observer.observe(part, { subtree: true, childList: true });
+        }
+    }""")
+    computing[0]["processed"] = 1000
+    expect(rows.first).to_contain_text("1,000 of 2,000 tokens")
+    assert page.evaluate("changes.length") == 1
+    page.get_by_label("Filter pins").fill("doc 299")
+    expect(rows.locator(".name")).to_have_text([f"Doc 299{n}" for n in range(10)])
+    expect(rows.first).to_contain_text("9 tokens · disk")
+    page.get_by_label("Filter pins").fill("absent")
+    expect(page.locator("#pins .empty")).to_have_text("No name matches.")
+
+
+def test_a_prompt_is_tried_after_the_chosen_pin_and_never_silently_without_it(unpinned, page):
+    unpinned.post("/v1/prefixes", name="manual", messages=system("m" * 100))
+    page.goto(unpinned.url)
+    menu, problem = page.get_by_label("Pin to begin with"), page.locator("#trial .problem")
+    menu.select_option("manual")
+    unpinned.post("/v1/prefixes", name="a text", prompt="plain")
+    expect(menu.locator("option")).to_have_text(["No pin", "a text", "manual"])
+    page.get_by_label("Prompt", exact=True).fill("Well?")
+    button(page, "Send").click()
+    expect(page.locator("#reuse")).to_contain_text("111 of 135 prompt tokens were reused")
+    unpinned.http.delete("/v1/prefixes/manual")
+    expect(menu.locator(":checked")).to_have_text("(removed) manual")
+    button(page, "Send").click()
+    expect(problem).to_contain_text("has been removed")
+
+    button(page, "a text").click()
+    button(page, "Try a prompt").click()
+    expect(page.get_by_label("Prompt", exact=True)).to_be_focused()
+    expect(menu.locator("option")).to_have_text(["No pin", "a text"])
+    button(page, "Send").click()
+    expect(problem).to_contain_text("tick “No chat template”")
+    page.get_by_label("No chat template").check()
+    button(page, "Explain only").click()
+    expect(page.locator("#reuse")).to_contain_text("6 of 11 prompt tokens would be reused")
+
+
+def test_a_truncated_request_says_how_many_messages_it_lost(server, page):
+    history = [{"role": "user", "content": "x" * 2100}, {"role": "assistant", "content": "y"}]
+    for messages in ([], history):
+        server.chat([*messages, {"role": "user", "content": "Well?"}], truncation="auto")
+    page.goto(server.url)
+    expect(page.locator("#recent li")).to_have_count(2)
+    expect(page.locator("#recent .truncation")).to_have_text(["truncated2 messages left out"])
 
 
 def test_a_flush_asks_and_leaves_no_text_or_selection_in_any_tab(unpinned, page, browser):
@@ -370,7 +535,7 @@ def test_a_stopped_engine_or_server_is_not_called_live(server, page):
     expect(page.locator("#status")).to_have_text("live")
 
 
-def test_a_fleet_says_that_a_replica_is_missing(unpinned, chat_model, page):
+def test_a_fleet_says_that_a_replica_is_missing_and_pins_on_all(unpinned, chat_model, page):
     store(unpinned, "still here")
     with Server(chat_model, "--cache-tokens", 512) as other, Router(other.url, unpinned.url) as router:
         page.goto(router.url)
@@ -379,6 +544,11 @@ def test_a_fleet_says_that_a_replica_is_missing(unpinned, chat_model, page):
             expect(page.locator("#status")).to_have_text("1 of 2 replicas missing")
             expect(block(page, "still here")).to_be_visible()
         expect(page.locator("#status")).to_have_text("live")
+        button(fill_pin_form(page, "a/b ?", "for all"), "Add").click()
+        expect(page.locator("#pin-form")).to_be_hidden()
+        assert pins_of(other) == pins_of(unpinned) == {"a/b ?": 18}
+        button(page, "a/b ?").click()
+        expect(page.locator(".opening")).to_contain_text("for all")
 
 
 def test_a_restart_with_other_keys_or_none_is_followed_and_leaves_no_tenants_text(chat_model, page, tmp_path):
@@ -393,6 +563,7 @@ def test_a_restart_with_other_keys_or_none_is_followed_and_leaves_no_tenants_tex
         page.keyboard.press("Enter")
         block(page, "secret").click()
         page.get_by_label("Prompt", exact=True).fill("my secret")
+        page.get_by_label("Pin to begin with").select_option("secret name")
     expect(page.locator("#status")).to_have_text("cannot reach the server")
     button(page, "Send").click()
     expect(page.locator("#trial .problem")).to_have_text("cannot reach the server")
@@ -408,8 +579,17 @@ def test_a_restart_with_other_keys_or_none_is_followed_and_leaves_no_tenants_tex
         expect(page.locator("#pins .name")).to_have_text(["secret name"])
         expect(page.get_by_label("Prompt", exact=True)).to_have_value("")
         expect(page.locator("#trial .problem")).to_be_hidden()
+        form = fill_pin_form(page, "shelved", "a secret on disk")
+        form.get_by_label("disk").check()
+        button(form, "Add").click()
+        expect(page.locator("#pins li", has_text="shelved")).to_contain_text("27 tokens · disk")
+        button(page, "shelved").click()
+        expect(page.locator(".opening")).to_contain_text("a secret on disk")
+        page.keyboard.press("Escape")
+        button(fill_pin_form(page, "draft", "a secret draft"), "Close").click()
         with stopped(server.process):
             button(page, "Change key").click()
+            expect(form.get_by_label("Text")).to_have_value("")
             assert "secret" not in page.content()
 
     with Server(chat_model, *flags):

@@ -2,12 +2,12 @@
 
 import { find, sentence, update } from "./page.js";
 
-const dialog = find("dialog");
+const dialog = find("#confirm");
 
 // Ignore double clicks and held keys: by then another control may be under the pointer or have the focus.
 addEventListener("click", (event) => event.detail > 1 && event.target.closest("button") && swallow(event), true);
 addEventListener("keydown", (event) => event.repeat && event.key === "Enter" && !event.target.closest("textarea") && swallow(event), true);
-addEventListener("mousedown", (event) => event.detail > 1 && dialog.open && event.preventDefault(), true);
+addEventListener("mousedown", (event) => event.detail > 1 && isDialogOpen() && !event.target.closest("input, textarea, .opening") && event.preventDefault(), true);
 
 function swallow(event) {
   event.preventDefault();
@@ -17,15 +17,15 @@ function swallow(event) {
 /** Whether the user agrees. Unlike the browser's own `confirm`, it leaves the page running. */
 export function confirmAction(question, subject, consequence, verb) {
   if (dialog.open) return Promise.resolve(false);
-  update(find("dialog h2"), question);
-  update(find("dialog .name"), subject);
-  update(find("dialog .consequence"), consequence);
-  update(find("dialog [value=yes]"), verb);
+  update(find("#confirm h2"), question);
+  update(find("#confirm .name"), subject);
+  update(find("#confirm .consequence"), consequence);
+  update(find("#confirm [value=yes]"), verb);
   dialog.returnValue = "";
   dialog.showModal();
   return new Promise((resolve) => {
     const answer = () => {
-      update(find("dialog .name"));
+      update(find("#confirm .name"));
       resolve(dialog.returnValue === "yes");
     };
     dialog.addEventListener("close", answer, { once: true });
@@ -33,7 +33,7 @@ export function confirmAction(question, subject, consequence, verb) {
 }
 
 export const closeDialog = () => dialog.close();
-export const isDialogOpen = () => dialog.open;
+export const isDialogOpen = () => !!find("dialog[open]");
 
 for (const button of dialog.querySelectorAll("button")) button.addEventListener("click", () => dialog.close(button.value));
 
@@ -50,11 +50,14 @@ export async function attempt(problem, action) {
   try {
     await action();
   } catch (error) {
-    if (error.name === "AbortError") return;
-    problem.dataset.status = error.status;
-    problem.title = error.message;
-    update(problem, ...sentence(error.message));
+    if (error.name !== "AbortError") showProblem(problem, error);
   }
+}
+
+export function showProblem(problem, error) {
+  problem.dataset.status = error.status;
+  problem.title = error.message;
+  update(problem, ...sentence(error.message));
 }
 
 export function clear(problem) {

@@ -3,21 +3,25 @@
 import { clearProblems, closeDialog } from "./actions.js";
 import { renderCharts } from "./charts.js";
 import { element, find, update } from "./page.js";
-import { renderPins } from "./pins.js";
+import { forgetPinForm, offerDisk } from "./pin-form.js";
+import { forgetPreview } from "./pin-preview.js";
+import { forgetPins, renderPins } from "./pins.js";
 import { renderRequests } from "./requests.js";
 import { abortRequests, fetchJson } from "./server.js";
 import { forgetTree, refreshTree, setCapacity } from "./tree.js";
+import { forgetChosenPin, offerPins } from "./trial-pin.js";
 import { forgetReply } from "./trial.js";
 
 const PAUSE_MS = 1000;
 const OVERDUE_MS = 3000; // an idle engine reports every second, and the front end answers at once
 const GIVE_UP_MS = 10000; // a connection may have died silently
 
-const errors = { server: null, replicas: null, engine: null, cache: null }; // the first one explains the others
+const errors = { server: null, replicas: null, engine: null, tree: null, pins: null }; // the first one explains the others
 let shown = null; // the tenant and the epoch of the text on the page
-let cacheDueAt = 0;
+// Apart, because the tree waits for the engine's step, and a pin's progress should not.
+const views = { tree: { refresh: refreshTree, dueAt: 0 }, pins: { refresh: refreshPins, dueAt: 0 } };
 let timer;
-const polls = { server: new AbortController(), cache: new AbortController() };
+const polls = { server: new AbortController(), tree: new AbortController(), pins: new AbortController() };
 
 /** Aborts the source's pending request first, so that an old reply never overwrites a newer one. */
 async function poll(source, refresh, then) {
@@ -40,15 +44,16 @@ function pollServer() {
 }
 
 /** A slow answer, as for a huge tree, is asked for less often. */
-function pollCache() {
+function pollView(source, view) {
   const started = performance.now();
-  const refreshPins = async (signal) => renderPins((await fetchJson("GET", "v1/prefixes", undefined, signal)).data);
-  cacheDueAt = Infinity;
-  poll(
-    "cache",
-    (signal) => Promise.all([refreshTree(signal), refreshPins(signal)]),
-    () => (cacheDueAt = performance.now() + Math.min(4 * (performance.now() - started), 5 * PAUSE_MS)),
-  );
+  view.dueAt = Infinity;
+  poll(source, view.refresh, () => (view.dueAt = performance.now() + Math.min(4 * (performance.now() - started), 5 * PAUSE_MS)));
+}
+
+async function refreshPins(signal) {
+  const listing = await fetchJson("GET", "v1/prefixes", undefined, signal);
+  renderPins(listing);
+  offerPins(listing.data);
 }
 
 async function refreshActivity(signal) {
@@ -66,12 +71,13 @@ async function refreshActivity(signal) {
   const names = [activity.model, activity.backend, tenant].filter(Boolean).map((name) => element("bdi", {}, name));
   update(find("#model"), ...names.flatMap((name) => [" · ", name]).slice(1));
   setCapacity(activity.capacity);
+  offerDisk(activity.stores.disk);
   renderCharts(activity);
   renderRequests(activity.recent);
   report("replicas", replicas?.missing ? `${replicas.missing} of ${replicas.all} replicas missing` : null);
   const silent = 1000 * engine.silent_seconds > OVERDUE_MS;
   report("engine", engine.ended_because ?? (silent ? `no word from the engine for ${Math.floor(engine.silent_seconds)} s` : null));
-  if (stale || performance.now() >= cacheDueAt) pollCache();
+  for (const [source, view] of Object.entries(views)) if (stale || performance.now() >= view.dueAt) pollView(source, view);
 }
 
 function report(source, message) {
@@ -99,7 +105,10 @@ function forgetTenant() {
   shown = null;
   abortRequests();
   forgetText();
-  renderPins([]);
+  forgetPins();
+  forgetPinForm();
+  forgetPreview();
+  forgetChosenPin();
   clearProblems();
   for (const form of document.forms) form.reset();
   for (const figure of document.querySelectorAll(".figures .card > div, #model, #meters")) figure.replaceChildren();
@@ -124,13 +133,15 @@ function useKey(key) {
   find("#sign-in").hidden = false;
   find("#sign-in input").focus();
   update(find("#sign-in .problem"));
-  report("cache", null);
+  for (const source of Object.keys(views)) report(source, null);
   pollServer();
 }
 
 function refreshAll() {
-  polls.cache.abort();
-  cacheDueAt = 0;
+  for (const [source, view] of Object.entries(views)) {
+    polls[source].abort();
+    view.dueAt = 0;
+  }
   pollServer();
 }
 

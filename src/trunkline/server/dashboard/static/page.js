@@ -5,6 +5,7 @@ export const sum = (items, value) => items.reduce((total, item) => total + value
 export const percent = (share) => `${100 * share}%`;
 export const whole = new Intl.NumberFormat("en").format;
 export const short = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 }).format;
+export const counted = (number, noun) => `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;
 export const SOURCES = ["device", "in_flight", "host", "disk", "shared"];
 
 export function element(tag, { style, ...properties }, ...children) {
@@ -66,6 +67,14 @@ export function sentence(text) {
 
 export const reusedTokens = (cache) => sum(SOURCES, (source) => cache[source]);
 export const sourcesBar = (cache, promptTokens) => bar(SOURCES.map((source) => [source, cache[source] / promptTokens]));
+
+export const pinFacts = ({ tokens, keep, ttl }) => [counted(tokens, "token"), keep, ttl && duration(ttl)].filter(Boolean).join(" · ");
+export const progressText = ({ processed, total }) => `${whole(processed)} of ${counted(total, "token")}`;
+
+export function truncationLine({ truncated_messages }) {
+  if (!truncated_messages) return null;
+  return element("p", { className: "truncation" }, element("b", {}, "truncated"), `${counted(truncated_messages, "message")} left out`);
+}
 
 export function missLine(miss) {
   if (!miss) return null;

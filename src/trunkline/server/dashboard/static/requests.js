@@ -1,6 +1,6 @@
 // The list of recent requests.
 
-import { duration, element, find, missLine, quotation, reusedTokens, sourcesBar, update, whole } from "./page.js";
+import { duration, element, find, missLine, quotation, reusedTokens, sourcesBar, truncationLine, update, whole } from "./page.js";
 
 const list = find("#recent");
 const rows = new Map(); // by the request's number. A row stays, so its text can be copied while others arrive.
@@ -30,5 +30,6 @@ function cells({ quote, prompt_tokens, cache, first_token_ms, age }) {
     figure(duration(first_token_ms / 1000)),
     figure(duration(Math.ceil(age))),
     missLine(cache.miss),
+    truncationLine(cache),
   ].map((cell) => cell && Object.assign(cell, { role: "cell" }));
 }

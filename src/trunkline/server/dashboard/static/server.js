@@ -19,11 +19,27 @@ export async function call(method, path, body, signal) {
   if (response.ok) return response;
   const reply = await response.json().catch(() => ({}));
   const message = reply.error?.message ?? `the server answered ${response.status}`;
-  throw Object.assign(new Error(message), { status: response.status });
+  throw Object.assign(new Error(message), { status: response.status, param: reply.error?.param });
 }
 
 export const fetchJson = async (...request) => (await call(...request)).json().catch(throwUnreachable);
 
-export function throwUnreachable(error) {
+/** Yields the JSON of each event in a stream, and throws if one is an error. */
+export async function* events(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let unfinished = "";
+  const read = () => reader.read().catch(throwUnreachable);
+  for (let chunk = await read(); !chunk.done; chunk = await read()) {
+    const lines = (unfinished + chunk.value).split("\n");
+    unfinished = lines.pop();
+    for (const line of lines.filter((each) => each.startsWith("data: {"))) {
+      const event = JSON.parse(line.slice("data:".length));
+      if (event.error) throw new Error(event.error.message);
+      yield event;
+    }
+  }
+}
+
+function throwUnreachable(error) {
   throw error.name === "AbortError" ? error : Object.assign(new Error("cannot reach the server"), { status: 0 });
 }
