@@ -19,6 +19,8 @@ SCHEMA = {
 COSTLY_SCHEMA = {"type": "string", "pattern": r"^(?:\S+\s+){0,49}\S+$", "maxLength": 400}
 _DOCUMENTS = 24  # in use at a time: with their salts and tenants, many times what memory holds
 _MOST_TURNS = 3
+CONTEXT_TOKENS = 2048  # which is all of a server's cache
+_CHAT_PROTOCOLS = ("chat", "responses", "messages")
 
 
 @dataclass
@@ -36,10 +38,22 @@ class Ask:
     form: str | None = None  # "schema" or "tool"
     seed: int = 0
     fields: dict = field(default_factory=dict)  # those that every protocol takes, such as cache_salt
+    named_tokens: int = 0  # of the prompt, which are not sent: they are those of the pin that `fields` name
 
 
 def words(dice, length):
     return "".join(dice.choices(string.ascii_lowercase + " ", k=length)).strip() + "."
+
+
+def turn(role, dice, length):
+    return {"role": role, "content": words(dice, length)}
+
+
+def vary(ask, dice, max_tokens, protocols=PROTOCOLS):
+    """Chooses its protocol, and whether it is streamed and scored."""
+    ask.protocol, ask.streamed = dice.choice(protocols), dice.random() < 0.5
+    ask.logprobs = dice.choice([None, 0]) if ask.protocol in ("chat", "completions") else None
+    ask.max_tokens, ask.seed = max_tokens, dice.getrandbits(32)
 
 
 def document(seed, number):
@@ -53,8 +67,22 @@ def garbled(model):
 
 
 def lone_ask(model, tenant, dice, system, length=20, **options):
-    messages = [system, {"role": "user", "content": words(dice, length)}]
+    messages = [system, turn("user", dice, length)]
     return Ask(tenant, messages, model.render(messages), **options)
+
+
+def overlong_ask(tenant, dice, messages):
+    """Its prompt is known only once the reply says how many messages were left out."""
+    ask = Ask(tenant, messages, [], fields={"truncation": "auto"})
+    vary(ask, dice, 8, _CHAT_PROTOCOLS)
+    return ask
+
+
+def overlong_history(dice, system, *, is_even):
+    """An even one is cut to over half of the context. The other loses one huge turn, and is then cheap."""
+    lengths = [130] * 16 if is_even else [CONTEXT_TOKENS, 20, 20, 20]
+    turns = [turn(("user", "assistant")[number % 2], dice, length) for number, length in enumerate(lengths)]
+    return [system, *turns, turn("user", dice, 20)]
 
 
 class Conversation:

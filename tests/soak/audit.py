@@ -9,6 +9,8 @@ from statistics import median
 
 from tests.server.support import cached
 from tests.soak.asks import STEADY, TENANTS, garbled
+from tests.soak.caller import Caller
+from tests.soak.library import STANDING_PINS
 from tests.soak.node import wait_for
 
 _SETTLING_SECONDS = 60
@@ -71,6 +73,14 @@ def leaks_no_handle(life, figures):
         lambda: max(extra().values()) <= _POOLED_HANDLES, lambda: f"it gained {extra()}", _SETTLING_SECONDS
     )
     figures["most handles gained"] = max(extra().values())
+
+
+def keeps_pins_on_disk(life, tally):
+    """After all the traffic, and a flush that leaves them nowhere in memory."""
+    with closing(Caller(life, tally)) as caller:
+        for tenant, pin in STANDING_PINS.items():
+            caller.call(tenant, "/flush_cache")
+            pin.check_on_disk(caller)
 
 
 def can_be_emptied(life, figures):

@@ -7,7 +7,7 @@ import time
 from http.client import HTTPConnection
 
 from tests.soak import protocols
-from tests.soak.asks import SCHEMA
+from tests.soak.asks import CONTEXT_TOKENS, SCHEMA
 from tests.soak.tally import HANG_SECONDS
 from trunkline.records import CACHE_SOURCES
 
@@ -73,6 +73,8 @@ class Caller:
         kinds = [ask.protocol, *sources]
         is_rare = any(self._tally.counted(self.model.name, "checked", k) < _JUDGED_AT_FIRST for k in kinds)
         try:
+            if "truncation" in ask.fields:
+                ask.prompt = self._shortened_prompt(ask, reply.cache["truncated_messages"])
             self._check_shape(ask, reply)
             if judge or is_rare or random.Random(ask.seed).random() < _JUDGED_SHARE:
                 self.model.judge(ask, reply.choices[ask.seed % ask.n])
@@ -88,6 +90,14 @@ class Caller:
     def ask(self, ask, *, judge=False):
         self.begin(ask)
         return self.finish(ask, judge=judge)
+
+    def _shortened_prompt(self, ask, left_out):
+        system, *history = ask.messages
+        assert 0 < left_out < len(history), f"{left_out} of {len(history)} messages were left out"
+        assert history[left_out]["role"] == "user", "a turn was cut in two"
+        prompt = self.model.render([system, *history[left_out:]])
+        assert len(prompt) + ask.max_tokens <= CONTEXT_TOKENS, "the cut leaves no room for the reply"
+        return prompt
 
     def _check_shape(self, ask, reply):
         assert sorted(reply.choices) == list(range(ask.n)), "choices are missing"
@@ -118,6 +128,7 @@ class Caller:
             "schema": ask.form == "schema",
             "tool": ask.form == "tool",
             "salt": "cache_salt" in ask.fields,
+            "truncation": "truncation" in ask.fields,
             "unnamed pin": "prefix_length" in ask.fields and reply.cache["pinned_tokens"] > 0,
         }
         for name, is_present in features.items():

@@ -7,9 +7,24 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from http.client import HTTPException
 from itertools import cycle, islice
+from urllib.parse import quote
 
-from tests.soak.asks import COSTLY_SCHEMA, FLUSHED, TENANTS, Ask, Conversation, document, garbled, lone_ask
+from tests.soak.asks import (
+    COSTLY_SCHEMA,
+    FLUSHED,
+    STEADY,
+    TENANTS,
+    Ask,
+    Conversation,
+    document,
+    garbled,
+    lone_ask,
+    overlong_ask,
+    overlong_history,
+    turn,
+)
 from tests.soak.caller import Caller, cached_tokens
+from tests.soak.library import STANDING_PINS, DiskPin
 from tests.soak.models import POISON
 from tests.soak.protocols import RefusedError
 
@@ -24,6 +39,7 @@ class Crowd:
         self.nodes, self.tally, self.seed = nodes, tally, seed
         self.longest_stall = max(5.0, min(60.0, seconds / 10))
         self.rest_seconds = min(_LONGEST_REST_SECONDS, seconds / 2)  # or flushes would leave no hits
+        self.even_history_share = 0.25 if seconds >= 60 else 0  # each holds up a whole server
         self.leaving = threading.Event()
         self.lingering = []  # connections that are still open, and unread, once their clients have left
         self._began = time.monotonic()
@@ -48,14 +64,21 @@ class Client:
         self._crowd, self._name = crowd, f"client {number}"
         self._nodes = islice(cycle(crowd.nodes), number, None)
         self._dice = random.Random(f"client {crowd.seed} {number}")
+        # What must happen has clients of its own, so that a short soak does not wait for the dice.
         if number % 3 == 0:
             self._acts = [self._hang_up if number % 2 else self._stall]
         elif number in (1, 2):
-            self._acts = [self._flush, self._flush_during_a_stream]
+            self._acts = [self._flush if number == 1 else self._flush_during_a_stream]
         elif number in (4, 5):
             self._acts = [self._squeeze]
         elif number in (7, 8):
-            self._acts = [self._break_a_grammar, self._yield_nan_beside_another]
+            self._acts = [self._break_a_grammar if number == 7 else self._yield_nan_beside_another]
+        elif number in (10, 11):
+            self._acts = [self._name_a_standing_pin]
+        elif number in (13, 14):
+            self._acts = [self._outgrow_the_context]
+        elif number == 16:
+            self._acts = [self._revise_a_pin_on_disk]
         else:
             self._acts = [self._converse] * 6 + [self._pin, self._explain, self._use_a_new_salt]
             self._acts += [self._send_back_other_tokens]
@@ -160,6 +183,35 @@ class Client:
         if dice.random() < 0.7 and caller.call(tenant, f"/v1/prefixes/{name}", None, "DELETE", (200, 404)):
             caller.count("calls", "unpin")
 
+    def _name_a_standing_pin(self, caller, dice):
+        """Its tenant is never flushed, so only the others' traffic can have pushed it out of memory."""
+        caches = [
+            STANDING_PINS[STEADY].ask(caller, dice, field) for field in dice.sample(["prefix", "model"], 2)
+        ]
+        caller.count("pins on disk", "read after a flood", any(cache["disk"] for cache in caches))
+        self._crowd.leaving.wait(self._crowd.rest_seconds / 4)
+
+    def _revise_a_pin_on_disk(self, caller, dice):
+        """No other client uses the name, so it must stand for the latest text, and then for nothing."""
+        tenant, name = dice.choice(TENANTS), f"notes of {self._name}"
+        for _ in range(2):
+            pin = DiskPin(tenant, name, [turn("system", dice, dice.randrange(30, 200))])
+            if pin.post(caller, statuses=(200, 409)):
+                pin.ask(caller, dice)
+                caller.count("pins on disk", "written")
+        caller.call(tenant, f"/v1/prefixes/{quote(name)}", None, "DELETE", (200, 404))
+        caller.call(tenant, "/v1/completions", {"prefix": name, "prompt": "a"}, statuses=(404,))
+        self._crowd.leaving.wait(self._crowd.rest_seconds / 4)
+
+    def _outgrow_the_context(self, caller, dice):
+        tenant, system = dice.choice(TENANTS), self._document(dice)
+        messages = overlong_history(dice, system, is_even=dice.random() < self._crowd.even_history_share)
+        for _ in range(2):
+            reply = caller.ask(overlong_ask(tenant, dice, messages), judge=True)
+            answer = {"role": "assistant", "content": reply.choices[0].text}
+            messages = [*messages, answer, turn("user", dice, 20)]
+        self._crowd.leaving.wait(self._crowd.rest_seconds / 4)
+
     def _explain(self, caller, dice):
         ask = self._conversation(caller, dice).ask()
         answer = caller.call(ask.tenant, "/v1/cache/explain", {"messages": ask.messages})
@@ -178,6 +230,7 @@ class Client:
         cache = caller.ask(ask).cache
         assert not cached_tokens(cache), f"tokens outlived a flush: {cache}"
         caller.count("calls", "flush")
+        self._name_a_pin_after_a_flush(caller, dice)
         self._crowd.leaving.wait(self._crowd.rest_seconds)
 
     def _flush_during_a_stream(self, caller, dice):
@@ -194,4 +247,9 @@ class Client:
         cache = caller.call(FLUSHED, "/v1/cache/explain", {"prompt": ask.prompt, **salt})["cache"]
         assert not cached_tokens(cache), f"a stream outlived a flush: {cache}"
         caller.count("faults", "flush during a stream")
+        self._name_a_pin_after_a_flush(caller, dice)
         self._crowd.leaving.wait(self._crowd.rest_seconds)
+
+    def _name_a_pin_after_a_flush(self, caller, dice):
+        cache = STANDING_PINS[FLUSHED].ask(caller, dice)
+        caller.count("pins on disk", "read after a flush", cache["disk"] > 0)

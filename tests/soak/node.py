@@ -17,13 +17,14 @@ import httpx
 import psutil
 
 from tests.server.support import Server
-from tests.soak.asks import STEADY, TENANTS, Ask, document, lone_ask
+from tests.soak.asks import CONTEXT_TOKENS, STEADY, TENANTS, Ask, document, lone_ask
 from tests.soak.caller import Caller, cached_tokens
+from tests.soak.library import STANDING_PINS
 from tests.soak.tally import HANG_SECONDS
 from trunkline.records import CHECKPOINT
 
 VICTIMS = ("server", "front", "engine")
-_FLAGS = ["--cache-tokens", 2048, "--host-cache-ratio", 1, "--pin-budget", 0.5]
+_FLAGS = ["--cache-tokens", CONTEXT_TOKENS, "--host-cache-ratio", 1, "--pin-budget", 0.5]
 _KEEPSAKE = {"name": "keepsake", "prompt": list(range(10, 50))}
 _ANSWERS_BEFORE_A_KILL = 30
 
@@ -177,9 +178,12 @@ class Node:
                 caller.ask(self._first_ask)
                 wait_for(self._has_payload, "nothing was saved")
                 caller.call(STEADY, "/v1/prefixes", _KEEPSAKE)
+                for pin in STANDING_PINS.values():
+                    pin.post(caller)
             else:
                 self._check_pins(caller)
                 self._check_disk(caller, stored)
+                self._check_pins_on_disk(caller)
                 self._check_store(caller, [self._first_ask, *self.lives[-2].answered])
         self.life = life
 
@@ -223,6 +227,11 @@ class Node:
         names = [pin["name"] for pin in caller.call(STEADY, "/v1/prefixes", None, "GET")["data"]]
         assert "keepsake" in names, "a pin is gone, though its deletion was refused"
         assert "refused" not in names, "a pin that was refused has come back"
+
+    def _check_pins_on_disk(self, caller):
+        for pin in STANDING_PINS.values():
+            pin.check_on_disk(caller)
+            caller.count("pins on disk", "read after a restart")
 
     def _check_disk(self, caller, stored):
         """What the last life left on the disk must be a hit.

@@ -37,19 +37,22 @@ def write(ask, model):
     sampling = {"temperature": 0 if ask.logprobs is None else 0.8, "seed": ask.seed}
     if not ask.form:
         sampling["logit_bias"] = dict.fromkeys(model.encode(ask.letters), 100)
-    body = ask.fields | {"stream": ask.streamed}
+    body, prompt = ask.fields | {"stream": ask.streamed}, ask.prompt[ask.named_tokens :]
     if ask.protocol == "generate":
         sampling["max_new_tokens"] = ask.max_tokens
-        return "/generate", body | {"input_ids": ask.prompt, "sampling_params": sampling}
-    body |= sampling | {"model": model.name}
+        return "/generate", body | {"input_ids": prompt, "sampling_params": sampling}
+    body = {"model": model.name} | body | sampling
     if ask.protocol == "responses":
         return "/v1/responses", body | {"input": ask.messages, "max_output_tokens": ask.max_tokens}
     body["max_tokens"] = ask.max_tokens
     if ask.protocol == "messages":
-        return "/v1/messages", body | {"system": ask.messages[0]["content"], "messages": ask.messages[1:]}
+        first, *rest = ask.messages
+        if first["role"] != "system":
+            return "/v1/messages", body | {"messages": ask.messages}
+        return "/v1/messages", body | {"system": first["content"], "messages": rest}
     body |= {"n": ask.n, "return_token_ids": True}
     if ask.protocol == "completions":
-        return "/v1/completions", body | {"prompt": ask.prompt, "logprobs": ask.logprobs, "echo": ask.echo}
+        return "/v1/completions", body | {"prompt": prompt, "logprobs": ask.logprobs, "echo": ask.echo}
     body |= {"messages": ask.messages, "logprobs": ask.logprobs is not None, "top_logprobs": ask.logprobs}
     return "/v1/chat/completions", body | _FORMS.get(ask.form, {})
 

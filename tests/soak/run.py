@@ -84,7 +84,12 @@ def _audit(nodes, crowd, store, tally):
         caller.close()
     with tally.noting_faults("the store"):
         audit.holds_no_lease(store)
-    apply(audit.leaks_no_handle, audit.can_be_emptied, audit.stops_cleanly)
+    apply(
+        audit.leaks_no_handle,
+        lambda life, _: audit.keeps_pins_on_disk(life, tally),
+        audit.can_be_emptied,
+        audit.stops_cleanly,
+    )
     for node in nodes:
         with tally.noting_faults(node.name):
             audit.leaves_no_stray_file(node)

@@ -12,11 +12,18 @@ HANG_SECONDS = 180  # for anything at all: the cores may be shared with other wo
 PROTOCOLS = ("chat", "completions", "responses", "messages", "generate")
 _REQUIRED = {
     "answers": [*PROTOCOLS, *(f"{protocol} streamed" for protocol in PROTOCOLS)],
-    "with": ["n", "logprobs", "echo", "schema", "tool", "salt", "unnamed pin"],
+    "with": ["n", "logprobs", "echo", "schema", "tool", "salt", "unnamed pin", "truncation"],
     "cached tokens": CACHE_SOURCES,
     "checked": [*PROTOCOLS, *CACHE_SOURCES],
     "engine": ["preemptions", "accepted draft tokens"],
     "calls": ["pin", "unpin", "explain", "flush"],
+    "pins on disk": [
+        "named by prefix",
+        "named by model",
+        "read after a flood",
+        "read after a flush",
+        "read after a restart",
+    ],
     "clients": ["hung up", "never read", "filled the socket"],
     "faults": [
         "failing grammar",
