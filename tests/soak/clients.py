@@ -237,7 +237,8 @@ class Client:
         """The reply is a call, which would be read ahead."""
         options = {"protocol": "chat", "form": "tool", "streamed": True, "max_tokens": 200}
         salt = {"cache_salt": str(dice.random())}
-        ask = lone_ask(caller.model, FLUSHED, dice, self._document(dice), fields=salt, **options)
+        ask = lone_ask(caller.model, FLUSHED, dice, self._document(dice), **options)
+        ask.fields = salt | {"priority": -1}  # or shorter prompts overtake it for minutes
         caller.begin(ask)
         caller.wait_for_headers()
         with closing(Caller(caller.life, self._crowd.tally)) as other:
