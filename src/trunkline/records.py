@@ -209,7 +209,7 @@ class PinRequest:
     ttl: float | None = 3600.0  # seconds after its last use; None is for ever
     name: str | None = None
     stored: bool = True  # whether a named pin comes back after a restart
-    keep: Keep = "device"
+    keep: Keep = "device"  # one that is kept on disk is the whole of its prompt
     content: bytes = b""  # see `NamedPin`
 
     def named_pin(self, namespace: Namespace, prompt: Tokens) -> "NamedPin":

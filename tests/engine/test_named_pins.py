@@ -173,3 +173,36 @@ def test_a_pin_on_disk_serves_a_request_that_replaces_its_closing_markup(states)
     pin(world, OLD, keep="disk", content=b"messages")
     world.run_until_idle()
     assert World(storage=world.storage, states=states).ask([*OLD[:-3], 0, 0, 0, 0]).cache.disk >= len(OLD) - 8
+
+
+@pytest.mark.parametrize("keep", ["device", "disk"])
+def test_a_pin_gets_its_checkpoint_while_others_hold_the_rest_of_the_cache(keep):
+    world = World(device=100, pin_tokens=60, storage=True, states=StateNeeds(3, 10, 256))
+    world.submit([0] * 50, 8)
+    call = pin(world, OLD, keep=keep)
+    world.run_until_idle()
+    assert (call.failure, world.pins()) == (None, {"manual": OLD})
+
+
+def test_a_pin_on_disk_whose_checkpoint_the_device_cannot_hold_is_refused_at_once():
+    world = World(device=45, storage=True, states=StateNeeds(3, 10, 256))
+    call = pin(world, OLD, keep="disk")
+    world.run_until_idle()
+    assert (call.failure, world.runner.tokens_run) == ("pin_budget", 0)
+
+
+def test_a_stop_does_not_start_a_pin_that_was_waiting_for_the_disks_answer(world):
+    computed = world.runner.tokens_run
+    pin(world, NEW[:30], keep="disk")
+    world.engine.close()
+    assert (world.runner.tokens_run, world.stored_pins()) == (computed, {"manual": OLD})
+
+
+def test_a_pin_on_disk_is_loaded_even_while_others_hold_the_rest_of_the_cache():
+    states = StateNeeds(3, 10, 256)
+    world = World(storage=True, states=states)
+    pin(world, OLD, keep="disk")
+    world.run_until_idle()
+    world = World(device=100, storage=world.storage, states=states)
+    world.submit([0] * 50, 8, use_cache=False)
+    assert world.ask([*OLD, 0], prefix="manual").cache.disk == len(OLD)

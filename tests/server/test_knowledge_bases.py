@@ -1,6 +1,5 @@
 """Pins by name, on disk and in long chats, through a real server."""
 
-import json
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -201,5 +200,5 @@ def test_the_library_names_pins_too(chat_model, tmp_path):
         assert llm.generate("More", prefix="manual", max_tokens=1).cached_tokens == tokens
         with pytest.raises(RequestError, match="no pin named 'other'"):
             llm.chat(QUESTION, prefix="other")
-        with pytest.raises(RequestError, match="stored as JSON"):
-            llm.pin("odd", messages=QUESTION, chat_template_kwargs={"odd": json})
+        tokens = llm.pin("odd", messages=document(1), chat_template_kwargs={"not JSON": object()})
+        assert llm.chat(QUESTION, prefix="odd", max_tokens=1).cached_tokens == tokens

@@ -22,6 +22,7 @@ def audit(cache):
 
     reserved = [slot for path in cache.paths for slot in path.reserved_slots]
     reserved += [slot for path in cache.paths for slots in path.checkpoint_slots for slot in slots]
+    reserved += [slot for path in cache.paths for slots in path.set_aside_slots for slot in slots]
     device_owners = [*slots_of(on[Tier.DEVICE]), *reserved, *_free_slots(placement.device)]
     host_owners = [*slots_of(on[Tier.HOST]), *_free_slots(placement.host)]
     assert sorted(device_owners) == list(range(placement.device.capacity)), "each slot has one owner"

@@ -66,8 +66,8 @@ def submit_at_random(random, world):
     )
     pin = PinRequest(random.randrange(60), random.choice([5, 50, None]), random.choice([None, "x", "y"]))
     pin_share = 0.4 if world.storage and world.storage.fault else 0.25  # so that enough are refused
-    if world.storage and pin.name and pin.length and random.random() < 0.5:
-        pin = replace(pin, keep="disk", content=random.choice([b"", b"messages"]))
+    if world.storage and pin.name and random.random() < 0.5:
+        pin = replace(pin, length=len(prompt), keep="disk", content=random.choice([b"", b"messages"]))
     world.submit(
         prompt,
         sampling=sampling,

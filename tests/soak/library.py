@@ -38,10 +38,6 @@ class DiskPin(NamedTuple):
             ask.protocol = "chat"
         ask.fields = {field: f"prefix:{self.name}" if field == "model" else self.name}
         cache = caller.ask(ask, judge=True).cache
-        # A busy server does not wait for room to load a checkpoint. `check_on_disk` allows no such miss.
-        if cached_tokens(cache) < ask.named_tokens and model.name == "hybrid":
-            caller.count("pins on disk", "computed again")
-            return cache
         assert cached_tokens(cache) >= ask.named_tokens, f"a pin of {ask.named_tokens} tokens gave {cache}"
         caller.count("pins on disk", f"named by {field}")
         return cache

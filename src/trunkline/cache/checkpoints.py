@@ -65,6 +65,12 @@ class Checkpoints:
             path.fence = max(path.fence, self._placement.fence(path.checkpoint_slots[-1]))
         return min(count, len(path.checkpoint_slots))
 
+    def set_aside(self, path: Path, count: int) -> None:
+        """The path was admitted with room for these."""
+        for _ in range(count):
+            path.set_aside_slots.append(self._placement.allocate(self.size, self._pins.ends()))
+            path.fence = max(path.fence, self._placement.fence(path.set_aside_slots[-1]))
+
     def add(self, path: Path, position: int, *, to_load: bool = False) -> Node:
         """Adds a checkpoint in reserved slots, and holds it. Unless `to_load`, it counts as written."""
         parent = self._tree.boundary(path.tip, position)

@@ -24,6 +24,7 @@ class Path:
     reserved_slots: list[int] = field(default_factory=list)  # for output tokens; the last is used next
     checkpoints: list[Node] = field(default_factory=list)  # held besides the nodes down to its tip
     checkpoint_slots: list[Slots] = field(default_factory=list)  # reserved for checkpoints yet to be taken
+    set_aside_slots: list[Slots] = field(default_factory=list)  # for checkpoints that it cannot do without
 
     @property
     def namespace(self) -> Namespace:
@@ -41,13 +42,15 @@ class Path:
     def frontier(self) -> tuple[int, LoadState]:
         """How many leading tokens are written, and whether storage has been asked for what follows."""
         if nodes := self.unwritten():
-            return nodes[0].start + nodes[0].written, nodes[0].load_state
+            # A failed step may have moved the frontier back from where a load began.
+            is_loading = len(nodes) > 1 and any(node.load_state is LoadState.LOADING for node in nodes)
+            return nodes[0].start + nodes[0].written, LoadState.LOADING if is_loading else nodes[0].load_state
         return self.length, _NO_LOAD
 
     def advance(self, end: int, *, loaded: bool = False, shared: bool = False) -> None:
         """Moves the frontier to `end`, and charges each token to the request that added it to the tree."""
         for node in self.unwritten():
-            if node.start >= end:
+            if node.start + node.written >= end:  # a sequence state may be catching up behind the frontier
                 break
             count = min(node.size, end - node.start) - node.written
             node.written += count
@@ -88,6 +91,11 @@ class Path:
         """Makes one of the reserved slots the next to be used."""
         self.reserved_slots.remove(slot)
         self.reserved_slots.append(slot)
+
+    def use_set_aside_slots(self, *, leaving: int = 0) -> None:
+        """Makes them the next that its checkpoints take. Whatever is not taken in this step is released."""
+        while len(self.set_aside_slots) > leaving:
+            self.checkpoint_slots.append(self.set_aside_slots.pop())
 
     def pinned_tokens(self) -> int:
         return next((node.end for node in self.tip.upwards() if node.pins), 0)

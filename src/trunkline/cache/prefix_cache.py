@@ -180,6 +180,7 @@ class PrefixCache:
             return
         self.paths.remove(path)
         self.placement.device.release(np.array(path.reserved_slots, np.int32))
+        path.use_set_aside_slots()
         self.checkpoints.release(path)
         keep = self.epochs.is_current(path)
         if keep and not path.tip.is_checkpoint:

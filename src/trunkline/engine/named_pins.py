@@ -191,6 +191,8 @@ class NamedPins:
         """Starts no more requests."""
         self._can_restore = lambda pin: False
         self._requests = {key: deque([queue[0]]) for key, queue in self._requests.items()}
+        for (request,) in self._requests.values():
+            request.is_aborted = True
 
     def _start_restore(self, pin: NamedPin) -> None:
         if self._stored.get(key_of_pin(pin)) is pin and self._can_restore(pin):

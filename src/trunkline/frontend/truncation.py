@@ -5,7 +5,7 @@ The choice depends on the request alone, so it is the same on every replica and 
 
 import contextlib
 from dataclasses import replace
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from trunkline.errors import ContextError
@@ -44,13 +44,14 @@ class Truncator:
         # token. The reply's share is rounded, so that a change of `max_tokens` seldom moves the grid.
         spacing = (room - reply_tokens // (room // 4) * (room // 4)) // 2
         sizes = self.sizer.sizes(conversation.chat, request.cache_namespace)
-        cuts, total = list_cuts(conversation, sizes, spacing), sum(sizes)
+        offsets = list(accumulate(sizes, initial=0))
+        cuts = list_cuts(conversation, offsets, spacing)
 
         def cut_at(cut: Cut) -> Request:
             return replace(request, prompt=conversation.without(*cut)) if any(cut) else request
 
         for cut, deeper in pairwise(cuts):
-            if total - sum(sum(sizes[run.start : run.stop]) for run in cut) > 2 * room:
+            if offsets[-1] - sum(offsets[run.stop] - offsets[run.start] for run in cut) > 2 * room:
                 continue  # the sizes are estimates, but not as far out as that
             with contextlib.suppress(ContextError):
                 encoded = self._encoder.encode(shortened := cut_at(cut), context)

@@ -204,7 +204,7 @@ class Admission:
             sequence.namespace,
             sequence.tokens,
             reuse,
-            headroom,
+            headroom + self.states.needed_checkpoints(sequence) * self.cache.checkpoint_tokens,
             epoch=request.epoch,
             resumed=sequence.status is Status.PREEMPTED or sequence.choice > 0,
             read_ahead=request.is_read_ahead,

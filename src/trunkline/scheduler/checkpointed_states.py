@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from trunkline.cache.checkpoints import checkpoints_above, has_checkpoint
 from trunkline.cache.path import Path
 from trunkline.cache.prefix_cache import PrefixCache
-from trunkline.cache.tree import LoadState, Node, slots_of
+from trunkline.cache.tree import LoadState, Node, Tier, slots_of
 from trunkline.plan import MAX_SPAN_CHECKPOINTS, Accepted, Span, StateNeeds, StateUse
 from trunkline.scheduler.sequence import Sequence
 from trunkline.scheduler.states import SequenceStates
@@ -50,6 +50,16 @@ class CheckpointedStates(SequenceStates):
         position = working.position or max((held.start for held in working.path.checkpoints), default=0)
         return min(tokens, max(0, position - computed))
 
+    def needed_checkpoints(self, sequence: Sequence) -> int:
+        """Others are skipped if there is no room. But a named pin would fail without its own, and a long
+        prompt would be computed again without the one that storage may have.
+        """
+        request, size = sequence.request, self._checkpoints.size
+        for_pin = request.named_pin is not None and not request.prefilled
+        is_long = sequence.uncomputed > size or request.submit.prefix is not None
+        to_load = is_long and self._transfers.has_storage and request.asks_storage
+        return min(for_pin + to_load, (self._cache.placement.device.capacity - len(sequence.tokens)) // size)
+
     def wanted_checkpoints(self, sequence: Sequence) -> tuple[int, list[int]]:
         request, last = sequence.request, len(sequence.tokens) - 1
         if request.prefilled:
@@ -70,6 +80,8 @@ class CheckpointedStates(SequenceStates):
         sequence.located = None
         awaits_storage = found < resume_by and self._transfers.locate(sequence, path, resume_by)
         pin_ends = [] if sequence.request.prefilled else self._pin_ends(sequence)
+        wanted = awaits_storage + bool(pin_ends and sequence.request.named_pin)
+        self._checkpoints.set_aside(path, min(wanted, self.needed_checkpoints(sequence)))
         slot = self._free_slots.pop()
         self._working[sequence] = _WorkingState(slot, path, pin_ends, awaits_storage, StateUse(slot))
 
@@ -113,7 +125,7 @@ class CheckpointedStates(SequenceStates):
             return None
         start, source = found
         end, due = self._checkpoints_in(sequence, start, sequence.span_end(start, most))
-        if not self._is_ready(path):
+        if not self._is_ready(path) or self._awaits_pin_checkpoint(working, start, end):
             return None
         use = StateUse(working.slot, slots_of([source]) if isinstance(source, Node) else source)
         for position in due:
@@ -141,6 +153,7 @@ class CheckpointedStates(SequenceStates):
                     working.position += len(accepted[index])
                 if working.pin_ends and sequence.request.prefilled:
                     working.pin_ends = []
+                    working.path.use_set_aside_slots()
                 if working.path.checkpoints or working.path.checkpoint_slots:
                     self._checkpoints.release(working.path, except_at=working.pin_ends)
 
@@ -154,9 +167,31 @@ class CheckpointedStates(SequenceStates):
         inside = sorted(position for position in due if start < position < end)
         if len(inside) > (left := MAX_SPAN_CHECKPOINTS - self._mid_span_checkpoints):
             end = inside[left]
+        if (pin := request.named_pin) and start <= (at := min(pin.length, request.prompt_length)) <= end:
+            due |= self._secure_pin_checkpoint(working, at)
         best_first = [at for at in due if at <= end]
         best_first.sort(key=lambda at: (at not in working.pin_ends, not due[at], -at))
         return end, sorted(best_first[: self._reserve(working.path, len(best_first))])
+
+    def _secure_pin_checkpoint(self, working: _WorkingState, position: int) -> dict[int, bool]:
+        """Holds it if the device has it, or else returns it as due, in the slots that were set aside."""
+        path = working.path
+        if position not in working.pin_ends:
+            return {}
+        path.use_set_aside_slots()
+        found = next(checkpoints_above(path.tip, position), None)
+        if found and found.start == position and found.tier is Tier.DEVICE:
+            if found.written and found not in self._not_yet_written:  # or the span waits for it
+                self._checkpoints.hold(path, found)
+            return {}
+        return {position: True}
+
+    def _awaits_pin_checkpoint(self, working: _WorkingState, start: int, end: int) -> bool:
+        """Whether one in the span is still being loaded or taken for another sequence, which may yet fail."""
+        if not any(start <= at <= end for at in working.pin_ends):
+            return False
+        found = (each for each in checkpoints_above(working.path.tip, end) if each.start in working.pin_ends)
+        return any(not each.written or each in self._not_yet_written for each in found)
 
     def _source(self, working: _WorkingState, start_by: int) -> tuple[int, Node | int | None] | None:
         """The deepest state up to `start_by`: a checkpoint, another working slot, or None for its own."""
@@ -184,6 +219,7 @@ class CheckpointedStates(SequenceStates):
         if not (working.awaits_storage and sequence.located):
             return working.awaits_storage
         path, position, matched = working.path, sequence.located.end, sequence.located.divergence.known
+        path.use_set_aside_slots(leaving=bool(working.pin_ends and sequence.request.named_pin))
         if position > start and not has_checkpoint(path.tip, position) and self._reserve(path, 1):
             if self._is_ready(path):
                 working.awaits_storage = False
@@ -212,9 +248,7 @@ class CheckpointedStates(SequenceStates):
         request, room = sequence.request, self._cache.pins.room
         prompt = request.submit.prompt
         ends = {
-            min(pin.length, len(prompt))
-            if pin.keep == "disk"
-            else room(request.namespace, prompt[: pin.length], pin.name)
+            len(prompt) if pin.keep == "disk" else room(request.namespace, prompt[: pin.length], pin.name)
             for pin in request.pins
         }
         return sorted(ends - {0})

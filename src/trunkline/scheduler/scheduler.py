@@ -21,7 +21,7 @@ from trunkline.scheduler.sequence import ScheduledRequest, Sequence, Status, in_
 from trunkline.scheduler.states import SequenceStates
 from trunkline.scheduler.transfers import Transfers
 
-_NO_CHECKPOINT = "the device tier had no room for the checkpoint at its end"
+_NO_CHECKPOINT = "the device tier cannot hold it together with its checkpoint (--cache-size)"
 _RUNNING = Status.RUNNING  # an enum's member is slow to look up, and this one is read for every token
 
 
@@ -72,12 +72,8 @@ class Scheduler:
         if submit.use_cache:
             request.arrival_match = self.misses.match_on_arrival(submit)
         self.requests[request.id] = request
-        for pin in submit.pins:  # refused now, rather than after its tokens are computed
-            if pin.name is None or pin.keep == "disk":
-                continue
-            tokens = submit.prompt[: pin.length]
-            if self.cache.pins.room(request.namespace, tokens, pin.name) < len(tokens):
-                return self._refuse_pin(request, pin)
+        if (pin := request.named_pin) and not self._has_room_for(request, pin):
+            return self._refuse_pin(request, pin)  # now, rather than after its tokens are computed
         self.admission.enqueue(request.sequences[0])
 
     def abort(self, abort: Abort) -> None:
@@ -138,7 +134,7 @@ class Scheduler:
         self.transfers.claims.publish(step.frontiers)
         for progress in step.progress:
             request = self.requests.get(progress.request_id)
-            if request and request.saves_progress and not request.prefilled:
+            if request and request.named_pin and not request.prefilled:
                 self.transfers.save_progress(request.sequences[0], progress)
         self._finish_step(step, seconds)
 
@@ -226,9 +222,7 @@ class Scheduler:
         is_current = self.cache.epochs.is_current(request)
         for pin in request.pins:
             if pin.keep == "disk":
-                length = min(pin.length, request.prompt_length)
-                if not self.transfers.hold_pin_state(request.id, path, length):
-                    return self._fail(Failed.no_room_on_disk(request.id, length, _NO_CHECKPOINT))
+                self.transfers.hold_pin_state(request.id, path)
             elif (is_current or pin.name is not None) and not self.cache.pins.add(path.tip, pin):
                 return self._refuse_pin(request, pin)
         request.reuse.open = False
@@ -284,7 +278,18 @@ class Scheduler:
         elif sequence.samples_in_flight and path:  # a launched step is already computing this token
             self.cache.extend(path, token, written=True)
 
+    def _has_room_for(self, request: ScheduledRequest, pin: PinRequest) -> bool:
+        """On the device. The disk has been asked already about a pin that it is to keep."""
+        if pin.keep == "disk":
+            return (
+                request.prompt_length + self.cache.checkpoint_tokens <= self.cache.placement.device.capacity
+            )
+        tokens = request.submit.prompt[: pin.length]
+        return self.cache.pins.room(request.namespace, tokens, pin.name) == len(tokens)
+
     def _refuse_pin(self, request: ScheduledRequest, pin: PinRequest) -> None:
+        if pin.keep == "disk":
+            return self._fail(Failed.no_room_on_disk(request.id, request.prompt_length, _NO_CHECKPOINT))
         pins, tenant = self.cache.pins, request.namespace.tenant
         tokens, used, names = min(pin.length, request.prompt_length), pins.charged[tenant], pins.names(tenant)
         self._fail(Failed.over_pin_budget(request.id, tokens, used, pins.budget, names))

@@ -58,8 +58,8 @@ class ScheduledRequest:
         self.seed = secrets.randbits(64) if self.sampling.seed is None else self.sampling.seed % 2**64
         self.stops = self.sampling.stop_tokens | {NOT_FINITE}  # the sampled values that end a sequence
         self.pins = pins_of(submit, checkpoints=checkpoints)
-        self.saves_progress = any(pin.name is not None for pin in self.pins)  # to go on after a restart
-        self.saved_tokens = 0  # of that progress
+        self.named_pin = next((pin for pin in self.pins if pin.name is not None), None)
+        self.saved_tokens = 0  # of that pin's prefill, from which it could go on after a restart
         self.reuse = ReuseRecord()
         self.arrival_match: ArrivalMatch | None = None  # if it uses the cache
         self.prefilled: CacheUsage | None = None  # what it reused, once the prompt has given finite logits

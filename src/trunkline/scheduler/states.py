@@ -22,6 +22,10 @@ class SequenceStates:
         """How many more sequences may run."""
         return self.max_running - running
 
+    def needed_checkpoints(self, sequence: Sequence) -> int:
+        """How many it must have room for from the start."""
+        return 0
+
     def wanted_checkpoints(self, sequence: Sequence) -> tuple[int, list[int]]:
         """How deep a checkpoint it could start from, and where others are likely to want one."""
         return 0, []

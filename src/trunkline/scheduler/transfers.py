@@ -6,7 +6,7 @@ from functools import partial
 from trunkline.cache.checkpoints import checkpoints_above
 from trunkline.cache.path import Path
 from trunkline.cache.prefix_cache import PrefixCache
-from trunkline.cache.tree import LoadState, Node, Tier
+from trunkline.cache.tree import LoadState, Tier
 from trunkline.messages import Progress
 from trunkline.scheduler.claims import Claims
 from trunkline.scheduler.sequence import Sequence
@@ -101,15 +101,12 @@ class Transfers:
             hold = self._cache.share(path, checkpoint or self._cache.tree.boundary(path.tip, length))
             self._save(hold, hold.length, in_progress=True)
 
-    def hold_pin_state(self, request_id: int, path: Path, length: int) -> bool:
-        """Holds what a pin on disk is to store. False if it needs a checkpoint, and there was no room."""
-        end: Node | None = self._cache.tree.boundary(path.tip, length)
-        if end and self._cache.checkpoint_tokens:
-            end = end.checkpoint
-        if end is None or end.tier is not Tier.DEVICE or not end.written:
-            return False
+    def hold_pin_state(self, request_id: int, path: Path) -> None:
+        """Holds what a pin that is kept on disk has to store: its tokens, and any checkpoint after them."""
+        end = path.tip.checkpoint if self._cache.checkpoint_tokens else path.tip
+        assert end is not None
+        assert (end.tier, end.written) == (Tier.DEVICE, end.size)
         self.pin_states[request_id] = self._cache.share(path, end)
-        return True
 
     def save_ended(self, job: Save) -> None:
         self._cache.release(self._saves.pop(job))

@@ -28,9 +28,9 @@ def count_system_messages(messages: Sequence[Message]) -> int:
     return len(list(takewhile(lambda message: message["role"] == "system", messages)))
 
 
-def list_cuts(conversation: Conversation, sizes: Sequence[int], spacing: int) -> list[Cut]:
-    """From no cut to the deepest. `sizes` has each message's tokens, and `spacing` is the grid's."""
-    messages, offsets = conversation.chat.messages, list(accumulate(sizes, initial=0))
+def list_cuts(conversation: Conversation, offsets: Sequence[int], spacing: int) -> list[Cut]:
+    """From no cut to the deepest. `offsets` counts the tokens before each message."""
+    messages = conversation.chat.messages
     first, breaks = count_system_messages(messages), _breaks(conversation)
 
     def on_grid(origin: int, role: str) -> list[int]:

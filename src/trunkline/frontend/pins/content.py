@@ -16,16 +16,19 @@ class PinContent(NamedTuple):
     abridged_tokens: Tokens = array("i")  # of that chat; see `PinnedChat`
 
     def encode(self) -> bytes:
+        """Empty if JSON cannot hold it. The pin is then like one that was made from token ids."""
         if not self.source:
             return b""
         day = self.day and self.day.isoformat()
         fields = {"source": self.source, "day": day, "abridged_tokens": self.abridged_tokens.tolist()}
         try:
-            text = json.dumps(fields, ensure_ascii=False, allow_nan=False, default=_as_object)
-        except (TypeError, ValueError, RecursionError) as error:
-            raise RequestError(
-                f"a pin is stored as JSON, and this one cannot be: {error}", "messages"
-            ) from None
+            text = json.dumps(fields, ensure_ascii=False, allow_nan=False)
+        except (
+            TypeError,
+            ValueError,
+            RecursionError,
+        ):  # the library takes any object as a template's variable
+            return b""
         if len(encoded := text.encode(errors="surrogatepass")) > MAX_PIN_CONTENT_BYTES:
             raise RequestError(f"the pin is over the limit of {MAX_PIN_CONTENT_BYTES >> 20} MiB", "messages")
         return encoded
@@ -37,10 +40,3 @@ class PinContent(NamedTuple):
         fields = json.loads(encoded)
         day = fields["day"] and date.fromisoformat(fields["day"])
         return cls(fields["source"], day, array("i", fields["abridged_tokens"]))
-
-
-def _as_object(value: Any) -> dict[Any, Any]:
-    """The library takes any mapping where JSON has an object."""
-    if not isinstance(value, Mapping):
-        raise TypeError(f"it has a value of type {type(value).__name__}")
-    return dict(value)
