@@ -285,8 +285,9 @@ class Trial:
         opening = [say("system", "A long manual. " * 200 + "/no_think" + " It goes on." * 200)]
         submit = self.preparer.prepare_pin(read_prefix({"name": "a", "messages": opening}), "").submit
         self.pins.update([(("", "a"), submit.pins[0].named_pin(submit.namespace, submit.prompt))])
+        bodies: list[dict[str, Any]] = [{}, *({"tools": [], "enable_thinking": on} for on in (None, False))]
         for messages in ([USER], [say("system", "s"), USER], [USER, say("assistant", "b"), USER]):
-            for body in ({"tools": [], "enable_thinking": None}, {"tools": [], "enable_thinking": False}, {}):
+            for body in bodies:
                 named, whole = (
                     self.prepare(messages, prefix="a", **body),
                     self.prepare(opening + messages, **body),

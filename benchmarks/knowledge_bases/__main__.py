@@ -11,13 +11,13 @@ from trunkline.bench.report import format_number, make_table
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-app = typer.Typer(add_completion=False)
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
 
 @app.command("long-document", help=long_document.__doc__)
-def run_long_document(tokens: int = 200_000, model: str = _MODEL) -> None:
+def run_long_document(tokens: int = 200_000, model: str = _MODEL, recurrent: bool = False) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        _show(long_document.measure(model, tokens, Path(folder)))
+        _show(long_document.measure(model, tokens, Path(folder), recurrent=recurrent))
 
 
 @app.command("library", help=library.__doc__)
@@ -27,8 +27,9 @@ def run_library(tokens: int = 2048, model: str = _MODEL) -> None:
 
 
 @app.command("long-chat", help=long_chat.__doc__)
-def run_long_chat(context: int = 1024, model: str = _MODEL, load_format: str = "auto") -> None:
-    _show(long_chat.measure(model, context, ["--load-format", load_format]))
+def run_long_chat(context: int = 1024, model: str = _MODEL, recurrent: bool = False) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        _show(long_chat.measure(model, context, Path(folder), recurrent=recurrent))
 
 
 @app.command("rag", help=rag.__doc__)

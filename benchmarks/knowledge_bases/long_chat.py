@@ -1,18 +1,22 @@
 """A chat of many turns in a small context."""
 
 import random
+from pathlib import Path
 from typing import Any
 
-from benchmarks.knowledge_bases.rig import Rig, cached, running, say, words
+from benchmarks.knowledge_bases.rig import Rig, cached, running, say, small_model, words
 
 _TURNS = 60
 _REPLY_TOKENS = 32
 _SYSTEM = say("system", "You are a helpful assistant.")
 
 
-def measure(model: str, context: int, flags: list[str]) -> dict[str, float]:
+def measure(model: str, context: int, folder: Path, *, recurrent: bool) -> dict[str, float]:
+    """A recurrent model gets random weights, and only the tokenizer and the template of `model`."""
+    served = small_model(model, folder / "model", context, recurrent=True) if recurrent else model
+    flags = ["--load-format", "dummy" if recurrent else "auto"]
     figures: dict[str, float] = {}
-    with running(model, "--max-model-len", context, "--cache-tokens", 32 * context, *flags) as rig:
+    with running(served, "--max-model-len", context, "--cache-tokens", 32 * context, *flags) as rig:
         for way in ("idle between turns", "back to back", "dropping the oldest turn"):
             rig.post("/flush_cache")
             figures |= {f"{way}, {name}": value for name, value in _chat(rig, way, context).items()}
@@ -39,5 +43,5 @@ def _chat(rig: Rig, way: str, context: int) -> dict[str, float]:
         generated += reply["usage"]["completion_tokens"]
     return {
         "computed for each new token": (rig.computed_tokens() - before + generated) / count(history),
-        "the most that a turn waited for beyond its own tokens": max(excess),
+        "most tokens waited for beyond a turn's own": max(excess),
     }

@@ -11,9 +11,9 @@ _USERS = 8
 _QUESTIONS = 200  # over which the front process's time is averaged
 
 
-def measure(model: str, tokens: int, folder: Path) -> dict[str, float]:
+def measure(model: str, tokens: int, folder: Path, *, recurrent: bool) -> dict[str, float]:
     context = tokens * 5 // 4
-    small = small_model(model, folder / "model", context)
+    small = small_model(model, folder / "model", context, recurrent=recurrent)
     flags = ["--load-format", "dummy", "--cache-tokens", context, "--disk-cache", folder / "cache"]
     document = [say("system", words(tokens, 0))]
     pin: dict[str, object] = {"name": "manual", "messages": document, "keep": "disk"}

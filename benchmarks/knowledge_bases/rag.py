@@ -14,7 +14,7 @@ _SYSTEM = say("system", "Answer from the passages alone.")
 
 
 def measure(model: str, folder: Path) -> dict[str, float]:
-    """Chunks are retrieved with Zipf's frequencies. Hits do not depend on the weights, so those are random."""
+    """Chunks are retrieved with Zipf's frequencies. Hits do not depend on the weights, which are random."""
     rng = random.Random(0)
     by_frequency = rng.sample(range(_CHUNKS), _CHUNKS)
     retrievals = [_retrieve(rng, by_frequency) for _ in range(2 * _QUESTIONS)]

@@ -16,6 +16,7 @@ import psutil
 from huggingface_hub import hf_hub_download
 
 from benchmarks.local_server import started
+from trunkline.bench.client import BenchError
 from trunkline.bench.texts import CHATS, DOCUMENT
 
 _WORDS = sorted(set(re.findall(r"\b[a-z]+\b", " ".join([DOCUMENT, *CHATS]))))
@@ -27,6 +28,16 @@ _SHAPE = {
     "intermediate_size": 768,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
+    "head_dim": 64,
+}
+_RECURRENT = {  # as Qwen3.5: three Gated DeltaNet layers, and then one of attention
+    "model_type": "qwen3_5_text",
+    "architectures": ["Qwen3_5ForCausalLM"],
+    "num_hidden_layers": 4,
+    "layer_types": [*["linear_attention"] * 3, "full_attention"],
+    "linear_conv_kernel_dim": 4,
+    **dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], 4),
+    **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim"], 64),
 }
 
 
@@ -46,7 +57,9 @@ class Rig:
         (self.engine,) = self.front.children()
 
     def post(self, path: str, **body: Any) -> dict[str, Any]:
-        reply: dict[str, Any] = self.http.post(path, json=body).raise_for_status().json()
+        if not (response := self.http.post(path, json=body)).is_success:
+            raise BenchError(f"{path} answered {response.status_code}: {response.text}")
+        reply: dict[str, Any] = response.json()
         return reply
 
     def chat(self, messages: list[dict[str, str]], **fields: Any) -> dict[str, Any]:
@@ -84,13 +97,14 @@ def running(model: Path | str, *flags: object) -> Iterator[Rig]:
         yield Rig(process, http)
 
 
-def small_model(model: str, folder: Path, context: int) -> Path:
+def small_model(model: str, folder: Path, context: int, *, recurrent: bool = False) -> Path:
     """A folder for `--load-format dummy`, with the tokenizer and the template of `model`."""
     folder.mkdir()
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(hf_hub_download(model, name), folder)
     config = json.loads(Path(hf_hub_download(model, "config.json")).read_bytes())
-    (folder / "config.json").write_text(json.dumps(config | _SHAPE | {"max_position_embeddings": context}))
+    config |= _SHAPE | (_RECURRENT if recurrent else {}) | {"max_position_embeddings": context}
+    (folder / "config.json").write_text(json.dumps(config))
     return folder
 
 
