@@ -6,7 +6,7 @@
 
 namespace trunkline {
 
-enum class Dtype { float32, bfloat16, float16 };
+enum class Dtype { float32, bfloat16, float16, int8 };  // int8 is for pools alone
 
 // Equal stretches of memory, end to end, that are read side by side.
 struct Streams {
@@ -74,7 +74,8 @@ struct Heads {
   int group() const { return query / key_value; }
 };
 
-// One layer's keys and values, each [heads, slots, dim].
+// One layer's keys and values, each [heads, slots, dim]. In int8, a scale follows each `dim` codes.
+constexpr int kScaleBytes = sizeof(float);
 struct Pool {
   Dtype dtype;
   char* keys;
@@ -82,6 +83,7 @@ struct Pool {
   int heads;
   int64_t slots;
   int dim;
+  const float *key_channel_scales, *value_channel_scales;  // for int8: [heads, dim]
 };
 
 // What happens to query and key heads before attention.

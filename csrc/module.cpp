@@ -73,7 +73,8 @@ void bind_weights(nb::module_& module) {
   nb::enum_<Dtype>(module, "Dtype")
       .value("float32", Dtype::float32)
       .value("bfloat16", Dtype::bfloat16)
-      .value("float16", Dtype::float16);
+      .value("float16", Dtype::float16)
+      .value("int8", Dtype::int8);
   nb::class_<Matrix>(module, "Matrix")
       .def("__init__",
            [](Matrix* self, const Variant& variant, const char* name, Dtype dtype, int outputs, int inputs,
@@ -143,8 +144,10 @@ void bind_handles(nb::module_& module) {
       .def("fill", [](Indices& self, Address values, int count) { self.fill(at<int32_t>(values), count); });
   nb::class_<Pool>(module, "Pool").def(
       "__init__",
-      [](Pool* self, nb::handle, Dtype dtype, Address keys, Address values, int heads, int64_t slots, int dim) {
-        new (self) Pool{dtype, at<char>(keys), at<char>(values), heads, slots, dim};
+      [](Pool* self, nb::handle, Dtype dtype, Address keys, Address values, int heads, int64_t slots, int dim,
+         Address key_scales, Address value_scales) {
+        new (self) Pool{dtype, at<char>(keys), at<char>(values), heads, slots, dim, at<float>(key_scales),
+                        at<float>(value_scales)};
       },
       keep_first_argument);
   nb::class_<States>(module, "States").def(

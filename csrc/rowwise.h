@@ -1,6 +1,7 @@
 // The small operations between matmuls, each in one pass over its rows.
 #pragma once
 
+#include "attention/int8_rows.h"
 #include "simd.h"
 #include "threads.h"
 
@@ -98,11 +99,23 @@ template <class T> INLINE void store_head(T* to, const float* head, int dim) {
   for (int at = 0; at < dim; at += kLanes) store(to + at, load(head + at, dim - at), dim - at);
 }
 
+// Writes a key or a value to one of a pool's `planes`.
+template <class T>
+INLINE void store_in_pool(const float* x, T* planes, const float* channel_scales, const Pool& pool, int head, int slot) {
+  const int dim = pool.dim;
+  T* const row = planes + (head * pool.slots + slot) * row_elements<T>(dim);
+  if constexpr (kIsInt8<T>) {
+    encode_head(x, channel_scales + head * dim, dim, reinterpret_cast<float*>(scratch(dim * sizeof(float))), row);
+  } else {
+    store_head(row, x, dim);
+  }
+}
+
 void rotate_and_store(float* qkv, const Rotation& rotation, const int32_t* slots, int rows, int query_heads, Pool pool,
                       float* queries) {
   const Heads heads{query_heads, pool.heads, pool.dim};
   const int dim = heads.dim, rotated = heads.query + heads.key_value;
-  with_type(pool.dtype, [&](auto* type) {
+  with_pool_type(pool, [&](auto* type) {
     const auto keys = reinterpret_cast<decltype(type)>(pool.keys),
                values = reinterpret_cast<decltype(type)>(pool.values);
     for_each_row(rows, [&](size_t row) {
@@ -115,10 +128,9 @@ void rotate_and_store(float* qkv, const Rotation& rotation, const int32_t* slots
       store_head(queries + row * heads.query * dim, start, heads.query * dim);
       if (slots[row] < 0) return;
       for (int head = 0; head < heads.key_value; ++head) {
-        const int64_t place = (head * pool.slots + slots[row]) * dim;
-        store_head(keys + place, start + (heads.query + head) * dim, dim);
+        store_in_pool(start + (heads.query + head) * dim, keys, pool.key_channel_scales, pool, head, slots[row]);
         if (rotation.value_norm) normalize(start + (rotated + head) * dim, rotation.value_norm, rotation.eps, dim);
-        store_head(values + place, start + (rotated + head) * dim, dim);
+        store_in_pool(start + (rotated + head) * dim, values, pool.value_channel_scales, pool, head, slots[row]);
       }
     });
   });
@@ -134,10 +146,10 @@ void rotate_heads(float* x, const Rotation& rotation, int rows, int heads, int d
 }
 
 void store_keys(const float* x, const int32_t* slots, int rows, Pool pool) {
-  with_type(pool.dtype, [&](auto* type) {
+  with_pool_type(pool, [&](auto* type) {
     const auto keys = reinterpret_cast<decltype(type)>(pool.keys);
     for_each_row(rows, [&](size_t row) {
-      if (slots[row] >= 0) store_head(keys + int64_t{slots[row]} * pool.dim, x + row * pool.dim, pool.dim);
+      if (slots[row] >= 0) store_in_pool(x + row * pool.dim, keys, pool.key_channel_scales, pool, 0, slots[row]);
     });
   });
 }

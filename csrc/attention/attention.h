@@ -11,7 +11,7 @@ template <class T> void attend_as(T*, const Attention& job, const AttentionTask&
 }
 
 void attend_together(const Attention& job, const AttentionTask& task, const AttentionTask* next) {
-  with_type(job.pool.dtype, [&](auto* type) { attend_as(type, job, task, next); });
+  with_pool_type(job.pool, [&](auto* type) { attend_as(type, job, task, next); });
 }
 
 // Whether one of a row's queries is finite, and its result is not.

@@ -16,9 +16,9 @@ INLINE void add_key_products(const BatchProduct<Dot>& product, const BlockRows<T
                              bool is_first, Ints (&spread)[KeyVectors][Queries][kLanes], Prefetcher& ahead) {
   constexpr int kPairs = Vectors / 2;
   const BlockRows<T> part = keys.from(start * kLanes);
-  Floats rounders[Vectors];
+  Floats rounders[Vectors] = {};
   Bits queries[kPairs][Queries];
-  UNROLL for (int v = 0; v < Vectors; ++v) pin(rounders[v] = (keys.rounders + start)[v]);
+  UNROLL for (int v = 0; v < (kRounds<Dot, T> ? Vectors : 0); ++v) pin(rounders[v] = (keys.rounders + start)[v]);
   UNROLL for (int pair = 0; pair < kPairs; ++pair) {
     const Bits* const given = (product.rows + start / 2)[pair];
     UNROLL for (int query = 0; query < Queries; ++query) pin(queries[pair][query] = given[query]);
@@ -65,7 +65,7 @@ template <class Dot, int Vectors, int Queries, class T>
 INLINE void sum_values(const BatchProduct<Dot>& product, const BlockRows<T>& values, int start, Prefetcher& ahead) {
   constexpr int kKeys = kLanes * Dot::kDepth;  // in a vector of weights
   Floats rounders[Vectors] = {};
-  UNROLL for (int v = 0; v < (Dot::kScaled ? Vectors : 0); ++v) rounders[v] = (values.rounders + start)[v];
+  UNROLL for (int v = 0; v < (kRounds<Dot, T> ? Vectors : 0); ++v) rounders[v] = (values.rounders + start)[v];
   const BlockRows<T> part = values.from(start * kLanes);
   const Range keys{product.panels.first * kPanelWidth, product.panels.end * kPanelWidth};
   const ForBatch<Bits>* weights = product.rows + keys.first / kKeys;

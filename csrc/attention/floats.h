@@ -13,7 +13,7 @@ namespace {
 
 template <class T> class FloatAttention {
   using Dot = FloatDot<float>;
-  static constexpr bool kCoarse = __is_same(T, Bfloat16);  // whose own rounding is far coarser
+  static constexpr bool kCoarse = __is_same(T, Bfloat16) || kIsInt8<T>;  // whose own rounding is far coarser
 
  public:
   FloatAttention(const KvBlock<T>& block, Prefetcher& ahead, ResultTree& results)
@@ -39,8 +39,10 @@ template <class T> class FloatAttention {
       });
     }
     packed_.multiply_keys({count, panels, as_units(rows_), nullptr, scores_});
+    if constexpr (kIsInt8<T>) scale_by_key(block_.key_scales, count, panels);
     if (seen) hide_unseen(seen, count, panels);
     weigh(count, panels);
+    if constexpr (kIsInt8<T>) scale_by_key(block_.value_scales, count, panels);
     const BatchProduct<Dot> product{count, panels, as_units(scores_), nullptr, rows_};
     const bool is_direct = count <= kMostDirectQueries;
     is_direct ? multiply_values_directly(product, block_.values, ahead_) : packed_.multiply_values(product);
@@ -51,6 +53,14 @@ template <class T> class FloatAttention {
  private:
   static const ForBatch<Bits>* as_units(const ForBatch<Floats>* rows) {
     return reinterpret_cast<const ForBatch<Bits>*>(rows);
+  }
+
+  NOINLINE void scale_by_key(const float* scales, int count, Range panels) const {
+    for (int v = 2 * panels.first; v < 2 * panels.end; ++v) {
+      const Floats factors = load(scales + v * kLanes);
+      Floats* const scores = scores_[v];
+      for (int query = 0; query < count; ++query) scores[query] *= factors;
+    }
   }
 
   NOINLINE void hide_unseen(const Range* seen, int count, Range panels) const {

@@ -91,11 +91,11 @@ template <class T, class Dot> class PackedBlock {
 
   void clear() { keys_.clear(), values_.clear(); }
 
-  // As integers, a query's scores are all too large by its excess.
+  // As integers, a query's scores are all too large by its excess, unless each has its own scale.
   void multiply_keys(const BatchProduct<Dot>& product) {
     for (int index = product.panels.first; index < product.panels.end; ++index) {
       const PackedPanel& panel = keys_.get(index, [&](PackedPanel& to) { pack_keys(index, to); });
-      multiply_panel<false>(product, panel, {0, vectors_ / Dot::kDepth}, product.sums + 2 * index, ahead_);
+      multiply_panel<kIsInt8<T>>(product, panel, {0, vectors_ / Dot::kDepth}, product.sums + 2 * index, ahead_);
     }
   }
 
@@ -124,7 +124,8 @@ template <class T, class Dot> class PackedBlock {
           transpose(square);
         };
         if constexpr (Dot::kScaled) {
-          const Floats rounders[2] = {keys.rounders[v], keys.rounders[v + 1]};
+          Floats rounders[2] = {};
+          if constexpr (kRounds<Dot, T>) rounders[0] = keys.rounders[v], rounders[1] = keys.rounders[v + 1];
           read_square([&](const T* pair) { return key_units<Dot>(pair, rounders); });
           UNROLL for (int unit = 0; unit < kLanes; ++unit) {
             units[unit][side] = square[unit];
@@ -150,7 +151,7 @@ template <class T, class Dot> class PackedBlock {
   NOINLINE void pack_values(int index, PackedPanel& panel) const {
     const BlockRows<T> values = block_.values.from(index * kPanelWidth);
     Floats rounders[2] = {};
-    if constexpr (Dot::kScaled) rounders[0] = values.rounders[2 * index], rounders[1] = values.rounders[2 * index + 1];
+    UNROLL for (int v = 0; v < (kRounds<Dot, T> ? 2 : 0); ++v) rounders[v] = values.rounders[2 * index + v];
     Bits corrections[2] = {};
     const int start = block_.present.first / kPanelWidth * kPanelWidth, end = round_up(block_.present.end, kPanelWidth);
     NO_UNROLL for (int first = start; first < end; first += kLanes * Dot::kDepth) {

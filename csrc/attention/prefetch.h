@@ -10,7 +10,7 @@ namespace {
 // since memory serves two streams faster than one.
 class Prefetcher {
  public:
-  Prefetcher(const Pool& pool, int element_bytes) : pool_(pool), row_bytes_(pool.dim * element_bytes) {}
+  Prefetcher(const Pool& pool, size_t row_bytes) : pool_(pool), row_bytes_(row_bytes) {}
 
   void aim(int head, const int32_t* slots, int count) {
     keys_ = pool_.keys + head * pool_.slots * row_bytes_;
@@ -25,7 +25,8 @@ class Prefetcher {
       __builtin_prefetch(keys_ + start + line, 0, 2);
       __builtin_prefetch(values_ + start + line, 0, 2);
     }
-    if ((offset_ += kStepBytes) >= row_bytes_) offset_ = 0, ++slot_;
+    // An int8 row's scale lies beside the next row, or in a line that is fetched anyway.
+    if ((offset_ += kStepBytes) >= row_bytes_ - kScaleBytes) offset_ = 0, ++slot_;
   }
 
   // A hot loop works on a copy, which stays in registers.

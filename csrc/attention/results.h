@@ -53,7 +53,9 @@ class ResultTree {
   // These two are for after the last results. A sink joins only here, so it counts once however many were merged.
   template <class T> INLINE void write_average(T*, const Attention& job, int query, int head, float* to) const {
     const float sunk = job.sinks ? __builtin_exp2f(job.sinks[head] * kLog2E - mosts_[query]) : 0;
-    from_pair_order<T>(values_ + query * vectors_, 1 / (totals_[query] + sunk), job.heads.dim, to);
+    const int dim = job.heads.dim;
+    from_pair_order<T>(values_ + query * vectors_, 1 / (totals_[query] + sunk), dim, to);
+    if constexpr (kIsInt8<T>) from_stored_basis(to, job.pool.value_channel_scales + head / job.heads.group() * dim, dim);
   }
 
   INLINE void write_partial(int query, float* to) const {
@@ -115,7 +117,7 @@ void merge(const Attention& job, int row, const Part* parts, int count) {
     }
     for (int query = 0; query < queries; ++query) {
       float* const to = job.output + (size_t(row) * heads + first + query) * dim;
-      with_type(job.pool.dtype, [&](auto* type) { tree.write_average(type, job, query, first + query, to); });
+      with_pool_type(job.pool, [&](auto* type) { tree.write_average(type, job, query, first + query, to); });
     }
   }
 }

@@ -4,6 +4,7 @@
 #include "attention/floats.h"
 
 #if defined(__AVX2__)
+#include "attention/int8.h"
 #include "attention/integers.h"
 #endif
 
@@ -25,6 +26,9 @@ template <class T> struct IntegersFor : NoIntegers {
 template <> struct IntegersFor<Bfloat16> : IntegerAttention {
   using IntegerAttention::IntegerAttention;
 };
+template <> struct IntegersFor<int8_t> : Int8Attention {
+  using Int8Attention::Int8Attention;
+};
 #endif
 
 // Queries are numbered through the task's rows, and within a row through the head's group.
@@ -40,6 +44,7 @@ template <class T> class TaskAttention {
       integers_.lay_out(arena, query_count_ > kBatchQueries);
       floats_.lay_out(arena, query_count_ > kBatchQueries);
       queries_ = arena.take<Floats>(query_count_ * vectors_);
+      if constexpr (kIsInt8<T>) transformed_ = arena.take<float>(dim_);
       results_.lay_out(arena, most_waiting);
     });
   }
@@ -47,7 +52,11 @@ template <class T> class TaskAttention {
   void run() {
     for (int query = 0; query < query_count_; ++query) {
       prefetch_head(job_.queries + index_of(task_.first_row, query + kQueriesAhead) * dim_);
-      const float* const head = job_.queries + index_of(task_.first_row, query) * dim_;
+      const float* head = job_.queries + index_of(task_.first_row, query) * dim_;
+      if constexpr (kIsInt8<T>) {
+        to_stored_basis(head, job_.pool.key_channel_scales + task_.head * dim_, dim_, transformed_);
+        head = transformed_;
+      }
       to_pair_order<T>(head, kLog2E / job_.score_divisor, dim_, queries_ + query * vectors_);
     }
     for (int key = 0, count; key < task_.keys; key += count) {
@@ -82,7 +91,7 @@ template <class T> class TaskAttention {
   void attend_block(int key, int count) {
     const int offset = (task_.position + key) % kBlockKeys;
     first_row_end_ = task_.visible - key + offset;
-    block_.open(task_.slots + key, {offset, offset + count});
+    block_.open(task_.slots + key, {offset, offset + count}, ahead_);
     integers_.open_block();
     floats_.open_block();
     const auto queries_before = [&](int row) { return max(0, min(row, task_.rows)) * group_; };
@@ -144,12 +153,13 @@ template <class T> class TaskAttention {
   const AttentionTask* const next_;
   const int dim_ = job_.heads.dim, vectors_ = head_vectors(dim_);
   const int group_ = job_.heads.group(), query_count_ = task_.rows * group_;
-  Prefetcher ahead_{job_.pool, sizeof(T)};
+  Prefetcher ahead_{job_.pool, row_elements<T>(dim_) * sizeof(T)};
   ResultTree results_{query_count_, dim_};
   KvBlock<T> block_{job_.pool, task_.head};
   IntegersFor<T> integers_{block_, ahead_, results_};
   FloatAttention<T> floats_{block_, ahead_, results_};
   Floats* queries_;
+  float* transformed_;  // for int8: one query, on its way there
   int first_row_end_;  // of the keys that the first row sees, counted from the block's start
 };
 

@@ -68,6 +68,7 @@ struct Int16Dot : Int16Pairs {
   static constexpr int kRows = kSumRegisters / 2;
   static constexpr int kStep = 1;
   static INLINE Bits pair_up(Floats low, Floats high) { return (Bits(low) & 0xffff) | Bits(high) << 16; }
+  static INLINE Bits pair_up_high_halves(Bits low, Bits high) { return low >> 16 | (high & 0xffff0000); }
   static INLINE Bits encode(const Floats* parts) { return pair_up(parts[0] + kRounder, parts[1] + kRounder); }
   static INLINE Bits excess(Bits, Bits = Bits{}) { return Bits{}; }
   static INLINE Shorts load_bytes(const void* from) { return Shorts(_mm512_cvtepi8_epi16(read<__m256i>(from))); }
@@ -90,6 +91,9 @@ struct Int16Dot : Int16Pairs {
   static constexpr int kStep = 2;
   static INLINE Bits pair_up(Floats low, Floats high) {
     return Bits(_mm256_blend_epi16(__m256i(low), __m256i(Bits(high) << 16), 0xaa));
+  }
+  static INLINE Bits pair_up_high_halves(Bits low, Bits high) {
+    return Bits(_mm256_blend_epi16(__m256i(low >> 16), __m256i(high), 0xaa));
   }
   static INLINE Bits encode(const Floats* parts) { return pair_up(parts[0] + kRounder, parts[1] + kRounder); }
   static INLINE Shorts load_bytes(const void* from) { return Shorts(_mm256_cvtepi8_epi16(read<__m128i>(from))); }

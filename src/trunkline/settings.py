@@ -146,6 +146,9 @@ class Settings:
 
     cache_size: int | None = flag(None, "The device tier, such as 4GiB.", shown="from free memory", **_SIZE)
     cache_tokens: int | None = flag(None, "The device tier, in tokens.", limits=(2, 2**31 - 1))
+    kv_cache_dtype: Literal["auto", "int8"] = flag(
+        "auto", "Of keys and values. auto is --dtype; int8 holds nearly twice the tokens."
+    )
     page_size: int | None = flag(
         None, "Slots allocated together: 1, 2, 4 ... 128. Never limits reuse.", check=_check_page_size
     )

@@ -142,6 +142,14 @@ def test_int4_has_its_own_which_follows_the_rounding(fingerprint_of, monkeypatch
     assert all(fingerprint_of(model, options) == stored for model, options, stored in STORED)
 
 
+def test_int8_kv_has_its_own_which_follows_its_revision(fingerprint_of, monkeypatch):
+    before = fingerprint_of("whole", {"kv_cache_dtype": "int8"})
+    assert before not in [stored for *_, stored in STORED]
+    monkeypatch.setattr("trunkline.engine.fingerprint.INT8_KV_REVISION", 0)
+    assert fingerprint_of("whole", {"kv_cache_dtype": "int8"}) != before
+    assert all(fingerprint_of(model, options) == stored for model, options, stored in STORED)
+
+
 @pytest.mark.parametrize(
     ("kind", "by_device", "by_rounding"), [("F16", 0, 0), ("Q4_K", 1, 0), ("IQ2_S", 1, 1)]
 )

@@ -28,6 +28,7 @@ class Case(NamedTuple):
     gguf_types: tuple = ()
 
 
+INT8_KV = {"kv_cache_dtype": "int8"}
 MODELS = {
     family: Case(family, *others)
     for family, *others in zip(FAMILIES, cycle(["lookup", "eagle3", "draft"]), cycle(["disk", "shared"]))
@@ -42,6 +43,10 @@ MODELS = {
     ),
     "own head": Case("qwen3_5_moe", "mtp"),
     "own head, latent": Case("deepseek_v3", "mtp", tier="shared"),
+    "int8 KV": Case("llama", "draft", settings=INT8_KV, gguf_types=("Q8_0", "Q4_0")),
+    "int8 KV, windows": Case("gemma4_small", "eagle3", "shared", settings=INT8_KV),
+    "int8 KV, recurrent": Case("qwen3_5_moe", "mtp", settings=INT8_KV),
+    "int8 KV, latent": Case("deepseek_v3", "mtp", "shared", settings=INT8_KV),
     "K-quants": Case(
         "llama", "lookup", shape=WIDE, gguf_types=("Q4_K", "Q6_K", "Q5_K", "Q3_K", "Q2_K", "IQ4_XS")
     ),

@@ -217,11 +217,9 @@ def save_small(family, folder):
     return save_tiny(family, folder, **_SMALL | _OVERRIDES.get(family, {}))
 
 
-def load_model(path, kernels, quantize="off"):
-    source = open_source(str(path))
-    return loading.load_model(
-        Settings(model=str(path), quantize=quantize), source, loading.read_model_config(source), kernels
-    )
+def load_model(path, kernels, quantize="off", **options):
+    source, settings = open_source(str(path)), Settings(model=str(path), quantize=quantize, **options)
+    return loading.load_model(settings, source, loading.read_model_config(source), kernels)
 
 
 def span(tokens, slots, start=0, samples=()):

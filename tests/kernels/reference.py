@@ -11,8 +11,10 @@ from trunkline.kernels.formats import ExpertParts, StoredPart
 from trunkline.kernels.interface import (
     GELU,
     NOWHERE,
+    SCALE_BYTES,
     SILU,
     Activation,
+    ChannelScales,
     DeltaWeights,
     ExpertBiases,
     Filters,
@@ -21,6 +23,7 @@ from trunkline.kernels.interface import (
     Read,
     Routing,
     StateUpdate,
+    head_dim,
 )
 from trunkline.kernels.torch_ops import TorchOps
 from trunkline.sources.shapes import Heads
@@ -105,8 +108,9 @@ class ReferenceKernels(TorchOps):
         keys: Tensor,
         values: Tensor,
         norms: HeadNorms | None = None,
+        channel_scales: ChannelScales | None = None,
     ) -> Tensor:
-        kv_heads, _, dim = keys.shape
+        kv_heads, dim = len(keys), head_dim(keys)
         heads = qkv.float().reshape(len(qkv), -1, dim)
         query, key, value = heads.tensor_split([-2 * kv_heads, -kv_heads], dim=1)
         if norms is not None:
@@ -116,9 +120,9 @@ class ReferenceKernels(TorchOps):
                 value = functional.rms_norm(value, [dim], norms.value, norms.eps)
         if rotation is not None:
             query, key = _rotate(query, rotation), _rotate(key, rotation)
-        written = write_slots >= 0
-        keys[:, write_slots[written]] = key[written].transpose(0, 1).to(keys.dtype)
-        values[:, write_slots[written]] = value[written].transpose(0, 1).to(values.dtype)
+        key_scales, value_scales = channel_scales or (None, None)
+        _store(key, write_slots, keys, key_scales)
+        _store(value, write_slots, values, value_scales)
         return query
 
     def rotate(
@@ -128,9 +132,10 @@ class ReferenceKernels(TorchOps):
         heads = heads if norm is None else functional.rms_norm(heads, [dim], norm, eps)
         x.copy_(_rotate(heads, rotation).flatten(1))
 
-    def store_keys(self, x: Tensor, write_slots: Tensor, keys: Tensor) -> None:
-        written = write_slots >= 0
-        keys[0, write_slots[written]] = x[written].to(keys.dtype)
+    def store_keys(
+        self, x: Tensor, write_slots: Tensor, keys: Tensor, channel_scales: ChannelScales | None = None
+    ) -> None:
+        _store(x[:, None], write_slots, keys, channel_scales.keys if channel_scales else None)
 
     def plan_attention(self, reads: Sequence[Read], rows: int, heads: Heads) -> list[Tensor]:
         """The slots that each row sees."""
@@ -151,7 +156,10 @@ class ReferenceKernels(TorchOps):
         plan: list[Tensor],
         scale: float | None = None,
         sinks: Tensor | None = None,
+        channel_scales: ChannelScales | None = None,
     ) -> Tensor:
+        if channel_scales:
+            keys, values = decode_int8(keys, channel_scales.keys), decode_int8(values, channel_scales.values)
         kv_heads, _, dim = keys.shape
         rows = []
         for query, slots in zip(queries.float(), plan, strict=True):
@@ -220,9 +228,9 @@ class ReferenceKernels(TorchOps):
         states: Tensor,
         plan: list[StateUpdate],
     ) -> Tensor:
-        _, heads, state_dim, head_dim = states.shape
-        x, bc = xbc.float().tensor_split([heads * head_dim], dim=1)
-        x, bc = x.reshape(len(x), heads, 1, head_dim), bc.reshape(len(x), 2, -1, 1, state_dim)
+        _, heads, state_dim, dim = states.shape
+        x, bc = xbc.float().tensor_split([heads * dim], dim=1)
+        x, bc = x.reshape(len(x), heads, 1, dim), bc.reshape(len(x), 2, -1, 1, state_dim)
         groups = bc.shape[2]
         b, c = bc.repeat_interleave(heads // groups, dim=2).unbind(1)
         sizes = functional.softplus(steps.float() + weights.step_bias)
@@ -247,6 +255,34 @@ class ReferenceKernels(TorchOps):
 
     def scatter_slots(self, pool: Tensor, slots: Tensor, packed: Tensor) -> None:
         pool[:, slots] = packed.transpose(0, 1)
+
+
+def encode_int8(heads: Tensor, channel_scales: Tensor) -> Tensor:
+    """From floats, [kv_heads, slots, dim], to a pool."""
+    spread = _hadamard(heads.float() / channel_scales[:, None])
+    scales = spread.abs().amax(dim=2, keepdim=True).clamp(min=2.0**-100) / 127
+    scales = torch.where(scales.isfinite(), scales, torch.nan)
+    return torch.cat([(spread / scales).round().to(torch.int8), scales.view(torch.int8)], dim=2)
+
+
+def decode_int8(pool: Tensor, channel_scales: Tensor) -> Tensor:
+    codes, scales = pool.tensor_split([-SCALE_BYTES], dim=2)
+    return _hadamard(codes * scales.contiguous().view(torch.float32)) * channel_scales[:, None]
+
+
+def _hadamard(heads: Tensor) -> Tensor:
+    """It is its own inverse."""
+    dim, matrix = heads.shape[-1], heads.new_ones(1, 1)
+    while dim % (2 * len(matrix)) == 0:
+        matrix = torch.kron(heads.new_tensor([[1, 1], [1, -1]]), matrix)
+    return (heads.unflatten(-1, (-1, len(matrix))) @ matrix).flatten(-2) * len(matrix) ** -0.5
+
+
+def _store(rows: Tensor, write_slots: Tensor, pool: Tensor, channel_scales: Tensor | None) -> None:
+    written = write_slots >= 0
+    heads = rows[written].transpose(0, 1)
+    stored = heads.to(pool.dtype) if channel_scales is None else encode_int8(heads, channel_scales)
+    pool[:, write_slots[written]] = stored
 
 
 def _route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:

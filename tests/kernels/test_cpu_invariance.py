@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from tests.kernels.reference import ReferenceKernels
+from tests.kernels.reference import ReferenceKernels, encode_int8
 from trunkline.kernels.cpu.backend import VARIANTS, CpuKernels
-from trunkline.kernels.interface import Read
+from trunkline.kernels.interface import ChannelScales, Read
 from trunkline.sources.shapes import Heads
 
 TOKENS = 1200
@@ -20,6 +20,8 @@ CASES = [
     (torch.bfloat16, Heads(7, 1, 20)),
     (torch.float16, Heads(4, 1, 32)),
     (torch.float32, Heads(2, 1, 48)),
+    (torch.int8, Heads(2, 2, 64)),
+    (torch.int8, Heads(3, 1, 20)),
 ]
 
 
@@ -33,13 +35,18 @@ class Sequence:
         self.queries = 2 * torch.randn(TOKENS, heads.query, heads.dim)
         self.queries[::37, 0] *= 300
         self.sinks = torch.linspace(0, 6, heads.query)
-        self.pool = torch.randn(2, heads.key_value, TOKENS, heads.dim).to(dtype)
+        self.pool = torch.randn(2, heads.key_value, TOKENS, heads.dim)
         self.pool[0, :, self.slots[300], 1] = self.pool[1, :, self.slots[700], 2] = 5000
+        self.scales = None
+        if dtype == torch.int8:
+            self.dtype, self.scales = torch.bfloat16, ChannelScales(*0.5 + torch.rand(2, *heads[1:]))
+            self.pool = torch.stack(list(map(encode_int8, self.pool, self.scales)))
+        self.pool = self.pool.to(dtype)
 
     def attend(self, positions, reads, threads=1, kernels=None):
         kernels = kernels or CpuKernels(self.dtype, threads, self.variant)
         plan = kernels.plan_attention(reads, len(positions), self.heads)
-        return kernels.attend(self.queries[list(positions)], *self.pool, plan, sinks=self.sinks)
+        return kernels.attend(self.queries[list(positions)], *self.pool, plan, None, self.sinks, self.scales)
 
     def chunk(self, start, end, window=None, **options):
         first = max(0, start + 1 - (window or TOKENS))
@@ -93,7 +100,8 @@ def test_nested_shared_prefixes(sequence):
 def test_a_broken_token_changes_no_bit_of_the_rows_that_do_not_see_it(sequence, plane):
     window, broken = 200, 530
     clean = sequence.chunk(400, 800, window)
-    sequence.pool[plane, :, sequence.slots[broken], -1] = torch.nan
+    floats = sequence.pool.view(torch.float32) if sequence.scales else sequence.pool  # int8 ends in its scale
+    floats[plane, :, sequence.slots[broken], -1] = torch.nan
     positions = np.arange(400, 800)
     sees_it = torch.from_numpy((broken <= positions) & (positions < broken + window))
     for threads in (1, 5):

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -49,7 +50,7 @@ def interpret(modules):
 
 
 def test_kernels_and_tiny_models_under_the_interpreter():
-    halves = ["kernels recurrent blocks", "runner int8 experts families"]
+    halves = ["kernels recurrent blocks int8_kv", "runner int8 experts families"]
     with ThreadPoolExecutor(len(halves)) as threads:
         for run in threads.map(interpret, halves):
             assert run.returncode == 0, run.stdout + run.stderr
@@ -80,11 +81,18 @@ def test_warming_up_compiles_every_kernel_for_sm_90_and_leaves_nothing_to_compil
     assert set() < set(used) <= set(warmed)
 
 
-@pytest.mark.parametrize("family", ["gemma4_small", "gpt_oss", "deepseek_v3", "nemotron_h"])
-def test_warming_up_reaches_every_variant_of_a_family(family, tmp_path):
+@pytest.mark.parametrize(
+    ("family", "kv_cache_dtype"),
+    [
+        *product(["gemma4_small", "deepseek_v3"], ["auto", "int8"]),
+        ("gpt_oss", "auto"),
+        ("nemotron_h", "auto"),
+    ],
+)
+def test_warming_up_reaches_every_variant_of_a_family(family, kv_cache_dtype, tmp_path):
     kernels = CudaKernels(torch.bfloat16, torch.device("cpu"), H100)
     kernels.sample = lambda logits, filters: torch.zeros(len(logits), dtype=torch.int32)
-    runner = Runner(load_model(save_small(family, tmp_path), kernels), kernels)
+    runner = Runner(load_model(save_small(family, tmp_path), kernels, kv_cache_dtype=kv_cache_dtype), kernels)
     runner.budget, runner.state_slots = CudaRunner.budget, 17
     runner.allocate(64)
 

@@ -26,6 +26,7 @@ from trunkline.kernels.cuda.tuning import Card
 from trunkline.kernels.interface import (
     SQUARED_RELU,
     Activation,
+    ChannelScales,
     DeltaWeights,
     HeadNorms,
     MambaWeights,
@@ -107,6 +108,20 @@ def test_the_widest_heads(capability, heads):
         plan, is_latent = kernels.plan_attention(reads, 5, heads), heads.dim == 576
         kernels.attend(blank(5, heads.query * heads.dim), keys, keys if is_latent else values, plan, 0.1)
     assert set(names) == {"attend", "merge"}
+
+
+@pytest.mark.parametrize("heads", [Heads(32, 8, 128), Heads(16, 1, 576)], ids=str)
+def test_int8_keys_and_values(capability, heads):
+    with compiling(capability) as (kernels, names):
+        keys, values = torch.empty(2, heads.key_value, 9, heads.dim + 4, dtype=torch.int8)
+        scales, slots = ChannelScales(*torch.empty(2, heads.key_value, heads.dim)), np.zeros(5000, np.int32)
+        qkv = blank(1025, (heads.query + 2 * heads.key_value) * heads.dim)
+        write_slots = torch.zeros(1025, dtype=torch.int32)
+        queries = kernels.rotate_and_store(qkv, None, write_slots, keys, values, None, scales)
+        plan = kernels.plan_attention([Read(0, 1, slots, True), Read(1, 1024, slots, True)], 1025, heads)
+        kernels.attend(queries, keys, keys if heads.dim == 576 else values, plan, channel_scales=scales)
+    assert {"attend", "change_basis", "encode"} <= set(names)
+    assert ("gather_decoded" in names) == kernels.uses_cudnn(heads)
 
 
 def test_sinks(capability):

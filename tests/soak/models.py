@@ -57,12 +57,13 @@ class Model:
     def __init__(self, name, folder, seed, family, drafter):
         self.name = name
         self.path, self._oracle, self._tokenizer = _SAVERS[name](folder / name, seed, family)
-        self._alone = Rig(self.path, threads=1, dtype=_DTYPES[name])
+        kv_dtype = "int8" if name == "dense" and seed % 2 else "auto"
+        self._alone = Rig(self.path, threads=1, dtype=_DTYPES[name], kv_cache_dtype=kv_dtype)
         self._tolerance = _TOLERANCES[_DTYPES[name]]
         self.worst_error = 0.0
         self._judging = threading.Lock()
         self.flags = ["--disk-cache-size", _DISK_BYTES[name], "--speculate", drafter, "--draft-steps", 3]
-        self.flags += ["--dtype", _DTYPES[name]]
+        self.flags += ["--dtype", _DTYPES[name], "--kv-cache-dtype", kv_dtype]
         if drafter == "eagle3":
             head = PlainHead(self._oracle.model, aux_layers=(0, 1, 2), vocabulary=self.encode(FEW_LETTERS))
             self.flags += ["--draft-model", head.save(folder / "head"), "--draft-topk=2", "--draft-tokens=6"]

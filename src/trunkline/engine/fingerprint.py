@@ -2,6 +2,7 @@
 
 from trunkline.kernels.quantizing import ROUNDING_REVISION
 from trunkline.kernels.widening import WIDENED_FORMATS
+from trunkline.models.channel_scales import INT8_KV_REVISION
 from trunkline.runner.loading import read_model_config
 from trunkline.settings import Settings
 from trunkline.sources.revisions import family_revisions, weight_file_revisions
@@ -18,6 +19,8 @@ def kv_fingerprint(
         depends_on["device"] = device
     if settings.quantize != "off":  # and each rounds weights in its own way
         depends_on["quantize"] = f"{settings.quantize} on {device}"
+    if settings.kv_cache_dtype != "auto":
+        depends_on["kv_cache_dtype"] = f"{settings.kv_cache_dtype}, revision {INT8_KV_REVISION}"
     uses_own_head = settings.speculate == "mtp"
     formats = model.block_formats(uses_own_head) | (drafter.block_formats() if drafter else set())
     if formats:  # a CPU multiplies the blocks, and a GPU decodes them

@@ -1,8 +1,8 @@
 """All that a model and the runner may ask of the hardware.
 
 Activations are [rows, width], in a dtype that the back end chooses. A layer's keys and values are each
-[kv_heads, slots, head_dim]. Index tensors are int32. Tensors are contiguous and inputs are left intact,
-unless an operation says otherwise.
+[kv_heads, slots, head_dim], or in int8 as `ChannelScales` says. Index tensors are int32. Tensors are
+contiguous and inputs are left intact, unless an operation says otherwise.
 
 NaN or infinity reaches only the results that depend on it: never another sequence's rows, and never earlier
 rows of its own, which may be a prefix that other requests share.
@@ -57,6 +57,30 @@ class HeadNorms(NamedTuple):
     key: Tensor
     eps: float
     value: Tensor | None = None
+
+
+class ChannelScales(NamedTuple):
+    """What int8 keys and values need in order to be written or read. Each is float32 [kv_heads, dim].
+
+    A head is divided by its channel scales. It then goes through an orthonormal Hadamard transform, in blocks
+    of the largest power of two that divides `dim`, which spreads what outliers are left over the block. Its
+    slot holds `dim` codes within ±127, and then their float32 scale, which is NaN if the head was not finite.
+    """
+
+    keys: Tensor
+    values: Tensor
+
+
+SCALE_BYTES = torch.float32.itemsize
+
+
+def slot_width(dim: int, dtype: torch.dtype) -> int:
+    """The elements that a head takes in a pool."""
+    return dim + SCALE_BYTES if dtype == torch.int8 else dim
+
+
+def head_dim(pool: Tensor) -> int:
+    return pool.shape[2] - slot_width(0, pool.dtype)
 
 
 class Activation(NamedTuple):
@@ -269,6 +293,7 @@ class Kernels(Protocol):
         keys: Tensor,
         values: Tensor,
         norms: HeadNorms | None = None,
+        channel_scales: ChannelScales | None = None,
     ) -> Tensor:
         """Applies `norms`, then RoPE; writes keys and values where the slot is not negative; returns queries.
 
@@ -283,7 +308,9 @@ class Kernels(Protocol):
     ) -> None:
         """Does in place, to heads of `dim` elements, what `rotate_and_store` does to queries."""
 
-    def store_keys(self, x: Tensor, write_slots: Tensor, keys: Tensor) -> None:
+    def store_keys(
+        self, x: Tensor, write_slots: Tensor, keys: Tensor, channel_scales: ChannelScales | None = None
+    ) -> None:
         """Writes each row to its slot, unless that is negative. `keys` has one head."""
 
     def plan_attention(self, reads: Sequence[Read], rows: int, heads: Heads) -> AttentionPlan:
@@ -297,6 +324,7 @@ class Kernels(Protocol):
         plan: AttentionPlan,
         scale: float | None = None,
         sinks: Tensor | None = None,
+        channel_scales: ChannelScales | None = None,
     ) -> Tensor:
         """Returns [rows, query * dim]. `queries` may have that shape too, and `values` may be `keys`.
 

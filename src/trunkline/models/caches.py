@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from trunkline.kernels.interface import ChannelScales, slot_width
 from trunkline.sources.shapes import Heads
 
 
@@ -38,6 +39,7 @@ class KvCache:
     value_dim: int  # 0 if values are computed from the keys, as in latent attention
     dtype: torch.dtype
     window: int | None = None  # a sliding window's KV is sequence state, and takes no slots in the cache
+    channel_scales: ChannelScales | None = None  # if the dtype is int8
     keys: Tensor = field(init=False)  # [heads, slots, dim], once it is bound
     values: Tensor = field(init=False)
 
@@ -65,7 +67,7 @@ class KvLayout:
         self._planes: Counter[tuple[int, torch.dtype]] = Counter()
         for cache in self._caches:
             for dim in filter(None, (cache.heads.dim, cache.value_dim)):
-                self._planes[dim, cache.dtype] += cache.heads.key_value
+                self._planes[slot_width(dim, cache.dtype), cache.dtype] += cache.heads.key_value
         self.pool_shapes = tuple(PoolShape(planes, *kind) for kind, planes in self._planes.items())
         self.attention_shapes = tuple(dict.fromkeys(cache.shape for cache in self._caches))
 
@@ -73,8 +75,9 @@ class KvLayout:
         unbound = dict(zip(self._planes, pools, strict=True))
 
         def take(cache: KvCache, dim: int) -> Tensor:
-            pool = unbound[dim, cache.dtype]
-            unbound[dim, cache.dtype] = pool[cache.heads.key_value :]
+            kind = slot_width(dim, cache.dtype), cache.dtype
+            pool = unbound[kind]
+            unbound[kind] = pool[cache.heads.key_value :]
             return pool[: cache.heads.key_value]
 
         for cache in self._caches:

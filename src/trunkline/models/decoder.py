@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from trunkline.errors import StartupError
 from trunkline.models.caches import AttentionShape, KvCache, KvLayout, PoolShape
 from trunkline.models.interface import Activations, Batch
 from trunkline.models.layers.block import DecoderLayer, ResidualStream
@@ -64,6 +65,8 @@ class Decoder:
         }
         mixers = list(self._layer_of_mixer)
         caches = [mixer.cache for mixer in mixers if isinstance(mixer.cache, KvCache)]
+        if load.int8_kv and not caches:
+            raise StartupError("--kv-cache-dtype int8 has nothing to act on: this model has no attention")
         windows = [cache for cache in caches if cache.window]
         recurrent = [mixer for mixer in mixers if isinstance(mixer, Recurrent)]
         self.shares_kv = not all(mixer.owns_cache for mixer in mixers)

@@ -32,6 +32,7 @@ class LayerLoader:
     kernels: Kernels
     quantize: Literal["int8", "int4"] | None = None
     shard: tuple[int, int] = (0, 1)  # this device's rank, and the number of devices
+    int8_kv: bool = False
     # The bytes that widening has added so far, by the stored format and the one that it became.
     widened_bytes: Counter[tuple[str, str]] = field(default_factory=Counter)
 

@@ -58,7 +58,8 @@ def layer_loader(settings: Settings, config: ModelConfig, weights: Weights, kern
         raise StartupError(
             "--quantize int4 would save no memory on a GPU; use --quantize int8, or --device cpu"
         )
-    return LayerLoader(config, weights, kernels, None if settings.quantize == "off" else settings.quantize)
+    quantize = None if settings.quantize == "off" else settings.quantize
+    return LayerLoader(config, weights, kernels, quantize, int8_kv=settings.kv_cache_dtype == "int8")
 
 
 def _report_widening(source: ModelSource, added_bytes: Counter[tuple[str, str]]) -> None:

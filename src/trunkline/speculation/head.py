@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trunkline.models.caches import KvCache
+from trunkline.models.channel_scales import AttentionWeights, attention_cache
 from trunkline.models.interface import Model
 from trunkline.models.layers.attention import head_norms
 from trunkline.models.layers.feed_forward import Mlp, RmsNorm
@@ -25,7 +25,6 @@ class EagleHead:
         self.vocabulary: Sequence[int] = vocabulary
         self._fusion = _Fusion(config, load, model.config.hidden_size)
         self._kernels = kernels = load.kernels
-        self.cache = KvCache(heads, heads.dim, kernels.dtype)
         self._rope = Rope(config.layer.rope, config.rotary_dim, kernels)
         self._token_norm = RmsNorm(load, f"{name}.input_layernorm")
         self._state_norm = RmsNorm(load, f"{name}.hidden_norm")
@@ -38,6 +37,9 @@ class EagleHead:
         norms = f"{attention}.q_norm", f"{attention}.k_norm"
         self._head_norms = head_norms(load, *norms) if f"{norms[1]}.weight" in load.weights else None
         self._output = load.projection({f"{attention}.o_proj": width}, query_width, bias=bias)
+        q, k, v, o = (f"{attention}.{part}_proj" for part in "qkvo")
+        weights = AttentionWeights(q, k, v, o, 2 * width, bias, self._head_norms, config.rotary_dim)
+        self.cache = attention_cache(load, heads, weights)
         self._mlp_norm = RmsNorm(load, f"{name}.post_attention_layernorm")
         self._mlp = Mlp(load, f"{name}.mlp")
         self._norm = RmsNorm(load, "norm")
@@ -62,7 +64,8 @@ class EagleHead:
         both = self._beside_tokens(normed, inputs)
         queries = self._rotate_and_store(torch.cat([self._query(both), self._key_value(both)], dim=1), inputs)
         residual = normed if self.config.norm_before_residual else states
-        update = self._output(self._kernels.attend(queries, self.cache.keys, self.cache.values, attention))
+        keys, values, scales = self.cache.keys, self.cache.values, self.cache.channel_scales
+        update = self._output(self._kernels.attend(queries, keys, values, attention, channel_scales=scales))
         normed = self._norm(residual, self._mlp(self._mlp_norm(residual, update)))
         return normed if self.config.norm_output else residual, self._score(normed)
 
@@ -73,7 +76,7 @@ class EagleHead:
         (_, positions, write_slots), cache = inputs, self.cache
         rotation = self._rope.rotation(positions)
         return self._kernels.rotate_and_store(
-            qkv, rotation, write_slots, cache.keys, cache.values, self._head_norms
+            qkv, rotation, write_slots, cache.keys, cache.values, self._head_norms, cache.channel_scales
         )
 
 

@@ -139,8 +139,9 @@ class HeadDrafter(Drafter):
             return True
         assert span.context is not None
         slots, upload = span.slots, self._runner.upload
-        first_elements = self._kv_pool[0, upload(slots[start : span.write_from]), 0]
-        lacking = start + np.flatnonzero((first_elements == 0).cpu().numpy())
+        # In int8 a code is often zero, but the last byte is the top of a scale, which never is.
+        last_elements = self._kv_pool[0, upload(slots[start : span.write_from]), -1]
+        lacking = start + np.flatnonzero((last_elements == 0).cpu().numpy())
         now, later = np.split(lacking, [_MOST_CATCH_UP_TOKENS])
         if len(now):
             tokens = np.frombuffer(span.context, np.int32)[now]

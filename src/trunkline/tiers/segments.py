@@ -23,7 +23,7 @@ FORMAT_VERSION = 1  # of keys, payloads and the index together
 SEGMENT_TOKENS = 128
 ID_BYTES = 4
 MOST_HEADER_BYTES = 2**14
-_DTYPE_NAMES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
+_DTYPE_NAMES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.int8: "I8"}
 _DTYPES = {name: dtype for dtype, name in _DTYPE_NAMES.items()}
 
 

@@ -15,6 +15,7 @@ from trunkline.kernels.formats import ExpertParts, StoredPart
 from trunkline.kernels.interface import (
     SILU,
     Activation,
+    ChannelScales,
     DeltaWeights,
     ExpertBiases,
     Filters,
@@ -25,6 +26,7 @@ from trunkline.kernels.interface import (
     Routing,
     StateUpdate,
     chains,
+    head_dim,
 )
 from trunkline.sources.shapes import Heads
 
@@ -143,14 +145,16 @@ class CpuKernels:
         keys: Tensor,
         values: Tensor,
         norms: HeadNorms | None = None,
+        channel_scales: ChannelScales | None = None,
     ) -> Any:
-        kv_heads, _, dim = keys.shape
+        kv_heads, dim = len(keys), head_dim(keys)
         query_heads = max(0, qkv.shape[1] // dim - 2 * kv_heads)
         angles = None if rotation is None else buffer(rotation, min(rotation.shape[1], dim))
         weights = (norms.query, norms.key, norms.value) if norms else (None, None, None)
         norm = *(vector(weight, dim) for weight in weights), norms.eps if norms else 0
         inputs = buffer(qkv, (query_heads + 2 * kv_heads) * dim), angles, *norm, indices(write_slots)
-        return self._call("rotate_and_store", *inputs, handles.pool(keys, values), result=(query_heads, dim))
+        pool = handles.pool(keys, values, channel_scales)
+        return self._call("rotate_and_store", *inputs, pool, result=(query_heads, dim))
 
     def rotate(
         self, x: Tensor, rotation: Tensor, dim: int, norm: Tensor | None = None, eps: float = 0
@@ -158,9 +162,12 @@ class CpuKernels:
         heads, angles = buffer(x, x.shape[1] // dim * dim), buffer(rotation, min(rotation.shape[1], dim))
         self._call("rotate", heads, angles, dim, vector(norm, dim), eps)
 
-    def store_keys(self, x: Tensor, write_slots: Tensor, keys: Tensor) -> None:
+    def store_keys(
+        self, x: Tensor, write_slots: Tensor, keys: Tensor, channel_scales: ChannelScales | None = None
+    ) -> None:
         check(keys, keys.dtype, len(keys) == 1)
-        self._call("store_keys", buffer(x, keys.shape[2]), indices(write_slots), handles.pool(keys, keys))
+        pool = handles.pool(keys, keys, channel_scales)
+        self._call("store_keys", buffer(x, head_dim(keys)), indices(write_slots), pool)
 
     def plan_attention(self, reads: Sequence[Read], rows: int, heads: Heads) -> Any:
         return native.AttentionPlan(reads, rows, *heads)
@@ -173,12 +180,13 @@ class CpuKernels:
         plan: Any,
         scale: float | None = None,
         sinks: Tensor | None = None,
+        channel_scales: ChannelScales | None = None,
     ) -> Any:
-        width, dim = math.prod(queries.shape[1:]), keys.shape[2]
+        width, dim = math.prod(queries.shape[1:]), head_dim(keys)
         divisor = 1 / scale if scale else dim**0.5
         inputs = (
             buffer(queries, width),
-            handles.pool(keys, values),
+            handles.pool(keys, values, channel_scales),
             plan,
             divisor,
             vector(sinks, width // dim),
@@ -222,14 +230,14 @@ class CpuKernels:
     def mamba_scan(
         self, xbc: Tensor, steps: Tensor, z: Tensor, weights: MambaWeights, states: Tensor, plan: Any
     ) -> Any:
-        _, heads, state_dim, head_dim = states.shape
-        width = heads * head_dim
+        _, heads, state_dim, dim = states.shape
+        width = heads * dim
         groups = max(1, (xbc.shape[1] - width) // (2 * state_dim))
         check(states[0], torch.float32, heads % groups == 0)
         inputs = buffer(xbc, width + 2 * groups * state_dim), buffer(steps, heads), buffer(z, width)
         by_head = (vector(each, heads) for each in (weights.decay_rate, weights.step_bias, weights.skip))
         rest = vector(weights.norm, width), weights.eps, weights.least_step, weights.most_step
-        state = groups, state_dim, handles.states(states, heads, state_dim, head_dim), plan
+        state = groups, state_dim, handles.states(states, heads, state_dim, dim), plan
         return self._call("mamba_scan", *inputs, *by_head, *rest, *state, result=(width,))
 
     def sample(self, logits: Tensor, filters: Filters | None) -> Tensor:

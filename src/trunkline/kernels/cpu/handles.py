@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trunkline.kernels.interface import Activation
+from trunkline.kernels.interface import SCALE_BYTES, Activation, ChannelScales, head_dim
 
 native: Any = import_module("trunkline.kernels._native")
 DTYPES = {getattr(torch, dtype.name): dtype for dtype in native.Dtype}
@@ -69,10 +69,17 @@ def activation(given: Activation) -> Any:
     return native.Activation(native.ActivationKind[given.kind], given.sharpness, given.limit)
 
 
-def pool(keys: Tensor, values: Tensor) -> Any:
-    check(keys, keys.dtype, keys.shape[2] % 2 == 0)
+def pool(keys: Tensor, values: Tensor, channel_scales: ChannelScales | None) -> Any:
+    (heads, slots, _), dim, is_int8 = keys.shape, head_dim(keys), keys.dtype == torch.int8
+    check(keys, keys.dtype, dim > 0 and dim % (SCALE_BYTES if is_int8 else 2) == 0)
     check(values, keys.dtype, values.shape == keys.shape)
-    return native.Pool((keys, values), DTYPES[keys.dtype], keys.data_ptr(), values.data_ptr(), *keys.shape)
+    if is_int8 != (channel_scales is not None):
+        raise ValueError("a kernel needs channel scales for int8 keys and values, and for no others")
+    for scales in channel_scales or ():
+        check(scales, torch.float32, scales.shape == (heads, dim))
+    scales_at = [scales.data_ptr() for scales in channel_scales] if channel_scales else [0, 0]
+    layout = keys.data_ptr(), values.data_ptr(), heads, slots, dim, *scales_at
+    return native.Pool((keys, values, channel_scales), DTYPES[keys.dtype], *layout)
 
 
 def states(by_slot: Tensor, *shape: int) -> Any:

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from trunkline.kernels.cuda.chaining import follow_previous
+from trunkline.kernels.cuda.int8_kv import load_heads
 from trunkline.kernels.cuda.planning import ITEM_WORDS, MERGE_WORDS
 
 _ITEM_WORDS = tl.constexpr(ITEM_WORDS)
@@ -23,10 +24,14 @@ _CAREFUL_KEYS = tl.constexpr(16)  # the fewest that tl.dot takes, so that a rare
 
 
 @triton.jit
-def _load_slots(plane, slot, present, DIM: tl.constexpr, START: tl.constexpr, WIDTH: tl.constexpr):
+def _load_slots(plane, slot, present, query, DIM: tl.constexpr, START: tl.constexpr):
+    """A tile of each slot's elements from START on, with the width and the dtype of `query`."""
+    WIDTH: tl.constexpr = query.shape[1]
     element = START + tl.arange(0, WIDTH)[None, :]
     pointers = plane + slot.to(tl.int64)[:, None] * DIM + element
-    if present is not None:
+    if plane.dtype.element_ty == tl.int8:
+        return load_heads(plane, slot, present, DIM, START, WIDTH).to(query.dtype)
+    elif present is not None:
         return tl.load(pointers, present[:, None] & (element < DIM), 0.0)
     elif DIM < START + WIDTH:
         return tl.load(pointers, element < DIM, 0.0)
@@ -73,10 +78,10 @@ def _accumulate(
         else:
             present = index < end
             slot = tl.load(slots + index, present, 0)
-        key = _load_slots(keys, slot, present, DIM, LEAD, query.shape[1])
+        key = _load_slots(keys, slot, present, query, DIM, LEAD)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee")
         if LEAD > 0:
-            lead = _load_slots(keys, slot, present, DIM, 0, LEAD)
+            lead = _load_slots(keys, slot, present, lead_query, DIM, 0)
             scores = tl.dot(lead_query, tl.trans(lead), scores, input_precision="ieee")
         if seen is not None:
             scores = tl.where(index[None, :] < seen[:, None], scores, float("-inf"))
@@ -86,12 +91,12 @@ def _accumulate(
         weights = tl.exp2(scores * SCALE - new_best[:, None])
         decay = tl.exp2(best - new_best)
         total = total * decay + tl.sum(weights, 1)
-        value = key if values is None else _load_slots(values, slot, present, DIM, LEAD, query.shape[1])
+        value = key if values is None else _load_slots(values, slot, present, query, DIM, LEAD)
         weights = weights.to(value.dtype)
         mixed = tl.dot(weights, value, mixed * decay[:, None], input_precision="ieee")
         if LEAD > 0:
             if values is not None:
-                lead = _load_slots(values, slot, present, DIM, 0, LEAD)
+                lead = _load_slots(values, slot, present, lead_query, DIM, 0)
             lead_mixed = tl.dot(weights, lead, lead_mixed * decay[:, None], input_precision="ieee")
         best = new_best
     return mixed, lead_mixed, best, total
@@ -124,15 +129,15 @@ def _accumulate_around_broken_values(
         index = first + tl.arange(0, _CAREFUL_KEYS)
         present = index < end
         slot = tl.load(slots + index, present, 0)
-        key = _load_slots(keys, slot, present, DIM, LEAD, query.shape[1])
+        key = _load_slots(keys, slot, present, query, DIM, LEAD)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee")
-        value = key if values is None else _load_slots(values, slot, present, DIM, LEAD, query.shape[1])
+        value = key if values is None else _load_slots(values, slot, present, query, DIM, LEAD)
         value, whole = _finite_part(value)
         if LEAD > 0:
-            lead = _load_slots(keys, slot, present, DIM, 0, LEAD)
+            lead = _load_slots(keys, slot, present, lead_query, DIM, 0)
             scores = tl.dot(lead_query, tl.trans(lead), scores, input_precision="ieee")
             if values is not None:
-                lead = _load_slots(values, slot, present, DIM, 0, LEAD)
+                lead = _load_slots(values, slot, present, lead_query, DIM, 0)
             lead, whole_lead = _finite_part(lead)
             whole &= whole_lead
         scores = tl.where(whole[None, :], scores * (SCORE_SCALE * _LOG2_E), float("nan"))
@@ -191,6 +196,7 @@ def attend(
     GROUP: tl.constexpr,
     TILE_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    SLOT_WIDTH: tl.constexpr,
     LEAD: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     LANES: tl.constexpr,
@@ -213,7 +219,7 @@ def attend(
     query, lead_query = tl.load(queries + element, active[:, None] & (element < DIM), 0.0), None
     if LEAD > 0:
         lead_query = tl.load(queries + tl.arange(0, LEAD)[None, :], active[:, None], 0.0)
-    plane = kv_head.to(tl.int64) * pool_slots * DIM
+    plane = kv_head.to(tl.int64) * pool_slots * SLOT_WIDTH
     keys, slots = keys + plane, table + slots_at
     if values is not None:
         values += plane

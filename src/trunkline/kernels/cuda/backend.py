@@ -14,6 +14,7 @@ from trunkline.kernels.cuda import (
     delta,
     dense,
     elementwise,
+    int8_pools,
     mamba,
     matrices,
     sampling,
@@ -29,6 +30,7 @@ from trunkline.kernels.interface import (
     GELU,
     SILU,
     Activation,
+    ChannelScales,
     DeltaWeights,
     ExpertBiases,
     Filters,
@@ -37,6 +39,7 @@ from trunkline.kernels.interface import (
     Read,
     Routing,
     StateUpdate,
+    head_dim,
 )
 from trunkline.kernels.torch_ops import TorchOps
 from trunkline.sources.shapes import Heads
@@ -47,6 +50,7 @@ _BLOCK_VALUES = 32  # of the recurrences' scans
 _BLOCK_STEPPED = 64  # of a head in Mamba-2's step
 _BLOCK_MERGED = 256  # of a head in attention's merge
 _MOST_TILE_ELEMENTS = 4096  # of the kernels that take several heads at once, so that they stay in registers
+_NO_CACHE = None, None, None, 0  # for `_rotate`
 
 
 class CudaAttentionPlan(NamedTuple):
@@ -168,17 +172,24 @@ class CudaKernels(TorchOps):
         keys: Tensor,
         values: Tensor,
         norms: HeadNorms | None = None,
+        channel_scales: ChannelScales | None = None,
     ) -> Tensor:
-        kv_heads, pool_slots, dim = keys.shape
+        (kv_heads, pool_slots, _), dim = keys.shape, head_dim(keys)
         heads = Heads(qkv.shape[1] // dim - 2 * kv_heads, kv_heads, dim)
-        self._rotate(qkv, rotation, heads, norms, (write_slots, keys, values, pool_slots))
+        if channel_scales:
+            self._rotate(qkv, rotation, heads, norms, _NO_CACHE)
+            parts = qkv.unflatten(1, (-1, dim))[:, heads.query :].chunk(2, dim=1)
+            for part, pool, scales in zip(parts, (keys, values), channel_scales, strict=True):
+                int8_pools.store(part, write_slots, pool, scales, self._chained)
+        else:
+            self._rotate(qkv, rotation, heads, norms, (write_slots, keys, values, pool_slots))
         return qkv.view(len(qkv), -1, dim)[:, : heads.query]
 
     def rotate(
         self, x: Tensor, rotation: Tensor, dim: int, norm: Tensor | None = None, eps: float = 0
     ) -> None:
         norms = None if norm is None else HeadNorms(norm, norm, eps)
-        self._rotate(x, rotation, Heads(x.shape[1] // dim, 0, dim), norms, (None, None, None, 0))
+        self._rotate(x, rotation, Heads(x.shape[1] // dim, 0, dim), norms, _NO_CACHE)
 
     def _rotate(
         self,
@@ -197,9 +208,14 @@ class CudaKernels(TorchOps):
             x, rotation, *cache, *weights, *sizes, **self._chained
         )
 
-    def store_keys(self, x: Tensor, write_slots: Tensor, keys: Tensor) -> None:
+    def store_keys(
+        self, x: Tensor, write_slots: Tensor, keys: Tensor, channel_scales: ChannelScales | None = None
+    ) -> None:
         rows, dim = x.shape
-        elementwise.store_keys[(rows,)](x, write_slots, keys, dim, next_power_of_2(dim), **self._chained)
+        if channel_scales:
+            int8_pools.store(x[:, None], write_slots, keys, channel_scales.keys, self._chained)
+        else:
+            elementwise.store_keys[(rows,)](x, write_slots, keys, dim, next_power_of_2(dim), **self._chained)
 
     def tile_shapes(self, heads: Heads) -> list[TileShape]:
         tiles = tuning.attention_tiles(self._card, heads, self.dtype)
@@ -225,9 +241,25 @@ class CudaKernels(TorchOps):
         plan: CudaAttentionPlan,
         scale: float | None = None,
         sinks: Tensor | None = None,
+        channel_scales: ChannelScales | None = None,
     ) -> Tensor:
         if queries.ndim == 2:  # a view of the others would give a lone row a new stride, and so a new variant
-            queries = queries.view(len(queries), -1, keys.shape[2])
+            queries = queries.view(len(queries), -1, head_dim(keys))
+        if channel_scales is None:
+            return self._attend(queries, keys, values, plan, scale, sinks)
+        queries = int8_pools.change_basis(queries, channel_scales.keys, self._chained, to_stored=True)
+        out = self._attend(queries, keys, values, plan, scale, sinks).unflatten(1, queries.shape[1:])
+        return int8_pools.change_basis(out, channel_scales.values, self._chained, to_stored=False).flatten(1)
+
+    def _attend(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        plan: CudaAttentionPlan,
+        scale: float | None,
+        sinks: Tensor | None,
+    ) -> Tensor:
         rows, query_heads, dim = queries.shape
         heads = Heads(query_heads, len(keys), dim)
         out = queries.new_empty(rows, query_heads * dim)
@@ -250,6 +282,7 @@ class CudaKernels(TorchOps):
                     QUERY_STRIDE=queries.stride(0),
                     GROUP=query_heads // heads.key_value,
                     TILE_HEADS=tile.tile_heads(heads),
+                    SLOT_WIDTH=keys.shape[2],
                     LEAD=lead,
                     BLOCK_DIM=tuning.block_dim(dim - lead),
                     LANES=tile.lanes,
@@ -289,9 +322,10 @@ class CudaKernels(TorchOps):
         out_sums: Tensor,
     ) -> None:
         _, heads, dim = queries.shape
-        dense_keys, dense_values = keys.new_empty(2, len(slots), len(keys), dim)
-        self.gather_slots(keys, slots, dense_keys)
-        self.gather_slots(values, slots, dense_values)
+        dense_keys, dense_values = queries.new_empty(2, len(slots), len(keys), dim)
+        gather = int8_pools.gather_decoded if keys.dtype == torch.int8 else self.gather_slots
+        gather(keys, slots, dense_keys)
+        gather(values, slots, dense_values)
         for first_row, rows in blocks:
             extra = dense.attend(queries[first_row : first_row + rows], dense_keys, dense_values, scale)
             attention.fold[(rows,)](
@@ -362,23 +396,21 @@ class CudaKernels(TorchOps):
         states: Tensor,
         plan: StateUpdateTables[Tensor],
     ) -> Tensor:
-        (rows, inner), (_, heads, state_dim, head_dim) = z.shape, states.shape
+        (rows, inner), (_, heads, state_dim, dim) = z.shape, states.shape
         groups = (xbc.shape[1] - inner) // (2 * state_dim)
-        shape = mamba.ScanShape(
-            heads, groups, state_dim, head_dim, tuning.block_dim(state_dim), states.stride(0)
-        )
+        shape = mamba.ScanShape(heads, groups, state_dim, dim, tuning.block_dim(state_dim), states.stride(0))
         limits = float(weights.least_step), float(weights.most_step)
         head_weights = mamba.HeadWeights(weights.decay_rate, weights.step_bias, weights.skip, *limits)
         mixed, out = states.new_empty(z.shape), torch.empty_like(z)
         arguments = xbc, steps, head_weights, states, mixed, plan.updates
         if len(plan.stepped):
-            block = min(_BLOCK_STEPPED, tuning.block_dim(head_dim))
-            mamba.step[len(plan.stepped), heads, cdiv(head_dim, block)](
+            block = min(_BLOCK_STEPPED, tuning.block_dim(dim))
+            mamba.step[len(plan.stepped), heads, cdiv(dim, block)](
                 *arguments, plan.stepped, shape, block, num_warps=8, **self._chained
             )
         if len(plan.chunked):
-            block = min(_BLOCK_VALUES, tuning.block_dim(head_dim))
-            mamba.scan[len(plan.chunked), heads, cdiv(head_dim, block)](
+            block = min(_BLOCK_VALUES, tuning.block_dim(dim))
+            mamba.scan[len(plan.chunked), heads, cdiv(dim, block)](
                 *arguments,
                 plan.chunked,
                 shape,

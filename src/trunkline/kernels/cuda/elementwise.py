@@ -136,7 +136,8 @@ def rotate_and_store(
 ):
     """Grid: rows, blocks of `qkv`'s heads. Queries are rotated where they lie.
 
-    The norms may be None, or that of values alone. With no KV_HEADS, nothing is stored.
+    The norms may be None, or that of values alone. With no KV_HEADS, nothing is stored. If `keys` is None,
+    keys and values are left where they lie too.
     """
     HALF: tl.constexpr = DIM // 2
     row = tl.program_id(0).to(tl.int64)
@@ -150,7 +151,7 @@ def rotate_and_store(
         gap = tl.where(element < TURNED // 2, TURNED // 2, HALF - TURNED // 2)
     source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * DIM + low_at
     follow_previous(CHAINED)
-    if KV_HEADS > 0:
+    if keys is not None:
         slot = tl.load(write_slots + row)[None, None]
     cos, sin = 1.0, 0.0
     if TURNED > 0:
@@ -170,7 +171,11 @@ def rotate_and_store(
     is_query = inside & (head < HEADS)
     tl.store(source, turned_low, is_query)
     tl.store(source + gap, turned_high, is_query)
-    if KV_HEADS > 0:
+    if keys is None and KV_HEADS > 0:
+        is_kv, is_value = inside & (head >= HEADS), head >= HEADS + KV_HEADS
+        tl.store(source, tl.where(is_value, low, turned_low), is_kv)
+        tl.store(source + gap, tl.where(is_value, high, turned_high), is_kv)
+    elif KV_HEADS > 0:
         is_key = inside & (head >= HEADS) & (head < HEADS + KV_HEADS) & (slot >= 0)
         key = keys + ((head - HEADS).to(tl.int64) * pool_slots + slot) * DIM + low_at
         tl.store(key, turned_low, is_key)

@@ -26,7 +26,7 @@ def _rope(load: LayerLoader) -> Rope:
 
 
 def _layer(load: LayerLoader, name: str, index: int, rope: Rope) -> DecoderLayer:
-    attention = LatentAttention(load, f"{name}.self_attn", rope)
+    attention = LatentAttention(load, f"{name}.self_attn", rope, f"{name}.input_layernorm")
     if not load.config.has_experts(index):
         return pre_norm_layer(load, name, attention, Mlp(load, f"{name}.mlp"))
     experts = MixtureOfExperts(load, f"{name}.mlp", shared=f"{name}.mlp.shared_experts")

@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from trunkline.errors import StartupError
 from trunkline.kernels.formats import StoredPart
 from trunkline.models.caches import KvCache, KvLayout
+from trunkline.models.channel_scales import ChannelPowers, int8_cache
 from trunkline.models.interface import Activations, Batch
 from trunkline.models.layers.projection import Projection
 from trunkline.models.loader import LayerLoader
@@ -24,6 +25,7 @@ from trunkline.sources.shapes import FULL, SLIDING, Heads
 # What models pass to their attention that we apply, refuse by name, or may ignore.
 _KNOWN = {"scaling", "sliding_window", "dropout", "position_ids", "cache_position", "use_cache"}
 _DESCRIPTIONS = {"s_aux": "attention sinks", "softcap": "a soft cap on attention scores"}
+_MEASURED_TOKENS = 128
 
 
 class Generic:
@@ -46,6 +48,7 @@ class Generic:
             self._decode = decoder.forward
             self._long_rope = _adopt_long_rope(load.config, decoder)
             layers, heads, output = self._probe()
+            powers = self._measure_channels() if load.int8_kv else []
             # From here on, the whole model is only its head, with whatever scaling that has.
             decoder.forward = lambda *_, inputs_embeds, **__: dataclasses.replace(
                 output, last_hidden_state=inputs_embeds
@@ -56,7 +59,10 @@ class Generic:
         except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
             _refuse(self.config, f"fails in transformers: {error}")
         self.config = dataclasses.replace(load.config, heads=heads)
-        self._caches = [KvCache(heads, heads.dim, load.kernels.dtype) for _ in range(layers)]
+        if load.int8_kv:
+            self._caches = [int8_cache(load, heads, heads.dim, of_layer) for of_layer in powers]
+        else:
+            self._caches = [KvCache(heads, heads.dim, load.kernels.dtype) for _ in range(layers)]
         self._kv = KvLayout(self._caches)
         self.pool_shapes, self.attention_shapes = self._kv.pool_shapes, self._kv.attention_shapes
 
@@ -70,10 +76,12 @@ class Generic:
 
         def attend(_: nn.Module, *qkv: Tensor, scaling: float | None = None, **__: Any) -> Tensor:
             cache = next(caches)
-            keys, values = cache.keys, cache.values
+            keys, values, scales = cache.keys, cache.values, cache.channel_scales
             rows = torch.cat([part[0].transpose(0, 1) for part in qkv[:3]], dim=1).flatten(1).to(self._dtype)
-            queries = self._kernels.rotate_and_store(rows.contiguous(), None, batch.write_slots, keys, values)
-            attended = self._kernels.attend(queries, keys, values, plan, scaling)
+            queries = self._kernels.rotate_and_store(
+                rows.contiguous(), None, batch.write_slots, keys, values, None, scales
+            )
+            attended = self._kernels.attend(queries, keys, values, plan, scaling, None, scales)
             return attended.view(1, *queries.shape)
 
         output = self._run(batch.tokens, batch.positions, attend, output_hidden_states=bool(batch.aux_layers))
@@ -108,6 +116,30 @@ class Generic:
         if (hidden - reordered).norm() > 1e-3 * hidden.norm():
             _refuse(self.config, "has recurrent layers, or positions that cannot be given")
         return layers, heads, first
+
+    def _measure_channels(self) -> list[ChannelPowers]:
+        """Each layer's, on fixed tokens, since nothing says which weights make the keys here.
+
+        The positions span the context, so that even RoPE's slowest pairs turn as far as they ever will.
+        """
+        layers = []
+
+        def attend(_: nn.Module, *qkv: Tensor, scaling: float | None = None, **__: Any) -> Tensor:
+            q, k, v = qkv[:3]
+            queries, keys, values = (part[0].cpu().double().square().mean(dim=1) for part in (q, k, v))
+            layers.append(ChannelPowers(keys, values, queries))
+            attention = nn.functional.scaled_dot_product_attention
+            return (
+                attention(q, k, v, is_causal=True, scale=scaling, enable_gqa=True)
+                .transpose(1, 2)
+                .contiguous()
+            )
+
+        def spread_over(count: int) -> Tensor:
+            return self._indices([at * count // _MEASURED_TOKENS for at in range(_MEASURED_TOKENS)])
+
+        self._run(spread_over(self.config.vocab_size), spread_over(self.config.max_positions), attend)
+        return layers
 
     def _indices(self, values: Sequence[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=self._kernels.device)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from trunkline.kernels.interface import HeadNorms
 from trunkline.models.caches import KvCache
+from trunkline.models.channel_scales import AttentionWeights, attention_cache
 from trunkline.models.layers.context import ForwardContext
 from trunkline.models.layers.mixer import Mixer
 from trunkline.models.layers.projection import Projection
@@ -38,7 +39,6 @@ class Attention(Mixer):
         keys_as_values: bool = False,
         has_sinks: bool = False,
         output: str = "o_proj",
-        cache: KvCache | None = None,
     ) -> None:
         """If `gated`, q_proj gives each head its query and then as many gates for its result.
 
@@ -46,10 +46,9 @@ class Attention(Mixer):
         """
         config, kernels = load.config, load.kernels
         heads, window = heads or config.heads, config.window if sliding else None
-        self.cache = cache or KvCache(heads, heads.dim, kernels.dtype, window)
         self.rope, self.scale = rope, scale
         self._kernels, self._norms = kernels, norms
-        heads, hidden, has_bias = self.cache.heads, config.hidden_size, config.attention_bias or qkv_bias
+        hidden, has_bias = config.hidden_size, config.attention_bias or qkv_bias
         query_width, kv_width = heads.query * heads.dim, heads.key_value * heads.dim
         q, k, v = (f"{name}.{part}_proj" for part in "qkv")
         self._gate: Projection | None = None
@@ -62,6 +61,9 @@ class Attention(Mixer):
         self._value_columns = (query_width, query_width + kv_width) if keys_as_values else None
         self._sinks = load.vector(f"{name}.sinks", heads.query) if has_sinks else None
         self.output = _output_projection(load, f"{name}.{output}", heads)
+        names, turned = (q, k, k if keys_as_values else v, f"{name}.{output}"), rope.dim if rope else 0
+        weights = AttentionWeights(*names, hidden, has_bias, norms, turned, gated)
+        self.cache = attention_cache(load, heads, weights, window)
 
     def update_cache(self, x: Tensor, step: ForwardContext) -> Tensor:
         """Writes the rows' keys and values, and returns their queries."""
@@ -71,14 +73,18 @@ class Attention(Mixer):
         slots = step.window_slots if cache.window else step.write_slots
         assert slots is not None
         rotation = step.rotations[self.rope] if self.rope else None
-        return kernels.rotate_and_store(qkv, rotation, slots, cache.keys, cache.values, self._norms)
+        return kernels.rotate_and_store(
+            qkv, rotation, slots, cache.keys, cache.values, self._norms, cache.channel_scales
+        )
 
     def mix(self, x: Tensor, step: ForwardContext) -> Tensor:
         # Every row is stored before any is read, so a span may follow its parent in the same step.
         queries, cache = self.update_cache(x, step), self.cache
         gates = self._gate(x) if self._gate else None
         plan = step.attention[cache.shape]
-        attended = self._kernels.attend(queries, cache.keys, cache.values, plan, self.scale, self._sinks)
+        attended = self._kernels.attend(
+            queries, cache.keys, cache.values, plan, self.scale, self._sinks, cache.channel_scales
+        )
         if gates is not None:
             self._kernels.gate(attended, gates)
         return attended
@@ -106,8 +112,9 @@ class SharedKvAttention(Mixer):
     def mix(self, x: Tensor, step: ForwardContext) -> Tensor:
         queries, cache = self._queries(x), self.cache
         self._kernels.rotate(queries, step.rotations[self.rope], cache.heads.dim, self._norm, self._eps)
+        plan = step.attention[cache.shape]
         return self._kernels.attend(
-            queries, cache.keys, cache.values, step.attention[cache.shape], self._scale
+            queries, cache.keys, cache.values, plan, self._scale, None, cache.channel_scales
         )
 
 

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from trunkline.kernels.formats import StoredPart
 from trunkline.models.caches import KvCache
+from trunkline.models.channel_scales import ChannelPowers, after_norm, after_rope, int8_cache, output_powers
 from trunkline.models.layers.context import ForwardContext
 from trunkline.models.layers.feed_forward import RmsNorm
 from trunkline.models.layers.mixer import Mixer
@@ -27,11 +28,11 @@ class LatentAttention(Mixer):
     cache: KvCache
     rope: Rope
 
-    def __init__(self, load: LayerLoader, name: str, rope: Rope) -> None:
+    def __init__(self, load: LayerLoader, name: str, rope: Rope, input_norm: str) -> None:
         config, kernels, shape = load.config, load.kernels, load.config.latent
         assert shape is not None
         heads, hidden = config.heads.query, config.hidden_size
-        self.cache = KvCache(Heads(heads, 1, shape.rotary_dim + shape.rank), 0, kernels.dtype)
+        self.cache = _cache(load, name, shape, input_norm)
         self.rope = rope
         self._kernels, self._shape, self._query_dim = kernels, shape, shape.rotary_dim + shape.plain_dim
         self._scale = self._query_dim**-0.5 * yarn_score_gain(config.rope)
@@ -59,9 +60,8 @@ class LatentAttention(Mixer):
             kernels.select_columns(both, turned, both.shape[1]),
         )
         kernels.rotate(key, step.rotations[self.rope], turned)
-        kernels.store_keys(
-            kernels.concatenate([key, self._latent_norm(latent)]), step.write_slots, self.cache.keys
-        )
+        stored = kernels.concatenate([key, self._latent_norm(latent)])
+        kernels.store_keys(stored, step.write_slots, self.cache.keys, self.cache.channel_scales)
 
     def mix(self, x: Tensor, step: ForwardContext) -> Tensor:
         kernels, cache = self._kernels, self.cache
@@ -72,16 +72,36 @@ class LatentAttention(Mixer):
         queries = self._query(x)
         kernels.rotate(queries, step.rotations[self.rope], self._query_dim)
         queries = kernels.linear_by_head(queries, self._key_weights, keeps_rest=True)
-        latents = kernels.attend(queries, cache.keys, cache.values, step.attention[cache.shape], self._scale)
+        plan = step.attention[cache.shape]
+        latents = kernels.attend(
+            queries, cache.keys, cache.values, plan, self._scale, None, cache.channel_scales
+        )
         return kernels.linear_by_head(latents, self._value_weights, keeps_rest=False)
 
 
-def _rotary_first(part: StoredPart, heads: int, shape: LatentShape) -> StoredPart:
-    """Moves each head's rotated outputs from its end to its start, paired as the kernels pair them."""
-    outputs = torch.arange(part.shape[0], device=part.data.device).view(heads, -1)
-    plain, rotary = outputs.tensor_split([-shape.rotary_dim], dim=1)
+def _cache(load: LayerLoader, name: str, shape: LatentShape, input_norm: str) -> KvCache:
+    heads, hidden = Heads(load.config.heads.query, 1, shape.rotary_dim + shape.rank), load.config.hidden_size
+    if not load.int8_kv:
+        return KvCache(heads, 0, load.kernels.dtype)
+    # The two parts share a scale and only the latent is normalized, so the input's size matters here.
+    input_sizes = load.vector(f"{input_norm}.weight", hidden)
+    both = output_powers(load, f"{name}.kv_a_proj_with_mqa", heads.dim, hidden, input_sizes)
+    key, latent = _in_kernel_order(both[None], shape).tensor_split([shape.rotary_dim], dim=1)
+    latent = after_norm(latent, load.vector(f"{name}.kv_a_layernorm.weight", shape.rank))
+    powers = torch.cat([after_rope(key, shape.rotary_dim), latent], dim=1)
+    return int8_cache(load, heads, 0, ChannelPowers(powers, powers))
+
+
+def _in_kernel_order(by_head: Tensor, shape: LatentShape) -> Tensor:
+    """Moves each head's rotated elements from its end to its start, paired as the kernels pair them."""
+    plain, rotary = by_head.tensor_split([-shape.rotary_dim], dim=1)
     halves = [rotary[:, 0::2], rotary[:, 1::2]] if shape.interleaved else [rotary]
-    return part.select_outputs(torch.cat([*halves, plain], dim=1).flatten())
+    return torch.cat([*halves, plain], dim=1)
+
+
+def _rotary_first(part: StoredPart, heads: int, shape: LatentShape) -> StoredPart:
+    outputs = torch.arange(part.shape[0], device=part.data.device).view(heads, -1)
+    return part.select_outputs(_in_kernel_order(outputs, shape).flatten())
 
 
 def _expansions(load: LayerLoader, name: str, shape: LatentShape) -> tuple[StoredPart, StoredPart]:

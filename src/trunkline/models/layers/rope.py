@@ -14,7 +14,7 @@ class Rope:
     def __init__(self, options: dict[str, Any], dim: int, kernels: Kernels) -> None:
         """`dim` is how many of a head's elements are rotated."""
         check_rope(options)
-        kind, self._kernels = rope_type(options), kernels
+        kind, self._kernels, self.dim = rope_type(options), kernels, dim
         divisors = torch.tensor(options.get("frequency_divisors", 1))  # a GGUF file's form of llama3 scaling
         self._frequencies = (_frequencies(kind, options, dim) / divisors).to(kernels.device)
         self._gain = _yarn_gain(options) if kind == "yarn" else 1
