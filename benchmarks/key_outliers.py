@@ -20,7 +20,9 @@ def main(model: Path, copy: Path, factor: float) -> None:
     head_dim = reader.fields["llama.rope.dimension_count"].contents()
     for tensor in reader.tensors:
         if tensor.name.endswith((".attn_k.weight", ".attn_q.weight")):
-            heads = torch.from_numpy(tensor.data).view(torch.bfloat16).unflatten(0, (-1, head_dim))
+            heads = (
+                torch.from_numpy(tensor.data).view(torch.bfloat16).view(-1, head_dim, int(tensor.shape[0]))
+            )
             heads[:, _CHANNELS] *= factor if ".attn_k." in tensor.name else 1 / factor
     reader.data.flush()
 

@@ -1,7 +1,8 @@
 """How far int8 KV moves a GGUF model's predictions, here and in llama.cpp.
 
-llama-perplexity -m MODEL.gguf -f TEXT_FILE -c 512 --chunks 4 -fa on --save-all-logits F16_LOGITS
-llama-perplexity -m OTHER.gguf -f TEXT_FILE -c 512 --chunks 4 -fa on -ctk q8_0 -ctv q8_0 --save-all-logits LOGITS
+run="llama-perplexity -f TEXT_FILE -c 512 --chunks 4 -fa on"
+$run -m MODEL.gguf --save-all-logits F16_LOGITS
+$run -m OTHER.gguf -ctk q8_0 -ctv q8_0 --save-all-logits LOGITS
 python -m benchmarks.kv_divergence MODEL.gguf F16_LOGITS OTHER.gguf LOGITS [OTHER.gguf LOGITS ...]
 
 Each OTHER.gguf computes the same function as MODEL.gguf: it is that file, or a copy from `key_outliers`.

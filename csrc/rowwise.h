@@ -101,7 +101,8 @@ template <class T> INLINE void store_head(T* to, const float* head, int dim) {
 
 // Writes a key or a value to one of a pool's `planes`.
 template <class T>
-INLINE void store_in_pool(const float* x, T* planes, const float* channel_scales, const Pool& pool, int head, int slot) {
+INLINE void store_in_pool(const float* x, T* planes, const float* channel_scales, const Pool& pool, int head,
+                          int slot) {
   const int dim = pool.dim;
   T* const row = planes + (head * pool.slots + slot) * row_elements<T>(dim);
   if constexpr (kIsInt8<T>) {

@@ -128,10 +128,10 @@ INLINE void value_units(const BlockRows<T>& values, int first_key, int unit, con
     }
     UNROLL for (int half = 0; half < 2; ++half) pin(units[half] = Dot::pair_up(rounded[0][half], rounded[1][half]));
   } else if constexpr (Dot::kScaled) {
-    Bits codes[2];
-    UNROLL for (int key = 0; key < 2; ++key) codes[key] = Bits(load_codes(values.row(first_key, first_key_of(unit) + key)));
-    pin(units[0] = Dot::pair_up(Floats(codes[0]), Floats(codes[1])));
-    pin(units[1] = Dot::pair_up_high_halves(codes[0], codes[1]));
+    const Bits first = Bits(load_codes(values.row(first_key, first_key_of(unit))));
+    const Bits second = Bits(load_codes(values.row(first_key, first_key_of(unit) + 1)));
+    pin(units[0] = Dot::pair_up(Floats(first), Floats(second)));
+    pin(units[1] = Dot::pair_up_high_halves(first, second));
   } else {
     UNROLL for (int half = 0; half < 2; ++half) units[half] = Bits(load_half(values.row(first_key, unit), half));
   }

@@ -6,7 +6,9 @@
 namespace trunkline {
 namespace {
 
-constexpr float kLargestCode = 127;
+// As TRIED_PEAKS in kernels/interface.py: what a head's largest magnitude may become, before it is rounded.
+constexpr int kTriedPeaks = 16;
+constexpr float kHighestPeak = 127.4f, kPeakStep = 0.35f;
 
 template <class T> constexpr bool kIsInt8 = __is_same(T, int8_t);
 
@@ -58,18 +60,41 @@ NOINLINE void from_stored_basis(float* head, const float* channel_scales, int di
   }
 }
 
+// The factor with which a head loses least to rounding. Each lane tries one.
+INLINE float best_factor(const float* head, int dim, float largest) {
+  constexpr int kVectors = kTriedPeaks / kLanes;
+  Floats peaks[kVectors], factors[kVectors], errors[kVectors] = {};
+  UNROLL for (int v = 0; v < kVectors; ++v) {
+    peaks[v] = kHighestPeak - __builtin_convertvector(lane_numbers() + v * kLanes, Floats) * kPeakStep;
+    factors[v] = peaks[v] / largest;
+  }
+  for (int at = 0; at < dim; ++at) {
+    UNROLL for (int v = 0; v < kVectors; ++v) {
+      const Floats exact = head[at] * factors[v], error = exact + kRounder - kRounder - exact;
+      errors[v] = fma(error, error, errors[v]);
+    }
+  }
+  UNROLL for (int v = 0; v < kVectors; ++v) errors[v] /= peaks[v] * peaks[v];
+  float least = errors[0][0], best = factors[0][0];
+  for (int tried = 1; tried < kTriedPeaks; ++tried) {
+    const float error = errors[tried / kLanes][tried % kLanes];
+    best = error < least ? factors[tried / kLanes][tried % kLanes] : best;
+    least = min(error, least);
+  }
+  return best;
+}
+
 // `work` has room for a head. One that is not finite gets a scale of NaN.
 NOINLINE void encode_head(const float* head, const float* channel_scales, int dim, float* work, int8_t* row) {
   hadamard(dim, work, [=](int at) { return load(head + at, dim - at) / load(channel_scales + at, dim - at); });
   Floats largest = splat(0x1p-100f);
   for (int at = 0; at < dim; at += kLanes) largest = max(largest, magnitude(load(work + at, dim - at)));
-  const float scale = all_finite(work, dim) ? lane_max(largest) / kLargestCode : __builtin_nanf("");
-  const float inverse = 1 / scale;
+  const float factor = all_finite(work, dim) ? best_factor(work, dim, lane_max(largest)) : __builtin_nanf("");
   for (int at = 0; at < dim; ++at) {
-    const float rounded = work[at] * inverse + kRounder;
+    const float rounded = work[at] * factor + kRounder;
     row[at] = int8_t(read<uint32_t>(&rounded));
   }
-  write(row + dim, scale);
+  write(row + dim, 1 / factor);
 }
 
 }  // namespace

@@ -91,7 +91,7 @@ template <class T, class Dot> class PackedBlock {
 
   void clear() { keys_.clear(), values_.clear(); }
 
-  // As integers, a query's scores are all too large by its excess, unless each has its own scale.
+  // As integers, a query's scores are all too large by its excess. Not so int8's, which are then scaled one by one.
   void multiply_keys(const BatchProduct<Dot>& product) {
     for (int index = product.panels.first; index < product.panels.end; ++index) {
       const PackedPanel& panel = keys_.get(index, [&](PackedPanel& to) { pack_keys(index, to); });

@@ -25,7 +25,7 @@ class Prefetcher {
       __builtin_prefetch(keys_ + start + line, 0, 2);
       __builtin_prefetch(values_ + start + line, 0, 2);
     }
-    // An int8 row's scale lies beside the next row, or in a line that is fetched anyway.
+    // An int8 row's scale gets no step of its own, since it mostly shares a line with what is fetched.
     if ((offset_ += kStepBytes) >= row_bytes_ - kScaleBytes) offset_ = 0, ++slot_;
   }
 

@@ -55,7 +55,9 @@ class ResultTree {
     const float sunk = job.sinks ? __builtin_exp2f(job.sinks[head] * kLog2E - mosts_[query]) : 0;
     const int dim = job.heads.dim;
     from_pair_order<T>(values_ + query * vectors_, 1 / (totals_[query] + sunk), dim, to);
-    if constexpr (kIsInt8<T>) from_stored_basis(to, job.pool.value_channel_scales + head / job.heads.group() * dim, dim);
+    if constexpr (kIsInt8<T>) {
+      from_stored_basis(to, job.pool.value_channel_scales + head / job.heads.group() * dim, dim);
+    }
   }
 
   INLINE void write_partial(int query, float* to) const {

@@ -1,5 +1,5 @@
 // Reads a head's elements two vectors at a time, in "pair order": whichever order is cheapest for the pool's dtype.
-// For bfloat16 and int8 that is the even elements and then the odd ones. Queries and results are kept in that order too.
+// For bfloat16 and int8 that is the even elements and then the odd ones. Queries and results are in the same order.
 #pragma once
 
 #include "attention/int8_rows.h"

@@ -11,7 +11,7 @@
 namespace trunkline {
 namespace {
 
-// Stands in for IntegerAttention where the pool's dtype or the processor rules it out.
+// Stands in for attention in integers where the pool's dtype or the processor rules it out.
 struct NoIntegers {
   template <class Block> NoIntegers(Block&, Prefetcher&, ResultTree&) {}
   void lay_out(Arena&, bool) {}
@@ -159,7 +159,7 @@ template <class T> class TaskAttention {
   IntegersFor<T> integers_{block_, ahead_, results_};
   FloatAttention<T> floats_{block_, ahead_, results_};
   Floats* queries_;
-  float* transformed_;  // for int8: one query, on its way there
+  float* transformed_;  // for int8: one query in the stored basis
   int first_row_end_;  // of the keys that the first row sees, counted from the block's start
 };
 

@@ -13,6 +13,7 @@ from trunkline.kernels.interface import (
     NOWHERE,
     SCALE_BYTES,
     SILU,
+    TRIED_PEAKS,
     Activation,
     ChannelScales,
     DeltaWeights,
@@ -260,7 +261,10 @@ class ReferenceKernels(TorchOps):
 def encode_int8(heads: Tensor, channel_scales: Tensor) -> Tensor:
     """From floats, [kv_heads, slots, dim], to a pool."""
     spread = _hadamard(heads.float() / channel_scales[:, None])
-    scales = spread.abs().amax(dim=2, keepdim=True).clamp(min=2.0**-100) / 127
+    tried = spread.abs().amax(dim=2, keepdim=True).clamp(min=2.0**-100) / spread.new_tensor(TRIED_PEAKS)
+    exact = spread[:, :, None] / tried[..., None]
+    errors = (exact.round() - exact).norm(dim=3) * tried
+    scales = tried.gather(2, errors.argmin(dim=2, keepdim=True))
     scales = torch.where(scales.isfinite(), scales, torch.nan)
     return torch.cat([(spread / scales).round().to(torch.int8), scales.view(torch.int8)], dim=2)
 

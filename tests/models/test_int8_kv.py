@@ -13,12 +13,12 @@ TYPICAL_ERROR = 0.03  # in a log-probability. These random models are far more s
 
 
 def int8_rig(folder, **options):
-    return Rig(folder, kv_cache_dtype="int8", threads=1, **options)
+    return Rig(folder, **{"kv_cache_dtype": "int8", "threads": 1} | options)
 
 
-def typical_error(folder, oracle):
+def typical_error(folder, oracle, **options):
     """The median, since rounding may send a row to another expert."""
-    reply = int8_rig(folder).ask(PROMPT, 8, prompt_logprobs=0)
+    reply = int8_rig(folder, **options).ask(PROMPT, 8, prompt_logprobs=0)
     found = [score.logprob for score in reply.prompt_scores] + reply.logprobs()
     expected = oracle.scores(PROMPT[:1], PROMPT[1:] + reply.output)
     return (torch.tensor(found) - torch.tensor(expected)).abs().median()
@@ -26,10 +26,11 @@ def typical_error(folder, oracle):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_rounds_its_kv_and_stays_close(family, tmp_path):
-    folder = save_tiny(family, tmp_path)
-    error = typical_error(folder, Oracle(folder))
-    print("ERR", family, error)
-    assert 1e-4 < error < TYPICAL_ERROR
+    every_expert = (
+        {"top_k_experts": 8} if family == "gemma4_moe" else {}
+    )  # or any rounding reroutes most rows
+    folder = save_tiny(family, tmp_path, **every_expert)
+    assert 1e-4 < typical_error(folder, Oracle(folder)) < TYPICAL_ERROR
 
 
 def by_head(parameter, dim=32):
@@ -87,9 +88,8 @@ def test_a_huge_bias_on_the_keys_costs_less_than_in_bfloat16(tmp_path):
     for layer in oracle.model.model.layers:
         by_head(layer.self_attn.k_proj.bias)[:, 15] = 200
     oracle.model.save_pretrained(tmp_path / "biased")
-    error = typical_error(tmp_path / "biased", oracle)
-    print("ERR bias", error)
-    assert error < TYPICAL_ERROR
+    in_bfloat16 = typical_error(tmp_path / "biased", oracle, dtype="bfloat16", kv_cache_dtype="auto")
+    assert typical_error(tmp_path / "biased", oracle) < in_bfloat16
 
 
 def test_channels_of_zeros_are_harmless(tmp_path):

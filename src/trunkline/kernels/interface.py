@@ -72,6 +72,8 @@ class ChannelScales(NamedTuple):
 
 
 SCALE_BYTES = torch.float32.itemsize
+# A head's scale makes its largest magnitude one of these: the one with which rounding loses least.
+TRIED_PEAKS = tuple(127.4 - 0.35 * step for step in range(16))
 
 
 def slot_width(dim: int, dtype: torch.dtype) -> int:

@@ -1,8 +1,8 @@
 """Chooses the channel scales of int8 KV, from the sizes that the weights give each channel.
 
-A head has one scale, so a channel far larger than the rest would leave them few bits. Dividing a key's channel
-by some number and multiplying the query's by it changes no score. Rounding then costs least if both end up the
-same size. Values pair in that way with the output projection's columns.
+A head has one scale, so a channel far larger than the rest would leave them few bits. Dividing a key's
+channel by some number and multiplying the query's by it changes no score. Rounding then costs least if both
+end up the same size. Values pair in that way with the output projection's columns.
 
 A "power" here is a channel's mean square, in float64, as [heads, dim].
 """
@@ -56,7 +56,7 @@ def _balance(stored: Tensor, readers: Tensor | None) -> Tensor:
     stored = stored + _NO_POWER
     if readers is None:
         return stored.sqrt()
-    wanted = (stored * (readers.unflatten(0, (len(stored), -1)).mean(dim=1) + _NO_POWER)).sqrt()
+    wanted = (stored * (readers.reshape(len(stored), -1, stored.shape[1]).mean(dim=1) + _NO_POWER)).sqrt()
     wanted = (wanted / wanted.mean(dim=1, keepdim=True)).clamp(min=_LEAST_SHARE)
     return (stored / wanted).sqrt()
 

@@ -178,7 +178,7 @@ class CudaKernels(TorchOps):
         heads = Heads(qkv.shape[1] // dim - 2 * kv_heads, kv_heads, dim)
         if channel_scales:
             self._rotate(qkv, rotation, heads, norms, _NO_CACHE)
-            parts = qkv.unflatten(1, (-1, dim))[:, heads.query :].chunk(2, dim=1)
+            parts = qkv.view(len(qkv), -1, dim)[:, heads.query :].chunk(2, dim=1)
             for part, pool, scales in zip(parts, (keys, values), channel_scales, strict=True):
                 int8_pools.store(part, write_slots, pool, scales, self._chained)
         else:
@@ -248,7 +248,7 @@ class CudaKernels(TorchOps):
         if channel_scales is None:
             return self._attend(queries, keys, values, plan, scale, sinks)
         queries = int8_pools.change_basis(queries, channel_scales.keys, self._chained, to_stored=True)
-        out = self._attend(queries, keys, values, plan, scale, sinks).unflatten(1, queries.shape[1:])
+        out = self._attend(queries, keys, values, plan, scale, sinks).view(queries.shape)
         return int8_pools.change_basis(out, channel_scales.values, self._chained, to_stored=False).flatten(1)
 
     def _attend(

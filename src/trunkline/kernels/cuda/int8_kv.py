@@ -7,10 +7,11 @@ import triton
 import triton.language as tl
 
 from trunkline.kernels.cuda.chaining import follow_previous
-from trunkline.kernels.interface import SCALE_BYTES
+from trunkline.kernels.interface import SCALE_BYTES, TRIED_PEAKS
 
 _SCALE_BYTES = tl.constexpr(SCALE_BYTES)
-_LARGEST_CODE = tl.constexpr(127.0)
+_TRIED_PEAKS = tl.constexpr(len(TRIED_PEAKS))
+_HIGHEST_PEAK, _PEAK_STEP = tl.constexpr(TRIED_PEAKS[0]), tl.constexpr(TRIED_PEAKS[0] - TRIED_PEAKS[1])
 _LEAST_LARGEST = tl.constexpr(2.0**-100)  # so that a head of zeros has a scale too
 
 
@@ -22,6 +23,19 @@ def _hadamard(x, ROUNDS: tl.constexpr):
         other = tl.gather(x, element ^ (1 << done), 1)
         x = tl.where((element & (1 << done)) == 0, other + x, other - x)
     return x * 0.5 ** (ROUNDS / 2)
+
+
+@triton.jit
+def _best_peaks(x):
+    """For each row of `x`, whose largest magnitude is 1."""
+    best = tl.full((x.shape[0], 1), _HIGHEST_PEAK, tl.float32)
+    least = tl.full((x.shape[0], 1), float("inf"), tl.float32)
+    for tried in tl.static_range(_TRIED_PEAKS):
+        peak = _HIGHEST_PEAK - tried * _PEAK_STEP
+        errors = tl.floor(x * peak + 0.5) * (1 / peak) - x
+        error = tl.sum(errors * errors, 1, keep_dims=True)
+        best, least = tl.where(error < least, peak, best), tl.minimum(error, least)
+    return best
 
 
 @triton.jit
@@ -70,11 +84,12 @@ def encode(
         x = _hadamard(x / divisors, ROUNDS)
         is_finite = tl.abs(x) < float("inf")
         largest = tl.max(tl.where(is_finite, tl.abs(x), float("inf")), 1, keep_dims=True)
-        scale = tl.maximum(largest, _LEAST_LARGEST) / _LARGEST_CODE
-        codes = tl.floor(tl.where(is_finite, x, 0.0) / scale + 0.5)
+        largest = tl.maximum(largest, _LEAST_LARGEST)
+        x = tl.where(is_finite, x, 0.0) / largest
+        peak = _best_peaks(x)
         target = pool + (head.to(tl.int64) * pool_slots + slot) * (DIM + _SCALE_BYTES)
-        tl.store(target + element, codes.to(tl.int8), inside)
-        scale = tl.where(largest < float("inf"), scale, float("nan"))
+        tl.store(target + element, tl.floor(x * peak + 0.5).to(tl.int8), inside)
+        scale = tl.where(largest < float("inf"), largest / peak, float("nan"))
         tl.store(_scale_pointers(target, DIM), scale, head < HEADS)
 
 
