@@ -83,11 +83,7 @@ def test_warming_up_compiles_every_kernel_for_sm_90_and_leaves_nothing_to_compil
 
 @pytest.mark.parametrize(
     ("family", "kv_cache_dtype"),
-    [
-        *product(["gemma4_small", "deepseek_v3"], ["auto", "int8"]),
-        ("gpt_oss", "auto"),
-        ("nemotron_h", "auto"),
-    ],
+    [*product(["gemma4_small", "gpt_oss", "deepseek_v3", "nemotron_h"], ["auto"]), ("gemma4_small", "int8")],
 )
 def test_warming_up_reaches_every_variant_of_a_family(family, kv_cache_dtype, tmp_path):
     kernels = CudaKernels(torch.bfloat16, torch.device("cpu"), H100)

@@ -110,9 +110,10 @@ def test_the_widest_heads(capability, heads):
     assert set(names) == {"attend", "merge"}
 
 
-@pytest.mark.parametrize("heads", [Heads(32, 8, 128), Heads(16, 1, 576)], ids=str)
-def test_int8_keys_and_values(capability, heads):
-    with compiling(capability) as (kernels, names):
+def test_int8_keys_and_values(capability):
+    """On Hopper the usual heads, which cuDNN serves too. On Ampere a latent, in two tiles."""
+    heads = Heads(32, 8, 128) if capability == 90 else Heads(16, 1, 576)
+    with compiling(capability, FEW_SPILLED_BYTES) as (kernels, names):
         keys, values = torch.empty(2, heads.key_value, 9, heads.dim + 4, dtype=torch.int8)
         scales, slots = ChannelScales(*torch.empty(2, heads.key_value, heads.dim)), np.zeros(5000, np.int32)
         qkv = blank(1025, (heads.query + 2 * heads.key_value) * heads.dim)

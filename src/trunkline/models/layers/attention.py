@@ -39,13 +39,14 @@ class Attention(Mixer):
         keys_as_values: bool = False,
         has_sinks: bool = False,
         output: str = "o_proj",
+        cache: KvCache | None = None,
     ) -> None:
         """If `gated`, q_proj gives each head its query and then as many gates for its result.
 
         With `keys_as_values`, k_proj gives the values too, before its keys are normalized and rotated.
         """
         config, kernels = load.config, load.kernels
-        heads, window = heads or config.heads, config.window if sliding else None
+        heads, window = cache.heads if cache else heads or config.heads, config.window if sliding else None
         self.rope, self.scale = rope, scale
         self._kernels, self._norms = kernels, norms
         hidden, has_bias = config.hidden_size, config.attention_bias or qkv_bias
@@ -63,7 +64,7 @@ class Attention(Mixer):
         self.output = _output_projection(load, f"{name}.{output}", heads)
         names, turned = (q, k, k if keys_as_values else v, f"{name}.{output}"), rope.dim if rope else 0
         weights = AttentionWeights(*names, hidden, has_bias, norms, turned, gated)
-        self.cache = attention_cache(load, heads, weights, window)
+        self.cache = cache or attention_cache(load, heads, weights, window)
 
     def update_cache(self, x: Tensor, step: ForwardContext) -> Tensor:
         """Writes the rows' keys and values, and returns their queries."""
