@@ -41,25 +41,25 @@ def _step_seconds(runner: Runner, start: int, rows: int) -> float:
 
 
 def main(model: str, prompt_tokens: int = 4096, output_tokens: int = 128, threads: int | None = None) -> None:
-    """Prints tokens a second: over the prompt, over a chunk after it, and in the median step of decoding."""
+    """Prints tokens a second: over the prompt, and in the median chunk and decode step after it."""
     slots = prompt_tokens + max(output_tokens, _CHUNK_TOKENS)
     runners = [
         _open(Settings(model=model, device="cpu", threads=threads, cache_tokens=slots, kv_cache_dtype=dtype))
         for dtype in ("auto", "int8")
     ]
 
-    def in_turn(start: int, end: int, rows: int) -> list[tuple[float, ...]]:
+    def in_turn(start: int, end: int, rows: int, repeats: int = 1) -> list[tuple[float, ...]]:
         """The seconds of each runner's steps."""
-        steps = [(at, min(rows, end - at)) for at in range(start, end, rows)]
+        steps = [(at, min(rows, end - at)) for at in range(start, end, rows)] * repeats
         return list(zip(*([_step_seconds(each, *step) for each in runners] for step in steps), strict=True))
 
     prompt = in_turn(0, prompt_tokens, _CHUNK_TOKENS)
     decoding = in_turn(prompt_tokens, prompt_tokens + output_tokens, 1)
-    chunk = in_turn(prompt_tokens, prompt_tokens + _CHUNK_TOKENS, _CHUNK_TOKENS)
+    chunk = in_turn(prompt_tokens, prompt_tokens + _CHUNK_TOKENS, _CHUNK_TOKENS, repeats=3)
     figures = {
         "bytes a token": [float(runner.bytes_per_token) for runner in runners],
         f"prefill of {prompt_tokens}": [prompt_tokens / sum(seconds) for seconds in prompt],
-        f"prefill after {prompt_tokens}": [_CHUNK_TOKENS / sum(seconds) for seconds in chunk],
+        f"prefill after {prompt_tokens}": [_CHUNK_TOKENS / median(seconds) for seconds in chunk],
         f"decode after {prompt_tokens}": [1 / median(seconds) for seconds in decoding],
     }
     print(f"{runners[0].kernels.name:<28}{'16 bits':>12}{'int8':>12}{'ratio':>8}")
