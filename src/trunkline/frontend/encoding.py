@@ -145,7 +145,9 @@ class PromptEncoder:
                 lengths = {
                     place: length + more for place, length in lengths.items() if length > at - MARGIN_TOKENS
                 }
-                return EncodedPrompt(pin.tokens[: at + more] + tokens[at:], lengths, text)
+                spliced = pin.tokens[: at + more]
+                spliced += tokens[at:]  # in place, which saves a second copy of the pin's
+                return EncodedPrompt(spliced, lengths, text)
         return self._encode_after(pin.read_messages(), chat, task)
 
     def _encode_after(self, opening: Sequence[Message], chat: Chat, task: _Task) -> EncodedPrompt:

@@ -231,8 +231,10 @@ class DiskTier:
             with self._changed:
                 if self._closing:
                     return True
+                # A pin's progress comes only as fast as it is computed, and is of no use if it is late.
+                is_paced = self.paced and not (isinstance(write.job, Save) and write.job.in_progress)
                 now = time.monotonic()
-                if now >= resume_at or not self.paced or self._erasing or write.deadline < math.inf:
+                if now >= resume_at or not is_paced or self._erasing or write.deadline < math.inf:
                     return now < write.deadline
                 if not self._pin_jobs:
                     self._changed.wait(resume_at - now)
