@@ -48,6 +48,7 @@ class Submit:
     boundaries: tuple[int, ...] = ()  # ascending positions at which a later prompt is likely to diverge
     batch_size: int = 1  # the prompts that its caller sent together, this one included
     prefix: str | None = None  # the named pin that the prompt begins with, if the caller named one
+    prefix_tokens: int = 0  # its length
     epoch: int | None = None  # see `FlushEpochs`; if the sender keeps none, the engine stamps it on arrival
 
 

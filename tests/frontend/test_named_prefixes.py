@@ -27,7 +27,12 @@ MOVING = (
 SWITCHED = TEMPLATE + "{% if '/no_think' in messages[0].content and not insist %}(no thought){% endif %}"
 NUMBERED = "{% for message in messages %}<|turn|>{{ loop.index }}:{{ message.content }}</s>{% endfor %}"
 DATED = "{{ strftime_now('%d %b %Y') }}" + TEMPLATE
-TEMPLATES = [TEMPLATE, THINKING, FOLDING, BARE, MOVING, SWITCHED, NUMBERED]
+# Reasoning inside an answer's text goes once the user has spoken again, as in Qwen3's.
+FORGETTING = (
+    "{% for message in messages %}{% set is_old = 'user' in messages[loop.index :] | map(attribute='role') %}"
+    "<|turn|>{{ message.content.split('</think>')[-1] if is_old else message.content }}</s>{% endfor %}"
+)
+TEMPLATES = [FORGETTING, TEMPLATE, THINKING, FOLDING, BARE, MOVING, SWITCHED, NUMBERED]
 QUESTION = [say("user", "so what?")]
 
 
@@ -46,11 +51,13 @@ PINS = [
     {"messages": [say("system", "Be brief."), say("user", text(3000))]},
     {"messages": [say("system", text(2000)), *examples(12)], "tools": [tool("look")]},
     {"messages": [say("user", "go"), calling("a"), say("tool", text(3000), tool_call_id="a")]},
+    {"messages": [say("user", "go"), say("assistant", f"<think>{text(1500)}</think>{text(1500, 1)}")]},
 ]
 REQUESTS = [
     {"messages": QUESTION},
     {"messages": [say("system", "Answer in Welsh."), *QUESTION]},
     {"messages": [say("user", "\n\n1"), say("assistant", "e"), say("user", " omittedfromthepin ")]},
+    {"messages": [say("assistant", "And more.")], "continue_final_message": True},
     {"messages": QUESTION, "tools": [tool("other")], "chat_template_kwargs": {"insist": True}},
     {"messages": [*QUESTION, say("assistant", "It is")], "continue_final_message": True},
 ]

@@ -67,6 +67,7 @@ def test_a_folder_is_its_text_files_in_the_order_of_their_names(tmp_path, caplog
         "logo.png": b"\x89PNG\0",
         "paper.pdf": b"%PDF-1.4",
         ".git/config": b"hidden",
+        **dict.fromkeys(["b.md~", "~$lock.docx", "#b.md#", "b.BAK"], b"stale"),
     }
     for name, content in files.items():
         (path := tmp_path / "my.docs" / name).parent.mkdir(exist_ok=True)

@@ -162,3 +162,35 @@ def test_the_next_cut_is_read_ahead_if_the_cache_has_room_for_both_histories(
         cached = [job.submit.prompt + output, *(turn.prompt for turn in ahead)]
     assert job.truncated_messages
     assert any(waits) != expected
+
+
+def test_what_the_user_said_last_stays_even_beside_a_result(front):
+    history = [say("user", "OLD TASK")]
+    for n in range(30):
+        call = {"type": "tool_use", "id": f"{n}", "name": "look", "input": {}}
+        result = {"type": "tool_result", "tool_use_id": f"{n}", "content": f"result {n}."}
+        words = [{"type": "text", "text": "NEW TASK"}] * (n == 3)
+        history += [say("assistant", [call]), say("user", [result, *words])]
+    job = front.prepare(history, read=read_messages, **AUTO)
+    assert job.submit.prompt == front.tokens(
+        [history[0], *history[7:9], *history[job.truncated_messages + 3 :]], read=read_messages
+    )
+    assert job.truncated_messages > 20
+
+
+def test_the_system_prompt_stays_after_a_greeting_and_a_later_one_goes_with_its_turn(front):
+    opening = [say("assistant", "Hello."), SYSTEM]
+    history = [
+        each for n in range(30) for each in (say("system", f"{n}"), say("user", "u"), say("assistant", "a"))
+    ][:-1]
+    job = front.prepare([*opening, say("user", "first"), *history], **AUTO)
+    assert job.truncated_messages % 3 == 1
+    assert job.submit.prompt == front.tokens([*opening, *history[job.truncated_messages - 1 :]])
+
+
+def test_the_result_of_a_pinned_call_stays(front):
+    front.pin(messages=(pinned := [say("user", "go"), calling("a")]))
+    opening, history = [say("tool", "r", tool_call_id="a"), say("assistant", "Done.")], turns(30)
+    job = front.prepare([*opening, *history], prefix="manual", **AUTO)
+    assert job.truncated_messages
+    assert job.submit.prompt == front.tokens([*pinned, *opening, *history[job.truncated_messages :]])

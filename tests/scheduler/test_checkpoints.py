@@ -1,5 +1,6 @@
 """How much is computed for a model that cannot rewind. The world checks every answer."""
 
+from array import array
 from random import Random
 
 import pytest
@@ -8,7 +9,7 @@ from tests.simulation.world import World
 from trunkline.cache.eviction.adaptive import Adaptive
 from trunkline.cache.eviction.interface import Lru
 from trunkline.plan import DraftNeeds, StateNeeds
-from trunkline.records import PinRequest
+from trunkline.records import Namespace, PinRequest
 
 SIZE, INTERVAL = 10, 64
 DOCUMENT = Random(0).choices(range(3, 90), k=300)
@@ -206,3 +207,13 @@ def test_a_prompt_that_is_exactly_its_pin_hits_after_a_flood():
         world.ask([first] * 60)
     again = world.ask(prompt, pins=(PinRequest(30),)).cache
     assert (again.cached_tokens, again.pinned_tokens) == (29, 30)
+
+
+@pytest.mark.parametrize(("prefix_tokens", "superseded"), [(0, True), (40, False)])
+def test_later_turns_do_not_supersede_the_checkpoint_at_a_named_pins_end(prefix_tokens, superseded):
+    world = make_world()
+    for turn in range(1, 5):
+        ends = tuple(range(40, 40 + 10 * turn, 5))
+        world.ask(DOCUMENT[: 40 + 10 * turn], boundaries=ends, prefix_tokens=prefix_tokens)
+    checkpoint = world.cache.tree.match(Namespace(), array("i", DOCUMENT[:40])).nodes[-1].checkpoint
+    assert bool(checkpoint.tokens_saved) == superseded

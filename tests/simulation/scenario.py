@@ -77,6 +77,7 @@ def submit_at_random(random, world):
         use_cache=random.random() > 0.1,
         priority=random.choice([0, 0, -1, 1]),
         prefix=random.choice([None, None, "x"]),
+        prefix_tokens=len(prompt) // 2 * (len(prompt) % 3 == 0),
         pins=(pin,) if random.random() < pin_share else (),
     )
 

@@ -126,13 +126,20 @@ class Checkpoints:
                 checkpoint.last_used, checkpoint.group = node.last_used, node.group
                 self._placement.change(checkpoint, holders=-1)
 
+    def share(self, tip: Node, by: int) -> None:
+        """Marks the deepest checkpoint up to `by`, which is where a named pin ends."""
+        if checkpoint := next(checkpoints_above(tip, by), None):
+            self._placement.change(checkpoint, holders=1)  # takes it out of its ranking meanwhile
+            checkpoint.is_shared, checkpoint.tokens_saved = True, 0
+            self._placement.change(checkpoint, holders=-1)
+
     def _fits(self, headroom: int) -> bool:
         return self._placement.available(with_pins=False) >= self.size + headroom
 
     def _supersede(self, node: Node) -> None:
         """A next turn starts from one of a path's last two checkpoints, or at a fork. Marks the third."""
         older = list(islice(checkpoints_above(node, node.end), 2, 4))
-        if not older or (superseded := older[0]).parent is None:
+        if not older or (superseded := older[0]).parent is None or superseded.is_shared:
             return
         tokens_saved = superseded.start - (older[1].start if len(older) > 1 else 0)
         if len(superseded.parent.children) == 2 or tokens_saved * _WORTHLESS_RATIO < self.size:

@@ -88,6 +88,7 @@ class Node:
     group: TokenGroup | None = None
     wants_checkpoint: bool = False  # whoever computes its last token is to take a checkpoint there
     tokens_saved: int = 0  # for a superseded checkpoint: its distance from the previous one
+    is_shared: bool = False  # for a checkpoint: whether many chats start from it, so that none supersedes it
 
     @property
     def checkpoint(self) -> "Node | None":

@@ -22,11 +22,19 @@ class StepGarbageCollector:
         self._rounds += 1
         if self._rounds % _ROUNDS:
             return
-        self._aged += len(gc.get_objects(0))
+        self._aged += _count_objects(0)
         self._aged -= gc.collect(0)
         if self._aged > _MOST_OBJECTS:
             gc.collect()
-            self._aged = len(gc.get_objects())
+            self._aged = _count_objects(None)
             if self._aged > _MOST_OBJECTS // 2:
                 gc.freeze()
                 self._aged = 0
+
+
+def _count_objects(generation: int | None) -> int:
+    """No other thread may run while the list exists: growing a tuple fails if the list refers to it too.
+
+    So the list is made, counted and freed inside one call to C.
+    """
+    return sum(map(len, map(gc.get_objects, [generation])))

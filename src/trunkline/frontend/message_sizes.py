@@ -6,7 +6,6 @@ from functools import cached_property
 import xxhash
 
 from trunkline.frontend.chat.conversation import Conversation
-from trunkline.frontend.chat.cuts import count_system_messages
 from trunkline.frontend.encoding import PromptEncoder
 from trunkline.frontend.request import Options, Request
 from trunkline.records import Namespace
@@ -31,9 +30,9 @@ class MessageSizer:
         self._counts: TenantCache[int] = TenantCache(2**16)  # by a text's hash
         self.forget = self._counts.forget
 
-    def sizes(self, chat: Chat, namespace: Namespace | None) -> list[int]:
-        """0 for the system prompt. Once a turn has ended, no later message changes the sizes in it."""
-        messages, first = chat.messages, count_system_messages(chat.messages)
+    def sizes(self, chat: Chat, first: int, namespace: Namespace | None) -> list[int]:
+        """0 for those before `first`. Once a turn has ended, no later message changes the sizes in it."""
+        messages = chat.messages
         last_turn = max((number for number, each in enumerate(messages) if each["role"] == "user"), default=0)
         shown_from = 0 if self._shows_old_reasoning(chat) else last_turn
         return [0] * first + [

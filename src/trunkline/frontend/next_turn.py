@@ -63,7 +63,7 @@ def _uncomputed(
     if is_cached or not 0 < length < context:
         return None  # after a stop string, no more than the closing markup may be new
     known = min(known, length)
-    pinned = min(known, len(conversation.pin.tokens) - PIN_CLOSING_TOKENS) if conversation.pin else 0
+    pinned = max(0, min(known, request.pinned_tokens - PIN_CLOSING_TOKENS))
     submit, boundaries = job.submit, encoder.boundaries(ends)
     return ReadAheadRequest(
         encoded.tokens[:length], submit.namespace, submit.request_id, known, boundaries, pinned

@@ -104,6 +104,7 @@ class Preparer:
             pins=_unnamed_pins(request, encoded),
             boundaries=self.encoder.boundaries(ends),
             prefix=options.prefix,
+            prefix_tokens=request.pinned_tokens,
         )
         return PreparedRequest(request, submit, syntax, ends, whole, left_out)
 

@@ -121,6 +121,12 @@ class Request:
     item: str | None = None  # its path, such as "prompt[2]", if it is one of a list
 
     @property
+    def pinned_tokens(self) -> int:
+        """The length of the pin that it names, once that has been found."""
+        pin = self.prompt.pin if isinstance(self.prompt, Conversation) else None
+        return len(pin.tokens if pin else self.opening)
+
+    @property
     def cache_namespace(self) -> Namespace | None:
         """None if nothing about this request may be cached."""
         return Namespace(self.tenant, self.options.cache_salt) if self.options.cache_prompt else None

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from trunkline.errors import ContextError
 from trunkline.frontend.chat.conversation import Conversation
-from trunkline.frontend.chat.cuts import Cut, count_system_messages, list_cuts
+from trunkline.frontend.chat.cuts import Cut, count_opening_messages, list_cuts
 from trunkline.frontend.encoding import EncodedPrompt, PromptEncoder
 from trunkline.frontend.message_sizes import QUESTION, MessageSizer
 from trunkline.frontend.request import Options, Request
@@ -37,13 +37,13 @@ class Truncator:
         conversation, context = request.prompt, self._context
         assert isinstance(conversation, Conversation)
         messages = conversation.chat.messages
-        first = count_system_messages(messages)
+        first = count_opening_messages(conversation)
         room = max(4, context - self._count_kept(request, conversation, first))
         reply_tokens = _reply_tokens(request.options, room)
         # At each cut, half of the history goes and the other half is computed again: once more for each new
         # token. The reply's share is rounded, so that a change of `max_tokens` seldom moves the grid.
         spacing = (room - reply_tokens // (room // 4) * (room // 4)) // 2
-        sizes = self.sizer.sizes(conversation.chat, request.cache_namespace)
+        sizes = self.sizer.sizes(conversation.chat, first, request.cache_namespace)
         offsets = list(accumulate(sizes, initial=0))
         cuts = list_cuts(conversation, offsets, spacing)
 
@@ -65,9 +65,9 @@ class Truncator:
             shortened, self._encoder.encode(shortened, context), cuts[-1].count_messages(conversation)
         )
 
-    def _count_kept(self, request: Request, conversation: Conversation, system_messages: int) -> int:
+    def _count_kept(self, request: Request, conversation: Conversation, opening: int) -> int:
         """The tokens that no cut removes: any pin, the tools, the system prompt and the reply's header."""
-        messages = [*conversation.chat.messages[:system_messages], QUESTION]
+        messages = [*conversation.chat.messages[:opening], QUESTION]
         chat = replace(conversation.chat, messages=messages, continue_final_message=False)
         bare = replace(request, prompt=Conversation(chat, pin=conversation.pin))
         return len(self._encoder.encode(bare, self._context, with_positions=False).tokens)

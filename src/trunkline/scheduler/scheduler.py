@@ -225,6 +225,8 @@ class Scheduler:
                 self.transfers.hold_pin_state(request.id, path)
             elif (is_current or pin.name is not None) and not self.cache.pins.add(path.tip, pin):
                 return self._refuse_pin(request, pin)
+        if request.submit.prefix_tokens:
+            self.cache.checkpoints.share(path.tip, request.submit.prefix_tokens)
         request.reuse.open = False
         usage = request.prefilled = request.reuse.usage(request.prompt_length, path.pinned_tokens())
         self._states.step_ended([sequence], {})  # releases its pins' checkpoints

@@ -26,11 +26,14 @@ def abridge(messages: Sequence[Message]) -> list[Message]:
     if len(turns) > 4 and all(each.keys() == {"role", "content"} for each in kept[turns[1] : turns[-2]]):
         after_gap = {**kept[turns[-2]], "content": GAP + kept[turns[-2]]["content"]}
         kept[turns[1] : turns[-2] + 1] = [after_gap]
-    return [{**message, "content": _abridge_text(message["content"])} for message in kept]
+    return list(map(_abridge_message, kept))
 
 
-def _abridge_text(text: str) -> str:
-    return text[:_KEPT_CHARS] + GAP + text[-_KEPT_CHARS:] if len(text) > 3 * _KEPT_CHARS else text
+def _abridge_message(message: Message) -> Message:
+    """Templates look for reasoning in an assistant's text, and keep or drop it by what follows."""
+    if message["role"] == "assistant" or len(text := message["content"]) <= 3 * _KEPT_CHARS:
+        return message
+    return {**message, "content": text[:_KEPT_CHARS] + GAP + text[-_KEPT_CHARS:]}
 
 
 @dataclass(frozen=True, eq=False)

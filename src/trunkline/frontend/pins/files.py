@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -29,6 +30,8 @@ _TEXT_SUFFIXES = {
     ".htm",
     ".html",
 }
+# Hidden files, and the locks and old copies that editors leave.
+_IGNORED_NAME = re.compile(r"(\.|~\$).*|#.*#|.*(~|\.(bak|orig|swp|tmp))", re.IGNORECASE | re.DOTALL)
 _NAMED_IN_WARNING = 5
 
 
@@ -96,7 +99,7 @@ def _read_folder(folder: Path) -> str:
 def _files_in(folder: Path) -> Iterator[Path]:
     """At any depth, in the order of their names whatever their case. Not hidden ones, nor linked folders."""
     for path in sorted(folder.iterdir(), key=lambda path: (path.name.casefold(), path.name)):
-        if path.name.startswith("."):
+        if _IGNORED_NAME.fullmatch(path.name):
             continue
         if path.is_dir() and not path.is_symlink():
             yield from _files_in(path)
@@ -105,11 +108,13 @@ def _files_in(folder: Path) -> Iterator[Path]:
 
 
 def _read_if_text(path: Path) -> str | None:
-    if not path.is_file() or path.suffix.lower() == ".pdf":  # whose bytes may all be ASCII
+    if (
+        path.exists() and not path.is_file()
+    ) or path.suffix.lower() == ".pdf":  # whose bytes may all be ASCII
         return None
     try:
         return read_text(path, MAX_FILE_BYTES)
     except StartupError:
-        if path.suffix.lower() in _TEXT_SUFFIXES or not os.access(path, os.R_OK):
+        if path.suffix.lower() in _TEXT_SUFFIXES or (path.exists() and not os.access(path, os.R_OK)):
             raise
         return None
