@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from itertools import count
 
-from trunkline.cache.eviction.ordering import LowestFirst
+from trunkline.engine.pin_lifetimes import PinLifetimes
 from trunkline.engine.pin_progress import PinProgressLog
 from trunkline.messages import Abort, Event, Failed, Generated, Pins, Submit, Unpin
 from trunkline.records import NamedPin, PinKey, PinRequest, Sampling, key_of_pin
@@ -57,8 +57,7 @@ class NamedPins:
         self._stored: dict[PinKey, NamedPin] = {}  # what a restart would give
         self._unrecorded: set[PinKey] = set()  # expired or changed by a peer, and not yet sent to the disk
         self._peer_stamps: dict[PinKey, int] = {}  # for those of them that a peer changed
-        self._lapses_at: dict[PinKey, float] = {}  # for pins with a ttl that the cache does not hold
-        self._lapse_order = LowestFirst(self._lapses_at.__getitem__)
+        self._lifetimes = PinLifetimes(self._held.clock)
         self._unreported: set[PinKey] = set()  # changed, and the front end has not been told
         self._requests: dict[PinKey, deque[_NamedPinRequest]] = {}  # the first of each is with the scheduler
         self._to_restore: deque[NamedPin] = deque()
@@ -112,8 +111,8 @@ class NamedPins:
 
     def renew(self, key: PinKey) -> None:
         """Counts a use of a pin that the cache does not hold, and so cannot see being used."""
-        if key in self._lapses_at:
-            self._set_ttl(key, self._stored[key].ttl)
+        if key in self._lifetimes:
+            self._lifetimes.start(key, self._stored[key].ttl)
 
     def abort(self, abort: Abort) -> None:
         """Drops a request that waits for its turn. A pin that has been computed is stored all the same."""
@@ -145,7 +144,7 @@ class NamedPins:
         self._peer_stamps[key] = notice.stamp
         if pin:
             self.restore(pin)
-            self._set_ttl(key, pin.ttl)
+            self._lifetimes.start(key, pin.ttl)
 
     def advance(self) -> bool:
         """Call after a step, and before its events are reported. True if it started a restore."""
@@ -256,7 +255,7 @@ class NamedPins:
                 self._changes.append((request_id, self._change_for(request)))
         else:
             self._confirm(key)
-            self._set_ttl(key, None)
+            self._lifetimes.start(key, None)
             self._next_request(key)
 
     def _change_for(self, request: _NamedPinRequest) -> ChangePin:
@@ -351,14 +350,7 @@ class NamedPins:
         self._stored.pop(key, None)
         if pin:
             self._stored[key] = pin
-        self._set_ttl(key, pin.ttl if pin and pin.keep == "disk" else None)
-
-    def _set_ttl(self, key: PinKey, seconds: float | None) -> None:
-        if self._lapses_at.pop(key, None) is not None:
-            self._lapse_order.remove(key)
-        if seconds is not None:
-            self._lapses_at[key] = self._held.clock() + seconds
-            self._lapse_order.add(key)
+        self._lifetimes.start(key, pin.ttl if pin and pin.keep == "disk" else None)
 
     def _take_found_pins(self) -> list[NamedPin]:
         """The stored pins that are new to this run: at its start, or when the disk becomes readable."""
@@ -375,15 +367,13 @@ class NamedPins:
 
     def _take_lapsed(self) -> None:
         """A pin that has expired here may be in use elsewhere, so the other replicas are not told."""
-        if not (self._held.lapsed or self._lapses_at):
+        if not (self._held.lapsed or self._lifetimes):
             return
         self._unreported.update(map(key_of_pin, self._held.lapsed))
         lapsed = [key_of_pin(pin) for pin in self._held.lapsed if self._stored.get(key_of_pin(pin)) == pin]
         self._held.lapsed.clear()
-        while (first := self._lapse_order.lowest()) and first[0] < self._held.clock():
-            self._set_ttl(key := first[1], None)
-            if self._held.get(key) != self._stored[key]:  # or the cache has taken over its ttl
-                lapsed.append(key)
+        # The cache runs the ttl of a pin that it has come to hold.
+        lapsed += [key for key in self._lifetimes.take_ended() if self._held.get(key) != self._stored[key]]
         for key in lapsed:
             self._set_stored(key, None)
             self._unrecorded.add(key)

@@ -73,7 +73,8 @@ class _EngineServer(DrainingServer):
 def _ready_line(frontend: "Frontend", url: str) -> str:
     settings, info = frontend.settings, frontend.info
     host_tier = f" and {info.host_cache_tokens} on the host" if info.host_cache_tokens else ""
+    kind = "" if settings.kv_cache_dtype == "auto" else f" {settings.kv_cache_dtype}"
     return (
         f"Trunkline is serving {settings.served_model_name or settings.model} at {url} on {info.backend}, "
-        f"{info.dtype}, with a cache of {info.cache_tokens} tokens{host_tier}"
+        f"{info.dtype}, with a cache of {info.cache_tokens}{kind} tokens{host_tier}"
     )

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-from trunkline.records import NamedPin, PinKey
-from trunkline.tier_jobs import ChangePin, StoredPin, hash_of_name
+from trunkline.records import NamedPin, PinKey, key_of_pin
+from trunkline.tier_jobs import ChangePin, RecordPins, StoredPin, hash_of_name
 
 
 class PinId(NamedTuple):
@@ -88,3 +88,14 @@ class PinTable:
             for key in keys
             if job.pin or self[key].pin
         }
+
+
+def undoing(job: ChangePin, before: PinChanges, model: bytes) -> RecordPins:
+    """Gives one model back the records that it had `before` the job."""
+    ours = {
+        key_of_pin(named): record
+        for key, record in before.items()
+        if key.model == model and (named := record.pin or job.pin)
+    }
+    pins = {key: record.pin for key, record in ours.items()}
+    return RecordPins(pins, {key: record.stamp for key, record in ours.items()})

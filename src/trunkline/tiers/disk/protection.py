@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from trunkline.records import NamedPin, Tokens, with_checkpoint
 from trunkline.tiers.disk.catalog import Catalog, footprint
-from trunkline.tiers.disk.pins import PinId, PinRecord
+from trunkline.tiers.disk.pins import PinChanges, PinId, PinRecord
 from trunkline.tiers.segments import ID_BYTES, Segment, cut
 from trunkline.tiers.stored_paths import StoredPaths
 
@@ -50,19 +50,17 @@ class PinProtection:
         """Each record is in the index, and may be in its log too."""
         return 2 * self._record_bytes.total()
 
-    def set(self, key: PinId, record: PinRecord) -> None:
-        """Takes the place of whatever was protected under that name."""
-        segments = self._segments_of(key.model, record.pin) if record.pin else {}
-        for segment in segments.values():
-            if segment.key not in self._segments:
-                self._segments[segment.key] = _PinnedSegment(segment, self._size_of(key.model, segment))
-                self._state_bytes[key.tenant] += self._segments[segment.key].size_bytes
-                self._catalog.pin(segment)
-            self._segments[segment.key].pins += 1
-        self._release(key)
-        if record.pin or record.stamp:
-            self._protected[key] = _Protected(list(segments), _record_bytes(record.pin))
-            self._record_bytes[key.tenant] += self._protected[key].record_bytes
+    def update(self, records: PinChanges) -> None:
+        """Each takes the place of whatever was protected under its name."""
+        for key, record in records.items():
+            self._set(key, record)
+
+    def shrink_anyway(self, records: PinChanges, limit_bytes: int) -> None:
+        """For a start with too small a size. The pins that are kept on disk lose their state last."""
+        for keep in ("device", "disk"):
+            self.update({key: PinRecord() for key, (pin, _) in records.items() if pin and pin.keep == keep})
+            self._catalog.shrink(limit_bytes)
+        self.update(records)
 
     def clear(self) -> None:
         for key in list(self._protected):
@@ -86,6 +84,19 @@ class PinProtection:
             f"it needs {_in_words(needed)} more of the disk tier, and pins have left "
             f"{_in_words(max(left, 0))} of {_in_words(share)} (--disk-cache-size)"
         )
+
+    def _set(self, key: PinId, record: PinRecord) -> None:
+        segments = self._segments_of(key.model, record.pin) if record.pin else {}
+        for segment in segments.values():
+            if segment.key not in self._segments:
+                self._segments[segment.key] = _PinnedSegment(segment, self._size_of(key.model, segment))
+                self._state_bytes[key.tenant] += self._segments[segment.key].size_bytes
+                self._catalog.pin(segment)
+            self._segments[segment.key].pins += 1
+        self._release(key)
+        if record.pin or record.stamp:
+            self._protected[key] = _Protected(list(segments), _record_bytes(record.pin))
+            self._record_bytes[key.tenant] += self._protected[key].record_bytes
 
     def _release(self, key: PinId) -> None:
         keys, record_bytes = self._protected.pop(key, _Protected([], 0))

@@ -15,7 +15,7 @@ from pathlib import Path
 from torch import Tensor
 
 from trunkline.errors import StartupError
-from trunkline.records import CHECKPOINT, NamedPin, Namespace, Tokens, key_of_pin
+from trunkline.records import CHECKPOINT, Namespace, Tokens, key_of_pin
 from trunkline.tier_jobs import (
     ChangePin,
     CheckRoom,
@@ -29,7 +29,7 @@ from trunkline.tier_jobs import (
 from trunkline.tiers.disk.catalog import Catalog, CatalogEntry, Stray, footprint
 from trunkline.tiers.disk.folder import LOCK_PATIENCE_SECONDS, DiskFolder
 from trunkline.tiers.disk.index import LOG_BYTES, Index
-from trunkline.tiers.disk.pins import PinChanges, PinId, PinRecord, PinTable, pin_id
+from trunkline.tiers.disk.pins import PinChanges, PinId, PinRecord, PinTable, pin_id, undoing
 from trunkline.tiers.disk.protection import PinProtection
 from trunkline.tiers.fault_log import FaultLog
 from trunkline.tiers.finite import FiniteCheck
@@ -176,15 +176,15 @@ class DiskStore:
         before = {key: self._pins[key] for key in changes}
         try:
             if job.state:
-                self._protect(changes)  # first, since the new state may need the old one's room
+                self._protection.update(changes)  # first, since the new state may need the old one's room
                 if not self.save(job.state):
                     return WriteResult(job, "the disk is full", is_full=True)
             if changes or self._unwritten_pins:
                 self._write_pins(changes)
         finally:
-            self._protect({key: self._pins[key] for key in changes})
+            self._protection.update({key: self._pins[key] for key in changes})
         removed = [] if job.pin else [pin for pin, _ in before.values() if pin]
-        return WriteResult(job, removed=removed, undo=self._undoing(job.pin, before))
+        return WriteResult(job, removed=removed, undo=undoing(job, before, self._fingerprint))
 
     def record_pins(self, job: RecordPins) -> None:
         """If this raises, a later `repair` writes them."""
@@ -196,7 +196,7 @@ class DiskStore:
         if changes:
             self._pins.update(changes)
             self._unwritten_pins |= changes
-            self._protect(changes)
+            self._protection.update(changes)
             self._read_folder()
             self._write_pins({})
 
@@ -292,16 +292,6 @@ class DiskStore:
         self._pins.update(changes)
         self._unwritten_pins, self._in_sync = {}, was_in_sync
 
-    def _undoing(self, new: NamedPin | None, before: PinChanges) -> RecordPins:
-        """Restores this model's records."""
-        ours = {
-            key_of_pin(named): record
-            for key, record in before.items()
-            if key.model == self._fingerprint and (named := record.pin or new)
-        }
-        pins = {key: record.pin for key, record in ours.items()}
-        return RecordPins(pins, {key: record.stamp for key, record in ours.items()})
-
     def _read_folder(self) -> None:
         """Once, and again whenever another folder has taken its place: what is in that one is unknown."""
         if not self._folder.is_held():
@@ -326,9 +316,12 @@ class DiskStore:
         self._unwritten_pins = {key: ours for key, ours in unwritten if ours.stamp >= found[key].stamp}
         self._pins = self._pins.merged(found).updated(self._unwritten_pins)
         self._protection.clear()
-        self._protect(self._pins.records)
+        self._protection.update(self._pins.records)
         if not self.catalog.shrink(self._limit_bytes):
-            self._evict_pinned_state()
+            self._log.report(
+                "--disk-cache-size is below the named pins' state", "some will be computed again"
+            )
+            self._protection.shrink_anyway(self._pins.records, self._limit_bytes)
         self._index_is_read = self.has_found_pins = True
 
     def _take_in_strays(self) -> None:
@@ -341,19 +334,6 @@ class DiskStore:
             with suppress(OSError, DamagedPayloadError), open(self._folder.payload_path(key), "rb") as file:
                 ids = read_ids(file)
             self.catalog.add_stray(key, Stray(ids, sizes[key]))
-
-    def _protect(self, records: PinChanges) -> None:
-        for key, record in records.items():
-            self._protection.set(key, record)
-
-    def _evict_pinned_state(self) -> None:
-        """For a start with too small a size. The pins that are kept on disk lose theirs last."""
-        self._log.report("--disk-cache-size is below the named pins' state", "some will be computed again")
-        limit_bytes, records = self._limit_bytes, self._pins.records
-        for keep in ("device", "disk"):
-            self._protect({key: PinRecord() for key, (pin, _) in records.items() if pin and pin.keep == keep})
-            self.catalog.shrink(limit_bytes)
-        self._protect(records)
 
     def _sweep(self) -> None:
         """Drops entries without a file, then entries past the bound, then files without an entry."""
