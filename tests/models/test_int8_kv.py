@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from trunkline.tiers.shared.finite import FiniteCheck
 
 from tests.engine.rig import Rig, random_tokens
 from tests.tiny import FAMILIES, Oracle, save_tiny
 from trunkline.errors import StartupError
+from trunkline.tiers.finite import FiniteCheck
 
 PROMPT = random_tokens(150, 0)
 TYPICAL_ERROR = 0.03  # in a log-probability. These random models are far more sensitive than trained ones.
