@@ -2,6 +2,7 @@ from itertools import count
 
 from tests.simulation.world import World
 from trunkline.messages import MAX_PIN_NAMES, Unpin
+from trunkline.plan import StateNeeds
 from trunkline.records import CacheUsage, PinRequest
 
 DOCUMENT = list(range(100, 160))
@@ -108,3 +109,12 @@ def test_names_are_limited_in_number():
     names = [*map(str, range(MAX_PIN_NAMES + 1)), "0"]
     failures = [world.ask([1, 2], 0, pins=(PinRequest(2, None, name),)).failure for name in names]
     assert failures == [None] * MAX_PIN_NAMES + ["pin_budget", None]
+
+
+def test_asking_again_for_a_pin_whose_checkpoint_was_evicted_leaves_it_in_the_tree():
+    world = World(device=100, pin_tokens=50, states=StateNeeds(3, 9, 256))
+    world.ask(DOCUMENT[:20], pins=(pin := PinRequest(10),))
+    (end,) = world.cache.pins.ends()
+    world.cache.placement.drop(end)
+    assert world.cache.pins.add(end.parent, pin)
+    assert end.parent.checkpoint is end

@@ -86,16 +86,16 @@ class PinAccounting:
             return request.name is None
         ttl = math.inf if request.ttl is None else request.ttl
         pin = _Pin(end, None, ttl, self.clock())
+        self._hold(pin)  # before any older one goes, which would take an evicted end out of the tree
         if request.name is not None:
             assert (tip.namespace.tenant, request.name) not in self.staged
             pin.named = request.named_pin(tip.namespace, tokens)
             self.staged[tip.namespace.tenant, request.name] = pin
         else:
-            if old := next((other for other in self._by_end.get(end, ()) if not other.named), None):
+            if old := next((other for other in self._by_end[end][:-1] if not other.named), None):
                 pin.ttl = max(ttl, old.ttl)
                 self._remove(old)
             self._expiries.add(pin)
-        self._hold(pin)
         return True
 
     def confirm(self, key: PinKey) -> None:
