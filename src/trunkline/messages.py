@@ -21,9 +21,8 @@ from trunkline.records import (
 )
 
 MAX_CHOICES = 128
-MAX_PIN_NAMES = (
-    256  # on the device, for each tenant. Overlapping pins cost no budget, but each has its tokens.
-)
+# On the device, for each tenant. Overlapping pins cost no budget, but each has its tokens.
+MAX_PIN_NAMES = 256
 MAX_READ_AHEADS = 256  # waiting, for each tenant
 EXCERPT_TOKENS = 48  # of a text that is quoted to people
 
@@ -61,9 +60,8 @@ class ReadAheadRequest:
     follows: int  # the id of the request that produced the reply
     known: int = 0  # leading tokens which that request computed. If they have left memory, this is dropped.
     boundaries: tuple[int, ...] = ()
-    pinned: int = (
-        0  # leading tokens of a named pin. Storage may have them, so they are never computed for this.
-    )
+    # Leading tokens of a named pin. Storage may have them, so they are never computed for this.
+    pinned: int = 0
     epoch: int = 0  # that request's
 
 

@@ -8,6 +8,7 @@ import torch
 
 from tests.engine.rig import Rig, random_tokens
 from tests.speculation.heads import PlainHead
+from tests.speculation.recording import record_logits
 from tests.tiny import VOCAB_SIZE, save_tiny
 from trunkline.errors import StartupError
 from trunkline.runner.loading import read_model_config
@@ -56,13 +57,7 @@ HEADS = {
 def test_logits_at_every_depth_of_every_draft(folder, oracle, tmp_path, monkeypatch, case, topk):
     layout, options, config = HEADS[case]
     plain = PlainHead(oracle.model, **options)
-    logits, wanted = [], []
-    step, grow = EagleHead.step, HeadDrafter.grow
-
-    def recording_step(self, *arguments):
-        states, found = step(self, *arguments)
-        logits.extend(found)
-        return states, found
+    wanted, grow = [], HeadDrafter.grow
 
     def recording_grow(self, drafts):
         (draft,) = drafts
@@ -81,7 +76,7 @@ def test_logits_at_every_depth_of_every_draft(folder, oracle, tmp_path, monkeypa
 
     head = str(plain.save(tmp_path, layout, **config))
     rig = Rig(folder, speculate="eagle3", draft_model=head, draft_steps=3, draft_topk=topk)
-    monkeypatch.setattr(EagleHead, "step", recording_step)
+    logits = record_logits(monkeypatch, EagleHead)
     monkeypatch.setattr(HeadDrafter, "grow", recording_grow)
     rig.ask(random_tokens(70, 0), 6).assert_matches(oracle)
     assert len(logits) >= 6

@@ -5,8 +5,8 @@ import torch
 
 from tests.engine.rig import Rig, random_tokens
 from tests.speculation.own_heads import save_with_head
+from tests.speculation.recording import record_logits, record_plain_logits
 from trunkline.speculation.head import EagleHead
-from trunkline.speculation.head_drafter import HeadDrafter
 from trunkline.speculation.mtp import MultiTokenHead
 
 PROMPT = random_tokens(200, 0)
@@ -18,22 +18,8 @@ def test_a_heads_logits(family, folder, drafters, plain_head, tmp_path, monkeypa
     if family != "llama":
         folder, plain, head = tmp_path, save_with_head(family, tmp_path), MultiTokenHead
         options = {"speculate": "mtp", "draft_steps": 3}
-    rig, logits, wanted = Rig(folder, kv_cache_dtype="int8", **options), [], []
-    step, grow = head.step, HeadDrafter.grow
-
-    def recording_step(self, *arguments):
-        states, found = step(self, *arguments)
-        logits.extend(found)
-        return states, found
-
-    def recording_grow(self, drafts):
-        (draft,) = drafts
-        for parent in draft.frontier:
-            wanted.append(plain.logits(list(draft.span.context), [node.token for node in parent.lineage()]))
-        grow(self, drafts)
-
-    monkeypatch.setattr(head, "step", recording_step)
-    monkeypatch.setattr(HeadDrafter, "grow", recording_grow)
+    rig = Rig(folder, kv_cache_dtype="int8", **options)
+    logits, wanted = record_logits(monkeypatch, head), record_plain_logits(monkeypatch, plain)
     rig.ask(PROMPT[:30], 6)
     assert rig.runner.pools[-1].dtype == torch.int8
     found, wanted = torch.stack(logits), torch.stack(wanted)

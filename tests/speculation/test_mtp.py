@@ -6,10 +6,10 @@ import torch
 from tests.engine.rig import Rig, random_tokens
 from tests.gguf_files import TinyGguf
 from tests.speculation.own_heads import FAMILIES_WITH_HEADS, save_gguf_with_head, save_with_head
+from tests.speculation.recording import record_logits, record_plain_logits
 from tests.tiers.shared_rig import Store
 from tests.tiny import save_tiny
 from trunkline.errors import StartupError
-from trunkline.speculation.head_drafter import HeadDrafter
 from trunkline.speculation.mtp import MultiTokenHead
 
 MTP = {"speculate": "mtp", "draft_steps": 3}
@@ -21,23 +21,8 @@ PROMPT = random_tokens(600, 0)  # more than one chunk
 def test_logits_at_every_depth_of_a_tree(tmp_path, monkeypatch, family, is_gguf):
     path = tmp_path / "model.gguf" if is_gguf else tmp_path
     plain = (save_gguf_with_head if is_gguf else save_with_head)(family, path)
-    logits, wanted = [], []
-    step, grow = MultiTokenHead.step, HeadDrafter.grow
-
-    def recording_step(self, *arguments):
-        states, found = step(self, *arguments)
-        logits.extend(found)
-        return states, found
-
-    def recording_grow(self, drafts):
-        (draft,) = drafts
-        for parent in draft.frontier:
-            wanted.append(plain.logits(list(draft.span.context), [node.token for node in parent.lineage()]))
-        grow(self, drafts)
-
     rig = Rig(path, **MTP, draft_topk=2)
-    monkeypatch.setattr(MultiTokenHead, "step", recording_step)
-    monkeypatch.setattr(HeadDrafter, "grow", recording_grow)
+    logits, wanted = record_logits(monkeypatch, MultiTokenHead), record_plain_logits(monkeypatch, plain)
     rig.ask(PROMPT[:30], 6).assert_matches(plain.oracle)
     assert len(logits) >= 6
     torch.testing.assert_close(torch.stack(logits), torch.stack(wanted), atol=1e-3, rtol=0)

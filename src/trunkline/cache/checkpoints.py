@@ -8,7 +8,7 @@ from trunkline.cache.path import Path
 from trunkline.cache.pins import PinAccounting
 from trunkline.cache.placement import Placement
 from trunkline.cache.tree import LoadState, Node, Tier, slots_of
-from trunkline.records import with_checkpoint
+from trunkline.records import Slots, with_checkpoint
 
 _WORTHLESS_RATIO = 64  # slots for each token saved, as when prompts share a few words by chance
 
@@ -61,15 +61,18 @@ class Checkpoints:
     def reserve(self, path: Path, count: int, headroom: int) -> int:
         """Gets the path slots for as many of `count` checkpoints as fit, and returns how many."""
         while len(path.checkpoint_slots) < count and self._fits(headroom):
-            path.checkpoint_slots.append(self._placement.allocate(self.size, self._pins.ends()))
-            path.fence = max(path.fence, self._placement.fence(path.checkpoint_slots[-1]))
+            path.checkpoint_slots.append(self._allocate(path))
         return min(count, len(path.checkpoint_slots))
 
     def set_aside(self, path: Path, count: int) -> None:
         """The path was admitted with room for these."""
         for _ in range(count):
-            path.set_aside_slots.append(self._placement.allocate(self.size, self._pins.ends()))
-            path.fence = max(path.fence, self._placement.fence(path.set_aside_slots[-1]))
+            path.set_aside_slots.append(self._allocate(path))
+
+    def _allocate(self, path: Path) -> Slots:
+        slots = self._placement.allocate(self.size, self._pins.ends())
+        path.fence = max(path.fence, self._placement.fence(slots))
+        return slots
 
     def add(self, path: Path, position: int, *, to_load: bool = False) -> Node:
         """Adds a checkpoint in reserved slots, and holds it. Unless `to_load`, it counts as written."""

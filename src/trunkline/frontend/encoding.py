@@ -34,9 +34,8 @@ class MessageEnd(NamedTuple):
 
 class EncodedPrompt(NamedTuple):
     tokens: Tokens
-    lengths: Mapping[
-        ChatPosition, int
-    ] = {}  # the tokens up to each position in a chat, in the prompt's order
+    # The tokens up to each position in a chat, in the prompt's order.
+    lengths: Mapping[ChatPosition, int] = {}
     rendered: str = ""  # a chat, with its control tokens marked. A pin in it may be abridged.
 
     @property
