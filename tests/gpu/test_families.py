@@ -18,6 +18,7 @@ from tests.gpu.rig import (
     span,
     widen_interpreted_tiles,
 )
+from tests.gpu.scoring import score_past_the_window
 from tests.tiny import FAMILIES, VOCAB_SIZE, WINDOW, Oracle
 from trunkline.kernels.interface import StateUpdate
 from trunkline.plan import SampleRequest, StateUse
@@ -37,15 +38,7 @@ MEAN_ERROR = {torch.float32: 5e-5, torch.float16: 8e-3, torch.bfloat16: 6e-2}
 def test_a_prompt_past_the_window_then_a_token(family, dtype, tmp_path, monkeypatch):
     widen_interpreted_tiles(monkeypatch)
     folder, kernels = save_small(family, tmp_path), cuda_kernels(dtype)
-    runner = Runner(load_model(folder, kernels), kernels)
-    runner.upload = kernels.upload
-    runner.allocate(64)
-    tokens, found = random.Random(0).choices(range(VOCAB_SIZE), k=WINDOW + 4), []
-    for start, end in [(0, WINDOW + 2), (WINDOW + 2, WINDOW + 3)]:
-        chunk = span(tokens[:end], range(end), start)
-        chunk.state, chunk.score_targets = StateUse(0), array("i", tokens[start + 1 : end + 1])
-        found += [score.logprob for score in runner.launch([chunk]).result().span_scores[0]]
-    errors = np.abs(np.array(found) - Oracle(folder).scores(tokens[:1], tokens[1:]))
+    runner, errors = score_past_the_window(folder, kernels)
     if runner.model.config.experts and dtype != torch.float32:  # rounding may send a row to another expert
         errors = np.sort(errors)[:-1]
     assert errors.mean() < MEAN_ERROR[dtype]

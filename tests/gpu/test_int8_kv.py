@@ -1,8 +1,5 @@
 """The Triton kernels on int8 keys and values, against the torch reference."""
 
-import random
-from array import array
-
 import numpy as np
 import pytest
 import torch
@@ -14,19 +11,15 @@ from tests.gpu.rig import (
     assert_near,
     card_only,
     cuda_kernels,
-    load_model,
     needs_triton,
     noise,
     save_small,
-    span,
     widen_interpreted_tiles,
 )
+from tests.gpu.scoring import score_past_the_window
 from tests.kernels.reference import ReferenceKernels, decode_int8, encode_int8
-from tests.tiny import VOCAB_SIZE, WINDOW, Oracle
 from trunkline.kernels.cuda import dense
 from trunkline.kernels.interface import ChannelScales, HeadNorms, Read
-from trunkline.plan import StateUse
-from trunkline.runner.runner import Runner
 from trunkline.sources.shapes import Heads
 
 pytestmark = needs_triton
@@ -139,14 +132,6 @@ def test_cudnn_is_given_decoded_keys_and_values(monkeypatch):
 def test_a_prompt_past_the_window_then_a_token(family, dtype, tmp_path, monkeypatch):
     widen_interpreted_tiles(monkeypatch)
     folder, kernels = save_small(family, tmp_path), cuda_kernels(dtype)
-    runner = Runner(load_model(folder, kernels, kv_cache_dtype="int8"), kernels)
-    runner.upload = kernels.upload
-    runner.allocate(64)
-    tokens, found = random.Random(0).choices(range(VOCAB_SIZE), k=WINDOW + 4), []
-    for start, end in [(0, WINDOW + 2), (WINDOW + 2, WINDOW + 3)]:
-        chunk = span(tokens[:end], range(end), start)
-        chunk.state, chunk.score_targets = StateUse(0), array("i", tokens[start + 1 : end + 1])
-        found += [score.logprob for score in runner.launch([chunk]).result().span_scores[0]]
+    runner, errors = score_past_the_window(folder, kernels, kv_cache_dtype="int8")
     assert runner.pools[0].dtype == torch.int8
-    errors = np.abs(np.array(found) - Oracle(folder).scores(tokens[:1], tokens[1:]))
     assert np.median(errors) < (0.08 if dtype == torch.bfloat16 else 0.03)
