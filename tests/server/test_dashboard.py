@@ -309,7 +309,7 @@ def test_pasted_text_is_pinned_and_read_and_a_refusal_keeps_it(unpinned, page):
     expect(form.get_by_label("Text")).to_have_value("x" * 1500)
     form.get_by_label("Text").fill(f"\ufeff{HOSTILE}\n \n")
     button(form, "Add").dblclick()
-    expect(page.locator("#confirm")).to_contain_text("A pin of 10 tokens has this name")
+    expect(page.get_by_role("dialog", name="Replace this pin?")).to_contain_text("A pin of 10 tokens")
     page.keyboard.press("Escape")
     expect(button(form, "Add")).to_be_enabled()
     assert pins_of(unpinned) == {HOSTILE: 10}

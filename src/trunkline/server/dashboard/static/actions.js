@@ -25,7 +25,7 @@ export function confirmAction(question, subject, consequence, verb) {
   dialog.showModal();
   return new Promise((resolve) => {
     const answer = () => {
-      update(find("#confirm .name"));
+      for (const part of dialog.querySelectorAll(".name, .consequence")) update(part);
       resolve(dialog.returnValue === "yes");
     };
     dialog.addEventListener("close", answer, { once: true });
