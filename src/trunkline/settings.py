@@ -207,6 +207,10 @@ class Settings:
                 f"not {self.draft_tokens}: give one of the two, or --draft-topk above 1 for a tree"
             )
 
+    @property
+    def model_name(self) -> str:
+        return self.served_model_name or self.model
+
     def tenant_by_key(self) -> dict[str, str]:
         return _tenant_by_key(self.api_key)
 

@@ -47,7 +47,7 @@ _OPENAI_KEYS = ("tool_calls", "function_call", "reasoning_content", "refusal", "
 @router.post("/v1/cache/explain", tags=["Cache"], openapi_extra=operation(schemas.EXPLANATION, _ANY_BODY))
 async def explain(call: Authorized) -> dict[str, Any]:
     """Says how much of a request of any protocol is cached now, and why no more is. Changes nothing."""
-    frontend = call.service.frontend
+    frontend = call.frontend
     job = await call.read_body(lambda body: frontend.preparer.prepare(_read_any_request(body, call)))
     answer = await call.ask_engine(Explain(job.submit), Explained)
     cache = replace(answer.cache, truncated_messages=job.truncated_messages)
@@ -62,7 +62,7 @@ async def explain(call: Authorized) -> dict[str, Any]:
 @with_body
 def tokenize(call: HttpCall, body: Any) -> Response:
     """Returns the tokens of the prompt in a request of any protocol."""
-    frontend = call.service.frontend
+    frontend = call.frontend
     context = frontend.info.max_model_len
     limit = max(context, _MAX_TOKENIZED)
     _TOKENIZER_FLAGS.check(body, "")
@@ -77,7 +77,7 @@ def tokenize(call: HttpCall, body: Any) -> Response:
 @with_body
 def detokenize(call: HttpCall, body: Any) -> Response:
     """Returns the text of `tokens`, special ones included unless `skip_special_tokens` is true."""
-    frontend = call.service.frontend
+    frontend = call.frontend
     fields = _DETOKENIZE.check(body, "")
     tokens = fields["tokens"]
     _check_count(tokens, "tokens", max(frontend.info.max_model_len, _MAX_TOKENIZED))

@@ -39,7 +39,7 @@ def pin_prefix(call: HttpCall, body: Any) -> Response:
 
 
 def pin_response(call: HttpCall, prefix: Prefix, *, stream: bool = False) -> Response:
-    job = call.service.frontend.preparer.prepare_pin(prefix, call.tenant)
+    job = call.frontend.preparer.prepare_pin(prefix, call.tenant)
     return generation_response(call, [job], _PinWriter(prefix.name), {"stream": stream})
 
 
@@ -67,7 +67,7 @@ class _PinWriter(ReplyWriter):
 @router.get("/v1/prefixes", openapi_extra=operation(schemas.PINS))
 def list_prefixes(call: Authorized) -> Response:
     """Lists the caller's named pins, and how far those that are being computed have come."""
-    dispatcher = call.service.frontend.dispatcher
+    dispatcher = call.frontend.dispatcher
     open_pins = dispatcher.open_pins(call.tenant).items()
     computing = [{"name": name, **progress_summary(generation.progress)} for name, generation in open_pins]
     pins = list(map(_summary, dispatcher.pins.of(call.tenant)))
@@ -77,7 +77,7 @@ def list_prefixes(call: Authorized) -> Response:
 @router.get("/v1/prefixes/{name:text}", openapi_extra=operation(schemas.PIN, errors=[404]))
 def get_prefix(name: str, call: Authorized) -> Response:
     """Returns a pin, with the messages or the prompt that it was made from."""
-    frontend = call.service.frontend
+    frontend = call.frontend
     listed = frontend.dispatcher.pins.find(call.tenant, name)
     return json_response(_summary(listed.pin) | frontend.preparer.pins.source_of(listed))
 

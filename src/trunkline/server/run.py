@@ -75,6 +75,6 @@ def _ready_line(frontend: "Frontend", url: str) -> str:
     host_tier = f" and {info.host_cache_tokens} on the host" if info.host_cache_tokens else ""
     kind = "" if settings.kv_cache_dtype == "auto" else f" {settings.kv_cache_dtype}"
     return (
-        f"Trunkline is serving {settings.served_model_name or settings.model} at {url} on {info.backend}, "
+        f"Trunkline is serving {settings.model_name} at {url} on {info.backend}, "
         f"{info.dtype}, with a cache of {info.cache_tokens}{kind} tokens{host_tier}"
     )

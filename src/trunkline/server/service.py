@@ -37,7 +37,7 @@ class Service:
         self.metrics = Metrics(frontend)
         self.bodies = BodyReader()
         self.drain = Drain()
-        self.model_name = settings.served_model_name or settings.model
+        self.model_name = settings.model_name
         self.started_at = int(time.time())
         self.keys = ApiKeys(settings)
 
@@ -46,13 +46,6 @@ class Service:
         with contextlib.suppress(HTTPException):
             return None if http.scope.get(IS_FOREIGN) else self.keys.find_tenant(http.headers)
         return None
-
-    def check_queue(self, tenant: str, prompts: int) -> None:
-        limit = self.frontend.settings.max_queue
-        if prompts > limit:
-            raise RequestError(f"{prompts} prompts can never fit a queue of {limit} (--max-queue)", "prompt")
-        if self.frontend.dispatcher.waiting_by_tenant[tenant] + prompts > limit:
-            raise HTTPException(429, f"the queue of {limit} waiting requests is full", {"Retry-After": "1"})
 
 
 @dataclass(frozen=True)
@@ -64,18 +57,29 @@ class HttpCall:
     http: HTTPRequest
     arrival_time: float = field(default_factory=time.monotonic)
 
+    @property
+    def frontend(self) -> Frontend:
+        return self.service.frontend
+
+    def check_queue(self, prompts: int) -> None:
+        limit = self.frontend.settings.max_queue
+        if prompts > limit:
+            raise RequestError(f"{prompts} prompts can never fit a queue of {limit} (--max-queue)", "prompt")
+        if self.frontend.dispatcher.waiting_by_tenant[self.tenant] + prompts > limit:
+            raise HTTPException(429, f"the queue of {limit} waiting requests is full", {"Retry-After": "1"})
+
     async def read_body(self, handle: Callable[[Any], _T]) -> _T:
         """Parses the JSON body and returns what `handle` makes of it. That may run on a worker thread."""
         return await self.service.bodies.read(self.http, self.tenant, handle)
 
     def prepare(self, requests: Sequence[Request]) -> Iterator[PreparedRequest]:
         """Tokenizes the requests one by one, after the checks that need no tokenizing."""
-        self.service.check_queue(self.tenant, len(requests))
+        self.check_queue(len(requests))
         check_batch(requests)
-        return self.service.frontend.prepare_each(requests)
+        return self.frontend.prepare_each(requests)
 
     async def count_prompt(self, read: RequestReader) -> int:
-        preparer, context = self.service.frontend.preparer, self.service.frontend.info.max_model_len
+        preparer, context = self.frontend.preparer, self.frontend.info.max_model_len
 
         def count(body: Any) -> int:
             _, (request,) = read(body, self.tenant)
@@ -84,7 +88,7 @@ class HttpCall:
         return await self.read_body(count)
 
     async def ask_engine(self, command: Any, answer_type: type[_Event]) -> _Event:
-        return await asyncio.wrap_future(self.service.frontend.dispatcher.ask(command, answer_type))
+        return await asyncio.wrap_future(self.frontend.dispatcher.ask(command, answer_type))
 
 
 async def _get_service(http: HTTPRequest) -> Service:

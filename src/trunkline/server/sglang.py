@@ -108,7 +108,7 @@ def read_generate(body: Any, tenant: str) -> tuple[dict[str, Any], list[request.
 @router.post("/flush_cache", openapi_extra=operation(ft.reply(flushed=ft.BOOLEAN)))
 async def flush_cache(call: Authorized) -> dict[str, bool]:
     """Erases the caller's unpinned state from every tier."""
-    await asyncio.wrap_future(call.service.frontend.dispatcher.flush(call.tenant))
+    await asyncio.wrap_future(call.frontend.dispatcher.flush(call.tenant))
     return {"flushed": True}
 
 

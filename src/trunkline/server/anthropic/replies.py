@@ -7,9 +7,9 @@ from typing import Any
 
 from trunkline.errors import TrunklineError
 from trunkline.frontend.generation import Generation
+from trunkline.frontend.startup import Frontend
 from trunkline.server.errors import anthropic_error_body
 from trunkline.server.replies.writer import BlockWriter, Events, cache_and_speculation
-from trunkline.server.service import Service
 from trunkline.text.reply import ReplyPart, merge
 
 _SIGNATURE = "unsigned"  # clients drop thinking without a signature; we never verify one
@@ -25,14 +25,14 @@ class MessageWriter(BlockWriter):
     keep_alive = b'event: ping\ndata: {"type":"ping"}\n\n'
     parses_arguments = True
 
-    def __init__(self, service: Service) -> None:
+    def __init__(self, frontend: Frontend) -> None:
         super().__init__()
-        self._context_tokens = service.frontend.info.max_model_len
+        self._context_tokens = frontend.info.max_model_len
         self._head = {
             "id": f"msg_{secrets.token_hex(12)}",
             "type": "message",
             "role": "assistant",
-            "model": service.model_name,
+            "model": frontend.settings.model_name,
         }
         self._started = False
 

@@ -75,7 +75,7 @@ MESSAGES_BODY = request_body(
 def create_message(call: HttpCall, body: Any) -> Response:
     """Answers a chat."""
     fields, requests = read_messages(body, call.tenant)
-    return generation_response(call, call.prepare(requests), MessageWriter(call.service), fields)
+    return generation_response(call, call.prepare(requests), MessageWriter(call.frontend), fields)
 
 
 @router.post("/v1/messages/count_tokens", openapi_extra=operation(_TOKEN_COUNT, MESSAGES_BODY))

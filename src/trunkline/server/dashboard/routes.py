@@ -58,7 +58,7 @@ async def static_file(name: str) -> Response:
 @router.post("/dashboard/tree")
 async def tree(call: Authorized) -> Response:
     """Returns a snapshot of the tree, and the block in which each selected prefix ends, if still cached."""
-    frontend = call.service.frontend
+    frontend = call.frontend
     prefixes = await call.read_body(lambda body: _TREE.check(body, ""))
     command = messages.TakeSnapshot(new_request_id(), call.tenant)
     snapshot = (await call.ask_engine(command, messages.SnapshotTaken)).snapshot
@@ -70,7 +70,7 @@ async def tree(call: Authorized) -> Response:
 
 @router.post("/dashboard/activity")
 async def activity(call: Authorized) -> Response:
-    frontend, now = call.service.frontend, time.monotonic()
+    frontend, now = call.frontend, time.monotonic()
     info, settings, dispatcher = frontend.info, frontend.settings, frontend.dispatcher
     journal = dispatcher.journals[call.tenant]
     recent = [
@@ -86,7 +86,7 @@ async def activity(call: Authorized) -> Response:
     ]
     periods = [{"age": now - start, **sums} for start, sums in journal.periods if now - start < KEPT_SECONDS]
     body = {
-        "model": call.service.model_name,
+        "model": call.frontend.settings.model_name,
         "backend": f"{info.backend}, {info.dtype}",
         "tenant": call.tenant,
         "epoch": journal.epoch,
@@ -110,7 +110,7 @@ async def pin_block(call: Authorized) -> Response:
     if found is None:
         raise HTTPException(404, "those tokens are no longer cached")
     namespace, tokens = found
-    if not fields.get("replace") and (listed := call.service.frontend.dispatcher.pins.get(call.tenant, name)):
+    if not fields.get("replace") and (listed := call.frontend.dispatcher.pins.get(call.tenant, name)):
         pin = listed.pin
         if (pin.namespace, pin.tokens, pin.ttl, pin.keep) != (namespace, tokens, None, "device"):
             raise HTTPException(412, f"A pin of {len(pin.tokens):,} tokens has this name")

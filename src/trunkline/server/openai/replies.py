@@ -13,11 +13,11 @@ from trunkline.frontend.chat.calls import write_call
 from trunkline.frontend.chat.conversation import Conversation
 from trunkline.frontend.generation import Generation, Output
 from trunkline.frontend.prepare import PreparedRequest
+from trunkline.frontend.startup import Frontend
 from trunkline.messages import Progress
 from trunkline.records import Score
 from trunkline.server.replies.encoding import BATCH, EventBytes, LargeItems, sse, sse_pieces, to_json
 from trunkline.server.replies.writer import ReplyWriter, cache_and_speculation, progress_summary
-from trunkline.server.service import Service
 from trunkline.text.reply import ReplyPart, text_of
 from trunkline.text.stream import Detokenizer
 
@@ -34,8 +34,8 @@ class OpenAIWriter(ReplyWriter):
     _CHUNK_OBJECT: ClassVar[str]
     _NO_CONTENT: ClassVar[Mapping[str, Any]]  # of a choice in a chunk that only reports progress
 
-    def __init__(self, service: Service, fields: Mapping[str, Any]) -> None:
-        self._tokenizer = service.frontend.tokenizer
+    def __init__(self, frontend: Frontend, fields: Mapping[str, Any]) -> None:
+        self._tokenizer = frontend.tokenizer
         self._fields = fields
         self._n = fields.get("n", 1)
         self._streamed = fields.get("stream", False)
@@ -49,7 +49,7 @@ class OpenAIWriter(ReplyWriter):
             "id": f"{self._ID_PREFIX}-{secrets.token_hex(12)}",
             "object": self._CHUNK_OBJECT if self._streamed else self._WHOLE_OBJECT,
             "created": int(time.time()),
-            "model": service.model_name,
+            "model": frontend.settings.model_name,
             **({"usage": None} if self._usage_chunk else {}),
         }
 
@@ -157,9 +157,11 @@ class CompletionWriter(OpenAIWriter):
     _WHOLE_OBJECT = _CHUNK_OBJECT = "text_completion"
     _NO_CONTENT: ClassVar = {"text": ""}
 
-    def __init__(self, service: Service, fields: Mapping[str, Any], jobs: Sequence[PreparedRequest]) -> None:
+    def __init__(
+        self, frontend: Frontend, fields: Mapping[str, Any], jobs: Sequence[PreparedRequest]
+    ) -> None:
         """Detokenizes the prompts that are to be echoed, so call it on the thread that tokenized them."""
-        super().__init__(service, fields)
+        super().__init__(frontend, fields)
         self._echoes = {job.submit.request_id: self._echo(job) for job in jobs} if fields.get("echo") else {}
 
     def _content(self, generation: Generation, index: int, output: Output) -> dict[str, Any]:

@@ -54,7 +54,7 @@ def create_completion(call: HttpCall, body: Any) -> Response:
     fields, requests = read_completion(body, call.tenant)
     prepared = call.prepare(requests)
     jobs = list(_within_echo_limit(prepared, requests[0].options) if fields.get("echo") else prepared)
-    return generation_response(call, jobs, CompletionWriter(call.service, fields, jobs), fields)
+    return generation_response(call, jobs, CompletionWriter(call.frontend, fields, jobs), fields)
 
 
 @router.post(
@@ -64,7 +64,7 @@ def create_completion(call: HttpCall, body: Any) -> Response:
 def create_chat_completion(call: HttpCall, body: Any) -> Response:
     """Generates the assistant's next message in a chat."""
     fields, requests = read_chat(body, call.tenant)
-    return generation_response(call, call.prepare(requests), ChatWriter(call.service, fields), fields)
+    return generation_response(call, call.prepare(requests), ChatWriter(call.frontend, fields), fields)
 
 
 @router.get("/v1/models", openapi_extra=operation(schemas.MODELS))

@@ -64,7 +64,7 @@ class _GenerationResponse(Response, ABC):
         self._slice_end = 0.0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        frontend = self._call.service.frontend
+        frontend = self._call.frontend
         watcher = asyncio.create_task(self._watch_for_disconnect(receive))
         try:
             await self._submit()
@@ -78,13 +78,12 @@ class _GenerationResponse(Response, ABC):
             await self._free_generations()
 
     async def _submit(self) -> None:
-        service = self._call.service
         self._start_time_slice()
         for index, job in enumerate(self._jobs):
             if index:
                 await self._yield_if_due()
-            service.check_queue(self._call.tenant, len(self._jobs) - index)  # it may have filled meanwhile
-            self._generations.append(service.frontend.dispatcher.submit(job, self._on_event))
+            self._call.check_queue(len(self._jobs) - index)  # it may have filled meanwhile
+            self._generations.append(self._call.frontend.dispatcher.submit(job, self._on_event))
 
     async def _free_generations(self) -> None:
         """Frees choices one by one. They are in a reference cycle, which a collection frees all at once."""

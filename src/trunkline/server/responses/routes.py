@@ -54,7 +54,7 @@ def create_response(call: HttpCall, body: Any) -> Response:
     """Answers a conversation that is sent whole."""
     fields, requests = read_responses(body, call.tenant)
     jobs = list(call.prepare(requests))
-    model, echoed = call.service.model_name, _echoed(body, fields)
+    model, echoed = call.frontend.settings.model_name, _echoed(body, fields)
     writer = ResponseWriter(model, echoed, _functions(fields), prewarm=is_prewarm(fields))
     return generation_response(call, jobs, writer, fields)
 
