@@ -114,6 +114,10 @@ _SIZE: dict[str, Any] = {"metavar": "SIZE", "parse": parse_size, "limits": (1, m
 class Settings:
     model: str = flag(MISSING, "A GGUF file, a folder, or a Hugging Face name: OWNER/REPO[:Q4_K_M].", "MODEL")
     config: Path | None = flag(None, "A TOML file with these flags' names as its keys.", "FILE")
+    log_level: Literal["debug", "info", "warning", "error"] = flag(
+        "info", "info has a line for each request."
+    )
+    log_format: Literal["text", "json"] = flag("text", "json writes one object on each line.")
     replicas: int = flag(2, "Servers to start, at most 64.", limits=(1, 64), scope="fleet")
 
     host: str = flag("127.0.0.1", "The address to listen on.", "HOST", scope="http")
@@ -122,12 +126,14 @@ class Settings:
     api_key: tuple[str, ...] = flag(
         (), "Tenants share no cache.", "[TENANT:]KEY", check=_tenant_by_key, scope="http", secret=True
     )
+    allowed_origins: tuple[str, ...] = flag((), "A site whose pages may call (CORS).", "ORIGIN", scope="http")
     max_queue: int = flag(1024, "Waiting requests, for each tenant.", limits=(1, math.inf), scope="http")
     # The default leaves the disk tier a third of the 30 s that Kubernetes allows.
     drain_seconds: float = flag(
         20.0, "How long open requests may go on after SIGTERM.", "SECONDS", limits=(0, 86400), scope="http"
     )
 
+    revision: str | None = flag(None, "A branch, tag or commit of a model on the hub.", "REF", shown="main")
     device: Literal["auto", "cpu", "cuda"] = flag("auto", "Where the model runs.")
     threads: int | None = flag(None, "Compute threads.", shown="the usable cores", limits=(1, 1024))
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = flag(
