@@ -7,7 +7,6 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
-COMMIT = "c0ffee" + "0" * 34
 TOKEN = "hf_of_the_tests"
 
 
@@ -15,11 +14,19 @@ class MockHub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.repositories = {}  # name to folder
+        self.repositories = {}  # name to folder, for the main branch
+        self.revisions = {}  # (name, another branch or a tag) to folder
         self.gated, self.private = set(), set()  # which only TOKEN may read
         self.down = False
         self.sent = []  # (repository, file)
         threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
+
+    def folder_at(self, name, revision):
+        folders = [folder for (owner, _), folder in self.revisions.items() if owner == name]
+        by_commit = {commit_of(folder): folder for folder in [self.repositories[name], *folders]}
+        if revision in ("", "main"):
+            return self.repositories[name]
+        return self.revisions.get((name, revision)) or by_commit.get(revision)
 
     def weights_sent(self):
         return sorted(f"{name}/{file}" for name, file in self.sent if file.endswith((".safetensors", ".bin")))
@@ -31,10 +38,9 @@ class MockHub(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        hub, path = self.server, unquote(urlsplit(self.path).path)
-        is_api, name, verb, file = re.match(
-            r"(/api/models)?/([^/]+/[^/]+)/?(\w*)/?[^/]*/?(.*)", path
-        ).groups()
+        hub, path = self.server, urlsplit(self.path).path
+        parts = re.match(r"(/api/models)?/([^/]+/[^/]+)/?(\w*)/?([^/]*)/?(.*)", path).groups("")
+        is_api, name, verb, revision, file = map(unquote, parts)
         token = self.headers.get("Authorization", "").removeprefix("Bearer ")
         if hub.down:
             return self._refuse(501, None, "The hub is down for repairs")  # a 503 is retried for long
@@ -42,7 +48,9 @@ class _Handler(BaseHTTPRequestHandler):
             return self._refuse(401, None, "Invalid credentials in Authorization header")
         if name not in hub.repositories or (name in hub.private and not token):
             return self._refuse(401, None, "Invalid username or password.")
-        folder = hub.repositories[name]
+        if not (folder := hub.folder_at(name, revision)):
+            return self._refuse(404, "RevisionNotFound", f"Invalid rev id: {revision}")
+        commit = commit_of(folder)
         files = {str(each.relative_to(folder)): each for each in folder.rglob("*") if each.is_file()}
         if is_api and verb == "tree":
             entries = [
@@ -51,7 +59,7 @@ class _Handler(BaseHTTPRequestHandler):
             ]
             return self._answer(200, json.dumps(entries).encode())
         if is_api:
-            info = {"id": name, "sha": COMMIT, "siblings": [{"rfilename": file} for file in files]}
+            info = {"id": name, "sha": commit, "siblings": [{"rfilename": file} for file in files]}
             return self._answer(200, json.dumps(info).encode())
         if name in hub.gated and not token:  # whose list of files is public
             return self._refuse(401, "GatedRepo", f"Access to model {name} is restricted.")
@@ -60,7 +68,7 @@ class _Handler(BaseHTTPRequestHandler):
         if self.command == "GET":
             hub.sent.append((name, file))
         content = files[file].read_bytes()
-        return self._answer(200, content, {"ETag": _digest(content), "X-Repo-Commit": COMMIT})
+        return self._answer(200, content, {"ETag": _digest(content), "X-Repo-Commit": commit})
 
     do_HEAD = do_GET
 
@@ -78,6 +86,10 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+def commit_of(folder):
+    return _digest(str(folder).encode())
 
 
 def _digest(content):

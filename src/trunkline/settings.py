@@ -32,6 +32,12 @@ def _check_page_size(size: int) -> None:
         raise StartupError(f"--page-size must be a power of two from 1 to 128, not {size}")
 
 
+def _check_revision(revision: str) -> None:
+    # It is also the name of a file in the hub's cache.
+    if not re.fullmatch(r"[^\s/]+(/[^\s/]+)*", revision) or ".." in revision:
+        raise StartupError(f"--revision takes a branch, a tag or a commit, not {revision!r}")
+
+
 def _check_store_url(url: str) -> None:
     with suppress(ValueError):  # its message may quote the password
         parts = urlsplit(url)
@@ -133,7 +139,9 @@ class Settings:
         20.0, "How long open requests may go on after SIGTERM.", "SECONDS", limits=(0, 86400), scope="http"
     )
 
-    revision: str | None = flag(None, "A branch, tag or commit of a model on the hub.", "REF", shown="main")
+    revision: str | None = flag(
+        None, "A branch, tag or commit of a model on the hub.", "REF", shown="main", check=_check_revision
+    )
     device: Literal["auto", "cpu", "cuda"] = flag("auto", "Where the model runs.")
     threads: int | None = flag(None, "Compute threads.", shown="the usable cores", limits=(1, 1024))
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = flag(

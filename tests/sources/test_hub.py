@@ -8,7 +8,7 @@ from huggingface_hub import constants, hf_api
 
 from tests.engine.rig import Rig, random_tokens
 from tests.gguf_files import TinyGguf
-from tests.mock_hub import TOKEN, MockHub
+from tests.mock_hub import TOKEN, MockHub, commit_of
 from tests.models.rig import edit_config
 from tests.speculation.heads import PlainHead
 from tests.text.vocabulary import save_byte_tokenizer
@@ -54,8 +54,8 @@ def hub(tmp_path, monkeypatch, saved):
         yield hub
 
 
-def fetch(**options):
-    source = open_source("org/model")
+def fetch(revision=None, **options):
+    source = open_source("org/model", revision=revision)
     drafter = fetch_models(Settings(model="org/model", **options), source)
     return source.path, drafter and drafter.path
 
@@ -203,6 +203,44 @@ def test_the_library_fetches_weights_only_for_a_model_with_a_tokenizer(hub, save
     assert hub.weights_sent() == ["org/model/model.safetensors"]
 
 
+class TestRevision:
+    @pytest.fixture
+    def branch(self, hub, saved, tmp_path):
+        """Its config and its weights differ from those of main."""
+        folder = save_tiny("llama", tmp_path / "branch", num_hidden_layers=1)
+        save_byte_tokenizer(folder)
+        hub.revisions["org/model", "refs/pr/1"] = folder
+        return folder
+
+    def test_every_file_is_the_revisions_with_or_without_the_hub(self, hub, saved, branch, monkeypatch):
+        folders = {"refs/pr/1": branch, commit_of(branch): branch, "main": saved}
+        for is_offline in (False, True):
+            monkeypatch.setattr(constants, "HF_HUB_OFFLINE", is_offline)
+            for revision, folder in folders.items():
+                for name in ("config.json", "model.safetensors"):
+                    assert (fetch(revision)[0] / name).read_bytes() == (folder / name).read_bytes()
+        with pytest.raises(StartupError, match=r"downloaded at revision 'v2'.*HF_HUB_OFFLINE"):
+            fetch("v2")
+
+    def test_the_engine_runs_it_beside_mains_drafter_and_tokenizer(self, hub, saved, branch):
+        hub.repositories["org/small"] = saved
+        options = {"tokenizer": "org/small", "speculate": "draft", "draft_model": "org/small", "threads": 1}
+        with LLM("org/model", revision="refs/pr/1", dtype="float32", cache_tokens=256, **options) as llm:
+            reply = llm.generate([5, 6, 7], max_tokens=1, temperature=0, logprobs=0)
+        expected = Oracle(branch).logprobs([5, 6, 7])[-1].max()
+        assert reply.logprobs[0].logprob == pytest.approx(float(expected), abs=1e-3)
+
+    def test_an_unknown_one_and_a_local_model_are_refused(self, hub, saved):
+        for name in ("org/model", "org/model:Q8_0"):
+            with pytest.raises(StartupError, match=r"org/model has no revision 'v9'.*--revision"):
+                open_source(name, revision="v9")
+        with pytest.raises(StartupError, match="--revision is for a model on the hub"):
+            open_source(str(saved), revision="v1")
+        for revision in ("", "v 1", "/v1", "../v1"):
+            with pytest.raises(StartupError, match="--revision takes a branch"):
+                Settings(model="org/model", revision=revision)
+
+
 class TestGguf:
     NAMES = (
         "Model-Q4_K_M.gguf",
@@ -271,6 +309,15 @@ class TestGguf:
         assert {name: open_source(name).path for name in paths} == paths
         with pytest.raises(StartupError, match=message):
             open_source("org/gguf:F16")
+
+    def test_a_revision_has_its_own_files_and_format(self, hub, folder, monkeypatch):
+        hub.revisions["org/model", "v2"] = folder  # main has safetensors, and no GGUF file
+        fetch()
+        for is_offline in (False, True):
+            monkeypatch.setattr(constants, "HF_HUB_OFFLINE", is_offline)
+            for tag, name in {"": "Model-Q4_K_M.gguf", ":F16": "model.f16.gguf"}.items():
+                path = open_source(f"org/model{tag}", revision="v2").path
+                assert path.read_bytes() == (folder / name).read_bytes()
 
     def test_a_tokenizer_is_fetched_without_its_models_weights(self, hub, folder):
         source = open_source("org/gguf", tokenizer="org/model")

@@ -45,7 +45,7 @@ def start_frontend(settings: Settings, engine: EngineClient) -> Frontend:
     try:
         prefixes = read_pin_files(settings.pin)
         # The engine downloads safetensors weights, once it has accepted the config.
-        source = open_source(settings.model, settings.tokenizer)
+        source = open_source(settings.model, settings.tokenizer, revision=settings.revision)
         template = load_template(source, settings.chat_template)
         sampling_defaults = read_sampling_defaults(source)
         source.tokenizer_json()  # a GGUF file's is rebuilt now, so that the engine gets it ready-made

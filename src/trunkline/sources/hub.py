@@ -15,11 +15,11 @@ _TEXT_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
 
 
-def locate_model(model: str) -> Path:
+def locate_model(model: str, revision: str | None = None) -> Path:
     """The folder that holds `model`. From the hub, all but its weights are downloaded."""
     folder = Path(model).expanduser()
     if not folder.is_dir():
-        folder = _download_text_files(model)
+        folder = _download_text_files(model, revision)
     if (folder / "adapter_config.json").is_file():
         raise StartupError(
             f"{model} holds an adapter (adapter_config.json), and Trunkline does not apply adapters. Merge "
@@ -46,26 +46,28 @@ def is_path(name: str) -> bool:
     return name.startswith(("/", ".", "~")) or name.count("/") > 1
 
 
-def list_files(repository: str) -> list[str]:
+def list_files(repository: str, revision: str | None) -> list[str]:
     from huggingface_hub import list_repo_files
 
     try:
-        return list_repo_files(repository)
+        return list_repo_files(repository, revision=revision)
     except Exception as error:  # the hub's client raises its own errors and its HTTP library's
-        raise _hub_error(repository, error) from None
+        raise _hub_error(repository, revision, error) from None
 
 
-def downloaded_files(repository: str) -> list[str]:
+def downloaded_files(repository: str, revision: str | None) -> list[str]:
     try:
-        folder = download_files(repository, [], offline=True)
+        folder = download_files(repository, revision, [], offline=True)
     except StartupError:
         return []
     return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
 
 
-def download_files(repository: str, names: list[str], *, offline: bool = False) -> Path:
+def download_files(repository: str, revision: str | None, names: list[str], *, offline: bool = False) -> Path:
     """Returns the folder that holds them."""
-    return _download(repository, allow_patterns=list(map(glob.escape, names)), local_files_only=offline)
+    return _download(
+        repository, revision, allow_patterns=list(map(glob.escape, names)), local_files_only=offline
+    )
 
 
 def missing_weights(model: str, folder: Path, *, pickles: bool = False) -> list[str]:
@@ -84,7 +86,7 @@ def missing_weights(model: str, folder: Path, *, pickles: bool = False) -> list[
     except Exception as error:  # the hub's client raises its own errors and its HTTP library's
         if all_here:
             return []
-        raise _hub_error(model, error) from None
+        raise _hub_error(model, folder.name, error) from None
     if not (names := _choose_weights(folder, listed, pickles)):
         raise _no_weights(model, pickles)
     if absent := set(names) - set(listed):
@@ -94,7 +96,7 @@ def missing_weights(model: str, folder: Path, *, pickles: bool = False) -> list[
 
 def download_weights(model: str, folder: Path, names: list[str]) -> None:
     if names:
-        _download(model, revision=folder.name, allow_patterns=[glob.escape(name) for name in names])
+        download_files(model, folder.name, names)
 
 
 def weight_files(folder: Path, *, pickles: bool = False) -> list[Path]:
@@ -147,20 +149,20 @@ def _no_weights(model: str | Path, pickles: bool) -> StartupError:
     )
 
 
-def _download_text_files(model: str) -> Path:
-    return _download(model, allow_patterns=_TEXT_FILES, ignore_patterns="*/*.json")
+def _download_text_files(model: str, revision: str | None = None) -> Path:
+    return _download(model, revision, allow_patterns=_TEXT_FILES, ignore_patterns="*/*.json")
 
 
-def _download(model: str, **options: Any) -> Path:
+def _download(model: str, revision: str | None, **options: Any) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(model, **options))
+        return Path(snapshot_download(model, revision=revision, **options))
     except Exception as error:  # the hub's client raises its own errors and its HTTP library's
-        raise _hub_error(model, error) from None
+        raise _hub_error(model, revision, error) from None
 
 
-def _hub_error(model: str, error: BaseException) -> StartupError:
+def _hub_error(model: str, revision: str | None, error: BaseException) -> StartupError:
     """The hub's own reason, and what to do about it."""
     from huggingface_hub import constants, errors
 
@@ -168,8 +170,14 @@ def _hub_error(model: str, error: BaseException) -> StartupError:
     while isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
         error = error.__cause__
     reason = " ".join(str(error).split())
+    if isinstance(error, errors.RevisionNotFoundError):
+        advice = f"Give --revision one of the branches, tags or commits at {constants.ENDPOINT}/{model}."
+        return StartupError(f"{model} has no revision {revision or 'main'!r}. {advice}")
     if isinstance(error, errors.OfflineModeIsEnabled):
-        return StartupError(f"{model} is not a folder, nor wholly downloaded: unset HF_HUB_OFFLINE to get it")
+        downloaded = f"downloaded at revision {revision!r}" if revision else "downloaded"
+        return StartupError(
+            f"{model} is not a folder, nor wholly {downloaded}: unset HF_HUB_OFFLINE to get it"
+        )
     if not isinstance(error, errors.HfHubHTTPError):
         return StartupError(f"{model} is not a folder, and cannot be had from {constants.ENDPOINT}: {reason}")
     status = error.response.status_code

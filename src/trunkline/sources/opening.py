@@ -12,17 +12,24 @@ from trunkline.sources.gguf.source import GgufSource
 from trunkline.sources.source import ModelSource
 
 
-def open_source(name: str, tokenizer: str | None = None, *, pickles: bool = False) -> ModelSource:
-    """From the hub, a GGUF file is downloaded now, and of any other model all but its weights."""
+def open_source(
+    name: str, tokenizer: str | None = None, *, revision: str | None = None, pickles: bool = False
+) -> ModelSource:
+    """From the hub, a GGUF file is downloaded now, and of any other model all but its weights.
+
+    `revision` is of the model, and not of the `tokenizer`. Weights that come later are of the same commit.
+    """
+    if revision is not None and Path(name).expanduser().exists():
+        raise StartupError(f"--revision is for a model on the hub, and {name} is a file or a folder here")
     borrowed = FolderSource(hub.locate_tokenizer(tokenizer)) if tokenizer else None
     preferred = (".safetensors", "pytorch_model.bin") if pickles else (".safetensors",)
-    if path := _locate_gguf(name, preferred):
+    if path := _locate_gguf(name, revision, preferred):
         return GgufSource(path, borrowed)
     repository = None if Path(name).expanduser().is_dir() else name
-    return FolderSource(hub.locate_model(name), repository, pickles, borrowed)
+    return FolderSource(hub.locate_model(name, revision), repository, pickles, borrowed)
 
 
-def _locate_gguf(name: str, preferred: tuple[str, ...]) -> Path | None:
+def _locate_gguf(name: str, revision: str | None, preferred: tuple[str, ...]) -> Path | None:
     """None for a model in another format, or one that also has files with a `preferred` ending."""
     path = Path(name).expanduser()
     if path.is_file():
@@ -48,7 +55,9 @@ def _locate_gguf(name: str, preferred: tuple[str, ...]) -> Path | None:
             f"{name} is not a file, nor OWNER/REPOSITORY:TAG on the hub. If it is Ollama's name for a model, "
             f"give the path that follows FROM in `ollama show --modelfile {name}`."
         )
-    return _download_gguf(repository, tag) if tag or _has_only_gguf(repository, preferred) else None
+    if tag or _has_only_gguf(repository, revision, preferred):
+        return _download_gguf(repository, revision, tag)
+    return None
 
 
 def _is_like_a_file(path: Path) -> bool:
@@ -56,23 +65,23 @@ def _is_like_a_file(path: Path) -> bool:
     return path.suffix.lower() == ".gguf" and ":" not in path.name and path.parent.is_dir()
 
 
-def _has_only_gguf(repository: str, preferred: tuple[str, ...]) -> bool:
-    names = hub.downloaded_files(repository)
+def _has_only_gguf(repository: str, revision: str | None, preferred: tuple[str, ...]) -> bool:
+    names = hub.downloaded_files(repository, revision)
     if not any(name.endswith(preferred) for name in names):
         with suppress(StartupError):  # whichever format is then tried reports it
-            names = hub.list_files(repository)
+            names = hub.list_files(repository, revision)
     return bool(gguf_models(names)) and not any(name.endswith(preferred) for name in names)
 
 
-def _download_gguf(repository: str, tag: str) -> Path:
+def _download_gguf(repository: str, revision: str | None, tag: str) -> Path:
     tag = tag or DEFAULT_TAG
     try:
-        names = hub.list_files(repository)
+        names = hub.list_files(repository, revision)
     except StartupError as unreachable:
         try:
-            shards = files_with_tag(repository, hub.downloaded_files(repository), tag)
+            shards = files_with_tag(repository, hub.downloaded_files(repository, revision), tag)
         except StartupError:
             raise unreachable from None
-        return hub.download_files(repository, shards, offline=True) / shards[0]
+        return hub.download_files(repository, revision, shards, offline=True) / shards[0]
     shards = files_with_tag(repository, names, tag)
-    return hub.download_files(repository, shards) / shards[0]
+    return hub.download_files(repository, revision, shards) / shards[0]
