@@ -43,7 +43,7 @@ def given_values(context: Any) -> dict[str, Any]:
 def read_settings(context: Any, **more: Any) -> Settings:
     values = given_values(context) | more
     # A secret that failed to load leaves its variable blank, which the parser takes for unset.
-    if not values["api_key"] and (name := variable("api_key")) in os.environ:
+    if "api_key" in values and not values["api_key"] and (name := variable("api_key")) in os.environ:
         raise StartupError(f"{name} is blank: give it a key, or unset it to serve without keys")
     return make_settings(**values)
 

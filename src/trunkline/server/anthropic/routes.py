@@ -17,6 +17,7 @@ from trunkline.server.anthropic.blocks import message_of, to_chat_messages
 from trunkline.server.anthropic.replies import MessageWriter
 from trunkline.server.openapi import operation
 from trunkline.server.replies import schemas
+from trunkline.server.replies.preparing import Caller, PreparedBody
 from trunkline.server.replies.sending import generation_response
 from trunkline.server.service import Authorized, HttpCall, with_body
 from trunkline.text.calls import dump
@@ -74,14 +75,18 @@ MESSAGES_BODY = request_body(
 @with_body
 def create_message(call: HttpCall, body: Any) -> Response:
     """Answers a chat."""
-    fields, requests = read_messages(body, call.tenant)
-    return generation_response(call, call.prepare(requests), MessageWriter(call.frontend), fields)
+    return generation_response(call, *prepare_message(call, body))
 
 
 @router.post("/v1/messages/count_tokens", openapi_extra=operation(_TOKEN_COUNT, MESSAGES_BODY))
 async def count_tokens(call: Authorized) -> dict[str, int]:
     """Counts the prompt's tokens, even if they exceed the context."""
     return {"input_tokens": await call.count_prompt(read_messages)}
+
+
+def prepare_message(call: Caller, body: Any) -> PreparedBody:
+    fields, requests = read_messages(body, call.tenant)
+    return PreparedBody(list(call.prepare(requests)), MessageWriter(call.frontend), fields)
 
 
 def read_messages(body: Any, tenant: str) -> tuple[dict[str, Any], list[Request]]:

@@ -45,9 +45,8 @@ class JsonDocument:
     def parse(self) -> Any:
         mended = mend_escapes(self._text)
         body = self._parse()
-        if mended and not _may_be_mended(body):
-            problem = "the body has a lone surrogate outside a chat's text"
-            raise RequestError(f"{problem}, which is not valid Unicode")
+        if mended:
+            check_mended(body)
         return body
 
     def _parse(self) -> Any:
@@ -171,6 +170,12 @@ class JsonDocument:
             tail = self._text[max(start, end - 4096) : end]
             end -= len(tail) - len(tail.rstrip(_SPACE))
         return start, end
+
+
+def check_mended(body: Any) -> None:
+    """For a body in which `mend_escapes` has replaced lone surrogates."""
+    if not _may_be_mended(body):
+        raise RequestError("the body has a lone surrogate outside a chat's text, which is not valid Unicode")
 
 
 def _may_be_mended(body: Any) -> bool:

@@ -17,6 +17,7 @@ from trunkline.server.openai.replies import ChatWriter, CompletionWriter
 from trunkline.server.openapi import operation
 from trunkline.server.replies import schemas
 from trunkline.server.replies.encoding import json_response
+from trunkline.server.replies.preparing import Caller, PreparedBody
 from trunkline.server.replies.sending import generation_response
 from trunkline.server.service import HttpCall, Public, Service, with_body
 
@@ -51,10 +52,7 @@ _MAX_ECHOED_SCORES = 2**20  # each takes some hundreds of bytes on its way out
 @with_body
 def create_completion(call: HttpCall, body: Any) -> Response:
     """Continues one prompt or several, each given as text or as token ids."""
-    fields, requests = read_completion(body, call.tenant)
-    prepared = call.prepare(requests)
-    jobs = list(_within_echo_limit(prepared, requests[0].options) if fields.get("echo") else prepared)
-    return generation_response(call, jobs, CompletionWriter(call.frontend, fields, jobs), fields)
+    return generation_response(call, *prepare_completion(call, body))
 
 
 @router.post(
@@ -63,8 +61,7 @@ def create_completion(call: HttpCall, body: Any) -> Response:
 @with_body
 def create_chat_completion(call: HttpCall, body: Any) -> Response:
     """Generates the assistant's next message in a chat."""
-    fields, requests = read_chat(body, call.tenant)
-    return generation_response(call, call.prepare(requests), ChatWriter(call.frontend, fields), fields)
+    return generation_response(call, *prepare_chat(call, body))
 
 
 @router.get("/v1/models", openapi_extra=operation(schemas.MODELS))
@@ -117,6 +114,18 @@ def read_chat(body: Any, tenant: str) -> tuple[dict[str, Any], list[request.Requ
     conversation = read_conversation(fields)
     options = _read_options(fields, conversation.marks)
     return fields, [request.Request(conversation, options, tenant, "messages")]
+
+
+def prepare_completion(call: Caller, body: Any) -> PreparedBody:
+    fields, requests = read_completion(body, call.tenant)
+    prepared = call.prepare(requests)
+    jobs = list(_within_echo_limit(prepared, requests[0].options) if fields.get("echo") else prepared)
+    return PreparedBody(jobs, CompletionWriter(call.frontend, fields, jobs), fields)
+
+
+def prepare_chat(call: Caller, body: Any) -> PreparedBody:
+    fields, requests = read_chat(body, call.tenant)
+    return PreparedBody(list(call.prepare(requests)), ChatWriter(call.frontend, fields), fields)
 
 
 def _read_options(fields: Mapping[str, Any], marks: Sequence[CacheMark] = ()) -> request.Options:

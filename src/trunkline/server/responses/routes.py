@@ -14,6 +14,7 @@ from trunkline.frontend.unsupported import request_body
 from trunkline.server.openai.prompt_cache import PROMPT_CACHE_FIELDS, is_prewarm, with_prompt_cache
 from trunkline.server.openapi import operation
 from trunkline.server.replies import schemas
+from trunkline.server.replies.preparing import Caller, PreparedBody
 from trunkline.server.replies.sending import generation_response
 from trunkline.server.responses.items import ITEM, STORED, TEXT_OPTIONS, InputItem, join_items
 from trunkline.server.responses.replies import ResponseWriter
@@ -52,17 +53,21 @@ RESPONSES_BODY = request_body(
 @with_body
 def create_response(call: HttpCall, body: Any) -> Response:
     """Answers a conversation that is sent whole."""
-    fields, requests = read_responses(body, call.tenant)
-    jobs = list(call.prepare(requests))
-    model, echoed = call.frontend.settings.model_name, _echoed(body, fields)
-    writer = ResponseWriter(model, echoed, _functions(fields), prewarm=is_prewarm(fields))
-    return generation_response(call, jobs, writer, fields)
+    return generation_response(call, *prepare_response(call, body))
 
 
 @router.post("/v1/responses/input_tokens", openapi_extra=operation(schemas.INPUT_TOKENS, RESPONSES_BODY))
 async def count_input_tokens(call: Authorized) -> dict[str, Any]:
     """Counts the prompt's tokens, even if they exceed the context."""
     return {"object": "response.input_tokens", "input_tokens": await call.count_prompt(read_responses)}
+
+
+def prepare_response(call: Caller, body: Any) -> PreparedBody:
+    fields, requests = read_responses(body, call.tenant)
+    jobs = list(call.prepare(requests))
+    model, echoed = call.frontend.settings.model_name, _echoed(body, fields)
+    writer = ResponseWriter(model, echoed, _functions(fields), prewarm=is_prewarm(fields))
+    return PreparedBody(jobs, writer, fields)
 
 
 def read_responses(body: Any, tenant: str) -> tuple[dict[str, Any], list[Request]]:
