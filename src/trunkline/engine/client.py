@@ -5,39 +5,22 @@ This module imports no torch.
 """
 
 import contextlib
-import os
 import pickle
 import queue
-import signal
-import socket
-import subprocess
-import sys
 import threading
-from multiprocessing.connection import Connection
 
-from trunkline.errors import EngineError, StartupError
+from trunkline.child_process import ChildProcess
 from trunkline.messages import Command, EngineInfo, Report, Stop
 from trunkline.settings import Settings
 from trunkline.sources.source import ModelSource
-
-_WORKER = (sys.executable, "-P", "-m", "trunkline.engine.worker")
 
 
 class EngineClient:
     """Starts the engine's process at once; `load` and `wait_until_ready` precede any call but `close`."""
 
     def __init__(self) -> None:
-        our_end, engine_end = socket.socketpair()
-        # Not multiprocessing.Process, which would import the user's main script again.
-        command = [*_WORKER, str(engine_end.fileno()), str(os.getpid())]
-        # The engine inherits this mask. Ctrl-C would reach it too, and only the front end may stop it.
-        usual_mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM])
-        try:
-            self.process = subprocess.Popen(command, pass_fds=[engine_end.fileno()], stdin=subprocess.DEVNULL)
-        finally:
-            engine_end.close()
-            signal.pthread_sigmask(signal.SIG_SETMASK, usual_mask)
-        self._connection = Connection(our_end.detach())
+        self._child = ChildProcess("trunkline.engine.worker", "the engine process")
+        self.process, self._connection = self._child.process, self._child.connection
         self._ready = False
         self._outbox: queue.SimpleQueue[Command] = queue.SimpleQueue()
 
@@ -47,14 +30,9 @@ class EngineClient:
         threading.Thread(target=self._forward, args=[first], name="trunkline-send", daemon=True).start()
 
     def wait_until_ready(self) -> EngineInfo:
-        try:
-            answer: EngineInfo | StartupError = self._connection.recv()
-        except (EOFError, OSError):
-            raise StartupError(f"{self._how_it_ended()} while starting") from None
-        if isinstance(answer, StartupError):
-            raise answer
+        info: EngineInfo = self._child.receive_first()
         self._ready = True
-        return answer
+        return info
 
     def send(self, command: Command) -> None:
         """Never blocks, and is safe from any thread."""
@@ -65,10 +43,7 @@ class EngineClient:
         return self._connection.fileno()
 
     def receive(self) -> Report:
-        try:
-            report: Report = self._connection.recv()
-        except (EOFError, OSError):
-            raise EngineError(self._how_it_ended()) from None
+        report: Report = self._child.receive()
         return report
 
     def close(self) -> None:
@@ -90,8 +65,3 @@ class EngineClient:
             while not isinstance(command, Stop):
                 command = self._outbox.get()
                 self._connection.send(command)
-
-    def _how_it_ended(self) -> str:
-        code = self.process.wait()
-        ending = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
-        return f"the engine process {ending}"

@@ -5,15 +5,14 @@ import os
 import pickle
 import select
 import sys
-import threading
 import time
 from multiprocessing.connection import Connection
 
+from trunkline.child_process import run_child
 from trunkline.engine import pin_progress
 from trunkline.engine.assembly import assemble
 from trunkline.engine.engine import POLL_SECONDS, Engine
 from trunkline.engine.garbage import StepGarbageCollector
-from trunkline.errors import StartupError
 from trunkline.messages import Report, Stats, Stop
 
 _HEARTBEAT_SECONDS = 1.0
@@ -21,7 +20,6 @@ _BACKGROUND_POLL_SECONDS = 0.005
 # A tier's thread can be busy in Python for seconds, and then delays each kernel call by this much.
 GIL_SWITCH_SECONDS = 0.0002
 _COMMAND_SECONDS = 0.02  # between two steps, so that a long list of prompts holds up no stream
-_PARENT_POLL_SECONDS = 0.5
 
 
 def run_loop(engine: Engine, connection: Connection, collector: StepGarbageCollector) -> None:
@@ -56,10 +54,7 @@ def _wait_seconds(engine: Engine) -> float:
 
 
 def main(connection: Connection) -> None:
-    try:
-        engine, info = assemble(*connection.recv())
-    except StartupError as error:
-        return connection.send(error)
+    engine, info = assemble(*connection.recv())
     engine.run_until_idle()
     engine.scheduler.cache.epochs.clear()  # the front end gets no report of flushes relayed during start-up
     sys.setswitchinterval(GIL_SWITCH_SECONDS)
@@ -71,30 +66,6 @@ def main(connection: Connection) -> None:
     os._exit(0)  # unpinning a large host tier piece by piece would only delay the exit
 
 
-def _renumber(descriptor: int) -> int:
-    """Moves the descriptor to the lowest free number, since `select` takes none above 1,023.
-
-    `poll` takes any, but cannot wait for less than a millisecond.
-    """
-    lowest = os.dup(descriptor)
-    os.close(descriptor)
-    return lowest
-
-
-def _end_with(parent_pid: int) -> None:
-    """The socket does not tell of the parent's death while a child that it forked holds its end open."""
-    while os.getppid() == parent_pid:
-        time.sleep(_PARENT_POLL_SECONDS)
-    os._exit(1)
-
-
 if __name__ == "__main__":
-    logging.basicConfig(format="%(levelname)s: %(message)s")
     pin_progress.logger.setLevel(logging.INFO)
-    descriptor, parent_pid = map(int, sys.argv[1:])
-    threading.Thread(target=_end_with, args=[parent_pid], daemon=True).start()
-    try:
-        main(Connection(_renumber(descriptor)))
-    except (EOFError, ConnectionError):
-        # The front end was killed. Its successor needs the memory and the disk tier's lock at once.
-        os._exit(1)
+    run_child(main)

@@ -1,0 +1,89 @@
+"""A process that runs a model for the front end: how it is started, and how it ends with its parent.
+
+This module imports no torch.
+"""
+
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any
+
+from trunkline.errors import EngineError, StartupError
+
+_PARENT_POLL_SECONDS = 0.5
+
+
+class ChildProcess:
+    """Starts `module`, which calls `run_child`, with one end of a private socket pair."""
+
+    def __init__(self, module: str, description: str) -> None:
+        our_end, child_end = socket.socketpair()
+        # Not multiprocessing.Process, which would import the user's main script again.
+        command = [sys.executable, "-P", "-m", module, str(child_end.fileno()), str(os.getpid())]
+        # The child inherits this mask. Ctrl-C would reach it too, and only the front end may stop it.
+        usual_mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM])
+        try:
+            self.process = subprocess.Popen(command, pass_fds=[child_end.fileno()], stdin=subprocess.DEVNULL)
+        finally:
+            child_end.close()
+            signal.pthread_sigmask(signal.SIG_SETMASK, usual_mask)
+        self.connection = Connection(our_end.detach())
+        self._description = description
+
+    def receive_first(self) -> Any:
+        """What the child sends once it is ready. Raises its `StartupError`, if it sends that."""
+        try:
+            answer = self.receive()
+        except EngineError as error:
+            raise StartupError(f"{error} while starting") from None
+        if isinstance(answer, StartupError):
+            raise answer
+        return answer
+
+    def receive(self) -> Any:
+        try:
+            return self.connection.recv()
+        except (EOFError, OSError):
+            code = self.process.wait()
+        ending = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+        raise EngineError(f"{self._description} {ending}")
+
+
+def run_child(main: Callable[[Connection], None]) -> None:
+    """The child's side. A `StartupError` from `main` goes to the parent."""
+    logging.basicConfig(format="%(levelname)s: %(message)s")
+    descriptor, parent_pid = map(int, sys.argv[1:])
+    threading.Thread(target=_end_with, args=[parent_pid], daemon=True).start()
+    connection = Connection(_renumber(descriptor))
+    try:
+        try:
+            main(connection)
+        except StartupError as error:
+            connection.send(error)
+    except (EOFError, ConnectionError):
+        # The front end was killed. Its successor needs the memory and the disk tier's lock at once.
+        os._exit(1)
+
+
+def _renumber(descriptor: int) -> int:
+    """Moves the descriptor to the lowest free number, since `select` takes none above 1,023.
+
+    `poll` takes any, but cannot wait for less than a millisecond.
+    """
+    lowest = os.dup(descriptor)
+    os.close(descriptor)
+    return lowest
+
+
+def _end_with(parent_pid: int) -> None:
+    """The socket does not tell of the parent's death while a child that it forked holds its end open."""
+    while os.getppid() == parent_pid:
+        time.sleep(_PARENT_POLL_SECONDS)
+    os._exit(1)
