@@ -77,7 +77,7 @@ def missing_weights(model: str, folder: Path, *, pickles: bool = False) -> list[
     from huggingface_hub import list_repo_files
 
     here = _file_names(folder)
-    chosen = _choose_weights(folder, here, pickles)
+    chosen = choose_weights(folder, here, pickles)
     all_here = bool(chosen) and all((folder / name).is_file() for name in chosen)
     if all_here and here & {WHOLE_WEIGHTS, SHARD_INDEX, *_PICKLED_WEIGHTS}:
         return []  # with other file names, only the hub knows whether more exist
@@ -87,7 +87,7 @@ def missing_weights(model: str, folder: Path, *, pickles: bool = False) -> list[
         if all_here:
             return []
         raise _hub_error(model, folder.name, error) from None
-    if not (names := _choose_weights(folder, listed, pickles)):
+    if not (names := choose_weights(folder, listed, pickles)):
         raise _no_weights(model, pickles)
     if absent := set(names) - set(listed):
         raise StartupError(f"{model} lacks {min(absent)}, which it names among its weights")
@@ -101,12 +101,12 @@ def download_weights(model: str, folder: Path, names: list[str]) -> None:
 
 def weight_files(folder: Path, *, pickles: bool = False) -> list[Path]:
     """The files to load. With `pickles`, torch's own format will do where there are no safetensors."""
-    if not (names := _choose_weights(folder, _file_names(folder), pickles)):
+    if not (names := choose_weights(folder, _file_names(folder), pickles)):
         raise _no_weights(folder, pickles)
     return [folder / name for name in names]
 
 
-def _choose_weights(folder: Path, names: Collection[str], pickles: bool) -> list[str]:
+def choose_weights(folder: Path, names: Collection[str], pickles: bool) -> list[str]:
     """Which of a model's files, `names`, hold its weights. The order of preference is transformers' own."""
     config = read_json(folder / "config.json") if "config.json" in names else {}
     if (named := config.get("transformers_weights")) is not None:

@@ -42,22 +42,28 @@ def _locate_gguf(name: str, revision: str | None, preferred: tuple[str, ...]) ->
     if path.is_dir():
         has_preferred = any(each.name.endswith(preferred) for each in path.glob("*"))
         return None if has_preferred else model_in_folder(path)
+    repository, tag = split_hub_name(name)
+    if tag or _has_only_gguf(repository, revision, preferred):
+        return _download_gguf(repository, revision, tag)
+    return None
+
+
+def split_hub_name(name: str) -> tuple[str, str]:
+    """The repository and the tag, which may be empty, in a name that is no file's or folder's."""
     if name.startswith(("http://", "https://", "hf.co/", "huggingface.co/")):
         raise StartupError(
             f"{name} is a web address. Name a model on the hub as OWNER/REPOSITORY, or OWNER/REPOSITORY:TAG "
             "for a GGUF file, or give the path of a file that you have downloaded."
         )
     repository, _, tag = name.partition(":")
-    if hub.is_path(repository) or _is_like_a_file(path):
+    if hub.is_path(repository) or _is_like_a_file(Path(name).expanduser()):
         raise StartupError(f"the model file or folder {name} does not exist")
     if tag and "/" not in repository:
         raise StartupError(
             f"{name} is not a file, nor OWNER/REPOSITORY:TAG on the hub. If it is Ollama's name for a model, "
             f"give the path that follows FROM in `ollama show --modelfile {name}`."
         )
-    if tag or _has_only_gguf(repository, revision, preferred):
-        return _download_gguf(repository, revision, tag)
-    return None
+    return repository, tag
 
 
 def _is_like_a_file(path: Path) -> bool:

@@ -1,0 +1,1 @@
+"""Embedding and rerank models, each run by sentence-transformers in a process of its own."""

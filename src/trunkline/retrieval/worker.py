@@ -1,0 +1,43 @@
+"""An embedding or rerank model's process. `RetrievalClient` starts it."""
+
+import os
+from importlib.util import find_spec
+from multiprocessing.connection import Connection
+
+from trunkline.child_process import run_child
+from trunkline.errors import StartupError
+from trunkline.retrieval.messages import Slice
+from trunkline.runner.machine import available_cores
+
+# A thread that shares its core with the engine's gets a quarter of it. At 19 it would get a seventieth.
+_NICENESS = 5
+_CORES_PER_THREAD_BESIDE_STREAMS = 4
+
+
+def main(connection: Connection) -> None:
+    settings, kind = connection.recv()
+    if find_spec("sentence_transformers") is None:
+        raise StartupError(
+            f"{settings.model} needs sentence-transformers: run `pip install 'trunkline[embeddings]'`"
+        )
+    # Threads take both of these from the moment when they start, so torch is imported afterwards.
+    os.nice(_NICENESS)
+    os.environ["OMP_WAIT_POLICY"] = "passive"  # an idle thread would spin on a core that the engine needs
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    import torch
+
+    from trunkline.retrieval.loading import load_model
+
+    cores = settings.threads or available_cores()
+    few_cores = max(1, cores // _CORES_PER_THREAD_BESIDE_STREAMS)
+    torch.set_num_threads(few_cores)
+    model = load_model(settings, kind)
+    connection.send(model.info)
+    while True:
+        work: Slice = connection.recv()
+        torch.set_num_threads(few_cores if work.beside_streams else cores)
+        connection.send(model.run(work.items))
+
+
+if __name__ == "__main__":
+    run_child(main)
