@@ -3,7 +3,6 @@
 This module imports no torch.
 """
 
-import logging
 import os
 import signal
 import socket
@@ -16,6 +15,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from trunkline.errors import EngineError, StartupError
+from trunkline.logs.setup import flush_log
 
 _PARENT_POLL_SECONDS = 0.5
 
@@ -58,7 +58,6 @@ class ChildProcess:
 
 def run_child(main: Callable[[Connection], None]) -> None:
     """The child's side. A `StartupError` from `main` goes to the parent."""
-    logging.basicConfig(format="%(levelname)s: %(message)s")
     descriptor, parent_pid = map(int, sys.argv[1:])
     threading.Thread(target=_end_with, args=[parent_pid], daemon=True).start()
     connection = Connection(_renumber(descriptor))
@@ -66,6 +65,7 @@ def run_child(main: Callable[[Connection], None]) -> None:
         try:
             main(connection)
         except StartupError as error:
+            flush_log()  # the parent will kill this process
             connection.send(error)
     except (EOFError, ConnectionError):
         # The front end was killed. Its successor needs the memory and the disk tier's lock at once.

@@ -142,10 +142,13 @@ class Progress(NamedTuple):
     processed: int  # includes `cached`
 
 
+MissReason = Literal["new", "diverged", "evicted", "no_checkpoint"]
+
+
 class Miss(NamedTuple):
     """Why a prompt's reuse ended at `at_token`."""
 
-    reason: Literal["new", "diverged", "evicted", "no_checkpoint"]
+    reason: MissReason
     at_token: int
     known_tokens: int  # how far the prompt is the same as an earlier sequence
     instead: Tokens  # that sequence's next tokens, if it had any

@@ -15,6 +15,7 @@ from typing import Any, Literal, get_args, get_origin
 from urllib.parse import urlsplit
 
 from trunkline.errors import StartupError
+from trunkline.origins import read_origins
 
 
 def parse_size(text: str) -> int:
@@ -85,7 +86,8 @@ class Flag:
 
     @property
     def choices(self) -> tuple[str, ...]:
-        return get_args(self.annotation) if get_origin(self.annotation) is Literal else ()
+        kinds = (self.annotation, *get_args(self.annotation))  # it may be optional
+        return next((get_args(kind) for kind in kinds if get_origin(kind) is Literal), ())
 
     @property
     def repeatable(self) -> bool:
@@ -97,7 +99,7 @@ class Flag:
         return str if self.choices else next(iter(get_args(self.annotation)), self.annotation)
 
     def validate(self, value: Any) -> None:
-        if self.choices and value not in self.choices:
+        if self.choices and value not in (*self.choices, self.default):
             raise StartupError(f"{self.option} must be one of {', '.join(self.choices)}, not {value!r}")
         if value is not None and self.limits and not self.limits[0] <= value <= self.limits[1]:
             low, high = self.limits
@@ -120,8 +122,8 @@ _SIZE: dict[str, Any] = {"metavar": "SIZE", "parse": parse_size, "limits": (1, m
 class Settings:
     model: str = flag(MISSING, "A GGUF file, a folder, or a Hugging Face name: OWNER/REPO[:Q4_K_M].", "MODEL")
     config: Path | None = flag(None, "A TOML file with these flags' names as its keys.", "FILE")
-    log_level: Literal["debug", "info", "warning", "error"] = flag(
-        "info", "info has a line for each request."
+    log_level: Literal["debug", "info", "warning", "error"] | None = flag(
+        None, "info has a line for each request.", shown="info for a server, or else warning"
     )
     log_format: Literal["text", "json"] = flag("text", "json writes one object on each line.")
     replicas: int = flag(2, "Servers to start, at most 64.", limits=(1, 64), scope="fleet")
@@ -132,7 +134,9 @@ class Settings:
     api_key: tuple[str, ...] = flag(
         (), "Tenants share no cache.", "[TENANT:]KEY", check=_tenant_by_key, scope="http", secret=True
     )
-    allowed_origins: tuple[str, ...] = flag((), "A site whose pages may call (CORS).", "ORIGIN", scope="http")
+    allowed_origins: tuple[str, ...] = flag(
+        (), "A site whose pages may call (CORS), or *.", "ORIGIN", check=read_origins, scope="http"
+    )
     max_queue: int = flag(1024, "Waiting requests, for each tenant.", limits=(1, math.inf), scope="http")
     # The default leaves the disk tier a third of the 30 s that Kubernetes allows.
     drain_seconds: float = flag(

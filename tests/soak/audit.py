@@ -120,4 +120,7 @@ def holds_no_lease(store):
 def warnings_of(node):
     """Each kind of warning, with its count. They are shown, not judged: a busy machine causes some."""
     lines = (line for life in node.lives for line in life.server.log().splitlines())
-    return Counter(repr(": ".join(line.split(": ")[1:3])) for line in lines if line.startswith("WARNING"))
+    messages = (message for line in lines if (message := line.partition(" WARNING ")[2]))
+    return Counter(
+        repr(": ".join(each.split(": ")[:2])) for each in messages if not each.startswith("request ")
+    )

@@ -11,6 +11,7 @@ from trunkline.cli.serve import fleet, route, serve
 from trunkline.cli.simulate import simulate
 from trunkline.cli.train_eagle import train_eagle
 from trunkline.errors import TrunklineError
+from trunkline.logs.setup import report_fatal
 
 BENCH_HELP = "Measure any OpenAI-compatible server. A second --url gives ratios."
 
@@ -49,4 +50,5 @@ def main() -> None:
     try:
         app(prog_name="trunkline")
     except TrunklineError as error:
-        sys.exit(f"trunkline: error: {error}")
+        report_fatal(str(error))
+        sys.exit(1)

@@ -9,7 +9,8 @@ import typer
 
 from trunkline.cli.options import given_values, read_settings, with_flags
 from trunkline.errors import StartupError
-from trunkline.settings import FLAGS
+from trunkline.logs.setup import log_as_server
+from trunkline.settings import FLAGS, Settings
 
 
 @with_flags(*(flag for flag in FLAGS.values() if flag.scope != "fleet"))
@@ -18,7 +19,7 @@ def serve(context: typer.Context, **_: Any) -> None:
 
     Flags win over the environment, and that over a --config file.
     """
-    settings = read_settings(context)
+    settings = _start_log(read_settings(context))
 
     from trunkline.server import run
 
@@ -38,7 +39,7 @@ def fleet(
     parser = typer.Typer(add_completion=False)
     parser.command()(serve)
     parsed = typer.main.get_command(parser).make_context("trunkline serve", list(arguments or ()))
-    settings = read_settings(parsed, **given_values(context))
+    settings = _start_log(read_settings(parsed, **given_values(context)))
 
     from trunkline.fleet.launcher import run
 
@@ -46,7 +47,8 @@ def fleet(
 
 
 @with_flags(
-    *(FLAGS[name] for name in ("config", "host", "port", "drain_seconds")),
+    *(FLAGS[name] for name in ("config", "log_level", "log_format", "host", "port")),
+    *(FLAGS[name] for name in ("allowed_origins", "drain_seconds")),
     replace(FLAGS["api_key"], help="The replicas' own keys."),
 )
 def route(
@@ -55,12 +57,19 @@ def route(
     **_: Any,
 ) -> None:
     """Put replicas that run elsewhere behind one port, which answers as one server does."""
-    settings = read_settings(context, model="")
+    settings = _start_log(read_settings(context, model=""))
     replicas = list(dict.fromkeys(map(_read_url, urls)))
 
     from trunkline.fleet import serving
 
     serving.route(settings, replicas)
+
+
+def _start_log(settings: Settings) -> Settings:
+    """Returns the settings with a server's default level, which its engines then follow."""
+    settings = replace(settings, log_level=settings.log_level or "info")
+    log_as_server(settings)
+    return settings
 
 
 def _read_url(text: str) -> str:

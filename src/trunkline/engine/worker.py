@@ -1,6 +1,5 @@
 """The engine's process. `EngineClient` starts it, with one end of a private socket pair."""
 
-import logging
 import os
 import pickle
 import select
@@ -9,10 +8,10 @@ import time
 from multiprocessing.connection import Connection
 
 from trunkline.child_process import run_child
-from trunkline.engine import pin_progress
 from trunkline.engine.assembly import assemble
 from trunkline.engine.engine import POLL_SECONDS, Engine
 from trunkline.engine.garbage import StepGarbageCollector
+from trunkline.logs.setup import flush_log, log_as_engine
 from trunkline.messages import Report, Stats, Stop
 
 _HEARTBEAT_SECONDS = 1.0
@@ -54,18 +53,21 @@ def _wait_seconds(engine: Engine) -> float:
 
 
 def main(connection: Connection) -> None:
-    engine, info = assemble(*connection.recv())
+    settings, model = connection.recv()
+    log_as_engine(settings)
+    engine, info = assemble(settings, model)
     engine.run_until_idle()
     engine.scheduler.cache.epochs.clear()  # the front end gets no report of flushes relayed during start-up
     sys.setswitchinterval(GIL_SWITCH_SECONDS)
     collector = StepGarbageCollector()
+    flush_log()  # so that start-up's lines come before the ready line
     connection.send(info)
     connection.send(Report([], engine.stats(), engine.named_pins.all()))
     run_loop(engine, connection, collector)
     engine.close()
+    flush_log()
     os._exit(0)  # unpinning a large host tier piece by piece would only delay the exit
 
 
 if __name__ == "__main__":
-    pin_progress.logger.setLevel(logging.INFO)
     run_child(main)

@@ -67,7 +67,7 @@ class Broadcaster:
             raise EngineError(NO_REPLICA)
         if absent and not has_store:
             urls, count = " ".join(replica.url for replica in absent), len(reached) + len(absent)
-            _log.warning("trunkline: a pin or a flush has not reached %s", urls)
+            _log.warning("a pin or a flush has not reached %s", urls)
             problem = f"this has reached only {len(reached)} of {count} replicas"
             raise EngineError(f"{problem}: send it again later")
         return answers, has_store

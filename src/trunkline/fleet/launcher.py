@@ -1,6 +1,7 @@
 """A fleet on one machine: a store and replicas as child processes on loopback, and the router in this one."""
 
 import ctypes
+import logging
 import os
 import re
 import secrets
@@ -23,6 +24,8 @@ from trunkline.fleet.serving import RouterServer
 from trunkline.runner.machine import available_cores
 from trunkline.server.http.listening import reserve_port, until_interrupted
 from trunkline.settings import Settings
+
+logger = logging.getLogger(__name__)
 
 LOOPBACK = "127.0.0.1"
 TRUNKLINE = (sys.executable, "-P", "-m", "trunkline")
@@ -96,7 +99,7 @@ class _Supervisor(RouterServer):
     def _note_stopped_replicas(self) -> None:
         for replica in [replica for replica in self._running if replica.process.poll() is not None]:
             self._running.remove(replica)
-            print(f"trunkline: the replica at {replica.url} has stopped", file=sys.stderr)
+            logger.error("the replica at %s has stopped", replica.url)
 
     def _signal_replicas(self, number: int) -> None:
         self._has_signalled = True

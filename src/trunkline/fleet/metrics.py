@@ -9,13 +9,19 @@ from prometheus_client.core import Metric
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
+from trunkline.server.http.request_log import new_request_counter
+
 _Series: TypeAlias = tuple[str, tuple[tuple[str, str], ...]]  # a sample's name and labels
 
 
 class FleetMetrics(Collector):
-    """Counters never fall: a replica's counts stay in the sums when it stops or restarts."""
+    """Counters never fall: a replica's counts stay in the sums when it stops or restarts.
+
+    The router counts requests itself. It refuses some, tries some on two replicas, and sends pins to all.
+    """
 
     def __init__(self) -> None:
+        self.requests = new_request_counter()
         self._families: dict[str, Metric] = {}
         self._counts: defaultdict[_Series, float] = defaultdict(float)
         self._last_counts: dict[str, dict[_Series, float]] = {}
@@ -29,6 +35,7 @@ class FleetMetrics(Collector):
         return generate_latest(self)
 
     def collect(self) -> Iterator[Metric]:
+        yield from self.requests.collect()
         values = {**self._counts, **self._gauges}
         for family in self._families.values():
             summed = Metric(family.name, family.documentation, family.type)
@@ -39,7 +46,12 @@ class FleetMetrics(Collector):
 
     def _add(self, url: str, page: str) -> None:
         counts: dict[_Series, float] = {}
+        own_names = {
+            name for each in self.requests.describe() for name in (each.name, f"{each.name}_created")
+        }
         for family in text_string_to_metric_families(page):
+            if family.name in own_names:
+                continue
             self._families[family.name] = family
             for sample in family.samples:
                 series = sample.name, tuple(sample.labels.items())

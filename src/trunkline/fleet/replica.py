@@ -178,7 +178,7 @@ class Replica:
         if not self._are_keys_checked:
             is_misconfigured = (await self._status("/v1/prefixes") == 401) != self._has_keys
             if is_misconfigured and not self.is_misconfigured:
-                _log.warning("trunkline: %s is left out: give it and the router the same --api-key", self.url)
+                _log.warning("%s is left out: give it and the router the same --api-key", self.url)
             self.is_misconfigured, self._are_keys_checked = is_misconfigured, not is_misconfigured
         return not self.is_misconfigured
 

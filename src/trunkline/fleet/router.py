@@ -42,7 +42,7 @@ class FleetRouter:
         self._drain = drain
         self._balancer = Balancer(replicas)
         self._broadcaster = Broadcaster(replicas)
-        self._metrics = FleetMetrics()
+        self.metrics = FleetMetrics()
         self._missing: set[Replica] = set()  # those that gave the dashboard no activity last time
         self._scraping = asyncio.Lock()  # counts that came out of order would look like a restart
         self._hashing = asyncio.Semaphore(2)  # more threads would only delay the streams
@@ -191,7 +191,7 @@ class FleetRouter:
         async with self._scraping:
             answers = _require_success(await ask_each(self._replicas, call.message))
             pages = [(answer.replica.url, answer.body.decode()) for answer in answers]
-            page = await _run_to_completion(asyncio.to_thread(self._metrics.render, pages))
+            page = await _run_to_completion(asyncio.to_thread(self.metrics.render, pages))
         await call.answer(answers[0].with_body(page))
 
     async def _ask_all(self, call: RoutedRequest, replicas: Sequence[Replica]) -> list[ReplicaReply]:

@@ -27,7 +27,7 @@ class RouterServer(DrainingServer):
         drain = Drain()
         self._router = FleetRouter(self._replicas, settings, drain)
         self._probes: list[asyncio.Task[None]] = []
-        super().__init__(ErrorBoundary(self._router), drain, settings)
+        super().__init__(ErrorBoundary(self._router), drain, settings, self._router.metrics.requests)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await asyncio.gather(*(replica.probe() for replica in self._replicas))

@@ -39,6 +39,11 @@ class PreparedRequest:
     whole: Request | None = None  # before truncation, if that is on
     truncated_messages: int = 0
 
+    @property
+    def reports_miss(self) -> bool:
+        """Naming a pin is how its tokens get cached, so finding them new is no miss."""
+        return all(pin.name is None for pin in self.submit.pins)
+
     def place_of(self, token_index: int) -> str:
         """Returns the path of the message or tool that a prompt token, or the markup before it, is in."""
         index = bisect_right(self.ends, token_index, key=lambda end: end.tokens)

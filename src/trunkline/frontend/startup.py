@@ -11,6 +11,7 @@ from trunkline.frontend.prepare import PreparedRequest, Preparer
 from trunkline.frontend.read_ahead import ReadAhead
 from trunkline.frontend.request import Request, naming
 from trunkline.frontend.sampling import read_sampling_defaults
+from trunkline.logs.setup import log_as_library
 from trunkline.messages import EngineInfo
 from trunkline.settings import Settings
 from trunkline.sources.opening import open_source
@@ -43,6 +44,7 @@ class Frontend:
 def start_frontend(settings: Settings, engine: EngineClient) -> Frontend:
     """The caller starts `engine` as early as it can, to import torch meanwhile. An error here closes it."""
     try:
+        log_as_library(settings)
         prefixes = read_pin_files(settings.pin)
         # The engine downloads safetensors weights, once it has accepted the config.
         source = open_source(settings.model, settings.tokenizer, revision=settings.revision)

@@ -6,6 +6,7 @@ from multiprocessing.connection import Connection
 
 from trunkline.child_process import run_child
 from trunkline.errors import StartupError
+from trunkline.logs.setup import log_as_engine
 from trunkline.retrieval.messages import Slice
 from trunkline.runner.machine import available_cores
 
@@ -16,6 +17,7 @@ _CORES_PER_THREAD_BESIDE_STREAMS = 4
 
 def main(connection: Connection) -> None:
     settings, kind = connection.recv()
+    log_as_engine(settings)
     if find_spec("sentence_transformers") is None:
         raise StartupError(
             f"{settings.model} needs sentence-transformers: run `pip install 'trunkline[embeddings]'`"

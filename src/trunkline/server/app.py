@@ -6,13 +6,9 @@ from starlette.exceptions import HTTPException
 from trunkline import __version__
 from trunkline.errors import TrunklineError
 from trunkline.frontend.startup import Frontend
-from trunkline.server import inspection, operations, pins, sglang
-from trunkline.server.anthropic import routes as anthropic
-from trunkline.server.dashboard import routes as dashboard
 from trunkline.server.errors import ErrorBoundary, answer_error
-from trunkline.server.openai import routes as openai
 from trunkline.server.openapi import serve_spec
-from trunkline.server.responses import routes as responses
+from trunkline.server.routes import ROUTERS
 from trunkline.server.service import Service
 
 
@@ -20,8 +16,8 @@ def create_app(frontend: Frontend) -> FastAPI:
     # FastAPI's pages for browsing the spec load their scripts from a CDN, so only /openapi.json is served.
     app = FastAPI(title="Trunkline", version=__version__, openapi_url=None)
     app.state.service = Service(frontend)
-    for module in (openai, responses, anthropic, sglang, pins, inspection, operations, dashboard):
-        app.include_router(module.router)
+    for router in ROUTERS:
+        app.include_router(router)
     app.add_exception_handler(TrunklineError, answer_error)
     app.add_exception_handler(HTTPException, answer_error)
     app.add_middleware(ErrorBoundary)

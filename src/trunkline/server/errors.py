@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 from typing import Any
 
 from starlette.exceptions import HTTPException
@@ -13,11 +14,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from trunkline.errors import (
     ContextError,
     GenerationError,
+    GrammarError,
     PinBudgetError,
     RequestError,
     TrunklineError,
     UnknownPinError,
 )
+from trunkline.server.http.request_record import record_of
 
 _log = logging.getLogger(__name__)
 
@@ -37,6 +40,19 @@ _ANTHROPIC_TYPE_BY_STATUS = {
     413: "request_too_large",
     429: "rate_limit_error",
 }
+_KIND_BY_ERROR: dict[type, str] = {
+    ContextError: "context_length_exceeded",
+    GrammarError: "invalid_grammar",
+    UnknownPinError: "unknown_pin",
+}
+_KIND_BY_STATUS = {
+    **_CODE_BY_STATUS,
+    403: "origin_not_allowed",
+    405: "method_not_allowed",
+    500: "server_error",
+    503: "unavailable",
+}
+_TOP_FIELD = re.compile(r"[a-z_]{1,40}(\[\d+\])?(?=[.\[]|$)")  # deeper keys may be the client's own words
 
 
 def status_of(error: Exception) -> int:
@@ -88,6 +104,15 @@ def _anthropic_too_long(error: ContextError) -> str:
     return text if error.exact else f"{text} (counting stopped there)"
 
 
+def record_error(scope: Scope, error: Exception) -> None:
+    """Puts the error's kind in the request's log line."""
+    record, status = record_of(scope), status_of(error)
+    record.error = _KIND_BY_ERROR.get(type(error)) or _KIND_BY_STATUS.get(status, "invalid_request")
+    record.is_server_fault = status >= 500
+    if isinstance(error, RequestError) and (field := _TOP_FIELD.match(error.item or error.field or "")):
+        record.param = field[0]
+
+
 def as_client_error(error: BaseException) -> TrunklineError:
     """Returns the error that the client gets for an exception, and logs it if it was unexpected.
 
@@ -124,6 +149,7 @@ class ErrorBoundary:
 
 
 async def answer_error(request: Request, error: Exception) -> Response:
+    record_error(request.scope, error)
     headers = error.headers if isinstance(error, HTTPException) else None
     if status_of(error) == 405:  # Starlette would name only the methods of the path's first route
         headers = {"Allow": ", ".join(method for method in _METHODS if _is_routed(request, method))}

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -9,7 +10,9 @@ from prometheus_client.registry import Collector
 
 from trunkline.frontend.generation import Generation
 from trunkline.frontend.startup import Frontend
+from trunkline.messages import MissReason
 from trunkline.records import CACHE_SOURCES
+from trunkline.server.http.request_log import new_request_counter
 
 _SECONDS = (0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 
@@ -24,6 +27,10 @@ class Metrics(Collector):
         self._prompt_tokens = counter("prompt_tokens", "Prompt tokens, once for each request.")
         cached = counter("cached_tokens", "Prompt tokens that were reused.", ["source"])
         self._cached_tokens = {source: cached.labels(source) for source in CACHE_SOURCES}
+        misses = counter("misses", "Prompts that did not simply extend what was cached.", ["reason"])
+        self._misses = {reason: misses.labels(reason) for reason in get_args(MissReason)}
+        self.requests = new_request_counter()
+        self._registry.register(self.requests)
         self.output_tokens = counter("generation_tokens", "Tokens generated.")
         self.first_token = timer(
             "time_to_first_token_seconds", "From a request's arrival to its first token."
@@ -34,6 +41,8 @@ class Metrics(Collector):
         self._prompt_tokens.inc(len(generation.prompt))
         for source, counter in self._cached_tokens.items():
             counter.inc(getattr(generation.cache, source))
+        if generation.miss and generation.job.reports_miss:
+            self._misses[generation.miss["reason"]].inc()
 
     def render(self) -> bytes:
         return generate_latest(self._registry)

@@ -44,7 +44,8 @@ def _stop_engine(frontend: "Frontend") -> None:
 
 class _EngineServer(DrainingServer):
     def __init__(self, app: "FastAPI", frontend: "Frontend") -> None:
-        super().__init__(app, app.state.service.drain, frontend.settings)
+        service = app.state.service
+        super().__init__(app, service.drain, frontend.settings, service.metrics.requests)
         self._frontend = frontend
         self.engine_error: EngineError | None = None
 

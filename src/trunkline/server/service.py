@@ -20,6 +20,7 @@ from trunkline.server.http.body import BodyReader
 from trunkline.server.http.cross_site import IS_FOREIGN
 from trunkline.server.http.drain import Drain
 from trunkline.server.http.keys import ApiKeys
+from trunkline.server.http.request_record import RequestRecord, record_of
 from trunkline.server.metrics import Metrics
 
 _T = TypeVar("_T")
@@ -60,6 +61,11 @@ class HttpCall:
     @property
     def frontend(self) -> Frontend:
         return self.service.frontend
+
+    @property
+    def record(self) -> RequestRecord:
+        """What the request's log line will say."""
+        return record_of(self.http.scope)
 
     def check_queue(self, prompts: int) -> None:
         limit = self.frontend.settings.max_queue

@@ -35,7 +35,10 @@ class CrossSiteGuard:
             return await self._app(scope, receive, send)
         if public:
             return await self._app({**scope, IS_FOREIGN: True}, receive, send)
-        refusal = HTTPException(403, f"{problem}, and this server has no --api-key to tell it from an attack")
+        advice = "If the page is yours, name its origin with --allowed-origins"
+        refusal = HTTPException(
+            403, f"{problem}, and this server has no --api-key to tell it from an attack. {advice}"
+        )
         await (await answer_error(Request(scope), refusal))(scope, receive, send)
 
     def _problem(self, headers: Headers) -> str | None:

@@ -1,4 +1,4 @@
-"""The uvicorn server that `serve` and a fleet's router share: the port, middleware, signals and the drain."""
+"""The uvicorn server that `serve` and a fleet's router share: the port, signals and the drain."""
 
 import asyncio
 import contextlib
@@ -9,16 +9,19 @@ import sys
 import time
 from collections.abc import Iterator
 from types import FrameType
+from typing import TYPE_CHECKING
 
 import uvicorn
 from starlette.types import ASGIApp
 
 from trunkline.errors import StartupError
 from trunkline.server.http.connection import SILENT_SECONDS, HttpConnection
-from trunkline.server.http.cross_site import CrossSiteGuard
-from trunkline.server.http.drain import Drain, DrainGate
+from trunkline.server.http.drain import Drain
 from trunkline.server.http.garbage import IdleGarbageCollector
 from trunkline.settings import Settings
+
+if TYPE_CHECKING:
+    from prometheus_client import Counter
 
 _GRACE_SECONDS = 1.0  # for clients to read their last error
 
@@ -62,17 +65,16 @@ def _explaining_port_errors(settings: Settings) -> Iterator[None]:
 class DrainingServer(uvicorn.Server):
     """Stops at SIGINT, or after SIGTERM once the open requests have finished."""
 
-    def __init__(self, app: ASGIApp, drain: Drain, settings: Settings) -> None:
-        app = DrainGate(app, drain)
-        if not settings.api_key:  # a key is proof enough, since no browser adds one by itself
-            app = CrossSiteGuard(app, settings.host)
+    def __init__(self, app: ASGIApp, drain: Drain, settings: Settings, request_counter: "Counter") -> None:
+        from trunkline.server.http.middleware import with_middleware  # late, so that the engine starts sooner
+
         config = uvicorn.Config(
-            app,
+            with_middleware(app, drain, settings, request_counter),
             loop="uvloop",
             http=HttpConnection,
             ws="none",
             lifespan="off",
-            log_level="warning",
+            log_config=None,
             access_log=False,
             timeout_keep_alive=SILENT_SECONDS,
         )

@@ -18,7 +18,7 @@ from trunkline.frontend.generation import Generation
 from trunkline.frontend.prepare import PreparedRequest
 from trunkline.frontend.request import labelled_error
 from trunkline.messages import Event, Generated, Prefilled, Progress
-from trunkline.server.errors import as_client_error
+from trunkline.server.errors import as_client_error, record_error
 from trunkline.server.replies.encoding import json_pieces
 from trunkline.server.replies.writer import ReplyWriter
 from trunkline.server.service import HttpCall
@@ -54,6 +54,8 @@ class _GenerationResponse(Response, ABC):
         self._parses_arguments = parses_arguments
         self._call = call
         self._metrics = call.service.metrics
+        self._record = call.record
+        self._record.model = call.frontend.settings.model_name
         self._jobs = jobs
         self._generations: list[Generation] = []
         self._open_generations = len(jobs)
@@ -75,6 +77,7 @@ class _GenerationResponse(Response, ABC):
             watcher.cancel()
             for job in self._jobs:
                 frontend.dispatcher.abort(job)
+            self._record_outcome()
             await self._free_generations()
 
     async def _submit(self) -> None:
@@ -84,6 +87,16 @@ class _GenerationResponse(Response, ABC):
                 await self._yield_if_due()
             self._call.check_queue(len(self._jobs) - index)  # it may have filled meanwhile
             self._generations.append(self._call.frontend.dispatcher.submit(job, self._on_event))
+
+    def _record_outcome(self) -> None:
+        record = self._record
+        for generation in self._generations:
+            record.add_generation(len(generation.prompt), generation.cache, generation.output_tokens)
+            if (miss := generation.miss) and generation.job.reports_miss and not record.miss:
+                record.miss, record.miss_at_token = miss["reason"], miss["at_token"]
+                record.miss_in = generation.request.item or generation.job.place_of(miss["at_token"])
+        if self._error is not None:
+            record_error(self._call.http.scope, self._error)
 
     async def _free_generations(self) -> None:
         """Frees choices one by one. They are in a reference cycle, which a collection frees all at once."""
@@ -150,6 +163,7 @@ class _GenerationResponse(Response, ABC):
             self._metrics.between_tokens.observe((now - self._last_token_times[key]) / len(event.tokens))
         elif event.choice == 0:
             self._metrics.first_token.observe(now - self._call.arrival_time)
+        self._record.first_token_time = self._record.first_token_time or now
         self._last_token_times[key] = now
         self._metrics.output_tokens.inc(len(event.tokens))
 
