@@ -21,7 +21,7 @@ _FRESH = re.compile(rb'"(id|item_id|call_id|created|created_at|completed_at|e2e_
 
 def raw(method, path, body=None, headers=KEY):
     content = body if isinstance(body, bytes) else b"" if body is None else json.dumps(body).encode()
-    fields = {"Host": "localhost", "Content-Length": len(content)} | headers
+    fields = {"Host": "localhost", "X-Request-Id": "same", "Content-Length": len(content)} | headers
     head = "".join(f"{name}: {value}\r\n" for name, value in fields.items() if value is not None)
     return f"{method} {path} HTTP/1.1\r\n{head}\r\n".encode() + content
 
@@ -142,6 +142,11 @@ def test_a_fleet_answers_as_one_server_does(single, fleet, case):
 def test_a_fleet_has_one_servers_metrics(single, fleet):
     def series(server):
         lines = server.http.get("/metrics").text.splitlines()
-        return [line if line.startswith("#") else line.rpartition(" ")[0] for line in lines]
+        names = {line if line.startswith("#") else line.rpartition(" ")[0] for line in lines}
+        return {
+            name.partition("{")[0] if '{route="' in name else name for name in names
+        }  # other tests' routes
 
+    for server in (fleet, single):
+        server.http.get("/health")
     assert series(fleet) == series(single)
