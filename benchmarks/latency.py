@@ -11,7 +11,8 @@ from tempfile import TemporaryDirectory
 import typer
 
 from benchmarks.local_server import serving
-from trunkline.bench.client import BenchError, Server, in_background
+from trunkline.background import in_background
+from trunkline.bench.client import BenchError, Server
 from trunkline.bench.prompts import PromptSource, TokenPrompt
 
 PREFIX_TOKENS = 4096

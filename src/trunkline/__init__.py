@@ -6,10 +6,23 @@ from typing import TYPE_CHECKING, Any
 from trunkline.errors import EngineError, RequestError, StartupError, TrunklineError
 
 if TYPE_CHECKING:
-    from trunkline.llm import LLM, Completion, Reply
+    from trunkline.llm import LLM, AsyncLLM, AsyncStream, Completion, ParseError, Piece, Reply, Stream
 
 __version__ = "0.1.0"
-__all__ = ["LLM", "Completion", "EngineError", "Reply", "RequestError", "StartupError", "TrunklineError"]
+__all__ = [
+    "LLM",
+    "AsyncLLM",
+    "AsyncStream",
+    "Completion",
+    "EngineError",
+    "ParseError",
+    "Piece",
+    "Reply",
+    "RequestError",
+    "StartupError",
+    "Stream",
+    "TrunklineError",
+]
 
 
 def __getattr__(name: str) -> Any:

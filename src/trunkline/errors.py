@@ -9,7 +9,8 @@ class TrunklineError(Exception):
     item: str | None = None
 
     def __str__(self) -> str:
-        return f"{self.item}: {super().__str__()}" if self.item else super().__str__()
+        text = super().__str__()
+        return f"{self.item}: {text}" if self.item and not text.startswith(self.item) else text
 
 
 class StartupError(TrunklineError):

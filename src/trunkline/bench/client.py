@@ -1,19 +1,16 @@
 """Timed completions from any OpenAI-compatible server."""
 
 import json
-import threading
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import httpx
 
 from trunkline.bench.prompts import TokenPrompt
 from trunkline.errors import TrunklineError
 
-_T = TypeVar("_T")
 _TIMEOUT = httpx.Timeout(1800, connect=10)  # a queued request may hear nothing for minutes
 _LOOK_UP_SECONDS = 30
 
@@ -47,20 +44,6 @@ def total_cached(replies: Sequence[TimedReply]) -> int | None:
     """Some servers leave the count out when it is zero, so it is unknown only if no reply has it."""
     counts = [reply.cached_tokens for reply in replies if reply.cached_tokens is not None]
     return sum(counts) if counts else None
-
-
-def in_background(work: Callable[[], _T]) -> Future[_T]:
-    """On a daemon thread, where an executor would make Ctrl-C wait for every open request."""
-    future: Future[_T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
 
 
 class Server:

@@ -4,7 +4,8 @@ import time
 from dataclasses import dataclass
 from functools import partial
 
-from trunkline.bench.client import Server, in_background
+from trunkline.background import in_background
+from trunkline.bench.client import Server
 from trunkline.bench.comparison import Figure, Progress, option, silent
 from trunkline.bench.prompts import PromptSource
 

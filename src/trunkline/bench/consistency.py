@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from trunkline.bench.client import Server, TimedReply, in_background, total_cached
+from trunkline.background import in_background
+from trunkline.bench.client import Server, TimedReply, total_cached
 from trunkline.bench.comparison import Figure, Progress, option, silent
 from trunkline.bench.prompts import PromptSource
 from trunkline.bench.texts import CHATS, DOCUMENT

@@ -5,7 +5,8 @@ import time
 from dataclasses import dataclass
 from functools import partial
 
-from trunkline.bench.client import Server, in_background, total_cached
+from trunkline.background import in_background
+from trunkline.bench.client import Server, total_cached
 from trunkline.bench.comparison import Figure, Progress, option, silent
 from trunkline.bench.prompts import PromptSource
 

@@ -9,7 +9,8 @@ from functools import partial
 
 import numpy as np
 
-from trunkline.bench.client import Server, TimedReply, in_background, total_cached
+from trunkline.background import in_background
+from trunkline.bench.client import Server, TimedReply, total_cached
 from trunkline.bench.comparison import Figure, Progress, option, silent
 from trunkline.bench.prompts import PromptSource, TokenPrompt
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import cycle, islice
 
-from trunkline.bench.client import Server, TimedReply, in_background
+from trunkline.background import in_background
+from trunkline.bench.client import Server, TimedReply
 from trunkline.bench.comparison import Figure, Progress, option, silent
 from trunkline.bench.prompts import PromptSource
 from trunkline.bench.texts import CHATS, EDITS

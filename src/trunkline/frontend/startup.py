@@ -31,14 +31,20 @@ class Frontend:
     dispatcher: EventDispatcher
     read_ahead: ReadAhead
 
+    def prepare(self, request: Request, *, batch_size: int = 1) -> PreparedRequest:
+        """`batch_size` counts the prompts that its caller sent together."""
+        with naming(request.item, request.prompt_field):
+            job = self.preparer.prepare(request)
+        return replace(job, submit=replace(job.submit, batch_size=batch_size)) if batch_size > 1 else job
+
     def prepare_each(self, requests: Sequence[Request]) -> Iterator[PreparedRequest]:
-        """For prompts that a caller sent together."""
-        for request in requests:
-            with naming(request.item, request.prompt_field):
-                job = self.preparer.prepare(request)
-            if len(requests) > 1:
-                job = replace(job, submit=replace(job.submit, batch_size=len(requests)))
-            yield job
+        return (self.prepare(request, batch_size=len(requests)) for request in requests)
+
+    def detokenize(self, tokens: Sequence[int], field: str, *, skip_special_tokens: bool) -> str:
+        self.preparer.encoder.check_vocabulary(tokens, field)
+        if skip_special_tokens:
+            tokens = [token for token in tokens if token not in self.tokenizer.special_tokens]
+        return self.tokenizer.decode(tokens)
 
 
 def start_frontend(settings: Settings, engine: EngineClient) -> Frontend:

@@ -81,10 +81,8 @@ def detokenize(call: HttpCall, body: Any) -> Response:
     fields = _DETOKENIZE.check(body, "")
     tokens = fields["tokens"]
     _check_count(tokens, "tokens", max(frontend.info.max_model_len, _MAX_TOKENIZED))
-    frontend.preparer.encoder.check_vocabulary(tokens, "tokens")
-    if fields.get("skip_special_tokens"):
-        tokens = [token for token in tokens if token not in frontend.tokenizer.special_tokens]
-    return json_response({"prompt": frontend.tokenizer.decode(tokens)})
+    skips = fields.get("skip_special_tokens", False)
+    return json_response({"prompt": frontend.detokenize(tokens, "tokens", skip_special_tokens=skips)})
 
 
 def _check_count(tokens: Sized, field: str, limit: int) -> None:

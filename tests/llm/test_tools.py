@@ -1,4 +1,7 @@
 import json
+from typing import Literal
+
+from pydantic import BaseModel
 
 from tests.server.actor import ARGUMENTS, LINE, REASONING, save_actor
 from tests.server.support import save_tiny_chat_model, wait_until
@@ -7,6 +10,10 @@ from trunkline import LLM
 
 ASK = {"role": "user", "content": "Weather?"}
 SETTINGS = {"device": "cpu", "dtype": "float32", "threads": 1, "cache_tokens": 4096}
+
+
+class Answer(BaseModel):
+    sure: Literal[True]
 
 
 def test_a_reply_holds_reasoning_and_calls_that_can_be_sent_back(tmp_path):
@@ -21,6 +28,17 @@ def test_a_reply_holds_reasoning_and_calls_that_can_be_sent_back(tmp_path):
         second = llm.chat([ASK, turn, result], tools=TOOLS)
         assert second.cached_tokens >= len(first.prompt_token_ids) + len(first.token_ids) - 1
         assert second.miss is None
+
+        pieces = list(llm.stream([ASK], tools=TOOLS))
+        assert "".join(piece.reasoning for piece in pieces) == REASONING
+        assert "".join(piece.text for piece in pieces) == LINE
+        calls = [call for piece in pieces for call in piece.tool_calls]
+        assert tuple(call["function"]["arguments"] for call in calls) == ARGUMENTS
+        assert calls == pieces[-1].reply.tool_calls
+
+        called = llm.chat([ASK], tools=TOOLS, tool_choice="required", response_format=list[int])
+        assert (called.finish_reason, called.parsed) == ("tool_calls", None)
+        assert llm.chat([ASK], response_format=Answer).parsed == Answer(sure=True)
 
 
 def test_speculation_changes_no_structured_answer(tmp_path):

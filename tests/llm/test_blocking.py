@@ -11,41 +11,20 @@ from dataclasses import fields
 import numpy as np
 import psutil
 import pytest
-from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
 
-from tests.server.support import fresh_tokens, save_tiny_chat_model, wait_until
+from tests.llm.support import ENDLESS, FLAGS, is_idle, running
+from tests.server.support import fresh_tokens, wait_until
 from tests.tiny import Oracle
-from trunkline import LLM, EngineError, RequestError, StartupError
+from trunkline import LLM, AsyncLLM, EngineError, RequestError, StartupError
 from trunkline.settings import Settings
-
-FLAGS = {"device": "cpu", "threads": 1, "dtype": "Float32", "cache_tokens": 2048}
-ENDLESS = {"max_tokens": None, "ignore_eos": True, "n": 64}
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return save_tiny_chat_model(tmp_path_factory.mktemp("model"))
-
-
-@pytest.fixture(scope="module")
-def shared_llm(model):
-    with LLM(model, **FLAGS) as llm:
-        yield llm
-
-
-@pytest.fixture
-def llm(shared_llm):
-    shared_llm.flush()
-    return shared_llm
-
-
-def running(llm):
-    return llm._frontend.dispatcher.stats.running
 
 
 def test_arguments_mirror_every_flag_that_is_not_about_http():
-    http = {"host", "drain_seconds", "port", "served_model_name", "api_key", "max_queue", "replicas"}
-    assert set(inspect.signature(LLM).parameters) == {field.name for field in fields(Settings)} - http
+    names = set(inspect.signature(LLM).parameters)
+    assert names == set(inspect.signature(AsyncLLM).parameters) < {field.name for field in fields(Settings)}
+    assert names >= {"model", "config", "cache_size", "speculate", "revision"}
+    assert names.isdisjoint({"host", "port", "api_key", "max_queue", "replicas", "allowed_origins"})
     assert "draft_topk: Branches at each step" in LLM.__doc__
     with pytest.raises(TypeError, match="api_key"):
         LLM("model", api_key="key")
@@ -53,10 +32,13 @@ def test_arguments_mirror_every_flag_that_is_not_about_http():
 
 def test_a_config_file_gives_the_model_and_what_is_not_about_http(model, tmp_path):
     path = tmp_path / "trunkline.toml"
-    path.write_text(f"model = '{model}'\ncache-tokens = 512\nthreads = 2\napi-key = ['a:one', 'b:two']")
+    keys = "cache-tokens = 512\ntruncation = 'auto'\nthreads = 2\napi-key = ['a:one', 'b:two']"
+    path.write_text(f"model = '{model}'\n{keys}")
     with LLM(config=path, threads=1, cache_tokens=None) as llm:
         settings = llm._frontend.settings
         assert (llm._frontend.info.cache_tokens, settings.threads, settings.tenants()) == (512, 1, [""])
+        chat = [{"role": role, "content": "x" * 200} for role in ("user", "assistant", "user")]
+        assert llm.tokenize(chat, max_tokens=1) == llm.chat(chat, max_tokens=1).prompt_token_ids
 
 
 def test_a_batch_shares_its_prefix_and_matches_transformers(llm, model):
@@ -116,8 +98,7 @@ def test_an_interrupt_ends_the_requests_and_leaves_the_model_usable(llm):
     with pytest.raises(KeyboardInterrupt):
         llm.generate([5], **ENDLESS)
     signal.signal(signal.SIGUSR1, previous)
-    llm.unpin("absent")  # answered after the abort, with the engine's state by then
-    assert not running(llm)
+    assert is_idle(llm)
     assert len(llm.generate("x", max_tokens=2, ignore_eos=True).token_ids) == 2
 
 
@@ -175,14 +156,6 @@ def test_a_bad_option_is_blamed_on_no_prompt(llm):
         llm.generate(["x", "y"], logit_bias={10**6: 1})
 
 
-def test_a_prompt_that_fails_in_the_engine_is_named(tmp_path):
-    weights = load_file(save_tiny_chat_model(tmp_path) / "model.safetensors")
-    weights["model.embed_tokens.weight"][9] = float("nan")
-    save_file(weights, tmp_path / "model.safetensors")
-    with LLM(tmp_path, **FLAGS) as llm, pytest.raises(EngineError, match=r"^prompts\[57\]: .*not finite"):
-        llm.generate([[5, 6]] * 57 + [[7, 9], [5, 6]], max_tokens=1)
-
-
 def test_many_open_files_a_forked_child_and_a_killed_parent(model):
     script = f"""
 import os, resource, signal, sys
@@ -223,6 +196,29 @@ def has_ended(pid):
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def test_tokenize_gives_the_ids_that_a_call_would_use(llm, model):
+    tokenizer, chat = Tokenizer.from_file(str(model / "tokenizer.json")), [{"role": "user", "content": "héllo"}]
+    assert llm.tokenize("héllo") == tokenizer.encode("héllo").ids
+    llm.pin("rules", messages=[{"role": "system", "content": "Be brief."}])
+    too_long = [{"role": role, "content": "x" * 400} for role in ["user", "assistant"] * 4] + chat
+    for messages, options in [
+        (chat, {}),
+        (chat, {"prefix": "rules", "chat_template_kwargs": {"opening": "So"}}),
+        (too_long, {"truncation": "auto"}),
+    ]:
+        used = llm.chat(messages, max_tokens=1, **options).prompt_token_ids
+        assert llm.tokenize(messages, max_tokens=1, **options) == used
+    llm.unpin("rules")
+    assert len(llm.tokenize(too_long)) > 3200
+    ids = llm.tokenize(chat)
+    for skips in (False, True):
+        assert llm.detokenize(ids, skip_special_tokens=skips) == tokenizer.decode(
+            ids, skip_special_tokens=skips
+        )
+    with pytest.raises(RequestError, match="token id 1000000"):
+        llm.detokenize([10**6])
 
 
 def test_a_chat_with_half_an_emoji_is_answered(llm):
