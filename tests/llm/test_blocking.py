@@ -199,7 +199,10 @@ def has_ended(pid):
 
 
 def test_tokenize_gives_the_ids_that_a_call_would_use(llm, model):
-    tokenizer, chat = Tokenizer.from_file(str(model / "tokenizer.json")), [{"role": "user", "content": "héllo"}]
+    tokenizer, chat = (
+        Tokenizer.from_file(str(model / "tokenizer.json")),
+        [{"role": "user", "content": "héllo"}],
+    )
     assert llm.tokenize("héllo") == tokenizer.encode("héllo").ids
     llm.pin("rules", messages=[{"role": "system", "content": "Be brief."}])
     too_long = [{"role": role, "content": "x" * 400} for role in ["user", "assistant"] * 4] + chat
