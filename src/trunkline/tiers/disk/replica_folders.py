@@ -1,7 +1,8 @@
 """The folders under one `--disk-cache`: a lone server's own, and one for each replica of a fleet.
 
 A run uses only some of them. So before it starts, every folder is brought up to the latest pins and
-flushes that any of them has, and a flush also erases the folders that no server is using.
+flushes that any of them has, and a flush also erases the folders that no server is using. Extra models'
+folders lie inside these. They have pins of their own, and share only the erasing.
 """
 
 import os
@@ -17,6 +18,7 @@ from trunkline.tiers.disk.folder import LOCK_PATIENCE_SECONDS, DiskFolder, try_l
 from trunkline.tiers.disk.index import Index, IndexContents
 from trunkline.tiers.disk.pins import PinTable
 from trunkline.tiers.fault_log import FaultLog
+from trunkline.tiers.model_folders import model_folders_in, server_folder_of
 from trunkline.tiers.shared.flush_record import FlushRecord
 
 _REPLICA_NAME = re.compile(r"replica-\d+")
@@ -69,23 +71,38 @@ def reconcile(root: Path, starting: Sequence[Path], log: FaultLog) -> None:
                 _update(member, latest, last_flushes)
 
 
+class Sibling(NamedTuple):
+    folder: Path
+    shares_pins: bool  # whether both are first models' folders, which `reconcile` keeps alike
+
+
 @contextmanager
-def others(folder: Path) -> Iterator[list[Path]]:
-    """The sibling folders. Replicas take turns at them, so a locked one belongs to a running server."""
+def others(folder: Path) -> Iterator[list[Sibling]]:
+    """Engines take turns at these, so a locked one belongs to a running engine."""
     folder = folder.expanduser()
-    is_replica = _REPLICA_NAME.fullmatch(folder.name) and (folder.parent / _FLEET_MARK).exists()
-    root = folder.parent if is_replica else folder
+    ours = server_folder_of(folder)
+    is_replica = _REPLICA_NAME.fullmatch(ours.name) and (ours.parent / _FLEET_MARK).exists()
+    root = ours.parent if is_replica else ours
+    siblings = [Sibling(path, folder == ours) for path in _used_folders(root)]
+    siblings += [Sibling(path, False) for each in _server_folders(root) for path in model_folders_in(each)]
     with ExitStack() as turn:
-        if paths := [path for path in _used_folders(root) if path != folder]:
+        if siblings := [each for each in siblings if each.folder != folder and _is_used(each.folder)]:
             turn.callback(os.close, descriptor := os.open(root, os.O_RDONLY))
             if not try_lock(descriptor, _TURN_PATIENCE_SECONDS):
-                raise TimeoutError("another replica is still erasing the folders that no server has")
-        yield paths
+                raise TimeoutError("another engine is still erasing the folders that no server has")
+        yield siblings
+
+
+def _server_folders(root: Path) -> list[Path]:
+    return [root, *sorted(path for path in root.glob("replica-*") if _REPLICA_NAME.fullmatch(path.name))]
 
 
 def _used_folders(root: Path) -> list[Path]:
-    replicas = [path for path in root.glob("replica-*") if _REPLICA_NAME.fullmatch(path.name)]
-    return [path for path in (root, *sorted(replicas)) if DiskFolder(path).path.is_dir()]
+    return list(filter(_is_used, _server_folders(root)))
+
+
+def _is_used(folder: Path) -> bool:
+    return DiskFolder(folder).path.is_dir()
 
 
 def _update(member: _Member, latest: PinTable, last_flushes: dict[str, int]) -> None:

@@ -8,8 +8,8 @@ nothing in the folder is deleted or overwritten.
 import os
 import sqlite3
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from torch import Tensor
@@ -207,16 +207,20 @@ class DiskStore:
         if owner in self._owed_erases:
             raise OSError("a file that a pin ends in cannot be cut down to the pin's tokens")
 
-    def erase_idle(self, folder: Path, tenant: str) -> None:
-        """Erases in another folder, unless a server has it. That folder first gets our pin changes."""
+    @contextmanager
+    def visiting(self, folder: Path, *, shares_pins: bool) -> Iterator["DiskStore"]:
+        """Another folder's store. If an engine has that folder, the block ends at its first use.
+
+        A folder that `shares_pins` first gets our pin changes.
+        """
         self._read_folder()
         idle = DiskStore(
             folder, sys.maxsize, self._fingerprint, self._kv, self._log, self.paths.checkpoint_tokens
         )
-        idle._pins = self._pins.without_unstamped()
+        idle._pins = self._pins.without_unstamped() if shares_pins else PinTable()
         try:
             with suppress(StartupError):
-                idle.erase(Erase(tenant, []))
+                yield idle
         finally:
             idle._index.close()
             idle._folder.release()
@@ -305,7 +309,7 @@ class DiskStore:
         contents = self._index.read()
         if contents.damage is not None:
             self._log.report("going on without what cannot be read from the index", contents.damage)
-        if contents.entries and self._fingerprint not in contents.pins.models:
+        if contents.entries and self._fingerprint in self._pins.models - contents.pins.models:
             pins = len(list(contents.pins))
             cause = f"{len(contents.entries)} segments and {pins} named pins stay for them, unused"
             self._log.report("what is stored was computed with other weights or another dtype", cause)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trunkline.errors import StartupError
+from trunkline.records import NamedPin
 from trunkline.tier_jobs import (
     ChangePin,
     CheckRoom,
@@ -186,9 +187,7 @@ class DiskTier:
             with self._log.surviving("cannot erase yet, so the tenant's files remain but are not used"):
                 self._store.erase(job)
                 if not job.relayed:
-                    with replica_folders.others(self._folder) as folders:
-                        for folder in folders:
-                            self._store.erase_idle(folder, job.tenant)
+                    self._erase_idle_folders(job.tenant)
                 refusal = None
         with self._changed:
             self._writes.popleft()
@@ -200,12 +199,29 @@ class DiskTier:
                         self._loads_behind_erases.remove(load)
                         self._looking_up.submit(self._look_up, load)
 
+    def _erase_idle_folders(self, tenant: str) -> None:
+        with replica_folders.others(self._folder) as siblings:
+            for folder, shares_pins in siblings:
+                with self._store.visiting(folder, shares_pins=shares_pins) as idle:
+                    idle.erase(Erase(tenant, []))
+
+    def _unpin_in_idle_folders(self, job: ChangePin) -> list[NamedPin]:
+        """Those that share our pins learn of the change from our own folder."""
+        removed: list[NamedPin] = []
+        with replica_folders.others(self._folder) as siblings:
+            for folder in [each.folder for each in siblings if not each.shares_pins]:
+                with self._store.visiting(folder, shares_pins=False) as idle:
+                    removed += idle.change_pin(job).removed
+        return removed
+
     def _write_pins(self) -> None:
         while self._pin_jobs:
             result = WriteResult(job := self._pin_jobs[0])
             try:
                 if isinstance(job, ChangePin):
+                    removed = self._unpin_in_idle_folders(job) if job.all_models else []
                     result = self._store.change_pin(job)
+                    result = result._replace(removed=[*result.removed, *removed])
                 elif isinstance(job, CheckRoom):
                     result = self._store.check_room(job)
                 else:
