@@ -17,6 +17,10 @@ class StartupError(TrunklineError):
     """A setting, a model or a file that Trunkline cannot start with."""
 
 
+class NoRoomError(StartupError):
+    """A model or its cache does not fit in the free memory. It might once another is unloaded."""
+
+
 class RequestError(TrunklineError, ValueError):
     """A request that cannot be served as it stands. `field` names the part at fault."""
 
@@ -54,6 +58,10 @@ class EngineError(TrunklineError):
 
 class GenerationError(EngineError):
     """One request failed while it ran: its logits were not numbers, say. The engine goes on."""
+
+
+class ModelLoadError(EngineError):
+    """One of a server's models could not be loaded. The others go on."""
 
 
 class GrammarError(RequestError):

@@ -346,3 +346,4 @@ class EngineInfo:
     eos_tokens: frozenset[int]  # from config.json and generation_config.json
     checkpoint_tokens: int = 0  # the slots that one checkpoint takes; 0 if the model needs none
     has_disk_tier: bool = False
+    unclaimed_bytes: int = 0  # the RAM of its tiers, which the system hands over only as they fill

@@ -17,6 +17,8 @@ from urllib.parse import urlsplit
 from trunkline.errors import StartupError
 from trunkline.origins import read_origins
 
+MODEL_MARK = "prefix:"  # begins a `model` that names a pin, for the programs that can set nothing else
+
 
 def parse_size(text: str) -> int:
     """Bytes in a size such as `20GiB`, `20 gb` or `512M`. Only kB, MB, GB and TB are powers of 1000."""
@@ -62,6 +64,22 @@ def _tenant_by_key(entries: tuple[str, ...]) -> dict[str, str]:
         if tenants.setdefault(key, tenant) != tenant:
             raise StartupError("--api-key gives one key to two tenants")
     return tenants
+
+
+def _model_by_name(entries: tuple[str, ...]) -> dict[str, str]:
+    models: dict[str, str] = {}
+    for entry in entries:
+        name, _, model = (part.strip() for part in entry.partition("="))
+        if "=" not in entry:
+            model = name
+        if not (name and model and name.isprintable()):
+            raise StartupError(f"--extra-model takes NAME=MODEL, not {entry!r}")
+        if name.startswith(MODEL_MARK):
+            raise StartupError(f"--extra-model cannot be named {name!r}: {MODEL_MARK}NAME names a pin")
+        if name.casefold() in map(str.casefold, models):
+            raise StartupError(f"--extra-model gives the name {name!r} to two models")
+        models[name] = model
+    return models
 
 
 @dataclass(frozen=True)
@@ -131,6 +149,16 @@ class Settings:
     host: str = flag("127.0.0.1", "The address to listen on.", "HOST", scope="http")
     port: int = flag(8000, "0 takes any free port.", "PORT", limits=(0, 65535), scope="http")
     served_model_name: str | None = flag(None, "The name in replies.", "NAME", shown="MODEL", scope="http")
+    extra_model: tuple[str, ...] = flag(
+        (),
+        "A language, embedding or rerank model that a request may name.",
+        "NAME=MODEL",
+        check=_model_by_name,
+        scope="http",
+    )
+    max_loaded_models: int | None = flag(
+        None, "Models in memory at once.", shown="as many as fit", limits=(1, math.inf), scope="http"
+    )
     api_key: tuple[str, ...] = flag(
         (), "Tenants share no cache.", "[TENANT:]KEY", check=_tenant_by_key, scope="http", secret=True
     )
@@ -209,6 +237,8 @@ class Settings:
     def __post_init__(self) -> None:
         for name, each in FLAGS.items():
             each.validate(getattr(self, name))
+        if self.model_name.casefold() in map(str.casefold, self.extra_models()):
+            raise StartupError(f"--extra-model gives the name {self.model_name!r}, which the first model has")
         if self.cache_size is not None and self.cache_tokens is not None:
             raise StartupError("give --cache-size or --cache-tokens, not both")
         has_weights = self.speculate in ("draft", "eagle3")
@@ -228,6 +258,18 @@ class Settings:
     @property
     def model_name(self) -> str:
         return self.served_model_name or self.model
+
+    @property
+    def has_storage(self) -> bool:
+        return bool(self.disk_cache or self.shared_cache)
+
+    @property
+    def most_loaded_models(self) -> int:
+        models = 1 + len(self.extra_model)
+        return min(self.max_loaded_models or models, models)
+
+    def extra_models(self) -> dict[str, str]:
+        return _model_by_name(self.extra_model)
 
     def tenant_by_key(self) -> dict[str, str]:
         return _tenant_by_key(self.api_key)

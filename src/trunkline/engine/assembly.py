@@ -10,7 +10,7 @@ from trunkline.engine.engine import Engine
 from trunkline.engine.fetching import fetch_models
 from trunkline.engine.fingerprint import kv_fingerprint
 from trunkline.messages import EngineInfo
-from trunkline.records import NamedPin
+from trunkline.records import ALONE, MemoryShare, NamedPin
 from trunkline.runner.loading import allocate_cache, open_runner
 from trunkline.runner.runner import Runner
 from trunkline.scheduler.scheduler import Scheduler
@@ -24,28 +24,32 @@ logger = logging.getLogger(__name__)
 
 
 def assemble(
-    settings: Settings, model: ModelSource, runner: Runner | None = None
+    settings: Settings, model: ModelSource, runner: Runner | None = None, share: MemoryShare = ALONE
 ) -> tuple[Engine, EngineInfo]:
     """A caller that wants to watch the steps brings its own `runner`, from `open_runner`."""
     drafter, speculator = fetch_models(settings, model), None
     runner = runner or open_runner(settings, model)
+    runner.memory_share = share
     if settings.speculate == "off":
         allocate_cache(settings, runner)
     else:
         speculator = load_speculator(settings, runner, model, drafter)
     config, states = runner.model.config, runner.state_needs
     cache_tokens = runner.pools[0].shape[1]
+    host_tokens = int(cache_tokens * settings.host_cache_ratio)
+    is_in_ram = runner.pools[0].is_cpu  # beside a GPU, the host tier is claimed at once
     info = EngineInfo(
         backend=runner.kernels.name,
         dtype=str(runner.kernels.dtype).removeprefix("torch."),
         cache_tokens=cache_tokens,
-        host_cache_tokens=int(cache_tokens * settings.host_cache_ratio),
+        host_cache_tokens=host_tokens,
         page_size=settings.page_size or runner.page_size,
         max_model_len=settings.max_model_len or min(config.max_positions, cache_tokens),
         vocab_size=config.vocab_size,
         eos_tokens=config.eos_tokens,
         checkpoint_tokens=states.checkpoint_tokens if states else 0,
         has_disk_tier=settings.disk_cache is not None,
+        unclaimed_bytes=(cache_tokens + host_tokens) * runner.bytes_per_token if is_in_ram else 0,
     )
     if info.checkpoint_tokens > cache_tokens // 4:
         message = "one checkpoint of this model takes %d of the cache's %d tokens, so little will be reused"
@@ -62,7 +66,7 @@ def assemble(
     )
     host = open_host_tier(runner, host_pool_slots(info.host_cache_tokens))
     storage, peers = None, None
-    if settings.disk_cache or settings.shared_cache:
+    if settings.has_storage:
         fingerprint = kv_fingerprint(settings, model, drafter, info.dtype, info.backend.split()[0])
         storage, peers = open_storage(settings, fingerprint, info, host, runner)
     scheduler = Scheduler(

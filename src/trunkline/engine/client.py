@@ -10,9 +10,8 @@ import queue
 import threading
 
 from trunkline.child_process import ChildProcess
+from trunkline.engine.launch import Launch
 from trunkline.messages import Command, EngineInfo, Report, Stop
-from trunkline.settings import Settings
-from trunkline.sources.source import ModelSource
 
 
 class EngineClient:
@@ -24,9 +23,9 @@ class EngineClient:
         self._ready = False
         self._outbox: queue.SimpleQueue[Command] = queue.SimpleQueue()
 
-    def load(self, settings: Settings, model: ModelSource) -> None:
+    def load(self, launch: Launch) -> None:
         """Never blocks. The engine only imports until then, so an error found earlier costs no download."""
-        first = pickle.dumps((settings, model))
+        first = pickle.dumps(launch)
         threading.Thread(target=self._forward, args=[first], name="trunkline-send", daemon=True).start()
 
     def wait_until_ready(self) -> EngineInfo:

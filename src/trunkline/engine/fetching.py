@@ -1,6 +1,10 @@
 """Gets the model and its drafter. Whatever their configs can refuse is refused before any weight arrives."""
 
+from multiprocessing.connection import Connection
+
+from trunkline.child_process import run_child
 from trunkline.errors import StartupError
+from trunkline.logs.setup import log_as_engine
 from trunkline.models.families.table import check_without_weights
 from trunkline.runner.loading import read_model_config
 from trunkline.settings import Settings
@@ -68,3 +72,15 @@ def _read_draft_model_config(
     if config.long_rope_after is not None:
         raise StartupError(f"the draft model {name} has longrope scaling; only the main model may")
     return config
+
+
+def _fetch_only(connection: Connection) -> None:
+    """A server's extra model is downloaded by this process, while the others stay loaded."""
+    settings, model = connection.recv()
+    log_as_engine(settings)
+    fetch_models(settings, model)
+    connection.send(None)
+
+
+if __name__ == "__main__":
+    run_child(_fetch_only)

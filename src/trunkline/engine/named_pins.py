@@ -109,6 +109,10 @@ class NamedPins:
         if pin.keep == "device":
             self._to_restore.append(pin)
 
+    def carry_over(self, pin: NamedPin) -> None:
+        """Holds a pin that no tier stores, and that the model had when it was last unloaded."""
+        self._enqueue(_NamedPinRequest(self._own_submit(pin), pin, is_for_storage=False))
+
     def renew(self, key: PinKey) -> None:
         """Counts a use of a pin that the cache does not hold, and so cannot see being used."""
         if key in self._lifetimes:
@@ -195,11 +199,12 @@ class NamedPins:
 
     def _start_restore(self, pin: NamedPin) -> None:
         if self._stored.get(key_of_pin(pin)) is pin and self._can_restore(pin):
-            pins = (PinRequest(len(pin.tokens), pin.ttl, pin.name, content=pin.content),)
-            epoch = self._scheduler.cache.epochs[pin.namespace.tenant]
-            request_id = next(self._own_ids)
-            submit = Submit(request_id, pin.tokens, Sampling(0), 1, pin.namespace, pins=pins, epoch=epoch)
-            self._enqueue(_NamedPinRequest(submit, pin, is_for_storage=False, is_restore=True))
+            self._enqueue(_NamedPinRequest(self._own_submit(pin), pin, is_for_storage=False, is_restore=True))
+
+    def _own_submit(self, pin: NamedPin) -> Submit:
+        pins = (PinRequest(len(pin.tokens), pin.ttl, pin.name, content=pin.content),)
+        epoch = self._scheduler.cache.epochs[pin.namespace.tenant]
+        return Submit(next(self._own_ids), pin.tokens, Sampling(0), 1, pin.namespace, pins=pins, epoch=epoch)
 
     def _enqueue(self, request: _NamedPinRequest) -> None:
         queue = self._requests.setdefault(key_of_pin(request.pin), deque())

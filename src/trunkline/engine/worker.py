@@ -11,6 +11,7 @@ from trunkline.child_process import run_child
 from trunkline.engine.assembly import assemble
 from trunkline.engine.engine import POLL_SECONDS, Engine
 from trunkline.engine.garbage import StepGarbageCollector
+from trunkline.engine.launch import Launch
 from trunkline.logs.setup import flush_log, log_as_engine
 from trunkline.messages import Report, Stats, Stop
 
@@ -53,9 +54,11 @@ def _wait_seconds(engine: Engine) -> float:
 
 
 def main(connection: Connection) -> None:
-    settings, model = connection.recv()
-    log_as_engine(settings)
-    engine, info = assemble(settings, model)
+    launch: Launch = connection.recv()
+    log_as_engine(launch.settings)
+    engine, info = assemble(launch.settings, launch.model, share=launch.memory_share)
+    for pin in launch.carried_pins:
+        engine.named_pins.carry_over(pin)
     engine.run_until_idle()
     engine.scheduler.cache.epochs.clear()  # the front end gets no report of flushes relayed during start-up
     sys.setswitchinterval(GIL_SWITCH_SECONDS)

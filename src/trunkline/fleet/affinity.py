@@ -8,7 +8,7 @@ import xxhash
 from cachetools import FIFOCache
 from sortedcontainers import SortedList
 
-from trunkline.frontend.pins.names import MODEL_MARK
+from trunkline.settings import MODEL_MARK
 from trunkline.text.surrogates import mend_escapes
 
 BLOCK_BYTES = 16  # of a prompt, for each hash

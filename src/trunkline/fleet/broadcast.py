@@ -17,20 +17,20 @@ class Broadcaster:
         self._replicas = replicas
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # same order on all replicas
 
-    async def pin(self, message: ReplicaRequest, name: str) -> list[ReplicaReply]:
+    async def pin(self, message: ReplicaRequest, made: ReplicaReply) -> list[ReplicaReply]:
         """Repeats a pin that one replica has made. The others load its state, if there is a shared store."""
         async with self._locks[message.tenant]:
             answers, has_store = await self._send_to_all(message)
             if not has_store:  # unnamed pins may have taken up a replica's budget
-                await _unpin_older([each.replica for each in answers if each.status == 409], message, name)
+                await _unpin_older([each.replica for each in answers if each.status == 409], message, made)
         return [answer for answer in answers if answer.status != 409] or answers
 
-    async def pass_on_pin(self, message: ReplicaRequest, holder: Replica, name: str) -> None:
-        """Spreads a pin whose tokens only `holder` knows. Without a shared store, it stays there."""
+    async def pass_on_pin(self, message: ReplicaRequest, made: ReplicaReply) -> None:
+        """Spreads a pin whose tokens only its maker knows. Without a shared store, it stays there."""
         async with self._locks[message.tenant]:
-            others = [replica for replica in self._replicas if replica is not holder]
-            if not await holder.catch_up(message):
-                return await _unpin_older(others, message, name)
+            others = [replica for replica in self._replicas if replica is not made.replica]
+            if not await made.replica.catch_up(message):
+                return await _unpin_older(others, message, made)
             for replica in others:
                 replica.missed_changes[message.tenant] += 1
             await asyncio.gather(*(replica.catch_up(message) for replica in others))
@@ -73,6 +73,7 @@ class Broadcaster:
         return answers, has_store
 
 
-async def _unpin_older(replicas: Sequence[Replica], caller: ReplicaRequest, name: str) -> None:
+async def _unpin_older(replicas: Sequence[Replica], caller: ReplicaRequest, made: ReplicaReply) -> None:
     """Removes the name's old pin from replicas that did not get its new one."""
-    await ask_each(replicas, caller.with_route("DELETE", "/v1/prefixes", urlencode({"name": name})))
+    which = {key: value for key, value in made.json().items() if key in ("name", "model")}
+    await ask_each(replicas, caller.with_route("DELETE", "/v1/prefixes", urlencode(which)))

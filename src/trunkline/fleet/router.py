@@ -133,10 +133,11 @@ class FleetRouter:
             signature = await self._signature_of(call)
             async with self._balancer.open(call.message, signature) as (replica, response):
                 first = await call.relay_progress(replica, response)
-            name, message = _require_success([first])[0].json()["name"], call.message
+            _require_success([first])
+            message = call.message
             if response.content_type == "text/event-stream":
                 message = await asyncio.to_thread(_without_stream, message)
-            answers = await _run_to_completion(self._broadcaster.pin(message, name))
+            answers = await _run_to_completion(self._broadcaster.pin(message, first))
         for answer in _require_success(answers):
             self._balancer.note_sent(answer.replica, signature)
         await call.answer(first)
@@ -144,8 +145,7 @@ class FleetRouter:
     async def _pin_block(self, call: RoutedRequest) -> None:
         with self._not_yet_forwarded():
             first = await self._ask_until_found(call)
-            name = first.json()["name"]
-            await _run_to_completion(self._broadcaster.pass_on_pin(call.message, first.replica, name))
+            await _run_to_completion(self._broadcaster.pass_on_pin(call.message, first))
         await call.answer(first)
 
     async def _ask_until_found(self, call: RoutedRequest) -> ReplicaReply:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from trunkline.engine.client import EngineClient
+from trunkline.engine.launch import Launch
 from trunkline.frontend.dispatcher import EventDispatcher
 from trunkline.frontend.pins.files import naming_pin_file, read_pin_files
 from trunkline.frontend.pins.prefix import Prefix
@@ -13,8 +14,10 @@ from trunkline.frontend.request import Request, naming
 from trunkline.frontend.sampling import read_sampling_defaults
 from trunkline.logs.setup import log_as_library
 from trunkline.messages import EngineInfo
+from trunkline.records import MemoryShare, NamedPin
 from trunkline.settings import Settings
 from trunkline.sources.opening import open_source
+from trunkline.sources.source import ModelSource
 from trunkline.text.template import load_template
 from trunkline.text.tokenizer import Tokenizer, load_tokenizer
 
@@ -30,6 +33,8 @@ class Frontend:
     preparer: Preparer
     dispatcher: EventDispatcher
     read_ahead: ReadAhead
+    source: ModelSource
+    flag_pins: list[NamedPin]  # those of `--pin`
 
     def prepare(self, request: Request, *, batch_size: int = 1) -> PreparedRequest:
         """`batch_size` counts the prompts that its caller sent together."""
@@ -47,7 +52,12 @@ class Frontend:
         return self.tokenizer.decode(tokens)
 
 
-def start_frontend(settings: Settings, engine: EngineClient) -> Frontend:
+def start_frontend(
+    settings: Settings,
+    engine: EngineClient,
+    share: MemoryShare | None = None,
+    carried_pins: Sequence[NamedPin] = (),
+) -> Frontend:
     """The caller starts `engine` as early as it can, to import torch meanwhile. An error here closes it."""
     try:
         log_as_library(settings)
@@ -57,7 +67,9 @@ def start_frontend(settings: Settings, engine: EngineClient) -> Frontend:
         template = load_template(source, settings.chat_template)
         sampling_defaults = read_sampling_defaults(source)
         source.tokenizer_json()  # a GGUF file's is rebuilt now, so that the engine gets it ready-made
-        engine.load(settings, source)
+        engine.load(
+            Launch(settings, source, share or MemoryShare(settings.most_loaded_models > 1), carried_pins)
+        )
         tokenizer = load_tokenizer(source, required=settings.load_format != "dummy")  # up to a second
         info = engine.wait_until_ready()
         dispatcher = EventDispatcher(engine.send, tokenizer)
@@ -66,7 +78,15 @@ def start_frontend(settings: Settings, engine: EngineClient) -> Frontend:
             tokenizer, template, info, sampling_defaults, dispatcher.pins, settings.truncation
         )
         frontend = Frontend(
-            settings, engine, info, tokenizer, preparer, dispatcher, ReadAhead(preparer, dispatcher)
+            settings,
+            engine,
+            info,
+            tokenizer,
+            preparer,
+            dispatcher,
+            ReadAhead(preparer, dispatcher),
+            source,
+            [],
         )
         for path, prefix in prefixes.items():
             with naming_pin_file(path):
@@ -86,3 +106,4 @@ def _pin_now(frontend: Frontend, prefix: Prefix, tenant: str) -> None:
         frontend.dispatcher.dispatch(frontend.engine.receive())
     if generation.error is not None:
         raise generation.error
+    frontend.flag_pins.append(frontend.dispatcher.pins.find(tenant, prefix.name).pin)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
-from trunkline.errors import StartupError
+from trunkline.errors import NoRoomError, StartupError
 from trunkline.kernels.interface import Kernels
 from trunkline.models.families.table import FAMILIES
 from trunkline.models.gguf_weights import GgufWeights
@@ -26,6 +26,7 @@ from trunkline.sources.source import ModelSource
 logger = logging.getLogger(__name__)
 
 _LEAST_STATE_SLOTS = 16
+_USEFUL_CACHE_TOKENS = 8192  # rather than start with fewer, a model has another one unloaded
 
 
 def open_runner(settings: Settings, source: ModelSource) -> Runner:
@@ -88,7 +89,7 @@ def _fitting(kernels: Kernels) -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError:
-        raise StartupError(f"the model does not fit in the free memory of {kernels.name}") from None
+        raise NoRoomError(f"the model does not fit in the free memory of {kernels.name}") from None
 
 
 def _back_end(settings: Settings, config: ModelConfig) -> tuple[Kernels, type[Runner]]:
@@ -116,12 +117,27 @@ def _dtype(settings: Settings, automatic: str) -> torch.dtype:
 def _cache_tokens(settings: Settings, runner: Runner) -> int:
     working = runner.state_slots * runner.model.state.slot_bytes if runner.model.state else 0
     spare = max(0, runner.spare_bytes() - working)
-    size = settings.cache_size or runner.default_cache_bytes(spare, settings.host_cache_ratio)
-    tokens = settings.cache_tokens or min(size // runner.bytes_per_token, 2**31 - 1)
     most = spare // runner.bytes_per_token
+    if settings.cache_size:
+        tokens = settings.cache_size // runner.bytes_per_token
+    else:
+        tokens = settings.cache_tokens or _default_cache_tokens(settings, runner, spare)
+    tokens = min(tokens, 2**31 - 1)
     each = f"at {runner.bytes_per_token:,} bytes each"
     if tokens > most:
-        raise StartupError(f"a cache of {tokens:,} tokens does not fit: free memory holds {most:,}, {each}")
+        raise NoRoomError(f"a cache of {tokens:,} tokens does not fit: free memory holds {most:,}, {each}")
     if tokens < (least := settings.max_model_len or 2):
-        raise StartupError(f"the cache holds {tokens:,} tokens, {each}, and a request may need {least:,}")
+        error = StartupError if settings.cache_size or settings.cache_tokens else NoRoomError
+        raise error(f"the cache holds {tokens:,} tokens, {each}, and a request may need {least:,}")
     return tokens
+
+
+def _default_cache_tokens(settings: Settings, runner: Runner, spare_bytes: int) -> int:
+    share, size = runner.memory_share, runner.default_cache_bytes(spare_bytes, settings.host_cache_ratio)
+    if share.is_shared:
+        size = min(size, spare_bytes // 2)
+    if share.is_crowded:
+        wanted = share.wanted_tokens or min(runner.model.config.max_positions, _USEFUL_CACHE_TOKENS)
+    else:
+        wanted = min(share.wanted_tokens, spare_bytes // runner.bytes_per_token)
+    return max(wanted, size // runner.bytes_per_token)

@@ -16,6 +16,7 @@ from trunkline.kernels.interface import Kernels, StateUpdate
 from trunkline.models.caches import PoolShape
 from trunkline.models.interface import Activations, Batch, KeptRows, Model
 from trunkline.plan import MAX_RUNNING, MAX_SPAN_CHECKPOINTS, Masker, Span, StateNeeds, StepBudget, StepResult
+from trunkline.records import ALONE
 from trunkline.runner.layout import StepLayout, lay_out, reads_of_rows
 from trunkline.runner.machine import available_memory_bytes
 from trunkline.runner.sampling import Sampler, Scores, score
@@ -74,6 +75,7 @@ class Runner:
         self.pool_shapes = (*model.pool_shapes, *self._fillers)
         self.aux_layers: tuple[int, ...] = ()  # see Batch; set before `allocate`
         self.drafted_rows = 0  # the most draft tokens that a step verifies
+        self.memory_share = ALONE  # set before `allocate`
         self.state_slots = 1  # set before `allocate`
         self.watcher: Callable[[Sequence[Span], Trace], None] | None = None  # called after every step
         self.masker: Masker | None = None
@@ -99,7 +101,7 @@ class Runner:
 
     def spare_bytes(self) -> int:
         """The most memory that the KV cache could take."""
-        return available_memory_bytes()
+        return max(0, available_memory_bytes() - self.memory_share.promised_bytes)
 
     def default_cache_bytes(self, spare_bytes: int, host_ratio: float) -> int:
         # Both tiers come out of memory that the rest of the machine needs too.

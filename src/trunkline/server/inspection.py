@@ -31,7 +31,9 @@ _LLAMA_CPP_FLAGS = {"add_special": True, "parse_special": True, "with_pieces": F
 _TOKENIZER_FLAGS = ft.record({name: ft.unsupported(value) for name, value in _LLAMA_CPP_FLAGS.items()})
 _TOKENIZED = ft.reply(count=ft.INTEGER, max_model_len=ft.INTEGER, tokens=ft.list_of(ft.INTEGER))
 _DETOKENIZED = ft.reply(prompt=ft.STRING)
-_DETOKENIZE = ft.record({"tokens": ft.TOKEN_IDS, "skip_special_tokens": ft.BOOLEAN}, required=["tokens"])
+_DETOKENIZE = ft.record(
+    {"model": ft.STRING, "tokens": ft.TOKEN_IDS, "skip_special_tokens": ft.BOOLEAN}, required=["tokens"]
+)
 
 # What tells a Messages body from a chat body. Both have "messages".
 _ANTHROPIC_FIELDS = ("system", "stop_sequences", "output_config", "output_format", "context_management")
@@ -47,14 +49,13 @@ _OPENAI_KEYS = ("tool_calls", "function_call", "reasoning_content", "refusal", "
 @router.post("/v1/cache/explain", tags=["Cache"], openapi_extra=operation(schemas.EXPLANATION, _ANY_BODY))
 async def explain(call: Authorized) -> dict[str, Any]:
     """Says how much of a request of any protocol is cached now, and why no more is. Changes nothing."""
-    frontend = call.frontend
-    job = await call.read_body(lambda body: frontend.preparer.prepare(_read_any_request(body, call)))
+    job = await call.read_body(lambda body: call.frontend.preparer.prepare(_read_any_request(body, call)))
     answer = await call.ask_engine(Explain(job.submit), Explained)
     cache = replace(answer.cache, truncated_messages=job.truncated_messages)
     return {
         "prompt_tokens": len(job.submit.prompt),
         "cached_tokens": answer.cache.cached_tokens,
-        "cache": cache_summary([cache], describe_miss(answer.miss, job, frontend.tokenizer)),
+        "cache": cache_summary([cache], describe_miss(answer.miss, job, call.frontend.tokenizer)),
     }
 
 

@@ -1,6 +1,6 @@
 """Prometheus metrics."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import get_args
 
@@ -9,17 +9,30 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from trunkline.frontend.generation import Generation
-from trunkline.frontend.startup import Frontend
 from trunkline.messages import MissReason
 from trunkline.records import CACHE_SOURCES
 from trunkline.server.http.request_log import new_request_counter
+from trunkline.server.models.served import ServedModels
 
 _SECONDS = (0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+# Each has its name, its meaning and its field of `Stats`.
+_ENGINE_COUNTERS = (
+    ("prefill_tokens", "Prompt tokens that went through the model.", "prefill_tokens"),
+    ("preemptions", "Times that a request gave way to an older or a shorter one.", "preemptions"),
+    ("speculation_steps", "Drafts verified.", "verified_steps"),
+    ("speculation_tokens", "Tokens that those steps produced.", "verified_tokens"),
+)
+_ENGINE_GAUGES = (
+    ("requests_running", "Requests being computed.", "running"),
+    ("requests_waiting", "Requests in the queue.", "waiting"),
+    ("cache_locked_tokens", "Tokens held by live requests.", "locked_tokens"),
+    ("cache_pinned_tokens", "Tokens held by pins.", "pinned_tokens"),
+)
 
 
 class Metrics(Collector):
-    def __init__(self, frontend: Frontend) -> None:
-        self._frontend = frontend
+    def __init__(self, models: ServedModels) -> None:
+        self._models = models
         self._registry = CollectorRegistry()
         self._registry.register(self)
         counter = partial(Counter, namespace="trunkline", registry=self._registry)
@@ -48,28 +61,35 @@ class Metrics(Collector):
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        """Reads the engine's latest report when scraped, so that a step pays nothing for it."""
-        dispatcher, info = self._frontend.dispatcher, self._frontend.info
-        stats = dispatcher.stats
-        for name, meaning, value in (
-            ("prefill_tokens", "Prompt tokens that went through the model.", stats.prefill_tokens),
-            ("preemptions", "Times that a request gave way to an older or a shorter one.", stats.preemptions),
-            ("speculation_steps", "Drafts verified.", stats.speculation.steps),
-            ("speculation_tokens", "Tokens that those steps produced.", stats.speculation.tokens),
-        ):
-            yield CounterMetricFamily(f"trunkline_{name}", meaning, value)
-        for name, meaning, value in (
-            ("requests_running", "Requests being computed.", stats.running),
-            ("requests_waiting", "Requests in the queue.", stats.waiting),
-            ("cache_locked_tokens", "Tokens held by live requests.", stats.locked_tokens),
-            ("cache_pinned_tokens", "Tokens held by pins.", stats.pinned_tokens),
-        ):
-            yield GaugeMetricFamily(f"trunkline_{name}", meaning, value)
-        for name, meaning, device, host in (
-            ("cache_used_tokens", "Tokens in each tier.", stats.device_tokens, stats.host_tokens),
-            ("cache_capacity_tokens", "Room in each tier.", info.cache_tokens, info.host_cache_tokens),
+        """Reads the engines' latest reports when scraped, so that a step pays nothing for it."""
+        models, engines = self._models.language_models, self._models.engines
+        for name, meaning, stat in _ENGINE_COUNTERS:
+            yield CounterMetricFamily(
+                f"trunkline_{name}", meaning, sum(model.total(stat) for model in models)
+            )
+        stats, infos = [each.dispatcher.stats for each in engines], [each.info for each in engines]
+        for name, meaning, stat in _ENGINE_GAUGES:
+            yield GaugeMetricFamily(f"trunkline_{name}", meaning, _sum_of(stat, stats))
+        for name, meaning, records, device, host in (
+            ("cache_used_tokens", "Tokens in each tier.", stats, "device_tokens", "host_tokens"),
+            ("cache_capacity_tokens", "Room in each tier.", infos, "cache_tokens", "host_cache_tokens"),
         ):
             family = GaugeMetricFamily(f"trunkline_{name}", meaning, labels=["tier"])
-            family.add_metric(["device"], device)
-            family.add_metric(["host"], host)
+            family.add_metric(["device"], _sum_of(device, records))
+            family.add_metric(["host"], _sum_of(host, records))
             yield family
+        yield from self._collect_loads()
+
+    def _collect_loads(self) -> Iterator[Metric]:
+        loaded = GaugeMetricFamily(
+            "trunkline_model_loaded", "1 while a model is in memory.", labels=["model"]
+        )
+        loads = CounterMetricFamily("trunkline_model_loads", "Times that it was loaded.", labels=["model"])
+        for name, model in self._models.by_name().items():
+            loaded.add_metric([name], bool(model and model.is_running))
+            loads.add_metric([name], self._models.pool.loads[name])
+        yield from (loaded, loads)
+
+
+def _sum_of(field: str, records: Iterable[object]) -> int:
+    return sum(getattr(record, field) for record in records)

@@ -1,5 +1,6 @@
 """Routes for operators: health, readiness and metrics, at the paths that vLLM uses."""
 
+import asyncio
 import time
 
 from fastapi import APIRouter, Response
@@ -22,12 +23,13 @@ _OK = ft.reply(status=ft.one_of("ok"))
 @router.get("/health", openapi_extra=operation(_OK))
 @router.head("/health", include_in_schema=False)
 async def health(service: Public) -> dict[str, str]:
-    """Returns 200 while the engine's steps advance, and 503 otherwise."""
-    if reason := service.frontend.dispatcher.closed_because:
+    """Returns 200 while each loaded engine's steps advance, and 503 otherwise."""
+    if reason := service.models.pool.closed_because:
         raise EngineError(reason)
-    silence = time.monotonic() - service.frontend.dispatcher.last_report_time
-    if silence > STALL_SECONDS:
-        raise EngineError(f"the engine has not finished a step for {silence:.0f} seconds")
+    for engine in service.models.engines:
+        silence = time.monotonic() - engine.dispatcher.last_report_time
+        if silence > STALL_SECONDS:
+            raise EngineError(f"the engine has not finished a step for {silence:.0f} seconds")
     return {"status": "ok"}
 
 
@@ -43,8 +45,13 @@ async def ready(service: Public) -> dict[str, str]:
 @router.post("/fleet/catch_up", include_in_schema=False)
 async def catch_up(call: Authorized) -> dict[str, bool]:
     """Called by a fleet's router: applies the caller's pins and flushes that wait in the shared store."""
-    answer = await call.ask_engine(CatchUp(new_request_id(), call.tenant), CaughtUp)
-    return {"exchanged": answer.exchanged}
+    if reason := call.service.models.pool.closed_because:
+        raise EngineError(reason)
+    exchanged = call.service.settings.shared_cache is not None  # an unloaded model catches up as it starts
+    for engine in call.service.models.engines:
+        answer = engine.dispatcher.ask(CatchUp(new_request_id(), call.tenant), CaughtUp)
+        exchanged &= (await asyncio.wrap_future(answer)).exchanged
+    return {"exchanged": exchanged}
 
 
 @router.get("/metrics", response_class=PlainTextResponse)

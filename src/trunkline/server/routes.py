@@ -5,12 +5,13 @@ from starlette.routing import Route
 from trunkline.server import inspection, operations, pins, sglang
 from trunkline.server.anthropic import routes as anthropic
 from trunkline.server.dashboard import routes as dashboard
+from trunkline.server.openai import models
 from trunkline.server.openai import routes as openai
 from trunkline.server.responses import routes as responses
 
 ROUTERS = [
     module.router
-    for module in (openai, responses, anthropic, sglang, pins, inspection, operations, dashboard)
+    for module in (openai, models, responses, anthropic, sglang, pins, inspection, operations, dashboard)
 ]
 _ROUTES = [route for router in ROUTERS for route in router.routes if isinstance(route, Route)]
 _WITH_PARAMETERS = [route for route in _ROUTES if route.param_convertors]

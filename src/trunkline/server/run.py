@@ -1,7 +1,5 @@
 """Runs the server: reserves the port, starts the engine, handles signals and shuts down."""
 
-import asyncio
-import os
 import signal
 import socket
 from contextlib import closing
@@ -16,59 +14,57 @@ if TYPE_CHECKING:
     from fastapi import FastAPI
 
     from trunkline.frontend.startup import Frontend
+    from trunkline.server.models.served import ServedModels
 
 
 def serve(settings: Settings) -> None:
-    """Returns after SIGINT, or SIGTERM and a drain. Raises `EngineError` if the engine's process dies."""
+    """Returns after SIGINT, or SIGTERM and a drain. Raises `EngineError` if a lone model's engine dies."""
     with until_interrupted(), reserve_port(settings) as listener, closing(EngineClient()) as engine:
         # These take most of a second to import, in which the engine's process can import torch.
         from trunkline.frontend.startup import start_frontend
         from trunkline.server.app import create_app
+        from trunkline.server.models.served import ServedModels
 
-        frontend = start_frontend(settings, engine)
+        models = ServedModels(start_frontend(settings, engine))
         try:
-            server = _EngineServer(create_app(frontend), frontend)
+            server = _ModelServer(create_app(models), models)
             server.run_on(listener)
         finally:
-            _stop_engine(frontend)
+            _stop_models(models)
         if server.engine_error is not None:
             raise server.engine_error
 
 
-def _stop_engine(frontend: "Frontend") -> None:
+def _stop_models(models: "ServedModels") -> None:
     # Writing the disk tier can take a while, and only another Ctrl-C cuts it short.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    signal.signal(signal.SIGINT, lambda *_: frontend.engine.process.kill())
-    frontend.engine.close()
+    signal.signal(signal.SIGINT, lambda *_: models.kill())
+    models.close()
 
 
-class _EngineServer(DrainingServer):
-    def __init__(self, app: "FastAPI", frontend: "Frontend") -> None:
+class _ModelServer(DrainingServer):
+    def __init__(self, app: "FastAPI", models: "ServedModels") -> None:
         service = app.state.service
-        super().__init__(app, service.drain, frontend.settings, service.metrics.requests)
-        self._frontend = frontend
+        super().__init__(app, service.drain, service.settings, service.metrics.requests)
+        self._models = models
         self.engine_error: EngineError | None = None
+        if not models.extras:  # with them, the server goes on, and a model is loaded again at its next use
+            models.first.on_death = self._exit_with
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        asyncio.get_running_loop().add_reader(self._frontend.engine.fileno(), self._read_report)
-        # uvloop has just made it non-blocking, and a message may be larger than the socket's buffer.
-        os.set_blocking(self._frontend.engine.fileno(), True)
+        frontend = self._models.first.frontend
+        self._models.first.read_reports()
         await super().startup(sockets)
-        print(_ready_line(self._frontend, self._url), flush=True)
+        print(_ready_line(frontend, self._url), flush=True)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._frontend.dispatcher.close("the server is shutting down")
+        self._models.refuse_requests("the server is shutting down")
         await super().shutdown(sockets)
 
-    def _read_report(self) -> None:
-        engine, dispatcher = self._frontend.engine, self._frontend.dispatcher
-        try:
-            dispatcher.dispatch(engine.receive())
-        except EngineError as error:
-            asyncio.get_running_loop().remove_reader(engine.fileno())
-            dispatcher.close(str(error))
-            self.engine_error = error
-            self.should_exit = True
+    def _exit_with(self, error: EngineError) -> None:
+        self._models.refuse_requests(str(error))
+        self.engine_error = error
+        self.should_exit = True
 
 
 def _ready_line(frontend: "Frontend", url: str) -> str:

@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, TypeAlias, TypeVar
 
@@ -16,12 +17,17 @@ from trunkline.frontend.prepare import PreparedRequest
 from trunkline.frontend.request import Request, check_batch
 from trunkline.frontend.startup import Frontend
 from trunkline.messages import Event
+from trunkline.retrieval.client import RetrievalClient
 from trunkline.server.http.body import BodyReader
 from trunkline.server.http.cross_site import IS_FOREIGN
 from trunkline.server.http.drain import Drain
 from trunkline.server.http.keys import ApiKeys
 from trunkline.server.http.request_record import RequestRecord, record_of
 from trunkline.server.metrics import Metrics
+from trunkline.server.models.language import LanguageModel
+from trunkline.server.models.loadable import Loadable
+from trunkline.server.models.served import ServedModels
+from trunkline.sources.kinds import RetrievalKind
 
 _T = TypeVar("_T")
 _Event = TypeVar("_Event", bound=Event)
@@ -32,13 +38,13 @@ _MAX_COUNTED_TOKENS = 2**20  # agents count a prompt to learn how far past the c
 
 
 class Service:
-    def __init__(self, frontend: Frontend) -> None:
-        settings = frontend.settings
-        self.frontend = frontend
-        self.metrics = Metrics(frontend)
+    def __init__(self, models: ServedModels) -> None:
+        self.settings = settings = models.first.settings
+        self.models = models
+        self.waiting_for_model: Counter[str] = Counter()  # requests, by tenant
+        self.metrics = Metrics(models)
         self.bodies = BodyReader()
         self.drain = Drain()
-        self.model_name = settings.model_name
         self.started_at = int(time.time())
         self.keys = ApiKeys(settings)
 
@@ -49,33 +55,69 @@ class Service:
         return None
 
 
-@dataclass(frozen=True)
+@dataclass
 class HttpCall:
-    """An authorized HTTP request."""
+    """An authorized HTTP request. A model that it holds stays loaded until it ends, or lets go."""
 
     service: Service
     tenant: str
     http: HTTPRequest
     arrival_time: float = field(default_factory=time.monotonic)
-
-    @property
-    def frontend(self) -> Frontend:
-        return self.service.frontend
+    frontend: Frontend = field(init=False)  # set by `hold_language_model`, which `read_body` calls
+    _holds: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
     @property
     def record(self) -> RequestRecord:
         """What the request's log line will say."""
         return record_of(self.http.scope)
 
+    async def language_model(self, name: str | None = None) -> LanguageModel:
+        """The one that a body's `model` names, or else the query's, or else the first. It may be unloaded."""
+        models = self.service.models
+        if models.extras and not models.named(name):
+            name = self.http.query_params.get("model")
+            if name and not models.named(name):  # or a typo could delete the first model's pins
+                raise HTTPException(404, f"there is no model named {name!r}: GET /v1/models lists them")
+        return await models.language_model(name)
+
+    async def hold_language_model(self, name: str | None = None) -> Frontend:
+        await self._hold(model := await self.language_model(name))
+        self.frontend = model.frontend
+        return self.frontend
+
+    async def hold_retrieval_model(self, name: str | None, kind: RetrievalKind) -> RetrievalClient:
+        await self._hold(model := await self.service.models.retrieval_model(name, kind))
+        return model.client
+
+    def release_models(self) -> None:
+        self._holds.close()
+
+    async def _hold(self, model: Loadable) -> None:
+        pool, waiting = self.service.models.pool, self.service.waiting_for_model
+        if not pool.is_ready(model):
+            self.record.model = model.settings.model_name
+            self._check_room(waiting[self.tenant] + 1)
+        waiting[self.tenant] += 1
+        try:
+            self._holds.callback(await pool.hold(model))
+        finally:
+            waiting[self.tenant] -= 1
+
     def check_queue(self, prompts: int) -> None:
-        limit = self.frontend.settings.max_queue
+        limit = self.service.settings.max_queue
         if prompts > limit:
             raise RequestError(f"{prompts} prompts can never fit a queue of {limit} (--max-queue)", "prompt")
-        if self.frontend.dispatcher.waiting_by_tenant[self.tenant] + prompts > limit:
+        self._check_room(self.frontend.dispatcher.waiting_by_tenant[self.tenant] + prompts)
+
+    def _check_room(self, waiting: int) -> None:
+        if waiting > (limit := self.service.settings.max_queue):
             raise HTTPException(429, f"the queue of {limit} waiting requests is full", {"Retry-After": "1"})
 
     async def read_body(self, handle: Callable[[Any], _T]) -> _T:
         """Parses the JSON body and returns what `handle` makes of it. That may run on a worker thread."""
+        if self.service.models.extras:
+            return await self.service.bodies.read(self.http, self.tenant, handle, self.hold_language_model)
+        self.frontend = self.service.models.first.frontend  # which is never unloaded
         return await self.service.bodies.read(self.http, self.tenant, handle)
 
     def prepare(self, requests: Sequence[Request]) -> Iterator[PreparedRequest]:
@@ -85,11 +127,11 @@ class HttpCall:
         return self.frontend.prepare_each(requests)
 
     async def count_prompt(self, read: RequestReader) -> int:
-        preparer, context = self.frontend.preparer, self.frontend.info.max_model_len
-
         def count(body: Any) -> int:
             _, (request,) = read(body, self.tenant)
-            return preparer.count(request, max(context, _MAX_COUNTED_TOKENS))
+            return self.frontend.preparer.count(
+                request, max(self.frontend.info.max_model_len, _MAX_COUNTED_TOKENS)
+            )
 
         return await self.read_body(count)
 
@@ -107,9 +149,13 @@ async def _authorize(
     # These two only make /openapi.json list the headers that `find_tenant` reads.
     _bearer: Annotated[object, Depends(HTTPBearer(auto_error=False))],
     _key: Annotated[object, Depends(APIKeyHeader(name="x-api-key", auto_error=False))],
-) -> HttpCall:
+) -> AsyncIterator[HttpCall]:
     service = await _get_service(http)
-    return HttpCall(service, service.keys.find_tenant(http.headers), http)
+    call = HttpCall(service, service.keys.find_tenant(http.headers), http)
+    try:
+        yield call  # until the reply has been sent
+    finally:
+        call.release_models()
 
 
 # A route takes one of these two, and so states whether it needs a key.

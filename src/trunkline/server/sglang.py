@@ -1,6 +1,5 @@
 """SGLang's native routes, as far as its benchmark clients and its router use them."""
 
-import asyncio
 import secrets
 from array import array
 from collections.abc import Sequence
@@ -13,6 +12,7 @@ from trunkline.frontend import fields as ft
 from trunkline.frontend import request
 from trunkline.frontend.generation import Generation
 from trunkline.frontend.unsupported import request_body
+from trunkline.server.models.erasing import flush_everywhere
 from trunkline.server.openapi import operation
 from trunkline.server.replies import schemas
 from trunkline.server.replies.encoding import EventBytes, LargeItems, sse, sse_pieces
@@ -107,19 +107,20 @@ def read_generate(body: Any, tenant: str) -> tuple[dict[str, Any], list[request.
 
 @router.post("/flush_cache", openapi_extra=operation(ft.reply(flushed=ft.BOOLEAN)))
 async def flush_cache(call: Authorized) -> dict[str, bool]:
-    """Erases the caller's unpinned state from every tier."""
-    await asyncio.wrap_future(call.frontend.dispatcher.flush(call.tenant))
+    """Erases the caller's unpinned state from every tier, for every model."""
+    await flush_everywhere(call.service.models, call.tenant)
     return {"flushed": True}
 
 
 @router.get("/server_info", openapi_extra=operation(schemas.SERVER_INFO))
 async def server_info(service: Public) -> dict[str, Any]:
-    """Describes the model, and the sizes that the engine chose."""
-    settings, info = service.frontend.settings, service.frontend.info
+    """Describes the first model, and the sizes that the engine chose."""
+    settings, info = service.settings, service.models.first.info
+    assert info is not None  # the first model has been loaded at start-up
     return {
         "version": __version__,
         "model_path": settings.model,
-        "served_model_name": service.model_name,
+        "served_model_name": settings.model_name,
         "backend": info.backend,
         "dtype": info.dtype,
         "context_length": info.max_model_len,

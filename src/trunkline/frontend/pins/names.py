@@ -5,8 +5,8 @@ from typing import Any
 
 from trunkline.errors import RequestError
 from trunkline.frontend import fields as ft
+from trunkline.settings import MODEL_MARK
 
-MODEL_MARK = "prefix:"  # begins a `model` that names a pin, for the programs that can set nothing else
 ANY_PIN_NAME = ft.string(1, 256)
 _DOT_SEGMENTS = {".", ".."}
 

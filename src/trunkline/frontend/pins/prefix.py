@@ -30,6 +30,7 @@ _FIELDS = {
     "cache_salt": OPTION_FIELDS["cache_salt"],
     "stream": ft.BOOLEAN,
     "prefix": ft.unsupported(),
+    "model": ft.STRING,
 }
 PREFIX = ft.with_either("prompt", "messages", ft.record(_FIELDS, required=["name"]))
 

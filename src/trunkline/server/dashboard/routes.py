@@ -14,10 +14,11 @@ from fastapi.responses import FileResponse
 
 from trunkline import messages
 from trunkline.frontend import fields as ft
-from trunkline.frontend.journal import KEPT_SECONDS, PERIOD_SECONDS
+from trunkline.frontend.journal import KEPT_SECONDS, PERIOD_SECONDS, Journal
 from trunkline.frontend.pins.names import PIN_NAME
 from trunkline.frontend.pins.prefix import Prefix
 from trunkline.frontend.prepare import new_request_id
+from trunkline.frontend.startup import Frontend
 from trunkline.records import Tokens
 from trunkline.server.pins import pin_response
 from trunkline.server.replies.encoding import json_response
@@ -41,6 +42,12 @@ _HEADERS = {
 _PREFIX = ft.record({"digest": ft.integer(0, 2**53), "length": ft.integer(1)}, required=["digest", "length"])
 _TREE = ft.record({"selected": _PREFIX, "zoomed": _PREFIX})
 _PIN = ft.record({"prefix": _PREFIX, "name": PIN_NAME, "replace": ft.BOOLEAN}, required=["prefix", "name"])
+_UNLOADED = {
+    "backend": "not loaded",
+    "engine": {"silent_seconds": 0, "ended_because": None},
+    "capacity": {"device": 0, "host": 0},
+    "recent": [],  # their quotes are tokens, and the tokenizer is unloaded too
+}
 
 
 @router.api_route("/", methods=["GET", "HEAD"])
@@ -58,8 +65,10 @@ async def static_file(name: str) -> Response:
 @router.post("/dashboard/tree")
 async def tree(call: Authorized) -> Response:
     """Returns a snapshot of the tree, and the block in which each selected prefix ends, if still cached."""
-    frontend = call.frontend
-    prefixes = await call.read_body(lambda body: _TREE.check(body, ""))
+    prefixes = await call.service.bodies.read(call.http, call.tenant, lambda body: _TREE.check(body, ""))
+    if not call.service.models.pool.is_ready(await call.language_model()):  # looking at it loads nothing
+        return json_response(messages.TreeSnapshot([], 0, 0, 0)._asdict())
+    frontend = await call.hold_language_model()
     command = messages.TakeSnapshot(new_request_id(), call.tenant)
     snapshot = (await call.ask_engine(command, messages.SnapshotTaken)).snapshot
     answers = {role: await _look_up(call, prefix) for role, prefix in prefixes.items()}
@@ -70,9 +79,25 @@ async def tree(call: Authorized) -> Response:
 
 @router.post("/dashboard/activity")
 async def activity(call: Authorized) -> Response:
-    frontend, now = call.frontend, time.monotonic()
-    info, settings, dispatcher = frontend.info, frontend.settings, frontend.dispatcher
-    journal = dispatcher.journals[call.tenant]
+    model, now = await call.language_model(), time.monotonic()
+    settings, journal = model.settings, model.journals[call.tenant]
+    periods = [{"age": now - start, **sums} for start, sums in journal.periods if now - start < KEPT_SECONDS]
+    known = call.service.models.by_name().items()
+    body = {
+        "model": settings.model_name,
+        "models": [name for name, each in known if each is None or each.kind == "language"],
+        "tenant": call.tenant,
+        "epoch": journal.epoch,
+        "stores": {"disk": bool(settings.disk_cache), "shared": bool(settings.shared_cache)},
+        "period_seconds": PERIOD_SECONDS,
+        "periods": periods,
+    }
+    has_engine = model.is_running or not call.service.models.extras
+    return json_response(body | (_engine_activity(model.frontend, journal, now) if has_engine else _UNLOADED))
+
+
+def _engine_activity(frontend: Frontend, journal: Journal, now: float) -> dict[str, Any]:
+    info, dispatcher = frontend.info, frontend.dispatcher
     recent = [
         {
             "number": entry.number,
@@ -84,23 +109,15 @@ async def activity(call: Authorized) -> Response:
         }
         for entry in reversed(journal.recent)
     ]
-    periods = [{"age": now - start, **sums} for start, sums in journal.periods if now - start < KEPT_SECONDS]
-    body = {
-        "model": call.frontend.settings.model_name,
+    return {
         "backend": f"{info.backend}, {info.dtype}",
-        "tenant": call.tenant,
-        "epoch": journal.epoch,
         "engine": {
             "silent_seconds": now - dispatcher.last_report_time,
             "ended_because": dispatcher.closed_because,
         },
         "capacity": {"device": info.cache_tokens, "host": info.host_cache_tokens},
-        "stores": {"disk": bool(settings.disk_cache), "shared": bool(settings.shared_cache)},
-        "period_seconds": PERIOD_SECONDS,
-        "periods": periods,
         "recent": recent,
     }
-    return json_response(body)
 
 
 @router.post("/dashboard/pin")

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import re
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Hashable
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
@@ -13,7 +13,7 @@ from fastapi import HTTPException, Request
 from starlette.requests import ClientDisconnect
 
 from trunkline.errors import RequestError, TrunklineError
-from trunkline.server.http.json_reader import JsonDocument
+from trunkline.server.http.json_reader import PIECE_BYTES, JsonDocument
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_HELD_BYTES = 512 * 2**20  # of one tenant's bodies that are arriving, or waiting to be tokenized
@@ -36,14 +36,33 @@ class BodyReader:
         self._threads = ThreadPoolExecutor(256, "trunkline-bodies")  # they are started only when needed
         self._queues: dict[Hashable, asyncio.Semaphore] = {}
 
-    async def read(self, http: Request, tenant: str, handle: Callable[[Any], _T]) -> _T:
-        """Gives the parsed body to `handle`: on a worker thread, if that could take long."""
+    async def read(
+        self,
+        http: Request,
+        tenant: str,
+        handle: Callable[[Any], _T],
+        await_model: Callable[[str | None], Awaitable[object]] | None = None,
+    ) -> _T:
+        """Gives the parsed body to `handle`: on a worker thread, if that could take long.
+
+        `await_model` first gets the body's `model`. While it waits, the body takes no thread and stays bytes.
+        """
         if http.headers.get("content-encoding", "identity").lower() != "identity":
             raise RequestError("Content-Encoding is not supported: send the body uncompressed")
-        async with self.receive(http, tenant) as body, contextlib.AsyncExitStack() as held:
+        async with self.receive(http, tenant) as body:
+            if await_model:
+                await await_model(await self._find_model(body, tenant))
             work = partial(_parse_and_handle, body, handle)
-            if _is_quick(body):
-                return work()
+            return work() if _is_quick(body) else await self._queue(work, body, tenant)
+
+    async def _find_model(self, body: bytearray, tenant: str) -> str | None:
+        def find() -> str | None:
+            return _parse_and_handle(body.copy(), _model_in)  # a copy, since parsing mends lone surrogates
+
+        return find() if len(body) <= PIECE_BYTES else await self._queue(find, body, tenant)
+
+    async def _queue(self, work: Callable[[], _T], body: bytearray, tenant: str) -> _T:
+        async with contextlib.AsyncExitStack() as held:
             for key, width in _queues_for(body, tenant).items():
                 await held.enter_async_context(self._queues.setdefault(key, asyncio.Semaphore(width)))
             return await asyncio.get_running_loop().run_in_executor(self._threads, work)
@@ -88,6 +107,11 @@ def _queues_for(body: bytearray, tenant: str) -> dict[Hashable, int]:
         return {(tenant, "huge"): 1, "huge": _THREADS_PER_QUEUE}
     size_class = (len(body) // _INLINE_BYTES).bit_length() // 3  # sizes within eight times each other
     return {(tenant, size_class, bool(_MAY_HAVE_GRAMMAR.search(body))): _THREADS_PER_QUEUE}
+
+
+def _model_in(body: Any) -> str | None:
+    """A `model` of the wrong type is left for the route to refuse."""
+    return model if isinstance(body, dict) and isinstance(model := body.get("model"), str) else None
 
 
 def _parse_and_handle(body: bytearray, handle: Callable[[Any], _T]) -> _T:

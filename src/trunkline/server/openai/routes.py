@@ -1,25 +1,23 @@
-"""OpenAI's completions, chat completions and models routes, and the fields that they read."""
+"""OpenAI's completions and chat completions routes, and the fields that they read."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from fastapi import APIRouter, HTTPException, Request, Response
+from fastapi import APIRouter, Response
 
 from trunkline.errors import RequestError
 from trunkline.frontend import fields as ft
 from trunkline.frontend import request
 from trunkline.frontend.chat.conversation import CHAT_FIELDS, CacheMark, read_conversation
-from trunkline.frontend.pins.names import MODEL_MARK
 from trunkline.frontend.prepare import PreparedRequest
 from trunkline.frontend.unsupported import request_body
 from trunkline.server.openai.prompt_cache import PROMPT_CACHE_FIELDS, with_prompt_cache
 from trunkline.server.openai.replies import ChatWriter, CompletionWriter
 from trunkline.server.openapi import operation
 from trunkline.server.replies import schemas
-from trunkline.server.replies.encoding import json_response
 from trunkline.server.replies.preparing import Caller, PreparedBody
 from trunkline.server.replies.sending import generation_response
-from trunkline.server.service import HttpCall, Public, Service, with_body
+from trunkline.server.service import HttpCall, with_body
 
 router = APIRouter(tags=["OpenAI"])
 
@@ -62,36 +60,6 @@ def create_completion(call: HttpCall, body: Any) -> Response:
 def create_chat_completion(call: HttpCall, body: Any) -> Response:
     """Generates the assistant's next message in a chat."""
     return generation_response(call, *prepare_chat(call, body))
-
-
-@router.get("/v1/models", openapi_extra=operation(schemas.MODELS))
-def list_models(service: Public, http: Request) -> Response:
-    """Lists the model that this server holds, and each of the caller's named pins as `prefix:NAME`."""
-    tenant = service.find_tenant(http)
-    pins = [] if tenant is None else service.frontend.dispatcher.pins.of(tenant)
-    names = [service.model_name, *(MODEL_MARK + pin.name for pin in pins)]
-    return json_response({"object": "list", "data": [_describe_model(service, name) for name in names]})
-
-
-@router.get("/v1/models/{model:path}", openapi_extra=operation(schemas.MODEL, errors=[404]))
-async def retrieve_model(model: str, service: Public, http: Request) -> dict[str, Any]:
-    """Describes one of the caller's pins, or the model under any other name, since a request may name any."""
-    if not model.startswith(MODEL_MARK):
-        return _describe_model(service, service.model_name)
-    tenant = service.find_tenant(http)
-    if tenant is None or not service.frontend.dispatcher.pins.get(tenant, model.removeprefix(MODEL_MARK)):
-        raise HTTPException(404, f"there is no model named {model!r}")
-    return _describe_model(service, model)
-
-
-def _describe_model(service: Service, name: str) -> dict[str, Any]:
-    return {
-        "id": name,
-        "object": "model",
-        "created": service.started_at,
-        "owned_by": "trunkline",
-        "max_model_len": service.frontend.info.max_model_len,
-    }
 
 
 def read_completion(body: Any, tenant: str) -> tuple[dict[str, Any], list[request.Request]]:

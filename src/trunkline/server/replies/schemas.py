@@ -68,7 +68,11 @@ _SAMPLED_TOKEN = ft.reply(**_TOKEN, top_logprobs=ft.list_of(ft.reply(**_TOKEN)))
 _CHAT_LOGPROBS = ft.reply(content=ft.list_of(_SAMPLED_TOKEN), refusal=ft.NULL)
 CHAT_COMPLETION = _completion("chat.completion", message=_CHAT_MESSAGE, logprobs=ft.nullable(_CHAT_LOGPROBS))
 MODEL = ft.reply(
-    **_strings("id", "owned_by"), object=ft.one_of("model"), **_integers("created", "max_model_len")
+    **_strings("id", "owned_by"),
+    object=ft.one_of("model"),
+    created=ft.INTEGER,
+    max_model_len=ft.nullable(ft.INTEGER),
+    loaded=ft.BOOLEAN,
 )
 MODELS = ft.reply(object=ft.one_of("list"), data=ft.list_of(MODEL))
 

@@ -153,6 +153,8 @@ class _GenerationResponse(Response, ABC):
             self._metrics.count_prompt(generation)
         if generation.ended:
             self._open_generations -= 1
+            if not self._open_generations:  # so that a client that reads slowly holds up no other model
+                self._call.release_models()
             if self._error is None and generation.error is not None:
                 self._error = labelled_error(generation.request, generation.error)
             self._wakeup.set()

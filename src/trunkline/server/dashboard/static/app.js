@@ -68,7 +68,8 @@ async function refreshActivity(signal) {
   find("#sign-in").hidden = true;
   find("main").hidden = false;
   find("#sign-out").hidden = !tenant;
-  const names = [activity.model, activity.backend, tenant].filter(Boolean).map((name) => element("bdi", {}, name));
+  offerModels(activity.models, activity.model);
+  const names = [activity.models.length === 1 && activity.model, activity.backend, tenant].filter(Boolean).map((name) => element("bdi", {}, name));
   update(find("#model"), ...names.flatMap((name) => [" · ", name]).slice(1));
   setCapacity(activity.capacity);
   offerDisk(activity.stores.disk);
@@ -78,6 +79,13 @@ async function refreshActivity(signal) {
   const silent = 1000 * engine.silent_seconds > OVERDUE_MS;
   report("engine", engine.ended_because ?? (silent ? `no word from the engine for ${Math.floor(engine.silent_seconds)} s` : null));
   for (const [source, view] of Object.entries(views)) if (stale || performance.now() >= view.dueAt) pollView(source, view);
+}
+
+function offerModels(names, current) {
+  const menu = find("#choose-model");
+  menu.hidden = names.length === 1;
+  if (JSON.stringify(names) === JSON.stringify([...menu.options].map((option) => option.value))) return; // it may be open
+  menu.replaceChildren(...names.map((name) => new Option(name, name, name === current, name === current)));
 }
 
 function report(source, message) {
@@ -112,7 +120,7 @@ function forgetTenant() {
   clearProblems();
   for (const form of document.forms) form.reset();
   for (const figure of document.querySelectorAll(".figures .card > div, #model, #meters")) figure.replaceChildren();
-  find("main").hidden = find("#sign-out").hidden = true;
+  find("main").hidden = find("#sign-out").hidden = find("#choose-model").hidden = true;
 }
 
 /** Polling goes on, since the server may come back with this key, or with none. */
@@ -151,6 +159,10 @@ find("#sign-in").addEventListener("submit", (event) => {
 });
 find("#sign-in").addEventListener("input", () => update(find("#sign-in .problem")));
 find("#sign-out").addEventListener("click", () => useKey(""));
+find("#choose-model").addEventListener("change", ({ target }) => {
+  location.search = new URLSearchParams({ model: target.value });
+  for (const option of target.options) option.selected = option.defaultSelected; // for a return by the Back button
+});
 addEventListener("cachechange", refreshAll);
 document.addEventListener("visibilitychange", refreshAll);
 

@@ -1,5 +1,7 @@
 // Requests to the server, with the API key that this tab was given.
 
+/** On a server with several models, the page's own query says which one it shows. */
+const model = new URLSearchParams(location.search).get("model");
 let open = new AbortController();
 
 /** Aborts every open request, so that no reply brings back text that has been cleared. */
@@ -15,7 +17,9 @@ export async function call(method, path, body, signal) {
   // A header holds bytes, and the server reads a key's as UTF-8.
   if (key) headers["x-api-key"] = String.fromCharCode(...new TextEncoder().encode(key));
   const either = AbortSignal.any([open.signal, signal].filter(Boolean));
-  const response = await fetch(path, { method, headers, body: JSON.stringify(body), signal: either }).catch(throwUnreachable);
+  const url = new URL(path, location);
+  if (model) url.searchParams.set("model", model);
+  const response = await fetch(url, { method, headers, body: JSON.stringify(body), signal: either }).catch(throwUnreachable);
   if (response.ok) return response;
   const reply = await response.json().catch(() => ({}));
   const message = reply.error?.message ?? `the server answered ${response.status}`;

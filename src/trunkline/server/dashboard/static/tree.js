@@ -94,7 +94,7 @@ async function pin({ prefix }, name) {
 }
 
 async function flush() {
-  const consequence = "All that is not pinned will be erased from every tier, the disk included, and so will the list of requests.";
+  const consequence = "All that is not pinned will be erased from every tier and every model, the disk included, and so will the list of requests.";
   if (!(await confirmAction("Flush the cache?", "", consequence, "Flush"))) return;
   await fetchJson("POST", "flush_cache").finally(() => dispatchEvent(new Event("cachechange")));
 }

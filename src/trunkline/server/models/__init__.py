@@ -1,0 +1,1 @@
+"""The models of one server: which one a request means, and which are in memory."""
