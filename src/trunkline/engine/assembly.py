@@ -93,6 +93,8 @@ def _restore_pins(engine: Engine) -> None:
     """First what other replicas have done meanwhile, and then the disk's pins, oldest first."""
     engine.step()
     engine.run_until_idle()
+    if count := len(engine.named_pins.dormant):
+        logger.info("restoring the stored pins: %d", count)
     for pin in engine.named_pins.dormant:
         engine.named_pins.restore(pin)
         engine.run_until_idle()

@@ -11,7 +11,7 @@ from starlette.types import Send
 
 from trunkline.errors import EngineError
 from trunkline.fleet.replica import Replica, ReplicaReply, ReplicaRequest
-from trunkline.server.errors import answer_error, anthropic_error_body, error_body
+from trunkline.server.errors import answer_error, anthropic_error_body, error_body, record_error
 from trunkline.server.replies.encoding import DONE, named_sse, sse
 
 _NUMBERED = re.compile(rb'"sequence_number":(\d+)}\n\n')  # how each event of a Responses stream ends
@@ -67,6 +67,7 @@ class RoutedRequest:
 
     async def fail(self, error: Exception) -> None:
         """Reports an error as a server would. In the middle of an event, we can only drop the connection."""
+        record_error(self.http.scope, error)
         if not self._has_started:
             await (await answer_error(self.http, error))(self.http.scope, self.http.receive, self.send)
         elif self._is_between_events and not self._has_ended:

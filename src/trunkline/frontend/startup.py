@@ -1,5 +1,6 @@
 """Starts an engine with its tokenizer, and computes the pins that it is to start with."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -20,6 +21,8 @@ from trunkline.sources.opening import open_source
 from trunkline.sources.source import ModelSource
 from trunkline.text.template import load_template
 from trunkline.text.tokenizer import Tokenizer, load_tokenizer
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -89,6 +92,7 @@ def start_frontend(
             [],
         )
         for path, prefix in prefixes.items():
+            logger.info("pinning %s", path)
             with naming_pin_file(path):
                 for tenant in settings.tenants():
                     _pin_now(frontend, prefix, tenant)

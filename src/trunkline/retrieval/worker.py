@@ -1,5 +1,6 @@
 """An embedding or rerank model's process. `RetrievalClient` starts it."""
 
+import logging
 import os
 from importlib.util import find_spec
 from multiprocessing.connection import Connection
@@ -33,6 +34,7 @@ def main(connection: Connection) -> None:
     cores = settings.threads or available_cores()
     few_cores = max(1, cores // _CORES_PER_THREAD_BESIDE_STREAMS)
     torch.set_num_threads(few_cores)
+    logging.getLogger("trunkline.retrieval").info("loading the weights")
     model = load_model(settings, kind)
     connection.send(model.info)
     while True:

@@ -1,6 +1,7 @@
 """Chooses the back end, loads the model and sizes its cache."""
 
 import logging
+import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -34,7 +35,10 @@ def open_runner(settings: Settings, source: ModelSource) -> Runner:
     config = read_model_config(source)
     check_context(config, settings.max_model_len)
     kernels, runner_class = _back_end(settings, config)
+    logger.info("loading the weights on %s", kernels.name)
+    started = time.monotonic()
     runner = runner_class(load_model(settings, source, config, kernels), kernels)
+    logger.info("loaded the weights in %.1f s", time.monotonic() - started)
     runner.masker = Grammars(source, config.vocab_size, config.eos_tokens)
     return runner
 
@@ -81,7 +85,10 @@ def allocate_cache(settings: Settings, runner: Runner) -> None:
         if state := runner.model.state:  # working states are extra to the cache, up to an eighth of the room
             room = runner.spare_bytes() // state.slot_bytes
             runner.state_slots = max(1, min(max(room // 8, _LEAST_STATE_SLOTS), room // 3, MAX_RUNNING))
-        runner.allocate(_cache_tokens(settings, runner))
+        runner.allocate(tokens := _cache_tokens(settings, runner))
+    logger.info(
+        "the cache holds %d tokens in %d MiB", tokens, sum(pool.nbytes for pool in runner.pools) >> 20
+    )
 
 
 @contextmanager

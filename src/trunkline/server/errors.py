@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import re
+from functools import partial
 from typing import Any
 
 from starlette.exceptions import HTTPException
@@ -21,6 +22,7 @@ from trunkline.errors import (
     UnknownPinError,
 )
 from trunkline.server.http.request_record import record_of
+from trunkline.server.other_routes import describe_unknown_path
 
 _log = logging.getLogger(__name__)
 
@@ -152,11 +154,18 @@ async def answer_error(request: Request, error: Exception) -> Response:
     record_error(request.scope, error)
     headers = error.headers if isinstance(error, HTTPException) else None
     if status_of(error) == 405:  # Starlette would name only the methods of the path's first route
-        headers = {"Allow": ", ".join(method for method in _METHODS if _is_routed(request, method))}
+        headers = {"Allow": ", ".join(method for method in _METHODS if _takes_method(request, method))}
+    elif status_of(error) == 404 and "app" in request.scope and "route" not in request.scope:
+        error = HTTPException(404, describe_unknown_path(request.scope["path"], partial(_is_route, request)))
     write_body = anthropic_error_body if request.scope["path"].startswith("/v1/messages") else error_body
     return JSONResponse(write_body(error), status_of(error), headers)
 
 
-def _is_routed(request: Request, method: str) -> bool:
+def _is_route(request: Request, path: str) -> bool:
+    scope = {**request.scope, "path": path}
+    return any(route.matches(scope)[0] is not Match.NONE for route in request.app.routes)
+
+
+def _takes_method(request: Request, method: str) -> bool:
     scope = {**request.scope, "method": method}
     return any(route.matches(scope)[0] is Match.FULL for route in request.app.routes)

@@ -5,6 +5,7 @@ A remembered hash is used only while all that `stat` says of its file is unchang
 
 import hashlib
 import json
+import logging
 import os
 import tempfile
 import time
@@ -15,6 +16,8 @@ from pathlib import Path
 import xxhash
 
 from trunkline.errors import StartupError
+
+logger = logging.getLogger(__name__)
 
 _MIN_BYTES = 2**20
 _MAX_REMEMBERED = 1024
@@ -43,6 +46,10 @@ def _hash_file(path: Path, remembered: dict[str, str]) -> str:
                 return remembered[identity]
             # Decided before reading: any write from now on gives an old file a new identity.
             is_old = _YEAR_2000 < max(stat.st_mtime, stat.st_ctime) < time.time() - _MIN_AGE_SECONDS
+            if stat.st_size >= _MIN_BYTES:
+                logger.info(
+                    "hashing %s (%d MiB), to identify its stored cache", path.name, stat.st_size >> 20
+                )
             digest = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
     except OSError as error:
         raise StartupError(f"cannot read {path}: {error}") from None

@@ -1,12 +1,15 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
 import glob
+import logging
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from trunkline.errors import StartupError
 from trunkline.sources.files import read_json
+
+logger = logging.getLogger(__name__)
 
 WHOLE_WEIGHTS, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
 _PICKLED_WEIGHTS = ("pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -65,6 +68,9 @@ def downloaded_files(repository: str, revision: str | None) -> list[str]:
 
 def download_files(repository: str, revision: str | None, names: list[str], *, offline: bool = False) -> Path:
     """Returns the folder that holds them."""
+    if not offline and (missing := sorted(set(names) - set(downloaded_files(repository, revision)))):
+        more = f" and {len(missing) - 1} more" if missing[1:] else ""
+        logger.info("downloading %s%s from %s", missing[0], more, repository)
     return _download(
         repository, revision, allow_patterns=list(map(glob.escape, names)), local_files_only=offline
     )

@@ -9,6 +9,10 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 SILENT_SECONDS = 75  # longer than clients keep idle connections, so that they close first
 UNREAD_SECONDS = 600
 MAX_HEAD_BYTES = 2**16
+_BAD_REQUEST = (
+    b"HTTP/1.1 400 Bad Request\r\ncontent-type: text/plain; charset=utf-8\r\ncontent-length: %d\r\n"
+    b"x-request-id: %b\r\nconnection: close\r\n\r\n%b"
+)
 
 
 class HttpConnection(HttpToolsProtocol):
@@ -51,6 +55,13 @@ class HttpConnection(HttpToolsProtocol):
         super().on_response_complete()
         if starts_last_pipelined and self.cycle.more_body:
             self._start_silence_timer()
+
+    def send_400_response(self, msg: str) -> None:
+        if self.cycle and not self.cycle.response_complete:  # the application has it, and will log it
+            return super().send_400_response(msg)
+        request_id, body = self.config.app.note_unreadable(), msg.encode()  # the app is a `RequestLog`
+        self.transport.write(_BAD_REQUEST % (len(body), request_id.encode(), body))
+        self.transport.close()
 
     def pause_writing(self) -> None:
         super().pause_writing()

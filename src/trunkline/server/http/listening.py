@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import resource
 import signal
 import socket
@@ -22,6 +23,8 @@ from trunkline.settings import Settings
 
 if TYPE_CHECKING:
     from prometheus_client import Counter
+
+logger = logging.getLogger(__name__)
 
 _GRACE_SECONDS = 1.0  # for clients to read their last error
 
@@ -100,6 +103,7 @@ class DrainingServer(uvicorn.Server):
         return await super().on_tick(counter) or self._has_drained()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        logger.info("shutting down")
         asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._drop_connections)
         await super().shutdown(sockets)
 
