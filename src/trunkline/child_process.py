@@ -10,23 +10,23 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import Any
 
 from trunkline.errors import EngineError, StartupError
-from trunkline.logs.setup import flush_log
+from trunkline.logs.setup import flush_log, hold_log
 
 _PARENT_POLL_SECONDS = 0.5
 
 
 class ChildProcess:
-    """Starts `module`, which calls `run_child`, with one end of a private socket pair."""
+    """Runs the `main` of `module` in a new process, and gives it one end of a private socket pair."""
 
     def __init__(self, module: str, description: str) -> None:
         our_end, child_end = socket.socketpair()
         # Not multiprocessing.Process, which would import the user's main script again.
-        command = [sys.executable, "-P", "-m", module, str(child_end.fileno()), str(os.getpid())]
+        command = [sys.executable, "-P", "-m", __name__, module, str(child_end.fileno()), str(os.getpid())]
         # The child inherits this mask. Ctrl-C would reach it too, and only the front end may stop it.
         usual_mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM])
         try:
@@ -56,9 +56,10 @@ class ChildProcess:
         raise EngineError(f"{self._description} {ending}")
 
 
-def run_child(main: Callable[[Connection], None]) -> None:
+def _run_child(module: str, descriptor: int, parent_pid: int) -> None:
     """The child's side. A `StartupError` from `main` goes to the parent."""
-    descriptor, parent_pid = map(int, sys.argv[1:])
+    hold_log()
+    main = import_module(module).main
     threading.Thread(target=_end_with, args=[parent_pid], daemon=True).start()
     connection = Connection(_renumber(descriptor))
     try:
@@ -87,3 +88,7 @@ def _end_with(parent_pid: int) -> None:
     while os.getppid() == parent_pid:
         time.sleep(_PARENT_POLL_SECONDS)
     os._exit(1)
+
+
+if __name__ == "__main__":
+    _run_child(sys.argv[1], *map(int, sys.argv[2:]))

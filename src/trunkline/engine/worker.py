@@ -7,7 +7,6 @@ import sys
 import time
 from multiprocessing.connection import Connection
 
-from trunkline.child_process import run_child
 from trunkline.engine.assembly import assemble
 from trunkline.engine.engine import POLL_SECONDS, Engine
 from trunkline.engine.garbage import StepGarbageCollector
@@ -70,7 +69,3 @@ def main(connection: Connection) -> None:
     engine.close()
     flush_log()
     os._exit(0)  # unpinning a large host tier piece by piece would only delay the exit
-
-
-if __name__ == "__main__":
-    run_child(main)

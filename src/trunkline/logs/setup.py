@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 import threading
+from logging.handlers import MemoryHandler
 
 from trunkline.logs.formats import FORMATTERS, JsonFormatter, LineFormatter
 from trunkline.logs.writer import BackgroundHandler
@@ -17,9 +18,19 @@ def log_as_server(settings: Settings) -> None:
     _take_over_process(settings, FORMATTERS[settings.log_format]({}, handles_prompts=True))
 
 
+def hold_log() -> None:
+    """Keeps what an engine's imports warn of, until `log_as_engine` knows the format."""
+    _root.addHandler(MemoryHandler(capacity=0))  # with no target, it keeps everything
+    logging.captureWarnings(True)
+
+
 def log_as_engine(settings: Settings) -> None:
     fields = {"model": settings.model_name}
+    held = [record for each in _root.handlers if isinstance(each, MemoryHandler) for record in each.buffer]
     _take_over_process(settings, FORMATTERS[settings.log_format](fields, handles_prompts=False))
+    for record in held:
+        if _root.isEnabledFor(record.levelno):
+            _root.handle(record)
     if settings.log_level is None:  # even a quiet library says why a call takes hours
         logging.getLogger("trunkline.engine.pin_progress").setLevel(logging.INFO)
 
@@ -67,6 +78,7 @@ def _take_over_process(settings: Settings, formatter: LineFormatter) -> None:
 
 def _redirect_stderr() -> None:
     """Some libraries print, and others have log handlers of their own."""
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     original, sys.stderr = sys.stderr, _LoggedStream()
     for logger in _root.manager.loggerDict.values():
         for handler in logger.handlers if isinstance(logger, logging.Logger) else ():

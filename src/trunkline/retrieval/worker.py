@@ -5,11 +5,12 @@ import os
 from importlib.util import find_spec
 from multiprocessing.connection import Connection
 
-from trunkline.child_process import run_child
 from trunkline.errors import StartupError
 from trunkline.logs.setup import log_as_engine
 from trunkline.retrieval.messages import Slice
 from trunkline.runner.machine import available_cores
+
+logger = logging.getLogger(__name__)
 
 # A thread that shares its core with the engine's gets a quarter of it. At 19 it would get a seventieth.
 _NICENESS = 5
@@ -34,14 +35,10 @@ def main(connection: Connection) -> None:
     cores = settings.threads or available_cores()
     few_cores = max(1, cores // _CORES_PER_THREAD_BESIDE_STREAMS)
     torch.set_num_threads(few_cores)
-    logging.getLogger("trunkline.retrieval").info("loading the weights")
+    logger.info("loading the weights")
     model = load_model(settings, kind)
     connection.send(model.info)
     while True:
         work: Slice = connection.recv()
         torch.set_num_threads(few_cores if work.beside_streams else cores)
         connection.send(model.run(work.items))
-
-
-if __name__ == "__main__":
-    run_child(main)

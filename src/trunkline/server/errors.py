@@ -106,10 +106,14 @@ def _anthropic_too_long(error: ContextError) -> str:
     return text if error.exact else f"{text} (counting stopped there)"
 
 
+def kind_of_status(status: int) -> str:
+    return _KIND_BY_STATUS.get(status, "invalid_request")
+
+
 def record_error(scope: Scope, error: Exception) -> None:
     """Puts the error's kind in the request's log line."""
     record, status = record_of(scope), status_of(error)
-    record.error = _KIND_BY_ERROR.get(type(error)) or _KIND_BY_STATUS.get(status, "invalid_request")
+    record.error = _KIND_BY_ERROR.get(type(error)) or kind_of_status(status)
     record.is_server_fault = status >= 500
     if isinstance(error, RequestError) and (field := _TOP_FIELD.match(error.item or error.field or "")):
         record.param = field[0]

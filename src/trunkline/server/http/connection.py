@@ -2,9 +2,13 @@
 
 import asyncio
 import math
+from typing import TYPE_CHECKING, cast
 
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+if TYPE_CHECKING:
+    from trunkline.server.http.request_log import RequestLog
 
 SILENT_SECONDS = 75  # longer than clients keep idle connections, so that they close first
 UNREAD_SECONDS = 600
@@ -59,7 +63,7 @@ class HttpConnection(HttpToolsProtocol):
     def send_400_response(self, msg: str) -> None:
         if self.cycle and not self.cycle.response_complete:  # the application has it, and will log it
             return super().send_400_response(msg)
-        request_id, body = self.config.app.note_unreadable(), msg.encode()  # the app is a `RequestLog`
+        request_id, body = cast("RequestLog", self.config.app).note_unreadable(), msg.encode()
         self.transport.write(_BAD_REQUEST % (len(body), request_id.encode(), body))
         self.transport.close()
 

@@ -12,6 +12,7 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from trunkline.server.errors import kind_of_status
 from trunkline.server.http.keys import ApiKeys
 from trunkline.server.http.request_record import record_of
 
@@ -108,6 +109,8 @@ class _Exchange:
             record.error, record.param, record.is_server_fault = "disconnected", None, False
         elif not self._is_complete:
             record.error, record.is_server_fault = record.error or "server_error", True
+        elif self._status >= 400:  # a router passes on its replicas' errors unread
+            record.error = record.error or kind_of_status(self._status)
 
     def level(self) -> int:
         if self._record.is_server_fault or self._status >= 500:
