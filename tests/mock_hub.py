@@ -7,6 +7,8 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+from huggingface_hub import constants, hf_api
+
 TOKEN = "hf_of_the_tests"
 
 
@@ -20,6 +22,22 @@ class MockHub(ThreadingHTTPServer):
         self.down = False
         self.sent = []  # (repository, file)
         threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
+
+    def replace_the_real_one(self, monkeypatch, folder):
+        """This process and its children then know no other hub, and keep its cache and token in `folder`."""
+        places = {"HF_HUB_CACHE": str(folder / "cache"), "HF_TOKEN_PATH": str(folder / "token")}
+        for name, value in places.items():
+            monkeypatch.setenv(name, value)
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setenv("HF_ENDPOINT", self.url)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_HUB_OFFLINE"):
+            monkeypatch.delenv(name, raising=False)
+        template = self.url + constants.HUGGINGFACE_CO_URL_TEMPLATE.removeprefix(constants.ENDPOINT)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", self.url)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(hf_api.api, "endpoint", self.url)
 
     def folder_at(self, name, revision):
         folders = [folder for (owner, _), folder in self.revisions.items() if owner == name]

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 import torch
-from huggingface_hub import constants, hf_api
+from huggingface_hub import constants
 
 from tests.engine.rig import Rig, random_tokens
 from tests.gguf_files import TinyGguf
@@ -35,22 +35,10 @@ def oracle(saved):
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch, saved):
-    """Holds org/model. This process and its children know no other hub, cache or token."""
+    """Holds org/model."""
     with MockHub() as hub:
         hub.repositories["org/model"] = shutil.copytree(saved, tmp_path / "model")
-        places = {"HF_HUB_CACHE": str(tmp_path / "cache"), "HF_TOKEN_PATH": str(tmp_path / "token")}
-        for name, value in places.items():
-            monkeypatch.setenv(name, value)
-            monkeypatch.setattr(constants, name, value)
-        monkeypatch.setenv("HF_ENDPOINT", hub.url)
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_HUB_OFFLINE"):
-            monkeypatch.delenv(name, raising=False)
-        template = hub.url + constants.HUGGINGFACE_CO_URL_TEMPLATE.removeprefix(constants.ENDPOINT)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(hf_api.api, "endpoint", hub.url)
+        hub.replace_the_real_one(monkeypatch, tmp_path)
         yield hub
 
 

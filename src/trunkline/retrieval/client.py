@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 
 from trunkline.child_process import ChildProcess
-from trunkline.errors import EngineError, RequestError
+from trunkline.errors import EngineError, GenerationError, RequestError
 from trunkline.retrieval.files import download
 from trunkline.retrieval.messages import Failure, Outcome, Output, RetrievalInfo, Slice, TooLong
 from trunkline.retrieval.slicing import Job, Slicer
@@ -16,9 +16,11 @@ from trunkline.sources.kinds import ModelKind
 
 
 class TextTooLongError(RequestError):
-    def __init__(self, index: int, tokens: int) -> None:
-        super().__init__(f"text {index} is too long: {tokens} tokens")
-        self.index, self.tokens = index, tokens
+    """Each route words it in its own fields' names."""
+
+    def __init__(self, index: int, size: str) -> None:
+        super().__init__(f"text {index} is too long: {size}")
+        self.index, self.size = index, size
 
 
 def fetch(model: str) -> int:
@@ -60,10 +62,6 @@ class RetrievalClient:
             self._slicer.jobs.append(job)
             self._changed.notify()
         return job.future
-
-    def open_requests(self, tenant: str) -> int:
-        with self._changed:
-            return sum(job.tenant == tenant and not job.future.done() for job in self._slicer.jobs)
 
     def close(self) -> None:
         """Open requests fail. The process holds nothing worth saving, so it is killed."""
@@ -109,9 +107,9 @@ class RetrievalClient:
 
 def _deliver(job: Job, index: int, outcome: Outcome) -> None:
     if isinstance(outcome, TooLong):
-        job.future.set_exception(TextTooLongError(index, outcome.tokens))
+        job.future.set_exception(TextTooLongError(index, outcome.size))
     elif isinstance(outcome, Failure):
-        job.future.set_exception(EngineError(outcome.reason))
+        job.future.set_exception(GenerationError(outcome.reason))
     else:
         job.outputs[index] = outcome
         if len(job.outputs) == len(job.items):

@@ -15,9 +15,9 @@ from trunkline.sources.kinds import ModelKind
 
 
 def load_model(settings: Settings, kind: ModelKind) -> Embedder | Reranker:
-    folder, _ = download(settings.model)
     transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    folder, _ = download(settings.model)
     try:
         return _load(folder, kind, _choose_device(settings))
     except Exception as error:  # the libraries raise errors of every type

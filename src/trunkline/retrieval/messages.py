@@ -18,6 +18,7 @@ class Task:
 
     truncate: bool = False
     query: str | None = None  # that a rerank model scores the text against
+    max_document_tokens: int | None = None
     input_type: InputType | None = None  # chooses among an embedding model's own prompts
     dimensions: int | None = None
     base64: bool = False
@@ -39,14 +40,15 @@ class Slice:
 
 @dataclass(frozen=True)
 class Output:
-    value: bytes | float  # an embedding as JSON, which is slow to write, or a relevance score
     tokens: int
     truncated: bool
+    embedding: bytes = b""  # as JSON, which is too slow to write beside the streams
+    score: float = 0.0
 
 
 @dataclass(frozen=True)
 class TooLong:
-    tokens: int
+    size: str  # such as "300 tokens"
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import base64
 import logging
 from abc import ABC, abstractmethod
 from collections import defaultdict
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -23,6 +24,8 @@ from trunkline.retrieval.messages import (
 logger = logging.getLogger(__name__)
 
 _MAX_TOKENS = 2**17  # for a model that states no limit
+# Tokenizing takes hundreds of times a text's size in memory, so no more is read than could ever fit.
+_MAX_CHARACTERS_PER_TOKEN = 64
 _PROMPT_NAMES = {"query": ["query"], "document": ["document", "passage", "corpus"]}
 _UNTRUNCATED = {"text": {"truncation": False}}
 
@@ -42,24 +45,40 @@ class RetrievalModel(ABC):
             logger.error("the model failed on a text: %s", type(error).__name__)  # its message may quote that
             return [Failure(f"the model failed: {error}")]
 
-    def _run_together(self, items: list[Item]) -> list[Outcome]:
+    def _run_together(self, whole_items: list[Item]) -> list[Outcome]:
         limit = self.info.max_tokens
-        counts = [self._count_tokens(item) for item in items]
-        outcomes: list[Outcome] = [TooLong(count) for count in counts]
+        items = list(map(self._shortened, whole_items))
+        counts = list(map(self._count_tokens, items))
+        is_cut = [
+            whole != item or count > limit
+            for whole, item, count in zip(whole_items, items, counts, strict=True)
+        ]
+        outcomes: dict[int, Outcome] = {}
         batches: dict[InputType | None, list[int]] = defaultdict(list)
-        for index, item in enumerate(items):
-            if item.task.truncate or counts[index] <= limit:
+        for index, (whole, item) in enumerate(zip(whole_items, items, strict=True)):
+            if item.task.truncate or not is_cut[index]:
                 batches[item.task.input_type].append(index)
+            else:
+                outcomes[index] = TooLong(
+                    f"{counts[index]} tokens" if whole == item else f"{len(whole.text)} characters"
+                )
         for input_type, indices in batches.items():
             rows = self._forward([self._input(items[index]) for index in indices], input_type).cpu().float()
             if not rows.isfinite().all():
                 raise ValueError("its output is not a number")
             for index, row in zip(indices, rows, strict=True):
-                count = counts[index]
-                outcomes[index] = Output(
-                    self._value(row, items[index].task), min(count, limit), count > limit
+                outcomes[index] = self._output(
+                    row, items[index].task, min(counts[index], limit), is_cut[index]
                 )
-        return outcomes
+        return [outcomes[index] for index in range(len(items))]
+
+    def _shortened(self, item: Item) -> Item:
+        text = item.text[: _MAX_CHARACTERS_PER_TOKEN * self.info.max_tokens]
+        if (kept := item.task.max_document_tokens) is not None:
+            tokens = self._pipeline.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
+            if len(spans := tokens["offset_mapping"]) > kept:
+                text = text[: spans[kept - 1][1]]
+        return replace(item, text=text)
 
     def _count_tokens(self, item: Item) -> int:
         """With the model's prompt, template and special tokens. The library itself truncates in silence."""
@@ -81,7 +100,7 @@ class RetrievalModel(ABC):
     def _forward(self, inputs: list[Any], input_type: InputType | None) -> torch.Tensor: ...
 
     @abstractmethod
-    def _value(self, row: torch.Tensor, task: Task) -> bytes | float: ...
+    def _output(self, row: torch.Tensor, task: Task, tokens: int, truncated: bool) -> Output: ...
 
 
 class Embedder(RetrievalModel):
@@ -101,12 +120,14 @@ class Embedder(RetrievalModel):
         )
         return rows
 
-    def _value(self, row: torch.Tensor, task: Task) -> bytes:
+    def _output(self, row: torch.Tensor, task: Task, tokens: int, truncated: bool) -> Output:
         if task.dimensions is not None and task.dimensions < len(row):
             row = torch.nn.functional.normalize(row[: task.dimensions], dim=0) * row.norm()
         if task.base64:
-            return b'"%b"' % base64.b64encode(row.numpy().astype("<f4").tobytes())
-        return b"[%b]" % b",".join(b"%.9g" % each for each in row.tolist())  # all that float32 holds
+            encoded = b'"%b"' % base64.b64encode(row.numpy().astype("<f4").tobytes())
+        else:
+            encoded = b"[%b]" % b",".join(b"%.9g" % each for each in row.tolist())  # all that float32 holds
+        return Output(tokens, truncated, embedding=encoded)
 
 
 class Reranker(RetrievalModel):
@@ -123,5 +144,5 @@ class Reranker(RetrievalModel):
         )
         return logits
 
-    def _value(self, row: torch.Tensor, task: Task) -> float:
-        return float(row.double().sigmoid())  # in float32, the best documents would tie
+    def _output(self, row: torch.Tensor, task: Task, tokens: int, truncated: bool) -> Output:
+        return Output(tokens, truncated, score=float(row.double().sigmoid()))  # float32 would make ties

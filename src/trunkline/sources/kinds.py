@@ -10,7 +10,7 @@ from trunkline.sources.gguf.choosing import gguf_models
 from trunkline.sources.repository import Repository
 
 RetrievalKind: TypeAlias = Literal["embedding", "rerank"]
-ModelKind: TypeAlias = Literal["language", "embedding", "rerank"]
+ModelKind: TypeAlias = Literal["language", RetrievalKind]
 
 _CONFIG, _PIPELINE_CONFIG = "config.json", "config_sentence_transformers.json"
 _KIND_BY_PIPELINE: dict[str, ModelKind] = {"SentenceTransformer": "embedding", "CrossEncoder": "rerank"}
