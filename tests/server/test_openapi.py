@@ -30,6 +30,7 @@ VALID = {
     "/tokenize": {"prompt": "hi"},
     "/detokenize": {"tokens": [5]},
 }
+RETRIEVAL = {"/v1/embeddings", "/rerank", "/v1/rerank", "/v2/rerank"}  # in test_retrieval.py
 LENGTHS = {*LENGTH_FIELDS, "sampling_params", "n"}  # stay short
 TYPES = {
     **{"null": [type(None)], "boolean": [bool], "integer": [int], "number": [int, float]},
@@ -95,7 +96,8 @@ def assert_promised(response, operation):
 
 
 def test_every_route_with_a_body_has_a_sample(paths):
-    assert {path for path in paths if "requestBody" in paths[path].get("post", ())} == VALID.keys()
+    with_body = {path for path in paths if "requestBody" in paths[path].get("post", ())}
+    assert with_body - RETRIEVAL == VALID.keys()
 
 
 @pytest.mark.parametrize("path", VALID)

@@ -8,11 +8,10 @@ from trunkline.server.dashboard import routes as dashboard
 from trunkline.server.openai import models
 from trunkline.server.openai import routes as openai
 from trunkline.server.responses import routes as responses
+from trunkline.server.retrieval import routes as retrieval
 
-ROUTERS = [
-    module.router
-    for module in (openai, models, responses, anthropic, sglang, pins, inspection, operations, dashboard)
-]
+_PROTOCOLS = (openai, models, responses, anthropic, sglang, retrieval)
+ROUTERS = [module.router for module in (*_PROTOCOLS, pins, inspection, operations, dashboard)]
 _ROUTES = [route for router in ROUTERS for route in router.routes if isinstance(route, Route)]
 _WITH_PARAMETERS = [route for route in _ROUTES if route.param_convertors]
 _PLAIN_PATHS = {route.path for route in _ROUTES if not route.param_convertors}

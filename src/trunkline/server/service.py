@@ -27,6 +27,7 @@ from trunkline.server.metrics import Metrics
 from trunkline.server.models.language import LanguageModel
 from trunkline.server.models.loadable import Loadable
 from trunkline.server.models.served import ServedModels
+from trunkline.server.retrieval.queue import RetrievalQueue
 from trunkline.sources.kinds import RetrievalKind
 
 _T = TypeVar("_T")
@@ -42,6 +43,7 @@ class Service:
         self.settings = settings = models.first.settings
         self.models = models
         self.waiting_for_model: Counter[str] = Counter()  # requests, by tenant
+        self.retrieval_queue = RetrievalQueue(settings.max_queue)
         self.metrics = Metrics(models)
         self.bodies = BodyReader()
         self.drain = Drain()

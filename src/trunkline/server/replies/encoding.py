@@ -50,7 +50,7 @@ def json_pieces(value: Any) -> Iterator[bytes]:
             separator = b","
         yield b"]"
     else:
-        yield to_json(value)
+        yield value if isinstance(value, bytes) else to_json(value)  # bytes are JSON already
 
 
 def json_response(body: Any) -> Response:
