@@ -2,7 +2,6 @@
 
 from multiprocessing.connection import Connection
 
-from trunkline.child_process import run_child
 from trunkline.errors import StartupError
 from trunkline.logs.setup import log_as_engine
 from trunkline.models.families.table import check_without_weights
@@ -74,13 +73,9 @@ def _read_draft_model_config(
     return config
 
 
-def _fetch_only(connection: Connection) -> None:
+def main(connection: Connection) -> None:
     """A server's extra model is downloaded by this process, while the others stay loaded."""
     settings, model = connection.recv()
     log_as_engine(settings)
     fetch_models(settings, model)
     connection.send(None)
-
-
-if __name__ == "__main__":
-    run_child(_fetch_only)
