@@ -45,6 +45,9 @@ class Submit:
     priority: int = 0  # lower goes first, among one tenant's requests
     pins: tuple[PinRequest, ...] = ()
     boundaries: tuple[int, ...] = ()  # ascending positions at which a later prompt is likely to diverge
+    # From a caller that knows all of its prompts and sends them sorted: the ascending positions at which
+    # later ones branch off. What leads up to them is evicted last, and checkpoints are taken only there.
+    forks: tuple[int, ...] | None = None
     batch_size: int = 1  # the prompts that its caller sent together, this one included
     prefix: str | None = None  # the named pin that the prompt begins with, if the caller named one
     prefix_tokens: int = 0  # its length

@@ -78,6 +78,7 @@ def submit_at_random(random, world):
         priority=random.choice([0, 0, -1, 1]),
         prefix=random.choice([None, None, "x"]),
         prefix_tokens=len(prompt) // 2 * (len(prompt) % 3 == 0),
+        forks=(len(prompt) // 2 + 1,)[: len(prompt) % 3] if len(prompt) % 7 == 0 else None,
         pins=(pin,) if random.random() < pin_share else (),
     )
 

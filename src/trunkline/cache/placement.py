@@ -16,6 +16,7 @@ import numpy as np
 from trunkline.cache.allocator import SlotAllocator
 from trunkline.cache.erased import ErasedNodes
 from trunkline.cache.eviction.interface import Ranking
+from trunkline.cache.eviction.wanted import victim_sparing
 from trunkline.cache.tree import Node, Tier, Tree, slots_of
 from trunkline.records import Slots
 from trunkline.tier_jobs import HostCopy
@@ -43,6 +44,7 @@ class Placement:
         self.idle_pinned_tokens = 0  # on the device, pinned and not held
         self.copies: list[HostCopy] = []  # for the engine to take
         self.erased = ErasedNodes()  # out of the tree, but still owning their slots
+        self.wanted_end: Node | None = None  # of a prefix that the next prompts are known to have
         self._copies_made = 0
         self._fences = np.zeros(device_tokens if host_tokens else 0, np.int64)
         # Moving a little more than was asked for saves a copy, and a wait, for each page of output.
@@ -148,7 +150,7 @@ class Placement:
         while count > self.device.free and self.sweep():
             pass
         missing = count - self.device.free
-        while missing > 0 and (victim := self._rankings[Tier.DEVICE].victim()):
+        while missing > 0 and (victim := self._device_victim()):
             missing -= self._evict(victim, max(missing, self._least_move))
         for end in pinned_ends if missing > 0 else ():
             node = end
@@ -160,6 +162,10 @@ class Placement:
         if self._leaving or restored:
             self._trim_host(self.host_capacity + sum(node.size for node in restored))
             self._swap(list(self._leaving), restored)
+
+    def _device_victim(self) -> Node | None:
+        ranking = self._rankings[Tier.DEVICE]
+        return victim_sparing(ranking, self.wanted_end) if self.wanted_end else ranking.victim()
 
     def _evict(self, node: Node, most: int) -> int:
         """Takes up to `most` tokens from a node's end off the device."""

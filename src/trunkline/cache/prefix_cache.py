@@ -64,11 +64,13 @@ class PrefixCache:
         prefix_length: int | None = None,
         resume_by: int = 0,
         checkpoints_at: Iterable[int] = (),
+        forks: tuple[int, ...] | None = None,
     ) -> Path | None:
         """Enters `tokens` in the tree with a device slot for each, or changes nothing if they do not fit.
 
         For a model with checkpoints, the path holds the deepest one up to `resume_by`. More are asked for
-        beyond it: at `checkpoints_at`, and where the tokens diverge from the tree.
+        beyond it: at `checkpoints_at`, and where the tokens diverge from the tree, unless the caller
+        knows the prompt's `forks` (see `Submit`).
 
         A `resumed` request finds its own KV, which is not counted as a hit. The eviction policy is told of
         neither it nor a `read_ahead`, which also gets no checkpoint where it diverges, and evicts no pin.
@@ -102,9 +104,11 @@ class PrefixCache:
         slots = slots_of(nodes + held)
         path.table, path.fence = slots[: tip.end], self.placement.fence(slots)
         self.paths.add(path)
+        if forks is not None and not resumed:
+            self.placement.wanted_end = self.tree.boundary(tip, max(forks, default=0))
         if self.checkpoint_tokens:
             start = checkpoint.start if checkpoint else 0
-            branch = 0 if read_ahead else min(match.length, len(tokens) - 1)
+            branch = 0 if read_ahead or forks is not None else min(match.length, len(tokens) - 1)
             self.checkpoints.mark(tip, {at for at in (*checkpoints_at, branch) if at > start})
         return path
 

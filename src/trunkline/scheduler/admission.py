@@ -211,6 +211,7 @@ class Admission:
             prefix_length=max((pin.length for pin in request.submit.pins), default=None),
             resume_by=resume_by,
             checkpoints_at=checkpoints_at,
+            forks=request.submit.forks,
         )
         if sequence.path:
             self.states.open(sequence, sequence.path, resume_by)

@@ -66,7 +66,10 @@ class CheckpointedStates(SequenceStates):
             return last, []
         pin_ends = self._pin_ends(sequence)
         # Without boundaries to go by, the likeliest next request is the same prompt again.
-        marks = [*(request.submit.boundaries or [last]), *pin_ends] if request.submit.use_cache else []
+        likely = (
+            (request.submit.boundaries or [last]) if request.guesses_checkpoints else request.submit.forks
+        )
+        marks = [*(likely or ()), *pin_ends] if request.submit.use_cache else []
         if request.submit.choices > 1:
             marks.append(request.prompt_length)
         scored = last if request.prompt_scores is None else request.scored_until
@@ -92,7 +95,7 @@ class CheckpointedStates(SequenceStates):
     def defer_close(self, sequence: Sequence) -> bool:
         working = self._working[sequence]
         path, position = working.path, working.position
-        is_kept = self._cache.epochs.is_current(path) and sequence.request.submit.use_cache
+        is_kept = self._cache.epochs.is_current(path) and sequence.request.guesses_checkpoints
         wanted = is_kept and 0 < position <= path.frontier()[0]
         if not wanted or has_checkpoint(path.tip, position) or not self._reserve(path, 1):
             return False
@@ -162,7 +165,7 @@ class CheckpointedStates(SequenceStates):
         request, working = sequence.request, self._working[sequence]
         # A decode span may run on into draft tokens, so the state at its end may never be stored.
         positions = range(start, end + (not request.prefilled))
-        interval = self.interval if request.submit.use_cache else None
+        interval = self.interval if request.guesses_checkpoints else None
         due = self._checkpoints.due(working.path, positions, interval)
         inside = sorted(position for position in due if start < position < end)
         if len(inside) > (left := MAX_SPAN_CHECKPOINTS - self._mid_span_checkpoints):

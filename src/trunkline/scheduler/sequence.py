@@ -50,6 +50,7 @@ class ScheduledRequest:
         self.is_read_ahead = is_read_ahead
         # Reading ahead must claim nothing in the shared store, or other replicas would wait for it.
         self.asks_storage = submit.use_cache and not is_read_ahead
+        self.guesses_checkpoints = submit.use_cache and submit.forks is None  # for prompts yet unknown
         self.namespace = submit.namespace
         if not submit.use_cache:
             private = Namespace(submit.namespace.tenant, secrets.token_hex())
