@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from trunkline import __version__
+from trunkline.cli.batch import batch
 from trunkline.cli.environment import check_environment
 from trunkline.cli.serve import fleet, route, serve
 from trunkline.cli.simulate import simulate
@@ -19,6 +20,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.command()(serve)
 app.command(context_settings={"ignore_unknown_options": True})(fleet)
 app.command()(route)
+app.command()(batch)
 app.command()(simulate)
 app.command()(train_eagle)
 
@@ -42,7 +44,12 @@ def _options(
     _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
     """An LLM server that computes each token's state once."""
-    if context.invoked_subcommand in ("serve", "fleet", "route"):  # the commands that read the environment
+    if context.invoked_subcommand in (
+        "serve",
+        "fleet",
+        "route",
+        "batch",
+    ):  # the commands that read the environment
         check_environment()
 
 

@@ -3,6 +3,7 @@
 import inspect
 import os
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from inspect import Parameter
 from typing import Annotated, Any, TypeVar
 
@@ -11,6 +12,7 @@ import typer
 from trunkline.cli.environment import variable
 from trunkline.errors import StartupError
 from trunkline.frontend.flags import make_settings
+from trunkline.logs.setup import log_as_server
 from trunkline.settings import FLAGS, Flag, Settings
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
@@ -46,6 +48,13 @@ def read_settings(context: Any, **more: Any) -> Settings:
     if "api_key" in values and not values["api_key"] and (name := variable("api_key")) in os.environ:
         raise StartupError(f"{name} is blank: give it a key, or unset it to serve without keys")
     return make_settings(**values)
+
+
+def start_log(settings: Settings) -> Settings:
+    """Returns the settings with a server's default level, which its engines then follow."""
+    settings = replace(settings, log_level=settings.log_level or "info")
+    log_as_server(settings)
+    return settings
 
 
 def _parameter(flag: Flag) -> Parameter:

@@ -7,10 +7,9 @@ from urllib.parse import urlsplit
 
 import typer
 
-from trunkline.cli.options import given_values, read_settings, with_flags
+from trunkline.cli.options import given_values, read_settings, start_log, with_flags
 from trunkline.errors import StartupError
-from trunkline.logs.setup import log_as_server
-from trunkline.settings import FLAGS, Settings
+from trunkline.settings import FLAGS
 
 
 @with_flags(*(flag for flag in FLAGS.values() if flag.scope != "fleet"))
@@ -19,7 +18,7 @@ def serve(context: typer.Context, **_: Any) -> None:
 
     Flags win over the environment, and that over a --config file.
     """
-    settings = _start_log(read_settings(context))
+    settings = start_log(read_settings(context))
 
     from trunkline.server import run
 
@@ -39,7 +38,7 @@ def fleet(
     parser = typer.Typer(add_completion=False)
     parser.command()(serve)
     parsed = typer.main.get_command(parser).make_context("trunkline serve", list(arguments or ()))
-    settings = _start_log(read_settings(parsed, **given_values(context)))
+    settings = start_log(read_settings(parsed, **given_values(context)))
 
     from trunkline.fleet.launcher import run
 
@@ -57,19 +56,12 @@ def route(
     **_: Any,
 ) -> None:
     """Put replicas that run elsewhere behind one port, which answers as one server does."""
-    settings = _start_log(read_settings(context, model=""))
+    settings = start_log(read_settings(context, model=""))
     replicas = list(dict.fromkeys(map(_read_url, urls)))
 
     from trunkline.fleet import serving
 
     serving.route(settings, replicas)
-
-
-def _start_log(settings: Settings) -> Settings:
-    """Returns the settings with a server's default level, which its engines then follow."""
-    settings = replace(settings, log_level=settings.log_level or "info")
-    log_as_server(settings)
-    return settings
 
 
 def _read_url(text: str) -> str:
