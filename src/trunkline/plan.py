@@ -73,6 +73,7 @@ class SampleRequest:
     owner: tuple[int, int] = (0, 0)  # request and choice
     back: int = 0  # how many positions before the span's last it is taken from
     mask: bytes | None = None  # from the grammar: a bit for each token, set if it is allowed
+    tokens_owed: int = 0  # positive while the output is short of `sampling.min_tokens`
 
 
 class MaskQuery(NamedTuple):

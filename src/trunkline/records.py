@@ -87,19 +87,27 @@ class Sampling:
     prompt_logprobs: int | None = None  # the same for prompt tokens
     grammar: str | None = None  # in llguidance's format: the output must follow it
     reasoning_budget: "ReasoningBudget | None" = None
+    min_tokens: int = 0  # until there are so many, a stop token is chosen only if the grammar allows no other
+    # If given, all three penalties count this many last tokens, of the prompt too, as llama.cpp's do.
+    penalty_window: int | None = None
 
     penalized: bool = field(init=False)
+    adjusted: bool = field(init=False)  # whether a bias, a penalty or `min_tokens` changes its logits
     masked: bool = field(init=False)  # whether sampling each token waits for a mask of the tokens allowed
     bias_arrays: tuple[NDArray[np.int32], NDArray[np.float32]] | None = field(init=False, compare=False)
+    stop_array: NDArray[np.int32] | None = field(init=False, compare=False)  # for `min_tokens` to hold back
 
     def __post_init__(self) -> None:
         """These fields are read for every token, so a property would be too slow."""
         penalized = bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
-        object.__setattr__(self, "penalized", penalized)
+        object.__setattr__(self, "penalized", penalized and self.penalty_window != 0)
         object.__setattr__(self, "masked", self.grammar is not None or self.reasoning_budget is not None)
         bias = self.logit_bias
         arrays = (np.fromiter(bias, np.int32), np.fromiter(bias.values(), np.float32)) if bias else None
         object.__setattr__(self, "bias_arrays", arrays)
+        stops = np.fromiter(self.stop_tokens, np.int32) if self.min_tokens and self.stop_tokens else None
+        object.__setattr__(self, "stop_array", stops)
+        object.__setattr__(self, "adjusted", bool(bias) or self.penalized or stops is not None)
 
 
 class ReasoningBudget(NamedTuple):

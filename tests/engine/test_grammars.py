@@ -1,7 +1,9 @@
 """A grammar that is slow or fails is its own request's affair."""
 
 import json
+import re
 import threading
+from itertools import product
 
 import pytest
 from llguidance import LLParserLimits
@@ -10,6 +12,7 @@ from tests.engine.rig import Rig, random_tokens
 from tests.text.vocabulary import EOS, save_byte_tokenizer
 from tests.tiny import VOCAB_SIZE, save_tiny_llama
 from trunkline.runner import matching
+from trunkline.runner.runner import Runner
 
 DIGITS = {"grammar": "start: /[0-9]{6}/", "stop_tokens": frozenset([EOS])}
 WORDS = {"type": "string", "pattern": r"^(?:\S+\s+){0,49}\S+$", "maxLength": 400}
@@ -78,6 +81,35 @@ def test_a_tokenizer_that_grammars_cannot_use_fails_only_requests_with_one(tmp_p
     rig = Rig(save_tiny_llama(tmp_path))
     assert rig.ask([5, 6], **DIGITS).failure == "grammar"
     assert rig.ask([5, 6]).finish_reasons == ["length"]
+
+
+@pytest.mark.parametrize("mode", ["plain", "planned ahead", "drafts", "preempted"])
+def test_stop_tokens_wait_for_min_tokens_unless_the_grammar_has_ended(model, rig, mode, monkeypatch):
+    monkeypatch.setattr(Runner, "lookahead", int(mode == "planned ahead"))  # as on a GPU
+    drafter = {"speculate": "draft", "draft_model": str(model[0]), "draft_steps": 3}
+    tested = Rig(model[0], **{"drafts": drafter, "preempted": {"cache_tokens": 64}}.get(mode, {}))
+    stops, prompt = frozenset([EOS, 9]), random_tokens(9, 0)
+    eager = {"stop_tokens": stops | {VOCAB_SIZE}, "logit_bias": {9: 100.0}, "choices": 2, "seed": 1}
+    cases = list(product([1, 2, 3, 4, 23], [0, 1.5]))
+    free = [tested.submit(prompt, 40, min_tokens=n, temperature=heat, **eager) for n, heat in cases]
+    guided = {
+        (pattern, length): tested.submit(
+            prompt, 40, min_tokens=11, temperature=1.5, top_p=0.9, grammar=f"start: /{pattern}/", **eager
+        )
+        for pattern, length in [("[0-9]{6}", 6), ("[0-9]*", 11)]
+    }
+    tested.finish()
+    for (length, heat), reply in zip(cases, free, strict=True):
+        banned = rig.ask(
+            prompt, length, temperature=heat, **eager | {"logit_bias": dict.fromkeys(stops, -100)}
+        )
+        assert reply.outputs == [[*output, 9] for output in banned.outputs]
+    for (pattern, length), reply in guided.items():
+        assert reply.finish_reasons == ["stop"] * 2
+        assert [len(output) for output in reply.outputs] == [length + 1] * 2
+        assert all(re.fullmatch(pattern, model[1].decode(output[:-1])) for output in reply.outputs)
+    assert (tested.stats.preemptions > 0) == (mode == "preempted")
+    assert any(reply.speculation.tokens > reply.speculation.steps for reply in free) == (mode == "drafts")
 
 
 def test_drafts_change_no_reply_that_follows_a_grammar(model, rig):

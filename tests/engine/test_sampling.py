@@ -36,6 +36,7 @@ def test_a_seed_gives_one_answer_whatever_it_is_batched_with(folder):
         {"presence_penalty": -2.0},
         {"frequency_penalty": -0.7, "presence_penalty": 1.0},
         {"logit_bias": {5: 4.0, 9: 3.5}},
+        {"repetition_penalty": 3.0, "frequency_penalty": -1.5, "penalty_window": 12},
     ],
     ids=str,
 )
@@ -45,9 +46,10 @@ def test_penalties_and_bias_change_the_choice_but_not_the_scores(folder, oracle,
     for _ in range(40):
         with torch.no_grad():
             logits = oracle.model(torch.tensor([prompt + output])).logits[0, -1].clone()
-        for token in set(prompt + output):
+        window = (prompt + output)[-options.get("penalty_window", 0) :]
+        for token in set(window):
             logits[token] *= options.get("repetition_penalty", 1) ** (-1 if logits[token] > 0 else 1)
-        for token, times in Counter(output).items():
+        for token, times in Counter(window if "penalty_window" in options else output).items():
             logits[token] -= options.get("presence_penalty", 0) + times * options.get("frequency_penalty", 0)
         for token, bias in options.get("logit_bias", {}).items():
             logits[token] += bias

@@ -90,6 +90,14 @@ def test_questions_on_a_shared_document(runner, folder):
         assert result.sample_scores[index].logprob == pytest.approx(best.values.item(), abs=1e-3)
 
 
+@pytest.mark.parametrize("temperature", [0, 1e-4, 2])
+def test_a_stop_token_that_must_wait_is_sampled_only_if_no_other_is_allowed(runner, temperature):
+    how = Sampling(9, temperature, 5, 0.9, logit_bias={7: 100.0}, stop_tokens=frozenset([7]), min_tokens=3)
+    masks = [np.packbits(np.isin(range(VOCAB_SIZE), allowed)).tobytes() for allowed in ([7, 8], [7])]
+    samples = [SampleRequest(how, 0.5, mask=mask, tokens_owed=owed) for owed in (1, 0) for mask in masks]
+    assert result_of(runner.launch([span([3], [1], 0, samples)])).tokens == [8, 7, 7, 7]
+
+
 def test_a_padded_batch_gives_the_same_rows(runner):
     """What a CUDA graph replays, without the graph."""
     document, questions = branches(5)

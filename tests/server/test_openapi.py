@@ -5,7 +5,7 @@ import random
 import pytest
 
 from tests.text.families import TOOLS
-from trunkline.frontend.request import LENGTH_FIELDS
+from trunkline.frontend.request import OPTION_NAMES
 
 USER = [{"role": "user", "content": "hi"}]
 CHAT = {"messages": USER, "max_tokens": 20}
@@ -31,7 +31,7 @@ VALID = {
     "/detokenize": {"tokens": [5]},
 }
 RETRIEVAL = {"/v1/embeddings", "/rerank", "/v1/rerank", "/v2/rerank"}  # in test_retrieval.py
-LENGTHS = {*LENGTH_FIELDS, "sampling_params", "n"}  # stay short
+LENGTHS = {*OPTION_NAMES["max_tokens"], *OPTION_NAMES["n"], "sampling_params", "options"}  # stay short
 TYPES = {
     **{"null": [type(None)], "boolean": [bool], "integer": [int], "number": [int, float]},
     **{"string": [str], "array": [list], "object": [dict]},

@@ -28,8 +28,8 @@ def test_a_list_of_texts_gets_a_list_of_replies(server):
     sampling = {"max_new_tokens": 2}
     replies = server.post("/generate", text=["a", "bcd"], sampling_params=sampling)
     assert [reply["meta_info"]["prompt_tokens"] for reply in replies] == [2, 4]
-    error = server.post("/generate", text="a", sampling_params={"regex": "a+"}, status=400)["error"]
-    assert error["param"] == "sampling_params.regex"
+    error = server.post("/generate", text="a", sampling_params={"stop_regex": "a+"}, status=400)["error"]
+    assert error["param"] == "sampling_params.stop_regex"
 
 
 def test_server_info_gives_the_engines_sizes(server):

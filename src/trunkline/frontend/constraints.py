@@ -1,25 +1,25 @@
-"""Turns a request's tools, response format and reasoning settings into reply syntax and a grammar."""
+"""Turns a request's tools, answer format and reasoning settings into reply syntax and a grammar."""
 
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache, cached_property
-from typing import Any
 
 from trunkline.errors import RequestError
 from trunkline.frontend.chat.conversation import Conversation
 from trunkline.frontend.chat.tools import ToolUse
-from trunkline.frontend.request import Request
-from trunkline.frontend.sampling import BANNED
+from trunkline.frontend.request import BANNED, Request
 from trunkline.records import Namespace, ReasoningBudget, Sampling
 from trunkline.text.chat import Thinking
 from trunkline.text.formats.description import CallFormat, ReasoningFormat
+from trunkline.text.grammar.answers import AnswerFormat, in_lark
 from trunkline.text.grammar.dry_run import find_problem
 from trunkline.text.grammar.reply import write_grammar
-from trunkline.text.grammar.rules import unenforceable
+from trunkline.text.grammar.rules import NO_FORCING, unenforceable
 from trunkline.text.parsing.parser import compile_patterns
 from trunkline.text.reply import ReplySyntax
 from trunkline.text.schema import Schema
+from trunkline.text.string_finder import StringFinder
 from trunkline.text.template import ChatTemplate
 from trunkline.text.tenant_cache import TenantCache
 from trunkline.text.tokenizer import Tokenizer
@@ -32,6 +32,7 @@ class Constraints:
         self._eos_tokens = eos_tokens
         self._marker_tokens = cache(self._find_marker_tokens)
         self.valid_grammars: TenantCache[bool] = TenantCache(256)  # by hash; a dry run may start a process
+        self.lark_grammars: TenantCache[str] = TenantCache(2**23, len)  # by the hash of their GBNF
 
     def syntax(self, request: Request, rendered: str) -> ReplySyntax:
         """Says what the parser must look for in the reply. `rendered` is the request's chat, if any."""
@@ -44,7 +45,9 @@ class Constraints:
         calls = None if use.mode == "none" else self._template.probed.calls
         compile_patterns(reasoning, calls)
         functions = {tool["function"]["name"]: tool["function"] for tool in chat.tools}
-        is_forced = use.mode == "required" or request.options.response_format is not None
+        answer = request.options.answer_format
+        is_forced = use.mode == "required" or answer is not None
+        is_verbatim = use.mode != "required" and answer is not None and answer.kind != "schema"
         tags = [reasoning.opener.strip(), reasoning.closer] if reasoning else []
         return ReplySyntax(
             reasoning=reasoning,
@@ -56,12 +59,14 @@ class Constraints:
             parallel=use.parallel,
             marker_tokens=self._marker_tokens(reasoning, calls),
             markup_stops=[stop for stop in stops if stop in markup_stops or any(tag in stop for tag in tags)],
-            drops_first_space=self._adds_first_space and not chat.continue_final_message,
+            drops_first_space=self._adds_first_space and not (chat.continue_final_message or is_verbatim),
+            is_verbatim=is_verbatim,
+            gap=self._template.probed.gap_after(reasoning) if reasoning and is_verbatim else "",
         )
 
     def apply(self, sampling: Sampling, request: Request, syntax: ReplySyntax) -> Sampling:
         """Adds the reasoning budget, the grammar and its stop tokens to `sampling`."""
-        prompt, schema = request.prompt, request.options.response_format
+        prompt, answer = request.prompt, request.options.answer_format
         use = prompt.tool_use if isinstance(prompt, Conversation) else ToolUse()
         if isinstance(prompt, Conversation):
             sampling = self._with_budget(sampling, prompt.chat.thinking, syntax)
@@ -71,28 +76,34 @@ class Constraints:
         ends = [end for form in (syntax.reasoning, syntax.calls) if form for end in form.ends]
         end_tokens = set(self._single_tokens(ends).values())
         if use.mode == "required":
-            schema = None
-        elif schema is None and not syntax.enforced:
+            answer = None
+        elif answer is None and not syntax.enforced:
             return sampling
-        grammar = self._write_grammar(request, syntax, use, schema)
+        grammar = self._write_grammar(request, syntax, use, answer)
         stop_tokens = sampling.stop_tokens | self._eos_tokens | end_tokens
         return replace(sampling, grammar=grammar, stop_tokens=stop_tokens)
 
     def _write_grammar(
-        self, request: Request, syntax: ReplySyntax, use: ToolUse, schema: Mapping[str, Any] | None
+        self, request: Request, syntax: ReplySyntax, use: ToolUse, answer: AnswerFormat | None
     ) -> str:
         self._tokenizer.encode("", add_special_tokens=False)  # raises if the model has no tokenizer
-        field = "tools" if schema is None else request.format_field
+        field, kind = (answer.field, answer.kind) if answer else ("tools", "schema")
+        if answer and kind == "grammar":
+            answer = answer._replace(value=self._in_lark(answer, request.cache_namespace))
 
         def write(syntax: ReplySyntax) -> str:
-            return write_grammar(syntax, field, schema, use.strict, must_call=use.mode == "required")
+            return write_grammar(syntax, field, answer, use.strict, must_call=use.mode == "required")
 
         def checked(syntax: ReplySyntax) -> str:
             # The dry run reads bytes, so it has no marker tokens. It also skips the reasoning.
             plain = write(replace(syntax, reasoning=None, marker_tokens={}))
             if problem := self._find_problem(plain, request.cache_namespace):
-                raise unenforceable(field, problem)
-            return write(syntax)
+                raise unenforceable(field, problem, is_schema=kind == "schema")
+            grammar, schemas = write(syntax), [syntax.schemas[name].root for name in syntax.enforced]
+            # Forced text is tokenized, which would turn a control token's spelling into that token.
+            if any(self._control_tokens.find(repr([answer, schemas]))):
+                return NO_FORCING + grammar.removeprefix(NO_FORCING)
+            return grammar
 
         try:
             return checked(syntax)
@@ -100,6 +111,15 @@ class Constraints:
             if syntax.enforced <= use.strict:
                 raise
             return checked(replace(syntax, enforced=use.strict))  # only a strict tool's schema was promised
+
+    def _in_lark(self, answer: AnswerFormat, namespace: Namespace | None) -> str:
+        digest = hashlib.sha256(answer.value.encode()).digest()
+        if namespace and (lark := self.lark_grammars.get(namespace, digest)):
+            return lark
+        lark = in_lark(answer.value, lambda text: self._single_tokens([text]).get(text), answer.field)
+        if namespace:
+            self.lark_grammars.put(namespace, digest, lark)
+        return lark
 
     def _find_problem(self, grammar: str, namespace: Namespace | None) -> str:
         digest = hashlib.sha256(grammar.encode()).digest()
@@ -123,6 +143,14 @@ class Constraints:
             del closing[0]  # the space that some tokenizers put before any text
         budget = ReasoningBudget(tokens, "" if is_begun else form.opener.strip(), form.closer, tuple(closing))
         return replace(sampling, reasoning_budget=budget)
+
+    @cached_property
+    def _control_tokens(self) -> StringFinder:
+        """The added tokens that llguidance never takes for text."""
+        added = self._tokenizer.added_tokens
+        return StringFinder(
+            [text for text, is_special in added.items() if is_special or text[0] + text[-1] == "<>"]
+        )
 
     @cached_property
     def _adds_first_space(self) -> bool:

@@ -50,6 +50,7 @@ class Choice:
         self._drops_space = syntax.drops_first_space
         self._shows_stop_token = options.include_stop_str_in_output
         self._scored = options.logprobs is not None
+        self._min_tokens = options.min_tokens
         self._decoded_chars = 0
         self.parts: list[ReplyPart] = []  # the whole reply so far
         self.all_tokens = array("i")
@@ -70,6 +71,8 @@ class Choice:
         hides_last = event.finish_reason == "stop" and not self._shows_stop_token
         for index, token in enumerate(event.tokens):
             self.all_tokens.append(token)
+            if self._min_tokens:
+                self._scanner.may_stop = self._markup_scanner.may_stop = self.token_count > self._min_tokens
             self._offsets.append(self._decoded_chars)
             if event.scores is not None:
                 self._scores.append(event.scores[index])

@@ -75,10 +75,11 @@ class Preparer:
         self._constraints = Constraints(tokenizer, self.encoder.template, self._eos_tokens)
 
     def forget(self, tenant: str) -> None:
-        """Erases what is cached of a tenant's texts: their tokens, their sizes and their grammars' checks."""
+        """Erases what is cached of a tenant's texts: their tokens, their sizes and their grammars."""
         self.encoder.tokenizer.forget(tenant)
         self.truncator.sizer.forget(tenant)
         self._constraints.valid_grammars.forget(tenant)
+        self._constraints.lark_grammars.forget(tenant)
 
     def prepare(self, request: Request) -> PreparedRequest:
         options = with_model_stops(request.options, self._defaults)

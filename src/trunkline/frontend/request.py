@@ -5,51 +5,68 @@ from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Self, TypeAlias, get_type_hints
+from typing import Annotated, Any, Self, TypeAlias, get_origin, get_type_hints
 
 import numpy as np
 
 from trunkline.errors import GenerationError, RequestError, TrunklineError
 from trunkline.frontend import fields as ft
+from trunkline.frontend.answer_formats import ANSWER_FORMAT_FIELDS, read_answer_format
 from trunkline.frontend.chat.conversation import Conversation
 from trunkline.frontend.chat.tools import RESPONSE_FORMAT
 from trunkline.frontend.pins.names import ANY_PIN_NAME, read_pin_name
 from trunkline.messages import MAX_CHOICES
 from trunkline.records import MAX_SALT_CHARS, MAX_TOP_LOGPROBS, Namespace, Tokens
+from trunkline.text.grammar.answers import AnswerFormat
 
 MAX_PROMPTS = 2048
 _UNLIMITED = 2**63 - 1
 _MAX_TOTAL_CHOICES = 4096
 _MAX_TOTAL_LISTED = 2**21  # biases or stop tokens, of which the engine holds a copy for each choice
+BANNED = -100.0  # as a logit bias
+_LLAMA_CPP_PENALTY_WINDOW = 64
 
+_LENGTH = ft.converted(ft.integer(-1, _UNLIMITED), lambda given: _UNLIMITED if given < 0 else given)
 _BIAS = ft.number(-100, 100)
 _MAX_LISTED = 2**19  # twice the largest vocabulary
 _BIASES = ft.at_most(_MAX_LISTED, ft.OBJECT, maxProperties=_MAX_LISTED)
+_PAIR = ft.satisfying(
+    lambda value: isinstance(value, list | tuple) and len(value) == 2, "a token id and a bias", type="array"
+)
+_BIAS_PAIRS = ft.list_of(_PAIR, 0, _MAX_LISTED)
 _STOP = ft.string(0, 1024)
 _STOPS = ft.string_or(ft.converted(_STOP, lambda stop: [stop]), ft.list_of(_STOP, 0, 256))
 
 
 def _check_logit_bias(value: Any, name: str) -> dict[int, float]:
+    """llama.cpp also takes a list of pairs, and false for a ban."""
     biases = {}
-    for token, bias in _BIASES.check(value, name).items():
+    is_list = isinstance(value, list | tuple)
+    for token, bias in _BIAS_PAIRS.check(value, name) if is_list else _BIASES.check(value, name).items():
         if not re.fullmatch(r"[0-9]{1,9}", str(token)):
             ft.refuse(name, "keyed by token ids", token)
-        biases[int(token)] = _BIAS.check(bias, f"{name}.{token}")
+        biases[int(token)] = BANNED if bias is False else _BIAS.check(bias, f"{name}.{token}")
     return biases
 
 
-_BIAS_SCHEMA = {"propertyNames": {"pattern": "^[0-9]{1,9}$"}, "additionalProperties": _BIAS.schema}
-_LOGIT_BIAS = ft.FieldType(_check_logit_bias, {**(_BIASES.schema or {}), **_BIAS_SCHEMA})
+_BIAS_SCHEMA = {
+    "propertyNames": {"pattern": "^[0-9]{1,9}$"},
+    "additionalProperties": {"anyOf": [_BIAS.schema, {"const": False}]},
+}
+_LOGIT_BIAS = ft.FieldType(
+    _check_logit_bias, {"anyOf": [{**(_BIASES.schema or {}), **_BIAS_SCHEMA}, _BIAS_PAIRS.schema]}
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """How to answer a prompt. Each field's annotation holds its `FieldType`.
+    """How to answer a prompt. The fields that a request gives directly are annotated with a `FieldType`.
 
     The fields for which a model may have its own defaults are None if the request left them out.
     """
 
-    max_tokens: Annotated[int | None, ft.integer(0, _UNLIMITED)] = None  # None runs to the end of the context
+    max_tokens: Annotated[int | None, _LENGTH] = None  # None runs to the end of the context
+    min_tokens: Annotated[int, ft.integer(0)] = 0
     n: Annotated[int, ft.integer(1, MAX_CHOICES)] = 1
     temperature: Annotated[float | None, ft.number(0, 100)] = None
     top_k: Annotated[int | None, ft.integer(-1)] = None
@@ -59,6 +76,7 @@ class Options:
     presence_penalty: Annotated[float | None, ft.number(-2, 2)] = None
     frequency_penalty: Annotated[float | None, ft.number(-2, 2)] = None
     repetition_penalty: Annotated[float | None, ft.number(0.01, 100)] = None
+    repeat_last_n: Annotated[int | None, ft.integer(-1)] = None  # the penalties' window; -1 is all tokens
     logit_bias: Annotated[Mapping[int, float], _LOGIT_BIAS] = field(default_factory=dict)
     stop: Annotated[Sequence[str], ft.converted(_STOPS, lambda stops: [stop for stop in stops if stop])] = ()
     stop_token_ids: Annotated[Sequence[int], ft.at_most(_MAX_LISTED, ft.TOKEN_IDS)] = ()
@@ -68,7 +86,7 @@ class Options:
     skip_special_tokens: Annotated[bool, ft.BOOLEAN] = True
     logprobs: Annotated[int | None, ft.integer(0, MAX_TOP_LOGPROBS)] = None
     prompt_logprobs: Annotated[int | None, ft.integer(0, MAX_TOP_LOGPROBS)] = None
-    response_format: Annotated[Mapping[str, Any] | None, RESPONSE_FORMAT] = None  # a JSON schema
+    answer_format: AnswerFormat | None = None
     priority: Annotated[int, ft.integer(-ft.INT32_MAX - 1)] = 0
     prefix: Annotated[str | None, ANY_PIN_NAME] = None  # the named pin that comes before the prompt
     cache_salt: Annotated[str, ft.string(0, MAX_SALT_CHARS)] = ""
@@ -76,35 +94,67 @@ class Options:
     prefix_length: Annotated[int, ft.integer(0)] = 0
     prefix_ttl: Annotated[float, ft.SECONDS] = 3600.0
 
+    def __post_init__(self) -> None:
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            message = f"min_tokens must be at most max_tokens, which is {self.max_tokens}"
+            raise RequestError(f"{message}, not {self.min_tokens}", "min_tokens")
+
     @classmethod
-    def pick(cls, checked: Mapping[str, Any]) -> Self:
-        """Takes the options out of a checked body, which may have other fields too."""
-        given = {**checked, "prefix": read_pin_name(checked)}
-        return cls(**{name: given[name] for name in OPTION_FIELDS if given.get(name) is not None})
+    def pick(cls, checked: Mapping[str, Any], format_field: str = "response_format") -> Self:
+        """Takes the options out of a checked body, which may have other fields too.
+
+        `format_field` is the route's own name for "response_format", for errors.
+        """
+        given = {**with_our_names(checked), "prefix": read_pin_name(checked)}
+        own = {name: given[name] for name in _OWN_FIELDS if given.get(name) is not None}
+        return cls(**own, answer_format=read_answer_format(checked, format_field))
 
 
-OPTION_FIELDS: dict[str, ft.FieldType] = {
-    name: hint.__metadata__[0] for name, hint in get_type_hints(Options, include_extras=True).items()
+_OWN_FIELDS: dict[str, ft.FieldType] = {
+    name: hint.__metadata__[0]
+    for name, hint in get_type_hints(Options, include_extras=True).items()
+    if get_origin(hint) is Annotated
 }
-# Options that every protocol accepts under these names, even if its own specification lacks them.
-SHARED_OPTION_FIELDS = {
-    name: OPTION_FIELDS[name]
-    for name in (
-        *("temperature", "top_k", "top_p", "min_p", "seed", "repetition_penalty", "logit_bias", "ignore_eos"),
-        *("presence_penalty", "frequency_penalty", "stop", "stop_token_ids"),
-        *("include_stop_str_in_output", "skip_special_tokens"),
-        *("priority", "prefix", "cache_salt", "cache_prompt", "prefix_length", "prefix_ttl"),
-    )
+# Every server's names for our options. If a request has several, the first that is listed counts.
+OPTION_NAMES = {
+    "max_tokens": (
+        *("max_completion_tokens", "max_output_tokens", "max_tokens"),
+        *("max_new_tokens", "n_predict", "num_predict"),
+    ),
+    "min_tokens": ("min_tokens", "min_new_tokens"),
+    "n": ("n", "n_cmpl"),
+    "seed": ("seed", "sampling_seed"),
+    "repetition_penalty": ("repetition_penalty", "repeat_penalty"),
+    "stop": ("stop_sequences", "stop"),
+    "include_stop_str_in_output": ("include_stop_str_in_output", "no_stop_trim"),
 }
+_OUR_NAME = {name: ours for ours, names in OPTION_NAMES.items() for name in names}
 _LLAMA_CPP_LENGTH = ft.converted(ft.integer(-2, _UNLIMITED), lambda given: _UNLIMITED if given < 0 else given)
-# Every route takes each server's name for `max_tokens`. The first that is given counts.
-_LENGTH_NAMES = ("max_completion_tokens", "max_output_tokens", "max_tokens", "max_new_tokens")
-LENGTH_FIELDS = dict.fromkeys(_LENGTH_NAMES, OPTION_FIELDS["max_tokens"])
-LENGTH_FIELDS |= dict.fromkeys(["n_predict", "num_predict"], _LLAMA_CPP_LENGTH)  # negative means no limit
+OPTION_FIELDS = {
+    **_OWN_FIELDS,
+    **{name: _OWN_FIELDS[ours] for name, ours in _OUR_NAME.items()},
+    **dict.fromkeys(["n_predict", "num_predict"], _LLAMA_CPP_LENGTH),  # -2 is "until the context is full"
+    "response_format": RESPONSE_FORMAT,
+    **ANSWER_FORMAT_FIELDS,
+}
+# Options that every protocol accepts under all of their names, even if its own specification lacks them.
+SHARED_OPTION_FIELDS = {
+    name: kind
+    for name, kind in OPTION_FIELDS.items()
+    if _OUR_NAME.get(name, name)
+    not in ("n", "logprobs", "prompt_logprobs", "add_special_tokens", "response_format")
+}
 
 
-def read_length(checked: Mapping[str, Any], default: int | None = None) -> int | None:
-    return next((checked[name] for name in LENGTH_FIELDS if name in checked), default)
+def with_our_names(checked: Mapping[str, Any]) -> dict[str, Any]:
+    """Renames the options that a checked body has under other servers' names."""
+    renamed = {name: value for name, value in checked.items() if name not in _OUR_NAME}
+    for name, ours in _OUR_NAME.items():
+        if checked.get(name, []) != []:  # an empty list of stops hides no other
+            renamed.setdefault(ours, checked[name])
+    if checked.get("repeat_penalty", 1) != 1 and "repetition_penalty" not in checked:
+        renamed.setdefault("repeat_last_n", _LLAMA_CPP_PENALTY_WINDOW)
+    return renamed
 
 
 Prompt: TypeAlias = "str | Tokens | Conversation"
@@ -116,7 +166,6 @@ class Request:
     options: Options
     tenant: str = ""
     prompt_field: str = "prompt"  # the prompt's name in the caller's body, for errors
-    format_field: str = "response_format"
     opening: Tokens = field(default_factory=lambda: array("i"))  # a pin's, before a prompt that is no chat
     item: str | None = None  # its path, such as "prompt[2]", if it is one of a list
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from trunkline.errors import RequestError, StartupError
-from trunkline.frontend.fields import TOKEN_IDS, list_of
-from trunkline.frontend.request import OPTION_FIELDS, Options
+from trunkline.frontend.fields import INT32_MAX, TOKEN_IDS, list_of
+from trunkline.frontend.request import BANNED, OPTION_FIELDS, Options
 from trunkline.records import Sampling
 from trunkline.sources.source import ModelSource
 
@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 _GREEDY_BELOW = 1e-5  # dividing logits by a smaller temperature could overflow
 _RANDOM_SEED = -1
-BANNED = -100.0  # as a logit bias
+_ALL_TOKENS = -1
 
 # The fields of `Sampling` for which a model may have its own defaults.
 _PENALTIES = ("presence_penalty", "frequency_penalty", "repetition_penalty")
@@ -26,7 +26,7 @@ _FIELD_BY_SETTING = {
     "stop_strings": "stop",
 }
 _WORDS = list_of(TOKEN_IDS, 0, 2**19)
-# Settings for which requests have no field, each with the value at which it does nothing.
+# Settings that are not applied, each with the value at which it does nothing.
 _UNSUPPORTED = {
     **dict.fromkeys(["num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"], 1),
     **dict.fromkeys(["no_repeat_ngram_size", "min_length", "min_new_tokens", "penalty_alpha"], 0),
@@ -75,12 +75,15 @@ def choose_sampling(
     """`room` is the number of tokens that the prompt leaves in the context."""
     values = {**defaults, **{name: value for name, value in vars(options).items() if value is not None}}
     chosen = Sampling(room, **{name: values[name] for name in _MODEL_MAY_SET if name in values})
-    max_tokens = defaults.get("max_tokens", room) if options.max_tokens is None else options.max_tokens
+    default_length = max(defaults.get("max_tokens", room), options.min_tokens)
+    max_tokens = default_length if options.max_tokens is None else options.max_tokens
     greedy = chosen.temperature < _GREEDY_BELOW or chosen.top_p == 0
     bans = {token: BANNED for token in defaults.get("banned_tokens", ()) if 0 <= token < vocab_size}
     return replace(
         chosen,
         max_tokens=min(max_tokens, room),
+        min_tokens=options.min_tokens,
+        penalty_window=INT32_MAX if options.repeat_last_n == _ALL_TOKENS else options.repeat_last_n,
         temperature=0.0 if greedy else chosen.temperature,
         top_k=chosen.top_k if 0 < chosen.top_k < vocab_size else 0,
         top_p=chosen.top_p or 1.0,

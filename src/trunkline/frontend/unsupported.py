@@ -10,6 +10,7 @@ from typing import Any
 
 from trunkline.frontend import fields as ft
 from trunkline.frontend.chat.reasoning import BUDGET_FIELDS
+from trunkline.frontend.request import OPTION_FIELDS, with_our_names
 
 
 def _refuse(names: str, *harmless: Any) -> dict[str, ft.FieldType]:
@@ -32,25 +33,20 @@ def _asks_no_logprobs(include: Any) -> bool:
 
 
 _EMPTY: tuple[Any, ...] = ("", [], {})
-_NEUTRAL_PENALTIES = {"presence_penalty": 0, "frequency_penalty": 0, "repetition_penalty": 1}
 _LLAMA_CPP_SAMPLERS = (  # its default order, as documented and as reported
     ["dry", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"],
     ["penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"],
 )
 _SAMPLERS_WE_LACK = {
     **_refuse("mirostat top_a dynatemp_range dry_multiplier xtc_probability no_repeat_ngram_size", 0),
-    **_refuse("typical_p typ_p tfs_z repeat_penalty length_penalty", 1),
+    **_refuse("typical_p typ_p tfs_z length_penalty", 1),
 }
 # Ollama's other options are about memory and threads, and are ignored.
-_OLLAMA_OPTIONS = ft.record(
-    {
-        **_SAMPLERS_WE_LACK,
-        **_refuse("temperature top_k top_p min_p"),
-        **_refuse("presence_penalty frequency_penalty", 0),
-        **_refuse("seed num_predict", -1),
-        **_refuse("stop", []),
-    }
+_OLLAMA_NAMES = (
+    *("temperature", "top_k", "top_p", "min_p", "seed", "num_predict", "stop"),
+    *("presence_penalty", "frequency_penalty", "repeat_penalty", "repeat_last_n"),
 )
+_OLLAMA_OPTIONS = ft.record({**_SAMPLERS_WE_LACK, **{name: OPTION_FIELDS[name] for name in _OLLAMA_NAMES}})
 
 # Fields that change what the model reads, or which weights read it.
 PROMPT_FIELDS = {
@@ -82,7 +78,7 @@ _REPLY_FIELDS = {
     **_refuse("logprobs top_logprobs echo background return_token_ids", 0),
     **_refuse("tool_choice function_call", "none", "auto"),
     **_refuse("response_format", {"type": "text"}),
-    **_refuse("output_config output_format stop_sequences sampling_params mcp_servers", *_EMPTY),
+    **_refuse("output_config output_format sampling_params mcp_servers", *_EMPTY),
     **_refuse("prompt_cache_options", {}),
     **_refuse("prompt_cache_retention", "in_memory", "in-memory"),
     **_refuse("modalities", ["text"], []),
@@ -91,45 +87,42 @@ _REPLY_FIELDS = {
     **_refuse("audio web_search_options moderation"),
     "include": ft.unsupported([], or_if=_asks_no_logprobs),
     # llama.cpp
-    **_refuse("grammar json_schema response_fields", *_EMPTY),
-    **_refuse("n_probs n_indent return_tokens post_sampling_probs", 0),
+    **_refuse("response_fields", *_EMPTY),
+    **_refuse("n_probs n_indent return_tokens post_sampling_probs grammar_lazy", 0),
     **_refuse("n_cmpl parse_tool_calls", 1),
     **_refuse("min_keep", 0, 1),
     **_refuse("samplers", [], *_LLAMA_CPP_SAMPLERS),
     **_refuse("adaptive_target", -1),
     **dict.fromkeys(["top_n_sigma", "t_max_predict_ms"], ft.unsupported(-1, 0, or_if=_is_not_positive)),
     # vLLM
-    **_refuse("structured_outputs guided_json guided_regex guided_choice guided_grammar", *_EMPTY),
+    **_refuse("guided_whitespace_pattern"),
     **_refuse("bad_words allowed_token_ids logprob_token_ids logits_processors", []),
     **_refuse("vllm_xargs repetition_detection", {}),
-    **_refuse("min_tokens use_beam_search watermarking enable_response_messages", 0),
+    **_refuse("use_beam_search watermarking enable_response_messages", 0),
     **_refuse("return_tokens_as_token_ids return_token_offsets return_prompt_text return_token_strs", False),
     **_refuse("include_reasoning", True),
     **_refuse("prompt_logprobs"),
     # SGLang
-    **_refuse("regex ebnf structural_tag stop_regex custom_logit_processor custom_params", *_EMPTY),
-    **_refuse("min_new_tokens no_stop_trim require_reasoning watermark", 0),
+    **_refuse("structural_tag stop_regex custom_logit_processor custom_params", *_EMPTY),
+    **_refuse("require_reasoning watermark", 0),
     **_refuse("return_logprob return_hidden_states return_routed_experts return_indexer_topk", False),
     **_refuse("return_prompt_token_ids return_sampling_mask return_meta_info return_entropy", False),
     **_refuse("stream_reasoning", True),
     **_refuse("beam_width", 1),
-    **_refuse("sampling_seed"),
-    # Ollama
-    **_refuse("format", ""),
-    "options": _OLLAMA_OPTIONS,
 }
 
 
 def request_body(fields: Mapping[str, ft.FieldType], required: Collection[str] = ()) -> ft.FieldType:
-    """A route's body: a record of its own `fields`, which refuses the others that are listed above."""
+    """A route's body: a record of its own `fields`, which refuses the others that are listed above.
+
+    Its check returns the options under our names, and those in Ollama's `options` among the rest.
+    """
     others = {name: kind for name, kind in (PROMPT_FIELDS | _REPLY_FIELDS).items() if name not in fields}
-    body = ft.record({**fields, **others}, required)
+    body = ft.record({**fields, **others, "options": _OLLAMA_OPTIONS}, required)
 
     def check(value: Any, name: str) -> dict[str, Any]:
-        checked = {key: each for key, each in body.check(value, name).items() if key in fields}
-        penalized = any(checked.get(key, neutral) != neutral for key, neutral in _NEUTRAL_PENALTIES.items())
-        if penalized and value.get("repeat_last_n") not in (None, -1):  # our penalties have no window
-            ft.refuse_unsupported("repeat_last_n")
-        return checked
+        checked = body.check(value, name)
+        given = checked.get("options", {}) | checked
+        return with_our_names({key: each for key, each in given.items() if key in fields})
 
     return ft.FieldType(check, body.schema)

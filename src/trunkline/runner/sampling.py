@@ -10,10 +10,11 @@ from torch import Tensor
 
 from trunkline.kernels.interface import Filters, Kernels
 from trunkline.plan import SampleRequest
-from trunkline.records import MAX_TOP_LOGPROBS, Score
+from trunkline.records import MAX_TOP_LOGPROBS, Sampling, Score, Tokens
 
 _FLOAT32 = np.finfo(np.float32)
 _JUST_UNDER_ONE = 1 - 2**-24
+_LAST_RESORT = -1e30  # a logit that wins only against those that a grammar forbids
 
 
 class Scores(NamedTuple):
@@ -57,7 +58,7 @@ class Sampler:
             scored_rows = self._upload(np.fromiter(tops, np.int32))
             logprobs = logits[scored_rows].log_softmax(dim=1)
         for row, sample in enumerate(samples):
-            if sample.sampling.logit_bias or sample.sampling.penalized:
+            if sample.sampling.adjusted:
                 self._adjust(logits[row], sample)
             if sample.mask is not None:
                 allowed = np.unpackbits(np.frombuffer(sample.mask, np.uint8), count=logits.shape[1])
@@ -70,15 +71,22 @@ class Sampler:
         if sampling.bias_arrays:
             tokens, amounts = sampling.bias_arrays
             logits.index_add_(0, self._upload(tokens), self._upload(amounts))
-        if sample.history is None or not sampling.penalized:
-            return
-        history = self.resolve(self._upload(np.array(sample.history, np.int32))).long()
+        if sample.history is not None and sampling.penalized:
+            self._penalize(logits, sampling, sample.history, sample.prompt_length)
+        if sample.tokens_owed > 0 and (stops := sampling.stop_array) is not None:
+            logits.index_fill_(0, self._upload(stops[stops < len(logits)]).long(), _LAST_RESORT)
+
+    def _penalize(self, logits: Tensor, sampling: Sampling, tokens: Tokens, prompt_length: int) -> None:
+        window = sampling.penalty_window
+        history = self.resolve(
+            self._upload(np.array(tokens[-window:] if window else tokens, np.int32))
+        ).long()
         if sampling.repetition_penalty != 1:
             seen, penalty = logits[history], sampling.repetition_penalty
             penalized = torch.where(seen > 0, seen / penalty, seen * penalty)
             logits.scatter_(0, history, penalized.clamp(float(_FLOAT32.min), float(_FLOAT32.max)))
-        output = history[sample.prompt_length :]
-        counts = torch.zeros_like(logits).index_add_(0, output, logits.new_ones(len(output)))
+        counted = history if window else history[prompt_length:]
+        counts = torch.zeros_like(logits).index_add_(0, counted, logits.new_ones(len(counted)))
         logits -= sampling.frequency_penalty * counts + sampling.presence_penalty * counts.sign()
 
     def _filters(self, samples: Sequence[SampleRequest]) -> Filters | None:

@@ -183,7 +183,8 @@ def _add_awaited_span(step: PlannedStep, sequence: Sequence, path: Path) -> None
 
 def _keep_for_reuse(sequence: Sequence, span: Span) -> None:
     sampling = sequence.request.sampling
-    if not (sampling.penalized or sampling.masked):  # these need a new history or mask for each token
+    is_short = span.end - sequence.request.prompt_length < sampling.min_tokens
+    if not (sampling.penalized or sampling.masked or is_short):  # these need a new sample for each token
         sequence.span = span
 
 
@@ -193,10 +194,20 @@ def _add(step: PlannedStep, sequence: Sequence, span: Span, samples: int) -> Non
     mask = None
     if samples and sequence.mask:
         mask, sequence.mask = sequence.mask.result(), None
+    produced = span.end - request.prompt_length
+    tokens_owed = request.sampling.min_tokens - produced
     for choice in range(sequence.choice, sequence.choice + samples):
-        uniform, owner = request.uniform(choice, span.end - request.prompt_length), (request.id, choice)
+        uniform, owner = request.uniform(choice, produced), (request.id, choice)
         span.samples.append(
-            SampleRequest(request.sampling, uniform, history, request.prompt_length, owner, mask=mask)
+            SampleRequest(
+                request.sampling,
+                uniform,
+                history,
+                request.prompt_length,
+                owner,
+                mask=mask,
+                tokens_owed=tokens_owed,
+            )
         )
     step.add(sequence, span, samples)
 

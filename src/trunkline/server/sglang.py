@@ -24,13 +24,7 @@ from trunkline.text.reply import text_of
 router = APIRouter(tags=["SGLang"])
 
 _LONG_OUTPUT_TOKENS = 2**15  # written in about two milliseconds
-_OUR_NAMES = {"sampling_seed": "seed", "no_stop_trim": "include_stop_str_in_output"}
-_OPTIONS = {
-    **request.SHARED_OPTION_FIELDS,
-    **request.LENGTH_FIELDS,
-    **{theirs: request.OPTION_FIELDS[ours] for theirs, ours in _OUR_NAMES.items()},
-    "add_special_tokens": request.OPTION_FIELDS["add_special_tokens"],
-}
+_OPTIONS = {**request.SHARED_OPTION_FIELDS, "add_special_tokens": request.OPTION_FIELDS["add_special_tokens"]}
 _FIELDS = {
     "text": request.PROMPTS,
     "input_ids": request.PROMPTS,
@@ -97,12 +91,9 @@ def generate(call: HttpCall, body: Any) -> Response:
 
 def read_generate(body: Any, tenant: str) -> tuple[dict[str, Any], list[request.Request]]:
     fields = GENERATE_BODY.check(body, "")
-    sampling = fields.get("sampling_params", {})
-    max_tokens = request.read_length(sampling, request.read_length(fields, 128))
-    given = {**fields, **sampling, "max_tokens": max_tokens}
-    renamed = {ours: given[theirs] for theirs, ours in _OUR_NAMES.items() if theirs in given}
+    options = request.Options.pick({"max_tokens": 128, **fields, **fields.get("sampling_params", {})})
     name = "text" if "text" in fields else "input_ids"
-    return fields, request.each_prompt(fields[name], request.Options.pick(renamed | given), tenant, name)
+    return fields, request.each_prompt(fields[name], options, tenant, name)
 
 
 @router.post("/flush_cache", openapi_extra=operation(ft.reply(flushed=ft.BOOLEAN)))

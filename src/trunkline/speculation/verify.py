@@ -95,6 +95,7 @@ def _sample_after(draft: Draft, chain: list[DraftToken], depth: int) -> SampleRe
     history = own.history and own.history + array("i", [node.token for node in chain[1 : depth + 1]])
     uniform = draft.uniforms[depth - 1] if depth else own.uniform
     mask = chain[depth].mask if depth else own.mask
+    back, tokens_owed = len(chain) - 1 - depth, own.tokens_owed - depth
     return SampleRequest(
-        own.sampling, uniform, history, own.prompt_length, own.owner, len(chain) - 1 - depth, mask
+        own.sampling, uniform, history, own.prompt_length, own.owner, back, mask, tokens_owed
     )

@@ -38,6 +38,9 @@ class ReplySyntax:
     marker_tokens: Mapping[str, int] = field(default_factory=dict)  # the added tokens in the formats' markers
     markup_stops: Sequence[str] = ()  # the stop strings that spell a control token or a marker
     drops_first_space: bool = False  # which a SentencePiece vocabulary puts before any text
+    # Whether the answer follows a regex, a choice or a grammar, and so may hold any white space or marker.
+    is_verbatim: bool = False
+    gap: str = ""  # the exact white space between reasoning and such an answer
 
 
 def merge(parts: list[ReplyPart]) -> list[ReplyPart]:

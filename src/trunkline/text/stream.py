@@ -46,6 +46,7 @@ class StopScanner:
         self._include_stop = include_stop
         self._held = ""
         self.found: str | None = None
+        self.may_stop = True  # if not, a stop string that ends in the text that is added is passed over
 
     @property
     def stopped(self) -> bool:
@@ -57,7 +58,8 @@ class StopScanner:
             return text
         text = self._held + text
         stops = self._sorted_stops
-        if ends := [end for end in range(len(self._held) + 1, len(text) + 1) if text.endswith(stops, 0, end)]:
+        ends = [end for end in range(len(self._held) + 1, len(text) + 1) if text.endswith(stops, 0, end)]
+        if ends and self.may_stop:
             spans = ((end - len(stop), end) for end in ends for stop in stops if text.endswith(stop, 0, end))
             start, end = min(spans)
             self.found = text[start:end]

@@ -15,7 +15,8 @@ MAX_TOOLS = 1024
 _ANCHORS = re.compile(r"\A\^|(?<!\\)\$\Z")
 
 TOOL_NAME = ft.matching(r"[\w.-]{1,128}", "1 to 128 letters, digits, dots, dashes or underscores")
-_SCHEMA = ft.size_limited(ft.OBJECT)
+SCHEMA = ft.size_limited(ft.OBJECT)
+ANY_OBJECT = {"type": "object"}
 _PARAMETER_FIELDS = ft.record(
     {"type": ft.one_of("object"), "properties": ft.OBJECT, "required": ft.list_of(ft.TEXT, 0, 2**16)}
 )
@@ -83,12 +84,11 @@ TOOL_CHOICE = ft.string_or(CHOICE_MODE, _CHOICE_OBJECT)
 def response_format(json_schema: ft.FieldType) -> ft.FieldType:
     """Its check returns a JSON schema, or None for free text. Protocols differ in where the schema is."""
     text = ft.converted(ft.OBJECT, lambda _: None)
-    any_object = {"type": "object"}
-    json_object = ft.converted(ft.record({"schema": _SCHEMA}), lambda it: it.get("schema", any_object))
+    json_object = ft.converted(ft.record({"schema": SCHEMA}), lambda it: it.get("schema", ANY_OBJECT))
     return ft.tagged_union({"text": text, "json_object": json_object, "json_schema": json_schema}, "text")
 
 
-SCHEMA_FIELD = _value_of("schema", _SCHEMA)
+SCHEMA_FIELD = _value_of("schema", SCHEMA)
 RESPONSE_FORMAT = response_format(_value_of("json_schema", SCHEMA_FIELD))
 
 

@@ -11,12 +11,20 @@ from trunkline.records import Sampling
 from trunkline.runner.dummy_spans import GREEDY, dummy_span
 
 _PLAIN = Sampling(1, logprobs=20)
-_ADJUSTED = Sampling(1, top_p=0.9, repetition_penalty=1.1, logit_bias={0: 1.0}, logprobs=1)
+_ADJUSTED = Sampling(
+    1,
+    top_p=0.9,
+    repetition_penalty=1.1,
+    logit_bias={0: 1.0},
+    logprobs=1,
+    stop_tokens=frozenset([0]),
+    min_tokens=1,
+)
 
 
 def small_steps() -> Iterator[list[Span]]:
     yield [dummy_span(0, 1, [GREEDY])]
-    yield [dummy_span(600, 1, [SampleRequest(_ADJUSTED, 0.5, array("i", [0, 0]), 1)])]
+    yield [dummy_span(600, 1, [SampleRequest(_ADJUSTED, 0.5, array("i", [0, 0]), 1, tokens_owed=1)])]
     for rows in tuning.FEW_ROWS:
         yield [dummy_span(600, rows, [GREEDY] * rows)]
     scored = dummy_span(600, 70, [GREEDY])

@@ -11,7 +11,7 @@ from trunkline.frontend.chat.content import CACHE_CONTROL, PLAIN_CONTENT
 from trunkline.frontend.chat.conversation import MAX_MESSAGES, TEMPLATE_FIELDS, read_conversation
 from trunkline.frontend.chat.reasoning import read_thinking
 from trunkline.frontend.chat.tools import MAX_TOOLS, PARAMETERS, SCHEMA_FIELD, TOOL_NAME, merge_tools
-from trunkline.frontend.request import LENGTH_FIELDS, SHARED_OPTION_FIELDS, Options, Request, read_length
+from trunkline.frontend.request import SHARED_OPTION_FIELDS, Options, Request
 from trunkline.frontend.unsupported import request_body
 from trunkline.server.anthropic.blocks import message_of, to_chat_messages
 from trunkline.server.anthropic.replies import MessageWriter
@@ -58,13 +58,11 @@ MESSAGES_BODY = request_body(
         "tool_choice": ft.tagged_union({**dict.fromkeys(_TOOL_CHOICES, _CHOICE), "tool": _NAMED_CHOICE}),
         "output_config": _OUTPUT_CONFIG,
         "output_format": SCHEMA_FIELD,
-        "stop_sequences": SHARED_OPTION_FIELDS["stop"],
         "stream": ft.BOOLEAN,
         "context_management": ft.record({"edits": ft.list_of(_EDIT, 0, 16)}),
         "thread": ft.record({"type": ft.one_of("create")}),  # nothing is stored, so none can be continued
         "resumption": ft.record({"type": ft.one_of("disabled")}),
         **TEMPLATE_FIELDS,
-        **LENGTH_FIELDS,
         **SHARED_OPTION_FIELDS,
     },
     required=["messages"],
@@ -116,11 +114,9 @@ def read_messages(body: Any, tenant: str) -> tuple[dict[str, Any], list[Request]
     options = {
         "prefix_ttl": _DEFAULT_TTL_SECONDS,
         **fields,
-        "max_tokens": read_length(fields),
-        "stop": fields.get("stop_sequences", fields.get("stop")),
         "response_format": fields.get("output_config", {}).get("format", fields.get("output_format")),
     }
-    return fields, [Request(conversation, Options.pick(options), tenant, "prompt", "output_config.format")]
+    return fields, [Request(conversation, Options.pick(options, "output_config.format"), tenant, "prompt")]
 
 
 def _tools(fields: Mapping[str, Any]) -> list[Mapping[str, Any]]:

@@ -20,9 +20,10 @@ MAX_HELD_BYTES = 512 * 2**20  # of one tenant's bodies that are arriving, or wai
 _HUGE_BYTES = 2**20  # tokenizing takes hundreds of times a text's size in memory
 _INLINE_BYTES = 2048  # tokenized in about a millisecond
 _INLINE_STRINGS_AND_LISTS = 64  # each may be a prompt
-# Even a short chat runs a template, and a short schema is compiled. A key may be spelled with escapes.
-_MAY_BE_SLOW = re.compile(rb'(?:messages|input|schema|parameters)"|\\u00[67]')
-_MAY_HAVE_GRAMMAR = re.compile(rb'(?:[_"]format|"strict|"tool_choice)"')
+# Even a short chat runs a template, and a short grammar is compiled. A key may be spelled with escapes.
+_GRAMMAR_KEYS = rb'[_"](?:format|strict|choice|json|json_schema|regex|grammar|ebnf)"'
+_MAY_BE_SLOW = re.compile(rb'(?:messages|input|schema|parameters)"|\\u00[67]|' + _GRAMMAR_KEYS)
+_MAY_HAVE_GRAMMAR = re.compile(_GRAMMAR_KEYS)
 _THREADS_PER_QUEUE = 2  # more would only take the model's cores
 
 _T = TypeVar("_T")

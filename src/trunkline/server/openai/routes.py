@@ -25,7 +25,7 @@ _COMMON_FIELDS = {
     "model": ft.STRING,
     **PROMPT_CACHE_FIELDS,
     **{name: kind for name, kind in request.OPTION_FIELDS.items() if name != "prompt_logprobs"},
-    **request.LENGTH_FIELDS,
+    "n_probs": request.OPTION_FIELDS["logprobs"],  # llama.cpp's name, where 0 asks for none
     "best_of": request.OPTION_FIELDS["n"],
     "stream": ft.BOOLEAN,
     "stream_options": ft.record({"include_usage": ft.BOOLEAN}),
@@ -64,7 +64,8 @@ def create_chat_completion(call: HttpCall, body: Any) -> Response:
 
 def read_completion(body: Any, tenant: str) -> tuple[dict[str, Any], list[request.Request]]:
     fields = COMPLETION_BODY.check(body, "")
-    fields["max_tokens"] = request.read_length(fields, 16)
+    fields.setdefault("max_tokens", 16)
+    fields.setdefault("logprobs", fields.get("n_probs") or None)
     if fields.get("echo"):
         fields["prompt_logprobs"] = fields.get("logprobs")
     return fields, request.each_prompt(fields["prompt"], _read_options(fields), tenant, "prompt")
@@ -75,8 +76,8 @@ def read_chat(body: Any, tenant: str) -> tuple[dict[str, Any], list[request.Requ
     fields = CHAT_BODY.check(body, "")
     if fields.get("top_logprobs") and not fields.get("logprobs"):
         raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-    fields["logprobs"] = fields.get("top_logprobs", 0) if fields.get("logprobs") else None
-    fields["max_tokens"] = request.read_length(fields)
+    alternatives = fields.get("top_logprobs", fields.get("n_probs", 0))
+    fields["logprobs"] = alternatives if fields.get("logprobs") or alternatives else None
     if "reasoning_format" in fields:
         fields.setdefault("separate_reasoning", fields["reasoning_format"] != "none")
     conversation = read_conversation(fields)

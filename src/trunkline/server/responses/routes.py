@@ -9,7 +9,7 @@ from trunkline.errors import RequestError
 from trunkline.frontend import fields as ft
 from trunkline.frontend.chat.conversation import MAX_MESSAGES, TEMPLATE_FIELDS, read_conversation
 from trunkline.frontend.chat.tools import merge_tools
-from trunkline.frontend.request import LENGTH_FIELDS, SHARED_OPTION_FIELDS, Options, Request, read_length
+from trunkline.frontend.request import SHARED_OPTION_FIELDS, Options, Request
 from trunkline.frontend.unsupported import request_body
 from trunkline.server.openai.prompt_cache import PROMPT_CACHE_FIELDS, is_prewarm, with_prompt_cache
 from trunkline.server.openapi import operation
@@ -41,7 +41,6 @@ RESPONSES_BODY = request_body(
         "metadata": ft.OBJECT,
         "stream": ft.BOOLEAN,
         **TEMPLATE_FIELDS,
-        **LENGTH_FIELDS,
         **PROMPT_CACHE_FIELDS,
         **SHARED_OPTION_FIELDS,
     },
@@ -76,9 +75,9 @@ def read_responses(body: Any, tenant: str) -> tuple[dict[str, Any], list[Request
         fields |= {name: fields.get(name, {}) | changes for name, changes in item.settings.items()}
     tools = [{"function": each.definition, "source": each.source} for each in _functions(fields)]
     conversation = read_conversation({**fields, "messages": _translate_input(fields), "tools": tools})
-    renamed = {"max_tokens": read_length(fields), "response_format": fields.get("text", {}).get("format")}
-    options = Options.pick(with_prompt_cache(fields | renamed, conversation.marks))
-    return fields, [Request(conversation, options, tenant, "input", "text.format")]
+    renamed = {"response_format": fields.get("text", {}).get("format")}
+    options = Options.pick(with_prompt_cache(fields | renamed, conversation.marks), "text.format")
+    return fields, [Request(conversation, options, tenant, "input")]
 
 
 def _functions(fields: Mapping[str, Any]) -> list[FunctionTool]:

@@ -14,12 +14,14 @@ from trunkline.text.grammar.rules import NO_FORCING
 
 _CPU_SECONDS = 0.2  # CPU time, since a busy machine would stretch wall-clock time
 _SAMPLED_BYTES = 8
+_TOKEN_IDS = re.compile(r"<\[\^?[\d,-]+\]>")
 
 
 def find_problem(grammar: str) -> str:
     """Returns why a grammar without marker tokens cannot be enforced, or "" if it can."""
+    grammar = _TOKEN_IDS.sub("<[0]>", grammar)  # the dry run's only tokens are bytes
     problem = _dry_run_in_child(grammar) if grammar.startswith(NO_FORCING) else _dry_run(grammar)
-    return re.sub(r"^at \d+\(\d+\): ", "", problem)[:250]
+    return re.sub(r"^(at )?\d+\(\d+\): ", "", problem)[:250]
 
 
 def _dry_run(grammar: str) -> str:
@@ -30,7 +32,9 @@ def _dry_run(grammar: str) -> str:
         if matcher.is_stopped() or matcher.is_accepting():
             break
         matcher.consume_token(allowed.index(max(allowed)))
-    return matcher.get_error().partition("\n")[0]
+    first, *others = matcher.get_error().split("\n")
+    # A regex's fault comes after some lines that quote it.
+    return next((line.removeprefix("error: ") for line in others if line.startswith("error: ")), first)
 
 
 def _dry_run_in_child(grammar: str) -> str:

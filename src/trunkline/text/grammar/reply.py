@@ -1,14 +1,13 @@
-"""The grammar of a reply that may reason freely, and then answers with a JSON value or with calls."""
+"""The grammar of a reply that may reason freely, and then answers in a format or with calls."""
 
 import re
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection
 
 from trunkline.errors import RequestError
 from trunkline.text.formats.description import CallFormat
 from trunkline.text.formats.markers import PLACEHOLDER, Markers, fill
+from trunkline.text.grammar.answers import AnswerFormat, write_answer
 from trunkline.text.grammar.arguments import ArgumentGrammar
-from trunkline.text.grammar.keywords import standalone
 from trunkline.text.grammar.rules import ANYTHING, GrammarRules, either, quote
 from trunkline.text.reply import ReplySyntax
 
@@ -20,17 +19,17 @@ _LINE_BREAKS = r"/\n{1,2}/?"
 def write_grammar(
     syntax: ReplySyntax,
     field: str,
-    schema: Mapping[str, Any] | None,
+    answer: AnswerFormat | None,
     strict: Collection[str],
     *,
     must_call: bool,
 ) -> str:
-    """Text is unconstrained unless there is a `schema` or `must_call`. Only enforced tools get schemas."""
+    """Text is free unless there is an `answer` format or `must_call`. Only enforced tools get schemas."""
     writer = _ReplyGrammar(syntax, field, strict)
     try:
         if must_call:
             return writer.finish(writer.calls())
-        return writer.finish(writer.text_or_calls() if schema is None else writer.json_or_calls(schema))
+        return writer.finish(writer.text_or_calls() if answer is None else writer.answer_or_calls(answer))
     except RecursionError:
         raise RequestError(f"{field} has a schema that is nested too deeply", field) from None
 
@@ -52,20 +51,21 @@ class _ReplyGrammar:
         if form is None or start == "answer":
             return rules.finish(answer)
         header = rules.marker(form.next_message)
-        thought = f"{rules.text_through(form.closer)} {_LINE_BREAKS} {header}"
+        gap = quote(self._syntax.gap) if self._syntax.is_verbatim else _LINE_BREAKS
+        thought = f"{rules.text_through(form.closer)} {gap} {header}"
         if start == "open":
             thought = f"({_LINE_BREAKS} {rules.marker(form.opener.rstrip())} {thought})?"
         return rules.finish(f"({header})? {'' if start == 'closed' else thought} ({answer})")
 
-    def json_or_calls(self, schema: Mapping[str, Any]) -> str:
+    def answer_or_calls(self, answer_format: AnswerFormat) -> str:
         rules, form = self._rules, self._form
-        answer = rules.json(standalone(schema, schema, self._field, strict=True))
+        answer = write_answer(answer_format, rules)
         if form and self._may_open_answer:
             opener = f"({rules.marker(form.answer_openers[0])})" + "?" * form.answers_only_after_reasoning
             answer = f"{opener} {answer}"
         if form and self._has_answer_markers and not form.next_message:
             answer += f" ({rules.marker(form.answer_closer)})?"
-        self._beside_json = True
+        self._beside_json = answer_format.kind == "schema"
         return either(answer, self.calls()) if self._syntax.calls else answer
 
     def text_or_calls(self) -> str:

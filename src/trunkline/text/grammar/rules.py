@@ -112,12 +112,13 @@ class GrammarRules:
         )
 
 
-def unenforceable(field: str, problem: str) -> RequestError:
-    return RequestError(f"{field} has a schema that cannot be enforced: {problem}", field)
+def unenforceable(field: str, problem: str, *, is_schema: bool = True) -> RequestError:
+    subject = f"{field} has a schema that" if is_schema else field
+    return RequestError(f"{subject} cannot be enforced: {problem}", field)
 
 
 def quote(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")  # Lark has no bare DEL
 
 
 def either(*expressions: str) -> str:

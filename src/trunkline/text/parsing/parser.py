@@ -31,6 +31,7 @@ class _ReasoningPatterns:
 
 
 _patterns_of = cache(_ReasoningPatterns)
+_pattern_of_gap = cache(Pattern)  # line breaks need no escaping
 
 
 @cache
@@ -83,14 +84,14 @@ class ReplyParser:
             is_marked = False
             if is_first and syntax.start == "answer":
                 is_marked = bool(form.answer_closer) and not form.answers_only_after_reasoning
-            else:
+            elif not syntax.is_verbatim or form.answer_openers or (is_first and syntax.start != "closed"):
                 yield from cursor.skip(patterns.header)
                 is_opened = yield from cursor.skip(patterns.opener)
                 if is_opened or (is_first and syntax.start == "reasoning"):
                     goes_on = yield from self._read_reasoning(patterns, "" if is_opened else form.opener)
                     is_first, has_reasoned = False, True
                     continue
-                if (yield from cursor.skip(patterns.stray_closer)):
+                if not syntax.is_verbatim and (yield from cursor.skip(patterns.stray_closer)):
                     yield from self._skip_gap()
                     continue
                 may_be_marked = has_reasoned or not form.answers_only_after_reasoning
@@ -120,7 +121,7 @@ class ReplyParser:
         )
         self.is_thinking = False
         if goes_on:
-            yield from self._skip_gap()
+            yield from cursor.skip(_pattern_of_gap(syntax.gap)) if syntax.is_verbatim else self._skip_gap()
             closing = cursor.release()
             if not syntax.separate_reasoning:
                 self._assembler.reasoning_marker(closing)

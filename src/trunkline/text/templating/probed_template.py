@@ -1,6 +1,7 @@
 """One template, with what probing has shown of it: what it accepts, and its call and reasoning formats."""
 
 import contextlib
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -82,6 +83,16 @@ class ProbedTemplate:
         closings["calls"] = last_markers[0].strip() if last_markers else ""
         return closings
 
+    def gap_after(self, form: ReasoningFormat) -> str:
+        """The line breaks between reasoning and the answer. R1's template, for one, does not show them."""
+        written = re.search(rf"{re.escape(form.closer)}(\n*)", self._reasoned.partition(PROBE_REASONING)[2])
+        return written[1] if written else "\n\n" * (form.closer == "</think>")
+
+    @cached_property
+    def _reasoned(self) -> str:
+        answer = {**ANSWER, "reasoning_content": PROBE_REASONING}
+        return self._try_render([USER, answer], variables={"enable_thinking": True})
+
     def _render(self, chat: Chat, can: Capabilities) -> str:
         history = HistoryTranslator(chat, can, next(iter(self.reasoning_formats), None), self._markup)
         chat = replace(chat, messages=history.translate(), tools=chat.tools if can.lists_tools else ())
@@ -96,10 +107,10 @@ class ProbedTemplate:
         return text
 
     def _find_reasoning_formats(self) -> list[ReasoningFormat]:
-        answer = {**ANSWER, "reasoning_content": PROBE_REASONING}
         loop = probes.tool_loop(PROBE_CALLS[:1], reasoning_content=PROBE_REASONING)
-        chats: list[list[Message]] = [[USER], [USER, answer], [USER, *loop]]
-        renderings = "\0".join(self._try_render(chat, variables={"enable_thinking": True}) for chat in chats)
+        chats: list[list[Message]] = [[USER], [USER, *loop]]
+        asked, called = (self._try_render(chat, variables={"enable_thinking": True}) for chat in chats)
+        renderings = "\0".join([asked, self._reasoned, called])
         return recognize_reasoning(renderings, "\0".join(self._renderer.literals))
 
     @cached_property
