@@ -22,6 +22,13 @@ def test_each_items_options_override_the_shared_ones(llm):
     assert llm.detokenize(opened.prompt_token_ids) == llm.detokenize(plain.prompt_token_ids) + "So"
 
 
+def test_other_servers_names_are_options_and_override_ours(llm):
+    options = [None, {"max_new_tokens": 1}, {"guided_choice": ["a"]}]
+    replies = llm.generate(["x"] * 3, options=options, n_predict=3, logit_bias={7: 100})
+    assert [reply.token_ids for reply in replies[:2]] == [[7] * 3, [7]]
+    assert replies[2].text == "a"
+
+
 @pytest.mark.parametrize("options", [[{}], {"max_tokens": 1, "n": 1}, "ab"])
 def test_options_must_be_a_list_as_long_as_the_prompts(llm, options):
     with pytest.raises(RequestError, match="options must be a list of 2"):

@@ -1,9 +1,10 @@
 """The `trunkline` command. Each command imports what it needs when it runs, so that `--help` is quick."""
 
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup, TyperOption
 
 from trunkline import __version__
 from trunkline.cli.batch import batch
@@ -11,12 +12,43 @@ from trunkline.cli.environment import check_environment
 from trunkline.cli.serve import fleet, route, serve
 from trunkline.cli.simulate import simulate
 from trunkline.cli.train_eagle import train_eagle
-from trunkline.errors import TrunklineError
+from trunkline.cli.translation import in_our_flags
+from trunkline.errors import StartupError, TrunklineError
 from trunkline.logs.setup import report_fatal
 
 BENCH_HELP = "Measure any OpenAI-compatible server. A second --url gives ratios."
+HELP_FLAGS = {"help_option_names": ["-h", "--help"]}
+_TAKE_SETTINGS = ("serve", "fleet", "route", "batch", "chat")
+_OLLAMA_COMMANDS = {
+    "run": "use `trunkline chat MODEL`",
+    "pull": "a model is downloaded when `trunkline serve` or `trunkline chat` first names it",
+    **dict.fromkeys(["list", "ps"], "GET /v1/models lists a server's models"),
+}
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+class _Commands(TyperGroup):
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        if args[0] in _OLLAMA_COMMANDS:
+            raise StartupError(f"{args[0]} is Ollama's command: {_OLLAMA_COMMANDS[args[0]]}")
+        name, command, arguments = super().resolve_command(ctx, args)
+        if name in _TAKE_SETTINGS:
+            parameters = [
+                *self.commands[name].params,
+                *self.commands["serve"].params,
+            ]  # a fleet takes serve's
+            options = (each for each in parameters if isinstance(each, TyperOption))
+            own_flags = {flag: not option.is_flag for option in options for flag in option.opts}
+            arguments = in_our_flags(arguments, own_flags)
+        return name, command, arguments
+
+
+app = typer.Typer(
+    cls=_Commands,
+    context_settings=HELP_FLAGS,
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
 app.command()(serve)
 app.command(context_settings={"ignore_unknown_options": True})(fleet)
 app.command()(route)
@@ -44,12 +76,7 @@ def _options(
     _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
     """An LLM server that computes each token's state once."""
-    if context.invoked_subcommand in (
-        "serve",
-        "fleet",
-        "route",
-        "batch",
-    ):  # the commands that read the environment
+    if context.invoked_subcommand in _TAKE_SETTINGS:
         check_environment()
 
 

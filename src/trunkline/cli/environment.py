@@ -7,7 +7,7 @@ import os
 import re
 
 from trunkline.errors import StartupError
-from trunkline.frontend.flags import nearest_name
+from trunkline.frontend.flags import advice_on
 from trunkline.settings import FLAGS
 
 _PREFIX = "TRUNKLINE_"
@@ -30,7 +30,5 @@ def check_environment() -> None:
         if name.endswith("_PORT") and _SERVICE_ADDRESS.fullmatch(value):
             del os.environ[name]  # Kubernetes sets this too, and it would be read as --port
         elif name not in map(variable, FLAGS):
-            nearest = variable(nearest_name(name.upper().removeprefix(_PREFIX)))
-            raise StartupError(
-                f"the environment has {name}, which is not a setting; the nearest is {nearest}"
-            )
+            advice = advice_on(name.upper().removeprefix(_PREFIX), variable)
+            raise StartupError(f"the environment has {name}, which is not a setting; {advice}")

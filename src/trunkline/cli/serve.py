@@ -17,6 +17,7 @@ def serve(context: typer.Context, **_: Any) -> None:
     """Serve a model over HTTP. Every flag can also be set as TRUNKLINE_<FLAG> in the environment.
 
     Flags win over the environment, and that over a --config file.
+    The usual flags of llama.cpp, vLLM and SGLang work too, or their error says what to use.
     """
     settings = start_log(read_settings(context))
 

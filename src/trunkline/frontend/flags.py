@@ -1,13 +1,15 @@
 """Reads settings as people write them: on the command line, in a config file or as `LLM`'s arguments."""
 
 import os
+import re
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 from trunkline.errors import StartupError
+from trunkline.frontend.foreign_flags import FOREIGN_FLAGS, FOREIGN_VALUES
 from trunkline.settings import FLAGS, Flag, Settings
 from trunkline.sources.files import MAX_FILE_BYTES, read_text
 
@@ -33,9 +35,13 @@ def make_settings(model: str | os.PathLike[str] | None, **flags: Any) -> Setting
         raise StartupError(f"{error}{hint}") from None
 
 
-def nearest_name(name: str) -> str:
-    """The setting that a misspelled name most likely means."""
-    return get_close_matches(name.lower(), FLAGS, n=1, cutoff=0)[0]
+def advice_on(name: str, spell: Callable[[str], str] = str) -> str:
+    """What to use for a name that is not a setting. `spell` writes a setting's name as this user would."""
+    if foreign := FOREIGN_FLAGS.get("--" + name.lower().replace("_", "-")):
+        return re.sub(
+            r"(?<!fleet )--([a-z-]+)", lambda flag: spell(flag[1].replace("-", "_")), foreign.advice
+        )
+    return f"the nearest is {spell(get_close_matches(name.lower(), FLAGS, n=1, cutoff=0)[0])}"
 
 
 def _read_config_file(path: Path) -> dict[str, Any]:
@@ -48,7 +54,7 @@ def _read_config_file(path: Path) -> dict[str, Any]:
         name = key.replace("-", "_")
         try:
             if name not in FLAGS:
-                raise StartupError(f"there is no such setting; the nearest is {nearest_name(name)}")
+                raise StartupError(f"there is no such setting; {advice_on(name)}")
             if name == "config":
                 raise StartupError("a config file cannot name another")
             if name in values:
@@ -74,7 +80,8 @@ def _read_one(flag: Flag, value: Any) -> Any:
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if flag.choices and not isinstance(value, list | dict):
-        return str(value).strip().lower()
+        word = str(value).strip().lower()
+        return FOREIGN_VALUES.get(flag.name, {}).get(word, word)
     if isinstance(value, str) and flag.parse:
         return flag.parse(value)
     if isinstance(value, str) and wanted is Path:

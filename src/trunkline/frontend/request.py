@@ -157,6 +157,14 @@ def with_our_names(checked: Mapping[str, Any]) -> dict[str, Any]:
     return renamed
 
 
+def overridden(defaults: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    """An option replaces its default, whatever name each of them has."""
+    given = {_OUR_NAME.get(name, name) for name in options}
+    return {name: value for name, value in defaults.items() if _OUR_NAME.get(name, name) not in given} | {
+        **options
+    }
+
+
 Prompt: TypeAlias = "str | Tokens | Conversation"
 
 

@@ -10,8 +10,16 @@ import numpy as np
 
 from trunkline.frontend import fields as ft
 from trunkline.frontend.chat.conversation import CHAT_FIELDS, Conversation, read_conversation
-from trunkline.frontend.flags import make_settings
-from trunkline.frontend.request import OPTION_FIELDS, PROMPT, Options, Request, is_prompt_list, naming
+from trunkline.frontend.flags import advice_on, make_settings
+from trunkline.frontend.request import (
+    OPTION_FIELDS,
+    PROMPT,
+    Options,
+    Request,
+    is_prompt_list,
+    naming,
+    overridden,
+)
 from trunkline.llm.replies import Parsed
 from trunkline.settings import FLAGS, Settings
 
@@ -45,6 +53,9 @@ def takes_flags(cls: _Class) -> _Class:
 
 
 def read_settings(model: ModelPath | None, settings: Mapping[str, Any]) -> Settings:
+    for name in settings:
+        if name not in FLAGS:
+            raise TypeError(f"unexpected keyword argument {name!r}; {advice_on(name)}")
     arguments = _SIGNATURE.bind(model, **settings)
     arguments.apply_defaults()
     return make_settings(**arguments.arguments)
@@ -76,7 +87,7 @@ class Reader:
 
     def __init__(self, shared: Mapping[str, Any], *, are_chats: bool) -> None:
         self._are_chats = are_chats
-        self._shared = shared if are_chats else {**_PROMPT_DEFAULTS, **shared}
+        self._shared = shared if are_chats else overridden(_PROMPT_DEFAULTS, shared)
         self._class_format = cache(_class_format)
         self._checked = self._check(self._shared)
 
@@ -110,7 +121,7 @@ class Reader:
             checked = (
                 self._checked
                 if own is None
-                else self._check({**self._shared, **ft.OBJECT.check(own, "options")})
+                else self._check(overridden(self._shared, ft.OBJECT.check(own, "options")))
             )
             prompt = _read_chat(given, checked) if self._are_chats else PROMPT.check(given, name or field)
         return Item(Request(prompt, checked.options, prompt_field=field, item=name), checked.format)
