@@ -323,6 +323,23 @@ def test_pasted_text_is_pinned_and_read_and_a_refusal_keeps_it(unpinned, page):
     assert page.evaluate("document.documentElement.scrollWidth") == 340
 
 
+def test_each_of_several_models_has_its_own_page_and_only_a_prompt_loads_one(chat_model, page):
+    flags = ["--cache-tokens", 512, "--served-model-name", "first", "--extra-model", f"<b>& ?={chat_model}"]
+    with Server(chat_model, *flags) as server:
+        store(server, "of the first model")
+        page.goto(server.url)
+        expect(block(page, "of the first model")).to_be_visible()
+        page.get_by_label("Model").select_option("<b>& ?")
+        expect(page.locator("#model")).to_have_text("not loaded")
+        expect(page.get_by_label("Model")).to_have_value("<b>& ?")
+        assert server.metric("model_loads_total", model="<b>& ?") == 0
+        page.get_by_label("Prompt", exact=True).fill("of the other")
+        page.get_by_label("No chat template").check()
+        button(page, "Send").click()
+        expect(block(page, "of the other")).to_be_visible()
+        expect(block(page, "of the first model")).to_have_count(0)
+
+
 def test_chosen_files_make_the_pin_that_the_flag_makes(unpinned, page, tmp_path):
     texts = {"b.md": "\ufeffone\r\ntwo\rthree \r\n\r\n", 'C "é".txt': "\n four\x85\n\x1c", "a.json": "{}"}
     texts |= {"ß": "5", "st": "6", "🎉": "7", "\uff41": "8", "empty.txt": " \n", ".hidden": "9"}

@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
-from trunkline.errors import EngineError, NoRoomError
+from trunkline.errors import EngineError, ModelLoadError, NoRoomError
 from trunkline.records import MemoryShare
 from trunkline.server.models.backoff import LoadBackoff
 from trunkline.server.models.loadable import Loadable
@@ -24,6 +24,7 @@ class _Stay:
 
     model: Loadable
     loading: asyncio.Task[None] | None = None  # None for a model that was started before the pool
+    failure: ModelLoadError | None = None
     holders: int = 0  # requests, with those that wait for `loading`
     last_used: float = -math.inf
     is_idle: asyncio.Event = field(default_factory=asyncio.Event)
@@ -72,7 +73,8 @@ class ModelPool:
                 await asyncio.wait([stay.loading])  # which a caller that gives up does not cancel
                 if stay.loading.cancelled():
                     raise EngineError(self.closed_because)
-                stay.loading.result()
+                if stay.failure:
+                    raise stay.failure
         except BaseException:
             self._release(stay)
             raise
@@ -115,9 +117,10 @@ class ModelPool:
                     started_at = self._clock()
                     await self._make_room(needed_bytes)
                     await self._start(stay)
-        except BaseException:
+        except ModelLoadError as failure:
+            stay.failure = failure
             del self._open[model]
-            raise
+            return
         self.loads[name] += 1
         logger.info("loaded the model %r in %.1f s", name, self._clock() - started_at)
 
