@@ -16,6 +16,7 @@ from trunkline.errors import (
     ContextError,
     GenerationError,
     GrammarError,
+    ModelLoadError,
     PinBudgetError,
     RequestError,
     TrunklineError,
@@ -62,7 +63,7 @@ def status_of(error: Exception) -> int:
         return error.status_code
     if isinstance(error, RequestError):
         return _STATUS_BY_ERROR.get(type(error), 400)
-    return 500 if isinstance(error, GenerationError) else 503
+    return 500 if isinstance(error, GenerationError | ModelLoadError) else 503
 
 
 def error_body(error: Exception) -> dict[str, Any]:
