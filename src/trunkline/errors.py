@@ -64,5 +64,9 @@ class ModelLoadError(EngineError):
     """One of a server's models could not be loaded. The others go on."""
 
 
+class ServerError(TrunklineError):
+    """Another server, of which Trunkline is the client, cannot be reached or has failed a request."""
+
+
 class GrammarError(RequestError):
     """A request's grammar could not be compiled, or outgrew its limits during the reply."""

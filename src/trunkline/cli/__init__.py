@@ -8,6 +8,7 @@ from typer.core import TyperGroup, TyperOption
 
 from trunkline import __version__
 from trunkline.cli.batch import batch
+from trunkline.cli.chat import chat
 from trunkline.cli.environment import check_environment
 from trunkline.cli.serve import fleet, route, serve
 from trunkline.cli.simulate import simulate
@@ -53,6 +54,7 @@ app.command()(serve)
 app.command(context_settings={"ignore_unknown_options": True})(fleet)
 app.command()(route)
 app.command()(batch)
+app.command()(chat)
 app.command()(simulate)
 app.command()(train_eagle)
 
