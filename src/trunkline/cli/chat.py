@@ -15,13 +15,13 @@ _ALSO_FOR_A_SERVER = ("model", "truncation")
 
 
 def _option(metavar: str, help: str, **details: Any) -> Any:
-    return typer.Option(metavar=metavar, help=help, rich_help_panel="Chat", **details)
+    return typer.Option(metavar=metavar, help=help, **details)
 
 
 @with_flags(*_FLAGS.values())
 def chat(
     context: typer.Context,
-    url: Annotated[str | None, _option("ADDRESS", "A server to chat with. MODEL is then one of its.")] = None,
+    url: Annotated[str | None, _option("ADDRESS", "A server, whose model MODEL then names.")] = None,
     api_key: Annotated[str | None, _option("KEY", "The server's key.", envvar=variable("api_key"))] = None,
     system: Annotated[str | None, _option("TEXT", "A system prompt.")] = None,
     prefix: Annotated[str | None, _option("NAME", "A pin to ask about. Default: a lone --pin.")] = None,

@@ -82,7 +82,7 @@ class _Checked(NamedTuple):
     format: "ClassFormat | None"
 
 
-class Reader:
+class _Reader:
     """Reads the items of one call. The options that they share are checked once, and at once."""
 
     def __init__(self, shared: Mapping[str, Any], *, are_chats: bool) -> None:
@@ -90,30 +90,6 @@ class Reader:
         self._shared = shared if are_chats else overridden(_PROMPT_DEFAULTS, shared)
         self._class_format = cache(_class_format)
         self._checked = self._check(self._shared)
-
-    def is_list(self, given: Any) -> bool:
-        """Whether it is a list of items, however many of its first ones are bad."""
-        if not isinstance(given, list | tuple):
-            return False
-        if not given:
-            return isinstance(given, list) and not self._are_chats
-        item_types = (list, tuple) if self._are_chats else (str, list, tuple, np.ndarray)
-        return is_prompt_list(given) or any(issubclass(kind, item_types) for kind in set(map(type, given)))
-
-    def split(self, given: Any, options: ItemOptions) -> list[Unread]:
-        """The items of a list, or else the only one."""
-        noun = "chat" if self._are_chats else "prompt"
-        is_list = self.is_list(given)
-        items = given if is_list else [given]
-        if options is None:
-            options = [None] * len(items)
-        if not isinstance(options, list | tuple) or len(options) != len(items):
-            ft.refuse("options", f"a list of {len(items)}, with a dictionary for each {noun}", options)
-        unread = []
-        for index, (item, own) in enumerate(zip(items, options, strict=True)):
-            name = f"{noun}s[{index}]" if is_list else None
-            unread.append(Unread(partial(self.read, item, name, own), name, own is not None))
-        return unread
 
     def read(self, given: Any, name: str | None = None, own: Mapping[str, Any] | None = None) -> Item:
         field = "messages" if self._are_chats else "prompt"
@@ -137,12 +113,46 @@ class Reader:
         return _Checked(Options.pick(_OPTIONS.check(given, "")), _CHAT_OPTIONS.check(given, ""), format)
 
 
+class Batch(NamedTuple):
+    """The arguments of `generate` or `chat`, as they were given."""
+
+    given: Any  # a list of items, or one item
+    shared: Mapping[str, Any]
+    options: ItemOptions
+    are_chats: bool
+
+    @property
+    def is_list(self) -> bool:
+        """True however many of a list's first items are bad."""
+        given = self.given
+        if not isinstance(given, list | tuple):
+            return False
+        if not given:
+            return isinstance(given, list) and not self.are_chats
+        item_types = (list, tuple) if self.are_chats else (str, list, tuple, np.ndarray)
+        return is_prompt_list(given) or any(issubclass(kind, item_types) for kind in set(map(type, given)))
+
+    def split(self) -> list[Unread]:
+        """Raises for what the items share."""
+        reader = _Reader(self.shared, are_chats=self.are_chats)
+        noun, is_list = "chat" if self.are_chats else "prompt", self.is_list
+        items = self.given if is_list else [self.given]
+        options = [None] * len(items) if self.options is None else self.options
+        if not isinstance(options, list | tuple) or len(options) != len(items):
+            ft.refuse("options", f"a list of {len(items)}, with a dictionary for each {noun}", options)
+        unread = []
+        for index, (item, own) in enumerate(zip(items, options, strict=True)):
+            name = f"{noun}s[{index}]" if is_list else None
+            unread.append(Unread(partial(reader.read, item, name, own), name, own is not None))
+        return unread
+
+
 def read_one(given: Any, options: Mapping[str, Any]) -> Item:
     """For the calls that take either a chat or a prompt."""
     is_chat = isinstance(given, list | tuple) and any(isinstance(each, Mapping) for each in given[:2])
     if not is_chat and is_prompt_list(given):
         ft.refuse("prompt", "one text, one list of token ids or one list of messages", given)
-    return Reader(options, are_chats=is_chat).read(given)
+    return _Reader(options, are_chats=is_chat).read(given)
 
 
 def _read_chat(messages: Any, checked: _Checked) -> Conversation:

@@ -16,13 +16,13 @@ from trunkline.engine.client import EngineClient
 from trunkline.errors import EngineError
 from trunkline.frontend.generation import Generation
 from trunkline.llm.arguments import (
+    Batch,
     Format,
     Item,
     ItemOptions,
     Messages,
     ModelPath,
     Prompt,
-    Reader,
     read_one,
     read_settings,
     takes_flags,
@@ -198,8 +198,8 @@ class AsyncLLM:
         **shared: Any,
     ) -> Any:
         """As `LLM.generate`."""
-        reader = Reader(shared, are_chats=False)
-        return await self._run(BatchCall(reader, prompts, options, progress, return_exceptions))
+        batch = Batch(prompts, shared, options, are_chats=False)
+        return await self._run(BatchCall(batch, progress=progress, return_exceptions=return_exceptions))
 
     @overload
     async def chat(
@@ -251,8 +251,8 @@ class AsyncLLM:
         **shared: Any,
     ) -> Any:
         """As `LLM.chat`."""
-        reader = Reader(shared, are_chats=True)
-        return await self._run(BatchCall(reader, messages, options, progress, return_exceptions))
+        batch = Batch(messages, shared, options, are_chats=True)
+        return await self._run(BatchCall(batch, progress=progress, return_exceptions=return_exceptions))
 
     def stream(
         self, prompt: Prompt | Messages, *, response_format: Format[Parsed] = None, **options: Any

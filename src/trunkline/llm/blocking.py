@@ -10,13 +10,13 @@ from trunkline.engine.client import EngineClient
 from trunkline.frontend.generation import Generation
 from trunkline.frontend.startup import Frontend
 from trunkline.llm.arguments import (
+    Batch,
     Format,
     Item,
     ItemOptions,
     Messages,
     ModelPath,
     Prompt,
-    Reader,
     read_one,
     read_settings,
     takes_flags,
@@ -129,8 +129,8 @@ class LLM:
         `options` has a dictionary for each prompt, which overrides those. `progress` shows a bar on stderr.
         `return_exceptions` puts a failed prompt's error in its reply's place, and lets the others finish.
         """
-        reader = Reader(shared, are_chats=False)
-        return self._run(BatchCall(reader, prompts, options, progress, return_exceptions))
+        batch = Batch(prompts, shared, options, are_chats=False)
+        return self._run(BatchCall(batch, progress=progress, return_exceptions=return_exceptions))
 
     @overload
     def chat(
@@ -186,8 +186,8 @@ class LLM:
         Takes `generate`'s options, with no default limit on `max_tokens`, and the chat route's own:
         `tools`, `tool_choice`, `truncation`, `chat_template_kwargs`, `continue_final_message` and so on.
         """
-        reader = Reader(shared, are_chats=True)
-        return self._run(BatchCall(reader, messages, options, progress, return_exceptions))
+        batch = Batch(messages, shared, options, are_chats=True)
+        return self._run(BatchCall(batch, progress=progress, return_exceptions=return_exceptions))
 
     def stream(
         self, prompt: Prompt | Messages, *, response_format: Format[Parsed] = None, **options: Any

@@ -4,7 +4,6 @@ Each kind of call posts to a queue of its caller's, from the thread that reads t
 caller waits on that queue, by blocking or by awaiting, and hands back what it gets.
 """
 
-import sys
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,15 +11,14 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
-from tqdm import tqdm
-
 from trunkline.errors import EngineError, RequestError
 from trunkline.frontend.generation import Generation, Listener, Output
 from trunkline.frontend.pins.prefix import read_prefix
 from trunkline.frontend.prepare import PreparedRequest
 from trunkline.frontend.request import labelled_error
-from trunkline.llm.arguments import Item, ItemOptions, Reader, Unread
+from trunkline.llm.arguments import Batch, Item, Unread
 from trunkline.llm.core import Core
+from trunkline.llm.progress import ProgressBar
 from trunkline.llm.replies import ParseError, Piece, Reply, make_completions, make_piece, make_reply
 from trunkline.messages import Event, Generated
 from trunkline.records import Score
@@ -92,25 +90,21 @@ class PinCall(Call):
 class BatchCall(Call):
     """`generate` or `chat`. Every item is checked before any runs."""
 
-    def __init__(
-        self, reader: Reader, given: Any, options: ItemOptions, progress: bool, return_exceptions: bool
-    ) -> None:
+    def __init__(self, batch: Batch, *, progress: bool, return_exceptions: bool) -> None:
         super().__init__()
-        self._reader = reader
-        self._given = given
-        self._options = options
+        self._batch = batch
         self._shows_progress = progress
         self._returns_exceptions = return_exceptions
-        self._progress: _ProgressBar | None = None
+        self._progress: ProgressBar | None = None
         self._items: dict[int, tuple[int, Item]] = {}  # by request id, each with its place in the list
         self._results: list[Reply | Exception | None] = []
 
     def start(self, core: Core, post: Callable[[Generation], None]) -> None:
         core.frontend.dispatcher.check_open()
-        unread = self._reader.split(self._given, self._options)
+        unread = self._batch.split()
         self._results = [None] * len(unread)
         if self._shows_progress:
-            self._progress = _ProgressBar(len(unread))
+            self._progress = ProgressBar(len(unread))
         jobs = [self._prepare(core, index, each) for index, each in enumerate(unread)]
         for job in filter(None, jobs):
             try:
@@ -131,7 +125,7 @@ class BatchCall(Call):
 
     @property
     def result(self) -> Any:
-        return self._results if self._reader.is_list(self._given) else self._results[0]
+        return self._results if self._batch.is_list else self._results[0]
 
     def close(self) -> None:
         super().close()
@@ -161,27 +155,6 @@ class BatchCall(Call):
         self._results[index] = result
         if self._progress:
             self._progress.add(result)
-
-
-class _ProgressBar:
-    def __init__(self, total: int) -> None:
-        # A log keeps every redrawing.
-        seconds = 0.1 if sys.stderr.isatty() else 2
-        self._bar = tqdm(total=total, unit="reply", mininterval=seconds, miniters=1, dynamic_ncols=True)
-        self._prompt_tokens = self._cached_tokens = self._failures = 0
-
-    def add(self, result: Reply | Exception) -> None:
-        if isinstance(result, Exception):
-            self._failures += 1
-        else:
-            self._prompt_tokens += len(result.prompt_token_ids)
-            self._cached_tokens += result.cached_tokens
-        cached = f"{self._cached_tokens / max(1, self._prompt_tokens):.0%} cached"
-        self._bar.set_postfix_str(f"{cached}, {self._failures} failed" if self._failures else cached, False)
-        self._bar.update()
-
-    def close(self) -> None:
-        self._bar.close()
 
 
 class Delta(NamedTuple):
