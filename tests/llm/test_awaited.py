@@ -47,7 +47,7 @@ class Gate:
         def gated(*arguments):
             assert threading.current_thread() is not threading.main_thread()
             self._reached.set()
-            self.opened.wait()
+            self.opened.wait(120)
             return original(*arguments)
 
         monkeypatch.setattr(owner, name, gated)
