@@ -1,6 +1,6 @@
 import gc
+import re
 import threading
-from dataclasses import replace
 
 import pytest
 
@@ -18,7 +18,7 @@ def test_the_pieces_add_up_to_the_reply_that_a_plain_call_gives(llm, prompt):
     assert last.reply == expected
     assert not any(piece.reply for piece in pieces)
     for index, choice in enumerate(expected.choices):
-        own = [piece for piece in [*pieces, replace(last, reply=None)] if piece.index == index]
+        own = [piece for piece in [*pieces, last] if piece.index == index]
         assert "".join(piece.text for piece in own) == choice.text
         assert [token for piece in own for token in piece.token_ids] == choice.token_ids
         assert [score for piece in own for score in piece.logprobs] == choice.logprobs
@@ -31,6 +31,12 @@ def test_a_stop_string_is_never_shown(llm):
     pieces = list(llm.stream("x", **options))
     assert "".join(piece.text for piece in pieces) == "a" * (len(pieces) - 2)
     assert pieces[-1].reply.finish_reason == "stop"
+
+
+def test_a_stream_takes_other_servers_constraints(llm):
+    pieces = list(llm.stream(HI, guided_regex="[0-9]{1,9}", min_tokens=6))
+    assert re.fullmatch("[0-9]{6,9}", "".join(piece.text for piece in pieces))
+    assert list(llm.stream("x", grammar='root ::= "yes" | "no"'))[-1].reply.text in ("yes", "no")
 
 
 def test_a_request_for_no_tokens_has_one_piece(llm):

@@ -73,7 +73,9 @@ def test_a_chat_with_a_server_takes_its_key_and_names_a_pin(actor_model):
 def test_reasoning_is_shown_apart_and_sent_back_unchanged(scripted):
     thought = [chunk(role="assistant"), chunk(reasoning_content=" Hm"), chunk(reasoning="m.\n")]
     scripted.replies = [[*thought, chunk(content="Yes\u2028"), chunk("stop", content=" sir ")]]
-    result = chat("second", "--url", scripted.url, "--temperature", 0, "--max-tokens", 9, typed="a\nb\n")
+    result = chat(
+        "--model", "second", "--url", scripted.url, "--temperature", 0, "--max-tokens", 9, typed="a\nb\n"
+    )
     assert result.stdout == "Yes\u2028 sir \nok\n"
     assert result.stderr.startswith("[reasoning]\n Hmm.\n[answer]\n[the server does not say what it cached; ")
     body = scripted.bodies[1]
