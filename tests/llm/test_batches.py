@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from safetensors.torch import load_file, save_file
 
-from tests.llm.support import ENDLESS, FLAGS, HI, is_idle, running
+from tests.llm.support import ENDLESS, FLAGS, HI, is_idle
 from tests.server.support import fresh_tokens, save_tiny_chat_model, wait_until
 from trunkline import LLM, EngineError, Reply, RequestError
 
@@ -77,7 +77,8 @@ def test_a_failure_in_the_engine_is_named_and_loses_no_finished_reply(tmp_path):
 
         options = [{"max_tokens": 1}, None, ENDLESS | {"logit_bias": {9: -100}}]
         call = pool.submit(llm.generate, [[5], [7, 9], [6]], options=options, return_exceptions=True)
-        wait_until(lambda: running(llm) and len(llm._frontend.dispatcher._generations) == 1)
+        open_requests = llm._frontend.dispatcher._generations
+        wait_until(lambda: [list(each.prompt) for each in open_requests.copy().values()] == [[6]])
         llm._frontend.engine.process.kill()
         reply, not_finite, killed = call.result()
         assert len(reply.token_ids) == 1
