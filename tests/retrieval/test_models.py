@@ -7,7 +7,10 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer
+from sentence_transformers.base.modules import Transformer
+from sentence_transformers.cross_encoder.modules import LogitScore
+from sentence_transformers.sentence_transformer.modules import StaticEmbedding
 from transformers import AutoModel, AutoTokenizer, BertForMaskedLM
 
 from tests.retrieval.tiny import (
@@ -25,6 +28,7 @@ from trunkline.errors import StartupError
 from trunkline.retrieval.loading import load_model
 from trunkline.retrieval.messages import Failure, Item, Task, TooLong
 from trunkline.settings import Settings
+from trunkline.sources.kinds import model_kind
 
 
 def load(folder, kind="embedding"):
@@ -53,15 +57,35 @@ def test_a_plain_encoder_gives_the_mean_of_its_tokens(tmp_path):
     np.testing.assert_allclose(embed(model, texts), expected, atol=1e-4)
 
 
-def test_a_decoder_gives_its_last_token_whatever_it_is_batched_with(tmp_path):
-    save_byte_tokenizer(save_tiny_llama(tmp_path))
+def save_decoder(folder):
+    save_byte_tokenizer(save_tiny_llama(folder))
     write_json(
-        tmp_path / "tokenizer_config.json", {"pad_token": "</s>", "tokenizer_class": "TokenizersBackend"}
+        folder / "tokenizer_config.json", {"pad_token": "</s>", "tokenizer_class": "TokenizersBackend"}
     )
+    return add_modules(folder, tiny_config("llama").hidden_size, "lasttoken")
+
+
+def test_a_decoder_gives_its_last_token_whatever_it_is_batched_with(tmp_path):
     texts = ["hi", "a rather longer text"]
-    model = load(add_modules(tmp_path, tiny_config("llama").hidden_size, "lasttoken"))
+    model = load(save_decoder(tmp_path))
     expected = [torch.nn.functional.normalize(hidden_states(tmp_path, text)[-1], dim=0) for text in texts]
     np.testing.assert_allclose(embed(model, texts), expected, atol=1e-4)
+
+
+def test_a_decoder_reranks_by_its_logits_for_yes_and_no(tmp_path):
+    template = "{% for message in messages %}{{ message.role }}: {{ message.content }};{% endfor %}"
+    (save_decoder(tmp_path / "base") / "chat_template.jinja").write_text(template)
+    modules = [Transformer(str(tmp_path / "base"), transformer_task="text-generation"), LogitScore(7, 8)]
+    CrossEncoder(modules=modules).save(str(tmp_path / "saved"), create_model_card=False)
+    assert model_kind(str(tmp_path / "saved")) == "rerank"
+    documents = ["no", "a longer one"]
+    outputs = load(tmp_path / "saved", "rerank").run([Item(Task(query="why"), text) for text in documents])
+    tokenizer, network = AutoTokenizer.from_pretrained(tmp_path / "base"), modules[0].model
+    for text, output in zip(documents, outputs, strict=True):
+        tokens = tokenizer(f"query: why;document: {text};", add_special_tokens=False, return_tensors="pt")
+        logits = network(tokens["input_ids"]).logits[0, -1].detach()
+        assert output.score == pytest.approx(float((logits[7] - logits[8]).sigmoid()), abs=1e-4)
+        assert output.tokens == tokens["input_ids"].numel()
 
 
 def test_each_item_of_a_slice_gets_its_own_prompt_and_counts_it(tmp_path):
@@ -80,6 +104,22 @@ def test_a_text_that_is_read_only_in_part_never_passes_for_whole(tmp_path):
     refused, cut = load(save_embedder(tmp_path)).run([Item(Task(), text), Item(Task(truncate=True), text)])
     assert refused == TooLong("100002 characters")
     assert cut.truncated
+
+
+@pytest.mark.filterwarnings("ignore:`max_length` is ignored")
+def test_a_limit_in_a_models_processing_options_is_its_context(tmp_path):
+    options = {"processing_kwargs": {"text": {"max_length": 10}}}
+    write_json(save_embedder(tmp_path) / "sentence_bert_config.json", options)
+    assert load(tmp_path).run([Item(Task(), letters(9))]) == [TooLong("11 tokens")]
+
+
+def test_a_static_model_reads_past_its_tokenizers_limit(tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(save_bert(tmp_path / "base")).backend_tokenizer
+    tokenizer.enable_truncation(10)
+    static = SentenceTransformer(modules=[StaticEmbedding(tokenizer, embedding_dim=4)])
+    static.save(str(tmp_path / "saved"), create_model_card=False)
+    (output,) = load(tmp_path / "saved").run([Item(Task(), letters(100))])
+    assert (output.tokens, output.truncated) == (100, False)
 
 
 def test_a_text_that_gives_nan_fails_alone(tmp_path):
@@ -114,6 +154,12 @@ def test_a_models_own_code_is_never_run(tmp_path, named_in):
     with pytest.raises(StartupError, match="code of its own"):
         load(tmp_path)
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_decoder_is_not_run_without_the_code_that_it_was_trained_with(tmp_path):
+    edit_json(save_decoder(tmp_path) / "config.json", auto_map={"AutoModel": "custom.BidirectionalModel"})
+    with pytest.raises(StartupError, match="code of its own"):
+        load(tmp_path)
 
 
 class _Touch:

@@ -8,9 +8,7 @@ from trunkline.sources.hub import choose_weights
 from trunkline.sources.repository import Repository
 
 # Nothing that holds code is fetched. sentence-transformers names a module's folder like `1_Pooling`.
-_TEXT_FILE = re.compile(
-    r"(((query_|document_)?\d+_\w+|additional_chat_templates)/)?[^/]+\.(json|jinja|txt|model|codes)"
-)
+_TEXT_FILE = re.compile(r"(((\w+_)?\d+_\w+|additional_chat_templates)/)?[^/]+\.(json|jinja|txt|model|codes)")
 
 
 def download(model: str) -> tuple[Path, list[Path]]:

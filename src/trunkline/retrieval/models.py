@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
+from sentence_transformers.sentence_transformer.modules import StaticEmbedding
 
 from trunkline.retrieval.messages import (
     Failure,
@@ -33,7 +34,10 @@ _UNTRUNCATED = {"text": {"truncation": False}}
 class RetrievalModel(ABC):
     def __init__(self, pipeline: Any, dimensions: int | None) -> None:
         self._pipeline = pipeline
-        self.info = RetrievalInfo(min(pipeline.max_seq_length or _MAX_TOKENS, _MAX_TOKENS), dimensions)
+        stated = min(pipeline.max_seq_length or _MAX_TOKENS, _MAX_TOKENS)
+        # Other settings of a model can make the library cut a text sooner.
+        kept = pipeline.preprocess([self._input(Item(Task(query="a"), "a " * stated))])["input_ids"].numel()
+        self.info = RetrievalInfo(min(stated, kept), dimensions)
 
     def run(self, items: list[Item]) -> list[Outcome]:
         """An item that fails takes no other with it."""
@@ -105,6 +109,8 @@ class RetrievalModel(ABC):
 
 class Embedder(RetrievalModel):
     def __init__(self, pipeline: SentenceTransformer) -> None:
+        if isinstance(pipeline[0], StaticEmbedding):  # it has no context, and heeds no call's options
+            pipeline[0].tokenizer.no_truncation()
         super().__init__(pipeline, len(pipeline.encode("A first text.", show_progress_bar=False)))
 
     def _input(self, item: Item) -> str:
