@@ -2,13 +2,20 @@
 
 import json
 import re
+from random import Random
 
 import pytest
+from llguidance import LLMatcher
 
 from tests.runner.test_grammar import Rig
+from tests.runner.test_tool_grammars import BYTES
 from tests.text.families import HARMONY, TEMPLATES, THINKING, TOOLS
+from tests.text.replies import parse_pieces
 from trunkline.errors import RequestError
-from trunkline.text.reply import text_of
+from trunkline.text.formats.table import REASONING_FORMATS
+from trunkline.text.grammar.answers import AnswerFormat
+from trunkline.text.grammar.reply import write_grammar
+from trunkline.text.reply import ReplySyntax, text_of
 
 CHOICES = [
     " a",
@@ -49,6 +56,22 @@ def test_the_answer_is_kept_to_the_character(tmp_path, start, fields, pattern):
         answers.add(text_of(parts, "text"))
     assert all(re.fullmatch(pattern, answer) for answer in answers), answers
     assert answers == set(CHOICES) if "guided_choice" in fields else len(answers) > 10
+
+
+@pytest.mark.parametrize("form", REASONING_FORMATS.values(), ids=REASONING_FORMATS)
+def test_no_formats_markers_reach_the_answer(form):
+    syntax, random = ReplySyntax(form, "reasoning", is_verbatim=True, gap="\n"), Random(0)
+    grammar = write_grammar(
+        syntax, "choice", AnswerFormat("choices", ["\n a "], "choice"), (), must_call=False
+    )
+    for _ in range(10):
+        matcher, reply = LLMatcher(BYTES, grammar), list(f"hm{form.closer}".encode())
+        assert matcher.consume_tokens(reply)
+        while not (matcher.is_accepting() and (matcher.is_stopped() or random.random() < 0.1)):
+            allowed = matcher.compute_logit_bias()
+            reply.append(random.choice([byte for byte in range(128) if allowed[byte]]))
+            assert matcher.consume_token(reply[-1])
+        assert parse_pieces(bytes(reply).decode(), syntax) == [("reasoning", "hm"), ("text", "\n a ")]
 
 
 def test_the_templates_own_line_breaks_follow_the_reasoning(tmp_path):

@@ -33,10 +33,8 @@ class _Commands(TyperGroup):
             raise StartupError(f"{args[0]} is Ollama's command: {_OLLAMA_COMMANDS[args[0]]}")
         name, command, arguments = super().resolve_command(ctx, args)
         if name in _TAKE_SETTINGS:
-            parameters = [
-                *self.commands[name].params,
-                *self.commands["serve"].params,
-            ]  # a fleet takes serve's
+            # A fleet takes serve's flags too, and hands them on.
+            parameters = [*self.commands[name].params, *self.commands["serve"].params]
             options = (each for each in parameters if isinstance(each, TyperOption))
             own_flags = {flag: not option.is_flag for option in options for flag in option.opts}
             arguments = in_our_flags(arguments, own_flags)

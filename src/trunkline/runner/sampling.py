@@ -78,9 +78,8 @@ class Sampler:
 
     def _penalize(self, logits: Tensor, sampling: Sampling, tokens: Tokens, prompt_length: int) -> None:
         window = sampling.penalty_window
-        history = self.resolve(
-            self._upload(np.array(tokens[-window:] if window else tokens, np.int32))
-        ).long()
+        recent = tokens[-window:] if window else tokens
+        history = self.resolve(self._upload(np.array(recent, np.int32))).long()
         if sampling.repetition_penalty != 1:
             seen, penalty = logits[history], sampling.repetition_penalty
             penalized = torch.where(seen > 0, seen / penalty, seen * penalty)

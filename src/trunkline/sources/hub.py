@@ -194,7 +194,8 @@ def _hub_error(model: str, revision: str | None, error: BaseException) -> Startu
     # To hide private repositories, the hub gives anonymous callers 401 for any that it will not show.
     is_anonymous = status == 401 and "authorization" not in error.response.request.headers
     if isinstance(error, errors.RepositoryNotFoundError) or is_anonymous or status == 404:
-        advice = f"Check the name. If the repository is private, {_LOG_IN} with a token that may read it."
+        names = "the name and the revision" if revision else "the name"
+        advice = f"Check {names}. If the repository is private, {_LOG_IN} with a token that may read it."
     elif status in (401, 403):
         advice = f"If your token has expired or lacks a permission, {_LOG_IN} with another."
     else:

@@ -60,10 +60,12 @@ class _ReplyGrammar:
     def answer_or_calls(self, answer_format: AnswerFormat) -> str:
         rules, form = self._rules, self._form
         answer = write_answer(answer_format, rules)
-        if form and self._may_open_answer:
+        # The parser could not tell optional markers from a verbatim answer's own text.
+        is_bare = form is not None and form.answers_only_after_reasoning and self._syntax.is_verbatim
+        if form and self._may_open_answer and not is_bare:
             opener = f"({rules.marker(form.answer_openers[0])})" + "?" * form.answers_only_after_reasoning
             answer = f"{opener} {answer}"
-        if form and self._has_answer_markers and not form.next_message:
+        if form and self._has_answer_markers and not (form.next_message or is_bare):
             answer += f" ({rules.marker(form.answer_closer)})?"
         self._beside_json = answer_format.kind == "schema"
         return either(answer, self.calls()) if self._syntax.calls else answer
