@@ -1,7 +1,9 @@
 import openai
 import pytest
+from playwright.sync_api import sync_playwright
 
 from tests.server.actor import save_actor
+from tests.server.browser import QUIET
 from tests.server.support import Server, save_tiny_chat_model
 
 
@@ -46,3 +48,19 @@ def actor(shared_actor):
     shared_actor.http.delete("/v1/prefixes")
     shared_actor.post("/flush_cache")
     return shared_actor
+
+
+@pytest.fixture(scope="module")
+def browser(chromium):
+    with sync_playwright() as playwright:
+        rebinding = "--host-resolver-rules=MAP rebound.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+        yield playwright.chromium.launch(executable_path=chromium, args=[*QUIET, rebinding])
+
+
+@pytest.fixture
+def page(browser):
+    with browser.new_page() as page:
+        crashes = []
+        page.on("pageerror", lambda error: crashes.append(error))
+        yield page
+        assert not crashes

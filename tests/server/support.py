@@ -49,6 +49,8 @@ def read_events(lines):
 class Server:
     """`trunkline serve` on a free port. `setup` is Python to run in its process first."""
 
+    allowed_tracebacks = 0
+
     def __init__(self, model, *flags, env=None, setup=""):
         program = f"{setup}\nfrom trunkline.cli import main\nmain()"
         command = [sys.executable, "-c", program, "serve", str(model), "--port", "0", "--threads", "1"]
@@ -76,7 +78,7 @@ class Server:
             self.process.communicate(timeout=60)
         finally:
             self.process.kill()
-        assert "Traceback" not in self.log(), self.log()
+        assert self.log().count("Traceback") <= self.allowed_tracebacks, self.log()
 
     def log(self):
         self._log.seek(0)

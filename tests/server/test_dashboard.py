@@ -3,39 +3,21 @@
 import json
 import re
 import signal
-import threading
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from tests.fleet.rig import Router
+from tests.server.browser import another_site
 from tests.server.support import Server, cached, fresh_tokens, wait_until
 from trunkline.frontend.pins.files import read_pin_file
 
 HOSTILE = "<img src=x onerror=document.title=1></span><script>document.title=2</script>"
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-gpu"]
 TITLES = "[...document.querySelectorAll('.block')].map((block) => block.title)"
 ACCEPT_ANY_NAME = "from trunkline.frontend.pins import names; names._DOT_SEGMENTS.clear()"
 
 expect.set_options(timeout=60_000)
-
-
-@pytest.fixture(scope="module")
-def browser(chromium):
-    with sync_playwright() as playwright:
-        rebinding = "--host-resolver-rules=MAP rebound.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-        yield playwright.chromium.launch(executable_path=chromium, args=[*QUIET, rebinding])
-
-
-@pytest.fixture
-def page(browser):
-    with browser.new_page() as page:
-        crashes = []
-        page.on("pageerror", lambda error: crashes.append(error))
-        yield page
-        assert not crashes
 
 
 @pytest.fixture
@@ -116,20 +98,6 @@ def stopped(process):
         yield
     finally:
         process.send_signal(signal.SIGCONT)
-
-
-@contextmanager
-def another_site():
-    class Blank(BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.send_response(200)
-            self.send_header("content-type", "text/html")
-            self.end_headers()
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Blank) as site:
-        threading.Thread(target=site.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{site.server_port}"
-        site.shutdown()
 
 
 def test_html_in_a_prompt_or_a_name_stays_text_and_nothing_is_loaded_from_elsewhere(server, page):
