@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+import traceback
 from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import Any
@@ -59,18 +60,24 @@ class ChildProcess:
 def _run_child(module: str, descriptor: int, parent_pid: int) -> None:
     """The child's side. A `StartupError` from `main` goes to the parent."""
     hold_log()
-    main = import_module(module).main
     threading.Thread(target=_end_with, args=[parent_pid], daemon=True).start()
     connection = Connection(_renumber(descriptor))
     try:
         try:
-            main(connection)
+            _import_main(module)(connection)
         except StartupError as error:
             flush_log()  # the parent will kill this process
             connection.send(error)
     except (EOFError, ConnectionError):
         # The front end was killed. Its successor needs the memory and the disk tier's lock at once.
         os._exit(1)
+
+
+def _import_main(module: str) -> Any:
+    try:
+        return import_module(module).main
+    except Exception:  # only the parent knows the log's format so far
+        raise StartupError(f"cannot import {module}: {traceback.format_exc().strip()}") from None
 
 
 def _renumber(descriptor: int) -> int:
