@@ -107,7 +107,12 @@ def test_a_list_of_prompts_has_one_line_with_their_sums(server):
     ("path", "body", "status", "expected"),
     [
         ("/v1/completions", {"prompt": "a", "n": SECRET}, 400, {"error": "invalid_request", "param": "n"}),
-        ("/v1/completions", {"prompt": SECRET * 999}, 400, {"error": "context_length_exceeded"}),
+        (
+            "/v1/completions",
+            {"prompt": SECRET * 999},
+            400,
+            {"error": "context_length_exceeded", "model": "tiny"},
+        ),
         ("/v1/completions", {"prompt": "a", "logit_bias": {SECRET: 1}}, 400, {"param": "logit_bias"}),
         ("/v1/completions", {"prompt": "a", "prefix": SECRET}, 404, {"error": "unknown_pin"}),
         ("/v1/models", {}, 405, {"error": "method_not_allowed"}),

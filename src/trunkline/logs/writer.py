@@ -8,6 +8,7 @@ import logging
 import os
 import select
 import threading
+import time
 from collections import deque
 
 MAX_QUEUED_BYTES = 2**20  # some 4,000 requests
@@ -26,6 +27,7 @@ class BackgroundHandler(logging.Handler):
         self._lines: deque[bytes] = deque()
         self._unwritten_bytes = 0
         self._dropped_lines = 0
+        self._writing_since: float | None = None
         self._hurry = threading.Event()
         threading.Thread(target=self._keep_writing, name="trunkline-log", daemon=True).start()
 
@@ -44,10 +46,11 @@ class BackgroundHandler(logging.Handler):
                 self._queue(data)
 
     def flush(self) -> None:
-        """Waits for the queue to be written, but not for long. `logging` calls this at exit."""
+        """Waits a moment for the queue to be written, unless a write is stuck. Also called at exit."""
+        deadline = (self._writing_since or time.monotonic()) + _FLUSH_SECONDS
         self._hurry.set()
         with self._changed:
-            self._changed.wait_for(lambda: not self._unwritten_bytes, _FLUSH_SECONDS)
+            self._changed.wait_for(lambda: not self._unwritten_bytes, deadline - time.monotonic())
         self._hurry.clear()
 
     def _queue(self, data: bytes) -> None:
@@ -60,7 +63,9 @@ class BackgroundHandler(logging.Handler):
             with self._changed:
                 self._changed.wait_for(lambda: self._lines)
             while block := self._take_block():
+                self._writing_since = time.monotonic()
                 self._write(block)
+                self._writing_since = None
                 self._note_written(len(block))
             self._hurry.wait(_GATHER_SECONDS)
 

@@ -96,8 +96,8 @@ class HttpCall:
 
     async def _hold(self, model: Loadable) -> None:
         pool, waiting = self.service.models.pool, self.service.waiting_for_model
+        self.record.model = model.settings.model_name
         if not pool.is_ready(model):
-            self.record.model = model.settings.model_name
             self._check_room(waiting[self.tenant] + 1)
         waiting[self.tenant] += 1
         try:
@@ -120,6 +120,7 @@ class HttpCall:
         if self.service.models.extras:
             return await self.service.bodies.read(self.http, self.tenant, handle, self.hold_language_model)
         self.frontend = self.service.models.first.frontend  # which is never unloaded
+        self.record.model = self.frontend.settings.model_name
         return await self.service.bodies.read(self.http, self.tenant, handle)
 
     def prepare(self, requests: Sequence[Request]) -> Iterator[PreparedRequest]:

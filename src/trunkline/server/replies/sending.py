@@ -55,7 +55,6 @@ class _GenerationResponse(Response, ABC):
         self._call = call
         self._metrics = call.service.metrics
         self._record = call.record
-        self._record.model = call.frontend.settings.model_name
         self._jobs = jobs
         self._generations: list[Generation] = []
         self._open_generations = len(jobs)
