@@ -53,12 +53,14 @@ class _Rounds:
     async def run(self, *, logged: bool) -> float:
         """Returns the round's seconds."""
         self._front.send_signal(signal.SIGUSR1 if logged else signal.SIGUSR2)
-        await asyncio.sleep(0.03)  # for the signal, and for the last round's lines to be written
+        await asyncio.sleep(0.01)  # for the signal to be handled
         started, cpu_before = time.perf_counter(), self._cpu_seconds()
         await asyncio.gather(*(self._client(logged) for _ in range(_CLIENTS)))
+        seconds = time.perf_counter() - started
+        await asyncio.sleep(0.12)  # for the last lines to be written
         self.cpu_seconds[logged] += self._cpu_seconds() - cpu_before
         self.sent[logged] += self._requests
-        return time.perf_counter() - started
+        return seconds
 
     async def _client(self, logged: bool) -> None:
         for _ in range(self._requests // _CLIENTS):
@@ -83,15 +85,16 @@ async def _measure(url: str, pid: int, max_tokens: int, requests: int, seconds: 
             ]
             costs.append(1 - (off + off_again) / (on + on_again))
             logged_seconds += on + on_again
+    cpu = {logged: rounds.cpu_seconds[logged] / rounds.sent[logged] for logged in (True, False)}
+    rate = rounds.sent[True] / logged_seconds
     return {
         "logged_requests": rounds.sent[True],
-        "requests_per_second": round(rounds.sent[True] / logged_seconds, 1),
+        "requests_per_second": round(rate, 1),
         "cost_percent": round(100 * fmean(costs), 2),
         "two_standard_errors_percent": round(200 * stdev(costs) / math.sqrt(len(costs)), 2),
-        "front_cpu_microseconds_per_request": {
-            name: round(1e6 * rounds.cpu_seconds[logged] / rounds.sent[logged])
-            for name, logged in (("logged", True), ("unlogged", False))
-        },
+        # Less noisy. It is the cost if all of the log's work were taken from the engine's time.
+        "cpu_microseconds_per_line": round(1e6 * (cpu[True] - cpu[False])),
+        "percent_of_one_core": round(100 * rate * (cpu[True] - cpu[False]), 2),
     }
 
 

@@ -48,6 +48,7 @@ def test_a_request_arrives_as_it_was_sent(router, stand_ins):
         "x-api-key": "k",
         "anthropic-version": "1",
         "x-own": "a,  b",
+        "x-request-id": "job-7",
         "cookie": "c=d",
     }
     request = httpx.Request("POST", f"{router.url}/v1/responses?a=%2F&b", headers=headers, content=body)

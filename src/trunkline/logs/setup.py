@@ -70,6 +70,7 @@ def _take_over_process(settings: Settings, formatter: LineFormatter) -> None:
     _ours.setLevel(_level(settings))
     logging.getLogger("huggingface_hub").propagate = False  # it has a handler of its own
     logging.captureWarnings(True)
+    logging.logProcesses = logging.logMultiprocessing = logging.logThreads = False  # no line shows them
     sys.excepthook = lambda *error: _ours.critical("the process has crashed", exc_info=error)
     threading.excepthook = lambda failure: _ours.error("a thread has failed", exc_info=failure.exc_value)
     if settings.log_format == "json" or not os.isatty(descriptor):  # a terminal keeps its progress bars

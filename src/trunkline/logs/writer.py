@@ -12,7 +12,7 @@ import time
 from collections import deque
 
 MAX_QUEUED_BYTES = 2**20  # some 4,000 requests
-_GATHER_SECONDS = 0.02  # between writes, so that a busy server does not wake the thread for each line
+_GATHER_SECONDS = 0.1  # between writes, so that a busy server does not wake the thread for each line
 _FLUSH_SECONDS = 1.0
 
 

@@ -1,8 +1,8 @@
 """Gives each request an id, counts it, and logs a line when it ends."""
 
 import logging
+import random
 import re
-import secrets
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -22,6 +22,7 @@ _OTHER_ROUTE = "other"
 _CLIENT_LEFT = 499  # nginx's status for a client that did not wait for one
 _ID_HEADERS = (b"x-request-id", b"request-id")  # Anthropic's SDKs read the second
 _SANE_ID = re.compile(rb"[\w.:/+=@|~;-]{1,128}")
+_IDS = random.Random()  # an id is no secret, so it needs no system call
 _SHOWN_CHARS = 100  # of a path or an origin
 _POLLED_ROUTES = {
     *("/health", "/ready", "/readiness", "/metrics", "/server_info", "/fleet/catch_up"),
@@ -57,9 +58,11 @@ class RequestLog:
         """For a request that is refused before it has a method and a path. Returns its id."""
         request_id = _new_id()
         self._counter.labels(_OTHER_ROUTE, 400).inc()
-        _log_line(
-            logging.INFO, {"id": request_id, "route": _OTHER_ROUTE, "status": 400, "error": "invalid_http"}
-        )
+        if logger.isEnabledFor(logging.INFO):
+            _log_line(
+                logging.INFO,
+                {"id": request_id, "route": _OTHER_ROUTE, "status": 400, "error": "invalid_http"},
+            )
         return request_id
 
     def _tenant_of(self, headers: Headers) -> str | None:
@@ -159,9 +162,10 @@ def _assign_id(scope: Scope) -> bytes:
 
 
 def _new_id() -> str:
-    return secrets.token_hex(8)
+    return _IDS.randbytes(8).hex()
 
 
 def _log_line(level: int, fields: dict[str, Any]) -> None:
     known = {name: value for name, value in fields.items() if value is not None}
-    logger.log(level, "request", extra={"fields": known})
+    # `logger.log` would also walk the stack, to find its caller.
+    logger.handle(logger.makeRecord(logger.name, level, "", 0, "request", (), None, extra={"fields": known}))
