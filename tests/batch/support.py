@@ -22,10 +22,10 @@ def is_answer(result):
 
 
 class Batch:
-    """`trunkline batch` on input.jsonl and output.jsonl in a folder. `setup` is Python to run first."""
+    """`trunkline batch` on input.jsonl and output.jsonl in a folder."""
 
-    def __init__(self, model, folder, *flags, setup=""):
-        command = [sys.executable, "-c", f"{setup}\nfrom trunkline.cli import main\nmain()", "batch", model]
+    def __init__(self, model, folder, *flags):
+        command = [sys.executable, "-m", "trunkline", "batch", model]
         command += ["--input", folder / "input.jsonl", "--output", folder / "output.jsonl"]
         command += ["--threads", 1, "--device", "cpu", "--dtype", "float32", "--log-format", "json", *flags]
         self.process = subprocess.Popen([*map(str, command)], stderr=subprocess.PIPE, text=True)

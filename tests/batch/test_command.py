@@ -6,6 +6,7 @@ import signal
 
 import psutil
 import pytest
+from safetensors.torch import load_file, save_file
 
 from tests.batch.support import CHAT, COMPLETIONS, Batch, is_answer, line, read_results
 from tests.server.support import Server, save_tiny_chat_model, wait_until
@@ -16,9 +17,16 @@ HELLO = [{"role": "user", "content": "hello"}]
 _UNSTABLE = re.compile(r"id|created(_at)?|cache|cached_tokens|cache_\w+_tokens")
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return save_tiny_chat_model(tmp_path_factory.mktemp("model"))
+@pytest.fixture
+def model(tmp_path):
+    return save_tiny_chat_model(tmp_path / "model")
+
+
+def poison(model, token):
+    weights = load_file(model / "model.safetensors")
+    weights["model.embed_tokens.weight"][token] = float("nan")
+    save_file(weights, model / "poisoned")
+    (model / "poisoned").replace(model / "model.safetensors")
 
 
 def stable(value):
@@ -29,7 +37,8 @@ def stable(value):
     return list(map(stable, value)) if isinstance(value, list) else value
 
 
-def test_each_result_is_what_the_server_answers_and_a_second_run_changes_nothing(model, tmp_path):
+def test_each_result_is_what_the_server_answers_and_a_second_run_only_tries_the_failures(model, tmp_path):
+    poison(model, 319)
     (pin := tmp_path / "manual.txt").write_text(DOCUMENT)
     flags = ["--cache-tokens", 1024, "--served-model-name", "tiny", "--pin", pin]
     schema = {"type": "json_schema", "json_schema": {"name": "s", "schema": {"enum": ["yes", "no"]}}}
@@ -46,24 +55,26 @@ def test_each_result_is_what_the_server_answers_and_a_second_run_changes_nothing
         line("response", "/v1/responses", input="hello", instructions=DOCUMENT),
         line("message", "/v1/messages", messages=HELLO, system=DOCUMENT),
     ]
-    refused = [
+    failing = [
+        line("not finite", prompt=[[8, 9], [8, 319]]),
         line("too long", prompt="x" * 2000),
         line("template", CHAT, messages=[{"role": "user", "content": "refuse me"}]),
         line("no pin", CHAT, messages=HELLO, prefix="other"),
         line("bad message", "/v1/messages", messages=HELLO, temperature="hot"),
     ]
-    (tmp_path / "input.jsonl").write_bytes(b"".join([*refused, b"{oops\n", *good]))
+    (tmp_path / "input.jsonl").write_bytes(b"".join([*failing, b"{oops\n", *good]))
     batch, output = Batch(model, tmp_path, *flags), tmp_path / "output.jsonl"
     with Server(model, *flags) as server:
-        requests = map(json.loads, good + refused)
+        requests = map(json.loads, good + failing)
         replies = {
             each["custom_id"]: server.http.post(each["url"], json=each["body"] | {"stream": False})
             for each in requests
         }
     assert batch.wait() == 3
-    assert batch.counts("lines", "done", "failed", "skipped") == [16, len(good), len(refused) + 1, 0]
+    assert batch.counts("lines", "done", "failed", "skipped") == [17, len(good), len(failing) + 1, 0]
     results = {result["custom_id"]: result for result in read_results(output)}
-    assert results.pop(None)["error"]["line"] == 5
+    assert results.pop(None)["error"]["line"] == 6
+    assert results["not finite"]["response"]["status_code"] == 500
     assert results.keys() == replies.keys()
     for custom_id, reply in replies.items():
         response = results[custom_id]["response"]
@@ -76,8 +87,8 @@ def test_each_result_is_what_the_server_answers_and_a_second_run_changes_nothing
     assert salted["prompt_tokens_details"]["cached_tokens"] == 0
 
     before, again = output.read_bytes(), Batch(model, tmp_path, *flags)
-    assert (again.wait(), output.read_bytes()) == (3, before)
-    assert again.counts("done", "skipped", "computed_tokens") == [0, len(good), 0]
+    assert (again.wait(), sorted(output.read_bytes().splitlines())) == (3, sorted(before.splitlines()))
+    assert again.counts("done", "skipped", "computed_tokens") == [0, len(good), 3]
 
 
 def test_no_line_is_lost_or_doubled_however_a_run_ends(model, tmp_path):
@@ -87,10 +98,10 @@ def test_no_line_is_lost_or_doubled_however_a_run_ends(model, tmp_path):
         "endless", prompt="~", cache_salt="z", n=128, max_tokens=8000, ignore_eos=True, temperature=1
     )
 
-    def start(*, setup="", more=endless):
+    def start(more=endless):
         ids[:0] = map(str, range(len(ids), len(ids) + 60))
         source.write_bytes(more + b"".join(line(each, COMPLETIONS, prompt=DOCUMENT + each) for each in ids))
-        return Batch(model, tmp_path, "--cache-tokens", 8192, setup=setup)
+        return Batch(model, tmp_path, "--cache-tokens", 8192)
 
     def interrupt(stop):
         before = output.read_bytes() if output.exists() else b""
@@ -113,10 +124,6 @@ def test_no_line_is_lost_or_doubled_however_a_run_ends(model, tmp_path):
     assert interrupt(psutil.Process.terminate)[0] == 128 + signal.SIGTERM
     status, log = interrupt(lambda process: process.children()[0].kill())
     assert (status, "the engine process was killed by signal 9" in log) == (1, True)
-
-    limit = output.stat().st_size + 3000
-    full_disk = start(setup=f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({limit}, {limit}))")
-    assert (full_disk.wait(), f"cannot write {output}: File too large" in full_disk.log) == (1, True)
     answered = len(read_results(output))
 
     last = start(more=b"")

@@ -4,6 +4,7 @@ import codecs
 import json
 import logging
 import os
+import resource
 import tracemalloc
 from contextlib import closing
 from types import SimpleNamespace
@@ -80,6 +81,7 @@ def test_a_file_as_people_save_it_has_the_same_requests(survey, output, saved):
         (CLEAN.decode().encode("utf-16-be"), "is UTF-16"),
         (b"[" + b",".join(CLEAN.splitlines()) + b"]\n", "is a JSON array"),
         (b"[\n" + b",\n".join(CLEAN.splitlines()) + b"\n]", "is a JSON array"),
+        (CLEAN.replace(b"\n", b"\r"), "with CR alone"),
         (b'{"prompt": "a"}\n{"prompt": "b"}\n', "no request: at line 1, custom_id is required"),
         (b"id,prompt\na,hello\n", "no request: at line 1, the line is not valid JSON"),
     ],
@@ -210,6 +212,19 @@ def test_an_output_stays_locked_when_it_is_rewritten(output):
         with pytest.raises(BatchFileError, match="another run is writing"):
             OutputFile(output)
     assert output.read_bytes() == answer(line("b"))
+
+
+def test_a_full_disk_leaves_only_whole_results(output):
+    output.write_bytes(before := answer(line("a")))
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with closing(OutputFile(output)) as file:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) + 50, usual[1]))
+        try:
+            with pytest.raises(BatchFileError, match=r"cannot write .*output.jsonl: File too large"):
+                file.append(answer(line("b")))
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+    assert output.read_bytes() == before
 
 
 def test_an_input_that_changes_during_a_run_stops_it(tmp_path):

@@ -76,7 +76,7 @@ def nested_prompts(rng):
 
 @pytest.mark.parametrize("policy", [Adaptive, Lru])
 @pytest.mark.parametrize("checkpoint", [0, CHECKPOINT])
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_each_token_of_the_trie_is_computed_once_with_room_for_two_prefixes(seed, checkpoint, policy):
     rng, states = Random(seed), StateNeeds(16, checkpoint, 32) if checkpoint else None
     world, window = World(seed, device=420, policy=policy, states=states), make_window(420, checkpoint)

@@ -120,6 +120,8 @@ class InputFile:
         if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in head[:2]:
             raise BatchFileError(f"{self.path} is UTF-16 text: save it as UTF-8")
         first_line, _, rest = trimmed(head).partition(b"\n")
+        if b"}\r{" in first_line:
+            raise BatchFileError(f"{self.path} ends its lines with CR alone: save it with LF or CRLF")
         is_one_bad_line = rest and first_line.rstrip().endswith(b"]")
         if first_line.startswith(b"[") and tail.rstrip().endswith(b"]") and not is_one_bad_line:
             raise BatchFileError(

@@ -13,7 +13,7 @@ import xxhash
 from trunkline.batch.endpoints import ENDPOINTS
 from trunkline.batch.input_file import DIGEST_DIGITS, LineError
 from trunkline.server.errors import as_client_error, status_of
-from trunkline.server.replies.encoding import json_pieces
+from trunkline.server.replies.encoding import to_json
 
 _ID_PREFIX = "batch_req_"
 RESULT_START = b'{"id":"%b' % _ID_PREFIX.encode()
@@ -44,8 +44,7 @@ def line_failure(number: int, error: LineError) -> bytes:
 
 
 def _encode(digest: str, custom_id: str | None, response: Any, error: Any) -> bytes:
-    result = {"id": _ID_PREFIX + digest, "custom_id": custom_id, "response": response, "error": error}
-    return b"".join(json_pieces(result))
+    return to_json({"id": _ID_PREFIX + digest, "custom_id": custom_id, "response": response, "error": error})
 
 
 class EarlierResult(NamedTuple):

@@ -24,6 +24,9 @@ class LargeItems:
 
     items: Iterable[Any]
 
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.items)
+
 
 def to_json(body: Any) -> bytes:
     return _encode(body).encode()
