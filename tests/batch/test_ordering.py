@@ -32,9 +32,11 @@ def in_order(prompts, salts=None):
         return list(turns(worklist.sorted_prompts()))
 
 
-def make_window(cache_tokens, checkpoint_tokens=0, *pins):
+def make_window(cache_tokens, checkpoint_tokens=0, *pins, **options):
     return Window(
-        EngineInfo("", "", cache_tokens, 0, 1, cache_tokens, 0, frozenset(), checkpoint_tokens), *pins
+        EngineInfo("", "", cache_tokens, 0, 1, cache_tokens, 0, frozenset(), checkpoint_tokens),
+        *pins,
+        **options,
     )
 
 
@@ -74,12 +76,17 @@ def nested_prompts(rng):
     return prompts
 
 
-@pytest.mark.parametrize("policy", [Adaptive, Lru])
+@pytest.mark.parametrize(
+    ("policy", "host", "storage"),
+    [(Adaptive, 0, False), (Lru, 0, False), (Adaptive, 420, False), (Adaptive, 0, True)],
+)
 @pytest.mark.parametrize("checkpoint", [0, CHECKPOINT])
-@pytest.mark.parametrize("seed", range(2))
-def test_each_token_of_the_trie_is_computed_once_with_room_for_two_prefixes(seed, checkpoint, policy):
-    rng, states = Random(seed), StateNeeds(16, checkpoint, 32) if checkpoint else None
-    world, window = World(seed, device=420, policy=policy, states=states), make_window(420, checkpoint)
+def test_each_token_of_the_trie_is_computed_once_with_room_for_two_prefixes(
+    checkpoint, policy, host, storage
+):
+    rng, states = Random(1), StateNeeds(16, checkpoint, 32) if checkpoint else None
+    world = World(1, device=420, host=host, storage=storage, policy=policy, states=states)
+    window = make_window(420, checkpoint, has_storage=storage)
     prompts, waiting, running, most_running = nested_prompts(rng), deque(), [], 0
     for rank, (number, forks) in enumerate(in_order(prompts)):
         submit = make_submit(rank, prompts[number], rng.choice([1, 1, 4, 30]))

@@ -45,8 +45,12 @@ class Feeder:
         self._output = output
         self._worklist = worklist
         self._tally = tally
+        dispatcher, settings = frontend.dispatcher, frontend.settings
         self._window = Window(
-            frontend.info, frontend.dispatcher.pins.of(TENANT), frontend.dispatcher.stats.pinned_tokens
+            frontend.info,
+            dispatcher.pins.of(TENANT),
+            dispatcher.stats.pinned_tokens,
+            has_storage=bool(settings.disk_cache or settings.shared_cache),
         )
         self._ranks = count()
         self._prepared: deque[PreparedRequest] = deque()

@@ -30,7 +30,15 @@ class _Entry:
 class Window:
     """Prompts enter in sorted order, so the slots of their trie are the sum of what each adds to the last."""
 
-    def __init__(self, info: EngineInfo, pins: Iterable[NamedPin] = (), pinned_slots: int = 0) -> None:
+    def __init__(
+        self,
+        info: EngineInfo,
+        pins: Iterable[NamedPin] = (),
+        pinned_slots: int = 0,
+        *,
+        has_storage: bool = False,
+    ) -> None:
+        self._has_storage = has_storage
         self._checkpoint_slots = info.checkpoint_tokens
         self._capacity = info.cache_tokens - pinned_slots
         self._device_pins = {pin.name for pin in pins if pin.keep == "device"}
@@ -79,6 +87,7 @@ class Window:
         submit = entry.submit
         paid = max(entry.shared, self._pinned_tokens(submit))
         checkpoints = sum(fork > paid for fork in submit.forks or ()) + (submit.choices > 1)
+        checkpoints += self._has_storage  # the engine sets room aside for one that it may load
         tokens = len(submit.prompt) - paid + submit.choices * entry.reply_tokens
         return tokens + checkpoints * self._checkpoint_slots
 

@@ -127,7 +127,13 @@ class CheckpointedStates(SequenceStates):
         if (found := self._source(working, start_by)) is None or self._awaits_storage(sequence, found[0]):
             return None
         start, source = found
-        end, due = self._checkpoints_in(sequence, start, sequence.span_end(start, most))
+        # Later prompts are known to need this one's checkpoints, so it waits for room that is on its way.
+        is_patient = sequence.request.submit.forks is not None and not sequence.request.prefilled
+        if is_patient and self._is_making_room():
+            return None
+        end, due, lacks_room = self._checkpoints_in(sequence, start, sequence.span_end(start, most))
+        if is_patient and lacks_room and self._transfers.saving:
+            return None
         if not self._is_ready(path) or self._awaits_pin_checkpoint(working, start, end):
             return None
         use = StateUse(working.slot, slots_of([source]) if isinstance(source, Node) else source)
@@ -160,8 +166,8 @@ class CheckpointedStates(SequenceStates):
                 if working.path.checkpoints or working.path.checkpoint_slots:
                     self._checkpoints.release(working.path, except_at=working.pin_ends)
 
-    def _checkpoints_in(self, sequence: Sequence, start: int, end: int) -> tuple[int, list[int]]:
-        """Where the span has to end, and the positions of the checkpoints that there is room for."""
+    def _checkpoints_in(self, sequence: Sequence, start: int, end: int) -> tuple[int, list[int], bool]:
+        """Where the span has to end, the checkpoints that there is room for, and whether any is left out."""
         request, working = sequence.request, self._working[sequence]
         # A decode span may run on into draft tokens, so the state at its end may never be stored.
         positions = range(start, end + (not request.prefilled))
@@ -174,7 +180,13 @@ class CheckpointedStates(SequenceStates):
             due |= self._secure_pin_checkpoint(working, at)
         best_first = [at for at in due if at <= end]
         best_first.sort(key=lambda at: (at not in working.pin_ends, not due[at], -at))
-        return end, sorted(best_first[: self._reserve(working.path, len(best_first))])
+        reserved = self._reserve(working.path, len(best_first))
+        return end, sorted(best_first[:reserved]), reserved < len(best_first)
+
+    def _is_making_room(self) -> bool:
+        """Whether some checkpoint's slots await a copy to the host. Others would reserve it again."""
+        paths = (working.path for working in self._working.values())
+        return any(path.checkpoint_slots and not self._is_ready(path) for path in paths)
 
     def _secure_pin_checkpoint(self, working: _WorkingState, position: int) -> dict[int, bool]:
         """Holds it if the device has it, or else returns it as due, in the slots that were set aside."""
