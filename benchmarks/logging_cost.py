@@ -1,7 +1,7 @@
 """What the request log costs in throughput: `python -m benchmarks.logging_cost MODEL`.
 
-Two servers differ by more than the log could cost. So one server runs short rounds with the log and without,
-in the order ABBA, which cancels a steady drift. Without it, requests get no id and are not counted either.
+Two servers differ by more than the log could cost. So one server runs short rounds at the levels `info` and
+`warning`, in the order ABBA, which cancels a steady drift. Requests get an id and are counted at both.
 """
 
 import asyncio
@@ -28,15 +28,11 @@ _PROMPT = list(range(100, 228))
 # Output tokens, and requests in a round. The first is the worst case: the model hardly works for each line.
 _WORKLOADS = {"one_token": (1, 64), "short_reply": (16, 16)}
 _SWITCHABLE_SERVER = """
-import signal
+import logging, signal
 from trunkline.cli import main
-from trunkline.server.http.request_log import RequestLog
 
-async def unlogged(self, *arguments):
-    await self._app(*arguments)
-
-for number, call in ((signal.SIGUSR1, RequestLog.__call__), (signal.SIGUSR2, unlogged)):
-    signal.signal(number, lambda *_, call=call: setattr(RequestLog, "__call__", call))
+for number, level in ((signal.SIGUSR1, logging.INFO), (signal.SIGUSR2, logging.WARNING)):
+    signal.signal(number, lambda *_, level=level: logging.getLogger("trunkline").setLevel(level))
 main()
 """
 
@@ -55,19 +51,19 @@ class _Rounds:
         self._front.send_signal(signal.SIGUSR1 if logged else signal.SIGUSR2)
         await asyncio.sleep(0.01)  # for the signal to be handled
         started, cpu_before = time.perf_counter(), self._cpu_seconds()
-        await asyncio.gather(*(self._client(logged) for _ in range(_CLIENTS)))
+        await asyncio.gather(*(self._client() for _ in range(_CLIENTS)))
         seconds = time.perf_counter() - started
-        await asyncio.sleep(0.12)  # for the last lines to be written
+        await asyncio.sleep(0.22)  # for the last lines to be written
         self.cpu_seconds[logged] += self._cpu_seconds() - cpu_before
         self.sent[logged] += self._requests
         return seconds
 
-    async def _client(self, logged: bool) -> None:
+    async def _client(self) -> None:
         for _ in range(self._requests // _CLIENTS):
             async with self._session.post("/v1/completions", json=self._body) as response:
                 await response.read()
-                if response.status != 200 or ("x-request-id" in response.headers) != logged:
-                    raise BenchError(f"a request got {response.status}, or the log did not switch")
+                if response.status != 200:
+                    raise BenchError(f"a request got {response.status}")
 
     def _cpu_seconds(self) -> float:
         return sum(self._front.cpu_times()[:2])

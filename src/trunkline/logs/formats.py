@@ -10,6 +10,7 @@ import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from datetime import UTC, datetime
+from functools import lru_cache
 from typing import Any
 
 _NEEDS_NO_QUOTES = re.compile(r"[\w./:{}\[\]@+-]+", re.ASCII)
@@ -24,9 +25,10 @@ class LineFormatter(logging.Formatter, ABC):
         self._handles_prompts = handles_prompts
 
     def format(self, record: logging.LogRecord) -> str:
-        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        second, fraction = divmod(record.created, 1)
+        time = f"{_date_and_time(second)}.{int(1000 * fraction):03}Z"
         fields = {**self._fields, **record.__dict__.get("fields", {})}
-        return self._line(time.replace("+00:00", "Z"), record, fields, self._traceback(record))
+        return self._line(time, record, fields, self._traceback(record))
 
     @abstractmethod
     def _line(self, time: str, record: logging.LogRecord, fields: dict[str, Any], trace: str) -> str: ...
@@ -57,6 +59,11 @@ class JsonFormatter(LineFormatter):
 
 
 FORMATTERS: dict[str, type[TextFormatter | JsonFormatter]] = {"text": TextFormatter, "json": JsonFormatter}
+
+
+@lru_cache(maxsize=1)
+def _date_and_time(second: float) -> str:
+    return f"{datetime.fromtimestamp(second, UTC):%Y-%m-%dT%H:%M:%S}"
 
 
 def _quoted(value: Any) -> Any:

@@ -71,8 +71,9 @@ class DrainingServer(uvicorn.Server):
     def __init__(self, app: ASGIApp, drain: Drain, settings: Settings, request_counter: "Counter") -> None:
         from trunkline.server.http.middleware import with_middleware  # late, so that the engine starts sooner
 
+        self._request_log = with_middleware(app, drain, settings, request_counter)
         config = uvicorn.Config(
-            with_middleware(app, drain, settings, request_counter),
+            self._request_log,
             loop="uvloop",
             http=HttpConnection,
             ws="none",
@@ -92,6 +93,7 @@ class DrainingServer(uvicorn.Server):
         host, port = listener.getsockname()[:2]
         self._url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         self.run([listener])
+        self._request_log.write_lines()
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)

@@ -1,8 +1,10 @@
 """Gives each request an id, counts it, and logs a line when it ends."""
 
+import asyncio
 import logging
 import random
 import re
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -23,6 +25,8 @@ _CLIENT_LEFT = 499  # nginx's status for a client that did not wait for one
 _ID_HEADERS = (b"x-request-id", b"request-id")  # Anthropic's SDKs read the second
 _SANE_ID = re.compile(rb"[\w.:/+=@|~;-]{1,128}")
 _IDS = random.Random()  # an id is no secret, so it needs no system call
+# A step empties the processor's caches, so lines cost far less when they are made together.
+_GATHER_SECONDS = 0.1
 _SHOWN_CHARS = 100  # of a path or an origin
 _POLLED_ROUTES = {
     *("/health", "/ready", "/readiness", "/metrics", "/server_info", "/fleet/catch_up"),
@@ -44,6 +48,7 @@ class RequestLog:
         self._keys = keys
         self._counter = counter
         self._route_of = route_of
+        self._unlogged: list[_Exchange] = []
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = _Exchange(scope, receive, send, self._route_of(scope["path"]), self._counter)
@@ -51,18 +56,23 @@ class RequestLog:
             await self._app(scope, exchange.receive, exchange.send)
         finally:
             exchange.finish()
-            if logger.isEnabledFor(level := exchange.level()):
-                _log_line(level, exchange.fields(self._tenant_of(exchange.headers)))
+            if logger.isEnabledFor(exchange.level()):
+                if not self._unlogged:
+                    asyncio.get_running_loop().call_later(_GATHER_SECONDS, self.write_lines)
+                self._unlogged.append(exchange)
+
+    def write_lines(self) -> None:
+        ended, self._unlogged = self._unlogged, []
+        for exchange in ended:
+            _log_line(exchange.level(), exchange.fields(self._tenant_of(exchange.headers)), exchange.ended_at)
 
     def note_unreadable(self) -> str:
         """For a request that is refused before it has a method and a path. Returns its id."""
         request_id = _new_id()
         self._counter.labels(_OTHER_ROUTE, 400).inc()
         if logger.isEnabledFor(logging.INFO):
-            _log_line(
-                logging.INFO,
-                {"id": request_id, "route": _OTHER_ROUTE, "status": 400, "error": "invalid_http"},
-            )
+            fields = {"id": request_id, "route": _OTHER_ROUTE, "status": 400, "error": "invalid_http"}
+            _log_line(logging.INFO, fields, time.time())
         return request_id
 
     def _tenant_of(self, headers: Headers) -> str | None:
@@ -89,6 +99,7 @@ class _Exchange:
         self._replica: str | None = None
         self._is_complete = False
         self._client_left = False
+        self.ended_at = 0.0  # on the wall clock
 
     async def receive(self) -> Message:
         message = await self._receive()
@@ -106,6 +117,7 @@ class _Exchange:
 
     def finish(self) -> None:
         record = self._record
+        record.end_time, self.ended_at = time.monotonic(), time.time()
         if not self._status:
             self._count(500)  # uvicorn's answer, if the client is still there
         if self._client_left:
@@ -165,7 +177,9 @@ def _new_id() -> str:
     return _IDS.randbytes(8).hex()
 
 
-def _log_line(level: int, fields: dict[str, Any]) -> None:
+def _log_line(level: int, fields: dict[str, Any], at: float) -> None:
     known = {name: value for name, value in fields.items() if value is not None}
     # `logger.log` would also walk the stack, to find its caller.
-    logger.handle(logger.makeRecord(logger.name, level, "", 0, "request", (), None, extra={"fields": known}))
+    record = logger.makeRecord(logger.name, level, "", 0, "request", (), None, extra={"fields": known})
+    record.created = at
+    logger.handle(record)

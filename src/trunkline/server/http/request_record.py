@@ -22,6 +22,7 @@ class RequestRecord:
     cached_by_source: Counter[str] | None = None
     output_tokens: int | None = None
     first_token_time: float | None = None
+    end_time: float = 0.0
     miss: str | None = None  # its reason
     miss_at_token: int | None = None
     miss_in: str | None = None  # a path in the body, such as messages[2]
@@ -46,7 +47,7 @@ class RequestRecord:
             **{f"cached_{source}": tokens for source, tokens in (cached or {}).items()},
             "output_tokens": self.output_tokens,
             "first_token_ms": self.first_token_time and self._milliseconds_until(self.first_token_time),
-            "duration_ms": self._milliseconds_until(time.monotonic()),
+            "duration_ms": self._milliseconds_until(self.end_time),
             "miss": self.miss,
             "miss_at_token": self.miss_at_token,
             "miss_in": self.miss_in,
