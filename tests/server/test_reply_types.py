@@ -217,8 +217,8 @@ def test_reasoning_text_and_calls_may_come_in_any_order(path, parts_per_chunk, l
         miss=None,
     )
     if path == MESSAGES:
-        frontend = SimpleNamespace(info=SimpleNamespace(max_model_len=99))
-        writer = MessageWriter(SimpleNamespace(model_name="any", frontend=frontend))
+        info, settings = SimpleNamespace(max_model_len=99), SimpleNamespace(model_name="any")
+        writer = MessageWriter(SimpleNamespace(info=info, settings=settings))
     else:
         echoed = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
         writer = ResponseWriter("any", echoed, [], prewarm=False)

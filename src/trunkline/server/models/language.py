@@ -1,6 +1,7 @@
 """A language model's engine on the event loop, and what the server remembers of it while it is unloaded."""
 
 import asyncio
+import ctypes
 import logging
 import os
 from collections import Counter, defaultdict
@@ -107,6 +108,8 @@ class LanguageModel:
         self._earlier_stats.update(frontend.dispatcher.stats._asdict())
         self._frontend = None
         await asyncio.to_thread(frontend.engine.close)  # an exit waits for this, which writes the disk tier
+        del frontend
+        await asyncio.to_thread(_return_freed_memory)
 
     def refuse_requests(self, reason: str) -> None:
         if self._frontend:
@@ -174,6 +177,11 @@ def _download_weights(settings: Settings, source: ModelSource) -> None:
     with child.process, closing(child.connection):
         child.connection.send((settings, source))
         child.receive_first()
+
+
+def _return_freed_memory() -> None:
+    """Each tokenizer is built on a new thread, and glibc would keep the freed ones' pages in its arenas."""
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def _hash_of_tokenizer(source: ModelSource) -> int:

@@ -32,7 +32,8 @@ class RetrievalModel:
         return self._client is not None and self._client.process.poll() is None
 
     async def fetch(self) -> int:
-        return PROCESS_BYTES + await in_daemon_thread(lambda: fetch(self.settings.model))
+        weight_bytes = await in_daemon_thread(lambda: fetch(self.settings.model))
+        return PROCESS_BYTES + 2 * weight_bytes  # a CPU holds 16-bit weights in float32
 
     async def start(self, share: MemoryShare) -> None:
         client = RetrievalClient(self.settings, self.kind, self._is_generating)
