@@ -58,20 +58,28 @@ def test_the_answer_is_kept_to_the_character(tmp_path, start, fields, pattern):
     assert answers == set(CHOICES) if "guided_choice" in fields else len(answers) > 10
 
 
+@pytest.mark.parametrize(
+    ("answer", "text"),
+    [
+        (AnswerFormat("choices", ["\n a "], "choice"), "\n a "),
+        (AnswerFormat("schema", {"const": 1}, "json"), "1"),
+    ],
+    ids=["choice", "schema"],
+)
+@pytest.mark.parametrize("start", ["reasoning", "closed", "answer"])
 @pytest.mark.parametrize("form", REASONING_FORMATS.values(), ids=REASONING_FORMATS)
-def test_no_formats_markers_reach_the_answer(form):
-    syntax, random = ReplySyntax(form, "reasoning", is_verbatim=True, gap="\n"), Random(0)
-    grammar = write_grammar(
-        syntax, "choice", AnswerFormat("choices", ["\n a "], "choice"), (), must_call=False
-    )
+def test_no_formats_markers_reach_the_answer(form, start, answer, text):
+    syntax, random = ReplySyntax(form, start, is_verbatim=answer.kind != "schema", gap="\n"), Random(0)
+    grammar = write_grammar(syntax, answer.field, answer, (), must_call=False)
+    thought, parts = (f"hm{form.closer}", [("reasoning", "hm")]) if start == "reasoning" else ("", [])
     for _ in range(10):
-        matcher, reply = LLMatcher(BYTES, grammar), list(f"hm{form.closer}".encode())
+        matcher, reply = LLMatcher(BYTES, grammar), list(thought.encode())
         assert matcher.consume_tokens(reply)
         while not (matcher.is_accepting() and (matcher.is_stopped() or random.random() < 0.1)):
             allowed = matcher.compute_logit_bias()
             reply.append(random.choice([byte for byte in range(128) if allowed[byte]]))
             assert matcher.consume_token(reply[-1])
-        assert parse_pieces(bytes(reply).decode(), syntax) == [("reasoning", "hm"), ("text", "\n a ")]
+        assert parse_pieces(bytes(reply).decode(), syntax) == [*parts, ("text", text)]
 
 
 def test_the_templates_own_line_breaks_follow_the_reasoning(tmp_path):

@@ -40,9 +40,12 @@ class _ReplyGrammar:
         self._field = field
         self._strict = strict
         self._rules = GrammarRules(syntax.marker_tokens, field)
-        self._form = syntax.reasoning
+        self._form = form = syntax.reasoning
         self._beside_json = False
-        self._has_answer_markers = self._form is not None and bool(self._form.answer_openers)
+        # Optional markers are left out, since the parser would take some of them for the answer's own text.
+        self._has_answer_markers = bool(
+            form and form.answer_openers and not form.answers_only_after_reasoning
+        )
         self._is_in_answer_markers = self._has_answer_markers and syntax.start == "answer"
         self._may_open_answer = self._has_answer_markers and syntax.start != "answer"
 
@@ -60,12 +63,9 @@ class _ReplyGrammar:
     def answer_or_calls(self, answer_format: AnswerFormat) -> str:
         rules, form = self._rules, self._form
         answer = write_answer(answer_format, rules)
-        # The parser could not tell optional markers from a verbatim answer's own text.
-        is_bare = form is not None and form.answers_only_after_reasoning and self._syntax.is_verbatim
-        if form and self._may_open_answer and not is_bare:
-            opener = f"({rules.marker(form.answer_openers[0])})" + "?" * form.answers_only_after_reasoning
-            answer = f"{opener} {answer}"
-        if form and self._has_answer_markers and not (form.next_message or is_bare):
+        if form and self._may_open_answer:
+            answer = f"({rules.marker(form.answer_openers[0])}) {answer}"
+        if form and self._has_answer_markers and not form.next_message:
             answer += f" ({rules.marker(form.answer_closer)})?"
         self._beside_json = answer_format.kind == "schema"
         return either(answer, self.calls()) if self._syntax.calls else answer
@@ -73,7 +73,7 @@ class _ReplyGrammar:
     def text_or_calls(self) -> str:
         rules, form, calls = self._rules, self._form, self._syntax.calls
         assert calls is not None
-        if form and self._has_answer_markers and not form.answers_only_after_reasoning:
+        if form and self._has_answer_markers:
             written = self._calls(calls)
             openers = [rules.marker(each) for each in form.answer_openers if not PLACEHOLDER.search(each)]
             next_calls = f"({rules.marker(form.next_message)} {written})?"
