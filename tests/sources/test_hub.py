@@ -1,6 +1,8 @@
 """What is fetched from the hub, in which order, and what its refusals tell the user."""
 
+import re
 import shutil
+from importlib import import_module
 
 import pytest
 import torch
@@ -46,6 +48,16 @@ def fetch(revision=None, **options):
     source = open_source("org/model", revision=revision)
     drafter = fetch_models(Settings(model="org/model", **options), source)
     return source.path, drafter and drafter.path
+
+
+def test_only_weights_that_are_missing_get_a_progress_bar(hub, monkeypatch, capsys):
+    monkeypatch.setattr(
+        import_module("huggingface_hub.utils.tqdm"), "are_progress_bars_disabled", lambda _: False
+    )
+    fetch()
+    assert set(re.findall(r"Fetching \d+ files", capsys.readouterr().err)) == {"Fetching 1 files"}
+    fetch()
+    assert "Fetching" not in capsys.readouterr().err
 
 
 def test_a_gated_repository_says_why_and_what_to_do(hub, monkeypatch):

@@ -68,11 +68,13 @@ def downloaded_files(repository: str, revision: str | None) -> list[str]:
 
 def download_files(repository: str, revision: str | None, names: list[str], *, offline: bool = False) -> Path:
     """Returns the folder that holds them."""
-    if not offline and (missing := sorted(set(names) - set(downloaded_files(repository, revision)))):
+    missing = [] if offline else sorted(set(names) - set(downloaded_files(repository, revision)))
+    if missing:
         more = f" and {len(missing) - 1} more" if missing[1:] else ""
         logger.info("downloading %s%s from %s", missing[0], more, repository)
+    patterns = list(map(glob.escape, names))
     return _download(
-        repository, revision, allow_patterns=list(map(glob.escape, names)), local_files_only=offline
+        repository, revision, has_bars=bool(missing), allow_patterns=patterns, local_files_only=offline
     )
 
 
@@ -156,14 +158,22 @@ def _no_weights(model: str | Path, pickles: bool) -> StartupError:
 
 
 def _download_text_files(model: str, revision: str | None = None) -> Path:
-    return _download(model, revision, allow_patterns=_TEXT_FILES, ignore_patterns="*/*.json")
+    return _download(model, revision, has_bars=False, allow_patterns=_TEXT_FILES, ignore_patterns="*/*.json")
 
 
-def _download(model: str, revision: str | None, **options: Any) -> Path:
+def _download(model: str, revision: str | None, *, has_bars: bool, **options: Any) -> Path:
+    """Left to itself, the hub's client draws progress bars even if it has every file already."""
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class NoBar(tqdm):
+        def __init__(self, *arguments: Any, **keywords: Any) -> None:
+            super().__init__(*arguments, **keywords | {"disable": True})  # type: ignore[no-untyped-call]
 
     try:
-        return Path(snapshot_download(model, revision=revision, **options))
+        return Path(
+            snapshot_download(model, revision=revision, tqdm_class=None if has_bars else NoBar, **options)
+        )
     except Exception as error:  # the hub's client raises its own errors and its HTTP library's
         raise _hub_error(model, revision, error) from None
 
