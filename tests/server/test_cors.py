@@ -83,8 +83,9 @@ def test_another_page_is_refused_and_the_refusal_names_the_flag(api, page):
 
 def test_a_star_allows_any_page_which_can_read_when_to_retry(page, ours):
     with StandIn() as replica, Router(replica.url, "--allowed-origins", "*") as router:
-        replica.respond = lambda handler: handler.reply(429, {}, retry_after="1")
+        replica.respond = lambda handler: handler.reply(429, {}, retry_after="1", vary="Origin")
         page.goto(ours)
         reply = fetch(page, f"{router.url}/v1/chat/completions", CHAT)
         assert (reply["status"], reply["headers"]["retry-after"]) == (429, "1")
+        assert router.http.post("/v1/chat/completions", json=CHAT).headers["vary"] == "Origin"
         wait_until(lambda: "status=429" in router.log() and "any page can read" in router.log())

@@ -25,6 +25,7 @@ _SILENT_SECONDS = 10.0  # with no reply to probes, after which unanswered reques
 _LOST_SECONDS = 60.0  # after which its streams are dropped too; its own /health has the same limit
 # These describe one connection, not the message.
 _HOP_BY_HOP = {b"connection", b"keep-alive", b"transfer-encoding", b"te", b"upgrade", b"http2-settings"}
+_SET_BY_ROUTER = (b"date", b"server", b"vary")  # only CORS makes a reply vary
 
 _log = logging.getLogger(__name__)
 
@@ -120,7 +121,7 @@ class Replica:
 
     def headers_of(self, response: aiohttp.ClientResponse) -> list[tuple[bytes, bytes]]:
         headers = ((name.lower(), value) for name, value in response.raw_headers)
-        kept = [header for header in headers if header[0] not in (*_HOP_BY_HOP, b"date", b"server")]
+        kept = [header for header in headers if header[0] not in (*_HOP_BY_HOP, *_SET_BY_ROUTER)]
         return [*kept, (b"x-smg-routed-worker-id", self.url.encode())]
 
     async def ask(self, message: ReplicaRequest) -> ReplicaReply | None:
