@@ -155,12 +155,28 @@ def test_any_servers_way_to_constrain_an_answer_is_obeyed(server, path, body):
             "regex and text.format",
         ),
         ("/generate", {"sampling_params": {"ebnf": "root ::= a"}}, "sampling_params.ebnf is not valid GBNF"),
+        (
+            "/v1/completions",
+            {"structured_outputs": {"choices": ["a"]}},
+            "structured_outputs must be keyed by",
+        ),
+        ("/v1/completions", {"grammar": "root ::= root"}, "grammar cannot be enforced: no text can match it"),
+        (
+            "/v1/chat/completions",
+            {"response_format": {"type": "json_schema"}},
+            "response_format.json_schema is",
+        ),
     ],
 )
 def test_two_constraints_or_a_bad_one_are_named(server, path, fields, named):
     error = server.post(path, status=400, **ROUTES[path], **fields)["error"]
     assert error["message"].startswith(named)
     assert error["param"] == named.split()[0]
+
+
+def test_a_schema_is_taken_where_llama_cpp_has_it_in_a_response_format(server):
+    path, bare = "/v1/chat/completions", {"type": "json_schema", "schema": {"const": [1]}}
+    assert text_of(server.post(path, **CHATS[path], response_format=bare, max_tokens=9)) == "[1]"
 
 
 def test_a_stop_string_counts_only_if_it_ends_after_min_tokens(server):

@@ -47,25 +47,40 @@ _JSON = _format_of("schema", ft.string_or(ft.FieldType(_check_schema_text, _SOUR
 _REGEX = _format_of("regex", _SOURCE)
 _CHOICES = _format_of("choices", ft.FieldType(_check_choices, _CHOICE_LIST.schema))
 _GRAMMAR = _format_of("grammar", _SOURCE)
-_STRUCTURED_OUTPUTS = ft.record(
-    {
-        "json": _JSON,
-        "regex": _REGEX,
-        "choice": _CHOICES,
-        "grammar": _GRAMMAR,
-        "json_object": _format_of("schema", ft.converted(ft.BOOLEAN, lambda is_on: is_on and ANY_OBJECT)),
-        "structural_tag": ft.unsupported(""),
-        "whitespace_pattern": ft.unsupported(),
-        "disable_additional_properties": ft.unsupported(False),
-    }
+_OUTPUT_KINDS = {
+    "json": _JSON,
+    "regex": _REGEX,
+    "choice": _CHOICES,
+    "grammar": _GRAMMAR,
+    "json_object": _format_of("schema", ft.converted(ft.BOOLEAN, lambda is_on: is_on and ANY_OBJECT)),
+}
+_OUTPUT_FIELDS = {
+    **_OUTPUT_KINDS,
+    "structural_tag": ft.unsupported(""),
+    "whitespace_pattern": ft.unsupported(),
+    "disable_additional_properties": ft.unsupported(False),
+    **dict.fromkeys(["disable_any_whitespace", "disable_fallback", "_backend_was_auto"], ft.BOOLEAN),
+    "_backend": ft.STRING,
+}
+_OUTPUTS = ft.record(_OUTPUT_FIELDS)
+
+
+def _check_structured_outputs(value: Any, name: str) -> list[AnswerFormat]:
+    """Refuses unknown keys, since a misspelled one would leave the answer free."""
+    checked = _OUTPUTS.check(value, name)
+    for key in value.keys() - _OUTPUT_FIELDS.keys():
+        ft.refuse(name, f"keyed by {' or '.join(_OUTPUT_KINDS)}", key)
+    return [each for kind in _OUTPUT_KINDS for each in checked.get(kind, ())]
+
+
+_STRUCTURED_OUTPUTS = ft.FieldType(
+    _check_structured_outputs, {**(_OUTPUTS.schema or {}), "additionalProperties": False}
 )
 _OLLAMA_JSON = ft.converted(ft.one_of("json", ""), lambda word: word and ANY_OBJECT)
 
 ANSWER_FORMAT_FIELDS = {
     # vLLM
-    "structured_outputs": ft.converted(
-        _STRUCTURED_OUTPUTS, lambda parts: [each for part in parts.values() for each in part or ()]
-    ),
+    "structured_outputs": _STRUCTURED_OUTPUTS,
     "guided_json": _JSON,
     "guided_regex": _REGEX,
     "guided_choice": _CHOICES,

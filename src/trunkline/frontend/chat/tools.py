@@ -89,7 +89,21 @@ def response_format(json_schema: ft.FieldType) -> ft.FieldType:
 
 
 SCHEMA_FIELD = _value_of("schema", SCHEMA)
-RESPONSE_FORMAT = response_format(_value_of("json_schema", SCHEMA_FIELD))
+_WRAPPED_OR_BARE = ft.record({"json_schema": SCHEMA_FIELD, "schema": SCHEMA})  # OpenAI's or llama.cpp's
+
+
+def _check_json_schema_format(value: Any, name: str) -> Any:
+    for schema in _WRAPPED_OR_BARE.check(value, name).values():
+        return schema
+    raise RequestError(f"{name}.json_schema is required", f"{name}.json_schema")
+
+
+_HAS_EITHER = [
+    {"required": [key], "properties": {key: {"type": "object"}}} for key in ("json_schema", "schema")
+]
+RESPONSE_FORMAT = response_format(
+    ft.FieldType(_check_json_schema_format, {**(_WRAPPED_OR_BARE.schema or {}), "anyOf": _HAS_EITHER})
+)
 
 
 def merge_tools(listed: Iterable[_T], added: Iterable[_T], name_of: Callable[[_T], str]) -> list[_T]:

@@ -33,6 +33,8 @@ def _dry_run(grammar: str) -> str:
             break
         matcher.consume_token(allowed.index(max(allowed)))
     first, *others = matcher.get_error().split("\n")
+    if first == "NoExtensionBias":
+        return "no text can match it"
     # A regex's fault comes after some lines that quote it.
     return next((line.removeprefix("error: ") for line in others if line.startswith("error: ")), first)
 
