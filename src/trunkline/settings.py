@@ -30,6 +30,15 @@ def parse_size(text: str) -> int:
     return int(float(number) * base ** (" kmgt".index(prefix or " ")))
 
 
+def _parse_context_length(text: str) -> int | None:
+    """As vLLM reads it: 32k is 32,000 and 32K is 32,768, and auto or -1 leaves it to the server."""
+    if text.strip().lower() in ("auto", "-1"):
+        return None
+    if not (match := re.fullmatch(r"(-?\d{1,18})([kKmM]?)", text.strip())):
+        raise StartupError(f"--max-model-len takes a number of tokens, such as 32768 or 32K, not {text!r}")
+    return int(match[1]) * {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}[match[2]]
+
+
 def _check_page_size(size: int) -> None:
     if size not in (1, 2, 4, 8, 16, 32, 64, 128):
         raise StartupError(f"--page-size must be a power of two from 1 to 128, not {size}")
@@ -183,7 +192,11 @@ class Settings:
         "auto", "dummy makes random weights from config.json, for benchmarks."
     )
     max_model_len: int | None = flag(
-        None, "Prompt plus output.", shown="the model's, or the cache's if less", limits=(2, math.inf)
+        None,
+        "Prompt plus output.",
+        shown="the model's, or the cache's if less",
+        limits=(2, math.inf),
+        parse=_parse_context_length,
     )
     truncation: Literal["disabled", "auto"] = flag(
         "disabled", "auto drops the oldest turns of a chat that is too long."

@@ -33,6 +33,9 @@ COMMANDS = typer.main.get_command(app).commands
             "--trust-remote-code --model-path a --context-length 64 --max-total-tokens 99 --api-key -c",
             "a --max-model-len 64 --cache-tokens 99 --api-key=-c",
         ),
+        ("a --max-model-len 32k -dev none --load-format safetensors", "a --max-model-len 32000 --device cpu"),
+        ("a -c 2K", "a --max-model-len 2048"),
+        ("a --max-model-len auto", "a"),
     ],
 )
 def test_their_command_line_gives_the_settings_of_ours(start, command, theirs, ours):
@@ -62,11 +65,30 @@ def test_a_fleet_hands_its_replicas_our_flags(monkeypatch):
         ("-c --port 1", "--max-model-len"),
         ("-c", "--max-model-len"),
         ("--hf-token=secret", "HF_TOKEN"),
+        ("--lora a.gguf -np 4", "not supported.*\n  -np .*always on"),
+        ("--max-model-len lots", "32K"),
     ],
 )
 def test_a_flag_that_cannot_be_obeyed_is_refused_with_advice(start, flags, advice):
     with pytest.raises(StartupError, match=f"^{re.split('[ =]', flags)[0]} .*{advice}") as refusal:
         start("serve", {}, *flags.split())
+    assert "secret" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("command", ["serve", "fleet"])
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--api-key first secret", "--api-key.* once for each value"),
+        ("-m secret", "more than one MODEL"),
+        ("-ctx 8192", "no flag -ctx"),
+        ("--speculative-config.method secret", "use --speculate"),
+        ("--config vllm.yaml", "YAML.*takes TOML"),
+    ],
+)
+def test_their_ways_of_writing_a_command_get_an_error_that_shows_no_value(start, command, flags, message):
+    with pytest.raises(StartupError, match=message) as refusal:
+        start(command, {}, *flags.split())
     assert "secret" not in str(refusal.value)
 
 

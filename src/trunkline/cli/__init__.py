@@ -37,7 +37,7 @@ class _Commands(TyperGroup):
             parameters = [*self.commands[name].params, *self.commands["serve"].params]
             options = (each for each in parameters if isinstance(each, TyperOption))
             own_flags = {flag: not option.is_flag for option in options for flag in option.opts}
-            arguments = in_our_flags(arguments, own_flags)
+            arguments = in_our_flags(arguments, own_flags, takes_model=name != "route")
         return name, command, arguments
 
 

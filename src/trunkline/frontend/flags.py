@@ -45,6 +45,8 @@ def advice_on(name: str, spell: Callable[[str], str] = str) -> str:
 
 
 def _read_config_file(path: Path) -> dict[str, Any]:
+    if path.suffix.lower() in (".yaml", ".yml"):  # as vLLM's is
+        raise StartupError(f'{path} is YAML, and --config takes TOML, with lines such as host = "0.0.0.0"')
     try:
         table = tomllib.loads(read_text(path, MAX_FILE_BYTES))
     except (ValueError, RecursionError) as error:  # tomllib gives the place, and quotes no value

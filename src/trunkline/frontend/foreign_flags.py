@@ -42,8 +42,11 @@ _FLAGS = {
     "--offline": ForeignFlag("set HF_HUB_OFFLINE=1 in the environment"),
     "-a --alias": _renamed("--served-model-name"),
     "--tokenizer-path": _renamed("--tokenizer"),
+    "--tokenizer-revision --code-revision": ForeignFlag("--revision is for all of the model's files"),
     "--tokenizer-mode --generation-config": _needless("the model's own files are always used", "auto"),
-    "--trust-remote-code": _needless("no code from a model's repository is needed, or ever run"),
+    "--trust-remote-code --no-trust-remote-code": _needless(
+        "no code from a model's repository is needed, or ever run"
+    ),
     "-q --quantization": ForeignFlag("use --quantize int8 or int4, or a quantized GGUF file"),
     "-c --ctx-size --context-length --n-ctx --num-ctx": _renamed("--max-model-len", default="0"),
     "--context-shift --keep --allow-auto-truncate": ForeignFlag(
@@ -60,7 +63,9 @@ _FLAGS = {
     "-mm --mmproj --mmproj-url --limit-mm-per-prompt --enable-multimodal": ForeignFlag(
         "images and audio are not supported, so leave it out"
     ),
-    "--no-mmproj --language-model-only": _needless("only a model's text decoder is ever loaded"),
+    "--no-mmproj --no-mmproj-offload --language-model-only": _needless(
+        "only a model's text decoder is ever loaded"
+    ),
     # More models
     "--embedding --embeddings --is-embedding --rerank --reranking --pooling --task --runner --convert": (
         ForeignFlag("add an embedding or rerank model with --extra-model NAME=MODEL")
@@ -72,6 +77,7 @@ _FLAGS = {
     ),
     # The hardware
     "-t --n-threads --num-thread": _renamed("--threads", default="0|-1"),
+    "-dev": _renamed("--device"),
     "-tb --threads-batch --threads-http": ForeignFlag("--threads is the one number of threads"),
     "-ngl --gpu-layers --n-gpu-layers --num-gpu": ForeignFlag(
         "a model runs wholly on one device: use --device cuda or --device cpu",
@@ -81,7 +87,7 @@ _FLAGS = {
         ForeignFlag("offloading is not supported: a model runs wholly on one --device")
     ),
     "-tp --tp --tp-size --tensor-parallel-size -pp --pp-size --pipeline-parallel-size -ts --tensor-split "
-    "-sm --split-mode --enable-expert-parallel --ep-size": ForeignFlag(
+    "-sm --split-mode --enable-expert-parallel --ep-size --distributed-executor-backend --rpc": ForeignFlag(
         "splitting a model is not supported: it runs on one --device, and `trunkline fleet` runs copies",
         {"1|none": ""},
     ),
@@ -91,7 +97,8 @@ _FLAGS = {
         "fused attention is always on, so leave it out", {"on|auto|1|true": "", "off|0|false": None}, alone=""
     ),
     "--enforce-eager --disable-cuda-graph --compilation-config --enable-torch-compile --attention-backend "
-    "--mlock --no-mmap --load-mode --numa --no-warmup": ForeignFlag(
+    "-O0 -O1 -O2 -O3 --async-scheduling "
+    "--mlock --mmap --no-mmap -lm --load-mode --numa --warmup --no-warmup": ForeignFlag(
         "how a model is loaded and which kernels run it are not settings, so leave it out"
     ),
     # The cache
@@ -99,11 +106,11 @@ _FLAGS = {
     "--no-enable-prefix-caching --disable-radix-cache --no-cache-prompt": ForeignFlag(
         'prefix caching is always on, but a request can send "cache_prompt": false'
     ),
-    "--cache-reuse -sps --slot-prompt-similarity --swa-full --ctx-checkpoints": ForeignFlag(
+    "--cache-reuse -sps --slot-prompt-similarity --swa-full -ctxcp --ctx-checkpoints": ForeignFlag(
         "prefix caching is always on, and exact to the token, so leave it out"
     ),
     "-kvu --kv-unified": _needless("all requests always share one cache"),
-    "--gpu-memory-utilization --mem-fraction-static --num-gpu-blocks-override": ForeignFlag(
+    "--gpu-memory-utilization --mem-fraction-static --num-gpu-blocks-override -fit --fit": ForeignFlag(
         "the cache is sized from free memory: to limit it, use --cache-size, such as 4GiB"
     ),
     "--kv-cache-memory-bytes": _renamed("--cache-size"),
@@ -144,6 +151,7 @@ _FLAGS = {
     # Chats
     "--jinja": _needless("the model's Jinja template is always on"),
     "--no-jinja": ForeignFlag("the model's Jinja template is always on, but --chat-template replaces it"),
+    "--chat-template-content-format": _needless("it is found from the chat template", _ANY),
     "--chat-template-file": _renamed("--chat-template"),
     "--enable-auto-tool-choice --enable-reasoning": _needless("tool calls and reasoning are always on"),
     "--tool-call-parser --reasoning-parser": _needless("the format is found from the chat template", _ANY),
@@ -154,15 +162,22 @@ _FLAGS = {
     ),
     "-n --predict --n-predict --temp --temperature --top-k --top-p --min-p -s --seed --random-seed "
     "--repeat-penalty --repeat-last-n --presence-penalty --frequency-penalty --ignore-eos --samplers "
-    "--override-generation-config": ForeignFlag(
+    "--typical --mirostat --dry-multiplier --xtc-probability --override-generation-config": ForeignFlag(
         "sampling is set in each request, by fields such as max_tokens, temperature and seed, and its "
         "defaults are the model's"
     ),
-    "--grammar --grammar-file -j --json-schema --format --guided-decoding-backend --grammar-backend": (
-        ForeignFlag("grammars are always on: send grammar, json_schema or structured_outputs in each request")
+    "--grammar --grammar-file -j --json-schema --format --guided-decoding-backend --grammar-backend "
+    "--structured-outputs-config": ForeignFlag(
+        "grammars are always on: send grammar, json_schema or structured_outputs in each request"
     ),
     # HTTP and logs
     "--cors-origins": _renamed("--allowed-origins"),
+    "--allowed-methods --allowed-headers --cors-methods --cors-headers --allow-credentials": ForeignFlag(
+        "a page in --allowed-origins may use any method and header, but no cookie, so leave it out"
+    ),
+    "-to --timeout": ForeignFlag("a reply has no time limit, so leave it out"),
+    "--slots --no-slots --props": ForeignFlag("GET /metrics and /server_info are always on, so leave it out"),
+    "--enable-request-id-headers": _needless("every reply has an X-Request-Id"),
     "--api-key-file": ForeignFlag("put --api-key in a --config file, or set TRUNKLINE_API_KEY"),
     "--ssl-key-file --ssl-cert-file --ssl-keyfile --ssl-certfile --api-prefix --root-path": ForeignFlag(
         "TLS and path prefixes are not supported: put a reverse proxy in front"
@@ -170,7 +185,7 @@ _FLAGS = {
     "--metrics --enable-metrics": _needless("/metrics is always on"),
     "--enable-prompt-tokens-details --enable-cache-report": _needless("replies always count cached tokens"),
     "--no-webui --no-ui": ForeignFlag("the dashboard is always on, and --api-key protects its data"),
-    "-v --verbose": _switch("--log-level", "debug"),
+    "-v --verbose --log-verbose": _switch("--log-level", "debug"),
     "--log-disable --disable-uvicorn-access-log": _switch("--log-level", "warning"),
     "-lv --verbosity --log-verbosity --uvicorn-log-level --log-requests --enable-log-requests": ForeignFlag(
         "use --log-level, whose default has a line for each request"
@@ -188,4 +203,7 @@ FOREIGN_VALUES = {
         "bf16": "bfloat16",
     },
     "kv_cache_dtype": {"q8_0": "int8"},
+    "device": {"none": "cpu", "cuda0": "cuda"},
+    "load_format": {"safetensors": "auto", "gguf": "auto"},
+    "log_level": {"warn": "warning"},
 }

@@ -5,9 +5,11 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
+from importlib.util import find_spec
+from pathlib import Path
 
 from trunkline.child_process import ChildProcess
-from trunkline.errors import EngineError, GenerationError, RequestError
+from trunkline.errors import EngineError, GenerationError, RequestError, StartupError
 from trunkline.retrieval.files import download
 from trunkline.retrieval.messages import Failure, Outcome, Output, RetrievalInfo, Slice, TooLong
 from trunkline.retrieval.slicing import Job, Slicer
@@ -23,10 +25,12 @@ class TextTooLongError(RequestError):
         self.index, self.size = index, size
 
 
-def fetch(model: str) -> int:
-    """Downloads the model if need be, and returns the size of its weights in bytes."""
-    _, weights = download(model)
-    return sum(path.stat().st_size for path in weights)
+def fetch(model: str) -> tuple[Path, int]:
+    """Downloads the model if need be. Returns its folder, and the size of its weights in bytes."""
+    if find_spec("sentence_transformers") is None:
+        raise StartupError(f"{model} needs sentence-transformers: run `pip install 'trunkline[embeddings]'`")
+    folder, weights = download(model)
+    return folder, sum(path.stat().st_size for path in weights)
 
 
 class RetrievalClient:
@@ -63,9 +67,18 @@ class RetrievalClient:
             self._changed.notify()
         return job.future
 
+    def refuse_requests(self, reason: str) -> None:
+        """Fails those that are open, and all that come later."""
+        with self._changed:
+            self._ending = self._ending or reason
+            for job in self._slicer.jobs:
+                with contextlib.suppress(InvalidStateError):
+                    job.future.set_exception(EngineError(self._ending))
+            self._changed.notify()
+
     def close(self) -> None:
         """Open requests fail. The process holds nothing worth saving, so it is killed."""
-        self._end(f"{self.settings.model_name} was unloaded")
+        self.refuse_requests(f"{self.settings.model_name} was unloaded")
         self.process.kill()
         self.process.wait()
         with self._receiving:
@@ -79,7 +92,7 @@ class RetrievalClient:
                     self._send(Slice([job.items[index] for job, index in taken], self._is_generating()))
                     outcomes: list[Outcome] = self._child.receive()
             except EngineError as error:
-                return self._end(str(error))
+                return self.refuse_requests(str(error))
             self._slicer.record(taken, time.monotonic() - started)
             for (job, index), outcome in zip(taken, outcomes, strict=True):
                 with contextlib.suppress(InvalidStateError):  # it was cancelled, or has failed already
@@ -95,14 +108,6 @@ class RetrievalClient:
     def _send(self, message: object) -> None:
         with contextlib.suppress(OSError):  # the next `receive` tells how the process ended
             self._child.connection.send(message)
-
-    def _end(self, reason: str) -> None:
-        with self._changed:
-            self._ending = self._ending or reason
-            for job in self._slicer.jobs:
-                with contextlib.suppress(InvalidStateError):
-                    job.future.set_exception(EngineError(self._ending))
-            self._changed.notify()
 
 
 def _deliver(job: Job, index: int, outcome: Outcome) -> None:

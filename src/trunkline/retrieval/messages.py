@@ -21,6 +21,7 @@ class Task:
     max_document_tokens: int | None = None
     input_type: InputType | None = None  # chooses among an embedding model's own prompts
     dimensions: int | None = None
+    normalize: bool = False  # to unit length, even if the model does not
     base64: bool = False
 
 

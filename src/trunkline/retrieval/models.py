@@ -129,6 +129,8 @@ class Embedder(RetrievalModel):
     def _output(self, row: torch.Tensor, task: Task, tokens: int, truncated: bool) -> Output:
         if task.dimensions is not None and task.dimensions < len(row):
             row = torch.nn.functional.normalize(row[: task.dimensions], dim=0) * row.norm()
+        if task.normalize:
+            row = torch.nn.functional.normalize(row, dim=0)
         if task.base64:
             encoded = b'"%b"' % base64.b64encode(row.numpy().astype("<f4").tobytes())
         else:

@@ -2,10 +2,8 @@
 
 import logging
 import os
-from importlib.util import find_spec
 from multiprocessing.connection import Connection
 
-from trunkline.errors import StartupError
 from trunkline.logs.setup import log_as_engine
 from trunkline.retrieval.messages import Slice
 from trunkline.runner.machine import available_cores
@@ -20,10 +18,6 @@ _CORES_PER_THREAD_BESIDE_STREAMS = 4
 def main(connection: Connection) -> None:
     settings, kind = connection.recv()
     log_as_engine(settings)
-    if find_spec("sentence_transformers") is None:
-        raise StartupError(
-            f"{settings.model} needs sentence-transformers: run `pip install 'trunkline[embeddings]'`"
-        )
     # Threads take both of these from the moment when they start, so torch is imported afterwards.
     os.nice(_NICENESS)
     os.environ["OMP_WAIT_POLICY"] = "passive"  # an idle thread would spin on a core that the engine needs

@@ -53,7 +53,7 @@ class _ModelServer(DrainingServer):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         frontend = self._models.first.frontend
-        self._models.first.read_reports()
+        self._models.start()
         await super().startup(sockets)
         print(_ready_line(frontend, self._url), flush=True)
 

@@ -82,10 +82,9 @@ async def activity(call: Authorized) -> Response:
     model, now = await call.language_model(), time.monotonic()
     settings, journal = model.settings, model.journals[call.tenant]
     periods = [{"age": now - start, **sums} for start, sums in journal.periods if now - start < KEPT_SECONDS]
-    known = call.service.models.by_name().items()
     body = {
         "model": settings.model_name,
-        "models": [name for name, each in known if each is None or each.kind == "language"],
+        "models": [each.settings.model_name for each in call.service.models.language_models],
         "tenant": call.tenant,
         "epoch": journal.epoch,
         "stores": {"disk": bool(settings.disk_cache), "shared": bool(settings.shared_cache)},

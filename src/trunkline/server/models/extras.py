@@ -1,4 +1,4 @@
-"""The models of `--extra-model`: their settings, and their kind, which is found out at the first need."""
+"""The models of `--extra-model`: their settings, and their kind, which their small files tell."""
 
 import asyncio
 from collections.abc import Callable

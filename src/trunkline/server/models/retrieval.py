@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from dataclasses import replace
 
 from trunkline.errors import EngineError
 from trunkline.records import MemoryShare
@@ -20,6 +21,8 @@ class RetrievalModel:
         self.kind = kind
         self._is_generating = is_generating
         self._client: RetrievalClient | None = None
+        self._source = settings.model
+        self._next_start = settings
 
     @property
     def client(self) -> RetrievalClient:
@@ -32,21 +35,28 @@ class RetrievalModel:
         return self._client is not None and self._client.process.poll() is None
 
     async def fetch(self) -> int:
-        weight_bytes = await in_daemon_thread(lambda: fetch(self.settings.model))
+        folder, weight_bytes = await in_daemon_thread(lambda: fetch(self._source))
+        self._next_start = replace(self.settings, model=str(folder))
         return PROCESS_BYTES + 2 * weight_bytes  # a CPU holds 16-bit weights in float32
 
     async def start(self, share: MemoryShare) -> None:
-        client = RetrievalClient(self.settings, self.kind, self._is_generating)
+        client = RetrievalClient(self._next_start, self.kind, self._is_generating)
         try:
             await in_daemon_thread(client.wait_until_ready)
         except BaseException:
             await asyncio.to_thread(client.close)
             raise
         self._client = client
+        # Later starts read the same files, since a newer commit's vectors would not mix with the stored ones.
+        self._source = self._next_start.model
 
     async def stop(self) -> None:
         client, self._client = self.client, None
         await asyncio.to_thread(client.close)
+
+    def refuse_requests(self, reason: str) -> None:
+        if self._client:
+            self._client.refuse_requests(reason)
 
     def close(self) -> None:
         if self._client:

@@ -36,6 +36,11 @@ class ServedModels:
         self._entries = {entry.settings.model.casefold(): entry for entry in reversed(entries)}
         self._entries |= {entry.settings.model_name.casefold(): entry for entry in entries}
 
+    def start(self) -> None:
+        """On the event loop, before any request. A mistyped extra model is logged now, and not at its use."""
+        self.first.read_reports()
+        self._first_identification = asyncio.create_task(self._identify_extras())
+
     def by_name(self) -> dict[str, Model | None]:
         """The first model comes first. None stands for one whose kind is not known yet."""
         extras = {extra.settings.model_name: extra.model for extra in self.extras}
@@ -68,7 +73,10 @@ class ServedModels:
         model = await self._identify(name)
         if isinstance(model, RetrievalModel) and model.kind == kind:
             return model
-        of_kind, failures = await self._all_of_kind(kind)
+        await asyncio.shield(self._first_identification)
+        # Only as a last resort, or a model whose hub is silent would hold up the requests of the others.
+        failures = [] if self._of_kind(kind) else await self._identify_extras()
+        of_kind = self._of_kind(kind)
         if not of_kind and failures and model is None:
             raise failures[0]
         if not of_kind:
@@ -101,7 +109,7 @@ class ServedModels:
     def refuse_requests(self, reason: str) -> None:
         """Fails those that are open, and all that come later."""
         self.pool.close(reason)
-        for model in self.language_models:
+        for model in self.identified:
             model.refuse_requests(reason)
 
     def close(self) -> None:
@@ -118,13 +126,13 @@ class ServedModels:
         entry = self.named(name)
         return await entry.identify() if isinstance(entry, ExtraModel) else entry
 
-    async def _all_of_kind(self, kind: RetrievalKind) -> tuple[list[RetrievalModel], list[ModelLoadError]]:
-        """Also returns why some models' kinds are unknown."""
+    async def _identify_extras(self) -> list[ModelLoadError]:
+        """Returns why some models' kinds are still unknown."""
         outcomes = await asyncio.gather(*(extra.identify() for extra in self.extras), return_exceptions=True)
-        return (
-            [each for each in outcomes if isinstance(each, RetrievalModel) and each.kind == kind],
-            [each for each in outcomes if isinstance(each, ModelLoadError)],
-        )
+        return [each for each in outcomes if isinstance(each, ModelLoadError)]
+
+    def _of_kind(self, kind: RetrievalKind) -> list[RetrievalModel]:
+        return [each for each in self.identified if isinstance(each, RetrievalModel) and each.kind == kind]
 
     def _is_generating(self) -> bool:
         """Called from other threads."""

@@ -14,6 +14,7 @@ _INPUT_TYPES = {
     **dict.fromkeys(["document", "search_document", "passage"], "document"),
 }
 _TEXTS = ft.string_or(ft.TEXT, ft.list_of(ft.TEXT, 1, MAX_TEXTS))
+_NORMALIZE_FIELDS = ("normalize", "normalized")  # vLLM's and Jina's
 _TRUNCATION_FIELDS = {
     "truncation": ft.string_or(ft.converted(ft.one_of("auto", "disabled"), "auto".__eq__), ft.BOOLEAN),
     "truncate": ft.BOOLEAN,
@@ -41,6 +42,7 @@ EMBEDDINGS_BODY = ft.record(
         "input": ft.FieldType(_check_input, _TEXTS.schema),
         "encoding_format": ft.one_of("float", "base64"),
         "dimensions": ft.integer(1),
+        **dict.fromkeys(_NORMALIZE_FIELDS, ft.satisfying(lambda value: value is True, "true", enum=[True])),
         "input_type": ft.converted(ft.one_of(*_INPUT_TYPES), _INPUT_TYPES.get),
         **_TRUNCATION_FIELDS,
         # Other servers' fields that would change the vectors or their encoding.
@@ -48,7 +50,8 @@ EMBEDDINGS_BODY = ft.record(
         **dict.fromkeys(
             ["embed_dtype", "embedding_type", "output_dtype"], ft.unsupported("float", "float32")
         ),
-        "add_special_tokens": ft.unsupported(True),
+        **dict.fromkeys(["output_dimension", "embd_normalize"], ft.unsupported()),
+        **dict.fromkeys(["add_special_tokens", "use_activation"], ft.unsupported(True)),
         "late_chunking": ft.unsupported(False),
     },
     required=["input"],
@@ -60,6 +63,7 @@ RERANK_BODY = ft.record(
         "query": ft.string(1, _MAX_QUERY_CHARACTERS),
         "documents": ft.list_of(ft.string_or(ft.TEXT, _DOCUMENT), 1, MAX_TEXTS),
         "top_n": ft.integer(0),  # 0 is vLLM's way to ask for all
+        "top_k": ft.integer(0),  # Voyage's name for it
         "return_documents": ft.BOOLEAN,
         "max_tokens_per_doc": ft.integer(1),
         **_TRUNCATION_FIELDS,
@@ -67,6 +71,7 @@ RERANK_BODY = ft.record(
         "max_chunks_per_doc": ft.unsupported(1),
         "instruction": ft.unsupported(""),
         "raw_scores": ft.unsupported(False),
+        "use_activation": ft.unsupported(True),
     },
     required=["query", "documents"],
 )
@@ -102,5 +107,6 @@ def read_task(fields: Mapping[str, Any], truncates_by_default: bool) -> Task:
         max_document_tokens=fields.get("max_tokens_per_doc"),
         input_type=fields.get("input_type"),
         dimensions=fields.get("dimensions"),
+        normalize=any(name in fields for name in _NORMALIZE_FIELDS),
         base64=fields.get("encoding_format") == "base64",
     )

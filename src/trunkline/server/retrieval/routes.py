@@ -52,7 +52,8 @@ async def rerank(call: Authorized) -> Response:
     """Scores each document's relevance to the query from 0 to 1, and returns the best first."""
     computed = await _compute(call, "rerank", bodies.RERANK_BODY, "documents")
     fields, outputs = computed.fields, computed.outputs
-    best = sorted(range(len(outputs)), key=lambda index: -outputs[index].score)[: fields.get("top_n") or None]
+    count = fields.get("top_n") or fields.get("top_k") or None
+    best = sorted(range(len(outputs)), key=lambda index: -outputs[index].score)[:count]
 
     def result(index: int) -> dict[str, Any]:
         document = (
@@ -79,7 +80,7 @@ async def _compute(
     fields, job = await call.service.bodies.read(call.http, call.tenant, read)
     with call.service.retrieval_queue.holding(job):
         client = await call.hold_retrieval_model(fields.get("model"), kind)
-        name = call.record.model = client.settings.model_name
+        name = client.settings.model_name
         if client.dimensions is not None and fields.get("dimensions", 0) > client.dimensions:
             ft.refuse("dimensions", f"at most {client.dimensions} for {name}", fields["dimensions"])
         try:
@@ -94,9 +95,8 @@ async def _compute(
 
 
 async def _while_connected(http: Request, work: asyncio.Future[list[Output]]) -> list[Output]:
-    hang_up: asyncio.Future[Any] = asyncio.ensure_future(
-        http.receive()
-    )  # after the body, nothing else can come
+    # After the body, nothing else can come.
+    hang_up: asyncio.Future[Any] = asyncio.ensure_future(http.receive())
     try:
         await asyncio.wait([work, hang_up], return_when=asyncio.FIRST_COMPLETED)
         if not work.done():
