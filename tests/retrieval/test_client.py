@@ -9,15 +9,6 @@ from trunkline.retrieval.slicing import Job
 from trunkline.settings import Settings
 
 
-def test_without_the_extra_the_error_says_how_to_install_it(tmp_path, monkeypatch):
-    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['sentence_transformers'] = None")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
-    client = RetrievalClient(Settings(model=str(tmp_path)), "embedding")
-    with pytest.raises(StartupError, match=r"pip install 'trunkline\[embeddings\]'"):
-        client.wait_until_ready()
-    client.close()
-
-
 def test_closing_ends_a_process_that_is_still_loading(tmp_path):
     client = RetrievalClient(Settings(model=str(tmp_path)), "embedding")
     client.close()

@@ -55,6 +55,8 @@ def test_a_plain_encoder_gives_the_mean_of_its_tokens(tmp_path):
     model = load(save_bert(tmp_path, BertForMaskedLM))
     expected = [hidden_states(tmp_path, text).mean(0) for text in texts]
     np.testing.assert_allclose(embed(model, texts), expected, atol=1e-4)
+    (unit,) = model.run([Item(Task(normalize=True), texts[0])])
+    np.testing.assert_allclose(json.loads(unit.embedding), expected[0] / expected[0].norm(), atol=1e-4)
 
 
 def save_decoder(folder):

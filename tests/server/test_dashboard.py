@@ -306,6 +306,9 @@ def test_each_of_several_models_has_its_own_page_and_only_a_prompt_loads_one(cha
         button(page, "Send").click()
         expect(block(page, "of the other")).to_be_visible()
         expect(block(page, "of the first model")).to_have_count(0)
+        page.set_viewport_size({"width": 340, "height": 700})
+        page.locator("#sign-out").evaluate("button => button.hidden = false")  # as with a key
+        assert page.locator("header").evaluate("header => header.scrollHeight <= header.clientHeight")
 
 
 def test_chosen_files_make_the_pin_that_the_flag_makes(unpinned, page, tmp_path):

@@ -73,15 +73,15 @@ def scores(reply):
 
 
 @contextmanager
-def stuck_requests(server):
-    """Stops the embedding model, fills the tenant's queue, and yields the connections that wait in it."""
-    server.embedder.suspend()
+def stuck_requests(server, process, path="/v1/embeddings"):
+    """Stops a model's process, fills the tenant's queue, and yields the connections that wait in it."""
+    process.suspend()
     with ExitStack() as stack:
         connections = {}
         for _ in range(MAX_QUEUE + 1):
             connection = stack.enter_context(closing(HTTPConnection(server.url.removeprefix("http://"))))
             connection.request(
-                "POST", "/v1/embeddings", '{"model": "embed", "input": "a"}', {"x-api-key": KEY}
+                "POST", path, '{"input": "a", "query": "a", "documents": ["a"]}', {"x-api-key": KEY}
             )
             connections[connection.sock] = connection
         (answered,), _, _ = select.select(connections, [], [], 120)
@@ -164,6 +164,7 @@ def test_the_top_documents_are_returned_on_request(rag, score):
     assert [(each["index"], each["document"]["text"]) for each in results] == [
         (i, TEXTS[1 + i]) for i in best
     ]
+    assert rank(rag, documents, top_k=3, return_documents=True)["results"] == results
 
 
 def test_max_tokens_per_doc_scores_each_documents_start(rag, score):
@@ -181,6 +182,8 @@ def test_max_tokens_per_doc_scores_each_documents_start(rag, score):
         ("/v1/embeddings", {"input": ["a", None]}, "input[1]"),
         ("/v1/embeddings", {"input": "a", "encoding_format": "int8"}, "encoding_format"),
         ("/v1/embeddings", {"input": "a", "task": "separation"}, "task"),
+        ("/v1/embeddings", {"input": "a", "normalize": False}, "normalize"),
+        ("/v1/embeddings", {"input": "a", "output_dimension": 8}, "output_dimension"),
         ("/v1/embeddings", {"input": "a", "truncate": True, "truncation": "disabled"}, "truncation"),
         ("/v1/embeddings", {"input": "a", "model": "rerank"}, "model"),
         ("/v1/rerank", {"documents": ["a"]}, "query"),
@@ -213,7 +216,7 @@ def test_replies_are_as_the_spec_describes_them(rag):
 
 
 def test_a_stuck_model_fills_only_its_tenants_queue_until_the_clients_hang_up(rag):
-    with stuck_requests(rag):
+    with stuck_requests(rag, rag.embedder):
         assert rank(rag, ["a"], key=OTHER_KEY)["results"]
         assert rag.complete("hi")["usage"]["completion_tokens"] == 1
     wait_until(lambda: rag.log().count("status=499") == MAX_QUEUE)
@@ -230,8 +233,8 @@ def test_the_model_yields_to_the_engine_and_outlives_ctrl_c(rag):
 
 
 def test_a_model_that_dies_fails_its_open_requests_alone(rag):
-    """The last test, since the next request would have to load the model again."""
-    with stuck_requests(rag) as waiting:
+    """No later test embeds, since it would have to load the model again."""
+    with stuck_requests(rag, rag.embedder) as waiting:
         rag.embedder.kill()
         for connection in waiting:
             response = connection.getresponse()
@@ -239,3 +242,16 @@ def test_a_model_that_dies_fails_its_open_requests_alone(rag):
             assert b"killed by signal 9" in response.read()
     assert rank(rag, ["a"])["results"]
     assert rag.complete("hi")["usage"]["completion_tokens"] == 1
+
+
+def test_a_stop_answers_the_open_requests(rag):
+    """The last test."""
+    rank(rag, ["a"])
+    (reranker,) = set(psutil.Process(rag.process.pid).children()) - {rag.engine, rag.embedder}
+    with stuck_requests(rag, reranker, "/v1/rerank") as waiting:
+        rag.process.send_signal(signal.SIGINT)
+        for connection in waiting:
+            response = connection.getresponse()
+            assert response.status == 503
+            assert b"shutting down" in response.read()
+    assert rag.process.wait(60) == 0

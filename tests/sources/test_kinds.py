@@ -1,9 +1,12 @@
 import pytest
 
 from tests.mock_hub import MockHub
-from tests.retrieval.tiny import write_json
+from tests.retrieval.tiny import save_embedder, save_reranker, write_json
+from trunkline.engine.fetching import fetch_models
 from trunkline.errors import StartupError
+from trunkline.settings import Settings
 from trunkline.sources.kinds import model_kind
+from trunkline.sources.opening import open_source
 
 
 def save_files(folder, model_type, architecture, pipeline=None):
@@ -66,3 +69,10 @@ def test_a_kind_on_the_hub_costs_no_weights_and_is_remembered(tmp_path, monkeypa
             model_kind("org/misspelled")
         hub.down = True
         assert model_kind("org/model") == "embedding"
+
+
+@pytest.mark.parametrize(("save", "kind"), [(save_embedder, "embedding"), (save_reranker, "rerank")])
+def test_a_retrieval_model_that_is_given_as_model_is_refused_with_its_flag(tmp_path, save, kind):
+    name = str(save(tmp_path))
+    with pytest.raises(StartupError, match=f"--extra-model {kind}="):
+        fetch_models(Settings(model=name), open_source(name))

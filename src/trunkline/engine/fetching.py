@@ -9,6 +9,7 @@ from trunkline.runner.loading import read_model_config
 from trunkline.settings import Settings
 from trunkline.sources.config import ModelConfig, check_context
 from trunkline.sources.folder import FolderSource
+from trunkline.sources.kinds import check_generates
 from trunkline.sources.opening import open_source
 from trunkline.sources.shapes import FULL
 from trunkline.sources.source import ModelSource
@@ -24,6 +25,7 @@ def fetch_models(settings: Settings, model: ModelSource) -> ModelSource | None:
             f"{settings.model} is an EAGLE-3 head: name it with --draft-model, beside its model"
         )
     config = read_model_config(model)
+    check_generates(settings.model, config.options)
     check_context(config, settings.max_model_len)
     check_borrowed_tokenizer(model, config.vocab_size)
     if settings.speculate == "mtp":

@@ -37,6 +37,14 @@ def model_kind(name: str) -> ModelKind:
     return _architecture_kind(name, read_json(folder / _CONFIG)) if _CONFIG in wanted else "language"
 
 
+def check_generates(name: str, config: dict[str, Any]) -> None:
+    """Refuses an embedding or rerank model that was given as MODEL, by its config.json."""
+    if (kind := _architecture_kind(name, config)) != "language":
+        raise StartupError(
+            f"{name} cannot generate text. Serve it beside a language model, with --extra-model {kind}={name}"
+        )
+
+
 def _pipeline_kind(name: str, config: dict[str, Any]) -> ModelKind:
     pipeline = str(config.get("model_type", "SentenceTransformer"))
     if pipeline not in _KIND_BY_PIPELINE:

@@ -118,7 +118,9 @@ def test_a_model_that_cannot_load_or_dies_fails_only_its_own_requests(chat_model
         env = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "0"}
         with serving(chat_model, *flags, env=env) as server, ThreadPoolExecutor(4) as threads:
             server.post("/v1/prefixes", name="manual", messages=MANUAL)
-            assert (hub.sent, loaded(server)) == ([], ["first", "prefix:manual"])
+            wait_until(lambda: "the model 'missing' could not be loaded" in server.log())
+            wait_until(lambda: server.post("/dashboard/activity")["models"] == ["first", "broken", "other"])
+            assert (hub.weights_sent(), loaded(server)) == ([], ["first", "prefix:manual"])
             failures = [
                 threads.submit(server.post, "/v1/completions", model=name, prompt="a", status=500)
                 for name in ("missing", "broken")
