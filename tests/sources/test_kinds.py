@@ -1,7 +1,7 @@
 import pytest
 
 from tests.mock_hub import MockHub
-from tests.retrieval.tiny import save_embedder, save_reranker, write_json
+from tests.retrieval.tiny import write_json
 from trunkline.engine.fetching import fetch_models
 from trunkline.errors import StartupError
 from trunkline.settings import Settings
@@ -71,8 +71,11 @@ def test_a_kind_on_the_hub_costs_no_weights_and_is_remembered(tmp_path, monkeypa
         assert model_kind("org/model") == "embedding"
 
 
-@pytest.mark.parametrize(("save", "kind"), [(save_embedder, "embedding"), (save_reranker, "rerank")])
-def test_a_retrieval_model_that_is_given_as_model_is_refused_with_its_flag(tmp_path, save, kind):
-    name = str(save(tmp_path))
+@pytest.mark.parametrize(
+    ("files", "kind"),
+    [(("mpnet", "MPNetModel"), "embedding"), (("bert", "BertForSequenceClassification"), "rerank")],
+)
+def test_a_retrieval_model_that_is_given_as_model_is_refused_with_its_flag(tmp_path, files, kind):
+    name = str(save_files(tmp_path, *files))
     with pytest.raises(StartupError, match=f"--extra-model {kind}="):
         fetch_models(Settings(model=name), open_source(name))

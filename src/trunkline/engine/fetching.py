@@ -24,8 +24,8 @@ def fetch_models(settings: Settings, model: ModelSource) -> ModelSource | None:
         raise StartupError(
             f"{settings.model} is an EAGLE-3 head: name it with --draft-model, beside its model"
         )
+    check_generates(settings.model, model.path)
     config = read_model_config(model)
-    check_generates(settings.model, config.options)
     check_context(config, settings.max_model_len)
     check_borrowed_tokenizer(model, config.vocab_size)
     if settings.speculate == "mtp":

@@ -37,9 +37,11 @@ def model_kind(name: str) -> ModelKind:
     return _architecture_kind(name, read_json(folder / _CONFIG)) if _CONFIG in wanted else "language"
 
 
-def check_generates(name: str, config: dict[str, Any]) -> None:
-    """Refuses an embedding or rerank model that was given as MODEL, by its config.json."""
-    if (kind := _architecture_kind(name, config)) != "language":
+def check_generates(name: str, path: Path) -> None:
+    """Refuses an embedding or rerank model that was given as MODEL. `path` is its folder or its GGUF file."""
+    if (path / _CONFIG).is_file() and (
+        kind := _architecture_kind(name, read_json(path / _CONFIG))
+    ) != "language":
         raise StartupError(
             f"{name} cannot generate text. Serve it beside a language model, with --extra-model {kind}={name}"
         )
