@@ -39,9 +39,8 @@ def model_kind(name: str) -> ModelKind:
 
 def check_generates(name: str, path: Path) -> None:
     """Refuses an embedding or rerank model that was given as MODEL. `path` is its folder or its GGUF file."""
-    if (path / _CONFIG).is_file() and (
-        kind := _architecture_kind(name, read_json(path / _CONFIG))
-    ) != "language":
+    config = read_json(path / _CONFIG) if (path / _CONFIG).is_file() else {}
+    if config.get("architectures") and (kind := _architecture_kind(name, config)) != "language":
         raise StartupError(
             f"{name} cannot generate text. Serve it beside a language model, with --extra-model {kind}={name}"
         )
