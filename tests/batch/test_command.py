@@ -133,7 +133,7 @@ def test_no_line_is_lost_or_doubled_however_a_run_ends(model, tmp_path):
     assert sorted(result["custom_id"] for result in results) == sorted(ids)
     assert all(map(is_answer, results))
 
-    finished = Batch(tmp_path / "no such model", tmp_path)
+    finished = Batch(tmp_path / "no such model", tmp_path, "--served-model-name", model)
     assert (finished.wait(), finished.counts("skipped")) == (0, [len(ids)])
 
 

@@ -31,8 +31,8 @@ def recipient(text):
     return Recipient(request.custom_id, request.url, request.digest())
 
 
-def answer(text):
-    return recipient(text).response({"choices": []}) + b"\n"
+def answer(text, model="tiny"):
+    return recipient(text).response({"model": model, "choices": []}) + b"\n"
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def survey(tmp_path, output):
     def run(content):
         (path := tmp_path / "input.jsonl").write_bytes(content)
         with open_input(path) as source, closing(OutputFile(output)) as file, open_worklist() as worklist:
-            Survey(source, file, worklist, Tally()).run(Progress(shows_bar=False))
+            Survey("tiny", source, file, worklist, Tally()).run(Progress(shows_bar=False))
             file.repair(without=worklist.stale_failures())
             for result in worklist.unwritten_refusals():
                 file.append(result)
@@ -191,6 +191,14 @@ def test_an_answer_is_never_passed_off_as_that_of_an_edited_request(survey, outp
     output.write_bytes(before := answer(line("c")) + answer(line("a")))
     with pytest.raises(BatchFileError, match=r"line 1 of .* has changed since .* 'a' .* delete line 2 of"):
         survey(line("a", prompt="something else") + line("c"))
+    assert output.read_bytes() == before
+
+
+@pytest.mark.parametrize("requests", [CLEAN, line("a")], ids=["half done", "all done"])
+def test_another_models_answers_are_never_passed_off_as_this_ones(survey, output, requests):
+    output.write_bytes(before := answer(line("a"), model="large") + answer(line("c"))[:30])
+    with pytest.raises(BatchFileError, match=r"model 'large', .* is 'tiny': .* --served-model-name 'large'"):
+        survey(requests)
     assert output.read_bytes() == before
 
 

@@ -45,12 +45,12 @@ class Feeder:
         self._output = output
         self._worklist = worklist
         self._tally = tally
-        dispatcher, settings = frontend.dispatcher, frontend.settings
+        dispatcher = frontend.dispatcher
         self._window = Window(
             frontend.info,
             dispatcher.pins.of(TENANT),
             dispatcher.stats.pinned_tokens,
-            has_storage=bool(settings.disk_cache or settings.shared_cache),
+            has_storage=frontend.settings.has_storage,
         )
         self._ranks = count()
         self._prepared: deque[PreparedRequest] = deque()

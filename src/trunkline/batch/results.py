@@ -50,7 +50,8 @@ def _encode(digest: str, custom_id: str | None, response: Any, error: Any) -> by
 class EarlierResult(NamedTuple):
     custom_id: str | None
     is_answer: bool
-    digest: str | None  # of its request; None if another program wrote it
+    digest: str | None = None  # of its request; None if another program wrote it
+    model: str | None = None  # that answered
 
 
 def parse_result(text: bytes) -> EarlierResult | None:
@@ -60,9 +61,10 @@ def parse_result(text: bytes) -> EarlierResult | None:
     except ValueError:
         return None
     match result:
-        case {"custom_id": str() as custom_id, "response": {"status_code": 200}}:
+        case {"custom_id": str() as custom_id, "response": {"status_code": 200} as response}:
             ours = _OUR_ID.fullmatch(str(result.get("id")))
-            return EarlierResult(custom_id, True, ours[1] if ours else None)
+            model = body.get("model") if isinstance(body := response.get("body"), dict) else None
+            return EarlierResult(custom_id, True, ours[1] if ours else None, model)
         case {"custom_id": str() | None, "response": {"status_code": int()} | None, "error": _}:
-            return EarlierResult(result["custom_id"], False, None)
+            return EarlierResult(result["custom_id"], False)
     return None

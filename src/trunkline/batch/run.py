@@ -77,7 +77,8 @@ class _Run:
     def run(self) -> None:
         tally = self._tally
         with closing(EngineClient()) as engine:  # it imports torch while the files are read
-            Survey(self._source, self._output, self._worklist, tally).run(self._progress)
+            survey = Survey(self._settings.model_name, self._source, self._output, self._worklist, tally)
+            survey.run(self._progress)
             if frontend := start_frontend(self._settings, engine) if tally.left else None:
                 tokenize_all(frontend, self._source, self._worklist, tally, self._progress)
             self._output.repair(without=self._worklist.stale_failures())

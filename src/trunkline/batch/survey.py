@@ -14,6 +14,7 @@ _EXAMPLE = '{"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", 
 
 @dataclass
 class Survey:
+    model_name: str
     source: InputFile
     output: OutputFile
     worklist: Worklist
@@ -22,6 +23,12 @@ class Survey:
     def run(self, progress: Progress) -> None:
         """Changes neither file."""
         for line, result in self.output.results():
+            if result.model not in (None, self.model_name):
+                raise BatchFileError(
+                    f"{self.output.path} holds answers of the model {result.model!r}, and this run's is "
+                    f"{self.model_name!r}: choose another --output, or if they are the same model, give "
+                    f"--served-model-name {result.model!r}. The file was not changed"
+                )
             self.worklist.add_earlier(line.number, result, trimmed(line.text or b""))
         first_fault = None
         with progress.stage("Reading", self.source.size, "bytes") as reach:
