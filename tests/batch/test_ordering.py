@@ -76,6 +76,24 @@ def nested_prompts(rng):
     return prompts
 
 
+def run_in_order(world, window, prompts, reply_lengths, rng):
+    """Returns the most requests that ran at once."""
+    waiting, running, most_running = deque(), [], 0
+    for rank, (number, forks) in enumerate(in_order(prompts)):
+        submit = make_submit(rank, prompts[number], reply_lengths[rank])
+        waiting.append(replace(submit, forks=window.affordable_forks(submit, forks)))
+    while waiting or running:
+        while waiting and window.admit(submit := waiting[0]):
+            options = {"priority": waiting.popleft().request_id, "forks": submit.forks}
+            running.append(world.submit(submit.prompt, submit.sampling.max_tokens, **options))
+        world.step(rng.randint(1, 3))  # as the front end lags behind the engine
+        most_running = max(most_running, world.stats.running)
+        for call in [call for call in running if call.done]:
+            running.remove(call)
+            window.remove(call.submit.request_id, len(call.outputs[0]))
+    return most_running
+
+
 @pytest.mark.parametrize(
     ("policy", "host", "storage"),
     [(Adaptive, 0, False), (Lru, 0, False), (Adaptive, 420, False), (Adaptive, 0, True)],
@@ -87,21 +105,18 @@ def test_each_token_of_the_trie_is_computed_once_with_room_for_two_prefixes(
     rng, states = Random(1), StateNeeds(16, checkpoint, 32) if checkpoint else None
     world = World(1, device=420, host=host, storage=storage, policy=policy, states=states)
     window = make_window(420, checkpoint, has_storage=storage)
-    prompts, waiting, running, most_running = nested_prompts(rng), deque(), [], 0
-    for rank, (number, forks) in enumerate(in_order(prompts)):
-        submit = make_submit(rank, prompts[number], rng.choice([1, 1, 4, 30]))
-        waiting.append(replace(submit, forks=window.affordable_forks(submit, forks)))
-    while waiting or running:
-        while waiting and window.admit(submit := waiting[0]):
-            options = {"priority": waiting.popleft().request_id, "forks": submit.forks}
-            running.append(world.submit(submit.prompt, submit.sampling.max_tokens, **options))
-        world.step(rng.randint(1, 3))  # as the front end lags behind the engine
-        most_running = max(most_running, world.stats.running)
-        for call in [call for call in running if call.done]:
-            running.remove(call)
-            window.remove(call.submit.request_id, len(call.outputs[0]))
+    prompts = nested_prompts(rng)
+    most_running = run_in_order(world, window, prompts, [rng.choice([1, 1, 4, 30]) for _ in prompts], rng)
     assert (world.stats.prefill_tokens, world.stats.preemptions) == (trie_size(prompts), 0)
     assert most_running >= 3
+
+
+def test_a_few_long_replies_do_not_cost_a_recurrent_model_its_checkpoints():
+    world = World(1, device=420, states=StateNeeds(16, CHECKPOINT, 32))
+    prompts = [[1] * 200 + [1000 + number] for number in range(200)]
+    reply_lengths = [1 if rank % 10 else 60 for rank in range(200)]
+    assert run_in_order(world, make_window(420, CHECKPOINT), prompts, reply_lengths, Random(1)) >= 3
+    assert world.stats.prefill_tokens == trie_size(prompts)
 
 
 def admitted(window, submits):

@@ -46,6 +46,7 @@ class Window:
         self._slots = info.checkpoint_tokens  # the one from which the first entry starts
         self._sequences = 0
         self._mean_reply_tokens = float(_FIRST_GUESS_TOKENS)
+        self._mean_square_reply_tokens = self._mean_reply_tokens**2
 
     def affordable_forks(self, submit: Submit, forks: Sequence[int]) -> tuple[int, ...]:
         """Their checkpoints may take half of the room beside the prompt. Those that save most are kept."""
@@ -61,7 +62,7 @@ class Window:
         if self._sequences + submit.choices > _MAX_SEQUENCES:
             return False
         shared = _shared_tokens(self._entries[-1].submit, submit) if self._entries else 0
-        reply_tokens = min(submit.sampling.max_tokens, int(_GUESS_MARGIN * self._mean_reply_tokens)) + 1
+        reply_tokens = min(submit.sampling.max_tokens, self._reply_room()) + 1
         slots = self._slots_of(entry := _Entry(submit, shared, reply_tokens))
         if self._entries and self._slots + slots > self._capacity:
             return False
@@ -77,11 +78,23 @@ class Window:
         self._sequences -= entry.submit.choices
         reply_tokens = output_tokens / entry.submit.choices
         self._mean_reply_tokens += (reply_tokens - self._mean_reply_tokens) / _GUESS_MEMORY
+        self._mean_square_reply_tokens += (reply_tokens**2 - self._mean_square_reply_tokens) / _GUESS_MEMORY
         if index < len(self._entries):  # the next one now pays for what only these two shared
             following = self._entries[index]
             self._slots -= self._slots_of(following)
             following.shared = min(following.shared, entry.shared)
             self._slots += self._slots_of(following)
+
+    def _reply_room(self) -> int:
+        """Where a few replies are far longer than the rest, they outstay them and fill the window.
+
+        With KV alone, to preempt some is faster than to run fewer. But checkpoints are evicted before that,
+        and each request then runs its whole prompt again. So there, a reply counts by its length.
+        """
+        room = _GUESS_MARGIN * self._mean_reply_tokens
+        if self._checkpoint_slots:
+            room = max(room, self._mean_square_reply_tokens / max(1, self._mean_reply_tokens))
+        return int(room)
 
     def _slots_of(self, entry: _Entry) -> int:
         submit = entry.submit
