@@ -1,5 +1,6 @@
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
 
@@ -20,6 +21,19 @@ def test_each_items_options_override_the_shared_ones(llm):
         [HI, HI], options=[{}, {"chat_template_kwargs": {"opening": "So"}}], max_tokens=1
     )
     assert llm.detokenize(opened.prompt_token_ids) == llm.detokenize(plain.prompt_token_ids) + "So"
+
+
+@pytest.mark.parametrize("held_in", [iter, np.array, lambda texts: dict(enumerate(texts)).values()])
+def test_a_generator_or_a_column_of_prompts_is_a_list(llm, held_in):
+    first, empty, last = llm.generate(held_in(["a", "", "bc"]), max_tokens=1, return_exceptions=True)
+    assert [first.prompt_token_ids, last.prompt_token_ids] == [llm.tokenize("a"), llm.tokenize("bc")]
+    assert empty.item == "prompts[1]"
+
+
+def test_what_is_no_prompt_is_told_what_one_is(llm):
+    missing, chat = llm.generate([float("nan"), HI], return_exceptions=True)
+    assert str(missing) == "prompts[0] must be text or token ids, not nan"
+    assert "messages go to chat" in str(chat)
 
 
 def test_other_servers_names_are_options_and_override_ours(llm):

@@ -1,8 +1,8 @@
 """Reads the arguments of the library's calls into requests. Nothing here needs the model."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, ValuesView
+from functools import cache, cached_property, partial
 from inspect import Parameter, Signature
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar, get_origin
 
@@ -99,7 +99,7 @@ class _Reader:
                 if own is None
                 else self._check(overridden(self._shared, ft.OBJECT.check(own, "options")))
             )
-            prompt = _read_chat(given, checked) if self._are_chats else PROMPT.check(given, name or field)
+            prompt = _read_chat(given, checked) if self._are_chats else _read_prompt(given, name or field)
         return Item(Request(prompt, checked.options, prompt_field=field, item=name), checked.format)
 
     def _check(self, given: Mapping[str, Any]) -> _Checked:
@@ -113,31 +113,34 @@ class _Reader:
         return _Checked(Options.pick(_OPTIONS.check(given, "")), _CHAT_OPTIONS.check(given, ""), format)
 
 
-class Batch(NamedTuple):
-    """The arguments of `generate` or `chat`, as they were given."""
+class Batch:
+    """The arguments of `generate` or `chat`. `given` is a list of items, or one item."""
 
-    given: Any  # a list of items, or one item
-    shared: Mapping[str, Any]
-    options: ItemOptions
-    are_chats: bool
+    def __init__(
+        self, given: Any, shared: Mapping[str, Any], options: ItemOptions, *, are_chats: bool
+    ) -> None:
+        self._given = _as_list(given)
+        self._shared = shared
+        self._options = options
+        self._are_chats = are_chats
 
-    @property
+    @cached_property
     def is_list(self) -> bool:
         """True however many of a list's first items are bad."""
-        given = self.given
+        given = self._given
         if not isinstance(given, list | tuple):
             return False
         if not given:
-            return isinstance(given, list) and not self.are_chats
-        item_types = (list, tuple) if self.are_chats else (str, list, tuple, np.ndarray)
+            return isinstance(given, list) and not self._are_chats
+        item_types = (list, tuple) if self._are_chats else (str, list, tuple, np.ndarray)
         return is_prompt_list(given) or any(issubclass(kind, item_types) for kind in set(map(type, given)))
 
     def split(self) -> list[Unread]:
         """Raises for what the items share."""
-        reader = _Reader(self.shared, are_chats=self.are_chats)
-        noun, is_list = "chat" if self.are_chats else "prompt", self.is_list
-        items = self.given if is_list else [self.given]
-        options = [None] * len(items) if self.options is None else self.options
+        reader = _Reader(self._shared, are_chats=self._are_chats)
+        noun, is_list = "chat" if self._are_chats else "prompt", self.is_list
+        items = self._given if is_list else [self._given]
+        options = [None] * len(items) if self._options is None else self._options
         if not isinstance(options, list | tuple) or len(options) != len(items):
             ft.refuse("options", f"a list of {len(items)}, with a dictionary for each {noun}", options)
         unread = []
@@ -149,10 +152,29 @@ class Batch(NamedTuple):
 
 def read_one(given: Any, options: Mapping[str, Any]) -> Item:
     """For the calls that take either a chat or a prompt."""
-    is_chat = isinstance(given, list | tuple) and any(isinstance(each, Mapping) for each in given[:2])
+    is_chat = _is_chat(given)
     if not is_chat and is_prompt_list(given):
         ft.refuse("prompt", "one text, one list of token ids or one list of messages", given)
     return _Reader(options, are_chats=is_chat).read(given)
+
+
+def _as_list(given: Any) -> Any:
+    """Takes a generator, an array or a table's column too. A whole table would iterate over its headings."""
+    if isinstance(given, Iterator | ValuesView):
+        return list(given)
+    return given.tolist() if hasattr(given, "tolist") else given
+
+
+def _read_prompt(given: Any, name: str) -> Any:
+    if _is_chat(given):
+        ft.refuse(name, "text or token ids (messages go to chat)", given)
+    if not isinstance(given, Collection) or isinstance(given, Mapping):
+        ft.refuse(name, "text or token ids", given)
+    return PROMPT.check(given, name)
+
+
+def _is_chat(given: Any) -> bool:
+    return isinstance(given, list | tuple) and any(isinstance(each, Mapping) for each in given[:2])
 
 
 def _read_chat(messages: Any, checked: _Checked) -> Conversation:
