@@ -6,6 +6,12 @@ from typer.testing import CliRunner
 from trunkline.cli import app
 
 
+@pytest.fixture(autouse=True)
+def own_log(monkeypatch):
+    """A command that is run inside the tests' process must not take over its log."""
+    monkeypatch.setattr("trunkline.cli.options.log_as_server", lambda settings: None)
+
+
 @pytest.fixture
 def start(monkeypatch):
     """Gives the settings that a command would start with."""
