@@ -248,8 +248,8 @@ class NamedPin:
 class MemoryShare(NamedTuple):
     """How a server's other models bear on the size of one model's cache."""
 
-    is_shared: bool = False  # whether others may be loaded beside it
-    is_crowded: bool = False  # whether some are now, and could make room
+    models: int = 1  # the most that may be loaded at once
+    is_crowded: bool = False  # whether others are loaded now, and could make room
     promised_bytes: int = 0  # RAM that looks free, and that their caches will come to use
     wanted_tokens: int = 0  # what its context and its pins took when it was last loaded
 

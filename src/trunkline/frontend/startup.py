@@ -70,9 +70,7 @@ def start_frontend(
         template = load_template(source, settings.chat_template)
         sampling_defaults = read_sampling_defaults(source)
         source.tokenizer_json()  # a GGUF file's is rebuilt now, so that the engine gets it ready-made
-        engine.load(
-            Launch(settings, source, share or MemoryShare(settings.most_loaded_models > 1), carried_pins)
-        )
+        engine.load(Launch(settings, source, share or MemoryShare(settings.most_loaded_models), carried_pins))
         tokenizer = load_tokenizer(source, required=settings.load_format != "dummy")  # up to a second
         info = engine.wait_until_ready()
         dispatcher = EventDispatcher(engine.send, tokenizer)

@@ -140,11 +140,10 @@ def _cache_tokens(settings: Settings, runner: Runner) -> int:
 
 
 def _default_cache_tokens(settings: Settings, runner: Runner, spare_bytes: int) -> int:
-    share, size = runner.memory_share, runner.default_cache_bytes(spare_bytes, settings.host_cache_ratio)
-    if share.is_shared:
-        size = min(size, spare_bytes // 2)
-    if share.is_crowded:
-        wanted = share.wanted_tokens or min(runner.model.config.max_positions, _USEFUL_CACHE_TOKENS)
-    else:
-        wanted = min(share.wanted_tokens, spare_bytes // runner.bytes_per_token)
-    return max(wanted, size // runner.bytes_per_token)
+    share, each = runner.memory_share, runner.bytes_per_token
+    alone = runner.default_cache_bytes(spare_bytes, settings.host_cache_ratio) // each
+    useful = min(runner.model.config.max_positions, _USEFUL_CACHE_TOKENS)
+    shared = min(alone, max(useful, spare_bytes // each // share.models))
+    if share.is_crowded:  # if this does not fit, another model is unloaded
+        return max(shared, share.wanted_tokens or useful)
+    return max(shared, min(share.wanted_tokens, spare_bytes // each))

@@ -137,7 +137,7 @@ class ModelPool:
     async def _start(self, stay: _Stay) -> None:
         while True:
             others = bool(self._in_memory)
-            share = MemoryShare(self._max_loaded > 1, others, self._promised_bytes())
+            share = MemoryShare(self._max_loaded, others, self._promised_bytes())
             try:
                 async with self._starting_or_stopping:
                     await stay.model.start(share)
