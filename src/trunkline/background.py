@@ -1,5 +1,6 @@
 """Runs work on a thread of its own."""
 
+import asyncio
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -16,8 +17,13 @@ def in_background(work: Callable[[], _T]) -> Future[_T]:
     def run() -> None:
         try:
             future.set_result(work())
-        except Exception as error:
+        except BaseException as error:  # a panic in a Rust library is not an `Exception`
             future.set_exception(error)
 
     threading.Thread(target=run, daemon=True).start()
     return future
+
+
+async def in_daemon_thread(work: Callable[[], _T]) -> _T:
+    """As `asyncio.to_thread`, for work that an exit must not wait for, such as a download."""
+    return await asyncio.wrap_future(in_background(work))

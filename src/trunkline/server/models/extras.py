@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeAlias
 
+from trunkline.background import in_daemon_thread
 from trunkline.server.models.backoff import LoadBackoff
 from trunkline.server.models.language import LanguageModel
 from trunkline.server.models.retrieval import RetrievalModel
-from trunkline.server.models.threads import in_daemon_thread
 from trunkline.settings import FLAGS, Settings
 from trunkline.sources.kinds import model_kind
 from trunkline.tiers.model_folders import model_folder

@@ -12,6 +12,7 @@ from typing import Literal
 
 import psutil
 
+from trunkline.background import in_daemon_thread
 from trunkline.child_process import ChildProcess
 from trunkline.engine.client import EngineClient
 from trunkline.errors import EngineError
@@ -21,7 +22,6 @@ from trunkline.frontend.startup import Frontend, start_frontend
 from trunkline.messages import EngineInfo
 from trunkline.records import MemoryShare, NamedPin
 from trunkline.server.models.loadable import PROCESS_BYTES
-from trunkline.server.models.threads import in_daemon_thread
 from trunkline.settings import Settings
 from trunkline.sources.opening import open_source
 from trunkline.sources.source import ModelSource

@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import replace
 
+from trunkline.background import in_daemon_thread
 from trunkline.errors import EngineError
 from trunkline.records import MemoryShare
 from trunkline.retrieval.client import RetrievalClient, fetch
 from trunkline.server.models.loadable import PROCESS_BYTES
-from trunkline.server.models.threads import in_daemon_thread
 from trunkline.settings import Settings
 from trunkline.sources.kinds import RetrievalKind
 
