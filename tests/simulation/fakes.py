@@ -126,6 +126,7 @@ class FakeRunner:
         self.model = SimpleNamespace(state=self)
         self._last_spans = []
         self.slots_in_copies = set  # the world replaces it with its copier's
+        self.slots_in_loads = set  # and this with its storage's
 
     def accept(self, updates):
         """A span's first row is given out as its index."""
@@ -141,6 +142,9 @@ class FakeRunner:
             used = [span.slots for span in spans]
             used += [slots for span in spans if span.state for _, slots in span.state.checkpoints]
             assert all(map(copying.isdisjoint, used)), "a step uses a slot whose copy has not finished"
+        if loading := self.slots_in_loads():
+            written = (span.slots[span.write_from :] for span in spans)
+            assert all(map(loading.isdisjoint, written)), "a step writes a slot that a load is filling"
         if self.fault_rate and self.random.random() < self.fault_rate:
             self._fail(spans)
         outputs = FakeOutputs(self, [_copy(span) for span in spans])
@@ -328,6 +332,9 @@ class FakeStorage:
     def is_behind(self):
         """Whether its pins may differ from the engine's."""
         return bool(self._pin_jobs or self._owed or self._has_found_pins)
+
+    def busy_slots(self):
+        return {slot for job in self._queue if isinstance(job, Load) for slot in job.slots.tolist()}
 
     def submit(self, job):
         (self._pin_jobs if isinstance(job, PinJob) else self._queue).append(job)

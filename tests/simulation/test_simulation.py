@@ -15,3 +15,8 @@ def test_every_request_ends_with_the_answer_of_no_cache():
     happenings += ["steps that read alone", "steps that read beside requests"]
     happenings += ["read-aheads that gave way", "read-aheads shared with a request"]
     assert all(seen[name] >= 10 for name in happenings + [f"{source} state" for source in SOURCES]), seen
+
+
+def test_a_prompt_waits_for_a_load_that_began_after_it_was_queued_for_the_step():
+    """In this world a decode moves a shared frontier, and a third request loads from there."""
+    assert simulate(124)["answered or hung up"]

@@ -118,6 +118,7 @@ class World:
         if self.storage:
             self.storage.checkpoint_tokens = self.cache.checkpoint_tokens
             self.storage.fault = storage_fault
+            self.runner.slots_in_loads = self.storage.busy_slots
         scheduler = Scheduler(
             self.cache,
             StepBudget(*budget),

@@ -130,7 +130,9 @@ class Planner:
     def _add_chunk(self, step: PlannedStep, sequence: Sequence, path: Path, most: int) -> int:
         """Adds a span of up to `most` known tokens, and returns its length."""
         request = sequence.request
-        written, _ = path.frontier()  # an earlier span of this step may have moved it
+        written, load_state = path.frontier()  # an earlier span of this step may have moved it
+        if load_state is LoadState.LOADING:  # and a sequence that shares the path has begun a load from there
+            return 0
         if not (found := self._states.advance(sequence, _resume_point(sequence, path, written), most)):
             return 0
         start, end, state = found
