@@ -18,7 +18,12 @@ from trunkline.errors import StartupError, TrunklineError
 from trunkline.logs.setup import report_fatal
 
 BENCH_HELP = "Measure any OpenAI-compatible server. A second --url gives ratios."
-HELP_FLAGS = {"help_option_names": ["-h", "--help"]}
+APP_OPTIONS: dict[str, Any] = {
+    "context_settings": {"help_option_names": ["-h", "--help"]},
+    "no_args_is_help": True,
+    "add_completion": False,
+    "pretty_exceptions_enable": False,
+}
 _TAKE_SETTINGS = ("serve", "fleet", "route", "batch", "chat")
 _OLLAMA_COMMANDS = {
     "run": "use `trunkline chat MODEL`",
@@ -41,13 +46,7 @@ class _Commands(TyperGroup):
         return name, command, arguments
 
 
-app = typer.Typer(
-    cls=_Commands,
-    context_settings=HELP_FLAGS,
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
+app = typer.Typer(cls=_Commands, **APP_OPTIONS)
 app.command()(serve)
 app.command(context_settings={"ignore_unknown_options": True})(fleet)
 app.command()(route)

@@ -24,16 +24,10 @@ from trunkline.bench.multiturn import Multiturn
 from trunkline.bench.pinned import Pinned
 from trunkline.bench.rounds import plot_rounds, rounds_table
 from trunkline.bench.speculation import WORK, SpeculationWorkload
-from trunkline.cli import BENCH_HELP, HELP_FLAGS
+from trunkline.cli import APP_OPTIONS, BENCH_HELP
 from trunkline.cli.options import with_parameters
 
-app = typer.Typer(
-    help=BENCH_HELP,
-    context_settings=HELP_FLAGS,
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
+app = typer.Typer(help=BENCH_HELP, **APP_OPTIONS)
 
 
 def _option(name: str, kind: Any, default: Any, text: str, *flags: str, **details: Any) -> Parameter:
