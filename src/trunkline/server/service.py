@@ -64,7 +64,6 @@ class HttpCall:
     service: Service
     tenant: str
     http: HTTPRequest
-    arrival_time: float = field(default_factory=time.monotonic)
     frontend: Frontend = field(init=False)  # set by `hold_language_model`, which `read_body` calls
     _holds: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 

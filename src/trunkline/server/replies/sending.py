@@ -163,7 +163,7 @@ class _GenerationResponse(Response, ABC):
         if key in self._last_token_times:
             self._metrics.between_tokens.observe((now - self._last_token_times[key]) / len(event.tokens))
         elif event.choice == 0:
-            self._metrics.first_token.observe(now - self._call.arrival_time)
+            self._metrics.first_token.observe(now - self._record.arrival_time)
         self._record.first_token_time = self._record.first_token_time or now
         self._last_token_times[key] = now
         self._metrics.output_tokens.inc(len(event.tokens))
