@@ -258,6 +258,13 @@ ALONE = MemoryShare()
 PinKey: TypeAlias = tuple[str, str]  # the tenant and the name
 
 
+def first_of_each_name(pins: Iterable[NamedPin]) -> list[NamedPin]:
+    by_name: dict[str, NamedPin] = {}
+    for pin in pins:
+        by_name.setdefault(pin.name, pin)
+    return list(by_name.values())
+
+
 def key_of_pin(pin: NamedPin) -> PinKey:
     return pin.namespace.tenant, pin.name
 

@@ -12,7 +12,7 @@ from itertools import count
 from trunkline.engine.pin_lifetimes import PinLifetimes
 from trunkline.engine.pin_progress import PinProgressLog
 from trunkline.messages import Abort, Event, Failed, Generated, Pins, Submit, Unpin
-from trunkline.records import NamedPin, PinKey, PinRequest, Sampling, key_of_pin
+from trunkline.records import NamedPin, PinKey, PinRequest, Sampling, first_of_each_name, key_of_pin
 from trunkline.scheduler.scheduler import Scheduler
 from trunkline.scheduler.sequence import in_its_namespace
 from trunkline.tier_jobs import ChangePin, CheckRoom, PinNotice, RecordPins, Save, WriteResult
@@ -333,10 +333,7 @@ class NamedPins:
         for key in self._stored_keys(job):
             removed.append(self._stored[key])
             self._set_stored(key, None)
-        by_name: dict[str, NamedPin] = {}
-        for pin in (*removed, *from_storage):
-            by_name.setdefault(pin.name, pin)
-        self._scheduler.events.append(Pins(request_id, list(by_name.values())))
+        self._scheduler.events.append(Pins(request_id, first_of_each_name([*removed, *from_storage])))
 
     def record_changes(self) -> None:
         """Tells the disk of the changes that nobody waits for, unless an open job may overrule them."""

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from trunkline.frontend.prepare import new_request_id
 from trunkline.messages import Pins, Unpin
-from trunkline.records import NamedPin, key_of_pin
+from trunkline.records import NamedPin, first_of_each_name, key_of_pin
 from trunkline.server.models.served import ServedModels
 
 _T = TypeVar("_T")
@@ -34,10 +34,7 @@ async def unpin_everywhere(models: ServedModels, tenant: str, name: str | None) 
                 remembered = [pin for pin in model.pins.of(tenant) if name in (None, pin.name)]
                 model.pins.update((key_of_pin(pin), None) for pin in remembered)
                 removed += remembered
-    by_name: dict[str, NamedPin] = {}
-    for pin in removed:
-        by_name.setdefault(pin.name, pin)
-    return list(by_name.values())
+    return first_of_each_name(removed)
 
 
 async def _all_answers(questions: Iterable[Future[_T]]) -> list[_T]:
