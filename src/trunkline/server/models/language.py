@@ -77,6 +77,7 @@ class LanguageModel:
         share = share._replace(wanted_tokens=self._wanted_tokens())
         try:
             frontend = await in_daemon_thread(lambda: start_frontend(settings, engine, share, carried))
+            await in_daemon_thread(lambda: self.note_tokenizer(frontend))
         except asyncio.CancelledError:
             engine.process.kill()
             raise
@@ -88,11 +89,14 @@ class LanguageModel:
         self._frontend, self.info, self.pins = frontend, frontend.info, frontend.dispatcher.pins
         frontend.dispatcher.journals = self.journals
         self._flag_pins += frontend.flag_pins
-        self._tokenizer_hash = _hash_of_tokenizer(frontend.source)
         self._resident_at_start = _resident_bytes(frontend.engine)
         # Later starts read the same files, whatever the hub has by then, and no pin's file.
         name, path = self.settings.model_name, str(frontend.source.path)
         self._next_start = replace(self.settings, model=path, served_model_name=name, revision=None, pin=())
+
+    def note_tokenizer(self, frontend: Frontend) -> None:
+        """Reads its whole file, so that the next start can tell whether the pins' tokens still hold."""
+        self._tokenizer_hash = _hash_of_tokenizer(frontend.source)
 
     def read_reports(self) -> None:
         descriptor = self.frontend.engine.fileno()

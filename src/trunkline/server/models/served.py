@@ -26,6 +26,8 @@ class ServedModels:
         settings = first.settings
         self.first = LanguageModel(settings)
         self.first.adopt(first)
+        if settings.extra_model:  # a lone model is never loaded again
+            self.first.note_tokenizer(first)
         self.extras = [
             ExtraModel(settings, name, source, self._is_generating)
             for name, source in settings.extra_models().items()
